@@ -1,0 +1,231 @@
+// Lanewise: neural network inference on the CPU. docs/c-api.md is the guide to this header.
+//
+// Build or load a graph, make a model of it in a context, and run the model.
+// A function that returns a status also fills `error` on failure; `error` may be NULL.
+// Destroying NULL does nothing. Enumerators keep their values in every release.
+#ifndef LANEWISE_H
+#define LANEWISE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LW_API __attribute__((visibility("default")))
+
+#define LW_MAX_RANK 16
+
+typedef enum lw_status {
+  LW_OK = 0,
+  LW_INVALID = 1,     // a bad argument, node, option or input
+  LW_UNSUPPORTED = 2, // valid, but past a limit or beyond the chosen engines
+  LW_NO_MEMORY = 3,
+  LW_DAMAGED = 4,      // not a stored graph, or not a whole one
+  LW_NEWER_FORMAT = 5, // stored by a later release
+  LW_BAD_DATA = 6,     // such as an index out of range; the model stays usable
+  LW_IO = 7,
+} lw_status;
+
+typedef struct lw_error {
+  char message[512];
+} lw_error;
+
+typedef enum lw_dtype {
+  LW_F32 = 0,
+  LW_F16 = 1,
+  LW_BF16 = 2,
+  LW_F64 = 3,
+  LW_I64 = 4,
+  LW_I32 = 5,
+  LW_I16 = 6,
+  LW_I8 = 7,
+  LW_U8 = 8,
+  LW_BOOL = 9,
+  // The rest are for the constants that `dequantize` reads. Elements narrower than a byte form one
+  // stream of bits, lowest bit first, with no padding between rows.
+  LW_I4 = 10,
+  LW_FP6_E2M3 = 11,
+  LW_FP6_E3M2 = 12,
+  LW_E8M0 = 13,
+} lw_dtype;
+
+// Memory that the caller owns, aligned to its element type.
+typedef struct lw_tensor {
+  void *data;
+  lw_dtype dtype;
+  int32_t rank;
+  int64_t dims[LW_MAX_RANK];
+  bool strided;                 // false: dense and row-major, whatever `strides` holds
+  int64_t strides[LW_MAX_RANK]; // in elements
+} lw_tensor;
+
+LW_API const char *lw_version(void);
+
+// Building a graph. A call that fails leaves the graph usable, without what it would have added.
+
+typedef struct lw_graph lw_graph;
+
+typedef int32_t lw_value;
+#define LW_NO_VALUE (-1) // an optional input that is left out
+
+// A plain number, or a handle from lw_graph_add_symbol or lw_graph_add_size.
+typedef int64_t lw_size;
+
+// An op's attribute. It sets whichever field its kind calls for: docs/c-api.md lists them.
+typedef struct lw_attr {
+  const char *name;
+  const char *text;    // a choice among names
+  const int64_t *ints; // `count` flags, integers, sizes or dtypes
+  const double *reals; // `count` real numbers
+  size_t count;
+} lw_attr;
+
+LW_API lw_status lw_graph_create(lw_graph **graph, lw_error *error);
+LW_API void lw_graph_destroy(lw_graph *graph);
+
+// A size in [min, max] that each call takes from the first input dimension that names it.
+LW_API lw_status lw_graph_add_symbol(lw_graph *graph, int64_t min, int64_t max, lw_size *size,
+                                     lw_error *error);
+
+// `op` is add, sub, mul, div (rounding down), mod (with the divisor's sign), min or max.
+LW_API lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size b,
+                                   lw_size *size, lw_error *error);
+
+LW_API lw_status lw_graph_add_input(lw_graph *graph, const char *name, lw_dtype dtype, int32_t rank,
+                                    const lw_size *dims, lw_value *value, lw_error *error);
+
+// `data` is dense, and is borrowed until the graph is destroyed. With NULL for it, the graph can
+// tell which nodes are valid but can be neither saved nor run.
+LW_API lw_status lw_graph_add_constant(lw_graph *graph, lw_dtype dtype, int32_t rank,
+                                       const int64_t *dims, const void *data, size_t bytes,
+                                       lw_value *value, lw_error *error);
+
+// A tensor that a model keeps between calls, starting as the constant `initial`.
+LW_API lw_status lw_graph_add_state(lw_graph *graph, const char *name, lw_value initial,
+                                    lw_value *state, lw_error *error);
+
+// Makes `value` the state's content for the next call.
+LW_API lw_status lw_graph_update_state(lw_graph *graph, lw_value state, lw_value value,
+                                       lw_error *error);
+
+// Adds a node and makes its outputs, whose types and shapes follow from the op.
+// `name` (or NULL) comes back in errors and in lw_node_info.
+LW_API lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
+                                   const lw_value *inputs, size_t input_count, const lw_attr *attrs,
+                                   size_t attr_count, lw_value *outputs, size_t output_count,
+                                   lw_error *error);
+
+LW_API lw_status lw_graph_add_output(lw_graph *graph, lw_value value, lw_error *error);
+
+// Gives a value's dtype, rank and dims. A dimension that varies between calls is a handle, which
+// is negative.
+LW_API lw_status lw_graph_describe(const lw_graph *graph, lw_value value, lw_tensor *description,
+                                   lw_error *error);
+
+// Saving and loading.
+
+typedef struct lw_writer {
+  size_t size; // sizeof(lw_writer)
+  void *user;
+  // Appends to the stored graph. Both functions return false to give up.
+  bool (*write)(void *user, const void *data, size_t bytes);
+  // Takes a large constant to keep elsewhere; equal keys mean equal bytes. NULL embeds them all.
+  bool (*write_weight)(void *user, const char *key, const void *data, size_t bytes);
+} lw_writer;
+
+typedef struct lw_weight_source {
+  size_t size; // sizeof(lw_weight_source)
+  void *user;
+  // Lends what write_weight took, or returns NULL unless it has exactly `bytes` under `key`.
+  const void *(*acquire)(void *user, const char *key, size_t bytes);
+  // Ends one loan. It may be NULL.
+  void (*release)(void *user, const char *key, const void *data);
+} lw_weight_source;
+
+// Simplifies a copy of the graph and stores it, in a form that suits every CPU.
+LW_API lw_status lw_graph_save(const lw_graph *graph, const lw_writer *writer, lw_error *error);
+LW_API lw_status lw_graph_save_file(const lw_graph *graph, const char *path, lw_error *error);
+
+// `data`, and whatever `weights` (or NULL) refers to, are borrowed until the graph is destroyed.
+LW_API lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *weights,
+                               lw_graph **graph, lw_error *error);
+LW_API lw_status lw_graph_load_file(const char *path, lw_graph **graph, lw_error *error);
+
+// Running. Options are NULL or words such as "threads=4 isa=avx2 engines=xnnpack,fallback". An
+// environment variable such as LANEWISE_THREADS overrides the option of that name.
+
+// The threads and packed weights that models share. It lasts until its last model is destroyed.
+typedef struct lw_context lw_context;
+
+LW_API lw_status lw_context_create(const char *options, lw_context **context, lw_error *error);
+LW_API void lw_context_destroy(lw_context *context);
+
+// Lines of "name: value" on the CPU, the kernels chosen and the versions. The context owns them.
+LW_API const char *lw_context_describe(const lw_context *context);
+
+typedef struct lw_model lw_model;
+
+// Chooses engines and packs weights; the graph may be destroyed afterwards. `options` add to the
+// context's, except that `threads` belongs to the context alone.
+LW_API lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char *options,
+                                 lw_model **model, lw_error *error);
+LW_API void lw_model_destroy(lw_model *model);
+
+LW_API size_t lw_model_input_count(const lw_model *model);
+LW_API size_t lw_model_output_count(const lw_model *model);
+
+// Gives an input's dtype and its smallest and largest dims.
+LW_API lw_status lw_model_describe_input(const lw_model *model, size_t index, lw_tensor *smallest,
+                                         lw_tensor *largest, lw_error *error);
+
+// Describes the outputs that such inputs give, as dense tensors. It touches no `data` field.
+LW_API lw_status lw_model_infer(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                                lw_tensor *outputs, size_t output_count, lw_error *error);
+
+// Outputs have the dtypes and dims that lw_model_infer gives, and overlap no other tensor.
+// Calls on one model take turns.
+LW_API lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                              const lw_tensor *outputs, size_t output_count, lw_error *error);
+
+// Explaining and profiling. A model runs as a series of steps, each of one node or several.
+
+// The model owns the strings. Kernel names and reasons are for people, and change between releases.
+typedef struct lw_node_info {
+  size_t size;        // set this to sizeof(lw_node_info) first
+  const char *name;   // as given to lw_graph_add_node
+  const char *op;     // such as "linear" or "unary.gelu"
+  const char *engine; // "xnnpack", "simd", "fallback", or "view" for what needs no arithmetic
+  const char *kernel;
+  const char *reason; // why XNNPACK did not take the node, or ""
+  const char *merged; // names of the nodes that simplification merged into this one, one a line
+  size_t step;
+  bool fused; // into the nearest earlier node that is not fused
+} lw_node_info;
+
+// Nodes are listed in the order of their steps.
+LW_API size_t lw_model_node_count(const lw_model *model);
+LW_API lw_status lw_model_describe_node(const lw_model *model, size_t index, lw_node_info *info,
+                                        lw_error *error);
+
+typedef struct lw_event {
+  size_t size; // sizeof(lw_event) in the library
+  size_t step;
+  size_t node;          // the step's first, as an index for lw_model_describe_node
+  uint64_t start_ns;    // on a monotonic clock
+  uint64_t duration_ns; // not counting the observer
+  uint64_t bytes;       // of inputs, weights and outputs
+  uint64_t flops;
+} lw_event;
+
+// Calls `observer` on the running thread after each step that did work. NULL turns that off.
+LW_API void lw_model_observe(lw_model *model, void (*observer)(void *user, const lw_event *event),
+                             void *user);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
