@@ -1,0 +1,114 @@
+# Each target does its own set-up. docs/building.md describes them.
+
+# Another environment, given as VENV=..., is used as it stands.
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export PYTHONPATH := $(CURDIR)/python
+
+.PHONY: build demo bench test test-c test-simde test-arm test-python lint format clean
+.NOTPARALLEL:
+.DEFAULT_GOAL := build
+
+# Set-up
+
+ifeq ($(VENV),.venv)
+ENVIRONMENT := .venv/ready
+endif
+SITE_PACKAGES = $$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')
+
+.venv/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Set PYTHON to Python 3.11 or later")'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check uv
+	.venv/bin/uv pip install --python .venv/bin/python -r pyproject.toml --all-extras --group dev
+	echo "$(CURDIR)/python" > "$(SITE_PACKAGES)/lanewise.pth"
+	touch $@
+
+# The package's metadata, through which torch.compile finds the backend in this checkout.
+build/metadata: pyproject.toml $(ENVIRONMENT)
+	@rm -rf python/*.dist-info && mkdir -p build python/lanewise
+	@"$(BIN)/python" -c 'from scikit_build_core import build; build.prepare_metadata_for_build_wheel("python")'
+	@touch $@
+
+# Each build/NAME is a CMake tree with the options OPTIONS_NAME.
+OPTIONS_native = -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/python/lanewise/lib" \
+  -Dexecutorch_DIR="$(SITE_PACKAGES)/executorch/share/cmake"
+OPTIONS_simde = -DLANEWISE_SIMDE=ON
+OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
+OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
+
+ifneq ($(shell command -v ccache),)
+LAUNCHER := env;CCACHE_BASEDIR=$(CURDIR);CCACHE_NOHASHDIR=1;ccache
+endif
+
+.PRECIOUS: build/%/build.ninja
+build/%/build.ninja: Makefile | $(ENVIRONMENT)
+	"$(BIN)/cmake" -S . -B $(@D) -G Ninja -DLANEWISE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  "-DCMAKE_C_COMPILER_LAUNCHER=$(LAUNCHER)" "-DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER)" $(OPTIONS_$*)
+
+NINJA = "$(BIN)/ninja" -j $(JOBS) -C $(<D)
+CTEST = "$(BIN)/ctest" -j $(JOBS) --test-dir $(<D) --output-on-failure --no-tests=error
+
+build: build/native/build.ninja build/metadata
+	$(NINJA) libraries
+
+demo: build
+	"$(BIN)/python" examples/demo.py $(ARGS)
+
+bench: build/native/build.ninja build
+	$(NINJA) bench_kernels
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+clean:
+	rm -rf build dist python/lanewise/lib python/*.dist-info
+
+# Tests. T=NAME builds and runs one C test: tests/kernels/test_norm.c is kernels_norm.
+
+test: test-c test-python
+
+ONLY = $(if $(T),-V -R '^$(T)$$',$(1))
+
+test-c: build/native/build.ninja
+	$(NINJA) $(T)
+	$(CTEST) $(call ONLY)
+
+test-asan: build/asan/build.ninja
+	$(NINJA) $(or $(T),core_tests)
+	$(CTEST) $(call ONLY,-L core)
+
+test-simde: build/simde/build.ninja
+	$(NINJA) $(or $(T),kernels_tests)
+	$(CTEST) $(call ONLY,-L kernels)
+
+ARM_CPUS ?= max cortex-a76 cortex-a53
+test-arm: build/arm/build.ninja
+	$(NINJA) $(or $(T),kernels_tests)
+	for cpu in $(ARM_CPUS); do echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-L kernels) || exit; done
+
+test-python: build
+	"$(BIN)/python" -m pytest $(ARGS)
+
+# Style. FILES=... narrows both targets.
+
+FILES ?= $(wildcard $(shell git ls-files --cached --others --exclude-standard))
+C_FILES = $(filter %.c %.h %.cpp,$(FILES))
+TIDY_FILES = $(filter-out %.h,$(C_FILES))
+PYTHON_FILES = $(filter %.py,$(FILES))
+TYPED_FILES = $(filter-out tests/%,$(PYTHON_FILES))
+
+lint: build/native/build.ninja
+	@$(NINJA) --quiet build.ninja
+	@$(if $(C_FILES),"$(BIN)/clang-format" --dry-run --Werror $(C_FILES))
+	@$(if $(PYTHON_FILES),"$(BIN)/ruff" format --check $(PYTHON_FILES))
+	@$(if $(PYTHON_FILES),"$(BIN)/ruff" check $(PYTHON_FILES))
+	@$(if $(TIDY_FILES),echo $(TIDY_FILES) | xargs -n 4 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(<D))
+	@$(if $(TYPED_FILES),"$(BIN)/mypy" $(TYPED_FILES))
+
+format: $(ENVIRONMENT)
+	@$(if $(C_FILES),"$(BIN)/clang-format" -i $(C_FILES))
+	@$(if $(PYTHON_FILES),"$(BIN)/ruff" check --quiet --fix-only $(PYTHON_FILES))
+	@$(if $(PYTHON_FILES),"$(BIN)/ruff" format --quiet $(PYTHON_FILES))

@@ -1,0 +1,79 @@
+# Builds the pinned dependencies into the per-user cache, where every build tree finds them again.
+include_guard()
+include("${CMAKE_CURRENT_LIST_DIR}/Fetch.cmake")
+
+set(LANEWISE_XNNPACK_PREFIX "" CACHE PATH
+  "Where another compiler's build of third_party/ is installed, to use in place of building it")
+
+# Builds the CMake project in `source` with this build's toolchain and the arguments that follow,
+# unless the cache has it. Sets LW_PREFIX_<name> to where it is installed.
+function(lw_build_once name source)
+  set(arguments ${ARGN} -DCMAKE_BUILD_TYPE=Release -DCMAKE_POSITION_INDEPENDENT_CODE=ON
+    -DCMAKE_INSTALL_LIBDIR=lib)
+  foreach(variable C_FLAGS CXX_FLAGS OSX_ARCHITECTURES OSX_DEPLOYMENT_TARGET OSX_SYSROOT)
+    string(STRIP "${CMAKE_${variable}}" value)
+    if(value)
+      list(APPEND arguments "-DCMAKE_${variable}=${value}")
+    endif()
+  endforeach()
+  file(SHA256 "${source}/CMakeLists.txt" recipe)
+  set(target "${CMAKE_SYSTEM_NAME}-${LW_PROCESSOR}")
+  set(compiler "${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION} ${CMAKE_C_COMPILER_TARGET}")
+  string(SHA256 key "${recipe} ${compiler} ${arguments}")
+  string(SUBSTRING "${key}" 0 12 key)
+  set(prefix "${LW_CACHE}/builds/${name}-${target}-${key}")
+  set(LW_PREFIX_${name} "${prefix}" PARENT_SCOPE)
+
+  if(NOT EXISTS "${prefix}")
+    message(STATUS "Building ${name} into ${prefix}; this happens once")
+  endif()
+  file(LOCK "${prefix}.lock" GUARD FUNCTION)
+  if(EXISTS "${prefix}")
+    return()
+  endif()
+  foreach(variable C_COMPILER CXX_COMPILER MAKE_PROGRAM TOOLCHAIN_FILE)
+    if(CMAKE_${variable})
+      list(APPEND arguments "-DCMAKE_${variable}=${CMAKE_${variable}}")
+    endif()
+  endforeach()
+  set(work "${prefix}.partial")
+  file(REMOVE_RECURSE "${work}")
+  cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+  execute_process(COMMAND "${CMAKE_COMMAND}" -S "${source}" -B "${work}" -G "${CMAKE_GENERATOR}"
+    -Wno-dev -Wno-deprecated --no-warn-unused-cli --log-level=WARNING ${arguments}
+    COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND "${CMAKE_COMMAND}" --build "${work}" --parallel ${cores}
+    COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND "${CMAKE_COMMAND}" -E env --unset=DESTDIR
+    "${CMAKE_COMMAND}" --install "${work}" --prefix "${work}/prefix"
+    OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+  file(RENAME "${work}/prefix" "${prefix}")
+  file(REMOVE_RECURSE "${work}")
+endfunction()
+
+# Makes the target lw::<name> of the named archives under `prefix`.
+function(lw_import name prefix)
+  list(TRANSFORM ARGN REPLACE "(.+)" "${prefix}/lib/lib\\1.a" OUTPUT_VARIABLE archives)
+  add_library(lw::${name} INTERFACE IMPORTED GLOBAL)
+  target_include_directories(lw::${name} INTERFACE "${prefix}/include")
+  target_link_libraries(lw::${name} INTERFACE ${archives})
+endfunction()
+
+foreach(name xnnpack cpuinfo pthreadpool fxdiv xxhash)
+  lw_fetch(${name})
+endforeach()
+
+if(LANEWISE_XNNPACK_PREFIX)
+  set(LW_PREFIX_xnnpack "${LANEWISE_XNNPACK_PREFIX}")
+else()
+  lw_build_once(xnnpack "${PROJECT_SOURCE_DIR}/third_party"
+    "-DXNNPACK_SOURCE_DIR=${LW_SOURCE_xnnpack}" "-DCPUINFO_SOURCE_DIR=${LW_SOURCE_cpuinfo}"
+    "-DPTHREADPOOL_SOURCE_DIR=${LW_SOURCE_pthreadpool}" "-DFXDIV_SOURCE_DIR=${LW_SOURCE_fxdiv}")
+endif()
+
+find_package(Threads REQUIRED)
+lw_import(cpuinfo "${LW_PREFIX_xnnpack}" cpuinfo)
+lw_import(xnnpack "${LW_PREFIX_xnnpack}" XNNPACK microkernels-prod pthreadpool cpuinfo)
+
+add_library(lw::xxhash INTERFACE IMPORTED)
+target_include_directories(lw::xxhash INTERFACE "${LW_SOURCE_xxhash}")

@@ -1,0 +1,37 @@
+# Compiles simd/kernels/ once for each instruction set of the target. Only these files are built for
+# more than the baseline CPU.
+
+set(avx2 -mavx2 -mfma -mf16c)
+if(LANEWISE_SIMDE)
+  lw_fetch(simde)
+  # -O1 keeps the emulation's compile time in bounds.
+  set(avx512 ${avx2} -DLW_SIMDE -isystem${LW_SOURCE_simde} -Wno-psabi -O1)
+  set(vnni ${avx512})
+else()
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(vnni ${avx512} -mavx512vnni)
+endif()
+
+# Adds the files in `folder` to LW_KERNEL_OBJECTS, compiled with the flags that follow.
+function(lw_add_kernels name folder)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.c")
+  if(sources)
+    add_library(${name} OBJECT ${sources})
+    target_link_libraries(${name} PRIVATE lanewise_settings)
+    target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3> ${ARGN})
+    set(LW_KERNEL_OBJECTS ${LW_KERNEL_OBJECTS} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
+  endif()
+endfunction()
+
+if(LW_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  lw_add_kernels(kernels_avx2 simd/kernels -DLW_ISA_AVX2 ${avx2})
+  lw_add_kernels(kernels_avx512 simd/kernels -DLW_ISA_AVX512 ${avx512})
+  lw_add_kernels(kernels_int8_avx2 simd/kernels/int8 -DLW_ISA_AVX2 ${avx2})
+  lw_add_kernels(kernels_int8_vnni simd/kernels/int8 -DLW_ISA_AVX512 -DLW_ISA_VNNI ${vnni})
+elseif(LW_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  lw_add_kernels(kernels_neon simd/kernels -DLW_ISA_NEON)
+  lw_add_kernels(kernels_int8_neon simd/kernels/int8 -DLW_ISA_NEON)
+  lw_add_kernels(kernels_int8_dot simd/kernels/int8 -DLW_ISA_NEON -DLW_ISA_DOT
+    -march=armv8.2-a+dotprod)
+endif()
+lw_add_kernels(kernels_fallback fallback)
