@@ -1,0 +1,19 @@
+// The simd engine is a list of kernel families, each in a file of its own with its claim and its
+// runner. A family is offered only the ops that engine.c lists it for, and never for LW_SCALAR.
+#ifndef LW_BACKEND_SIMD_ENGINE_H
+#define LW_BACKEND_SIMD_ENGINE_H
+
+#include "backend/step.h"
+
+// Products: linear, conv and matmul.
+lw_claim_function lw_simd_claim_quantized_linear, lw_simd_claim_linear, lw_simd_claim_conv,
+    lw_simd_claim_matmul;
+
+// `index` into a table that is quantized, or that a linear layer also packs.
+lw_claim_function lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding;
+
+// The norm family is also offered `binary`, for the residual sum before a norm.
+lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,
+    lw_simd_claim_rope, lw_simd_claim_elementwise, lw_simd_claim_reduce, lw_simd_claim_pool;
+
+#endif

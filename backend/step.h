@@ -1,0 +1,75 @@
+// A step is a claim made runnable. This is all that an engine sees of a model.
+#ifndef LW_BACKEND_STEP_H
+#define LW_BACKEND_STEP_H
+
+#include "partitioner/claim.h"
+
+typedef struct lw_step lw_step;
+
+// Every function but `run` may be NULL. A step whose outputs are all empty is neither reshaped nor
+// run, but its inputs may be empty when its outputs are not.
+typedef struct lw_runner {
+  size_t state_bytes; // of step->state, which starts zeroed
+  // Once, at load: chooses kernels and packs weights. Only now can constants be acquired.
+  lw_status (*prepare)(lw_step *step, lw_error *error);
+  // When shapes change: tensors have dims and strides but no data yet. Sets scratch_bytes and flops.
+  lw_status (*reshape)(lw_step *step, lw_error *error);
+  // Allocates nothing. Data pointers may differ from one call to the next.
+  lw_status (*run)(lw_step *step, lw_error *error);
+  // Also after a `prepare` that failed or never ran.
+  void (*destroy)(lw_step *step);
+} lw_runner;
+
+// What the steps of one model share.
+typedef struct lw_scope {
+  const lw_graph *graph;
+  lw_target target;
+  struct pthreadpool *pool; // NULL for one thread; a new one after fork(), and then steps reshape
+  size_t threads;
+  const int64_t *numbers; // for lw_size_value
+  lw_tensor *tensors;     // by value; every one has its dims, even if it is never stored
+  void *xnnpack;          // that engine's own, released by lw_xnnpack_release
+  struct lw_weight_loans *loans;
+} lw_scope;
+
+struct lw_step {
+  lw_scope *scope;
+  const lw_claim *claim; // the first of claim_count, of which there are several only if they join
+  size_t claim_count;
+  // The values that cross the step's edge, each once.
+  const lw_value *reads, *writes;
+  size_t read_count, write_count;
+  void *state;
+  size_t scratch_bytes;
+  void *scratch; // aligned, uninitialized, and this step's only while it runs
+  uint64_t flops, packed_bytes; // for profiles; lw_pack adds to the latter
+};
+
+// NULL for LW_NO_VALUE.
+static inline const lw_tensor *lw_step_tensor(const lw_step *step, lw_value value) {
+  return value == LW_NO_VALUE ? NULL : &step->scope->tensors[value];
+}
+
+static inline const lw_node *lw_step_node(const lw_step *step) { return step->claim->covered[0]; }
+
+typedef void lw_task(void *user, size_t thread, size_t index);
+
+// Equals `for (i = 0; i < count; i++) task(user, thread, i)`, with thread < scope->threads. Idle
+// threads steal tasks, and a single task runs on the caller. Subnormals are flushed meanwhile.
+void lw_parallel(const lw_scope *scope, size_t count, lw_task *task, void *user);
+// The same, but keeping subnormals.
+void lw_parallel_exact(const lw_scope *scope, size_t count, lw_task *task, void *user);
+
+// How many tasks to cut `items` into, when together they cost about `cycles` on one core: one if
+// waking threads would not pay, else several for each thread. Zero only for no items.
+size_t lw_task_count(const lw_scope *scope, size_t items, uint64_t cycles);
+
+// The first item of task `index`; the task ends where the next one begins.
+static inline size_t lw_task_begin(size_t items, size_t tasks, size_t index) {
+  return items / tasks * index + LW_MIN(index, items % tasks);
+}
+
+// Copies between tensors of one dtype and one shape, with any strides, that do not overlap.
+void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *to);
+
+#endif

@@ -1,0 +1,47 @@
+// A constant's bytes, wherever they are kept, and the key that names them by content.
+#ifndef LW_GRAPH_CONSTANT_H
+#define LW_GRAPH_CONSTANT_H
+
+#include "lanewise.h"
+
+typedef struct lw_key {
+  uint64_t low, high;
+} lw_key;
+
+typedef struct lw_key_text {
+  char text[40];
+} lw_key_text;
+
+lw_key lw_key_of(const void *data, size_t bytes);
+// A key for `key`'s subject followed by more bytes.
+lw_key lw_key_extend(lw_key key, const void *data, size_t bytes);
+lw_key_text lw_key_name(lw_key key);
+
+static inline bool lw_key_equal(lw_key a, lw_key b) { return a.low == b.low && a.high == b.high; }
+
+// Constants up to this size are always stored inside the graph, so rewrites can look at them.
+enum { LW_SMALL_CONSTANT = 1024 };
+
+typedef enum lw_residence {
+  LW_RESIDENT, // at `data`
+  LW_EXTERNAL, // with the graph's weight source
+  LW_ZEROS,    // nowhere: every byte is zero
+  LW_ABSENT,   // never given, or dropped
+} lw_residence;
+
+typedef struct lw_constant {
+  lw_residence residence;
+  const void *data;
+  void *owned; // to free with the constant
+  size_t bytes;
+  lw_key key;
+  int32_t mark; // for whichever pass is running
+} lw_constant;
+
+// A constant at `data`, or an absent one if that is NULL and `bytes` is not zero.
+lw_constant lw_constant_at(const void *data, size_t bytes);
+lw_constant lw_constant_zeros(size_t bytes);
+
+bool lw_all_zero(const void *data, size_t bytes);
+
+#endif

@@ -1,0 +1,151 @@
+// The IR: values and nodes in an order that can be run. Every node in it has passed its op's rule.
+#ifndef LW_GRAPH_GRAPH_H
+#define LW_GRAPH_GRAPH_H
+
+#include "graph/attrs.h"
+#include "graph/constant.h"
+#include "graph/error.h"
+#include "graph/memory.h"
+#include "graph/sizes.h"
+#include "graph/tensor.h"
+
+enum {
+  LW_MAX_INPUTS = 64, // of one node
+  LW_MAX_OUTPUTS = 2,
+  LW_MAX_NODES = 1 << 18,
+  LW_MAX_VALUES = 1 << 20,
+  LW_MAX_EXPRESSIONS = 1 << 13,
+  LW_MAX_NAME = 1 << 10, // longer names are cut
+};
+
+// Of one tensor, counting an empty dimension as one.
+#define LW_MAX_ELEMENTS (INT64_C(1) << 36)
+
+typedef struct lw_type {
+  lw_dtype dtype;
+  int32_t rank;
+  lw_size dims[LW_MAX_RANK];
+} lw_type;
+
+typedef struct lw_node {
+  lw_op op;
+  int32_t index; // in the graph's nodes
+  const char *name;
+  const char *merged; // as in lw_node_info
+  // An optional input that is left out holds LW_NO_VALUE, even at the end.
+  int32_t input_count, output_count;
+  lw_value *inputs;
+  lw_value outputs[LW_MAX_OUTPUTS];
+  lw_attrs attrs;
+} lw_node;
+
+typedef enum lw_value_kind { LW_INPUT, LW_CONSTANT, LW_STATE, LW_COMPUTED } lw_value_kind;
+
+typedef struct lw_value_info {
+  lw_type type;
+  lw_value_kind kind;
+  const char *name;      // of an input or a state
+  lw_node *producer;     // of a computed value
+  lw_constant *constant; // a constant's bytes, or a state's first ones
+  lw_value update;       // a state's next content, or LW_NO_VALUE
+  int32_t uses;          // by nodes, outputs and updates, as lw_graph_prune last counted them
+} lw_value_info;
+
+typedef LW_ARRAY(lw_value) lw_values;
+
+// Nodes, values and constants live in the arena, so pointers to them outlast additions.
+struct lw_graph {
+  lw_arena arena;
+  lw_sizes sizes;
+  LW_ARRAY(lw_node *) nodes;
+  LW_ARRAY(lw_value_info *) values;
+  LW_ARRAY(lw_constant *) constants;
+  lw_values inputs, outputs, states;
+  lw_weight_source weights;
+  void *file; // owned bytes that constants may point into
+};
+
+static inline lw_value_info *lw_info(const lw_graph *graph, lw_value value) {
+  return graph->values.at[value];
+}
+
+static inline const lw_type *lw_type_of(const lw_graph *graph, lw_value value) {
+  return &lw_info(graph, value)->type;
+}
+
+static inline lw_dtype lw_dtype_of(const lw_graph *graph, lw_value value) {
+  return lw_type_of(graph, value)->dtype;
+}
+
+// These three accept LW_NO_VALUE.
+static inline bool lw_is_constant(const lw_graph *graph, lw_value value) {
+  return value >= 0 && lw_info(graph, value)->kind == LW_CONSTANT;
+}
+
+// The value's producer, if it is of that op, or NULL.
+static inline const lw_node *lw_made_by(const lw_graph *graph, lw_value value, lw_op op) {
+  const lw_node *node = value >= 0 ? lw_info(graph, value)->producer : NULL;
+  return node && node->op == op ? node : NULL;
+}
+
+static inline const lw_node *lw_made_by_fn(const lw_graph *graph, lw_value value, lw_op op,
+                                           int32_t fn) {
+  const lw_node *node = lw_made_by(graph, value, op);
+  return node && node->attrs.fn == fn ? node : NULL;
+}
+
+// The operand of a binary node that is not `value`.
+static inline lw_value lw_other_operand(const lw_node *node, lw_value value) {
+  return node->inputs[node->inputs[0] == value];
+}
+
+// A dimension counted from the end, the last being 1. It is one where the type has no such axis.
+static inline lw_size lw_dim_from_end(const lw_type *type, int32_t position) {
+  return position <= type->rank ? type->dims[type->rank - position] : 1;
+}
+
+// The number of elements, or -1 if it varies between calls.
+int64_t lw_type_count(const lw_type *type);
+
+// Whether the dims are the same numbers and handles.
+bool lw_same_dims(const lw_type *a, const lw_type *b);
+
+// Whether `operand`, which broadcasts to `result`, does so without repeating any element.
+bool lw_fills(const lw_type *operand, const lw_type *result);
+
+// Whether `operand` has exactly one element for each position of `result`'s last axis.
+bool lw_is_per_channel(const lw_type *operand, const lw_type *result);
+
+// Whether the value is a constant of one element, or a broadcast of one; if so, gives it.
+bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar);
+
+// Lends a constant's dense bytes, fetching them if they are kept elsewhere. They may be gone once
+// the model is made, are aligned only to their element type, and have no slack.
+lw_status lw_graph_acquire(const lw_graph *graph, lw_value value, const void **data,
+                           lw_error *error);
+void lw_graph_release(const lw_graph *graph, lw_value value, const void *data);
+
+// A dense tensor of the type, without data. `numbers` may be NULL if no dimension varies.
+lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers);
+
+// Adds a value, and a copy of `constant` if that is not NULL. The graph takes `constant->owned`,
+// even on failure.
+lw_status lw_graph_add_value(lw_graph *graph, lw_value_kind kind, const lw_type *type,
+                             const lw_constant *constant, lw_value *value, lw_error *error);
+
+// Checks a node and makes its outputs, but leaves it out of the graph's order.
+lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const lw_value *inputs,
+                             size_t input_count, const lw_attrs *attrs, lw_node **node,
+                             lw_error *error);
+lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error);
+
+// The copy borrows the original's constants.
+lw_status lw_graph_clone(const lw_graph *graph, lw_graph **copy, lw_error *error);
+
+// Drops what no output needs, renumbers the values, and counts their uses.
+lw_status lw_graph_prune(lw_graph *graph, lw_error *error);
+
+// Frees or forgets every constant's bytes.
+void lw_graph_drop_constants(lw_graph *graph);
+
+#endif

@@ -1,0 +1,61 @@
+// Rewriting by rules. Nodes are visited in order, so a rule looks back at inputs that are already
+// simplified, and may build a replacement for the node. What it builds is simplified in turn.
+#ifndef LW_PARTITIONER_REWRITE_H
+#define LW_PARTITIONER_REWRITE_H
+
+#include "graph/graph.h"
+
+// Computes an op that is not a view, on inputs with any strides (NULL if left out).
+typedef lw_status lw_evaluator(const lw_node *node, const lw_tensor *const *inputs,
+                               const lw_tensor *const *outputs, lw_error *error);
+
+typedef struct lw_rewriter {
+  lw_graph *graph;
+  struct lw_rewrite_state *state;
+} lw_rewriter;
+
+// What building gives when an op's rule refuses, and whenever an input is LW_FAILED itself. So a
+// rewrite rule can build freely and need not check: returning LW_FAILED leaves the node as it was.
+#define LW_FAILED (-2)
+
+// Returns a value of the same type as the node's one output, or LW_NO_VALUE to leave the node.
+// A rule must make progress: what it builds may not match it again for ever. It must also know that
+// varying sizes fit what it builds, since a shape rule turns an open question into a run-time check.
+typedef lw_value lw_rewrite_rule(lw_rewriter *rewriter, const lw_node *node);
+
+// `attrs` may be NULL for all zeros. The table's defaults do not apply.
+lw_value lw_emit(lw_rewriter *rewriter, lw_op op, const lw_value *inputs, size_t count,
+                 const lw_attrs *attrs);
+// A node like `node`, on other inputs.
+lw_value lw_emit_like(lw_rewriter *rewriter, const lw_node *node, const lw_value *inputs);
+lw_value lw_emit_reshape(lw_rewriter *rewriter, lw_value x, int32_t rank, const lw_size *dims);
+lw_value lw_emit_permute(lw_rewriter *rewriter, lw_value x, const lw_list *order);
+lw_value lw_emit_slice(lw_rewriter *rewriter, lw_value x, int32_t axis, lw_size start,
+                       lw_size length, int64_t step);
+lw_value lw_emit_cast(lw_rewriter *rewriter, lw_value x, lw_dtype dtype);
+lw_value lw_emit_unary(lw_rewriter *rewriter, lw_unary fn, lw_value x);
+lw_value lw_emit_binary(lw_rewriter *rewriter, lw_binary fn, lw_value a, lw_value b);
+// Takes `buffer`, which is from lw_buffer_allocate; NULL counts as being out of memory.
+lw_value lw_emit_constant(lw_rewriter *rewriter, const lw_type *type, void *buffer);
+
+// A constant's bytes if they are in memory, or NULL. At export they always are. At load only small
+// ones may be, but by then the rules have already been applied once.
+const void *lw_constant_data(const lw_graph *graph, lw_value value);
+
+// Whether at most one thing uses the value. It may say no too often.
+static inline bool lw_used_once(const lw_graph *graph, lw_value value) {
+  return lw_info(graph, value)->uses <= 1;
+}
+
+// Folds constants, removes repeated and unused nodes, and applies every rule below.
+lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
+
+// Each of these is offered every node with one output.
+lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized;
+// These come once layouts have settled, when use counts are close.
+lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
+    lw_rewrite_decoder;
+// This comes last, since nothing can rearrange what it packs.
+lw_rewrite_rule lw_rewrite_narrow_weights;
+
+#endif
