@@ -1,0 +1,63 @@
+// The kernel benchmarks. Each file adds suites, which time cases beside the machine's ceilings.
+#ifndef LW_BENCHMARKS_KERNELS_BENCH_H
+#define LW_BENCHMARKS_KERNELS_BENCH_H
+
+#include <pthreadpool.h>
+
+#include "graph/cpu.h"
+#include "graph/tensor.h"
+
+// Defines a suite, which needs listing nowhere else: BENCH_SUITE(norm) { ... }
+#define BENCH_SUITE(name)                                                                          \
+  static void suite_##name(void);                                                                  \
+  __attribute__((constructor)) static void add_##name(void) {                                      \
+    bench_add_suite(#name, suite_##name);                                                          \
+  }                                                                                                \
+  static void suite_##name(void)
+void bench_add_suite(const char *name, void (*run)(void));
+
+// Starts the case "suite/name", and frees the last one's buffers. False if it is filtered out.
+__attribute__((format(printf, 1, 2))) bool bench_case(const char *format, ...);
+
+// Aligned, padded memory that lasts until the next case: random bytes, or floats in [-1, 1].
+void *bench_bytes(size_t bytes);
+void *bench_floats(lw_dtype dtype, size_t count);
+
+// This CPU at each instruction set that it has, then NULL.
+const lw_cpu *bench_cpu(size_t index);
+size_t bench_threads(void);
+pthreadpool_t bench_pool(void); // NULL for one thread
+
+typedef enum bench_ceiling {
+  BENCH_FP32,   // multiplications and additions a second, in registers
+  BENCH_INT8,   // likewise
+  BENCH_READ,   // reading memory that is far larger than the caches
+  BENCH_MEMCPY, // copying as many bytes as the case moves
+} bench_ceiling;
+
+// The work in one call, and the ceiling that its rate is set against.
+typedef struct bench_work {
+  double operations; // two for a multiply-add
+  double bytes;      // read and written
+  bench_ceiling ceiling;
+} bench_work;
+
+// Times `run`, which should use bench_pool, as one variant of the case. A NULL `cpu` is XNNPACK.
+void bench_time(const lw_cpu *cpu, bench_work work, void (*run)(void *user), void *user);
+// The same for one of several kernels of an instruction set.
+void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
+                      void (*run)(void *user), void *user);
+
+// Ends the program with a message.
+__attribute__((noreturn, format(printf, 1, 2))) void bench_fail(const char *format, ...);
+
+typedef struct bench_timing {
+  double median, best; // seconds a call
+} bench_timing;
+
+bench_timing bench_measure(void (*run)(void *user), void *user);
+
+// Operations or bytes a second, with all threads.
+double bench_ceiling_rate(const lw_cpu *cpu, bench_work work);
+
+#endif

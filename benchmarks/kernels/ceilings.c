@@ -1,0 +1,151 @@
+// What the machine can do at best: arithmetic in registers, reading memory, and memcpy.
+#include <stdlib.h>
+
+#include "benchmarks/kernels/bench.h"
+
+enum { ROUNDS = 1 << 14, CHAINS = 12, READ_BYTES = 512 << 20, READ_STREAMS = 4 };
+
+// Assembly, since a compiler would remove arithmetic whose result is unused. Each loop keeps CHAINS
+// independent sums in registers 0 to 11.
+#define EACH_CHAIN(instructions) ".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" instructions "\n.endr\n"
+
+#if defined(__x86_64__)
+
+#define PEAK_LOOP(name, instructions)                                                              \
+  static void name(void *user, size_t thread) {                                                    \
+    (void)user, (void)thread;                                                                      \
+    size_t rounds = ROUNDS;                                                                        \
+    __asm__ volatile("vzeroall\n1:\n" EACH_CHAIN(instructions) "dec %0\njnz 1b\nvzeroupper"        \
+                     : "+r"(rounds)                                                                \
+                     :                                                                             \
+                     : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",       \
+                       "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");      \
+  }
+
+PEAK_LOOP(fp32_avx2, "vfmadd231ps %%ymm14, %%ymm15, %%ymm\\n")
+PEAK_LOOP(fp32_avx512, "vfmadd231ps %%zmm14, %%zmm15, %%zmm\\n")
+// Without VNNI the bound is one byte multiplication with 16-bit sums, which narrow weights allow.
+PEAK_LOOP(int8_avx2, "vpmaddubsw %%ymm14, %%ymm15, %%ymm12\nvpaddw %%ymm12, %%ymm\\n, %%ymm\\n")
+PEAK_LOOP(int8_vnni, "vpdpbusd %%zmm14, %%zmm15, %%zmm\\n")
+
+#else
+
+// The largest Arm cores need twice as many chains, which registers 20 to 31 hold.
+#define PEAK_LOOP(name, instructions)                                                              \
+  static void name(void *user, size_t thread) {                                                    \
+    (void)user, (void)thread;                                                                      \
+    size_t rounds = ROUNDS / 2;                                                                    \
+    __asm__ volatile("movi v14.16b, 0\nmovi v15.16b, 0\n1:\n" EACH_CHAIN(                          \
+                         instructions) ".irp n,20,21,22,23,24,25,26,27,28,29,30,31\n" instructions \
+                                       "\n.endr\nsubs %0, %0, 1\nb.ne 1b"                          \
+                     : "+r"(rounds)                                                                \
+                     :                                                                             \
+                     : "cc", "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v8", "v9", "v10",    \
+                       "v11", "v12", "v14", "v15", "v20", "v21", "v22", "v23", "v24", "v25",       \
+                       "v26", "v27", "v28", "v29", "v30", "v31");                                  \
+  }
+
+PEAK_LOOP(fp32_neon, "fmla v\\n\\().4s, v14.4s, v15.4s")
+PEAK_LOOP(int8_neon, "smull v12.8h, v14.8b, v15.8b\nsmlal2 v12.8h, v14.16b, v15.16b\n"
+                     "sadalp v\\n\\().4s, v12.8h")
+// sdot vN.4s, v14.16b, v15.16b, which an assembler for the baseline CPU knows only by number.
+PEAK_LOOP(int8_dot, ".inst 0x4e8f95c0 + \\n")
+
+#endif
+
+typedef struct peak {
+  pthreadpool_task_1d_t loop;
+  double products; // in one chain, each round
+} peak;
+
+static peak peak_of(const lw_cpu *cpu, bench_ceiling ceiling) {
+#if defined(__x86_64__)
+  if (ceiling == BENCH_INT8) return cpu->int8_dot ? (peak){int8_vnni, 64} : (peak){int8_avx2, 32};
+  return cpu->isa == LW_AVX512 ? (peak){fp32_avx512, 16} : (peak){fp32_avx2, 8};
+#else
+  if (ceiling == BENCH_INT8) return (peak){cpu->int8_dot ? int8_dot : int8_neon, 16};
+  return (peak){fp32_neon, 4};
+#endif
+}
+
+static size_t peak_tasks(void) { return 8 * bench_threads(); }
+static double peak_operations(peak p) {
+  return 2 * p.products * CHAINS * ROUNDS * (double)peak_tasks();
+}
+
+static void run_peak(void *user) {
+  pthreadpool_parallelize_1d(bench_pool(), ((peak *)user)->loop, NULL, peak_tasks(), 0);
+}
+
+typedef struct transfer {
+  char *from, *to; // nothing is written without `to`
+  size_t share;    // bytes for each thread
+} transfer;
+
+// One word of each cache line is enough to fetch it, and several streams keep more in flight.
+static void read_lines(const char *from, size_t bytes) {
+  const size_t stream_bytes = bytes / READ_STREAMS;
+  for (size_t at = 0; at + 64 <= stream_bytes; at += 64) {
+    for (size_t stream = 0; stream < READ_STREAMS; stream++)
+      (void)*(const volatile char *)(from + stream * stream_bytes + at);
+  }
+}
+
+static void transfer_share(void *user, size_t thread) {
+  const transfer *t = user;
+  if (t->to) {
+    memcpy(t->to + thread * t->share, t->from + thread * t->share, t->share);
+  } else {
+    read_lines(t->from + thread * t->share, t->share);
+  }
+}
+
+static void run_transfer(void *user) {
+  pthreadpool_parallelize_1d(bench_pool(), transfer_share, user, bench_threads(), 0);
+}
+
+static double transfer_rate(size_t bytes, bool copies) {
+  const size_t share = lw_round_up(LW_MAX(1, bytes / bench_threads()), 64);
+  const size_t side = share * bench_threads(), moved = copies ? 2 * side : side;
+  // The gap keeps loads and stores from aliasing in the low bits of their addresses.
+  const size_t gap = lw_round_up(side, 4096) - side + 2048;
+  char *memory = aligned_alloc(64, moved + gap);
+  if (!memory) bench_fail("out of memory");
+  memset(memory, 1, moved + gap);
+  transfer t = {memory, copies ? memory + side + gap : NULL, share};
+  const bench_timing timing = bench_measure(run_transfer, &t);
+  free(memory);
+  return (double)moved / timing.median;
+}
+
+double bench_ceiling_rate(const lw_cpu *cpu, bench_work work) {
+  static double peaks[LW_ISA_COUNT][2], read_rate;
+  if (work.ceiling == BENCH_MEMCPY) return transfer_rate((size_t)work.bytes / 2, true);
+  if (work.ceiling == BENCH_READ) {
+    if (read_rate == 0) read_rate = transfer_rate(READ_BYTES, false);
+    return read_rate;
+  }
+  double *rate = &peaks[cpu->isa][work.ceiling];
+  peak p = peak_of(cpu, work.ceiling);
+  if (*rate == 0) *rate = peak_operations(p) / bench_measure(run_peak, &p).best;
+  return *rate;
+}
+
+BENCH_SUITE(ceiling) {
+  for (bench_ceiling ceiling = BENCH_FP32; ceiling <= BENCH_INT8; ceiling++) {
+    if (!bench_case(ceiling == BENCH_FP32 ? "fp32" : "int8")) continue;
+    for (size_t i = 0; bench_cpu(i); i++) {
+      peak p = peak_of(bench_cpu(i), ceiling);
+      bench_time(bench_cpu(i), (bench_work){peak_operations(p), 0, ceiling}, run_peak, &p);
+    }
+  }
+  const size_t share = READ_BYTES / bench_threads();
+  if (bench_case("read")) {
+    transfer t = {bench_bytes(READ_BYTES), NULL, share};
+    bench_time_named("scalar", NULL, (bench_work){0, READ_BYTES, BENCH_READ}, run_transfer, &t);
+  }
+  if (bench_case("memcpy")) {
+    transfer t = {bench_bytes(READ_BYTES / 2), bench_bytes(READ_BYTES / 2), share / 2};
+    bench_time_named("libc", NULL, (bench_work){0, READ_BYTES, BENCH_MEMCPY}, run_transfer, &t);
+  }
+}

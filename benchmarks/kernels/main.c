@@ -1,0 +1,213 @@
+// Runs the suites and prints a table, or with --json an array of results.
+#include <cpuinfo.h>
+#include <getopt.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <xnnpack.h>
+
+#include "benchmarks/kernels/bench.h"
+
+enum { MAX_SUITES = 64, MAX_BUFFERS = 1024, SAMPLES = 15 };
+
+typedef struct suite {
+  const char *name;
+  void (*run)(void);
+} suite;
+
+static struct {
+  suite suites[MAX_SUITES];
+  size_t suite_count;
+  lw_cpu cpus[2];
+  size_t cpu_count, threads;
+  pthreadpool_t pool;
+  double seconds;
+  bool json, list;
+  char **filters;
+  const char *suite_name;
+  char case_name[192];
+  void *buffers[MAX_BUFFERS];
+  size_t buffer_count, result_count;
+  uint64_t random;
+} bench = {.seconds = 0.15};
+
+void bench_fail(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  fputs("bench_kernels: ", stderr);
+  vfprintf(stderr, format, arguments);
+  fputc('\n', stderr);
+  va_end(arguments);
+  exit(1);
+}
+
+void bench_add_suite(const char *name, void (*run)(void)) {
+  if (bench.suite_count == MAX_SUITES) bench_fail("too many suites");
+  bench.suites[bench.suite_count++] = (suite){name, run};
+}
+
+const lw_cpu *bench_cpu(size_t index) {
+  return index < bench.cpu_count ? &bench.cpus[index] : NULL;
+}
+size_t bench_threads(void) { return bench.threads; }
+pthreadpool_t bench_pool(void) { return bench.pool; }
+
+static void free_buffers(void) {
+  while (bench.buffer_count > 0) free(bench.buffers[--bench.buffer_count]);
+}
+
+bool bench_case(const char *format, ...) {
+  free_buffers();
+  const int prefix = snprintf(bench.case_name, sizeof bench.case_name, "%s/", bench.suite_name);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(bench.case_name + prefix, sizeof bench.case_name - prefix, format, arguments);
+  va_end(arguments);
+  bool wanted = !bench.filters[0];
+  for (char **filter = bench.filters; *filter; filter++)
+    wanted |= strstr(bench.case_name, *filter) != NULL;
+  if (wanted && bench.list) puts(bench.case_name);
+  return wanted && !bench.list;
+}
+
+static uint32_t random_bits(void) {
+  bench.random = bench.random * 6364136223846793005U + 1442695040888963407U;
+  return (uint32_t)(bench.random >> 32);
+}
+
+void *bench_bytes(size_t bytes) {
+  bytes = lw_round_up(bytes + 64, 64);
+  uint32_t *words = bench.buffer_count < MAX_BUFFERS ? aligned_alloc(64, bytes) : NULL;
+  if (!words) bench_fail("out of memory in %s", bench.case_name);
+  for (size_t i = 0; i < bytes / sizeof *words; i++) words[i] = random_bits();
+  return bench.buffers[bench.buffer_count++] = words;
+}
+
+void *bench_floats(lw_dtype dtype, size_t count) {
+  void *data = bench_bytes(count * lw_dtype_size(dtype));
+  for (size_t i = 0; i < count; i++)
+    lw_store_f32(data, dtype, i, (float)(int32_t)random_bits() * 0x1p-31f);
+  return data;
+}
+
+static double time_calls(void (*run)(void *), void *user, size_t calls) {
+  struct timespec start, end;
+  clock_gettime(CLOCK_MONOTONIC, &start);
+  for (size_t i = 0; i < calls; i++) run(user);
+  clock_gettime(CLOCK_MONOTONIC, &end);
+  return (double)(end.tv_sec - start.tv_sec) + (double)(end.tv_nsec - start.tv_nsec) * 1e-9;
+}
+
+static int compare_doubles(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+bench_timing bench_measure(void (*run)(void *user), void *user) {
+  run(user);
+  size_t calls = 1;
+  while (time_calls(run, user, calls) < bench.seconds / SAMPLES / 2) calls *= 2;
+  double samples[SAMPLES], total = 0;
+  size_t count = 0;
+  while (count < 3 || (count < SAMPLES && total < bench.seconds)) {
+    samples[count] = time_calls(run, user, calls);
+    total += samples[count++];
+  }
+  qsort(samples, count, sizeof *samples, compare_doubles);
+  return (bench_timing){samples[count / 2] / (double)calls, samples[0] / (double)calls};
+}
+
+void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
+                      void (*run)(void *user), void *user) {
+  static const char *const ceilings[] = {"fp32", "int8", "read", "memcpy"};
+  const double ceiling = bench_ceiling_rate(cpu ? cpu : &bench.cpus[bench.cpu_count - 1], work);
+  const bench_timing timing = bench_measure(run, user);
+  const double operations = work.operations / timing.median, bytes = work.bytes / timing.median;
+  const double share = (work.ceiling <= BENCH_INT8 ? operations : bytes) / ceiling;
+  if (bench.json) {
+    printf("%s\n  {\"case\": \"%s\", \"variant\": \"%s\", \"threads\": %zu, \"seconds\": %.6g, "
+           "\"best_seconds\": %.6g, \"gops\": %.5g, \"gbps\": %.5g, \"ceiling\": \"%s\", "
+           "\"ceiling_rate\": %.5g, \"share\": %.4f}",
+           bench.result_count > 0 ? "," : "", bench.case_name, variant, bench.threads,
+           timing.median, timing.best, operations * 1e-9, bytes * 1e-9, ceilings[work.ceiling],
+           ceiling * 1e-9, share);
+  } else {
+    printf("%-46s %-10s %10.2f us %7.1f GOP/s %6.1f GB/s %4.0f%% of %s\n", bench.case_name, variant,
+           timing.median * 1e6, operations * 1e-9, bytes * 1e-9, share * 100,
+           ceilings[work.ceiling]);
+  }
+  bench.result_count++;
+  fflush(stdout);
+}
+
+void bench_time(const lw_cpu *cpu, bench_work work, void (*run)(void *user), void *user) {
+  bench_time_named(cpu ? lw_isa_name(cpu->isa) : "xnnpack", cpu, work, run, user);
+}
+
+static size_t cache_share(const struct cpuinfo_cache *cache, size_t usual) {
+  if (!cache) return usual;
+  return cache->size / LW_MAX(1, cache->processor_count / cpuinfo_get_core(0)->processor_count);
+}
+
+static void add_cpu(lw_isa isa, bool int8_dot) {
+  const struct cpuinfo_processor *first = cpuinfo_get_processor(0);
+  bench.cpus[bench.cpu_count++] = (lw_cpu){.isa = isa,
+                                           .int8_dot = int8_dot,
+                                           .arm = isa == LW_NEON,
+                                           .l1_bytes = cache_share(first->cache.l1d, 32 << 10),
+                                           .l2_bytes = cache_share(first->cache.l2, 512 << 10),
+                                           .l3_bytes = cache_share(first->cache.l3, 2 << 20)};
+}
+
+static void find_cpus(void) {
+  if (cpuinfo_has_arm_neon()) add_cpu(LW_NEON, cpuinfo_has_arm_neon_dot());
+  if (cpuinfo_has_x86_avx2() && cpuinfo_has_x86_fma3()) add_cpu(LW_AVX2, false);
+  if (cpuinfo_has_x86_avx512bw()) add_cpu(LW_AVX512, cpuinfo_has_x86_avx512vnni());
+  if (bench.cpu_count == 0) bench_fail("this CPU has none of the kernels' instruction sets");
+}
+
+static void read_options(int argc, char **argv) {
+  static const struct option options[] = {{"threads", required_argument, NULL, 't'},
+                                          {"seconds", required_argument, NULL, 's'},
+                                          {"json", no_argument, NULL, 'j'},
+                                          {"list", no_argument, NULL, 'l'},
+                                          {0}};
+  long threads = cpuinfo_get_cores_count();
+  bool understood = true;
+  for (int option; (option = getopt_long(argc, argv, "t:s:", options, NULL)) != -1;) {
+    if (option == 't') threads = strtol(optarg, NULL, 10);
+    if (option == 's') bench.seconds = strtod(optarg, NULL);
+    bench.json |= option == 'j';
+    bench.list |= option == 'l';
+    understood &= option != '?';
+  }
+  if (!understood || threads < 1 || !(bench.seconds > 0)) {
+    bench_fail("usage: [--threads N] [--seconds PER_CASE] [--json | --list] [PART_OF_A_NAME...]");
+  }
+  bench.threads = (size_t)threads;
+  bench.filters = argv + optind;
+}
+
+static int compare_suites(const void *a, const void *b) {
+  return strcmp(((const suite *)a)->name, ((const suite *)b)->name);
+}
+
+int main(int argc, char **argv) {
+  if (!cpuinfo_initialize() || xnn_initialize(NULL) != xnn_status_success)
+    bench_fail("cannot identify this CPU");
+  read_options(argc, argv);
+  find_cpus();
+  if (bench.threads > 1 && !(bench.pool = pthreadpool_create(bench.threads)))
+    bench_fail("cannot start %zu threads", bench.threads);
+  qsort(bench.suites, bench.suite_count, sizeof *bench.suites, compare_suites);
+  if (bench.json) fputs("[", stdout);
+  for (size_t i = 0; i < bench.suite_count; i++) {
+    bench.suite_name = bench.suites[i].name;
+    bench.suites[i].run();
+  }
+  if (bench.json) puts("\n]");
+  free_buffers();
+  pthreadpool_destroy(bench.pool);
+  if (bench.result_count == 0 && !bench.list) bench_fail("no case matches; --list names them");
+  return 0;
+}

@@ -1,0 +1,190 @@
+#include "tests/kernels/harness.h"
+
+#include <cpuinfo.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+const lw_dtype float_dtypes[3] = {LW_F32, LW_F16, LW_BF16};
+
+typedef struct variant {
+  const char *name;
+  lw_isa isa;
+  bool int8_dot;
+  bool for_float, for_int8;
+} variant;
+
+static const variant variants[] = {
+#if defined(__aarch64__)
+    {"neon", LW_NEON, false, true, true},
+    {"neondot", LW_NEON, true, false, true},
+#else
+#ifndef LW_SIMDE
+    {"avx2", LW_AVX2, false, true, true},
+#endif
+    {"avx512", LW_AVX512, false, true, false},
+    {"avx512vnni", LW_AVX512, true, false, true},
+#endif
+};
+
+typedef struct mapping {
+  struct mapping *next;
+  unsigned char *usable, *data;
+  size_t usable_bytes, bytes;
+} mapping;
+
+static struct {
+  const variant *variant;
+  lw_cpu cpu;
+  bool guard_start;
+  mapping *mappings;
+  uint64_t random;
+} current;
+
+static bool can_run(const variant *v) {
+  if (v->isa == LW_NEON) return !v->int8_dot || cpuinfo_has_arm_neon_dot();
+  if (!cpuinfo_has_x86_avx2() || !cpuinfo_has_x86_fma3() || !cpuinfo_has_x86_f16c()) return false;
+#ifdef LW_SIMDE
+  return true;
+#else
+  if (v->isa == LW_AVX2) return true;
+  return cpuinfo_has_x86_avx512bw() && cpuinfo_has_x86_avx512dq() && cpuinfo_has_x86_avx512vl() &&
+         (!v->int8_dot || cpuinfo_has_x86_avx512vnni());
+#endif
+}
+
+static void run_both_ways(void **state) {
+  const struct CMUnitTest *test = *state;
+  if (!can_run(current.variant)) skip();
+  for (int pass = 0; pass < 2; pass++) {
+    current.guard_start = pass == 1;
+    current.random = 1;
+    void *own_state = test->initial_state;
+    test->test_func(&own_state);
+    release_guarded();
+  }
+}
+
+static int run_variant(const variant *v, const struct CMUnitTest *tests, size_t count) {
+  current.variant = v;
+  current.cpu = (lw_cpu){.isa = v->isa,
+                         .int8_dot = v->int8_dot,
+                         .arm = v->isa == LW_NEON,
+                         .l1_bytes = 32 << 10,
+                         .l2_bytes = 512 << 10,
+                         .l3_bytes = 2 << 20};
+  struct CMUnitTest wrapped[count];
+  char names[count][128];
+  for (size_t i = 0; i < count; i++) {
+    snprintf(names[i], sizeof names[i], "%s/%s", tests[i].name, v->name);
+    wrapped[i] = (struct CMUnitTest){
+        .name = names[i], .test_func = run_both_ways, .initial_state = (void *)&tests[i]};
+  }
+  return cmocka_run_group_tests_name(v->name, wrapped, NULL, NULL);
+}
+
+int run_kernel_tests(const struct CMUnitTest *tests, size_t count, bool int8) {
+  if (!cpuinfo_initialize()) return 1;
+  int failures = 0;
+  for (size_t i = 0; i < LW_COUNT_OF(variants); i++) {
+    if (int8 ? variants[i].for_int8 : variants[i].for_float)
+      failures += run_variant(&variants[i], tests, count);
+  }
+  return failures != 0;
+}
+
+const lw_cpu *test_cpu(void) { return &current.cpu; }
+
+void assert_kernel_name(const char *name, const char *family) {
+  char expected[128];
+  snprintf(expected, sizeof expected, "%s_%s", family, current.variant->name);
+  assert_string_equal(name, expected);
+}
+
+static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+
+void *guarded(size_t bytes) {
+  const size_t page = page_bytes(), usable = lw_round_up(bytes + 1, page);
+  unsigned char *base =
+      mmap(NULL, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  assert_ptr_not_equal(base, MAP_FAILED);
+  assert_int_equal(mprotect(base + page, usable, PROT_READ | PROT_WRITE), 0);
+  memset(base + page, 0xFF, usable);
+  mapping *added = malloc(sizeof *added);
+  assert_non_null(added);
+  unsigned char *data = base + page + (current.guard_start ? 0 : usable - bytes);
+  *added = (mapping){current.mappings, base + page, data, usable, bytes};
+  current.mappings = added;
+  return data;
+}
+
+static bool untouched(const unsigned char *bytes, size_t count) {
+  return count == 0 || (bytes[0] == 0xFF && memcmp(bytes, bytes + 1, count - 1) == 0);
+}
+
+void release_guarded(void) {
+  while (current.mappings) {
+    const mapping m = *current.mappings;
+    free(current.mappings);
+    current.mappings = m.next;
+    const bool clean =
+        untouched(m.data == m.usable ? m.data + m.bytes : m.usable, m.usable_bytes - m.bytes);
+    munmap(m.usable - page_bytes(), m.usable_bytes + 2 * page_bytes());
+    if (!clean) fail_msg("something wrote outside a buffer of %zu bytes", m.bytes);
+  }
+}
+
+lw_tensor guarded_tensor(lw_dtype dtype, int32_t rank, const int64_t *dims) {
+  lw_tensor tensor = {.dtype = dtype, .rank = rank};
+  for (int32_t axis = 0; axis < rank; axis++) tensor.dims[axis] = dims[axis];
+  lw_tensor_make_dense(&tensor);
+  tensor.data = guarded(lw_tensor_bytes(&tensor));
+  return tensor;
+}
+
+// The high half of Knuth's 64-bit linear congruential generator.
+uint32_t random_bits(void) {
+  current.random = current.random * 6364136223846793005U + 1442695040888963407U;
+  return (uint32_t)(current.random >> 32);
+}
+
+int32_t random_between(int32_t low, int32_t high) {
+  return (int32_t)(low + (int64_t)(random_bits() * (uint64_t)((int64_t)high - low + 1) >> 32));
+}
+
+float random_uniform(float low, float high) {
+  return low + (high - low) * ((float)(random_bits() >> 8) * 0x1p-24f);
+}
+
+void fill_uniform(void *data, lw_dtype dtype, size_t count, float low, float high) {
+  for (size_t i = 0; i < count; i++) lw_store_f32(data, dtype, i, random_uniform(low, high));
+}
+
+void fill_integers(void *data, lw_dtype dtype, size_t count, int32_t low, int32_t high) {
+  for (size_t i = 0; i < count; i++) lw_store_f32(data, dtype, i, (float)random_between(low, high));
+}
+
+static float rounded(double value, lw_dtype dtype) {
+  if (dtype == LW_F32) return (float)value;
+  uint16_t half;
+  lw_store_f32(&half, dtype, 0, (float)value);
+  return lw_load_f32(&half, dtype, 0);
+}
+
+void assert_element(const void *data, lw_dtype dtype, size_t index, double expected,
+                    double tolerance, const char *format, ...) {
+  const float actual = lw_load_f32(data, dtype, index);
+  if (!isfinite(expected)) tolerance = 0;
+  if (isnan(expected) ? isnan(actual)
+                      : actual >= rounded(expected - tolerance, dtype) &&
+                            actual <= rounded(expected + tolerance, dtype))
+    return;
+  char name[256];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(name, sizeof name, format, arguments);
+  va_end(arguments);
+  fail_msg("%s, %s: element %zu is %.9g, not %.9g within %.3g", name, lw_dtype_name(dtype), index,
+           actual, expected, tolerance);
+}

@@ -1,0 +1,56 @@
+// What the kernel tests share: a run for each instruction set, guarded buffers, data and checks.
+#ifndef LW_TESTS_KERNELS_HARNESS_H
+#define LW_TESTS_KERNELS_HARNESS_H
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "graph/cpu.h"
+#include "graph/tensor.h"
+
+// Runs an array of cmocka_unit_test for each instruction set, and reports those that this CPU lacks
+// as skipped. Each test runs twice: with its buffers ending at a guard page, then starting at one.
+#define RUN_KERNEL_TESTS(tests) run_kernel_tests(tests, LW_COUNT_OF(tests), false)
+// For a family in simd/kernels/int8.
+#define RUN_INT8_KERNEL_TESTS(tests) run_kernel_tests(tests, LW_COUNT_OF(tests), true)
+int run_kernel_tests(const struct CMUnitTest *tests, size_t count, bool int8);
+
+// The CPU that the running test should choose kernels for.
+const lw_cpu *test_cpu(void);
+
+// Fails unless `name` is `family`, an underscore, and the instruction set under test.
+void assert_kernel_name(const char *name, const char *family);
+
+// Bytes of 0xFF, which is NaN in every float type, against an unreadable page. They last until
+// release_guarded or the end of the test, when a write beyond their other end is caught too.
+void *guarded(size_t bytes);
+void release_guarded(void);
+
+// A dense tensor in guarded memory: GUARDED_TENSOR(LW_F16, rows, columns).
+#define GUARDED_TENSOR(dtype, ...)                                                                 \
+  guarded_tensor(dtype, LW_COUNT_OF(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
+lw_tensor guarded_tensor(lw_dtype dtype, int32_t rank, const int64_t *dims);
+
+extern const lw_dtype float_dtypes[3];
+
+// Every test starts from the same seed.
+uint32_t random_bits(void);
+int32_t random_between(int32_t low, int32_t high); // both included
+float random_uniform(float low, float high);
+// These fill arrays of fp32, fp16 or bf16.
+void fill_uniform(void *data, lw_dtype dtype, size_t count, float low, float high);
+void fill_integers(void *data, lw_dtype dtype, size_t count, int32_t low, int32_t high);
+
+// Fails unless element `index` is what rounding to `dtype` makes of some number within `tolerance`
+// of `expected`. NaN matches only NaN. The message names the case.
+__attribute__((format(printf, 6, 7))) void assert_element(const void *data, lw_dtype dtype,
+                                                          size_t index, double expected,
+                                                          double tolerance, const char *format,
+                                                          ...);
+
+#endif
