@@ -40,7 +40,7 @@ target_link_libraries(lanewise_settings INTERFACE Threads::Threads m)
 
 function(lw_export_only_public_names target)
   if(APPLE)
-    target_link_options(${target} PRIVATE LINKER:-exported_symbol,_lw_* LINKER:-dead_strip)
+    target_link_options(${target} PRIVATE LINKER:-dead_strip)
   else()
     target_link_options(${target} PRIVATE LINKER:--gc-sections LINKER:--no-undefined
       "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
@@ -80,6 +80,7 @@ if(sources)
   target_link_libraries(lanewise_internal PUBLIC lw::xnnpack lw::xxhash lanewise_settings)
 
   include(cmake/Executorch.cmake)
+  include(cmake/Install.cmake)
 endif()
 add_custom_target(libraries)
 foreach(library lanewise lanewise_executorch)

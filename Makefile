@@ -35,8 +35,9 @@ build/metadata: pyproject.toml $(ENVIRONMENT)
 	@touch $@
 
 # Each build/NAME is a CMake tree with the options OPTIONS_NAME.
-OPTIONS_native = -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/python/lanewise/lib" \
-  -Dexecutorch_DIR="$(SITE_PACKAGES)/executorch/share/cmake"
+EXECUTORCH = -Dexecutorch_DIR="$(SITE_PACKAGES)/executorch/share/cmake"
+OPTIONS_native = -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/python/lanewise/lib" $(EXECUTORCH)
+OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXECUTORCH)
 OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
 OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
@@ -62,6 +63,14 @@ demo: build
 bench: build/native/build.ninja build
 	$(NINJA) bench_kernels
 	"$(BIN)/python" -m benchmarks $(ARGS)
+
+# Links the library for Apple Silicon, and compiles the plugin, on any machine.
+macos: build/macos/build.ninja
+	$(NINJA) lanewise executorch_plugin
+
+build/macos/build.ninja: | build/zig
+build/zig: | $(ENVIRONMENT)
+	"$(BIN)/uv" pip install --python "$(BIN)/python" --target $@ ziglang==0.17.1
 
 clean:
 	rm -rf build dist python/lanewise/lib python/*.dist-info
