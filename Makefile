@@ -37,7 +37,8 @@ build/metadata: pyproject.toml $(ENVIRONMENT)
 # Each build/NAME is a CMake tree with the options OPTIONS_NAME.
 EXECUTORCH = -Dexecutorch_DIR="$(SITE_PACKAGES)/executorch/share/cmake"
 OPTIONS_native = -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/python/lanewise/lib" $(EXECUTORCH)
-OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXECUTORCH)
+OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXECUTORCH) \
+  -DLANEWISE_TESTS=OFF
 OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
 OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
