@@ -1,0 +1,53 @@
+"""Expands an operator that has no translation into others, with torch's decompositions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from lanewise._aten.registry import Unsupported
+
+
+def _decomposition(operator: Any) -> Callable[..., Any] | None:
+    if operator._can_decompose():
+        return operator.decompose  # type: ignore[no-any-return]
+    return decomposition_table.get(operator)
+
+
+def decompose(
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: object
+) -> fx.GraphModule:
+    """A functional graph of the call, with a placeholder for each tensor among its arguments."""
+    function = _decomposition(operator)
+    if function is None or operator._schema.is_mutable:
+        raise Unsupported("Lanewise has no such operator")
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    # The tracer tells tensors apart by identity, and one may be passed twice.
+    tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt | torch.SymFloat)]
+
+    def call(*traced: Any) -> Any:
+        remaining = iter(traced)
+        filled = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        positional, named = pytree.tree_unflatten(filled, structure)
+        return function(*positional, **named)
+
+    mode = detect_fake_mode([*tensors, *pytree.tree_leaves(result)])
+    trace = functools.partial(make_fx, _allow_non_fake_inputs=True)
+    try:
+        with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad():
+            return trace(dispatch_functionalize(call, FunctionalTensorMode()))(*tensors, *sizes)
+    except Exception as error:  # a decomposition may refuse in any way
+        reason = str(error).partition("\n")[0]
+        raise Unsupported(
+            f"Lanewise has no such operator, nor could torch expand it: {reason}"
+        ) from error

@@ -1,0 +1,69 @@
+"""The table of translations, by operator name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+REWRITE = "express it with the operators in docs/operators.md, or leave it to the host"
+
+
+class Unsupported(Exception):
+    """Leaves an operator to the host. Users read both the reason and the remedy."""
+
+    def __init__(self, reason: str, remedy: str = REWRITE) -> None:
+        super().__init__(reason, remedy)
+        self.reason = reason
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.remedy}"
+
+
+@dataclass(frozen=True)
+class Translation:
+    function: Callable[..., object]
+    data_ints: bool
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*names: str, data_ints: bool = False) -> Callable[[Function], Function]:
+    """Registers a translation of overloads such as "aten.add.Tensor", or "aten.relu" (default).
+
+    The function takes the Translator, then each argument of the schema in order, with defaults
+    filled in, but for those that only say where a tensor is stored. A tensor is a Value, a dtype a
+    DType, and a SymInt an int or a Size. A Scalar that is computed at run time is a Size or a Value
+    of rank 0. With `data_ints`, an integer argument read from a tensor is such a Value too.
+
+    It returns what the operator does: a Value, a sequence of them, or None. It may return
+    NotImplemented, to have torch's decomposition tried instead.
+    """
+
+    def register(function: Function) -> Function:
+        for name in names:
+            key = name.removesuffix(".default")
+            if key in TRANSLATIONS:
+                raise ValueError(f"{name} has two translations")
+            TRANSLATIONS[key] = Translation(function, data_ints)
+        return function
+
+    return register
+
+
+def operator_name(target: Any) -> str:
+    """The name that `translates` uses. An edge operator has that of its ATen original."""
+    schema = getattr(target, "_schema", None)
+    if schema is None:
+        return str(getattr(target, "__name__", target))
+    return f"{schema.name.replace('::', '.')}.{schema.overload_name}".removesuffix(".")
+
+
+def find(name: str) -> Translation | None:
+    """A view's translation also serves its copying twin, such as view_copy."""
+    if name in TRANSLATIONS:
+        return TRANSLATIONS[name]
+    namespace, operator, *overload = name.split(".")
+    return TRANSLATIONS.get(".".join([namespace, operator.removesuffix("_copy"), *overload]))

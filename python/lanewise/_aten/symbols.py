@@ -1,0 +1,173 @@
+"""Turns torch's symbolic numbers into sizes, or into tensors of rank 0 if they are more."""
+
+import functools
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.numbers import int_oo
+
+from lanewise._aten.registry import Unsupported
+from lanewise._graph import Dim, DType, Graph, Number, Size, Value
+from lanewise._library import MAX_SIZE
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+# By the name of the sympy function.
+_SIZE_OPS = {
+    "Add": "add",
+    "Mul": "mul",
+    "FloorDiv": "div",
+    "CleanDiv": "div",
+    "Mod": "mod",
+    "PythonMod": "mod",
+    "Min": "min",
+    "Max": "max",
+}
+_BINARY = {
+    **_SIZE_OPS,
+    "FloorDiv": "div_floor",
+    "CleanDiv": "div_floor",
+    "Mod": "remainder",
+    "PythonMod": "remainder",
+    "IntTrueDiv": "div",
+    "FloatTrueDiv": "div",
+    "Pow": "pow",
+    "FloatPow": "pow",
+    "PowByNatural": "pow",
+    "And": "and",
+    "Or": "or",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "StrictGreaterThan": "gt",
+    "GreaterThan": "ge",
+}
+_ROUNDINGS = {"FloorToInt": "floor", "CeilToInt": "ceil", "TruncToInt": "trunc"}
+_UNARY = {**_ROUNDINGS, "RoundToInt": "round", "TruncToFloat": "trunc", "Abs": "abs", "Not": "not"}
+
+
+def depends_on_data() -> Unsupported:
+    return Unsupported(
+        "a shape depends on a tensor's data",
+        "keep shapes independent of data, for example with a mask and torch.where",
+    )
+
+
+def bounds(size: torch.SymInt) -> tuple[int, int]:
+    """The least and greatest value that torch allows, as far as a size can go."""
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    low = -MAX_SIZE if found.lower == -int_oo else max(int(found.lower), -MAX_SIZE)
+    return low, MAX_SIZE if found.upper == int_oo else min(int(found.upper), MAX_SIZE)
+
+
+class Symbols:
+    """What each expression stands for in one graph. The same expression gives the same size."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.sizes: dict[sympy.Expr, Dim] = {}
+        self.data: dict[sympy.Symbol, Value] = {}  # numbers that were read from tensors
+
+    def number(self, number: Symbolic) -> Number | Size | Value:
+        expression = number.node.expr
+        if isinstance(number, torch.SymInt) and (size := self.find(expression)) is not None:
+            return size
+        if expression.is_Float:
+            return float(expression)
+        if expression in (sympy.true, sympy.false):
+            return bool(expression)
+        return self._value(expression)
+
+    def dim(self, dim: int | torch.SymInt) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        if (size := self.find(dim.node.expr)) is None:
+            raise self.obstacle(dim.node.expr)
+        return size
+
+    def obstacle(self, expression: sympy.Expr) -> Unsupported:
+        """Why `expression` is no size."""
+        if any(symbol.name.startswith(("u", "zuf")) for symbol in expression.free_symbols):
+            return depends_on_data()
+        return Unsupported(
+            f"the size {expression} is not integer arithmetic on the inputs' sizes",
+            "compute sizes with +, -, *, // and %, or export with a fixed shape",
+        )
+
+    def find(self, expression: sympy.Expr) -> Dim | None:
+        """The size that `expression` is, if it is one."""
+        if expression.is_Integer:
+            return int(expression)
+        if expression not in self.sizes:
+            if (size := self._derive(expression)) is None:
+                return None
+            self.sizes[expression] = size
+        return self.sizes[expression]
+
+    def _derive(self, expression: sympy.Expr) -> Dim | None:
+        name, terms = type(expression).__name__, expression.args
+        if name in _ROUNDINGS:
+            return self._round(_ROUNDINGS[name], terms[0])
+        if name in ("Pow", "PowByNatural") and terms[1].is_Integer and terms[1] > 0:
+            name, terms = "Mul", [terms[0]] * int(terms[1])
+        if name not in _SIZE_OPS:
+            return None
+        sizes = [size for term in terms if (size := self.find(term)) is not None]
+        if len(sizes) < len(terms):
+            return None
+        return functools.reduce(functools.partial(self._graph.size, _SIZE_OPS[name]), sizes)
+
+    def _round(self, rounding: str, expression: sympy.Expr) -> Dim | None:
+        if (fraction := self._fraction(expression)) is None:
+            return None
+        top, bottom = fraction
+        if rounding == "floor":
+            return top // bottom
+        up = -(-top // bottom)
+        if rounding == "ceil":
+            return up
+        return self._graph.size("max", top // bottom, 0) + self._graph.size("min", up, 0)
+
+    def _fraction(self, expression: sympy.Expr) -> tuple[Dim, Dim] | None:
+        """A float as one size over another, where rounding either gives the same integer."""
+        name, terms = type(expression).__name__, expression.args
+        if name == "ToFloat":
+            size = self.find(terms[0])
+            return None if size is None else (size, 1)
+        if expression.is_Float:
+            top, bottom = float(expression).as_integer_ratio()
+            return (top, bottom) if max(abs(top), bottom) <= 1 << 16 else None
+        if name == "IntTrueDiv":
+            a, b = map(self.find, terms)
+            return None if a is None or b is None else (a, b)
+        if name not in ("Mul", "FloatTrueDiv") or len(terms) != 2:
+            return None
+        left, right = map(self._fraction, terms)
+        if left is None or right is None:
+            return None
+        right = right if name == "Mul" else (right[1], right[0])
+        return left[0] * right[0], left[1] * right[1]
+
+    def _value(self, expression: Any) -> Value:
+        graph, name = self._graph, type(expression).__name__
+        if expression in self.data:
+            return self.data[expression]
+        if (size := self.find(expression)) is not None:
+            return graph.tensor(size, DType.I64)
+        if expression.is_Number:
+            return graph.tensor(float(expression), DType.F64)
+        terms = [self._value(term) for term in expression.args]
+        if name == "ToFloat":
+            return graph.cast(terms[0], DType.F64)
+        if name.startswith("OpaqueUnaryFn_"):
+            return graph.unary(name.partition("_")[2], graph.cast(terms[0], DType.F64))
+        if name in _UNARY:
+            result = graph.unary(_UNARY[name], terms[0])
+            return graph.cast(result, DType.I64) if name.endswith("ToInt") else result
+        if name not in _BINARY:
+            raise self.obstacle(expression)
+        if name == "IntTrueDiv" or any(term.dtype.is_float for term in terms):
+            terms = [graph.cast(term, DType.F64) for term in terms]
+        return functools.reduce(functools.partial(graph.binary, _BINARY[name]), terms)

@@ -1,0 +1,346 @@
+"""Walks a functional FX graph, and calls each operator's translation."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree as pytree
+
+from lanewise._aten import registry
+from lanewise._aten.decompose import decompose
+from lanewise._aten.registry import Unsupported
+from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data
+from lanewise._graph import Dim, DType, Graph, Number, Size, Value
+from lanewise._library import Error, Status
+
+Operand: TypeAlias = Value | Size | Number
+
+TORCH_TYPES = {
+    DType.F32: torch.float32,
+    DType.F16: torch.float16,
+    DType.BF16: torch.bfloat16,
+    DType.F64: torch.float64,
+    DType.I64: torch.int64,
+    DType.I32: torch.int32,
+    DType.I16: torch.int16,
+    DType.I8: torch.int8,
+    DType.U8: torch.uint8,
+    DType.BOOL: torch.bool,
+    DType.E8M0: torch.float8_e8m0fnu,
+}
+FROM_TORCH = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
+
+# Arguments that say where or how a tensor is stored, which is the library's business.
+_STORAGE = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order"}
+# Export's own checks. The library checks shapes and indices itself.
+_ASSERTIONS = {
+    "aten._assert_async",
+    "aten._assert_async.msg",
+    "aten._assert_scalar",
+    "aten._assert_tensor_metadata",
+    "aten.sym_constrain_range",
+    "aten.sym_constrain_range_for_size",
+}
+# A schema gives a default dtype as its position here.
+_SCALAR_TYPES = (
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.float32,
+    torch.float64,
+)
+_READS = {"aten.item", "aten._local_scalar_dense"}
+_CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in FROM_TORCH:
+        raise Unsupported(f"Lanewise has no {dtype}", "use a real type of 8 to 64 bits")
+    return FROM_TORCH[dtype]
+
+
+def example(node: Any) -> Any:
+    """What torch recorded for a node: fake tensors and symbolic numbers."""
+    return node.meta.get("val")
+
+
+def is_assertion(node: fx.Node) -> bool:
+    return registry.operator_name(node.target) in _ASSERTIONS
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether the node is a number that follows from its symbolic expression alone."""
+    return (
+        node.op == "call_function"
+        and isinstance(example(node), Symbolic | Number)
+        and not node.meta.get("unbacked_bindings")
+        and registry.operator_name(node.target) not in _READS
+    )
+
+
+def source_name(node: fx.Node) -> str:
+    """Such as "encoder.layers.0.mlp/linear_3": the innermost module's path, then the node."""
+    stack = node.meta.get("nn_module_stack")
+    path = next(reversed(stack.values()))[0].removeprefix("L['self']").strip(".") if stack else ""
+    return f"{path}/{node.name}" if path else node.name
+
+
+def check_tensor(tensor: torch.Tensor) -> DType:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+        raise Unsupported("a tensor is not a dense one on the CPU", "use dense CPU tensors")
+    return dtype_of(tensor.dtype)
+
+
+class Translator(Graph):
+    """A graph that takes ATen operators. Translations get it as their first argument."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.symbols = Symbols(self)
+        self.values: dict[fx.Node, Any] = {}
+        # Of the operator being translated: its arguments and results as torch's fake tensors.
+        self.examples: list[Any] = []
+        self.results: list[Any] = []
+        self._data: dict[Value, torch.Tensor] = {}
+        self._mutations: dict[Value, Value] = {}
+        self._expanding: list[str] = []
+
+    @property
+    def dtype(self) -> DType:
+        """Of the operator's first result."""
+        return dtype_of(self.results[0].dtype)
+
+    @property
+    def shape(self) -> list[Dim]:
+        """Of the operator's first result."""
+        return [self.symbols.dim(dim) for dim in self.results[0].shape]
+
+    def promoted(self, a: Operand, b: Operand) -> DType:
+        """The type in which torch would combine the two."""
+
+        def stand_in(x: Operand) -> Any:
+            if isinstance(x, Value):
+                return torch.empty([0] * min(x.rank, 1), dtype=TORCH_TYPES[x.dtype], device="meta")
+            return 0 if isinstance(x, Size) else x
+
+        return dtype_of(torch.result_type(stand_in(a), stand_in(b)))
+
+    def constant(
+        self, tensor: torch.Tensor, dtype: DType | None = None, shape: Sequence[int] | None = None
+    ) -> Value:
+        """With `dtype` and `shape`, the tensor holds just the bytes. It may be fake."""
+        kind = check_tensor(tensor) if dtype is None else dtype
+        dims = [int(dim) for dim in (tensor.shape if shape is None else shape)]
+
+        def add() -> int:
+            if is_fake(tensor):
+                return self.borrow(kind, dims, None, int(tensor.nbytes), None)
+            # An empty tensor has no address, which would say that the data is unknown.
+            dense = tensor.detach().resolve_neg().contiguous() if tensor.numel() else torch.empty(1)
+            return self.borrow(kind, dims, dense.data_ptr(), tensor.nbytes, dense)
+
+        value = Value(add, kind, dims)
+        self._data[value] = tensor
+        return value
+
+    def data(self, value: Value) -> torch.Tensor | None:
+        """The tensor behind a constant. It is fake if the host only asks what is supported."""
+        return self._data.get(value)
+
+    def mutate(self, argument: Value, content: Value) -> None:
+        """For an operator that writes to `argument`: says what it holds afterwards."""
+        self._mutations[argument] = content
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """Runs another translation. `dtype` and `shape` still describe the current operator."""
+        return registry.TRANSLATIONS[name].function(self, *arguments)
+
+    def translate(self, node: fx.Node) -> None:
+        """Adds a call_function node, whose inputs are in `values`, or raises Unsupported."""
+        if is_arithmetic(node) or is_assertion(node):
+            return
+        if not self._expanding:
+            self.name = source_name(node)
+        try:
+            self.values[node] = self._dispatch(node)
+        except Error as error:
+            if error._status == Status.NO_MEMORY:
+                raise
+            raise Unsupported(str(error)) from error
+
+    def operand(self, argument: Any) -> Any:
+        """An FX argument as translations see it."""
+        if isinstance(argument, fx.Node):
+            if argument not in self.values or is_arithmetic(argument):
+                return self.operand(example(argument))
+            argument = self.values[argument]
+        if isinstance(argument, Unsupported):
+            raise argument
+        if isinstance(argument, list | tuple):
+            return [self.operand(item) for item in argument]
+        if isinstance(argument, Symbolic):
+            return self.symbols.number(argument)
+        if isinstance(argument, complex):
+            raise Unsupported("Lanewise has no complex numbers", "use real tensors")
+        return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+
+    def _dispatch(self, node: fx.Node) -> Any:
+        name = registry.operator_name(node.target)
+        if node.target is operator.getitem:
+            source, index = node.args
+            return self.operand(self.values[source][index])  # type: ignore[index]
+        if name in _READS:
+            return self._read(node)
+        if name in _CONTROL_FLOW:
+            raise Unsupported("control flow stays with the host", "use torch.where if you can")
+        if name in ("auto_functionalized", "auto_functionalized_v2"):
+            return self._functionalized(node)
+        if not hasattr(node.target, "_schema"):
+            raise Unsupported("Lanewise has no such operator")
+        target = getattr(node.target, "_op", None)
+        target = target if isinstance(target, torch._ops.OpOverload) else node.target
+        result = self._apply(target, node.args, node.kwargs, example(node))
+        if result is NotImplemented:
+            result = self._expand(target, node)
+        return self._checked(result, example(node))
+
+    def _apply(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        self.results = pytree.tree_leaves(result)
+        for tensor in self.results:
+            if isinstance(tensor, torch.Tensor):
+                check_tensor(tensor)
+                for dim in tensor.shape:
+                    self._require_independent(dim)
+        translation = registry.find(registry.operator_name(target))
+        if translation is None:
+            return NotImplemented
+        arguments, self.examples = [], []
+        for index, formal in enumerate(target._schema.arguments):
+            if formal.name in _STORAGE:
+                continue
+            given = args[index] if index < len(args) else kwargs.get(formal.name, _default(formal))
+            argument = self.operand(given)
+            if "int" in str(formal.type) and not translation.data_ints:
+                _require_sizes(argument)
+            arguments.append(argument)
+            self.examples.append(fx.node.map_arg(given, example))
+        return translation.function(self, *arguments)
+
+    def _require_independent(self, dim: int | torch.SymInt) -> None:
+        if isinstance(dim, torch.SymInt) and not dim.node.has_hint():
+            raise depends_on_data()
+
+    def _read(self, node: fx.Node) -> Operand:
+        number, x = example(node), self.operand(node.args[0])
+        wide = DType.F64 if x.dtype.is_float else DType.BOOL if x.dtype == DType.BOOL else DType.I64
+        value = self.cast(self.reshape(x, []), wide)
+        if isinstance(number, Symbolic):
+            self.symbols.data[number.node.expr] = value
+        return value
+
+    def _functionalized(self, node: fx.Node) -> list[Any]:
+        """An operator that mutates, wrapped so as to return the new tensors after its results."""
+        target: Any = node.args[0]
+        kwargs: dict[str, Any] = dict(node.kwargs)
+        written = [
+            f.name for f in target._schema.arguments if f.alias_info and f.alias_info.is_write
+        ]
+        bases = kwargs.get("_all_bases")
+        if bases is None:
+            bases = [kwargs[name] for name in written]
+        else:
+            for name in written:
+                if any(k.startswith(f"_{name}_") and "base_index" not in k for k in kwargs):
+                    raise Unsupported("it writes to a view", "pass it a whole tensor")
+                kwargs[name] = bases[kwargs[f"_{name}_base_index"]]
+        self._mutations = {}
+        expected = example(node)
+        result = self._apply(target, (), kwargs, expected[: -len(bases)])
+        if result is NotImplemented:
+            raise Unsupported(f"Lanewise has no {registry.operator_name(target)}")
+        results = list(result) if isinstance(result, Sequence) else [result]
+        updated = [self._mutations.get(base, base) for base in self.operand(bases)]
+        return list(self._checked(results + updated, expected))
+
+    def _expand(self, target: Any, node: fx.Node) -> Any:
+        name = registry.operator_name(target)
+        if name in self._expanding:
+            raise Unsupported("Lanewise has no such operator")
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+        module = decompose(target, args, dict(kwargs), example(node))
+        sources = [
+            leaf for leaf in pytree.tree_leaves((node.args, node.kwargs)) if _is_tensor(leaf)
+        ]
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.values.update(zip(placeholders, map(self.operand, sources), strict=False))
+        self._expanding.append(name)
+        try:
+            return self._inline(module)
+        finally:
+            self._expanding.pop()
+
+    def _inline(self, module: fx.GraphModule) -> Any:
+        module.graph.eliminate_dead_code()
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = self.constant(getattr(module, node.target))
+            elif node.op == "call_function":
+                try:
+                    self.translate(node)
+                except Unsupported as error:
+                    name = registry.operator_name(node.target)
+                    if name in self._expanding or error.reason.startswith("it needs"):
+                        raise
+                    raise Unsupported(f"it needs {name}: {error.reason}", error.remedy) from error
+        return self.operand(module.graph.output_node().args[0])
+
+    def _checked(self, result: Any, expected: Any) -> Any:
+        """Refuses a result whose type or shape is not torch's. A part that is None is refused."""
+        if isinstance(expected, list | tuple):
+            missing = Unsupported("Lanewise does not compute this result of the operator")
+            return [
+                missing if part is None and wanted is not None else self._checked(part, wanted)
+                for part, wanted in zip(result, expected, strict=True)
+            ]
+        if not isinstance(expected, torch.Tensor):
+            return result
+        if (
+            result.dtype != dtype_of(expected.dtype)
+            or result.rank != expected.dim()
+            or any(
+                isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
+                for ours, theirs in zip(result.shape, expected.shape, strict=True)
+            )
+        ):
+            raise Unsupported(
+                f"its translation gives {result}, but torch {expected.dtype}{list(expected.shape)}",
+                "please report this as a fault in Lanewise",
+            )
+        for ours, theirs in zip(result.shape, expected.shape, strict=True):
+            if isinstance(theirs, torch.SymInt):
+                self.symbols.sizes.setdefault(theirs.node.expr, ours)
+        if all(isinstance(dim, int) for dim in expected.shape):
+            return self.reshape(result, expected.shape)  # torch may know a size to be fixed
+        return result
+
+
+def _default(formal: Any) -> Any:
+    value = formal.default_value
+    if isinstance(value, int) and "ScalarType" in str(formal.real_type):
+        return _SCALAR_TYPES[value]
+    return value
+
+
+def _is_tensor(argument: object) -> bool:
+    return isinstance(argument, fx.Node) and isinstance(example(argument), torch.Tensor)
+
+
+def _require_sizes(argument: object) -> None:
+    if any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument)):
+        raise depends_on_data()

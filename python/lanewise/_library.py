@@ -1,0 +1,184 @@
+"""The C library through ctypes. It mirrors include/lanewise.h."""
+
+import ctypes
+import enum
+import functools
+import sys
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+MAX_RANK = 16
+MAX_SIZE = 1 << 60
+NO_VALUE = -1
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    INVALID = 1
+    UNSUPPORTED = 2
+    NO_MEMORY = 3
+    DAMAGED = 4
+    NEWER_FORMAT = 5
+    BAD_DATA = 6
+    IO = 7
+
+
+class Error(RuntimeError):
+    """A failure that the library reports. Its message names the cause."""
+
+    def __init__(self, message: str, status: Status = Status.INVALID) -> None:
+        super().__init__(message)
+        self._status = status
+
+
+class Message(Structure):
+    _fields_ = (("text", c_char * 512),)
+
+
+class Tensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int),
+        ("rank", c_int32),
+        ("dims", c_int64 * MAX_RANK),
+        ("strided", c_bool),
+        ("strides", c_int64 * MAX_RANK),
+    )
+
+
+class Attr(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("text", c_char_p),
+        ("ints", POINTER(c_int64)),
+        ("reals", POINTER(c_double)),
+        ("count", c_size_t),
+    )
+
+
+Write = CFUNCTYPE(c_bool, c_void_p, c_void_p, c_size_t)
+WriteWeight = CFUNCTYPE(c_bool, c_void_p, c_char_p, c_void_p, c_size_t)
+Acquire = CFUNCTYPE(c_void_p, c_void_p, c_char_p, c_size_t)
+
+
+class Writer(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("user", c_void_p),
+        ("write", Write),
+        ("write_weight", WriteWeight),
+    )
+
+
+class WeightSource(Structure):
+    _fields_ = (("size", c_size_t), ("user", c_void_p), ("acquire", Acquire), ("release", c_void_p))
+
+
+class NodeInfo(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("op", c_char_p),
+        ("engine", c_char_p),
+        ("kernel", c_char_p),
+        ("reason", c_char_p),
+        ("merged", c_char_p),
+        ("step", c_size_t),
+        ("fused", c_bool),
+    )
+
+
+class Event(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("step", c_size_t),
+        ("node", c_size_t),
+        ("start_ns", c_uint64),
+        ("duration_ns", c_uint64),
+        ("bytes", c_uint64),
+        ("flops", c_uint64),
+    )
+
+
+Observer = CFUNCTYPE(None, c_void_p, POINTER(Event))
+
+_P = c_void_p
+# The parameters of functions that return a status, without their final lw_error.
+_FALLIBLE: dict[str, tuple[Any, ...]] = {
+    "lw_graph_create": (_P,),
+    "lw_graph_add_symbol": (_P, c_int64, c_int64, _P),
+    "lw_graph_add_size": (_P, c_char_p, c_int64, c_int64, _P),
+    "lw_graph_add_input": (_P, c_char_p, c_int, c_int32, _P, _P),
+    "lw_graph_add_constant": (_P, c_int, c_int32, _P, _P, c_size_t, _P),
+    "lw_graph_add_state": (_P, c_char_p, c_int32, _P),
+    "lw_graph_update_state": (_P, c_int32, c_int32),
+    "lw_graph_add_node": (_P, c_char_p, c_char_p, _P, c_size_t, _P, c_size_t, _P, c_size_t),
+    "lw_graph_add_output": (_P, c_int32),
+    "lw_graph_describe": (_P, c_int32, _P),
+    "lw_graph_save": (_P, _P),
+    "lw_graph_save_file": (_P, c_char_p),
+    "lw_graph_load": (_P, c_size_t, _P, _P),
+    "lw_graph_load_file": (c_char_p, _P),
+    "lw_context_create": (c_char_p, _P),
+    "lw_model_create": (_P, _P, c_char_p, _P),
+    "lw_model_describe_input": (_P, c_size_t, _P, _P),
+    "lw_model_infer": (_P, _P, c_size_t, _P, c_size_t),
+    "lw_model_run": (_P, _P, c_size_t, _P, c_size_t),
+    "lw_model_describe_node": (_P, c_size_t, _P),
+}
+# The result and parameters of the others.
+_INFALLIBLE: dict[str, tuple[Any, ...]] = {
+    "lw_version": (c_char_p,),
+    "lw_graph_destroy": (None, _P),
+    "lw_context_destroy": (None, _P),
+    "lw_context_describe": (c_char_p, _P),
+    "lw_model_destroy": (None, _P),
+    "lw_model_input_count": (c_size_t, _P),
+    "lw_model_output_count": (c_size_t, _P),
+    "lw_model_node_count": (c_size_t, _P),
+    "lw_model_observe": (None, _P, _P, _P),
+}
+
+
+def path(name: str) -> Path:
+    """Where the package keeps the shared library `name`."""
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return Path(__file__).parent / "lib" / f"lib{name}.{suffix}"
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(path("lanewise")))
+
+
+@functools.cache
+def function(name: str) -> Any:
+    """A function of lanewise.h. Calling it releases the GIL."""
+    found = library()[name]
+    if name in _FALLIBLE:
+        found.restype, found.argtypes = c_int, (*_FALLIBLE[name], POINTER(Message))
+    else:
+        found.restype, *found.argtypes = _INFALLIBLE[name]
+    return found
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls a function that returns a status, and raises its error."""
+    message = Message()
+    if status := function(name)(*arguments, message):
+        raise Error(message.text.decode(errors="replace"), Status(status))
