@@ -1,6 +1,12 @@
 # Compiles simd/kernels/ once for each instruction set of the target. Only these files are built for
 # more than the baseline CPU.
 
+set(optimize -O3)
+if(LANEWISE_SANITIZE)
+  # Unrolled kernels take minutes to instrument.
+  set(optimize -O1)
+endif()
+
 set(avx2 -mavx2 -mfma -mf16c)
 if(LANEWISE_SIMDE)
   lw_fetch(simde)
@@ -18,7 +24,7 @@ function(lw_add_kernels name folder)
   if(sources)
     add_library(${name} OBJECT ${sources})
     target_link_libraries(${name} PRIVATE lanewise_settings)
-    target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3> ${ARGN})
+    target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:${optimize}> ${ARGN})
     set(LW_KERNEL_OBJECTS ${LW_KERNEL_OBJECTS} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
   endif()
 endfunction()
