@@ -1,0 +1,71 @@
+// Linear layers with float weights.
+#include "backend/simd/engine.h"
+#include "backend/simd/product.h"
+
+static const lw_siblings *siblings_of(const lw_step *step) {
+  return LW_DETAIL(step->claim, const lw_siblings);
+}
+
+static const lw_tensor *input_of(const lw_step *step, int32_t index) {
+  return lw_step_tensor(step, lw_step_node(step)->inputs[index]);
+}
+
+static lw_status pack_weights(lw_step *step, lw_error *error) {
+  const lw_siblings *siblings = siblings_of(step);
+  lw_product *product = step->state;
+  for (int32_t i = 0; i < siblings->count; i++) {
+    const lw_value weight = siblings->at[i].node->inputs[1];
+    LW_TRY(lw_pack_panels(step, weight, 1, &product->parts[i].weights, error));
+  }
+  return LW_OK;
+}
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  (void)error;
+  lw_reshape_linears(step, step->state, siblings_of(step), input_of(step, 0));
+  return LW_OK;
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  (void)error;
+  lw_run_linears(step, step->state, siblings_of(step), input_of(step, 0));
+  return LW_OK;
+}
+
+static void find_weights(lw_step *step) {
+  const lw_tensor *w = input_of(step, 1);
+  ((lw_product *)step->state)->parts[0].weights = (lw_weights){
+      .matrix = {w->data, w->dtype, w->strides[0], w->strides[1], w->dims[0], w->dims[1]},
+      .expand = lw_expand_matrix};
+}
+
+static lw_status reshape_unpacked(lw_step *step, lw_error *error) {
+  find_weights(step);
+  return reshape(step, error);
+}
+
+static lw_status run_unpacked(lw_step *step, lw_error *error) {
+  find_weights(step);
+  return run(step, error);
+}
+
+static bool has_constant_weight(const lw_offer *offer, const lw_node *node) {
+  return lw_is_constant(offer->graph, node->inputs[1]);
+}
+
+const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
+  static const lw_runner packed = {sizeof(lw_product), pack_weights, reshape, run, NULL};
+  static const lw_runner unpacked = {sizeof(lw_product), NULL, reshape_unpacked, run_unpacked,
+                                     NULL};
+  const lw_node *node = offer->node;
+  const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
+  if (!lw_computes_in_f32(dtype)) return "the matrix kernels take only fp32, fp16 and bf16";
+  const bool constant = has_constant_weight(offer, node);
+  claim->runner = constant ? &packed : &unpacked;
+  claim->kernel = LW_TYPED_NAME("linear", dtype);
+  *LW_DETAIL(claim, lw_siblings) =
+      lw_claim_siblings(offer, claim, constant ? has_constant_weight : NULL);
+  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+  if (!constant) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
+  return NULL;
+}

@@ -1,0 +1,34 @@
+// What the steps that run the float matrix product share.
+#ifndef LW_BACKEND_SIMD_PRODUCT_H
+#define LW_BACKEND_SIMD_PRODUCT_H
+
+#include "backend/simd/fusion.h"
+#include "simd/product.h"
+
+// A step's scratch holds each thread's share, and then the input if that must be widened to fp32.
+
+// The tensor as the product will read it: itself if it is fp32, and otherwise a dense fp32 copy.
+lw_tensor lw_widened_layout(const lw_tensor *input);
+// Plans the product, and sets the step's scratch_bytes and flops.
+void lw_reshape_product(lw_step *step, lw_product *product, const lw_tensor *input);
+// Widens the input if need be, and runs the product, whose epilogues must be set.
+void lw_run_product(const lw_step *step, lw_product *product, const lw_tensor *input);
+// Runs a product whose input is set, with each thread's share at the start of the scratch.
+void lw_run_product_tasks(const lw_step *step, const lw_product *product);
+
+// The reshape and run of sibling linears, given each product->parts[i].weights. The input must have
+// been claimed with LW_NEED_ROWS.
+void lw_reshape_linears(lw_step *step, lw_product *product, const lw_siblings *siblings,
+                        const lw_tensor *input);
+void lw_run_linears(const lw_step *step, lw_product *product, const lw_siblings *siblings,
+                    const lw_tensor *input);
+
+// Packs a constant [columns, ...] as `groups` matrices in turn, each with its share of the columns.
+lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weights *weights,
+                         lw_error *error);
+
+// "name.f32", "name.f16" or "name.bf16".
+#define LW_TYPED_NAME(name, dtype)                                                                 \
+  ((dtype) == LW_F32 ? name ".f32" : (dtype) == LW_F16 ? name ".f16" : name ".bf16")
+
+#endif

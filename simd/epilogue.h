@@ -1,0 +1,63 @@
+// The last step of a matrix product or a convolution, from fp32 sums to the stored result:
+//
+//   output = activation((sum + bias) * scale + shift [+ operand]) [+ or * operand]
+#ifndef LW_SIMD_EPILOGUE_H
+#define LW_SIMD_EPILOGUE_H
+
+#include "graph/attrs.h"
+#include "simd/dispatch.h"
+
+// A number for each column, in fp32, fp16 or bf16. It is left out if `data` is NULL.
+typedef struct lw_by_column {
+  const void *data;
+  lw_dtype dtype;
+  bool uniform; // one element serves every column
+} lw_by_column;
+
+typedef struct lw_activation {
+  lw_unary fn;
+  float alpha, beta;
+} lw_activation;
+
+#define LW_NO_ACTIVATION ((lw_activation){LW_UNARY_CLAMP, -__builtin_inff(), __builtin_inff()})
+
+static inline bool lw_is_activation(lw_unary fn) {
+  return fn == LW_UNARY_CLAMP || fn == LW_UNARY_GELU || fn == LW_UNARY_GELU_TANH ||
+         fn == LW_UNARY_SILU || fn == LW_UNARY_SIGMOID || fn == LW_UNARY_TANH ||
+         fn == LW_UNARY_HARDSWISH || fn == LW_UNARY_HARDSIGMOID || fn == LW_UNARY_LEAKY_RELU;
+}
+
+typedef enum lw_combine {
+  LW_NO_OPERAND,
+  LW_ADD_BEFORE,
+  LW_ADD_AFTER,
+  LW_MULTIPLY_AFTER
+} lw_combine;
+
+typedef struct lw_epilogue {
+  lw_by_column bias, scale, shift;
+  lw_activation activation;
+  lw_combine combine;
+  const void *operand; // of the output's type and layout; it may be the output itself
+  void *output;
+  lw_dtype dtype;
+} lw_epilogue;
+
+// sums[r * stride + c] belongs to column `column + c`, and to element offsets[r] + column + c of
+// the output. Nothing outside the rectangle is touched.
+typedef struct lw_sums {
+  const float *sums;
+  size_t stride;
+  const ptrdiff_t *offsets;
+  size_t rows, column, columns;
+} lw_sums;
+
+typedef struct lw_epilogue_kernels {
+  const char *name;
+  // Fastest on a few rows of many columns, while the sums are still in the first-level cache.
+  void (*finish)(const lw_epilogue *epilogue, const lw_sums *sums);
+} lw_epilogue_kernels;
+
+LW_KERNEL_FAMILY(lw_epilogue_kernels)
+
+#endif

@@ -1,0 +1,218 @@
+#include "simd/tiles.h"
+
+#include "graph/tensor.h"
+#include "simd/vec.h"
+
+// The tile fills the registers. AVX-512 is bounded instead by the general ones, one for each row.
+#if defined(LW_ISA_AVX2)
+enum { ROWS = 6, VECTORS = 2 };
+#elif defined(LW_ISA_AVX512)
+enum { ROWS = 8, VECTORS = 2 };
+#else
+enum { ROWS = 5, VECTORS = 4 };
+#endif
+enum { COLUMNS = VECTORS * LW_LANES };
+
+typedef struct tile_shape {
+  lw_dtype dtype;
+  int rows, vectors;
+} tile_shape;
+
+// Keeps the compiler from hoisting the next step's loads, for which there are no registers.
+LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
+
+LW_INLINE void add_step(tile_shape shape, vf32 sums[ROWS][VECTORS], const float *const *rows,
+                        size_t k, const void *weights, int step) {
+  vf32 w[VECTORS];
+  LW_UNROLL
+  for (int v = 0; v < shape.vectors; v++)
+    w[v] = vf32_load_as(shape.dtype, weights, step * COLUMNS + v * LW_LANES);
+  LW_UNROLL
+  for (int r = 0; r < shape.rows; r++) {
+    const vf32 x = vf32_set(rows[r][k + step]);
+    LW_UNROLL
+    for (int v = 0; v < shape.vectors; v++) sums[r][v] = vf32_fma(x, w[v], sums[r][v]);
+  }
+}
+
+// LW_AHEAD_DEPTH steps. NEON loads them together, and multiplies by one lane at a time.
+LW_INLINE void add_steps(tile_shape shape, vf32 sums[ROWS][VECTORS], const float *const *rows,
+                         size_t k, const void *weights) {
+#ifdef LW_ISA_NEON
+  vf32 x[ROWS];
+  LW_UNROLL
+  for (int r = 0; r < shape.rows; r++) x[r] = vf32_load(rows[r] + k);
+  LW_UNROLL
+  for (int step = 0; step < LW_AHEAD_DEPTH; step++) {
+    LW_UNROLL
+    for (int v = 0; v < shape.vectors; v++) {
+      const vf32 w = vf32_load_as(shape.dtype, weights, step * COLUMNS + v * LW_LANES);
+      LW_UNROLL
+      for (int r = 0; r < shape.rows; r++) sums[r][v] = vfmaq_n_f32(sums[r][v], w, x[r][step]);
+    }
+    fence();
+  }
+#else
+  LW_UNROLL
+  for (int step = 0; step < LW_AHEAD_DEPTH; step++) add_step(shape, sums, rows, k, weights, step);
+#endif
+}
+
+LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t panel) {
+  const size_t step_bytes = COLUMNS * lw_float_size(shape.dtype);
+  const char *weights = (const char *)strip->panels + panel * strip->panel_stride;
+  uintptr_t ahead = strip->ahead + panel * strip->ahead_stride;
+  const float *rows[ROWS];
+  vf32 sums[ROWS][VECTORS];
+  LW_UNROLL
+  for (int r = 0; r < shape.rows; r++) {
+    rows[r] = strip->input + strip->offsets[r];
+    LW_UNROLL
+    for (int v = 0; v < shape.vectors; v++) sums[r][v] = vf32_zero();
+  }
+  for (size_t run = 0; run < strip->run_count; run++) {
+    size_t k = (size_t)strip->runs[run];
+    for (const size_t end = k + strip->run_length / LW_AHEAD_DEPTH * LW_AHEAD_DEPTH; k != end;
+         k += LW_AHEAD_DEPTH) {
+      __builtin_prefetch((const void *)ahead, 0, 2);
+      ahead += strip->ahead_step;
+      add_steps(shape, sums, rows, k, weights);
+      weights += LW_AHEAD_DEPTH * step_bytes;
+    }
+    for (size_t left = strip->run_length % LW_AHEAD_DEPTH; left; left--) {
+      add_step(shape, sums, rows, k++, weights, 0);
+      weights += step_bytes;
+    }
+  }
+  float *to = strip->sums + panel * COLUMNS;
+  const size_t stride = strip->sums_stride;
+  const bool accumulate = strip->accumulate;
+  LW_UNROLL
+  for (int r = 0; r < shape.rows; r++) {
+    LW_UNROLL
+    for (int v = 0; v < shape.vectors; v++) {
+      float *at = to + r * stride + v * LW_LANES;
+      vf32_store(at, accumulate ? vf32_add(sums[r][v], vf32_load(at)) : sums[r][v]);
+    }
+  }
+}
+
+// A last panel that is at most half full gets a narrower tile.
+LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, int rows) {
+  const size_t narrow = dtype == LW_F32 ? COLUMNS / 2 : 0;
+  size_t panel = 0;
+  for (; panel * COLUMNS + narrow < strip->columns; panel++)
+    multiply_tile((tile_shape){dtype, rows, VECTORS}, strip, panel);
+  if (narrow && panel * COLUMNS < strip->columns)
+    multiply_tile((tile_shape){dtype, rows, VECTORS / 2}, strip, panel);
+}
+
+// A function for each shape, so that each has the registers to itself.
+#define DEFINE_ROWS(rows)                                                                          \
+  static void multiply_f32_##rows(const lw_strip *s) { multiply_rows(s, LW_F32, rows); }           \
+  static void multiply_f16_##rows(const lw_strip *s) { multiply_rows(s, LW_F16, rows); }           \
+  static void multiply_bf16_##rows(const lw_strip *s) { multiply_rows(s, LW_BF16, rows); }
+#define LIST_ROWS(rows) {multiply_f32_##rows, multiply_f16_##rows, multiply_bf16_##rows},
+
+#if defined(LW_ISA_AVX2)
+#define EACH_ROW_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
+#elif defined(LW_ISA_AVX512)
+#define EACH_ROW_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
+#else
+#define EACH_ROW_COUNT(X) X(1) X(2) X(3) X(4) X(5)
+#endif
+
+EACH_ROW_COUNT(DEFINE_ROWS)
+
+static void multiply(const lw_strip *strip) {
+  static void (*const shapes[ROWS][3])(const lw_strip *) = {EACH_ROW_COUNT(LIST_ROWS)};
+  shapes[strip->rows - 1][strip->dtype](strip);
+}
+
+LW_INLINE const void *element(const lw_matrix *matrix, size_t column, size_t k) {
+  const ptrdiff_t index =
+      (ptrdiff_t)column * matrix->column_stride + (ptrdiff_t)k * matrix->depth_stride;
+  return (const char *)matrix->data + index * (ptrdiff_t)lw_float_size(matrix->dtype);
+}
+
+// For a matrix whose columns lie side by side already.
+static void pack_by_copying(const lw_matrix *matrix, lw_dtype dtype, void *panel) {
+  for (size_t k = 0; k < matrix->depth; k++) {
+    for (size_t column = 0; column < COLUMNS; column += LW_LANES) {
+      vf32 x = vf32_zero();
+      if (column < matrix->columns)
+        x = vf32_load_upto(matrix->dtype, element(matrix, column, k), 0, matrix->columns - column);
+      vf32_store_as(dtype, panel, k * COLUMNS + column, x);
+    }
+  }
+}
+
+// Packs a square of LW_LANES columns and steps, all inside a matrix whose depth is contiguous.
+LW_INLINE void pack_square(const lw_matrix *matrix, size_t column, size_t k, lw_dtype dtype,
+                           void *panel) {
+  vf32 square[LW_LANES];
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES; i++)
+    square[i] = vf32_load_as(matrix->dtype, element(matrix, column + i, k), 0);
+  vf32_transpose(square);
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES; i++)
+    vf32_store_as(dtype, panel, (k + i) * COLUMNS + column, square[i]);
+}
+
+static void pack_elements(const lw_matrix *matrix, size_t column, size_t k, lw_dtype dtype,
+                          void *panel) {
+  const size_t end = LW_MIN(column + LW_LANES, matrix->columns);
+  for (; k < matrix->depth; k++) {
+    float x[LW_LANES] = {0};
+    for (size_t i = column; i < end; i++)
+      x[i - column] = lw_load_f32(element(matrix, i, k), matrix->dtype, 0);
+    vf32_store_as(dtype, panel, k * COLUMNS + column, vf32_load(x));
+  }
+}
+
+static void pack(const lw_matrix *shared, lw_dtype dtype, void *panel) {
+  const lw_matrix matrix = *shared;
+  if (matrix.column_stride == 1) {
+    pack_by_copying(&matrix, dtype, panel);
+    return;
+  }
+  for (size_t column = 0; column < COLUMNS; column += LW_LANES) {
+    size_t k = 0;
+    if (matrix.depth_stride == 1 && column + LW_LANES <= matrix.columns) {
+      for (; k + LW_LANES <= matrix.depth; k += LW_LANES)
+        pack_square(&matrix, column, k, dtype, panel);
+    }
+    pack_elements(&matrix, column, k, dtype, panel);
+  }
+}
+
+LW_INLINE void widen_row(const void *from, lw_dtype dtype, float *to, size_t count) {
+  size_t i = 0;
+  for (; i + 2 * LW_LANES <= count; i += 2 * LW_LANES) {
+    vf32_store(to + i, vf32_load_as(dtype, from, i));
+    vf32_store(to + i + LW_LANES, vf32_load_as(dtype, from, i + LW_LANES));
+  }
+  for (; i < count; i += LW_LANES)
+    vf32_store_upto(LW_F32, to, i, vf32_load_upto(dtype, from, i, count - i), count - i);
+}
+
+static void widen(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
+                  size_t to_stride, size_t rows, size_t count) {
+  for (size_t r = 0; r < rows; r++) {
+    const char *row = (const char *)from + (ptrdiff_t)(r * lw_float_size(dtype)) * from_stride;
+    if (dtype == LW_F32)
+      widen_row(row, LW_F32, to + r * to_stride, count);
+    else if (dtype == LW_F16)
+      widen_row(row, LW_F16, to + r * to_stride, count);
+    else
+      widen_row(row, LW_BF16, to + r * to_stride, count);
+  }
+}
+
+const lw_tile_kernels LW_ISA_SYMBOL(lw_tile_kernels) = {.name = "tiles_" LW_ISA_NAME,
+                                                        .tile_rows = ROWS,
+                                                        .panel_columns = COLUMNS,
+                                                        .multiply = multiply,
+                                                        .pack = pack,
+                                                        .widen = widen};

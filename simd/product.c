@@ -1,0 +1,258 @@
+// A task is a block of rows by a block of columns. It takes the depth in pieces whose weights stay
+// in the second-level cache, and runs each strip of rows across them while it fetches the next.
+#include "simd/product.h"
+
+#include <stdlib.h>
+
+enum {
+  MAX_BLOCK_ROWS = 256,
+  MAX_BLOCK_RUNS = 64,
+  LINE = 64,
+  // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
+  LEAST_TASK = 1 << 18,
+  ROWS_PER_FETCH = 8,
+};
+#define KNOB(name, value) (getenv(name) ? (size_t)atol(getenv(name)) : (size_t)(value))
+
+static size_t depth_of(const lw_product *product) {
+  return lw_loops_count(&product->runs) * product->run_length;
+}
+
+static size_t all_columns(const lw_product *product) {
+  size_t columns = 0;
+  for (size_t i = 0; i < product->part_count; i++)
+    columns += product->parts[i].weights.matrix.columns;
+  return columns;
+}
+
+uint64_t lw_product_flops(const lw_product *product) {
+  return 2 * (uint64_t)lw_loops_count(&product->batches) * lw_loops_count(&product->rows) *
+         all_columns(product) * depth_of(product);
+}
+
+// The size of the fewest equal pieces, each a multiple of `unit`, that are at most about `limit`.
+static size_t even_piece(size_t total, size_t limit, size_t unit) {
+  return lw_round_up(lw_divide_up(total, lw_divide_up(total, limit)), unit);
+}
+
+// The first of `total` items in piece `index` of `pieces`, whose sizes differ by at most one.
+static size_t piece_begin(size_t total, size_t pieces, size_t index) {
+  return total / pieces * index + LW_MIN(index, total % pieces);
+}
+
+// This decides the order of the sums, so it must not depend on the threads.
+static void plan_depth(lw_product *product, const lw_cpu *cpu) {
+  lw_product_plan *plan = &product->plan;
+  const size_t strip_rows = LW_MIN(plan->rows, plan->tiles->tile_rows);
+  size_t limit = LW_MAX(KNOB("KC", cpu->l1_bytes * 3 / 8 / sizeof(float) / strip_rows), 64);
+  if (plan->expands) limit = LW_MIN(limit, 512);
+  const size_t length = LW_MAX(product->run_length, 1);
+  const size_t unit = product->depth_unit ? product->depth_unit : LINE / sizeof(float);
+  plan->block_run_length = LW_MIN(even_piece(length, limit, unit), length);
+  const size_t runs = LW_MAX(lw_loops_count(&product->runs), 1);
+  plan->block_runs = even_piece(runs, LW_MIN(LW_MAX(limit / length, 1), MAX_BLOCK_RUNS), 1);
+}
+
+static void count_tasks(lw_product *product, size_t block_panels) {
+  lw_product_plan *plan = &product->plan;
+  plan->all_column_blocks = plan->block_columns = 0;
+  for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++) {
+    const size_t width = plan->tiles->panel_columns;
+    const size_t panels = lw_divide_up(product->parts[i].weights.matrix.columns, width);
+    plan->column_blocks[i] = lw_divide_up(panels, block_panels);
+    plan->all_column_blocks += plan->column_blocks[i];
+    if (panels)
+      plan->block_columns =
+          LW_MAX(plan->block_columns, even_piece(panels, block_panels, 1) * width);
+  }
+  plan->block_rows = lw_divide_up(plan->rows, plan->row_blocks);
+  plan->tasks = lw_loops_count(&product->batches) * plan->row_blocks * plan->all_column_blocks;
+}
+
+// Enough tasks that a slow core, or an odd one out, delays the rest but little.
+static size_t wanted_tasks(const lw_product *product, size_t threads) {
+  const double work = (double)lw_loops_count(&product->batches) * (double)all_columns(product) *
+                      (double)(product->plan.rows + ROWS_PER_FETCH) * (double)depth_of(product);
+  return threads == 1 ? 1 : (size_t)LW_MIN(work / LEAST_TASK, (double)threads * KNOB("TASKS", 8));
+}
+
+void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
+  lw_product_plan *plan = &product->plan;
+  *plan = (lw_product_plan){.tiles = lw_tile_kernels_for(cpu),
+                            .epilogue = lw_epilogue_kernels_for(cpu),
+                            .rows = lw_loops_count(&product->rows)};
+  const size_t width = plan->tiles->panel_columns, tile_rows = plan->tiles->tile_rows;
+  const lw_weights *weights = &product->parts[0].weights;
+  plan->expands = weights->expand ||
+                  (weights->matrix.dtype != LW_F32 && plan->rows > KNOB("WIDEN", 8 * tile_rows));
+  plan_depth(product, cpu);
+
+  const size_t depth = plan->block_runs * plan->block_run_length;
+  size_t panels = KNOB("L2", cpu->l2_bytes / 4) / (LW_MAX(depth, 128) * width * sizeof(float));
+  panels = LW_MAX(panels, 1);
+  plan->row_blocks = lw_divide_up(plan->rows, KNOB("MC", MAX_BLOCK_ROWS));
+  count_tasks(product, panels);
+  // Narrower blocks read the input more often, and shorter ones the weights.
+  for (const size_t wanted = wanted_tasks(product, threads); plan->tasks < wanted;) {
+    const bool can_shorten = plan->block_rows >= 4 * tile_rows;
+    panels = plan->block_columns / width;
+    if (can_shorten && (panels <= 1 || plan->block_rows > 4 * plan->block_columns))
+      plan->row_blocks *= 2;
+    else if (panels > 1)
+      panels = lw_divide_up(panels, 2);
+    else
+      break;
+    count_tasks(product, panels);
+  }
+  const size_t sum_rows = depth < depth_of(product) ? plan->block_rows : tile_rows;
+  plan->scratch_bytes =
+      (sum_rows + (plan->expands ? depth : 0)) * plan->block_columns * sizeof(float);
+}
+
+void lw_expand_matrix(const lw_weights *weights, const lw_tile_kernels *kernels, ptrdiff_t offset,
+                      size_t column, size_t k, size_t depth, float *panel) {
+  lw_matrix piece = weights->matrix;
+  offset += (ptrdiff_t)column * piece.column_stride + (ptrdiff_t)k * piece.depth_stride;
+  piece.data = (const char *)piece.data + offset * (ptrdiff_t)lw_dtype_size(piece.dtype);
+  piece.columns = LW_MIN(piece.columns - column, kernels->panel_columns);
+  piece.depth = depth;
+  kernels->pack(&piece, LW_F32, panel);
+}
+
+// A task's share of one part.
+typedef struct block {
+  const lw_product *product;
+  const lw_product_part *part;
+  const ptrdiff_t *batch;
+  size_t rows, column, columns, depth;
+  float *panels, *sums;
+  ptrdiff_t inputs[MAX_BLOCK_ROWS], outputs[MAX_BLOCK_ROWS];
+} block;
+
+static void locate_rows(block *b, size_t first) {
+  const lw_loops *rows = &b->product->rows;
+  const lw_loop inner = rows->depth ? rows->at[rows->depth - 1] : (lw_loop){.count = 1};
+  const ptrdiff_t stride = (ptrdiff_t)b->part->output_stride;
+  for (size_t row = 0; row < b->rows;) {
+    lw_cursor cursor;
+    lw_cursor_seek(&cursor, rows, first + row);
+    const ptrdiff_t input = b->batch[LW_INPUT_STRIDE] + cursor.offsets[LW_INPUT_STRIDE];
+    const ptrdiff_t output = b->batch[LW_OUTPUT_STRIDE] + cursor.offsets[LW_OUTPUT_STRIDE];
+    const ptrdiff_t count = LW_MIN(inner.count - (first + row) % inner.count, b->rows - row);
+    for (ptrdiff_t i = 0; i < count; i++, row++) {
+      b->inputs[row] = input + i * inner.strides[LW_INPUT_STRIDE];
+      b->outputs[row] = (output + i * inner.strides[LW_OUTPUT_STRIDE]) * stride;
+    }
+  }
+}
+
+// Points the strip at the block's weights from step `k` on, and at what will be needed after them.
+static void find_panels(const block *b, size_t k, lw_strip *strip) {
+  const lw_product_plan *plan = &b->product->plan;
+  const lw_weights *weights = &b->part->weights;
+  const size_t width = plan->tiles->panel_columns, depth = strip->run_count * strip->run_length;
+  const size_t panels = lw_divide_up(b->columns, width);
+  const ptrdiff_t offset = b->batch[LW_WEIGHT_STRIDE];
+  if (weights->expand) {
+    for (size_t i = 0; i < panels; i++) {
+      weights->expand(weights, plan->tiles, offset, b->column + i * width, k, depth,
+                      b->panels + i * width * depth);
+    }
+    strip->ahead = (uintptr_t)b->panels;
+  } else {
+    const size_t size = lw_dtype_size(weights->matrix.dtype);
+    const char *first = (const char *)weights->matrix.data + (offset + b->column * b->depth) * size;
+    strip->dtype = weights->matrix.dtype;
+    strip->panels = first + k * width * size;
+    strip->ahead_stride = strip->panel_stride = b->depth * width * size;
+    strip->ahead = (uintptr_t)first + (k + depth < b->depth ? (k + depth) * width * size
+                                                            : panels * strip->panel_stride);
+    const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
+    strip->ahead_step = LW_MIN(lw_divide_up(LW_AHEAD_DEPTH * width * size, strips), LINE);
+    if (!plan->expands) return;
+    plan->tiles->widen(strip->panels, strip->dtype, (ptrdiff_t)(b->depth * width), b->panels,
+                       depth * width, panels, depth * width);
+  }
+  strip->dtype = LW_F32;
+  strip->panels = b->panels;
+  strip->panel_stride = depth * width * sizeof(float);
+}
+
+static void multiply_piece(const block *b, size_t k, const ptrdiff_t *runs, size_t run_count,
+                           size_t run_length) {
+  const lw_product_plan *plan = &b->product->plan;
+  const size_t depth = run_count * run_length;
+  lw_strip strip = {.input = b->product->input,
+                    .runs = runs,
+                    .run_count = run_count,
+                    .run_length = run_length,
+                    .columns = b->columns,
+                    .sums_stride = plan->block_columns,
+                    .accumulate = k > 0};
+  if (depth) find_panels(b, k, &strip);
+  // Strips of nearly equal height, since a very short one cannot keep the multipliers busy.
+  const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
+  const size_t height = b->rows / strips, taller = b->rows % strips;
+  for (size_t i = 0, row = 0; i < strips; i++, row += strip.rows) {
+    strip.rows = height + (i < taller);
+    strip.offsets = b->inputs + row;
+    strip.sums = b->sums + (depth < b->depth ? row * strip.sums_stride : 0);
+    plan->tiles->multiply(&strip);
+    strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
+    if (k + depth < b->depth) continue;
+    const size_t column = (size_t)b->batch[LW_COLUMN_STRIDE] + b->column;
+    plan->epilogue->finish(&b->part->epilogue,
+                           &(lw_sums){strip.sums, strip.sums_stride, b->outputs + row, strip.rows,
+                                      column, b->columns});
+  }
+}
+
+static void multiply_block(const block *b) {
+  const lw_product *product = b->product;
+  const size_t length = product->run_length, run_count = lw_loops_count(&product->runs);
+  const size_t piece = product->plan.block_run_length;
+  ptrdiff_t runs[MAX_BLOCK_RUNS];
+  if (b->depth == 0) {
+    multiply_piece(b, 0, NULL, 0, 0);
+    return;
+  }
+  lw_cursor cursor;
+  lw_cursor_seek(&cursor, &product->runs, 0);
+  for (size_t run = 0; run < run_count; run += product->plan.block_runs) {
+    const size_t count = LW_MIN(product->plan.block_runs, run_count - run);
+    for (size_t i = 0; i < count; i++, lw_cursor_next(&cursor, &product->runs))
+      runs[i] = cursor.offsets[0];
+    // Only a run that is alone in its piece is ever cut.
+    for (size_t done = 0; done < length; done += piece, runs[0] += (ptrdiff_t)piece)
+      multiply_piece(b, run * length + done, runs, count, LW_MIN(piece, length - done));
+  }
+}
+
+void lw_run_product_task(const lw_product *product, size_t task, void *scratch) {
+  const lw_product_plan *plan = &product->plan;
+  size_t column_block = task % plan->all_column_blocks, part = 0;
+  const size_t row_block = task / plan->all_column_blocks % plan->row_blocks;
+  while (column_block >= plan->column_blocks[part]) column_block -= plan->column_blocks[part++];
+  lw_cursor batch;
+  lw_cursor_seek(&batch, &product->batches, task / plan->all_column_blocks / plan->row_blocks);
+
+  const size_t width = plan->tiles->panel_columns;
+  const size_t columns = product->parts[part].weights.matrix.columns;
+  const size_t panels = lw_divide_up(columns, width), blocks = plan->column_blocks[part];
+  const size_t first_row = piece_begin(plan->rows, plan->row_blocks, row_block);
+  const size_t expanded = plan->expands ? plan->block_runs * plan->block_run_length : 0;
+  block b;
+  b.product = product;
+  b.batch = batch.offsets;
+  b.rows = piece_begin(plan->rows, plan->row_blocks, row_block + 1) - first_row;
+  b.column = piece_begin(panels, blocks, column_block) * width;
+  b.columns = LW_MIN(piece_begin(panels, blocks, column_block + 1) * width, columns) - b.column;
+  b.depth = depth_of(product);
+  b.panels = scratch;
+  b.sums = b.panels + expanded * plan->block_columns;
+  for (const size_t end = product->chained ? product->part_count : part + 1; part < end; part++) {
+    b.part = &product->parts[part];
+    locate_rows(&b, first_row);
+    multiply_block(&b);
+  }
+}

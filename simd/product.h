@@ -1,0 +1,77 @@
+// The float matrix product, cut into blocks that fit the caches and into tasks for any threads.
+// Linear layers, batched products and convolutions differ only in how they describe their rows.
+#ifndef LW_SIMD_PRODUCT_H
+#define LW_SIMD_PRODUCT_H
+
+#include "simd/epilogue.h"
+#include "simd/loops.h"
+#include "simd/tiles.h"
+
+typedef struct lw_weights lw_weights;
+
+// Writes one fp32 panel, as simd/tiles.h lays it out, for the columns from `column` on, which is a
+// multiple of the panel's width, and for `depth` steps from `k` on. `offset` is the batch's.
+typedef void lw_expand(const lw_weights *weights, const lw_tile_kernels *kernels, ptrdiff_t offset,
+                       size_t column, size_t k, size_t depth, float *panel);
+
+// Packed panels of matrix.dtype at matrix.data, or else whatever `expand` makes panels from.
+// matrix.columns is always set.
+struct lw_weights {
+  lw_matrix matrix;
+  lw_expand *expand;
+  const void *user;
+};
+
+// For weights that are a strided matrix.
+lw_expand lw_expand_matrix;
+
+typedef struct lw_product_part {
+  lw_weights weights;
+  size_t output_stride; // elements from one output row to the next
+  lw_epilogue epilogue;
+} lw_product_part;
+
+// The operands of lw_product's loops: elements of the input, rows of the output, and for batches
+// also elements of the weights and columns of the output.
+enum { LW_INPUT_STRIDE, LW_OUTPUT_STRIDE, LW_WEIGHT_STRIDE, LW_COLUMN_STRIDE };
+
+enum { LW_MAX_PARTS = 4 };
+
+typedef struct lw_product_plan {
+  const lw_tile_kernels *tiles;
+  const lw_epilogue_kernels *epilogue;
+  size_t rows, row_blocks, block_rows;
+  size_t column_blocks[LW_MAX_PARTS], all_column_blocks, block_columns;
+  size_t block_runs, block_run_length;
+  bool expands;
+  size_t tasks, scratch_bytes; // for each thread
+} lw_product_plan;
+
+// One input times the weights of each part.
+typedef struct lw_product {
+  const float *input;
+  lw_loops batches, rows;
+  // A row's depth is a run of contiguous floats at each position of `runs`, which has one operand.
+  lw_loops runs;
+  size_t run_length;
+  size_t depth_unit; // if not zero, `expand` is asked only for a `k` that is a multiple of this
+  size_t part_count;
+  bool chained; // the parts have equal columns, and a task does its block of each in turn
+  lw_product_part parts[LW_MAX_PARTS];
+  lw_product_plan plan;
+} lw_product;
+
+// Needs sizes, dtypes and `expand`, but no data. There must be at least one row and one batch.
+void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads);
+
+// Tasks are independent, and best run in order. No result depends on the number of threads.
+void lw_run_product_task(const lw_product *product, size_t task, void *scratch);
+
+uint64_t lw_product_flops(const lw_product *product);
+
+// The elements in the panels of a matrix.
+static inline size_t lw_packed_count(const lw_tile_kernels *kernels, size_t columns, size_t depth) {
+  return lw_round_up(columns, kernels->panel_columns) * depth;
+}
+
+#endif
