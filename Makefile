@@ -2,14 +2,15 @@
 
 # Another environment, given as VENV=..., is used as it stands.
 VENV ?= .venv
-PYTHON ?= python3
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+  $$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 
-.PHONY: build demo bench test test-c test-simde test-arm test-python lint format clean
+.PHONY: build demo chat bench test test-c test-simde test-arm test-python lint format clean
 .NOTPARALLEL:
 .DEFAULT_GOAL := build
 
@@ -17,15 +18,20 @@ export PYTHONPATH := $(CURDIR)/python
 
 ifeq ($(VENV),.venv)
 ENVIRONMENT := .venv/ready
+PEERS := $(if $(filter --quick,$(ARGS)),,.venv/peers)
 endif
 SITE_PACKAGES = $$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')
 
 .venv/ready: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Set PYTHON to Python 3.11 or later")'
-	$(PYTHON) -m venv .venv
+	$(or $(PYTHON),$(error Lanewise needs Python 3.11 or later: install it, or set PYTHON)) -m venv .venv
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check uv
 	.venv/bin/uv pip install --python .venv/bin/python -r pyproject.toml --all-extras --group dev
 	echo "$(CURDIR)/python" > "$(SITE_PACKAGES)/lanewise.pth"
+	touch $@
+
+.venv/peers: .venv/ready
+	@echo "Compiling llama.cpp, which takes a few minutes"
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF .venv/bin/uv pip install --python .venv/bin/python --group bench
 	touch $@
 
 # The package's metadata, through which torch.compile finds the backend in this checkout.
@@ -58,10 +64,10 @@ CTEST = "$(BIN)/ctest" -j $(JOBS) --test-dir $(<D) --output-on-failure --no-test
 build: build/native/build.ninja build/metadata
 	$(NINJA) libraries
 
-demo: build
-	"$(BIN)/python" examples/demo.py $(ARGS)
+demo chat: build
+	"$(BIN)/python" examples/$@.py $(ARGS)
 
-bench: build/native/build.ninja build
+bench: build/native/build.ninja build $(PEERS)
 	$(NINJA) bench_kernels
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
