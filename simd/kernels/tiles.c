@@ -21,6 +21,17 @@ typedef struct tile_shape {
 // Keeps the compiler from hoisting the next step's loads, for which there are no registers.
 LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
+// Left to choose among AVX2's three forms, GCC moves the sums from register to register, and
+// spills.
+LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
+#ifdef LW_ISA_AVX2
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+  return sum;
+#else
+  return vf32_fma(x, w, sum);
+#endif
+}
+
 LW_INLINE void add_step(tile_shape shape, vf32 sums[ROWS][VECTORS], const float *const *rows,
                         size_t k, const void *weights, int step) {
   vf32 w[VECTORS];
@@ -31,8 +42,9 @@ LW_INLINE void add_step(tile_shape shape, vf32 sums[ROWS][VECTORS], const float 
   for (int r = 0; r < shape.rows; r++) {
     const vf32 x = vf32_set(rows[r][k + step]);
     LW_UNROLL
-    for (int v = 0; v < shape.vectors; v++) sums[r][v] = vf32_fma(x, w[v], sums[r][v]);
+    for (int v = 0; v < shape.vectors; v++) sums[r][v] = add_product(sums[r][v], x, w[v]);
   }
+  fence();
 }
 
 // LW_AHEAD_DEPTH steps. NEON loads them together, and multiplies by one lane at a time.

@@ -1,0 +1,149 @@
+#include "simd/product.h"
+#include "tests/kernels/harness.h"
+
+typedef struct problem {
+  lw_dtype dtype;
+  size_t rows, runs, run_length, columns;
+  bool exact;    // small integers, whose sums are exact
+  bool unpacked; // the weights stay a strided matrix
+  bool transposed;
+  size_t threads;
+} problem;
+
+// Caches so small that modest sizes are cut along every dimension.
+static lw_cpu small_cpu(void) {
+  lw_cpu cpu = *test_cpu();
+  cpu.l1_bytes = 4 << 10;
+  cpu.l2_bytes = 64 << 10;
+  return cpu;
+}
+
+static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
+  void *data = guarded(lw_dtype_bytes(dtype, count));
+  if (p->exact)
+    fill_integers(data, dtype, count, -4, 4);
+  else
+    fill_uniform(data, dtype, count, -1, 1);
+  return data;
+}
+
+static lw_weights packed(const lw_matrix *matrix) {
+  const lw_tile_kernels *kernels = lw_tile_kernels_for(test_cpu());
+  const size_t size = lw_dtype_size(matrix->dtype);
+  char *panels = guarded(lw_packed_count(kernels, matrix->columns, matrix->depth) * size);
+  for (size_t column = 0; column < matrix->columns; column += kernels->panel_columns) {
+    lw_matrix piece = *matrix;
+    piece.data = (const char *)matrix->data + column * matrix->column_stride * size;
+    piece.columns = LW_MIN(matrix->columns - column, kernels->panel_columns);
+    kernels->pack(&piece, piece.dtype, panels + column * matrix->depth * size);
+  }
+  return (lw_weights){
+      .matrix = {.data = panels, .dtype = matrix->dtype, .columns = matrix->columns}};
+}
+
+static void run(lw_product *product, size_t threads) {
+  const lw_cpu cpu = small_cpu();
+  lw_plan_product(product, &cpu, threads);
+  assert_kernel_name(product->plan.tiles->name, "tiles");
+  void *scratch = guarded(product->plan.scratch_bytes);
+  for (size_t task = 0; task < product->plan.tasks; task++)
+    lw_run_product_task(product, task, scratch);
+}
+
+// The input is [run][row][run_length].
+static void check(problem p) {
+  const size_t depth = p.runs * p.run_length;
+  const float *input = random_array(&p, LW_F32, p.rows * depth);
+  const lw_matrix w = {random_array(&p, p.dtype, p.columns * depth),
+                       p.dtype,
+                       p.transposed ? 1 : depth,
+                       p.transposed ? p.columns : 1,
+                       p.columns,
+                       depth};
+  float *output = guarded(p.rows * p.columns * sizeof *output);
+  lw_product product = {
+      .input = input,
+      .rows = {.operands = 2},
+      .runs = {.operands = 1},
+      .run_length = p.run_length,
+      .part_count = 1,
+      .parts = {{.weights = p.unpacked ? (lw_weights){w, lw_expand_matrix, NULL} : packed(&w),
+                 .output_stride = p.columns,
+                 .epilogue = {.activation = LW_NO_ACTIVATION, .output = output}}}};
+  lw_loops_add(&product.rows, &(lw_loop){p.rows, {p.run_length, 1}});
+  lw_loops_add(&product.runs, &(lw_loop){p.runs, {p.rows * p.run_length}});
+  run(&product, 1);
+  for (size_t i = 0; i < p.rows * p.columns; i++) {
+    double sum = 0, magnitude = 0;
+    for (size_t k = 0; k < depth; k++) {
+      const double term =
+          (double)
+              input[(k / p.run_length * p.rows + i / p.columns) * p.run_length + k % p.run_length] *
+          lw_load_f32(w.data, w.dtype, i % p.columns * w.column_stride + k * w.depth_stride);
+      sum += term;
+      magnitude += fabs(term);
+    }
+    assert_element(output, LW_F32, i, sum, p.exact ? 0 : magnitude * 0x1p-21, "%s %zux%zux%zux%zu",
+                   lw_dtype_name(p.dtype), p.rows, p.runs, p.run_length, p.columns);
+  }
+  if (p.threads) {
+    product.parts[0].epilogue.output = guarded(p.rows * p.columns * sizeof *output);
+    const size_t alone = product.plan.tasks;
+    run(&product, p.threads);
+    assert_true(product.plan.tasks > alone);
+    assert_memory_equal(output, product.parts[0].epilogue.output,
+                        p.rows * p.columns * sizeof *output);
+  }
+  release_guarded();
+}
+
+static void every_tile_is_exact(void **state) {
+  (void)state;
+  const lw_tile_kernels *kernels = lw_tile_kernels_for(test_cpu());
+  const size_t width = kernels->panel_columns;
+  const size_t columns[] = {1, width / 2, width / 2 + 1, width, width + 1, 5 * width - 1};
+  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+    for (size_t rows = 1; rows <= kernels->tile_rows + 1; rows++) {
+      for (size_t i = 0; i < LW_COUNT_OF(columns); i++)
+        check((problem){dtype, rows, 1, random_between(1, 20), columns[i], .exact = true});
+    }
+  }
+}
+
+static void no_depth_gives_zeros(void **state) {
+  (void)state;
+  check((problem){LW_F32, 7, 1, 0, 19, .exact = true});
+  check((problem){LW_F16, 70, 0, 3, 19, .exact = true, .unpacked = true});
+}
+
+static void blocks_join_up(void **state) {
+  (void)state;
+  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+    check((problem){dtype, 259, 1, 70, 9, .exact = true});
+    check((problem){dtype, 13, 2, 131, 150, .exact = true});
+    check((problem){dtype, 9, 70, 3, 33, .exact = true});
+    check((problem){dtype, 1, 1, 700, 150, .exact = true});
+  }
+}
+
+static void strided_weights_need_no_packing(void **state) {
+  (void)state;
+  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+    for (int transposed = 0; transposed < 2; transposed++)
+      check((problem){dtype, 10, 1, 147, 53, true, true, transposed, 0});
+  }
+}
+
+static void real_data_is_close_with_any_threads(void **state) {
+  (void)state;
+  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++)
+    check((problem){dtype, 70, 1, 200, 64, .threads = 16});
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(every_tile_is_exact), cmocka_unit_test(no_depth_gives_zeros),
+      cmocka_unit_test(blocks_join_up), cmocka_unit_test(strided_weights_need_no_packing),
+      cmocka_unit_test(real_data_is_close_with_any_threads)};
+  return RUN_KERNEL_TESTS(tests);
+}
