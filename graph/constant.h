@@ -19,6 +19,12 @@ lw_key_text lw_key_name(lw_key key);
 
 static inline bool lw_key_equal(lw_key a, lw_key b) { return a.low == b.low && a.high == b.high; }
 
+// For hash tables.
+static inline uint64_t lw_hash_mix(uint64_t hash, uint64_t item) {
+  hash = (hash ^ item) * UINT64_C(0x9E3779B97F4A7C15); // 2^64 over the golden ratio
+  return hash ^ hash >> 32;
+}
+
 // Constants up to this size are always stored inside the graph, so rewrites can look at them.
 enum { LW_SMALL_CONSTANT = 1024 };
 

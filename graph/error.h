@@ -25,4 +25,8 @@ static inline lw_status lw_no_memory(lw_error *error) {
   return lw_fail(error, LW_NO_MEMORY, "out of memory");
 }
 
+static inline lw_status lw_null_argument(lw_error *error) {
+  return lw_fail(error, LW_INVALID, "a required argument is NULL");
+}
+
 #endif

@@ -128,12 +128,20 @@ void lw_graph_release(const lw_graph *graph, lw_value value, const void *data);
 // A dense tensor of the type, without data. `numbers` may be NULL if no dimension varies.
 lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers);
 
-// Adds a value, and a copy of `constant` if that is not NULL. The graph takes `constant->owned`,
-// even on failure.
-lw_status lw_graph_add_value(lw_graph *graph, lw_value_kind kind, const lw_type *type,
-                             const lw_constant *constant, lw_value *value, lw_error *error);
+// Adds a value whose type is known to be sound.
+lw_status lw_graph_add_value(lw_graph *graph, lw_value_info info, lw_value *value, lw_error *error);
 
-// Checks a node and makes its outputs, but leaves it out of the graph's order.
+// Gives the graph's own copy, or NULL if out of memory. It takes `constant.owned` either way.
+lw_constant *lw_graph_hold(lw_graph *graph, lw_constant constant);
+
+// Checks a constant's type, which has no varying dims, against its bytes, and adds it.
+lw_status lw_graph_add_held(lw_graph *graph, const lw_type *type, lw_constant *constant,
+                            lw_value *value, lw_error *error);
+
+// A copy in the arena, cut to the limit. NULL counts as empty, and comes back if out of memory.
+const char *lw_graph_name(lw_graph *graph, const char *name);
+
+// Checks a node and makes its outputs, but leaves it out of the graph's order. `name` is not copied.
 lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const lw_value *inputs,
                              size_t input_count, const lw_attrs *attrs, lw_node **node,
                              lw_error *error);

@@ -77,6 +77,9 @@ lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, 
                          lw_attrs *attrs, lw_error *error);
 void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing);
 bool lw_attrs_equal(lw_op op, const lw_attrs *a, const lw_attrs *b);
+uint64_t lw_attrs_hash(lw_op op, const lw_attrs *attrs);
+// Whether any size among them is a handle.
+bool lw_attrs_vary(lw_op op, const lw_attrs *attrs);
 // The node's attributes with every size a plain number.
 lw_attrs lw_attrs_evaluate(const lw_node *node, const int64_t *numbers);
 

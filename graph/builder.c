@@ -1,0 +1,309 @@
+// Adding to a graph. Loading a stored graph comes through here too, so nothing is taken on trust.
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "graph/rules.h"
+
+const char *lw_graph_name(lw_graph *graph, const char *name) {
+  if (!name || !*name) return "";
+  size_t length = strnlen(name, LW_MAX_NAME);
+  while (length > 0 && (name[length] & 0xC0) == 0x80) length--; // not inside a UTF-8 character
+  return lw_arena_string(&graph->arena, name, length);
+}
+
+static bool is_value(const lw_graph *graph, lw_value value) {
+  return value >= 0 && (size_t)value < graph->values.count;
+}
+
+static lw_status check_value(const lw_graph *graph, lw_value value, lw_error *error) {
+  if (!graph) return lw_null_argument(error);
+  if (is_value(graph, value)) return LW_OK;
+  return lw_fail(error, LW_INVALID, "%d is not a value of this graph", value);
+}
+
+static lw_status check_plain(lw_dtype dtype, lw_error *error) {
+  if (!lw_is_storage_only(dtype)) return LW_OK;
+  return lw_fail(error, LW_INVALID, "%s is only for a constant that is dequantized",
+                 lw_dtype_name(dtype));
+}
+
+lw_status lw_graph_add_symbol(lw_graph *graph, int64_t min, int64_t max, lw_size *size,
+                              lw_error *error) {
+  if (!graph || !size) return lw_null_argument(error);
+  max = LW_MIN(max, LW_MAX_ELEMENTS);
+  if (min < 0 || min > max)
+    return lw_fail(error, LW_INVALID, "no size lies in [%" PRId64 ", %" PRId64 "]", min, max);
+  *size = lw_size_symbol(&graph->sizes, min, max);
+  return lw_sizes_take_status(&graph->sizes, error);
+}
+
+lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size b, lw_size *size,
+                            lw_error *error) {
+  if (!graph || !op || !size) return lw_null_argument(error);
+  if (!lw_size_is_valid(&graph->sizes, a) || !lw_size_is_valid(&graph->sizes, b))
+    return lw_fail(error, LW_INVALID, "an operand is not a size of this graph");
+  for (int known = LW_SIZE_ADD; known < LW_SIZE_OP_COUNT; known++) {
+    if (strcmp(op, lw_size_op_names[known]) != 0) continue;
+    *size = lw_size_apply(&graph->sizes, (lw_size_op)known, a, b);
+    return lw_sizes_take_status(&graph->sizes, error);
+  }
+  return lw_fail(error, LW_UNSUPPORTED, "'%s' is not an operation on sizes", op);
+}
+
+lw_status lw_graph_add_value(lw_graph *graph, lw_value_info info, lw_value *value,
+                             lw_error *error) {
+  if (graph->values.count == LW_MAX_VALUES)
+    return lw_fail(error, LW_UNSUPPORTED, "a graph may have at most %d values", LW_MAX_VALUES);
+  lw_value_info *held = lw_arena_allocate(&graph->arena, 1, sizeof *held);
+  if (!held || !LW_APPEND(graph->values, held)) return lw_no_memory(error);
+  *held = info;
+  held->update = LW_NO_VALUE;
+  *value = (lw_value)graph->values.count - 1;
+  return LW_OK;
+}
+
+static lw_status make_type(lw_dtype dtype, int32_t rank, const lw_size *dims, lw_type *type,
+                           lw_error *error) {
+  if (rank < 0 || rank > LW_MAX_RANK)
+    return lw_fail(error, LW_UNSUPPORTED, "a rank must be from 0 to %d, not %d", LW_MAX_RANK, rank);
+  if (rank && !dims) return lw_null_argument(error);
+  *type = (lw_type){.dtype = dtype, .rank = rank};
+  for (int32_t axis = 0; axis < rank; axis++) type->dims[axis] = dims[axis];
+  return LW_OK;
+}
+
+lw_status lw_graph_add_input(lw_graph *graph, const char *name, lw_dtype dtype, int32_t rank,
+                             const lw_size *dims, lw_value *value, lw_error *error) {
+  if (!graph || !value) return lw_null_argument(error);
+  lw_value_info info = {.kind = LW_INPUT, .name = lw_graph_name(graph, name)};
+  if (!info.name || !LW_RESERVE(graph->inputs, 1)) return lw_no_memory(error);
+  lw_rule rule = {.sizes = &graph->sizes, .name = info.name, .error = error};
+  LW_TRY(make_type(dtype, rank, dims, &info.type, error));
+  LW_TRY(lw_require_sound(&rule, &info.type));
+  LW_TRY(check_plain(dtype, error));
+  LW_TRY(lw_graph_add_value(graph, info, value, error));
+  graph->inputs.at[graph->inputs.count++] = *value;
+  return LW_OK;
+}
+
+lw_constant *lw_graph_hold(lw_graph *graph, lw_constant constant) {
+  lw_constant *held = lw_arena_allocate(&graph->arena, 1, sizeof *held);
+  if (held && LW_APPEND(graph->constants, held)) {
+    *held = constant;
+    return held;
+  }
+  free(constant.owned);
+  return NULL;
+}
+
+static lw_status check_constant(const lw_type *type, size_t bytes, lw_error *error) {
+  lw_sizes none = {0}; // so that no handle is valid
+  lw_rule rule = {.sizes = &none, .error = error};
+  LW_TRY(lw_require_sound(&rule, type));
+  const int64_t count = lw_type_count(type);
+  const size_t needed = lw_dtype_bytes(type->dtype, (size_t)count);
+  if (bytes == needed) return LW_OK;
+  return lw_fail(error, LW_INVALID, "%" PRId64 " elements of %s take %zu bytes, not %zu", count,
+                 lw_dtype_name(type->dtype), needed, bytes);
+}
+
+lw_status lw_graph_add_held(lw_graph *graph, const lw_type *type, lw_constant *constant,
+                            lw_value *value, lw_error *error) {
+  if (!constant) return lw_no_memory(error);
+  LW_TRY(check_constant(type, constant->bytes, error));
+  const lw_value_info info = {.type = *type, .kind = LW_CONSTANT, .name = "", .constant = constant};
+  return lw_graph_add_value(graph, info, value, error);
+}
+
+lw_status lw_graph_add_constant(lw_graph *graph, lw_dtype dtype, int32_t rank, const int64_t *dims,
+                                const void *data, size_t bytes, lw_value *value, lw_error *error) {
+  if (!graph || !value) return lw_null_argument(error);
+  lw_type type;
+  LW_TRY(make_type(dtype, rank, dims, &type, error));
+  LW_TRY(check_constant(&type, bytes, error));
+  void *aligned = NULL;
+  if (bytes && (uintptr_t)data % LW_MAX(lw_dtype_size(dtype), 1) != 0) {
+    aligned = lw_buffer_allocate(bytes);
+    if (!aligned) return lw_no_memory(error);
+    data = memcpy(aligned, data, bytes);
+  }
+  lw_constant constant = lw_constant_at(data, bytes);
+  constant.owned = aligned;
+  return lw_graph_add_held(graph, &type, lw_graph_hold(graph, constant), value, error);
+}
+
+lw_status lw_graph_add_state(lw_graph *graph, const char *name, lw_value initial, lw_value *state,
+                             lw_error *error) {
+  if (!state) return lw_null_argument(error);
+  LW_TRY(check_value(graph, initial, error));
+  if (!lw_is_constant(graph, initial))
+    return lw_fail(error, LW_INVALID, "a state must start as a constant");
+  lw_value_info info = *lw_info(graph, initial);
+  LW_TRY(check_plain(info.type.dtype, error));
+  info.kind = LW_STATE;
+  info.name = lw_graph_name(graph, name);
+  if (!info.name || !LW_RESERVE(graph->states, 1)) return lw_no_memory(error);
+  LW_TRY(lw_graph_add_value(graph, info, state, error));
+  graph->states.at[graph->states.count++] = *state;
+  return LW_OK;
+}
+
+lw_status lw_graph_update_state(lw_graph *graph, lw_value state, lw_value value, lw_error *error) {
+  LW_TRY(check_value(graph, state, error));
+  LW_TRY(check_value(graph, value, error));
+  lw_value_info *info = lw_info(graph, state);
+  const lw_type *next = lw_type_of(graph, value);
+  if (info->kind != LW_STATE) return lw_fail(error, LW_INVALID, "value %d is not a state", state);
+  if (next->dtype != info->type.dtype || next->rank != info->type.rank)
+    return lw_fail(error, LW_INVALID, "state '%s' must keep its dtype and rank", info->name);
+  lw_rule rule = {.sizes = &graph->sizes, .name = info->name, .error = error};
+  for (int32_t axis = 0; axis < next->rank; axis++)
+    LW_TRY(lw_require_equal(&rule, next->dims[axis], info->type.dims[axis],
+                            "a state must keep its shape"));
+  info->update = value;
+  return LW_OK;
+}
+
+static lw_status gather_inputs(const lw_graph *graph, const lw_op_spec *spec,
+                               const lw_value *inputs, size_t count, lw_rule *rule) {
+  const int32_t most = spec->variadic ? LW_MAX_INPUTS : spec->required_inputs + spec->optional_inputs;
+  if (count < (size_t)spec->required_inputs || count > (size_t)most)
+    return lw_refuse(rule, "it takes from %d to %d inputs, not %zu", spec->required_inputs, most,
+                     count);
+  rule->input_count = spec->variadic ? (int32_t)count : most;
+  for (int32_t i = 0; i < (int32_t)count; i++) {
+    if (inputs[i] == LW_NO_VALUE && i >= spec->required_inputs && !spec->variadic) continue;
+    if (!is_value(graph, inputs[i])) return lw_refuse(rule, "input %d is not a value", i);
+    rule->in[i] = lw_type_of(graph, inputs[i]);
+  }
+  return LW_OK;
+}
+
+static lw_status apply_rule(const lw_op_spec *spec, lw_rule *rule) {
+  const lw_type *first = rule->in[0];
+  if (first) {
+    const uint32_t dtypes = spec->functions ? spec->functions[rule->attrs->fn].dtypes : spec->dtypes;
+    LW_TRY(lw_require_dtypes(rule, 0, dtypes));
+    for (const lw_attr_spec *attr = spec->attrs; attr && attr->name; attr++)
+      if (attr->kind == LW_ATTR_AXIS && (rule->attrs->axis < 0 || rule->attrs->axis >= first->rank))
+        return lw_refuse(rule, "a tensor of rank %d has no axis %d", first->rank, rule->attrs->axis);
+    rule->out[0] = rule->out[1] = *first;
+  }
+  LW_TRY(spec->rule(rule));
+  for (int32_t i = 0; i < rule->output_count; i++) LW_TRY(lw_require_sound(rule, &rule->out[i]));
+  return lw_sizes_take_status(rule->sizes, rule->error);
+}
+
+static lw_status finish_node(lw_graph *graph, lw_op op, const lw_value *inputs, const lw_rule *rule,
+                             lw_node **made) {
+  lw_node *node = lw_arena_allocate(&graph->arena, 1, sizeof *node);
+  lw_value *held = lw_arena_allocate(&graph->arena, (size_t)rule->input_count, sizeof *held);
+  if (!node || !held) return lw_no_memory(rule->error);
+  *node = (lw_node){.op = op,
+                    .name = rule->name,
+                    .merged = "",
+                    .input_count = rule->input_count,
+                    .output_count = rule->output_count,
+                    .inputs = held,
+                    .attrs = *rule->attrs};
+  for (int32_t i = 0; i < rule->input_count; i++) held[i] = rule->in[i] ? inputs[i] : LW_NO_VALUE;
+  for (int32_t i = 0; i < rule->output_count; i++) {
+    const lw_value_info info = {
+        .type = rule->out[i], .kind = LW_COMPUTED, .name = "", .producer = node};
+    LW_TRY(lw_graph_add_value(graph, info, &node->outputs[i], rule->error));
+  }
+  *made = node;
+  return LW_OK;
+}
+
+typedef struct checkpoint {
+  size_t values, expressions, guards;
+} checkpoint;
+
+static checkpoint checkpoint_of(const lw_graph *graph) {
+  return (checkpoint){graph->values.count, graph->sizes.expressions.count,
+                      graph->sizes.guards.count};
+}
+
+static void roll_back(lw_graph *graph, checkpoint before) {
+  graph->values.count = before.values;
+  graph->sizes.expressions.count = before.expressions;
+  graph->sizes.guards.count = before.guards;
+  graph->sizes.status = LW_OK;
+}
+
+lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const lw_value *inputs,
+                             size_t input_count, const lw_attrs *attrs, lw_node **node,
+                             lw_error *error) {
+  LW_TRY(lw_sizes_take_status(&graph->sizes, error));
+  const checkpoint before = checkpoint_of(graph);
+  lw_attrs completed = *attrs;
+  lw_rule rule = {
+      .sizes = &graph->sizes, .name = name, .attrs = &completed, .output_count = 1, .error = error};
+  lw_status status = gather_inputs(graph, &lw_ops[op], inputs, input_count, &rule);
+  if (status == LW_OK) status = apply_rule(&lw_ops[op], &rule);
+  if (status == LW_OK) status = finish_node(graph, op, inputs, &rule, node);
+  if (status != LW_OK) roll_back(graph, before);
+  return status;
+}
+
+lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error) {
+  if (graph->nodes.count == LW_MAX_NODES)
+    return lw_fail(error, LW_UNSUPPORTED, "a graph may have at most %d nodes", LW_MAX_NODES);
+  node->index = (int32_t)graph->nodes.count;
+  return LW_APPEND(graph->nodes, node) ? LW_OK : lw_no_memory(error);
+}
+
+static lw_status find_op(const char *name, lw_op *op, lw_error *error) {
+  for (int known = LW_OP_IDENTITY + 1; known < LW_OP_COUNT; known++) {
+    *op = (lw_op)known;
+    if (strcmp(lw_ops[known].name, name) == 0) return LW_OK;
+  }
+  return lw_fail(error, LW_UNSUPPORTED, "there is no such op");
+}
+
+lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
+                            const lw_value *inputs, size_t input_count, const lw_attr *attrs,
+                            size_t attr_count, lw_value *outputs, size_t output_count,
+                            lw_error *error) {
+  if (!graph || !op || !outputs || (input_count && !inputs) || (attr_count && !attrs))
+    return lw_null_argument(error);
+  name = lw_graph_name(graph, name);
+  if (!name) return lw_no_memory(error);
+  const checkpoint before = checkpoint_of(graph);
+  lw_op found;
+  lw_attrs parsed;
+  lw_node *node = NULL;
+  lw_status status = find_op(op, &found, error);
+  if (status == LW_OK)
+    status = lw_attrs_parse(&graph->sizes, found, attrs, attr_count, &parsed, error);
+  if (status == LW_OK)
+    status = lw_graph_make_node(graph, found, name, inputs, input_count, &parsed, &node, error);
+  if (status == LW_OK && output_count != (size_t)node->output_count)
+    status = lw_fail(error, LW_INVALID, "it has %d outputs, not %zu", node->output_count,
+                     output_count);
+  if (status == LW_OK) status = lw_graph_append(graph, node, error);
+  if (status == LW_OK) {
+    memcpy(outputs, node->outputs, output_count * sizeof *outputs);
+    return LW_OK;
+  }
+  roll_back(graph, before);
+  lw_error_prefix(error, "%s '%s'", op, name);
+  return status;
+}
+
+lw_status lw_graph_add_output(lw_graph *graph, lw_value value, lw_error *error) {
+  LW_TRY(check_value(graph, value, error));
+  LW_TRY(check_plain(lw_dtype_of(graph, value), error));
+  return LW_APPEND(graph->outputs, value) ? LW_OK : lw_no_memory(error);
+}
+
+lw_status lw_graph_describe(const lw_graph *graph, lw_value value, lw_tensor *description,
+                            lw_error *error) {
+  if (!description) return lw_null_argument(error);
+  LW_TRY(check_value(graph, value, error));
+  const lw_type *type = lw_type_of(graph, value);
+  *description = (lw_tensor){.dtype = type->dtype, .rank = type->rank};
+  memcpy(description->dims, type->dims, (size_t)type->rank * sizeof(lw_size));
+  return LW_OK;
+}

@@ -1,0 +1,131 @@
+// A graph's lifetime, and questions about its values.
+#include "graph/graph.h"
+
+#include <stdlib.h>
+
+lw_status lw_graph_create(lw_graph **graph, lw_error *error) {
+  if (!graph) return lw_null_argument(error);
+  *graph = calloc(1, sizeof **graph);
+  return *graph ? LW_OK : lw_no_memory(error);
+}
+
+void lw_graph_drop_constants(lw_graph *graph) {
+  for (size_t i = 0; i < graph->constants.count; i++) {
+    lw_constant *constant = graph->constants.at[i];
+    free(constant->owned);
+    constant->data = constant->owned = NULL;
+    constant->residence = LW_ABSENT;
+  }
+}
+
+void lw_graph_destroy(lw_graph *graph) {
+  if (!graph) return;
+  lw_graph_drop_constants(graph);
+  free(graph->sizes.expressions.at);
+  free(graph->sizes.guards.at);
+  free((void *)graph->nodes.at);
+  free((void *)graph->values.at);
+  free((void *)graph->constants.at);
+  free(graph->inputs.at);
+  free(graph->outputs.at);
+  free(graph->states.at);
+  free(graph->file);
+  lw_arena_free(&graph->arena);
+  free(graph);
+}
+
+int64_t lw_type_count(const lw_type *type) {
+  int64_t count = 1;
+  for (int32_t axis = 0; axis < type->rank; axis++) {
+    if (!lw_size_is_fixed(type->dims[axis])) return -1;
+    count *= type->dims[axis];
+  }
+  return count;
+}
+
+bool lw_same_dims(const lw_type *a, const lw_type *b) {
+  return a->rank == b->rank && memcmp(a->dims, b->dims, (size_t)a->rank * sizeof(lw_size)) == 0;
+}
+
+bool lw_fills(const lw_type *operand, const lw_type *result) {
+  for (int32_t position = 1; position <= result->rank; position++)
+    if (lw_dim_from_end(operand, position) == 1 && lw_dim_from_end(result, position) != 1)
+      return false;
+  return true;
+}
+
+bool lw_is_per_channel(const lw_type *operand, const lw_type *result) {
+  for (int32_t axis = 0; axis < operand->rank - 1; axis++)
+    if (operand->dims[axis] != 1) return false;
+  return lw_dim_from_end(operand, 1) == lw_dim_from_end(result, 1);
+}
+
+lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers) {
+  lw_tensor tensor = {.dtype = type->dtype, .rank = type->rank};
+  for (int32_t axis = 0; axis < type->rank; axis++)
+    tensor.dims[axis] = numbers ? lw_size_value(numbers, type->dims[axis]) : type->dims[axis];
+  lw_tensor_make_dense(&tensor);
+  return tensor;
+}
+
+static double first_element(const void *data, lw_dtype dtype) {
+  switch (dtype) {
+  case LW_F64: return *(const double *)data;
+  case LW_I64: return (double)*(const int64_t *)data;
+  case LW_I32: return *(const int32_t *)data;
+  case LW_I16: return *(const int16_t *)data;
+  case LW_I8: return *(const int8_t *)data;
+  case LW_U8: return *(const uint8_t *)data;
+  case LW_BOOL: return *(const uint8_t *)data != 0;
+  default: return lw_load_f32(data, dtype, 0);
+  }
+}
+
+bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar) {
+  const lw_node *broadcast = lw_made_by(graph, value, LW_OP_BROADCAST);
+  if (broadcast) value = broadcast->inputs[0];
+  if (!lw_is_constant(graph, value)) return false;
+  const lw_value_info *info = lw_info(graph, value);
+  if (lw_type_count(&info->type) != 1 || !info->constant->data ||
+      lw_is_storage_only(info->type.dtype))
+    return false;
+  *scalar = first_element(info->constant->data, info->type.dtype);
+  return true;
+}
+
+static lw_status fetch(const lw_graph *graph, lw_value value, const void **data, lw_error *error) {
+  const lw_constant *constant = lw_info(graph, value)->constant;
+  const lw_key_text name = lw_key_name(constant->key);
+  const lw_weight_source *source = &graph->weights;
+  *data = source->acquire ? source->acquire(source->user, name.text, constant->bytes) : NULL;
+  if (!*data)
+    return lw_fail(error, LW_DAMAGED,
+                   "weight %s of %zu bytes is missing; if weights were saved apart, load them too",
+                   name.text, constant->bytes);
+  const bool aligned = (uintptr_t)*data % LW_MAX(lw_dtype_size(lw_dtype_of(graph, value)), 1) == 0;
+  if (aligned && lw_key_equal(lw_key_of(*data, constant->bytes), constant->key)) return LW_OK;
+  lw_graph_release(graph, value, *data);
+  *data = NULL;
+  return lw_fail(error, LW_DAMAGED, "weight %s is %s", name.text,
+                 aligned ? "damaged" : "not aligned to its element type");
+}
+
+lw_status lw_graph_acquire(const lw_graph *graph, lw_value value, const void **data,
+                           lw_error *error) {
+  const lw_constant *constant = lw_info(graph, value)->constant;
+  *data = constant->data;
+  switch (constant->residence) {
+  case LW_RESIDENT: return LW_OK;
+  case LW_EXTERNAL: return fetch(graph, value, data, error);
+  case LW_ZEROS: *data = calloc(constant->bytes, 1); return *data ? LW_OK : lw_no_memory(error);
+  default: return lw_fail(error, LW_INVALID, "a constant was added without its data");
+  }
+}
+
+void lw_graph_release(const lw_graph *graph, lw_value value, const void *data) {
+  if (!data) return;
+  const lw_constant *constant = lw_info(graph, value)->constant;
+  if (constant->residence == LW_ZEROS) free((void *)data);
+  if (constant->residence == LW_EXTERNAL && graph->weights.release)
+    graph->weights.release(graph->weights.user, lw_key_name(constant->key).text, data);
+}

@@ -1,0 +1,197 @@
+#include "graph/sizes.h"
+
+#include <inttypes.h>
+
+#include "graph/graph.h"
+
+const char *const lw_size_op_names[LW_SIZE_OP_COUNT] = {"symbol", "add", "sub", "mul",
+                                                        "div",    "mod", "min", "max"};
+
+bool lw_size_is_valid(const lw_sizes *sizes, lw_size size) {
+  return lw_size_is_fixed(size) ? size <= LW_MAX_SIZE
+                                : lw_size_index(size) < sizes->expressions.count;
+}
+
+int64_t lw_size_min(const lw_sizes *sizes, lw_size size) {
+  return lw_size_is_fixed(size) ? size : sizes->expressions.at[lw_size_index(size)].min;
+}
+
+int64_t lw_size_max(const lw_sizes *sizes, lw_size size) {
+  return lw_size_is_fixed(size) ? size : sizes->expressions.at[lw_size_index(size)].max;
+}
+
+// Saturates just past the limit, so that the caller can tell.
+static int64_t multiply(int64_t a, int64_t b) {
+  int64_t product;
+  if (__builtin_mul_overflow(a, b, &product)) product = (a < 0) == (b < 0) ? INT64_MAX : INT64_MIN;
+  return LW_MAX(-LW_MAX_SIZE - 1, LW_MIN(product, LW_MAX_SIZE + 1));
+}
+
+static int64_t divide_down(int64_t a, int64_t b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// The operands are within the limit and a divisor is not zero; the result may be past the limit.
+static int64_t calculate(lw_size_op op, int64_t a, int64_t b) {
+  switch (op) {
+  case LW_SIZE_ADD: return a + b;
+  case LW_SIZE_SUB: return a - b;
+  case LW_SIZE_MUL: return multiply(a, b);
+  case LW_SIZE_DIV: return divide_down(a, b);
+  case LW_SIZE_MOD: return a - divide_down(a, b) * b;
+  case LW_SIZE_MIN: return LW_MIN(a, b);
+  default: return LW_MAX(a, b);
+  }
+}
+
+static bool divides(lw_size_op op) { return op == LW_SIZE_DIV || op == LW_SIZE_MOD; }
+
+static bool calculate_checked(lw_size_op op, int64_t a, int64_t b, int64_t *result) {
+  if (divides(op) && b == 0) return false;
+  *result = calculate(op, a, b);
+  return *result >= -LW_MAX_SIZE && *result <= LW_MAX_SIZE;
+}
+
+static void find_bounds(const lw_sizes *sizes, lw_expression *expression) {
+  const int64_t a[2] = {lw_size_min(sizes, expression->a), lw_size_max(sizes, expression->a)};
+  const int64_t b[2] = {lw_size_min(sizes, expression->b), lw_size_max(sizes, expression->b)};
+  int64_t min = INT64_MAX;
+  int64_t max = INT64_MIN;
+  if (divides(expression->op) && b[0] <= 0) {
+    min = -LW_MAX_SIZE;
+    max = LW_MAX_SIZE;
+  } else if (expression->op == LW_SIZE_MOD) {
+    min = 0;
+    max = b[1] - 1;
+  } else {
+    // What is left is monotonic in each operand, so the extremes are at the corners.
+    for (int corner = 0; corner < 4; corner++) {
+      const int64_t result = calculate(expression->op, a[corner / 2], b[corner % 2]);
+      min = LW_MIN(min, result);
+      max = LW_MAX(max, result);
+    }
+  }
+  expression->min = LW_MIN(LW_MAX(min, -LW_MAX_SIZE), LW_MAX_SIZE);
+  expression->max = LW_MAX(LW_MIN(max, LW_MAX_SIZE), -LW_MAX_SIZE);
+}
+
+static lw_size fail(lw_sizes *sizes, lw_status status) {
+  if (sizes->status == LW_OK) sizes->status = status;
+  return 0;
+}
+
+static lw_size handle_of(size_t index) { return INT64_MIN + (int64_t)index; }
+
+static lw_size append(lw_sizes *sizes, lw_expression expression) {
+  if (sizes->expressions.count == LW_MAX_EXPRESSIONS) return fail(sizes, LW_UNSUPPORTED);
+  if (!LW_APPEND(sizes->expressions, expression)) return fail(sizes, LW_NO_MEMORY);
+  return handle_of(sizes->expressions.count - 1);
+}
+
+lw_size lw_size_symbol(lw_sizes *sizes, int64_t min, int64_t max) {
+  return append(sizes, (lw_expression){LW_SIZE_SYMBOL, min, max, min, max});
+}
+
+// The expression behind `size`, if it applies `op` to something and a plain number.
+static const lw_expression *with_number(const lw_sizes *sizes, lw_size size, lw_size_op op) {
+  if (lw_size_is_fixed(size)) return NULL;
+  const lw_expression *expression = &sizes->expressions.at[lw_size_index(size)];
+  return expression->op == op && lw_size_is_fixed(expression->b) ? expression : NULL;
+}
+
+// Brings "size op number" to a canonical form. Returns true if the size is then the answer.
+static bool merge_number(const lw_sizes *sizes, lw_size_op *op, lw_size *size, int64_t *number) {
+  if (*op == LW_SIZE_SUB) {
+    *op = LW_SIZE_ADD;
+    *number = -*number;
+  }
+  const lw_expression *product = with_number(sizes, *size, LW_SIZE_MUL);
+  const lw_expression *same = with_number(sizes, *size, *op);
+  int64_t merged;
+  if (*op == LW_SIZE_DIV && product && product->b % *number == 0) {
+    *op = LW_SIZE_MUL;
+    *size = product->a;
+    *number = product->b / *number;
+  } else if ((*op == LW_SIZE_ADD || *op == LW_SIZE_MUL) && same &&
+             calculate_checked(*op, same->b, *number, &merged)) {
+    *size = same->a;
+    *number = merged;
+  }
+  return *op == LW_SIZE_ADD ? *number == 0
+                            : (*op == LW_SIZE_MUL || *op == LW_SIZE_DIV) && *number == 1;
+}
+
+lw_size lw_size_apply(lw_sizes *sizes, lw_size_op op, lw_size a, lw_size b) {
+  int64_t result;
+  if (divides(op) && b == 0) return fail(sizes, LW_INVALID);
+  if (lw_size_is_fixed(a) && lw_size_is_fixed(b))
+    return calculate_checked(op, a, b, &result) ? result : fail(sizes, LW_INVALID);
+  if (op == LW_SIZE_SUB && a == b) return 0;
+  if (op != LW_SIZE_SUB && !divides(op) && a > b) { // a number, or the later handle, goes second
+    const lw_size first = b;
+    b = a;
+    a = first;
+  }
+  if (lw_size_is_fixed(b) && merge_number(sizes, &op, &a, &b)) return a;
+  if (op == LW_SIZE_MIN || op == LW_SIZE_MAX) {
+    if (a == b || lw_size_max(sizes, a) <= lw_size_min(sizes, b)) return op == LW_SIZE_MIN ? a : b;
+    if (lw_size_max(sizes, b) <= lw_size_min(sizes, a)) return op == LW_SIZE_MIN ? b : a;
+  }
+  for (size_t i = 0; i < sizes->expressions.count; i++) {
+    const lw_expression *known = &sizes->expressions.at[i];
+    if (known->op == op && known->a == a && known->b == b) return handle_of(i);
+  }
+  lw_expression expression = {.op = op, .a = a, .b = b};
+  find_bounds(sizes, &expression);
+  if (op == LW_SIZE_MUL && b == 0) return 0;
+  return append(sizes, expression);
+}
+
+lw_status lw_sizes_take_status(lw_sizes *sizes, lw_error *error) {
+  const lw_status status = sizes->status;
+  sizes->status = LW_OK;
+  if (status == LW_NO_MEMORY) return lw_no_memory(error);
+  if (status == LW_UNSUPPORTED)
+    return lw_fail(error, status, "a graph may have at most %d varying sizes", LW_MAX_EXPRESSIONS);
+  return status ? lw_fail(error, status, "a size overflows, or is divided by zero") : LW_OK;
+}
+
+static lw_status check_guard(const lw_guard *guard, int64_t a, int64_t b, lw_error *error) {
+  if (guard->equal ? a == b : a <= b) return LW_OK;
+  return lw_fail(error, LW_INVALID, "%s (%" PRId64 " %s %" PRId64 ")", guard->what, a,
+                 guard->equal ? "is not" : "exceeds", b);
+}
+
+lw_status lw_sizes_require(lw_sizes *sizes, lw_guard guard, lw_error *error) {
+  LW_TRY(lw_sizes_take_status(sizes, error));
+  if (guard.a == guard.b) return LW_OK;
+  if (lw_size_is_fixed(guard.a) && lw_size_is_fixed(guard.b))
+    return check_guard(&guard, guard.a, guard.b, error);
+  if (!guard.equal && lw_size_max(sizes, guard.a) <= lw_size_min(sizes, guard.b)) return LW_OK;
+  // Layers repeat their conditions, so a short look back finds nearly every duplicate.
+  const size_t count = sizes->guards.count;
+  for (size_t i = count - LW_MIN(count, 64); i < count; i++) {
+    const lw_guard *known = &sizes->guards.at[i];
+    if (known->a == guard.a && known->b == guard.b && known->equal == guard.equal) return LW_OK;
+  }
+  return LW_APPEND(sizes->guards, guard) ? LW_OK : lw_no_memory(error);
+}
+
+lw_status lw_sizes_evaluate(const lw_sizes *sizes, int64_t *numbers, lw_error *error) {
+  for (size_t i = 0; i < sizes->expressions.count; i++) {
+    const lw_expression *expression = &sizes->expressions.at[i];
+    if (expression->op != LW_SIZE_SYMBOL &&
+        !calculate_checked(expression->op, lw_size_value(numbers, expression->a),
+                           lw_size_value(numbers, expression->b), &numbers[i]))
+      return lw_fail(error, LW_INVALID, "with these inputs a size overflows or is divided by zero");
+  }
+  for (size_t i = 0; i < sizes->guards.count; i++) {
+    const lw_guard *guard = &sizes->guards.at[i];
+    if (check_guard(guard, lw_size_value(numbers, guard->a), lw_size_value(numbers, guard->b),
+                    error) == LW_OK)
+      continue;
+    lw_error_prefix(error, "the inputs' shapes do not suit '%s'", guard->node);
+    return LW_INVALID;
+  }
+  return LW_OK;
+}
