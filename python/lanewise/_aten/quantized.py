@@ -264,7 +264,7 @@ def _dequantize_per_group(
 
 
 def _unpacked(t: Translator, table: Value, bits: int) -> Value:
-    """ExecuTorch stores codes unsigned: of 4 bits, the first highest, and of 2, the first lowest."""
+    """Codes are unsigned. In a byte, the first 4-bit one is highest, the first 2-bit one lowest."""
     data = t.data(table)
     if data is None:
         raise Unsupported("its packed table is not a constant", "make the table a buffer")
