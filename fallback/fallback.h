@@ -19,4 +19,37 @@ typedef struct lw_call {
 // Does the whole call on this thread. It allocates any scratch memory itself.
 lw_status lw_fallback_evaluate(const lw_call *call, lw_error *error);
 
+// A call cut into items, which may run in any order and on any threads with the same result.
+typedef struct lw_work {
+  size_t items;
+  uint64_t cycles;      // a rough cost of them all
+  size_t scratch_bytes; // for each `run` in progress
+  uint64_t flops;
+} lw_work;
+
+// None of these is called when the first output is empty.
+typedef struct lw_fallback {
+  // Looks at dims and strides, never at data.
+  lw_work (*plan)(const lw_call *call);
+  // Does items [begin, end), of which there is at least one.
+  void (*run)(const lw_call *call, size_t begin, size_t end, void *scratch);
+  // Finds bad data before anything is written. May be NULL.
+  lw_status (*check)(const lw_call *call, lw_error *error);
+  bool updates; // the output must hold a copy of the first input before `run`
+} lw_fallback;
+
+// NULL for a view.
+const lw_fallback *lw_fallback_of(lw_op op);
+
+// NULL if the input is left out.
+static inline const lw_tensor *lw_optional_input(const lw_call *call, size_t index) {
+  return index < call->input_count ? call->inputs[index] : NULL;
+}
+
+extern const lw_fallback lw_fallback_elementwise, lw_fallback_binary, lw_fallback_iota,
+    lw_fallback_reduce, lw_fallback_scan, lw_fallback_sort, lw_fallback_softmax, lw_fallback_norm,
+    lw_fallback_rope, lw_fallback_product, lw_fallback_conv, lw_fallback_attention,
+    lw_fallback_pool, lw_fallback_resample, lw_fallback_concat, lw_fallback_pad, lw_fallback_select,
+    lw_fallback_put, lw_fallback_quantize, lw_fallback_dequantize, lw_fallback_choose_scale;
+
 #endif

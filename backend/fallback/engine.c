@@ -1,0 +1,65 @@
+// The fallback engine: it takes any one node, and shares the node's items among threads.
+#include "backend/engines.h"
+#include "fallback/fallback.h"
+#include "graph/ops.h"
+
+typedef struct state {
+  const lw_fallback *fallback;
+  lw_attrs attrs;
+  const lw_tensor *inputs[LW_MAX_INPUTS], *outputs[LW_MAX_OUTPUTS];
+  lw_call call;
+  size_t items, tasks, thread_scratch;
+} state;
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  (void)error;
+  state *s = step->state;
+  const lw_node *node = lw_step_node(step);
+  s->fallback = lw_fallback_of(node->op);
+  s->attrs = lw_attrs_evaluate(node, step->scope->numbers);
+  for (int32_t i = 0; i < node->input_count; i++)
+    s->inputs[i] = lw_step_tensor(step, node->inputs[i]);
+  for (int32_t i = 0; i < node->output_count; i++)
+    s->outputs[i] = lw_step_tensor(step, node->outputs[i]);
+  s->call = (lw_call){node->op, &s->attrs, s->inputs, (size_t)node->input_count, s->outputs};
+  const lw_work work = s->fallback->plan(&s->call);
+  s->items = work.items;
+  s->tasks = lw_task_count(step->scope, work.items, work.cycles);
+  s->thread_scratch = lw_round_up(work.scratch_bytes, LW_ALIGNMENT);
+  step->scratch_bytes = s->thread_scratch * step->scope->threads;
+  step->flops = work.flops;
+  return LW_OK;
+}
+
+static void run_task(void *user, size_t thread, size_t index) {
+  const lw_step *step = user;
+  const state *s = step->state;
+  s->fallback->run(&s->call, lw_task_begin(s->items, s->tasks, index),
+                   lw_task_begin(s->items, s->tasks, index + 1),
+                   s->thread_scratch ? (char *)step->scratch + thread * s->thread_scratch : NULL);
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  const state *s = step->state;
+  if (s->fallback->check) LW_TRY(s->fallback->check(&s->call, error));
+  if (s->fallback->updates && s->outputs[0]->data != s->inputs[0]->data)
+    lw_copy_run(step->scope, s->inputs[0], s->outputs[0]);
+  lw_parallel_exact(step->scope, s->tasks, run_task, step);
+  return LW_OK;
+}
+
+static const lw_runner runner = {.state_bytes = sizeof(state), .reshape = reshape, .run = run};
+
+const char *lw_fallback_claim(const lw_offer *offer, lw_claim *claim) {
+  const lw_node *node = offer->node;
+  if (!lw_fallback_of(node->op)) return "a view needs no engine";
+  claim->runner = &runner;
+  claim->kernel = lw_ops[node->op].name;
+  claim->in_place = lw_op_updates(node->op);
+  for (int32_t i = 0; i < node->input_count; i++) {
+    lw_claim_read(claim, node->inputs[i], LW_NEED_ANY);
+    if (i > 0 && node->inputs[i] == node->inputs[0]) claim->in_place = false;
+  }
+  for (int32_t i = 0; i < node->output_count; i++) lw_claim_write(claim, node->outputs[i]);
+  return NULL;
+}

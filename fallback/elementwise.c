@@ -1,0 +1,107 @@
+// The ops in which each element of the result depends on one element of each input.
+#include "fallback/fallback.h"
+#include "fallback/wide.h"
+
+enum { MAX_OPERANDS = 3 };
+
+typedef lw_wide chunk[LW_CHUNK];
+
+static lw_work plan_elements(const lw_call *call) {
+  const size_t count = lw_tensor_count(call->outputs[0]);
+  return (lw_work){.items = count, .cycles = count * (call->op == LW_OP_UNARY ? 12 : 4)};
+}
+
+// C leaves a float that does not fit undefined. This gives what eager PyTorch does on x86-64.
+static inline int64_t truncate_real(double x, bool through_int64) {
+  if (through_int64) return x > -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;
+  return x > -0x1p31 && x < 0x1p31 ? (int32_t)x : INT32_MIN;
+}
+
+static void convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
+  if (lw_is_float(from) == lw_is_float(to)) return;
+  if (to == LW_BOOL)
+    for (size_t i = 0; i < count; i++) x[i].whole = x[i].real != 0;
+  else if (to == LW_F64)
+    for (size_t i = 0; i < count; i++) x[i].real = (double)x[i].whole;
+  else if (lw_is_float(to))
+    for (size_t i = 0; i < count; i++) x[i].real = (float)x[i].whole;
+  else
+    for (size_t i = 0; i < count; i++)
+      x[i].whole = truncate_real(x[i].real, to == LW_I64 || to == LW_U8);
+}
+
+// Leaves the result in the first operand.
+static void compute(const lw_call *call, size_t count, chunk *operands) {
+  const lw_dtype dtype = call->inputs[0]->dtype;
+  lw_wide *x = operands[0];
+  switch (call->op) {
+  case LW_OP_CAST:
+    convert(dtype, call->outputs[0]->dtype, count, x);
+    break;
+  case LW_OP_UNARY:
+    lw_wide_unary(call->attrs, dtype, count, x);
+    break;
+  case LW_OP_BINARY:
+    lw_wide_binary(call->attrs->fn, dtype == call->inputs[1]->dtype ? dtype : LW_F32, count, x,
+                   operands[1]);
+    break;
+  case LW_OP_WHERE:
+    for (size_t i = 0; i < count; i++)
+      x[i].bits = (operands[1][i].bits & -x[i].bits) | (operands[2][i].bits & (x[i].bits - 1));
+    break;
+  default:
+    for (size_t i = 0; i < count; i++)
+      x[i].real = x[i].real * operands[1][i].real + operands[2][i].real;
+  }
+}
+
+static void run_elements(const lw_call *call, size_t begin, size_t end, void *scratch) {
+  (void)scratch;
+  const lw_tensor *out = call->outputs[0];
+  const size_t inputs = LW_MIN(call->input_count, MAX_OPERANDS);
+  lw_walk walks[MAX_OPERANDS];
+  chunk operands[MAX_OPERANDS];
+  for (size_t i = 0; i < inputs; i++) {
+    const lw_tensor stretched = lw_tensor_broadcast(call->inputs[i], out->rank, out->dims);
+    lw_walk_start(&walks[i], &stretched, LW_ALL_AXES, begin);
+  }
+  for (size_t at = begin; at < end; at += LW_CHUNK) {
+    const size_t count = LW_MIN(end - at, LW_CHUNK);
+    for (size_t i = 0; i < inputs; i++)
+      lw_wide_read(&walks[i], call->inputs[i], 0, count, operands[i]);
+    compute(call, count, operands);
+    lw_wide_store(out, (ptrdiff_t)at, count, operands[0]);
+  }
+}
+
+static lw_status check_divisors(const lw_call *call, lw_error *error) {
+  const lw_tensor *divisors = call->inputs[1];
+  const lw_binary fn = call->attrs->fn;
+  const bool divides = fn == LW_BINARY_DIV_FLOOR || fn == LW_BINARY_DIV_TRUNC ||
+                       fn == LW_BINARY_REMAINDER || fn == LW_BINARY_FMOD;
+  if (!divides || lw_is_float(divisors->dtype)) return LW_OK;
+  lw_walk walk;
+  lw_walk_start(&walk, divisors, LW_ALL_AXES, 0);
+  for (size_t at = 0, total = lw_tensor_count(divisors); at < total; at += LW_CHUNK) {
+    const size_t count = LW_MIN(total - at, LW_CHUNK);
+    chunk values;
+    lw_wide_read(&walk, divisors, 0, count, values);
+    for (size_t i = 0; i < count; i++)
+      if (values[i].whole == 0)
+        return lw_fail(error, LW_BAD_DATA, "integer division by zero (element %zu of the divisor)",
+                       at + i);
+  }
+  return LW_OK;
+}
+
+static void run_iota(const lw_call *call, size_t begin, size_t end, void *scratch) {
+  (void)scratch;
+  int64_t *out = call->outputs[0]->data;
+  const int64_t first = call->op == LW_OP_SIZE ? call->attrs->size : 0;
+  for (size_t i = begin; i < end; i++) out[i] = first + (int64_t)i;
+}
+
+const lw_fallback lw_fallback_elementwise = {.plan = plan_elements, .run = run_elements};
+const lw_fallback lw_fallback_binary = {
+    .plan = plan_elements, .run = run_elements, .check = check_divisors};
+const lw_fallback lw_fallback_iota = {.plan = plan_elements, .run = run_iota};

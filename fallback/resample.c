@@ -1,0 +1,155 @@
+// Resizing images. An item is one pixel of the result. Source coordinates are rounded as eager
+// PyTorch rounds them, since that decides which pixel is the nearest.
+#include <math.h>
+
+#include "fallback/fallback.h"
+#include "fallback/image.h"
+#include "fallback/wide.h"
+
+enum { CUBIC_TAPS = 4 };
+
+// How one axis of the result maps onto the input's.
+typedef struct mapping {
+  int64_t from, to; // lengths
+  double step;      // input pixels for each one of the result
+  lw_dtype precision;
+} mapping;
+
+// Neighbouring input pixels, and their weights. Those past an edge repeat it.
+typedef struct taps {
+  int64_t first, count;
+  double *weights;
+} taps;
+
+static mapping mapping_of(const lw_call *call, int32_t i) {
+  const lw_resample_attrs *attrs = &call->attrs->resample;
+  mapping m = {.from = call->inputs[0]->dims[i + 1],
+               .to = call->outputs[0]->dims[i + 1],
+               .precision = call->inputs[0]->dtype == LW_F64 ? LW_F64 : LW_F32};
+  if (attrs->align_corners)
+    m.step = m.to > 1 ? (double)(m.from - 1) / (double)(m.to - 1) : 0;
+  else
+    m.step = attrs->scales.at[i] ? 1 / attrs->scales.at[i] : (double)m.from / (double)m.to;
+  m.step = lw_round_to(m.precision, m.step);
+  return m;
+}
+
+static int64_t nearest(const mapping *m, int32_t fn, int64_t at) {
+  const double centre = (double)at + (fn == LW_RESAMPLE_NEAREST_EXACT ? 0.5 : 0);
+  return (int64_t)fmin((float)(centre * m->step), (double)(m->from - 1));
+}
+
+// Keys' cubic kernel.
+static double cubic(double distance, double a) {
+  const double x = fabs(distance);
+  if (x <= 1) return ((a + 2) * x - (a + 3)) * x * x + 1;
+  return x < 2 ? ((x - 5) * x + 8) * x * a - 4 * a : 0;
+}
+
+static void interpolating_taps(const mapping *m, const lw_attrs *attrs, int64_t at, taps *t) {
+  const bool linear = attrs->fn == LW_RESAMPLE_LINEAR;
+  const double shift = attrs->resample.align_corners ? 0 : 0.5;
+  double source = lw_round_to(m->precision, ((double)at + shift) * m->step - shift);
+  if (linear) source = m->from == m->to ? (double)at : fmax(source, 0);
+  const double below = fmin(floor(source), (double)(m->from - 1));
+  const double fraction = fmin(source - below, 1);
+  t->first = (int64_t)below - !linear;
+  t->count = linear ? 2 : CUBIC_TAPS;
+  for (int i = 0; i < t->count; i++)
+    t->weights[i] = linear ? (i ? fraction : 1 - fraction) : cubic(fraction + 1 - i, -0.75);
+}
+
+// When shrinking, the kernel widens to cover every input pixel.
+static void antialiasing_taps(const mapping *m, const lw_attrs *attrs, int64_t at, taps *t) {
+  const bool linear = attrs->fn == LW_RESAMPLE_LINEAR;
+  const double stretch = fmax(m->step, 1), reach = stretch * (linear ? 1 : 2);
+  const double centre = lw_round_to(m->precision, ((double)at + 0.5) * m->step);
+  t->first = LW_MAX((int64_t)(centre - reach + 0.5), 0);
+  t->count = LW_MIN((int64_t)(centre + reach + 0.5), m->from) - t->first;
+  if (t->count < 1) {
+    t->count = 1;
+    t->weights[0] = 0;
+    return;
+  }
+  double total = 0;
+  for (int64_t i = 0; i < t->count; i++) {
+    const double distance = ((double)(t->first + i) + 0.5 - centre) / stretch;
+    total += t->weights[i] = linear ? fmax(1 - fabs(distance), 0) : cubic(distance, -0.5);
+  }
+  for (int64_t i = 0; total != 0 && i < t->count; i++) t->weights[i] /= total;
+}
+
+static size_t most_taps(const lw_call *call, int32_t i) {
+  const int64_t length = call->attrs->resample.antialias ? call->inputs[0]->dims[i + 1] : 0;
+  return (size_t)LW_MAX(length, CUBIC_TAPS);
+}
+
+static void blend(const lw_tensor *x, int64_t image, const taps *axes, size_t channel, size_t count,
+                  lw_wide *sums) {
+  int64_t tap[LW_MAX_SPATIAL] = {0}, sides[LW_MAX_SPATIAL];
+  for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) sides[i] = axes[i].count;
+  memset(sums, 0, count * sizeof *sums);
+  do {
+    lw_pixel source = {.image = image};
+    double weight = 1;
+    for (int32_t i = 0; i < lw_spatial_rank(x); i++) {
+      source.at[i] = LW_MIN(LW_MAX(axes[i].first + tap[i], 0), x->dims[i + 1] - 1);
+      weight *= axes[i].weights[tap[i]];
+    }
+    lw_wide values[LW_CHUNK];
+    lw_wide_load(x, lw_pixel_offset(x, &source, channel), lw_channel_stride(x), count, values);
+    for (size_t i = 0; i < count; i++) sums[i].real += weight * values[i].real;
+  } while (lw_next_in_box(tap, sides, lw_spatial_rank(x)));
+}
+
+static void interpolate(const lw_call *call, const mapping *mappings, size_t pixel,
+                        double *weights) {
+  const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
+  const lw_pixel target = lw_pixel_of(out, pixel);
+  taps axes[LW_MAX_SPATIAL] = {0};
+  for (int32_t i = 0; i < lw_spatial_rank(x); weights += most_taps(call, i++)) {
+    axes[i].weights = weights;
+    (call->attrs->resample.antialias ? antialiasing_taps : interpolating_taps)(
+        &mappings[i], call->attrs, target.at[i], &axes[i]);
+  }
+  for (size_t channel = 0; channel < lw_channels(x); channel += LW_CHUNK) {
+    const size_t count = LW_MIN(lw_channels(x) - channel, LW_CHUNK);
+    lw_wide sums[LW_CHUNK];
+    blend(x, target.image, axes, channel, count, sums);
+    lw_wide_store(out, (ptrdiff_t)(pixel * lw_channels(x) + channel), count, sums);
+  }
+}
+
+static void copy_nearest(const lw_call *call, const mapping *mappings, size_t pixel) {
+  const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
+  lw_pixel source = lw_pixel_of(out, pixel);
+  for (int32_t i = 0; i < lw_spatial_rank(x); i++)
+    source.at[i] = nearest(&mappings[i], call->attrs->fn, source.at[i]);
+  lw_move(lw_tensor_at(out, (ptrdiff_t)(pixel * lw_channels(x))), 1,
+          lw_tensor_at(x, lw_pixel_offset(x, &source, 0)), lw_channel_stride(x), lw_channels(x),
+          lw_dtype_size(x->dtype));
+}
+
+static bool is_nearest(const lw_call *call) { return call->attrs->fn < LW_RESAMPLE_LINEAR; }
+
+static lw_work plan_resample(const lw_call *call) {
+  const lw_tensor *out = call->outputs[0];
+  lw_work work = {.items = lw_pixel_count(out)};
+  work.cycles = (40 * work.items + lw_tensor_count(out)) * (is_nearest(call) ? 1 : 8);
+  for (int32_t i = 0; i < lw_spatial_rank(out); i++)
+    work.scratch_bytes += most_taps(call, i) * sizeof(double);
+  return work;
+}
+
+static void run_resample(const lw_call *call, size_t begin, size_t end, void *scratch) {
+  mapping mappings[LW_MAX_SPATIAL] = {0};
+  for (int32_t i = 0; i < lw_spatial_rank(call->inputs[0]); i++) mappings[i] = mapping_of(call, i);
+  for (size_t pixel = begin; pixel < end; pixel++) {
+    if (is_nearest(call))
+      copy_nearest(call, mappings, pixel);
+    else
+      interpolate(call, mappings, pixel, scratch);
+  }
+}
+
+const lw_fallback lw_fallback_resample = {.plan = plan_resample, .run = run_resample};
