@@ -48,7 +48,8 @@ typedef struct lw_claim {
   lw_value reads[LW_MAX_INPUTS];
   uint8_t needs[LW_MAX_INPUTS];
   lw_value writes[LW_MAX_WRITES];
-  bool overflowed; // such a claim is dropped
+  bool overflowed;        // such a claim is dropped
+  bool reads_first_twice; // such a claim is not run in place
 
   // The engine's own notes for its runner, zero at first: see LW_DETAIL.
   _Alignas(8) unsigned char detail[LW_MAX_DETAIL];

@@ -29,6 +29,12 @@ lw_value lw_emit(lw_rewriter *rewriter, lw_op op, const lw_value *inputs, size_t
 // A node like `node`, on other inputs.
 lw_value lw_emit_like(lw_rewriter *rewriter, const lw_node *node, const lw_value *inputs);
 lw_value lw_emit_reshape(lw_rewriter *rewriter, lw_value x, int32_t rank, const lw_size *dims);
+// To the dims of `like`.
+lw_value lw_emit_broadcast(lw_rewriter *rewriter, lw_value x, const lw_type *like);
+// Adds or drops leading dimensions of one element. LW_NO_VALUE passes through.
+lw_value lw_emit_with_rank(lw_rewriter *rewriter, lw_value x, int32_t rank);
+// Swaps the last two axes.
+lw_value lw_emit_transpose(lw_rewriter *rewriter, lw_value x);
 lw_value lw_emit_permute(lw_rewriter *rewriter, lw_value x, const lw_list *order);
 lw_value lw_emit_slice(lw_rewriter *rewriter, lw_value x, int32_t axis, lw_size start,
                        lw_size length, int64_t step);

@@ -1,0 +1,84 @@
+#include "backend/context.h"
+
+#include <pthreadpool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "backend/machine.h"
+#include "graph/stored.h"
+
+const char *lw_version(void) { return LW_VERSION; }
+
+static void describe(lw_context *context) {
+  const lw_target target = lw_options_target(&context->options, &context->cpu);
+  const lw_cpu *cpu = &target.cpu;
+  (void)snprintf(context->description, sizeof context->description,
+                 "lanewise: %s\nformat: %d\nxnnpack: %s\ncpu: %s\nkernels: %s\n"
+                 "int8 dot product: %s\nfp16 accumulation: %s\nthreads: %zu\n"
+                 "cache per core: %zu KiB, %zu KiB, %zu KiB\n",
+                 LW_VERSION, LW_FORMAT_VERSION, LW_XNNPACK_VERSION, lw_machine_name(),
+                 lw_isa_name(cpu->isa), cpu->int8_dot ? "yes" : "no",
+                 target.fp16_accumulation ? "on" : "off", context->threads, cpu->l1_bytes >> 10,
+                 cpu->l2_bytes >> 10, cpu->l3_bytes >> 10);
+}
+
+lw_status lw_context_create(const char *options, lw_context **context, lw_error *error) {
+  if (!context) return lw_null_argument(error);
+  *context = NULL;
+  lw_options parsed = lw_default_options;
+  lw_cpu cpu;
+  LW_TRY(lw_options_parse(options, &parsed, error));
+  LW_TRY(lw_machine_detect(&cpu, error));
+  lw_context *made = calloc(1, sizeof *made);
+  if (!made || pthread_mutex_init(&made->lock, NULL) != 0) {
+    free(made);
+    return lw_no_memory(error);
+  }
+  made->references = 1;
+  made->options = parsed;
+  made->cpu = cpu;
+  made->threads = parsed.threads ? (size_t)parsed.threads : lw_machine_cores();
+  describe(made);
+  *context = made;
+  return LW_OK;
+}
+
+void lw_context_destroy(lw_context *context) {
+  if (!context || atomic_fetch_sub(&context->references, 1) != 1) return;
+  // An inherited pool has no threads to join, so a child of fork() abandons it.
+  if (context->pool_owner == getpid()) pthreadpool_destroy(context->pool);
+  pthread_mutex_destroy(&context->lock);
+  free(context);
+}
+
+const char *lw_context_describe(const lw_context *context) {
+  return context ? context->description : "";
+}
+
+static bool start_threads(lw_context *context, pid_t process) {
+  pthread_mutex_lock(&context->lock);
+  if (context->pool_owner != process) {
+    context->pool = pthreadpool_create(context->threads);
+    if (context->pool) context->pool_owner = process;
+  }
+  const bool started = context->pool != NULL;
+  pthread_mutex_unlock(&context->lock);
+  return started;
+}
+
+lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error *error) {
+  scope->threads = context->threads;
+  if (context->threads > 1) {
+    const pid_t process = getpid();
+    if (context->pool_owner != process && !start_threads(context, process))
+      return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu threads", context->threads);
+  }
+  scope->pool = context->pool;
+  return LW_OK;
+}
+
+lw_status lw_context_enter(lw_context *context, lw_scope *scope, lw_error *error) {
+  scope->target = lw_options_target(&context->options, &context->cpu);
+  return lw_context_lend_threads(context, scope, error);
+}

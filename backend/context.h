@@ -1,0 +1,41 @@
+// What models share: the threads and the packed weights.
+#ifndef LW_BACKEND_CONTEXT_H
+#define LW_BACKEND_CONTEXT_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/types.h>
+
+#include "backend/options.h"
+#include "backend/step.h"
+
+enum { LW_WEIGHT_BUCKETS = 1024 };
+
+struct lw_context {
+  atomic_size_t references;
+  lw_options options;
+  lw_cpu cpu;
+  size_t threads;
+  char description[512];
+
+  pthread_mutex_t lock; // for the rest
+  struct pthreadpool *pool;
+  _Atomic pid_t pool_owner; // the process that has the pool's threads
+  struct lw_weight *weights[LW_WEIGHT_BUCKETS];
+};
+
+// Sets a scope's target, pool and threads, which is enough for lw_parallel. Call it before each
+// piece of work: a child of fork() gets a pool of its own here.
+lw_status lw_context_enter(lw_context *context, lw_scope *scope, lw_error *error);
+// The same, but leaving the target alone.
+lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error *error);
+
+// The weights that one model holds.
+typedef struct lw_weight_loans {
+  lw_context *context;
+  LW_ARRAY(struct lw_weight *) weights;
+} lw_weight_loans;
+
+void lw_weight_loans_end(lw_weight_loans *loans);
+
+#endif

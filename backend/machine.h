@@ -1,0 +1,17 @@
+// What this machine has. All that depends on the operating system is here.
+#ifndef LW_BACKEND_MACHINE_H
+#define LW_BACKEND_MACHINE_H
+
+#include "graph/cpu.h"
+#include "graph/error.h"
+
+lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error);
+
+// The next two need lw_machine_detect to have succeeded.
+const char *lw_machine_name(void);
+// The performance cores that this thread may run on, or all such cores if none is one.
+size_t lw_machine_cores(void);
+
+uint64_t lw_machine_nanoseconds(void);
+
+#endif

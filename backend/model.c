@@ -1,0 +1,131 @@
+// Making and destroying a model.
+#include "backend/model.h"
+
+#include <stdlib.h>
+
+#include "backend/engines.h"
+#include "backend/weights.h"
+
+static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *error) {
+  static lw_claim_function *const engines[LW_VIEW] = {
+      [LW_XNNPACK] = lw_xnnpack_claim, [LW_SIMD] = lw_simd_claim, [LW_FALLBACK] = lw_fallback_claim};
+  LW_TRY(lw_simplified_copy(graph, &model->graph, error));
+  model->scope.graph = model->graph;
+  LW_TRY(lw_mark_boundary(model->graph, error));
+  LW_TRY(lw_partition_graph(model->graph, &model->scope.target, engines, &model->partition, error));
+  LW_TRY(lw_form_steps(model, error));
+  return lw_list_nodes(model, error);
+}
+
+static lw_status make_tensors(lw_model *model, lw_error *error) {
+  const lw_graph *graph = model->graph;
+  lw_tensor *tensors = lw_arena_allocate(&model->arena, graph->values.count, sizeof *tensors);
+  model->numbers = lw_arena_allocate(&model->arena, graph->sizes.expressions.count, sizeof(int64_t));
+  if (!tensors || !model->numbers) return lw_no_memory(error);
+  model->scope.tensors = tensors;
+  model->scope.numbers = model->numbers;
+  // Varying dims are zero until the first call.
+  for (size_t i = 0; i < graph->values.count; i++)
+    tensors[i] = lw_tensor_of(&graph->values.at[i]->type, model->numbers);
+  return lw_check_symbols(model, error);
+}
+
+static lw_status start_state(lw_model *model, size_t index, lw_error *error) {
+  const lw_value state = model->graph->states.at[index];
+  const lw_constant *initial = lw_info(model->graph, state)->constant;
+  // With calloc, the part of a cache that is never written takes no memory.
+  char *buffer = model->state_buffers[index] = calloc(initial->bytes + LW_ALIGNMENT + LW_SLACK, 1);
+  if (!buffer)
+    return lw_fail(error, LW_NO_MEMORY, "out of memory for state '%s', of %zu bytes",
+                   lw_info(model->graph, state)->name, initial->bytes);
+  buffer += -(uintptr_t)buffer % LW_ALIGNMENT;
+  model->scope.tensors[state].data = buffer;
+  if (initial->residence == LW_ZEROS) return LW_OK;
+  const void *data;
+  LW_TRY(lw_graph_acquire(model->graph, state, &data, error));
+  if (!lw_all_zero(data, initial->bytes)) memcpy(buffer, data, initial->bytes);
+  lw_graph_release(model->graph, state, data);
+  return LW_OK;
+}
+
+static lw_status prepare_step(lw_model *model, lw_step *step, lw_error *error) {
+  for (size_t i = 0; i < step->read_count; i++) {
+    lw_tensor *tensor = &model->scope.tensors[step->reads[i]];
+    if (!lw_is_constant(model->graph, step->reads[i]) || tensor->data) continue;
+    const void *data;
+    LW_TRY(lw_keep(&model->scope, step->reads[i], &data, error));
+    tensor->data = (void *)data;
+  }
+  const lw_runner *runner = step->claim->runner;
+  if (!runner) return LW_OK;
+  step->state = lw_arena_allocate(&model->arena, 1, runner->state_bytes);
+  if (!step->state) return lw_no_memory(error);
+  return runner->prepare ? runner->prepare(step, error) : LW_OK;
+}
+
+static lw_status prepare(lw_model *model, lw_error *error) {
+  const size_t states = model->graph->states.count;
+  model->state_buffers = (void **)lw_arena_allocate(&model->arena, states, sizeof(void *));
+  if (!model->state_buffers) return lw_no_memory(error);
+  LW_TRY(lw_plan_create(model, error));
+  LW_TRY(lw_context_lend_threads(model->loans.context, &model->scope, error));
+  for (size_t i = 0; i < states; i++) LW_TRY(start_state(model, i, error));
+  for (lw_step *step = model->steps; step < model->steps + model->step_count; step++)
+    LW_TRY(lw_blame(step, prepare_step(model, step, error), error));
+  return LW_OK;
+}
+
+lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char *options,
+                          lw_model **model, lw_error *error) {
+  if (!context || !graph || !model) return lw_null_argument(error);
+  *model = NULL;
+  lw_options parsed = context->options;
+  LW_TRY(lw_options_parse(options, &parsed, error));
+  lw_model *made = calloc(1, sizeof *made);
+  if (!made || pthread_mutex_init(&made->lock, NULL) != 0) {
+    free(made);
+    return lw_no_memory(error);
+  }
+  atomic_fetch_add(&context->references, 1);
+  made->loans.context = context;
+  made->scope.loans = &made->loans;
+  made->scope.target = lw_options_target(&parsed, &context->cpu);
+  made->runnable = parsed.target == LW_UNSET;
+
+  lw_status status = partition(made, graph, error);
+  if (status == LW_OK) status = make_tensors(made, error);
+  if (status == LW_OK && made->runnable) status = prepare(made, error);
+  if (status != LW_OK) {
+    lw_model_destroy(made);
+    return status;
+  }
+  lw_graph_drop_constants(made->graph);
+  *model = made;
+  return LW_OK;
+}
+
+void lw_model_destroy(lw_model *model) {
+  if (!model) return;
+  for (size_t i = 0; i < model->step_count; i++) {
+    lw_step *step = &model->steps[i];
+    if (step->state && step->claim->runner->destroy) step->claim->runner->destroy(step);
+  }
+  lw_xnnpack_release(&model->scope);
+  for (size_t i = 0; model->state_buffers && i < model->graph->states.count; i++)
+    free(model->state_buffers[i]);
+  free(model->plan.arena);
+  free(model->nodes.at);
+  lw_partition_free(&model->partition);
+  lw_graph_destroy(model->graph);
+  lw_arena_free(&model->arena);
+  lw_weight_loans_end(&model->loans);
+  lw_context_destroy(model->loans.context);
+  pthread_mutex_destroy(&model->lock);
+  free(model);
+}
+
+size_t lw_model_input_count(const lw_model *model) { return model ? model->graph->inputs.count : 0; }
+
+size_t lw_model_output_count(const lw_model *model) {
+  return model ? model->graph->outputs.count : 0;
+}

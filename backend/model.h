@@ -1,0 +1,61 @@
+// A model: a simplified graph, its steps, and the plan for the latest shapes.
+#ifndef LW_BACKEND_MODEL_H
+#define LW_BACKEND_MODEL_H
+
+#include "backend/context.h"
+#include "backend/plan.h"
+#include "partitioner/partition.h"
+
+// What planning needs to know of a value, whatever the shapes.
+typedef struct lw_role {
+  lw_need need;     // the most that any step asks
+  int32_t last_use; // the last step that reads it or a view of it
+  int32_t output;   // which output it is, or -1
+  lw_value state;   // the state that it updates, or LW_NO_VALUE
+} lw_role;
+
+struct lw_model {
+  pthread_mutex_t lock;
+  lw_arena arena;
+  lw_graph *graph;
+  lw_partition partition;
+  lw_scope scope;
+  lw_weight_loans loans;
+  bool runnable; // not if it was made for another CPU
+
+  lw_step *steps; // a view's has no runner
+  size_t step_count;
+  lw_role *roles; // by value
+  void **state_buffers;
+
+  LW_ARRAY(lw_node_info) nodes;
+  size_t *first_node; // by step
+
+  int64_t *numbers;
+  bool shaped; // `numbers` and every tensor's dims are those of the inputs' tensors
+  lw_plan plan;
+
+  void (*observer)(void *user, const lw_event *event);
+  void *observer_user;
+};
+
+// A simplified copy, which borrows the graph's constants.
+lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error);
+
+// Fills in steps and roles from the partition.
+lw_status lw_form_steps(lw_model *model, lw_error *error);
+
+// Fills in nodes and first_node from the steps.
+lw_status lw_list_nodes(lw_model *model, lw_error *error);
+
+// Checks the inputs, and gives every tensor its dims if theirs have changed.
+lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error);
+lw_status lw_check_outputs(const lw_model *model, const lw_tensor *outputs, size_t count,
+                           lw_error *error);
+// Requires that inputs can tell every symbol's value.
+lw_status lw_check_symbols(lw_model *model, lw_error *error);
+
+// Names the step's node in a failure's message, and passes the status on.
+lw_status lw_blame(const lw_step *step, lw_status status, lw_error *error);
+
+#endif

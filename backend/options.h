@@ -1,0 +1,24 @@
+// Options, from text and from the environment.
+#ifndef LW_BACKEND_OPTIONS_H
+#define LW_BACKEND_OPTIONS_H
+
+#include "partitioner/claim.h"
+
+enum { LW_MAX_THREADS = 1024, LW_UNSET = -1 };
+
+typedef struct lw_options {
+  int threads; // zero for the default
+  int engines; // a bit for each lw_engine_id
+  int isa, target, fp16_accumulation; // or LW_UNSET
+  int int8_activations, fusion;
+} lw_options;
+
+extern const lw_options lw_default_options;
+extern const char *const lw_engine_names[LW_VIEW + 1];
+
+// Applies `text`, which may be NULL, and then the environment.
+lw_status lw_options_parse(const char *text, lw_options *options, lw_error *error);
+
+lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu);
+
+#endif

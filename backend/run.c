@@ -1,0 +1,116 @@
+// Running a model's steps.
+#include "backend/machine.h"
+#include "backend/model.h"
+#include "graph/ops.h"
+
+lw_status lw_blame(const lw_step *step, lw_status status, lw_error *error) {
+  const lw_node *node = lw_step_node(step);
+  if (status != LW_OK) lw_error_prefix(error, "%s '%s'", lw_ops[node->op].name, node->name);
+  return status;
+}
+
+static lw_status run_step(lw_step *step, lw_error *error) {
+  if (step->claim->runner) return lw_blame(step, step->claim->runner->run(step, error), error);
+  lw_view_copy(step);
+  return LW_OK;
+}
+
+// Counts a repeated element once, and of a table or a cache only the part that is moved.
+static uint64_t bytes_touched(const lw_step *step) {
+  const lw_node *node = lw_step_node(step);
+  if (lw_op_updates(node->op)) return 2 * lw_tensor_bytes(lw_step_tensor(step, node->inputs[1]));
+  if (node->op == LW_OP_INDEX || node->op == LW_OP_GATHER || lw_op_is_view(node->op))
+    return 2 * lw_tensor_bytes(lw_step_tensor(step, step->writes[0]));
+  uint64_t bytes = step->packed_bytes;
+  for (size_t i = 0; i < step->read_count + step->write_count; i++) {
+    const lw_tensor *tensor = lw_step_tensor(
+        step, i < step->read_count ? step->reads[i] : step->writes[i - step->read_count]);
+    size_t count = 1;
+    for (int32_t axis = 0; axis < tensor->rank; axis++)
+      if (tensor->strides[axis]) count *= (size_t)tensor->dims[axis];
+    bytes += lw_dtype_bytes(tensor->dtype, count);
+  }
+  return bytes;
+}
+
+static lw_status run_observed(const lw_model *model, lw_step *step, lw_error *error) {
+  const size_t index = (size_t)(step - model->steps);
+  lw_event event = {.size = sizeof event,
+                    .step = index,
+                    .node = model->first_node[index],
+                    .start_ns = lw_machine_nanoseconds()};
+  LW_TRY(run_step(step, error));
+  event.duration_ns = lw_machine_nanoseconds() - event.start_ns;
+  event.bytes = bytes_touched(step);
+  event.flops = step->flops;
+  model->observer(model->observer_user, &event);
+  return LW_OK;
+}
+
+static void update_states(const lw_model *model) {
+  const lw_graph *graph = model->graph;
+  const lw_tensor *tensors = model->scope.tensors;
+  for (size_t i = 0; i < graph->states.count; i++) {
+    const lw_value state = graph->states.at[i];
+    const lw_value update = lw_info(graph, state)->update;
+    if (update != LW_NO_VALUE && tensors[update].data != tensors[state].data &&
+        lw_tensor_count(&tensors[state]))
+      lw_copy_run(&model->scope, &tensors[update], &tensors[state]);
+  }
+}
+
+static lw_status check_memory(const char *what, const lw_tensor *tensors, size_t count,
+                              lw_error *error) {
+  for (size_t i = 0; i < count; i++) {
+    if (lw_tensor_count(&tensors[i]) == 0) continue;
+    if (!tensors[i].data) return lw_fail(error, LW_INVALID, "%s %zu has no data", what, i);
+    if ((uintptr_t)tensors[i].data & (lw_dtype_size(tensors[i].dtype) - 1))
+      return lw_fail(error, LW_INVALID, "%s %zu is not aligned to its element type", what, i);
+  }
+  return LW_OK;
+}
+
+static lw_status check_no_repeats(const lw_tensor *outputs, size_t count, lw_error *error) {
+  for (size_t i = 0; i < count; i++)
+    for (int32_t axis = 0; outputs[i].strided && axis < outputs[i].rank; axis++)
+      if (outputs[i].dims[axis] > 1 && outputs[i].strides[axis] == 0 && lw_tensor_count(&outputs[i]))
+        return lw_fail(error, LW_INVALID, "output %zu overlaps itself: a stride is zero", i);
+  return LW_OK;
+}
+
+static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                     const lw_tensor *outputs, size_t output_count, lw_error *error) {
+  if (!model->runnable)
+    return lw_fail(error, LW_INVALID, "a model made with the `target` option can only be described");
+  LW_TRY(lw_take_shapes(model, inputs, input_count, error));
+  LW_TRY(lw_check_outputs(model, outputs, output_count, error));
+  LW_TRY(check_memory("input", inputs, input_count, error));
+  LW_TRY(check_memory("output", outputs, output_count, error));
+  LW_TRY(check_no_repeats(outputs, output_count, error));
+  LW_TRY(lw_context_lend_threads(model->loans.context, &model->scope, error));
+  LW_TRY(lw_plan_call(model, inputs, outputs, error));
+  for (size_t i = 0; i < model->plan.action_count; i++) {
+    lw_step *step = model->plan.actions[i].step;
+    LW_TRY(model->observer ? run_observed(model, step, error) : run_step(step, error));
+  }
+  update_states(model);
+  return LW_OK;
+}
+
+lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                       const lw_tensor *outputs, size_t output_count, lw_error *error) {
+  if (!model) return lw_null_argument(error);
+  pthread_mutex_lock(&model->lock);
+  const lw_status status = run(model, inputs, input_count, outputs, output_count, error);
+  pthread_mutex_unlock(&model->lock);
+  return status;
+}
+
+void lw_model_observe(lw_model *model, void (*observer)(void *user, const lw_event *event),
+                      void *user) {
+  if (!model) return;
+  pthread_mutex_lock(&model->lock);
+  model->observer = observer;
+  model->observer_user = user;
+  pthread_mutex_unlock(&model->lock);
+}

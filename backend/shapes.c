@@ -1,0 +1,179 @@
+// Checks a call's tensors, and works out every other shape from them.
+#include <inttypes.h>
+
+#include "backend/model.h"
+
+enum { UNBOUND = -1 };
+
+static bool is_symbol(const lw_sizes *sizes, lw_size size) {
+  return !lw_size_is_fixed(size) && sizes->expressions.at[lw_size_index(size)].op == LW_SIZE_SYMBOL;
+}
+
+static void unbind(lw_model *model) {
+  for (size_t i = 0; i < model->graph->sizes.expressions.count; i++) model->numbers[i] = UNBOUND;
+}
+
+lw_status lw_check_symbols(lw_model *model, lw_error *error) {
+  const lw_graph *graph = model->graph;
+  unbind(model);
+  for (size_t i = 0; i < graph->inputs.count; i++) {
+    const lw_type *type = lw_type_of(graph, graph->inputs.at[i]);
+    for (int32_t axis = 0; axis < type->rank; axis++)
+      if (!lw_size_is_fixed(type->dims[axis])) model->numbers[lw_size_index(type->dims[axis])] = 0;
+  }
+  for (size_t i = 0; i < graph->sizes.expressions.count; i++)
+    if (graph->sizes.expressions.at[i].op == LW_SIZE_SYMBOL && model->numbers[i] == UNBOUND)
+      return lw_fail(error, LW_INVALID, "a symbol is no input's dimension, so no call can set it");
+  return LW_OK;
+}
+
+static lw_status check_type(const lw_type *type, const lw_tensor *tensor, lw_error *error) {
+  if (tensor->dtype != type->dtype)
+    return lw_fail(error, LW_INVALID, "its type is %s, but must be %s",
+                   lw_dtype_name(tensor->dtype), lw_dtype_name(type->dtype));
+  if (tensor->rank != type->rank)
+    return lw_fail(error, LW_INVALID, "its shape has %d dimensions, but must have %d", tensor->rank,
+                   type->rank);
+  return LW_OK;
+}
+
+static lw_status check_dim(const lw_tensor *tensor, int32_t axis, int64_t min, int64_t max,
+                           lw_error *error) {
+  const int64_t dim = tensor->dims[axis];
+  if (dim >= min && dim <= max) return LW_OK;
+  if (min == max)
+    return lw_fail(error, LW_INVALID, "dimension %d of its shape is %" PRId64 ", but must be %" PRId64,
+                   axis, dim, min);
+  return lw_fail(error, LW_INVALID,
+                 "dimension %d of its shape is %" PRId64 ", but must be from %" PRId64 " to %" PRId64,
+                 axis, dim, min, max);
+}
+
+// Binds the symbols that the input is the first to name, and checks all that is known so far.
+static lw_status bind(lw_model *model, const lw_type *type, const lw_tensor *input,
+                      lw_error *error) {
+  const lw_sizes *sizes = &model->graph->sizes;
+  LW_TRY(check_type(type, input, error));
+  for (int32_t axis = 0; axis < type->rank; axis++) {
+    const lw_size size = type->dims[axis];
+    LW_TRY(check_dim(input, axis, lw_size_min(sizes, size), lw_size_max(sizes, size), error));
+    if (!is_symbol(sizes, size)) continue;
+    int64_t *number = &model->numbers[lw_size_index(size)];
+    if (*number == UNBOUND) *number = input->dims[axis];
+    LW_TRY(check_dim(input, axis, *number, *number, error));
+  }
+  return LW_OK;
+}
+
+static lw_status check_shape(const lw_model *model, const lw_type *type, const lw_tensor *tensor,
+                             lw_error *error) {
+  LW_TRY(check_type(type, tensor, error));
+  for (int32_t axis = 0; axis < type->rank; axis++) {
+    const int64_t dim = lw_size_value(model->numbers, type->dims[axis]);
+    LW_TRY(check_dim(tensor, axis, dim, dim, error));
+  }
+  return LW_OK;
+}
+
+typedef lw_status input_check(lw_model *, const lw_type *, const lw_tensor *, lw_error *);
+
+static lw_status check_bound_shape(lw_model *model, const lw_type *type, const lw_tensor *input,
+                                   lw_error *error) {
+  return check_shape(model, type, input, error);
+}
+
+static lw_status check_each_input(lw_model *model, input_check *check, const lw_tensor *inputs,
+                                  lw_error *error) {
+  for (size_t i = 0; i < model->graph->inputs.count; i++) {
+    const lw_value_info *info = lw_info(model->graph, model->graph->inputs.at[i]);
+    if (check(model, &info->type, &inputs[i], error) == LW_OK) continue;
+    lw_error_prefix(error, "input %zu '%s'", i, info->name);
+    return LW_INVALID;
+  }
+  return LW_OK;
+}
+
+static lw_status shape_value(lw_model *model, lw_value value, lw_error *error) {
+  const lw_value_info *info = lw_info(model->graph, value);
+  lw_tensor *tensor = &model->scope.tensors[value];
+  int64_t count = 1;
+  for (int32_t axis = 0; axis < info->type.rank; axis++) {
+    const int64_t dim = tensor->dims[axis] = lw_size_value(model->numbers, info->type.dims[axis]);
+    if (dim < 0 || __builtin_mul_overflow(count, LW_MAX(dim, 1), &count) || count > LW_MAX_ELEMENTS)
+      return lw_fail(error, LW_UNSUPPORTED, "'%s' would have more than %" PRId64 " elements",
+                     info->producer ? info->producer->name : info->name, LW_MAX_ELEMENTS);
+  }
+  lw_tensor_make_dense(tensor);
+  return LW_OK;
+}
+
+static lw_status check_count(const char *what, const void *tensors, size_t count, size_t needed,
+                             lw_error *error) {
+  if (count != needed)
+    return lw_fail(error, LW_INVALID, "the model has %zu %s, not %zu", needed, what, count);
+  return count && !tensors ? lw_null_argument(error) : LW_OK;
+}
+
+lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error) {
+  const lw_graph *graph = model->graph;
+  LW_TRY(check_count("inputs", inputs, count, graph->inputs.count, error));
+  if (model->shaped && check_each_input(model, check_bound_shape, inputs, NULL) == LW_OK)
+    return LW_OK;
+  model->shaped = model->plan.valid = false;
+  unbind(model);
+  LW_TRY(check_each_input(model, bind, inputs, error));
+  LW_TRY(lw_sizes_evaluate(&graph->sizes, model->numbers, error));
+  LW_TRY(check_each_input(model, check_bound_shape, inputs, error));
+  for (size_t i = 0; i < graph->values.count; i++) LW_TRY(shape_value(model, (lw_value)i, error));
+  model->shaped = true;
+  return LW_OK;
+}
+
+lw_status lw_check_outputs(const lw_model *model, const lw_tensor *outputs, size_t count,
+                           lw_error *error) {
+  const lw_graph *graph = model->graph;
+  LW_TRY(check_count("outputs", outputs, count, graph->outputs.count, error));
+  for (size_t i = 0; i < count; i++) {
+    if (check_shape(model, lw_type_of(graph, graph->outputs.at[i]), &outputs[i], error) == LW_OK)
+      continue;
+    lw_error_prefix(error, "output %zu", i);
+    return LW_INVALID;
+  }
+  return LW_OK;
+}
+
+lw_status lw_model_describe_input(const lw_model *model, size_t index, lw_tensor *smallest,
+                                  lw_tensor *largest, lw_error *error) {
+  if (!model || !smallest || !largest) return lw_null_argument(error);
+  const lw_graph *graph = model->graph;
+  if (index >= graph->inputs.count) return lw_fail(error, LW_INVALID, "there is no input %zu", index);
+  const lw_type *type = lw_type_of(graph, graph->inputs.at[index]);
+  *smallest = *largest = (lw_tensor){.dtype = type->dtype, .rank = type->rank};
+  for (int32_t axis = 0; axis < type->rank; axis++) {
+    smallest->dims[axis] = LW_MAX(lw_size_min(&graph->sizes, type->dims[axis]), 0);
+    largest->dims[axis] = lw_size_max(&graph->sizes, type->dims[axis]);
+  }
+  return LW_OK;
+}
+
+static lw_status infer(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                       lw_tensor *outputs, size_t output_count, lw_error *error) {
+  const lw_graph *graph = model->graph;
+  LW_TRY(check_count("outputs", outputs, output_count, graph->outputs.count, error));
+  LW_TRY(lw_take_shapes(model, inputs, input_count, error));
+  for (size_t i = 0; i < output_count; i++) {
+    void *data = outputs[i].data;
+    outputs[i] = lw_tensor_of(lw_type_of(graph, graph->outputs.at[i]), model->numbers);
+    outputs[i].data = data;
+  }
+  return LW_OK;
+}
+
+lw_status lw_model_infer(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                         lw_tensor *outputs, size_t output_count, lw_error *error) {
+  if (!model) return lw_null_argument(error);
+  pthread_mutex_lock(&model->lock);
+  const lw_status status = infer(model, inputs, input_count, outputs, output_count, error);
+  pthread_mutex_unlock(&model->lock);
+  return status;
+}

@@ -1,0 +1,44 @@
+// Which families are offered which ops, and where XNNPACK is left what it can run.
+#include "backend/simd/engine.h"
+
+#include "backend/engines.h"
+
+enum { MAX_FAMILIES = 3 };
+
+// In order of preference. The last one's refusal is the engine's.
+static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
+    [LW_OP_CAST] = {lw_simd_claim_elementwise},
+    [LW_OP_UNARY] = {lw_simd_claim_elementwise},
+    [LW_OP_BINARY] = {lw_simd_claim_norm, lw_simd_claim_elementwise},
+    [LW_OP_WHERE] = {lw_simd_claim_elementwise},
+    [LW_OP_AFFINE] = {lw_simd_claim_elementwise},
+    [LW_OP_REDUCE] = {lw_simd_claim_reduce},
+    [LW_OP_SOFTMAX] = {lw_simd_claim_softmax},
+    [LW_OP_NORM] = {lw_simd_claim_norm},
+    [LW_OP_LINEAR] = {lw_simd_claim_quantized_linear, lw_simd_claim_linear},
+    [LW_OP_MATMUL] = {lw_simd_claim_matmul},
+    [LW_OP_CONV] = {lw_simd_claim_conv},
+    [LW_OP_POOL] = {lw_simd_claim_pool},
+    [LW_OP_ADAPTIVE_POOL] = {lw_simd_claim_pool},
+    [LW_OP_ATTENTION] = {lw_simd_claim_attention},
+    [LW_OP_ROPE] = {lw_simd_claim_rope},
+    [LW_OP_INDEX] = {lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding},
+};
+
+// Where the benchmarks show our kernels ahead of XNNPACK. A family that loses on some shapes says so
+// with claim->defers. NEON has only been run under emulation, so it has no such evidence.
+static const bool wins[LW_ISA_COUNT] = {[LW_AVX2] = true, [LW_AVX512] = true};
+
+const char *lw_simd_claim(const lw_offer *offer, lw_claim *claim) {
+  const lw_isa isa = offer->target->cpu.isa;
+  if (isa == LW_SCALAR) return "there is no vector instruction set to use";
+  const char *refusal = "there is no vector kernel for this op";
+  const lw_claim blank = *claim;
+  lw_claim_function *const *family = families[offer->node->op];
+  for (int i = 0; i < MAX_FAMILIES && family[i] && refusal; i++) {
+    *claim = blank;
+    refusal = family[i](offer, claim);
+  }
+  claim->defers |= !wins[isa];
+  return refusal;
+}

@@ -1,0 +1,88 @@
+// Turns the partition's claims into steps, and finds what the steps ask of each value.
+#include "backend/model.h"
+
+static size_t run_length(const lw_partition *partition, size_t first) {
+  const lw_claim *claims = partition->claims.at;
+  size_t end = first + 1;
+  while (claims[first].joins && end < partition->claims.count && claims[end].joins &&
+         claims[end].runner == claims[first].runner)
+    end++;
+  return end - first;
+}
+
+// `met` holds, by value, one more than the last step that has written or listed it.
+static bool list_reads(lw_model *model, int32_t index, int32_t *met) {
+  lw_step *step = &model->steps[index];
+  size_t most = 0;
+  for (size_t i = 0; i < step->claim_count; i++) most += (size_t)step->claim[i].read_count;
+  lw_value *reads = lw_arena_allocate(&model->arena, most, sizeof *reads);
+  if (!reads) return false;
+  step->reads = reads;
+  for (const lw_claim *claim = step->claim; claim < step->claim + step->claim_count; claim++) {
+    for (int32_t i = 0; i < claim->read_count; i++) {
+      const lw_value value = claim->reads[i];
+      lw_role *role = &model->roles[value];
+      role->need = LW_MAX(role->need, (lw_need)claim->needs[i]);
+      role->last_use = index;
+      if (met[value] != index + 1) reads[step->read_count++] = value;
+      met[value] = index + 1;
+    }
+    for (int32_t i = 0; i < claim->write_count; i++) met[claim->writes[i]] = index + 1;
+  }
+  return true;
+}
+
+// What joined claims pass among themselves stays inside the step.
+static bool list_writes(lw_model *model, int32_t index) {
+  lw_step *step = &model->steps[index];
+  lw_value *writes =
+      lw_arena_allocate(&model->arena, step->claim_count * LW_MAX_WRITES, sizeof *writes);
+  if (!writes) return false;
+  step->writes = writes;
+  for (const lw_claim *claim = step->claim; claim < step->claim + step->claim_count; claim++)
+    for (int32_t i = 0; i < claim->write_count; i++)
+      if (!claim->joins || model->roles[claim->writes[i]].last_use > index)
+        writes[step->write_count++] = claim->writes[i];
+  return true;
+}
+
+static void mark_boundary_roles(lw_model *model) {
+  const lw_graph *graph = model->graph;
+  for (size_t i = 0; i < graph->values.count; i++)
+    model->roles[i] = (lw_role){.last_use = -1, .output = -1, .state = LW_NO_VALUE};
+  for (size_t i = 0; i < graph->outputs.count; i++)
+    model->roles[graph->outputs.at[i]].output = (int32_t)i;
+  for (size_t i = 0; i < graph->states.count; i++) {
+    const lw_value update = lw_info(graph, graph->states.at[i])->update;
+    if (update == LW_NO_VALUE) continue;
+    model->roles[update].state = graph->states.at[i];
+    model->roles[update].last_use = INT32_MAX;
+  }
+}
+
+lw_status lw_form_steps(lw_model *model, lw_error *error) {
+  const lw_partition *partition = &model->partition;
+  const size_t values = model->graph->values.count;
+  model->steps = lw_arena_allocate(&model->arena, partition->claims.count, sizeof *model->steps);
+  model->roles = lw_arena_allocate(&model->arena, values, sizeof *model->roles);
+  int32_t *met = lw_arena_allocate(&model->arena, values, sizeof *met);
+  if (!model->steps || !model->roles || !met) return lw_no_memory(error);
+  mark_boundary_roles(model);
+  for (size_t first = 0; first < partition->claims.count;) {
+    const int32_t index = (int32_t)model->step_count++;
+    lw_step *step = &model->steps[index];
+    *step = (lw_step){.scope = &model->scope,
+                      .claim = &partition->claims.at[first],
+                      .claim_count = run_length(partition, first)};
+    first += step->claim_count;
+    if (!list_reads(model, index, met)) return lw_no_memory(error);
+  }
+  for (int32_t index = (int32_t)model->step_count - 1; index >= 0; index--) {
+    if (!list_writes(model, index)) return lw_no_memory(error);
+    const lw_step *step = &model->steps[index];
+    if (step->claim->runner) continue;
+    lw_role *viewed = &model->roles[step->reads[0]];
+    viewed->last_use = LW_MAX(viewed->last_use, model->roles[step->writes[0]].last_use);
+  }
+  return LW_OK;
+}

@@ -1,0 +1,163 @@
+// Tagging: XNNPACK has each node that it can run, unless a kernel of ours is known to do better.
+#include "partitioner/partition.h"
+
+#include <stdlib.h>
+
+#include "graph/ops.h"
+#include "partitioner/tagging.h"
+
+static lw_status add_identity(lw_graph *graph, const char *name, lw_value *value, lw_error *error) {
+  lw_node *node;
+  LW_TRY(lw_graph_make_node(graph, LW_OP_IDENTITY, name, value, 1, &(lw_attrs){0}, &node, error));
+  *value = node->outputs[0];
+  return lw_graph_append(graph, node, error);
+}
+
+static lw_status mark_all(lw_graph *graph, lw_node *const *nodes, size_t count, lw_value *marked,
+                          lw_error *error) {
+  for (size_t i = 0; i < graph->values.count; i++) marked[i] = (lw_value)i;
+  for (size_t i = 0; i < graph->inputs.count; i++) {
+    const lw_value input = graph->inputs.at[i];
+    LW_TRY(add_identity(graph, lw_info(graph, input)->name, &marked[input], error));
+  }
+  for (size_t i = 0; i < count; i++) {
+    for (int32_t k = 0; k < nodes[i]->input_count; k++)
+      if (nodes[i]->inputs[k] != LW_NO_VALUE) nodes[i]->inputs[k] = marked[nodes[i]->inputs[k]];
+    LW_TRY(lw_graph_append(graph, nodes[i], error));
+  }
+  for (size_t i = 0; i < graph->outputs.count; i++)
+    LW_TRY(add_identity(graph, "output", &graph->outputs.at[i], error));
+  for (size_t i = 0; i < graph->states.count; i++) {
+    lw_value_info *state = lw_info(graph, graph->states.at[i]);
+    if (state->update != LW_NO_VALUE)
+      LW_TRY(add_identity(graph, state->name, &state->update, error));
+  }
+  return lw_graph_prune(graph, error);
+}
+
+lw_status lw_mark_boundary(lw_graph *graph, lw_error *error) {
+  lw_value *marked = calloc(graph->values.count + 1, sizeof *marked);
+  if (!marked) return lw_no_memory(error);
+  lw_node **nodes = graph->nodes.at;
+  const size_t count = graph->nodes.count;
+  graph->nodes.at = NULL;
+  graph->nodes.count = graph->nodes.capacity = 0;
+  const lw_status status = mark_all(graph, nodes, count, marked, error);
+  free((void *)nodes);
+  free(marked);
+  return status;
+}
+
+static bool is_first_mention(const lw_node *node, int32_t input) {
+  for (int32_t k = 0; k < input; k++)
+    if (node->inputs[k] == node->inputs[input]) return false;
+  return node->inputs[input] != LW_NO_VALUE;
+}
+
+static bool start_tagging(const lw_graph *graph, lw_arena *arena, lw_tagging *tagging) {
+  const size_t values = graph->values.count;
+  size_t *first = tagging->first_user = lw_arena_allocate(arena, values + 1, sizeof *first);
+  tagging->taken = lw_arena_allocate(arena, graph->nodes.count, sizeof(bool));
+  tagging->written = lw_arena_allocate(arena, values, sizeof(bool));
+  tagging->wanted = lw_arena_allocate(arena, values, sizeof(bool));
+  if (!first || !tagging->taken || !tagging->written || !tagging->wanted) return false;
+  // A counting sort: each entry starts at its range's end, and is counted down to its start.
+  for (size_t i = 0; i < graph->nodes.count; i++)
+    for (int32_t k = 0; k < graph->nodes.at[i]->input_count; k++)
+      if (is_first_mention(graph->nodes.at[i], k)) first[graph->nodes.at[i]->inputs[k]]++;
+  for (size_t i = 0; i < values; i++) first[i + 1] += first[i];
+  tagging->users = (const lw_node **)lw_arena_allocate(arena, first[values], sizeof(lw_node *));
+  if (!tagging->users) return false;
+  for (size_t i = graph->nodes.count; i-- > 0;) {
+    const lw_node *node = graph->nodes.at[i];
+    for (int32_t k = 0; k < node->input_count; k++)
+      if (is_first_mention(node, k)) tagging->users[--first[node->inputs[k]]] = node;
+  }
+  return true;
+}
+
+static const char *claim_view(const lw_offer *offer, lw_claim *claim) {
+  const lw_node *node = offer->node;
+  claim->kernel = "view";
+  lw_claim_read(claim, node->inputs[0], node->op == LW_OP_RESTRIDE ? LW_NEED_DENSE : LW_NEED_ANY);
+  lw_claim_write(claim, node->outputs[0]);
+  return NULL;
+}
+
+static const char *ask(lw_claim_function *engine, const lw_offer *offer, lw_claim *claim) {
+  *claim = (lw_claim){.covered_count = 1, .covered = {offer->node}};
+  const char *refusal = engine(offer, claim);
+  if (refusal || lw_claim_is_sound(offer, claim)) return refusal;
+  if (!offer->target->fusion) return "another step keeps a value that it needs";
+  lw_target unfused = *offer->target;
+  lw_offer alone = *offer;
+  unfused.fusion = false;
+  alone.target = &unfused;
+  return ask(engine, &alone, claim);
+}
+
+static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engines, lw_claim *claim,
+                          lw_tag *tag, lw_error *error) {
+  const lw_node *node = offer->node;
+  if (lw_op_is_view(node->op)) {
+    *tag = (lw_tag){LW_VIEW, "a view needs no arithmetic"};
+    (void)ask(claim_view, offer, claim);
+    return LW_OK;
+  }
+  lw_claim claims[LW_VIEW];
+  const char *refusals[LW_VIEW];
+  for (int id = 0; id < LW_VIEW; id++)
+    refusals[id] = offer->target->engines >> id & 1 ? ask(engines[id], offer, &claims[id])
+                                                    : "the `engines` option leaves it out";
+  if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD] && !claims[LW_SIMD].defers)
+    refusals[LW_XNNPACK] = "our kernel is faster on this instruction set";
+  for (int id = 0; id < LW_VIEW; id++) {
+    if (refusals[id]) continue;
+    *claim = claims[id];
+    *tag = (lw_tag){(lw_engine_id)id, id == LW_XNNPACK ? "" : refusals[LW_XNNPACK]};
+    return LW_OK;
+  }
+  return lw_fail(error, LW_UNSUPPORTED,
+                 "%s '%s': no engine takes it (xnnpack: %s; simd: %s); add fallback to `engines`",
+                 lw_ops[node->op].name, node->name, refusals[LW_XNNPACK], refusals[LW_SIMD]);
+}
+
+static lw_status tag_all(const lw_graph *graph, const lw_target *target,
+                         lw_claim_function *const *engines, lw_tagging *tagging,
+                         lw_partition *partition, lw_error *error) {
+  for (size_t i = 0; i < graph->nodes.count; i++) {
+    if (tagging->taken[i]) continue;
+    if (!LW_RESERVE(partition->claims, 1) || !LW_RESERVE(partition->tags, 1))
+      return lw_no_memory(error);
+    const lw_offer offer = {graph, target, graph->nodes.at[i], tagging};
+    lw_claim *claim = &partition->claims.at[partition->claims.count++];
+    LW_TRY(tag_node(&offer, engines, claim, &partition->tags.at[partition->tags.count++], error));
+    for (int32_t k = 0; k < claim->covered_count; k++) tagging->taken[claim->covered[k]->index] = true;
+    for (int32_t k = 0; k < claim->read_count; k++) tagging->wanted[claim->reads[k]] = true;
+    for (int32_t k = 0; k < claim->write_count; k++) tagging->written[claim->writes[k]] = true;
+  }
+  return lw_schedule(graph, partition, error);
+}
+
+lw_status lw_partition_graph(const lw_graph *graph, const lw_target *target,
+                             lw_claim_function *const engines[LW_VIEW], lw_partition *partition,
+                             lw_error *error) {
+  lw_arena arena = {0};
+  lw_tagging tagging;
+  const lw_status status = start_tagging(graph, &arena, &tagging)
+                               ? tag_all(graph, target, engines, &tagging, partition, error)
+                               : lw_no_memory(error);
+  lw_arena_free(&arena);
+  if (status != LW_INVALID || !target->fusion) return status;
+  // Claims that are each sound can still wait for one another. Single nodes cannot.
+  lw_target unfused = *target;
+  unfused.fusion = false;
+  lw_partition_free(partition);
+  return lw_partition_graph(graph, &unfused, engines, partition, error);
+}
+
+void lw_partition_free(lw_partition *partition) {
+  free(partition->claims.at);
+  free(partition->tags.at);
+  *partition = (lw_partition){0};
+}
