@@ -27,7 +27,10 @@ static bool list_reads(lw_model *model, int32_t index, int32_t *met) {
       if (met[value] != index + 1) reads[step->read_count++] = value;
       met[value] = index + 1;
     }
-    for (int32_t i = 0; i < claim->write_count; i++) met[claim->writes[i]] = index + 1;
+    for (int32_t i = 0; i < claim->write_count; i++) {
+      met[claim->writes[i]] = index + 1;
+      if (claim->joins) model->roles[claim->writes[i]].need = LW_NEED_SLACK; // it may be reread
+    }
   }
   return true;
 }

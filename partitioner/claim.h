@@ -39,6 +39,7 @@ typedef struct lw_claim {
   const char *kernel;
   bool joins;    // forms one step with neighbouring claims that join and have the same runner
   bool in_place; // writes[0] may share memory with reads[0], if they are of one size
+  bool insists;  // XNNPACK only: it should have the node even if simd can run it
   bool defers;   // simd only: XNNPACK should have the node if it can run it
 
   // Fill these through the functions below. covered[0] is the node that was offered.

@@ -1,4 +1,4 @@
-// Shorthands for the nodes that rules build most.
+// Shorthands for what rules build and look for most.
 #include "partitioner/rewrite.h"
 
 lw_value lw_emit_reshape(lw_rewriter *rewriter, lw_value x, int32_t rank, const lw_size *dims) {
@@ -50,4 +50,17 @@ lw_value lw_emit_unary(lw_rewriter *rewriter, lw_unary fn, lw_value x) {
 
 lw_value lw_emit_binary(lw_rewriter *rewriter, lw_binary fn, lw_value a, lw_value b) {
   return lw_emit(rewriter, LW_OP_BINARY, (lw_value[]){a, b}, 2, &(lw_attrs){.fn = (int32_t)fn});
+}
+
+lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar) {
+  const lw_node *node = lw_made_by_fn(graph, value, LW_OP_BINARY, (int32_t)fn);
+  const int sides = fn == LW_BINARY_ADD || fn == LW_BINARY_MUL ? 2 : 1;
+  const lw_type *type = node ? lw_type_of(graph, value) : NULL;
+  for (int side = 0; node && side < sides; side++) {
+    const lw_type *other = lw_type_of(graph, node->inputs[side]);
+    if (other->dtype == type->dtype && lw_same_dims(other, type) &&
+        lw_scalar_of(graph, node->inputs[1 - side], scalar))
+      return node->inputs[side];
+  }
+  return LW_NO_VALUE;
 }

@@ -109,7 +109,8 @@ static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engin
   for (int id = 0; id < LW_VIEW; id++)
     refusals[id] = offer->target->engines >> id & 1 ? ask(engines[id], offer, &claims[id])
                                                     : "the `engines` option leaves it out";
-  if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD] && !claims[LW_SIMD].defers)
+  if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD] && !claims[LW_SIMD].defers &&
+      !claims[LW_XNNPACK].insists)
     refusals[LW_XNNPACK] = "our kernel is faster on this instruction set";
   for (int id = 0; id < LW_VIEW; id++) {
     if (refusals[id]) continue;

@@ -53,6 +53,16 @@ static inline bool lw_used_once(const lw_graph *graph, lw_value value) {
   return lw_info(graph, value)->uses <= 1;
 }
 
+// The producer of a value that is used once, if it is of that op, or NULL.
+static inline const lw_node *lw_made_once_by(const lw_graph *graph, lw_value value, lw_op op) {
+  const lw_node *node = lw_made_by(graph, value, op);
+  return node && lw_used_once(graph, value) ? node : NULL;
+}
+
+// If `value` is a binary `fn` of something and a scalar, gives the scalar and returns the something;
+// else LW_NO_VALUE. The scalar may come first only in a sum or a product, and may not add axes.
+lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar);
+
 // Folds constants, removes repeated and unused nodes, and applies every rule below.
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
 
