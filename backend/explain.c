@@ -15,8 +15,8 @@ static bool add_node(lw_model *model, const lw_node *node, lw_node_info info) {
   const lw_op_spec *spec = &lw_ops[node->op];
   info.name = node->name;
   info.merged = node->merged;
-  info.op =
-      spec->functions ? dotted(model, spec->name, spec->functions[node->attrs.fn].name) : spec->name;
+  info.op = spec->functions ? dotted(model, spec->name, spec->functions[node->attrs.fn].name)
+                            : spec->name;
   return info.op && LW_APPEND(model->nodes, info);
 }
 

@@ -7,8 +7,9 @@
 #include "backend/weights.h"
 
 static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *error) {
-  static lw_claim_function *const engines[LW_VIEW] = {
-      [LW_XNNPACK] = lw_xnnpack_claim, [LW_SIMD] = lw_simd_claim, [LW_FALLBACK] = lw_fallback_claim};
+  static lw_claim_function *const engines[LW_VIEW] = {[LW_XNNPACK] = lw_xnnpack_claim,
+                                                      [LW_SIMD] = lw_simd_claim,
+                                                      [LW_FALLBACK] = lw_fallback_claim};
   LW_TRY(lw_simplified_copy(graph, &model->graph, error));
   model->scope.graph = model->graph;
   LW_TRY(lw_mark_boundary(model->graph, error));
@@ -20,7 +21,8 @@ static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *err
 static lw_status make_tensors(lw_model *model, lw_error *error) {
   const lw_graph *graph = model->graph;
   lw_tensor *tensors = lw_arena_allocate(&model->arena, graph->values.count, sizeof *tensors);
-  model->numbers = lw_arena_allocate(&model->arena, graph->sizes.expressions.count, sizeof(int64_t));
+  model->numbers =
+      lw_arena_allocate(&model->arena, graph->sizes.expressions.count, sizeof(int64_t));
   if (!tensors || !model->numbers) return lw_no_memory(error);
   model->scope.tensors = tensors;
   model->scope.numbers = model->numbers;
@@ -28,24 +30,6 @@ static lw_status make_tensors(lw_model *model, lw_error *error) {
   for (size_t i = 0; i < graph->values.count; i++)
     tensors[i] = lw_tensor_of(&graph->values.at[i]->type, model->numbers);
   return lw_check_symbols(model, error);
-}
-
-static lw_status start_state(lw_model *model, size_t index, lw_error *error) {
-  const lw_value state = model->graph->states.at[index];
-  const lw_constant *initial = lw_info(model->graph, state)->constant;
-  // With calloc, the part of a cache that is never written takes no memory.
-  char *buffer = model->state_buffers[index] = calloc(initial->bytes + LW_ALIGNMENT + LW_SLACK, 1);
-  if (!buffer)
-    return lw_fail(error, LW_NO_MEMORY, "out of memory for state '%s', of %zu bytes",
-                   lw_info(model->graph, state)->name, initial->bytes);
-  buffer += -(uintptr_t)buffer % LW_ALIGNMENT;
-  model->scope.tensors[state].data = buffer;
-  if (initial->residence == LW_ZEROS) return LW_OK;
-  const void *data;
-  LW_TRY(lw_graph_acquire(model->graph, state, &data, error));
-  if (!lw_all_zero(data, initial->bytes)) memcpy(buffer, data, initial->bytes);
-  lw_graph_release(model->graph, state, data);
-  return LW_OK;
 }
 
 static lw_status prepare_step(lw_model *model, lw_step *step, lw_error *error) {
@@ -64,12 +48,9 @@ static lw_status prepare_step(lw_model *model, lw_step *step, lw_error *error) {
 }
 
 static lw_status prepare(lw_model *model, lw_error *error) {
-  const size_t states = model->graph->states.count;
-  model->state_buffers = (void **)lw_arena_allocate(&model->arena, states, sizeof(void *));
-  if (!model->state_buffers) return lw_no_memory(error);
   LW_TRY(lw_plan_create(model, error));
   LW_TRY(lw_context_lend_threads(model->loans.context, &model->scope, error));
-  for (size_t i = 0; i < states; i++) LW_TRY(start_state(model, i, error));
+  LW_TRY(lw_start_states(model, error));
   for (lw_step *step = model->steps; step < model->steps + model->step_count; step++)
     LW_TRY(lw_blame(step, prepare_step(model, step, error), error));
   return LW_OK;
@@ -111,8 +92,7 @@ void lw_model_destroy(lw_model *model) {
     if (step->state && step->claim->runner->destroy) step->claim->runner->destroy(step);
   }
   lw_xnnpack_release(&model->scope);
-  for (size_t i = 0; model->state_buffers && i < model->graph->states.count; i++)
-    free(model->state_buffers[i]);
+  lw_release_states(model);
   free(model->plan.arena);
   free(model->nodes.at);
   lw_partition_free(&model->partition);
@@ -124,7 +104,9 @@ void lw_model_destroy(lw_model *model) {
   free(model);
 }
 
-size_t lw_model_input_count(const lw_model *model) { return model ? model->graph->inputs.count : 0; }
+size_t lw_model_input_count(const lw_model *model) {
+  return model ? model->graph->inputs.count : 0;
+}
 
 size_t lw_model_output_count(const lw_model *model) {
   return model ? model->graph->outputs.count : 0;

@@ -25,8 +25,8 @@ struct lw_model {
 
   lw_step *steps; // a view's has no runner
   size_t step_count;
-  lw_role *roles; // by value
-  void **state_buffers;
+  lw_role *roles;                         // by value
+  struct lw_state_buffer **state_buffers; // one for each of the graph's states
 
   LW_ARRAY(lw_node_info) nodes;
   size_t *first_node; // by step
@@ -47,6 +47,11 @@ lw_status lw_form_steps(lw_model *model, lw_error *error);
 
 // Fills in nodes and first_node from the steps.
 lw_status lw_list_nodes(lw_model *model, lw_error *error);
+
+lw_status lw_start_states(lw_model *model, lw_error *error);
+// Copies in the updates that were not made in place.
+void lw_update_states(const lw_model *model);
+void lw_release_states(lw_model *model);
 
 // Checks the inputs, and gives every tensor its dims if theirs have changed.
 lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error);

@@ -59,7 +59,8 @@ static bool same_strides(const lw_tensor *a, const lw_tensor *b) {
 
 static bool meets(const lw_tensor *tensor, const lw_block *block, lw_need need) {
   const int32_t last = tensor->rank - 1;
-  if (need == LW_NEED_ROWS) return last < 0 || tensor->dims[last] <= 1 || tensor->strides[last] == 1;
+  if (need == LW_NEED_ROWS)
+    return last < 0 || tensor->dims[last] <= 1 || tensor->strides[last] == 1;
   return need == LW_NEED_ANY ||
          (lw_tensor_is_dense(tensor) && (need == LW_NEED_DENSE || !is_outside(block)));
 }
@@ -118,8 +119,10 @@ static bool plan_view(lw_model *model, const lw_node *node, int32_t step) {
     return true;
   }
   // Steps that ask for a dense tensor may read any of its strides, even of a dimension of one.
-  if (lw_tensor_is_dense(view)) lw_tensor_make_dense(view);
-  else if (view->dims[view->rank - 1] == 1) view->strides[view->rank - 1] = 1;
+  if (lw_tensor_is_dense(view))
+    lw_tensor_make_dense(view);
+  else if (view->dims[view->rank - 1] == 1)
+    view->strides[view->rank - 1] = 1;
   lw_place place = model->plan.places[from];
   place.offset += offset * (int64_t)lw_dtype_size(view->dtype);
   share(model, to, place);
@@ -226,8 +229,10 @@ static lw_status replan(lw_model *model, lw_error *error) {
   for (lw_value value = 0; value < (lw_value)model->graph->values.count; value++) {
     if (plan->places[value].block < 0) continue;
     const lw_block *block = block_of(model, value);
-    if (is_outside(block)) plan->outside[plan->outside_count++] = value;
-    else model->scope.tensors[value].data = block->data + plan->places[value].offset;
+    if (is_outside(block))
+      plan->outside[plan->outside_count++] = value;
+    else
+      model->scope.tensors[value].data = block->data + plan->places[value].offset;
   }
   for (lw_action *action = plan->actions; action < plan->actions + plan->action_count; action++)
     action->step->scratch = action->scratch < 0 ? NULL : plan->blocks[action->scratch].data;

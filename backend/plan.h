@@ -23,7 +23,7 @@ typedef struct lw_block {
 } lw_block;
 
 typedef struct lw_place {
-  int32_t block; // or -1 for a value that is never stored
+  int32_t block;  // or -1 for a value that is never stored
   int64_t offset; // in bytes
 } lw_place;
 
@@ -55,8 +55,8 @@ lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor
                        lw_error *error);
 
 // Gives an offset to each block whose home is the arena, such that blocks whose steps overlap do
-// not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`; `live` is scratch
-// with room for `count` items.
+// not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`; `live` is
+// scratch with room for `count` items.
 size_t lw_arrange_blocks(lw_block *blocks, size_t count, int32_t *live);
 
 // The copy that a view's step makes when it cannot share its input's memory.

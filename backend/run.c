@@ -47,18 +47,6 @@ static lw_status run_observed(const lw_model *model, lw_step *step, lw_error *er
   return LW_OK;
 }
 
-static void update_states(const lw_model *model) {
-  const lw_graph *graph = model->graph;
-  const lw_tensor *tensors = model->scope.tensors;
-  for (size_t i = 0; i < graph->states.count; i++) {
-    const lw_value state = graph->states.at[i];
-    const lw_value update = lw_info(graph, state)->update;
-    if (update != LW_NO_VALUE && tensors[update].data != tensors[state].data &&
-        lw_tensor_count(&tensors[state]))
-      lw_copy_run(&model->scope, &tensors[update], &tensors[state]);
-  }
-}
-
 static lw_status check_memory(const char *what, const lw_tensor *tensors, size_t count,
                               lw_error *error) {
   for (size_t i = 0; i < count; i++) {
@@ -73,7 +61,8 @@ static lw_status check_memory(const char *what, const lw_tensor *tensors, size_t
 static lw_status check_no_repeats(const lw_tensor *outputs, size_t count, lw_error *error) {
   for (size_t i = 0; i < count; i++)
     for (int32_t axis = 0; outputs[i].strided && axis < outputs[i].rank; axis++)
-      if (outputs[i].dims[axis] > 1 && outputs[i].strides[axis] == 0 && lw_tensor_count(&outputs[i]))
+      if (outputs[i].dims[axis] > 1 && outputs[i].strides[axis] == 0 &&
+          lw_tensor_count(&outputs[i]))
         return lw_fail(error, LW_INVALID, "output %zu overlaps itself: a stride is zero", i);
   return LW_OK;
 }
@@ -81,7 +70,8 @@ static lw_status check_no_repeats(const lw_tensor *outputs, size_t count, lw_err
 static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_count,
                      const lw_tensor *outputs, size_t output_count, lw_error *error) {
   if (!model->runnable)
-    return lw_fail(error, LW_INVALID, "a model made with the `target` option can only be described");
+    return lw_fail(error, LW_INVALID,
+                   "a model made with the `target` option can only be described");
   LW_TRY(lw_take_shapes(model, inputs, input_count, error));
   LW_TRY(lw_check_outputs(model, outputs, output_count, error));
   LW_TRY(check_memory("input", inputs, input_count, error));
@@ -93,7 +83,7 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
     lw_step *step = model->plan.actions[i].step;
     LW_TRY(model->observer ? run_observed(model, step, error) : run_step(step, error));
   }
-  update_states(model);
+  lw_update_states(model);
   return LW_OK;
 }
 

@@ -42,10 +42,12 @@ static lw_status check_dim(const lw_tensor *tensor, int32_t axis, int64_t min, i
   const int64_t dim = tensor->dims[axis];
   if (dim >= min && dim <= max) return LW_OK;
   if (min == max)
-    return lw_fail(error, LW_INVALID, "dimension %d of its shape is %" PRId64 ", but must be %" PRId64,
-                   axis, dim, min);
+    return lw_fail(error, LW_INVALID,
+                   "dimension %d of its shape is %" PRId64 ", but must be %" PRId64, axis, dim,
+                   min);
   return lw_fail(error, LW_INVALID,
-                 "dimension %d of its shape is %" PRId64 ", but must be from %" PRId64 " to %" PRId64,
+                 "dimension %d of its shape is %" PRId64 ", but must be from %" PRId64
+                 " to %" PRId64,
                  axis, dim, min, max);
 }
 
@@ -146,7 +148,8 @@ lw_status lw_model_describe_input(const lw_model *model, size_t index, lw_tensor
                                   lw_tensor *largest, lw_error *error) {
   if (!model || !smallest || !largest) return lw_null_argument(error);
   const lw_graph *graph = model->graph;
-  if (index >= graph->inputs.count) return lw_fail(error, LW_INVALID, "there is no input %zu", index);
+  if (index >= graph->inputs.count)
+    return lw_fail(error, LW_INVALID, "there is no input %zu", index);
   const lw_type *type = lw_type_of(graph, graph->inputs.at[index]);
   *smallest = *largest = (lw_tensor){.dtype = type->dtype, .rank = type->rank};
   for (int32_t axis = 0; axis < type->rank; axis++) {

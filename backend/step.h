@@ -12,7 +12,8 @@ typedef struct lw_runner {
   size_t state_bytes; // of step->state, which starts zeroed
   // Once, at load: chooses kernels and packs weights. Only now can constants be acquired.
   lw_status (*prepare)(lw_step *step, lw_error *error);
-  // When shapes change: tensors have dims and strides but no data yet. Sets scratch_bytes and flops.
+  // When shapes change: tensors have dims and strides but no data yet. Sets scratch_bytes and
+  // flops.
   lw_status (*reshape)(lw_step *step, lw_error *error);
   // Allocates nothing. Data pointers may differ from one call to the next.
   lw_status (*run)(lw_step *step, lw_error *error);
@@ -41,7 +42,7 @@ struct lw_step {
   size_t read_count, write_count;
   void *state;
   size_t scratch_bytes;
-  void *scratch; // aligned, uninitialized, and this step's only while it runs
+  void *scratch;                // aligned, uninitialized, and this step's only while it runs
   uint64_t flops, packed_bytes; // for profiles; lw_pack adds to the latter
 };
 

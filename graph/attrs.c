@@ -40,9 +40,12 @@ static int64_t get_item(const lw_attr_spec *spec, const lw_attrs *attrs, size_t 
 static void set_item(const lw_attr_spec *spec, lw_attrs *attrs, size_t index, int64_t wide) {
   char *item = (char *)attrs + item_offset(spec, index);
   const int32_t narrow = (int32_t)wide;
-  if (spec->kind == LW_ATTR_FLAG) *(bool *)item = wide != 0;
-  else if (item_size(spec->kind) == sizeof narrow) memcpy(item, &narrow, sizeof narrow);
-  else memcpy(item, &wide, sizeof wide);
+  if (spec->kind == LW_ATTR_FLAG)
+    *(bool *)item = wide != 0;
+  else if (item_size(spec->kind) == sizeof narrow)
+    memcpy(item, &narrow, sizeof narrow);
+  else
+    memcpy(item, &wide, sizeof wide);
 }
 
 static void set_real(const lw_attr_spec *spec, lw_attrs *attrs, size_t index, double real) {
@@ -51,11 +54,16 @@ static void set_real(const lw_attr_spec *spec, lw_attrs *attrs, size_t index, do
 
 static bool is_in_range(const lw_sizes *sizes, lw_attr_kind kind, int64_t item) {
   switch (kind) {
-  case LW_ATTR_AXIS: return item >= 0 && item < LW_MAX_RANK;
-  case LW_ATTR_DTYPE: return item >= 0 && item < LW_DTYPE_COUNT;
-  case LW_ATTR_FLAG: return item == 0 || item == 1;
-  case LW_ATTR_SIZE: return lw_size_is_valid(sizes, item);
-  default: return item >= INT32_MIN && item <= INT32_MAX;
+  case LW_ATTR_AXIS:
+    return item >= 0 && item < LW_MAX_RANK;
+  case LW_ATTR_DTYPE:
+    return item >= 0 && item < LW_DTYPE_COUNT;
+  case LW_ATTR_FLAG:
+    return item == 0 || item == 1;
+  case LW_ATTR_SIZE:
+    return lw_size_is_valid(sizes, item);
+  default:
+    return item >= INT32_MIN && item <= INT32_MAX;
   }
 }
 
@@ -69,7 +77,8 @@ static lw_status parse_function(const lw_function *functions, const char *name, 
 
 static lw_status parse_items(const lw_sizes *sizes, const lw_attr_spec *spec, const lw_attr *given,
                              lw_attrs *attrs, lw_error *error) {
-  if (!spec->capacity && given->count != 1) return lw_fail(error, LW_INVALID, "it takes one number");
+  if (!spec->capacity && given->count != 1)
+    return lw_fail(error, LW_INVALID, "it takes one number");
   if (spec->capacity && given->count > (size_t)spec->capacity)
     return lw_fail(error, LW_UNSUPPORTED, "it takes at most %d numbers", spec->capacity);
   const int32_t count = (int32_t)given->count;
@@ -120,8 +129,10 @@ lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, 
     if (seen >> s & 1) continue;
     if (spec->required) return lw_fail(error, LW_INVALID, "attribute '%s' is missing", spec->name);
     if (spec->capacity) continue;
-    if (spec->kind == LW_ATTR_REAL) set_real(spec, attrs, 0, spec->preset);
-    else set_item(spec, attrs, 0, (int64_t)spec->preset);
+    if (spec->kind == LW_ATTR_REAL)
+      set_real(spec, attrs, 0, spec->preset);
+    else
+      set_item(spec, attrs, 0, (int64_t)spec->preset);
   }
   return LW_OK;
 }
@@ -134,9 +145,12 @@ void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing) {
     *attr = (lw_attr){.name = spec->name, .count = item_count(spec, attrs)};
     listing->kinds[s] = spec->kind;
     for (size_t i = 0; i < attr->count; i++) listing->ints[s][i] = get_item(spec, attrs, i);
-    if (spec->kind == LW_ATTR_FN) attr->text = lw_ops[op].functions[attrs->fn].name;
-    else if (spec->kind != LW_ATTR_REAL) attr->ints = listing->ints[s];
-    else attr->reals = memcpy(listing->reals[s], listing->ints[s], attr->count * sizeof(double));
+    if (spec->kind == LW_ATTR_FN)
+      attr->text = lw_ops[op].functions[attrs->fn].name;
+    else if (spec->kind != LW_ATTR_REAL)
+      attr->ints = listing->ints[s];
+    else
+      attr->reals = memcpy(listing->reals[s], listing->ints[s], attr->count * sizeof(double));
   }
 }
 

@@ -166,7 +166,8 @@ lw_status lw_graph_update_state(lw_graph *graph, lw_value state, lw_value value,
 
 static lw_status gather_inputs(const lw_graph *graph, const lw_op_spec *spec,
                                const lw_value *inputs, size_t count, lw_rule *rule) {
-  const int32_t most = spec->variadic ? LW_MAX_INPUTS : spec->required_inputs + spec->optional_inputs;
+  const int32_t most =
+      spec->variadic ? LW_MAX_INPUTS : spec->required_inputs + spec->optional_inputs;
   if (count < (size_t)spec->required_inputs || count > (size_t)most)
     return lw_refuse(rule, "it takes from %d to %d inputs, not %zu", spec->required_inputs, most,
                      count);
@@ -182,11 +183,13 @@ static lw_status gather_inputs(const lw_graph *graph, const lw_op_spec *spec,
 static lw_status apply_rule(const lw_op_spec *spec, lw_rule *rule) {
   const lw_type *first = rule->in[0];
   if (first) {
-    const uint32_t dtypes = spec->functions ? spec->functions[rule->attrs->fn].dtypes : spec->dtypes;
+    const uint32_t dtypes =
+        spec->functions ? spec->functions[rule->attrs->fn].dtypes : spec->dtypes;
     LW_TRY(lw_require_dtypes(rule, 0, dtypes));
     for (const lw_attr_spec *attr = spec->attrs; attr && attr->name; attr++)
       if (attr->kind == LW_ATTR_AXIS && (rule->attrs->axis < 0 || rule->attrs->axis >= first->rank))
-        return lw_refuse(rule, "a tensor of rank %d has no axis %d", first->rank, rule->attrs->axis);
+        return lw_refuse(rule, "a tensor of rank %d has no axis %d", first->rank,
+                         rule->attrs->axis);
     rule->out[0] = rule->out[1] = *first;
   }
   LW_TRY(spec->rule(rule));
@@ -280,8 +283,8 @@ lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
   if (status == LW_OK)
     status = lw_graph_make_node(graph, found, name, inputs, input_count, &parsed, &node, error);
   if (status == LW_OK && output_count != (size_t)node->output_count)
-    status = lw_fail(error, LW_INVALID, "it has %d outputs, not %zu", node->output_count,
-                     output_count);
+    status =
+        lw_fail(error, LW_INVALID, "it has %d outputs, not %zu", node->output_count, output_count);
   if (status == LW_OK) status = lw_graph_append(graph, node, error);
   if (status == LW_OK) {
     memcpy(outputs, node->outputs, output_count * sizeof *outputs);

@@ -70,14 +70,22 @@ lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers) {
 
 static double first_element(const void *data, lw_dtype dtype) {
   switch (dtype) {
-  case LW_F64: return *(const double *)data;
-  case LW_I64: return (double)*(const int64_t *)data;
-  case LW_I32: return *(const int32_t *)data;
-  case LW_I16: return *(const int16_t *)data;
-  case LW_I8: return *(const int8_t *)data;
-  case LW_U8: return *(const uint8_t *)data;
-  case LW_BOOL: return *(const uint8_t *)data != 0;
-  default: return lw_load_f32(data, dtype, 0);
+  case LW_F64:
+    return *(const double *)data;
+  case LW_I64:
+    return (double)*(const int64_t *)data;
+  case LW_I32:
+    return *(const int32_t *)data;
+  case LW_I16:
+    return *(const int16_t *)data;
+  case LW_I8:
+    return *(const int8_t *)data;
+  case LW_U8:
+    return *(const uint8_t *)data;
+  case LW_BOOL:
+    return *(const uint8_t *)data != 0;
+  default:
+    return lw_load_f32(data, dtype, 0);
   }
 }
 
@@ -115,10 +123,15 @@ lw_status lw_graph_acquire(const lw_graph *graph, lw_value value, const void **d
   const lw_constant *constant = lw_info(graph, value)->constant;
   *data = constant->data;
   switch (constant->residence) {
-  case LW_RESIDENT: return LW_OK;
-  case LW_EXTERNAL: return fetch(graph, value, data, error);
-  case LW_ZEROS: *data = calloc(constant->bytes, 1); return *data ? LW_OK : lw_no_memory(error);
-  default: return lw_fail(error, LW_INVALID, "a constant was added without its data");
+  case LW_RESIDENT:
+    return LW_OK;
+  case LW_EXTERNAL:
+    return fetch(graph, value, data, error);
+  case LW_ZEROS:
+    *data = calloc(constant->bytes, 1);
+    return *data ? LW_OK : lw_no_memory(error);
+  default:
+    return lw_fail(error, LW_INVALID, "a constant was added without its data");
   }
 }
 

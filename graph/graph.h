@@ -141,7 +141,8 @@ lw_status lw_graph_add_held(lw_graph *graph, const lw_type *type, lw_constant *c
 // A copy in the arena, cut to the limit. NULL counts as empty, and comes back if out of memory.
 const char *lw_graph_name(lw_graph *graph, const char *name);
 
-// Checks a node and makes its outputs, but leaves it out of the graph's order. `name` is not copied.
+// Checks a node and makes its outputs, but leaves it out of the graph's order. `name` is not
+// copied.
 lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const lw_value *inputs,
                              size_t input_count, const lw_attrs *attrs, lw_node **node,
                              lw_error *error);

@@ -17,7 +17,8 @@ static void *duplicate(lw_graph *graph, const void *items, size_t count, size_t 
 static bool copy_values(const lw_graph *graph, lw_graph *copy) {
   if (!COPY_ARRAY(copy->values, graph->values)) return false;
   for (size_t i = 0; i < copy->values.count; i++) {
-    lw_value_info *info = copy->values.at[i] = duplicate(copy, graph->values.at[i], 1, sizeof *info);
+    lw_value_info *info = copy->values.at[i] =
+        duplicate(copy, graph->values.at[i], 1, sizeof *info);
     if (!info) return false;
     info->name = lw_graph_name(copy, info->name);
     if (!info->name) return false;
@@ -39,7 +40,8 @@ static bool copy_nodes(const lw_graph *graph, lw_graph *copy) {
     node->name = lw_graph_name(copy, node->name);
     node->merged = lw_graph_name(copy, node->merged);
     if (!node->inputs || !node->name || !node->merged) return false;
-    for (int32_t k = 0; k < node->output_count; k++) lw_info(copy, node->outputs[k])->producer = node;
+    for (int32_t k = 0; k < node->output_count; k++)
+      lw_info(copy, node->outputs[k])->producer = node;
   }
   return true;
 }
@@ -97,8 +99,10 @@ static void drop_unused_constants(lw_graph *graph) {
   size_t kept = 0;
   for (size_t i = 0; i < graph->constants.count; i++) {
     lw_constant *constant = graph->constants.at[i];
-    if (constant->mark) graph->constants.at[kept++] = constant;
-    else free(constant->owned);
+    if (constant->mark)
+      graph->constants.at[kept++] = constant;
+    else
+      free(constant->owned);
   }
   graph->constants.count = kept;
 }
@@ -136,7 +140,8 @@ lw_status lw_graph_prune(lw_graph *graph, lw_error *error) {
     renumber(numbers, node->inputs, (size_t)node->input_count);
     renumber(numbers, node->outputs, (size_t)node->output_count);
   }
-  for (size_t i = 0; i < graph->values.count; i++) renumber(numbers, &graph->values.at[i]->update, 1);
+  for (size_t i = 0; i < graph->values.count; i++)
+    renumber(numbers, &graph->values.at[i]->update, 1);
   renumber(numbers, graph->inputs.at, graph->inputs.count);
   renumber(numbers, graph->outputs.at, graph->outputs.count);
   renumber(numbers, graph->states.at, graph->states.count);

@@ -90,7 +90,8 @@ static lw_status read_size(decoder *d) {
   LW_TRY(check(d));
   if (strcmp(op, lw_size_op_names[LW_SIZE_SYMBOL]) == 0)
     LW_TRY(lw_graph_add_symbol(d->graph, a, b, &size, d->error));
-  else LW_TRY(lw_graph_add_size(d->graph, op, a, b, &size, d->error));
+  else
+    LW_TRY(lw_graph_add_size(d->graph, op, a, b, &size, d->error));
   return LW_APPEND(d->sizes, size) ? LW_OK : lw_no_memory(d->error);
 }
 
@@ -257,7 +258,8 @@ lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *
     return lw_fail(error, LW_INVALID, "set the weight source's size to sizeof(lw_weight_source)");
   lw_header header;
   LW_TRY(read_header(data, bytes, &header, error));
-  decoder d = {.file = data, .at = sizeof header, .total_bytes = header.total_bytes, .error = error};
+  decoder d = {
+      .file = data, .at = sizeof header, .total_bytes = header.total_bytes, .error = error};
   d.structure_end = d.blobs_end = sizeof header + header.structure_bytes;
   LW_TRY(lw_graph_create(&d.graph, error));
   if (weights) d.graph->weights = *weights;
@@ -265,8 +267,10 @@ lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *
   free(d.sizes.at);
   free((void *)d.blobs.at);
   free(d.values.at);
-  if (status == LW_OK) *graph = d.graph;
-  else lw_graph_destroy(d.graph);
+  if (status == LW_OK)
+    *graph = d.graph;
+  else
+    lw_graph_destroy(d.graph);
   return status == LW_INVALID ? LW_DAMAGED : status;
 }
 

@@ -21,7 +21,8 @@ static bool is_wide_scalar_beside(const lw_type *scalar, const lw_type *other) {
 }
 
 lw_status lw_rule_binary(lw_rule *rule) {
-  if (is_wide_scalar_beside(rule->in[0], rule->in[1])) rule->out[0].dtype = rule->in[1]->dtype;
+  if (is_wide_scalar_beside(rule->in[0], rule->in[1]))
+    rule->out[0].dtype = rule->in[1]->dtype;
   else if (!is_wide_scalar_beside(rule->in[1], rule->in[0]))
     LW_TRY(lw_require_dtypes(rule, 1, lw_like_first(rule)));
   if (rule->attrs->fn >= LW_BINARY_EQ) rule->out[0].dtype = LW_BOOL;

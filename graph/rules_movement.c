@@ -82,8 +82,10 @@ lw_status lw_rule_concat(lw_rule *rule) {
     LW_TRY(lw_require_rank(rule, i, out->rank, out->rank));
     for (int32_t axis = 0; axis < out->rank; axis++) {
       const lw_size dim = rule->in[i]->dims[axis];
-      if (axis == rule->attrs->axis) out->dims[axis] = lw_add(rule, out->dims[axis], dim);
-      else LW_TRY(lw_require_equal(rule, dim, out->dims[axis], "joined tensors must line up"));
+      if (axis == rule->attrs->axis)
+        out->dims[axis] = lw_add(rule, out->dims[axis], dim);
+      else
+        LW_TRY(lw_require_equal(rule, dim, out->dims[axis], "joined tensors must line up"));
     }
   }
   return LW_OK;
@@ -109,7 +111,8 @@ lw_status lw_rule_pad(lw_rule *rule) {
   for (int32_t axis = 0; axis < out->rank; axis++) {
     LW_TRY(check_padding(rule, before->at[axis], out->dims[axis]));
     LW_TRY(check_padding(rule, after->at[axis], out->dims[axis]));
-    out->dims[axis] = lw_add(rule, lw_add(rule, out->dims[axis], before->at[axis]), after->at[axis]);
+    out->dims[axis] =
+        lw_add(rule, lw_add(rule, out->dims[axis], before->at[axis]), after->at[axis]);
   }
   return LW_OK;
 }

@@ -34,13 +34,20 @@ static int64_t divide_down(int64_t a, int64_t b) {
 // The operands are within the limit and a divisor is not zero; the result may be past the limit.
 static int64_t calculate(lw_size_op op, int64_t a, int64_t b) {
   switch (op) {
-  case LW_SIZE_ADD: return a + b;
-  case LW_SIZE_SUB: return a - b;
-  case LW_SIZE_MUL: return multiply(a, b);
-  case LW_SIZE_DIV: return divide_down(a, b);
-  case LW_SIZE_MOD: return a - divide_down(a, b) * b;
-  case LW_SIZE_MIN: return LW_MIN(a, b);
-  default: return LW_MAX(a, b);
+  case LW_SIZE_ADD:
+    return a + b;
+  case LW_SIZE_SUB:
+    return a - b;
+  case LW_SIZE_MUL:
+    return multiply(a, b);
+  case LW_SIZE_DIV:
+    return divide_down(a, b);
+  case LW_SIZE_MOD:
+    return a - divide_down(a, b) * b;
+  case LW_SIZE_MIN:
+    return LW_MIN(a, b);
+  default:
+    return LW_MAX(a, b);
   }
 }
 

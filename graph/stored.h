@@ -4,7 +4,8 @@
 
 #include "graph/graph.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are stored as they are in memory");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "numbers are stored as they are in memory");
 
 #define LW_MAGIC "LANEWISE"
 enum { LW_FORMAT_VERSION = 1 };

@@ -93,8 +93,10 @@ static inline float lw_load_f32(const void *data, lw_dtype dtype, ptrdiff_t inde
 }
 
 static inline void lw_store_f32(void *data, lw_dtype dtype, ptrdiff_t index, float value) {
-  if (dtype == LW_F32) ((float *)data)[index] = value;
-  else ((uint16_t *)data)[index] = dtype == LW_F16 ? lw_f32_to_f16(value) : lw_f32_to_bf16(value);
+  if (dtype == LW_F32)
+    ((float *)data)[index] = value;
+  else
+    ((uint16_t *)data)[index] = dtype == LW_F16 ? lw_f32_to_f16(value) : lw_f32_to_bf16(value);
 }
 
 // The product of dims [begin, end).

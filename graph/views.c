@@ -9,8 +9,10 @@ static bool reshape(const lw_tensor *x, lw_tensor *view) {
   for (int32_t axis = view->rank - 1; axis >= 0; axis--) {
     while (left % view->dims[axis] != 0) {
       if (x->dims[--source] == 1) continue;
-      if (left == 1) stride = x->strides[source];
-      else if (x->strides[source] != stride * left) return false;
+      if (left == 1)
+        stride = x->strides[source];
+      else if (x->strides[source] != stride * left)
+        return false;
       left *= x->dims[source];
     }
     strides[axis] = stride;
@@ -37,7 +39,8 @@ bool lw_view_of(lw_op op, const lw_attrs *attrs, const lw_tensor *x, lw_tensor *
   for (int32_t axis = 0; axis < view->rank; axis++) {
     if (op == LW_OP_RESTRIDE)
       view->strides[axis] = view->dims[axis] == 1 ? 1 : attrs->restride.strides.at[axis];
-    else view->strides[axis] = x->strides[op == LW_OP_PERMUTE ? attrs->order.at[axis] : axis];
+    else
+      view->strides[axis] = x->strides[op == LW_OP_PERMUTE ? attrs->order.at[axis] : axis];
   }
   if (op == LW_OP_RESTRIDE) *offset = attrs->restride.offset;
   if (op == LW_OP_SLICE) {

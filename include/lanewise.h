@@ -174,6 +174,10 @@ LW_API lw_status lw_model_create(lw_context *context, const lw_graph *graph, con
                                  lw_model **model, lw_error *error);
 LW_API void lw_model_destroy(lw_model *model);
 
+// From now on each state of `model` is the state of that name in `other`, if it has one: so a
+// prefill and a decode model keep one cache. The two must then not run at the same time.
+LW_API lw_status lw_model_share_state(lw_model *model, lw_model *other, lw_error *error);
+
 LW_API size_t lw_model_input_count(const lw_model *model);
 LW_API size_t lw_model_output_count(const lw_model *model);
 

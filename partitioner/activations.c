@@ -75,14 +75,16 @@ static bool is_gelu_cubic(const lw_graph *graph, lw_value value, lw_value x) {
   if (!is_near(p.coefficient, sqrt(2 / M_PI))) return false;
   if (p.count == 2 && (p.factors[0] == x || p.factors[1] == x))
     return is_term(graph, less_one(graph, p.factors[p.factors[0] == x]), cubic, x, 2);
-  const lw_node *sum = p.count == 1 ? lw_made_by_fn(graph, p.factors[0], LW_OP_BINARY, LW_BINARY_ADD) : NULL;
+  const lw_node *sum =
+      p.count == 1 ? lw_made_by_fn(graph, p.factors[0], LW_OP_BINARY, LW_BINARY_ADD) : NULL;
   return sum && (sum->inputs[0] == x || sum->inputs[1] == x) &&
          is_term(graph, lw_other_operand(sum, x), cubic, x, 3);
 }
 
 // The function of x that is coefficient * x * gate, or LW_UNARY_COUNT.
 static lw_unary gated(const lw_graph *graph, double coefficient, lw_value x, lw_value gate) {
-  const lw_node *curve = lw_made_by(graph, coefficient == 1 ? gate : less_one(graph, gate), LW_OP_UNARY);
+  const lw_node *curve =
+      lw_made_by(graph, coefficient == 1 ? gate : less_one(graph, gate), LW_OP_UNARY);
   if (!curve) return LW_UNARY_COUNT;
   const int32_t fn = curve->attrs.fn;
   const lw_value argument = curve->inputs[0];

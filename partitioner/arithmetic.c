@@ -37,12 +37,16 @@ static bool is_neutral(int32_t fn, lw_dtype dtype, double scalar) {
   switch (fn) {
   case LW_BINARY_MUL:
   case LW_BINARY_DIV:
-  case LW_BINARY_POW: return scalar == 1;
-  case LW_BINARY_AND: return dtype == LW_BOOL && scalar == 1;
+  case LW_BINARY_POW:
+    return scalar == 1;
+  case LW_BINARY_AND:
+    return dtype == LW_BOOL && scalar == 1;
   case LW_BINARY_ADD:
   case LW_BINARY_SUB:
-  case LW_BINARY_OR: return !lw_is_float(dtype) && scalar == 0;
-  default: return false;
+  case LW_BINARY_OR:
+    return !lw_is_float(dtype) && scalar == 0;
+  default:
+    return false;
   }
 }
 

@@ -76,7 +76,8 @@ static bool pairs_matrices(const lw_graph *graph, const lw_node *product) {
 static const lw_list swap_heads_and_rows = {4, {0, 2, 1, 3}};
 
 // From [..., rows, columns] to [batch, rows, heads, columns], with the batch and heads of `scores`.
-static lw_value by_heads(lw_rewriter *rewriter, lw_value x, const lw_type *scores, bool transposed) {
+static lw_value by_heads(lw_rewriter *rewriter, lw_value x, const lw_type *scores,
+                         bool transposed) {
   const lw_type *type = lw_type_of(rewriter->graph, x);
   const lw_size dims[] = {lw_dim_from_end(scores, 4), lw_dim_from_end(scores, 3),
                           lw_dim_from_end(type, 2), lw_dim_from_end(type, 1)};
@@ -97,11 +98,11 @@ static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
       !pairs_matrices(graph, node) || lw_size_min(&graph->sizes, lw_dim_from_end(shape, 1)) < 1 ||
       lw_size_min(&graph->sizes, lw_dim_from_end(shape, 3)) < 1)
     return LW_NO_VALUE;
-  const lw_value inputs[] = {
-      by_heads(rewriter, parts.product->inputs[0], shape, false),
-      by_heads(rewriter, parts.product->inputs[1], shape, true),
-      by_heads(rewriter, node->inputs[1], shape, false),
-      parts.mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts.mask) : parts.mask};
+  const lw_value inputs[] = {by_heads(rewriter, parts.product->inputs[0], shape, false),
+                             by_heads(rewriter, parts.product->inputs[1], shape, true),
+                             by_heads(rewriter, node->inputs[1], shape, false),
+                             parts.mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts.mask)
+                                              : parts.mask};
   const lw_attrs attrs = {.attention = {.scale = parts.scale, .empty_is_nan = true}};
   const lw_value attended = lw_emit(rewriter, LW_OP_ATTENTION, inputs, 4, &attrs);
   return lw_emit_reshape(rewriter, lw_emit_permute(rewriter, attended, &swap_heads_and_rows),

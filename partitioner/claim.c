@@ -14,8 +14,10 @@ static int32_t position_of(const lw_value *values, int32_t count, lw_value value
 
 void lw_claim_cover(lw_claim *claim, const lw_node *node) {
   if (is_among(claim->covered, claim->covered_count, node)) return;
-  if (claim->covered_count == LW_MAX_COVERED) claim->overflowed = true;
-  else claim->covered[claim->covered_count++] = node;
+  if (claim->covered_count == LW_MAX_COVERED)
+    claim->overflowed = true;
+  else
+    claim->covered[claim->covered_count++] = node;
 }
 
 void lw_claim_see_through(lw_claim *claim, const lw_node *node) {
@@ -39,8 +41,10 @@ void lw_claim_read(lw_claim *claim, lw_value value, lw_need need) {
 
 void lw_claim_write(lw_claim *claim, lw_value value) {
   if (position_of(claim->writes, claim->write_count, value) < claim->write_count) return;
-  if (claim->write_count == LW_MAX_WRITES) claim->overflowed = true;
-  else claim->writes[claim->write_count++] = value;
+  if (claim->write_count == LW_MAX_WRITES)
+    claim->overflowed = true;
+  else
+    claim->writes[claim->write_count++] = value;
 }
 
 const lw_node *lw_user(const lw_offer *offer, lw_value value, size_t index) {

@@ -66,8 +66,10 @@ static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
     if (constant == LW_NO_VALUE) return false;
     const lw_constant *bytes = lw_info(graph, constant)->constant;
     const lw_type *seen = lw_type_of(graph, node->inputs[i]);
-    if (constant == node->inputs[i] && bytes->data) before += bytes->bytes;
-    else if (lw_type_count(seen) > MAX_GROWN_BYTES || node->op == LW_OP_RESTRIDE) return false;
+    if (constant == node->inputs[i] && bytes->data)
+      before += bytes->bytes;
+    else if (lw_type_count(seen) > MAX_GROWN_BYTES || node->op == LW_OP_RESTRIDE)
+      return false;
   }
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
   if (lw_type_count(type) < 0 || lw_attrs_vary(node->op, &node->attrs)) return false;
@@ -89,7 +91,8 @@ static lw_status compute(const lw_rewriter *rewriter, const lw_node *node,
   }
   if (lw_tensor_count(&outputs[0]) == 0) return LW_OK;
   if (!lw_op_is_view(node->op))
-    return rewriter->state->evaluate(node, inputs, (const lw_tensor *[]){outputs, outputs + 1}, NULL);
+    return rewriter->state->evaluate(node, inputs, (const lw_tensor *[]){outputs, outputs + 1},
+                                     NULL);
 
   lw_tensor from = outputs[0];
   lw_tensor to = outputs[0];
@@ -124,7 +127,8 @@ static lw_status acquire_and_compute(const lw_rewriter *rewriter, const lw_node 
   }
   if (status == LW_OK) status = compute(rewriter, node, inputs, outputs);
   for (int32_t i = 0; i < node->input_count; i++)
-    if (inputs[i]) lw_graph_release(graph, constant_behind(graph, node->inputs[i]), inputs[i]->data);
+    if (inputs[i])
+      lw_graph_release(graph, constant_behind(graph, node->inputs[i]), inputs[i]->data);
   free(tensors);
   return status;
 }

@@ -72,7 +72,8 @@ static const lw_list *choose_order(const lw_graph *graph, const lw_node *node, i
       continue;
     // Images are worth one conversion, or a residual stream would never become channels-last.
     bool all_free = true;
-    for (int32_t k = 0; k < count; k++) all_free &= is_free_to_unpermute(graph, node->inputs[k], order);
+    for (int32_t k = 0; k < count; k++)
+      all_free &= is_free_to_unpermute(graph, node->inputs[k], order);
     if (all_free || leaves_channels_last(order)) return order;
   }
   return NULL;
@@ -92,20 +93,26 @@ static bool unpermute_attrs(lw_node *node, const lw_list *order) {
   switch (node->op) {
   case LW_OP_SLICE:
   case LW_OP_CONCAT:
-  case LW_OP_SCAN: attrs->axis = (int32_t)order->at[attrs->axis]; return true;
+  case LW_OP_SCAN:
+    attrs->axis = (int32_t)order->at[attrs->axis];
+    return true;
   case LW_OP_PAD:
     unpermute_list(&attrs->pad.before, order);
     unpermute_list(&attrs->pad.after, order);
     return true;
   case LW_OP_QUANTIZE:
-  case LW_OP_DEQUANTIZE: unpermute_list(&attrs->quantize.block, order); return true;
+  case LW_OP_DEQUANTIZE:
+    unpermute_list(&attrs->quantize.block, order);
+    return true;
   case LW_OP_REDUCE:
     unpermute_axes(&attrs->reduce.axes, order);
     return attrs->reduce.axes.count <= 1 ||
            (attrs->fn != LW_REDUCE_ARGMAX && attrs->fn != LW_REDUCE_ARGMIN);
   case LW_OP_SOFTMAX:
-  case LW_OP_NORM: return order->at[order->count - 1] == order->count - 1;
-  default: return lw_op_is_elementwise(node->op);
+  case LW_OP_NORM:
+    return order->at[order->count - 1] == order->count - 1;
+  default:
+    return lw_op_is_elementwise(node->op);
   }
 }
 

@@ -64,6 +64,8 @@ void lw_record_merged(lw_rewriter *rewriter, const lw_node *node, size_t first_b
   }
   if (list.length == known) return;
   const char *merged = lw_graph_name(graph, list.text);
-  if (merged) heir->merged = merged;
-  else rewriter->state->no_memory = true;
+  if (merged)
+    heir->merged = merged;
+  else
+    rewriter->state->no_memory = true;
 }

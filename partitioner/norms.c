@@ -5,7 +5,8 @@
 static const lw_node *row_statistic(const lw_graph *graph, lw_value value, lw_reduce fn) {
   const lw_node *reduce = lw_made_by_fn(graph, value, LW_OP_REDUCE, (int32_t)fn);
   const lw_list *axes = reduce ? &reduce->attrs.reduce.axes : NULL;
-  return axes && axes->count == 1 && axes->at[0] == lw_type_of(graph, value)->rank - 1 ? reduce : NULL;
+  return axes && axes->count == 1 && axes->at[0] == lw_type_of(graph, value)->rank - 1 ? reduce
+                                                                                       : NULL;
 }
 
 // x, if the value is x less the mean of each row; or LW_NO_VALUE.
@@ -74,7 +75,8 @@ static lw_value drop_casts(lw_rewriter *rewriter, const lw_node *narrowing) {
 
 lw_value lw_rewrite_norms(lw_rewriter *rewriter, const lw_node *node) {
   if (node->op == LW_OP_CAST) return drop_casts(rewriter, node);
-  if (node->op != LW_OP_BINARY || !lw_computes_in_f32(lw_dtype_of(rewriter->graph, node->outputs[0])))
+  if (node->op != LW_OP_BINARY ||
+      !lw_computes_in_f32(lw_dtype_of(rewriter->graph, node->outputs[0])))
     return LW_NO_VALUE;
   const int32_t fn = node->attrs.fn;
   if (fn == LW_BINARY_DIV) return find_norm(rewriter, fn, node->inputs[0], node->inputs[1]);

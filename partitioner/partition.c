@@ -133,7 +133,8 @@ static lw_status tag_all(const lw_graph *graph, const lw_target *target,
     const lw_offer offer = {graph, target, graph->nodes.at[i], tagging};
     lw_claim *claim = &partition->claims.at[partition->claims.count++];
     LW_TRY(tag_node(&offer, engines, claim, &partition->tags.at[partition->tags.count++], error));
-    for (int32_t k = 0; k < claim->covered_count; k++) tagging->taken[claim->covered[k]->index] = true;
+    for (int32_t k = 0; k < claim->covered_count; k++)
+      tagging->taken[claim->covered[k]->index] = true;
     for (int32_t k = 0; k < claim->read_count; k++) tagging->wanted[claim->reads[k]] = true;
     for (int32_t k = 0; k < claim->write_count; k++) tagging->written[claim->writes[k]] = true;
   }

@@ -24,8 +24,8 @@ lw_status lw_partition_graph(const lw_graph *graph, const lw_target *target,
                              lw_error *error);
 void lw_partition_free(lw_partition *partition);
 
-// Reorders the claims after those that they read from, and drops the unneeded ones. LW_INVALID means
-// that they form a cycle.
+// Reorders the claims after those that they read from, and drops the unneeded ones. LW_INVALID
+// means that they form a cycle.
 lw_status lw_schedule(const lw_graph *graph, lw_partition *partition, lw_error *error);
 
 #endif

@@ -19,12 +19,13 @@ static lw_value matmul_as_linear(lw_rewriter *rewriter, const lw_node *node) {
     if (lw_dim_from_end(type, position) != (position <= 2 ? lw_dim_from_end(seen, position) : 1))
       return LW_NO_VALUE;
   const lw_value rows = lw_emit_transpose(rewriter, lw_emit_with_rank(rewriter, weight, 2));
-  const lw_value linear = lw_emit(rewriter, LW_OP_LINEAR, (lw_value[]){node->inputs[0], rows}, 2, NULL);
+  const lw_value linear =
+      lw_emit(rewriter, LW_OP_LINEAR, (lw_value[]){node->inputs[0], rows}, 2, NULL);
   return lw_emit_broadcast(rewriter, linear, result);
 }
 
-// Decomposed layers flatten their rows and restore them. Restoring first cancels the flattening, and
-// leaves the layer next to what it can fuse with.
+// Decomposed layers flatten their rows and restore them. Restoring first cancels the flattening,
+// and leaves the layer next to what it can fuse with.
 static lw_value reshape_before_linear(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_node *linear = lw_made_once_by(graph, node->inputs[0], LW_OP_LINEAR);
@@ -57,7 +58,8 @@ static lw_value pad_within_conv(lw_rewriter *rewriter, const lw_node *node) {
     conv.attrs.window.before.at[axis - 1] += before;
     conv.attrs.window.after.at[axis - 1] += after;
   }
-  return lw_emit_like(rewriter, &conv, (lw_value[]){pad->inputs[0], node->inputs[1], node->inputs[2]});
+  return lw_emit_like(rewriter, &conv,
+                      (lw_value[]){pad->inputs[0], node->inputs[1], node->inputs[2]});
 }
 
 static lw_value global_pool_as_mean(lw_rewriter *rewriter, const lw_node *node) {
@@ -75,7 +77,8 @@ static const lw_node *layer_behind(const lw_graph *graph, lw_value value) {
   const lw_node *layer = lw_made_once_by(graph, value, LW_OP_LINEAR);
   if (!layer) layer = lw_made_once_by(graph, value, LW_OP_CONV);
   if (!layer || !lw_computes_in_f32(lw_dtype_of(graph, value))) return NULL;
-  return layer->inputs[2] == LW_NO_VALUE || lw_constant_data(graph, layer->inputs[2]) ? layer : NULL;
+  return layer->inputs[2] == LW_NO_VALUE || lw_constant_data(graph, layer->inputs[2]) ? layer
+                                                                                      : NULL;
 }
 
 static bool is_channel_constant(const lw_graph *graph, lw_value constant, lw_value result) {
@@ -159,12 +162,19 @@ static lw_value fold_binary(lw_rewriter *rewriter, const lw_node *node) {
 
 lw_value lw_rewrite_products(lw_rewriter *rewriter, const lw_node *node) {
   switch (node->op) {
-  case LW_OP_MATMUL: return matmul_as_linear(rewriter, node);
-  case LW_OP_RESHAPE: return reshape_before_linear(rewriter, node);
-  case LW_OP_CONV: return pad_within_conv(rewriter, node);
-  case LW_OP_ADAPTIVE_POOL: return global_pool_as_mean(rewriter, node);
-  case LW_OP_AFFINE: return fold_affine(rewriter, node);
-  case LW_OP_BINARY: return fold_binary(rewriter, node);
-  default: return LW_NO_VALUE;
+  case LW_OP_MATMUL:
+    return matmul_as_linear(rewriter, node);
+  case LW_OP_RESHAPE:
+    return reshape_before_linear(rewriter, node);
+  case LW_OP_CONV:
+    return pad_within_conv(rewriter, node);
+  case LW_OP_ADAPTIVE_POOL:
+    return global_pool_as_mean(rewriter, node);
+  case LW_OP_AFFINE:
+    return fold_affine(rewriter, node);
+  case LW_OP_BINARY:
+    return fold_binary(rewriter, node);
+  default:
+    return LW_NO_VALUE;
   }
 }

@@ -8,7 +8,8 @@ enum { MAX_DEPTH = 24, MAX_ROUNDS = 4 };
 
 static uint64_t hash_node(const lw_node *node) {
   uint64_t hash = lw_attrs_hash(node->op, &node->attrs);
-  for (int32_t i = 0; i < node->input_count; i++) hash = lw_hash_mix(hash, (uint64_t)node->inputs[i]);
+  for (int32_t i = 0; i < node->input_count; i++)
+    hash = lw_hash_mix(hash, (uint64_t)node->inputs[i]);
   return hash;
 }
 
@@ -49,7 +50,8 @@ static lw_value apply_rules(lw_rewriter *rewriter, const lw_node *node) {
     lw_node *heir = lw_info(graph, result)->producer;
     if (!can_replace(lw_type_of(graph, node->outputs[0]), lw_type_of(graph, result)))
       result = LW_NO_VALUE;
-    else if (heir) lw_record_merged(rewriter, node, first_built, heir);
+    else if (heir)
+      lw_record_merged(rewriter, node, first_built, heir);
   }
   state->depth--;
   state->name = outer_name;
@@ -161,9 +163,13 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
 
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
   static lw_rewrite_rule *const tidying[] = {TIDYING, NULL};
-  static lw_rewrite_rule *const patterns[] = {
-      lw_rewrite_attention, lw_rewrite_decoder,  lw_rewrite_norms, lw_rewrite_activations,
-      lw_rewrite_products,  TIDYING,             NULL};
+  static lw_rewrite_rule *const patterns[] = {lw_rewrite_attention,
+                                              lw_rewrite_decoder,
+                                              lw_rewrite_norms,
+                                              lw_rewrite_activations,
+                                              lw_rewrite_products,
+                                              TIDYING,
+                                              NULL};
   static lw_rewrite_rule *const narrowing[] = {lw_rewrite_narrow_weights, NULL};
   lw_rewrite_state state = {.evaluate = evaluate, .rules = tidying, .room = (size_t)256 << 20};
   lw_rewriter rewriter = {graph, &state};

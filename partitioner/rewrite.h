@@ -20,7 +20,8 @@ typedef struct lw_rewriter {
 
 // Returns a value of the same type as the node's one output, or LW_NO_VALUE to leave the node.
 // A rule must make progress: what it builds may not match it again for ever. It must also know that
-// varying sizes fit what it builds, since a shape rule turns an open question into a run-time check.
+// varying sizes fit what it builds, since a shape rule turns an open question into a run-time
+// check.
 typedef lw_value lw_rewrite_rule(lw_rewriter *rewriter, const lw_node *node);
 
 // `attrs` may be NULL for all zeros. The table's defaults do not apply.
@@ -59,8 +60,9 @@ static inline const lw_node *lw_made_once_by(const lw_graph *graph, lw_value val
   return node && lw_used_once(graph, value) ? node : NULL;
 }
 
-// If `value` is a binary `fn` of something and a scalar, gives the scalar and returns the something;
-// else LW_NO_VALUE. The scalar may come first only in a sum or a product, and may not add axes.
+// If `value` is a binary `fn` of something and a scalar, gives the scalar and returns the
+// something; else LW_NO_VALUE. The scalar may come first only in a sum or a product, and may not
+// add axes.
 lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar);
 
 // Folds constants, removes repeated and unused nodes, and applies every rule below.

@@ -25,6 +25,7 @@ bool lw_fold(lw_rewriter *rewriter, const lw_node *node, lw_value *results);
 
 // Credits `heir` with the nodes that it makes needless: `node` and those behind it, back to the
 // values that the nodes from `first_built` on read.
-void lw_record_merged(lw_rewriter *rewriter, const lw_node *node, size_t first_built, lw_node *heir);
+void lw_record_merged(lw_rewriter *rewriter, const lw_node *node, size_t first_built,
+                      lw_node *heir);
 
 #endif

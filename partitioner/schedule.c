@@ -1,4 +1,5 @@
-// Claims keep the graph's order, except that one which covers a later node waits for what that reads.
+// Claims keep the graph's order, except that one which covers a later node waits for what that
+// reads.
 #include <stdlib.h>
 
 #include "partitioner/partition.h"

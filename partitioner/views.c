@@ -81,12 +81,19 @@ static lw_value rewrite_pad(const lw_node *node) {
 
 lw_value lw_rewrite_views(lw_rewriter *rewriter, const lw_node *node) {
   switch (node->op) {
-  case LW_OP_RESHAPE: return rewrite_reshape(rewriter, node);
-  case LW_OP_PERMUTE: return rewrite_permute(rewriter, node);
-  case LW_OP_SLICE: return rewrite_slice(rewriter, node);
-  case LW_OP_BROADCAST: return rewrite_broadcast(rewriter, node);
-  case LW_OP_CONCAT: return rewrite_concat(rewriter, node);
-  case LW_OP_PAD: return rewrite_pad(node);
-  default: return LW_NO_VALUE;
+  case LW_OP_RESHAPE:
+    return rewrite_reshape(rewriter, node);
+  case LW_OP_PERMUTE:
+    return rewrite_permute(rewriter, node);
+  case LW_OP_SLICE:
+    return rewrite_slice(rewriter, node);
+  case LW_OP_BROADCAST:
+    return rewrite_broadcast(rewriter, node);
+  case LW_OP_CONCAT:
+    return rewrite_concat(rewriter, node);
+  case LW_OP_PAD:
+    return rewrite_pad(node);
+  default:
+    return LW_NO_VALUE;
   }
 }

@@ -20,13 +20,14 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_CONV] = {lw_simd_claim_conv},
     [LW_OP_POOL] = {lw_simd_claim_pool},
     [LW_OP_ADAPTIVE_POOL] = {lw_simd_claim_pool},
+    [LW_OP_RESAMPLE] = {lw_simd_claim_pool},
     [LW_OP_ATTENTION] = {lw_simd_claim_attention},
     [LW_OP_ROPE] = {lw_simd_claim_rope},
     [LW_OP_INDEX] = {lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding},
 };
 
-// Where the benchmarks show our kernels ahead of XNNPACK. A family that loses on some shapes says so
-// with claim->defers. NEON has only been run under emulation, so it has no such evidence.
+// Where the benchmarks show our kernels ahead of XNNPACK. A family that loses on some shapes says
+// so with claim->defers. NEON has only been run under emulation, so it has no such evidence.
 static const bool wins[LW_ISA_COUNT] = {[LW_AVX2] = true, [LW_AVX512] = true};
 
 const char *lw_simd_claim(const lw_offer *offer, lw_claim *claim) {
