@@ -1,8 +1,8 @@
 // Pooling, by sliding or adaptive windows. An item is one pixel of the result.
 #include <math.h>
 
-#include "fallback/fallback.h"
 #include "fallback/image.h"
+#include "fallback/taps.h"
 #include "fallback/wide.h"
 
 // The part of a window that lies inside the image.
@@ -12,39 +12,41 @@ typedef struct window {
   int64_t taps, divisor;
 } window;
 
-static window adaptive_window(const lw_call *call, const lw_pixel *target) {
-  window w = {.corner.image = target->image, .taps = 1};
-  for (int32_t i = 0; i < lw_spatial_rank(call->inputs[0]); i++) {
-    const int64_t from = call->inputs[0]->dims[i + 1], to = call->outputs[0]->dims[i + 1];
-    w.corner.at[i] = target->at[i] * from / to;
-    w.sides[i] = ((target->at[i] + 1) * from + to - 1) / to - w.corner.at[i];
-    w.steps[i] = 1;
-    w.taps *= w.sides[i];
-  }
-  w.divisor = w.taps;
-  return w;
-}
-
 // How many of a window's taps lie less than `distance` past its first.
 static int64_t taps_within(int64_t distance, int64_t step, int64_t taps) {
-  return distance <= 0 ? 0 : LW_MIN((distance + step - 1) / step, taps);
+  if (distance <= 0) return 0;
+  return LW_MIN(step == 1 ? distance : (distance + step - 1) / step, taps);
 }
 
-static window sliding_window(const lw_call *call, const lw_pixel *target) {
-  const lw_window_attrs *attrs = &call->attrs->window;
-  window w = {.corner.image = target->image, .taps = 1};
-  int64_t padded_taps = 1;
-  for (int32_t i = 0; i < lw_spatial_rank(call->inputs[0]); i++) {
-    const int64_t start = target->at[i] * attrs->stride.at[i] - attrs->before.at[i];
-    const int64_t room = call->inputs[0]->dims[i + 1] - start, taps = attrs->window.at[i];
-    const int64_t step = w.steps[i] = attrs->dilation.at[i];
-    const int64_t skipped = taps_within(-start, step, taps);
-    w.corner.at[i] = start + skipped * step;
-    w.sides[i] = taps_within(room, step, taps) - skipped;
-    w.taps *= w.sides[i];
-    padded_taps *= taps_within(room + attrs->after.at[i], step, taps);
+lw_taps lw_pool_taps(const lw_call *call, int32_t i, int64_t at) {
+  const int64_t length = call->inputs[0]->dims[i + 1];
+  if (call->op == LW_OP_ADAPTIVE_POOL) {
+    const int64_t parts = call->outputs[0]->dims[i + 1], first = at * length / parts;
+    const int64_t count = ((at + 1) * length + parts - 1) / parts - first;
+    return (lw_taps){.first = first, .step = 1, .count = count, .divisor = count};
   }
-  w.divisor = attrs->divisor ? attrs->divisor : attrs->count_padding ? padded_taps : w.taps;
+  const lw_window_attrs *attrs = &call->attrs->window;
+  const int64_t start = at * attrs->stride.at[i] - attrs->before.at[i];
+  const int64_t step = attrs->dilation.at[i], all = attrs->window.at[i];
+  const int64_t skipped = taps_within(-start, step, all);
+  lw_taps taps = {.first = start + skipped * step, .step = step};
+  taps.divisor = taps.count = taps_within(length - start, step, all) - skipped;
+  if (attrs->divisor)
+    taps.divisor = i == 0 ? attrs->divisor : 1;
+  else if (attrs->count_padding)
+    taps.divisor = taps_within(length + attrs->after.at[i] - start, step, all);
+  return taps;
+}
+
+static window window_of(const lw_call *call, const lw_pixel *target) {
+  window w = {.corner.image = target->image, .taps = 1, .divisor = 1};
+  for (int32_t i = 0; i < lw_spatial_rank(call->inputs[0]); i++) {
+    const lw_taps taps = lw_pool_taps(call, i, target->at[i]);
+    w.corner.at[i] = taps.first;
+    w.steps[i] = taps.step;
+    w.taps *= w.sides[i] = taps.count;
+    w.divisor *= taps.divisor;
+  }
   return w;
 }
 
@@ -112,7 +114,7 @@ static void run_pool(const lw_call *call, size_t begin, size_t end, void *scratc
   const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
   for (size_t pixel = begin; pixel < end; pixel++) {
     const lw_pixel target = lw_pixel_of(out, pixel);
-    const window w = (call->op == LW_OP_POOL ? sliding_window : adaptive_window)(call, &target);
+    const window w = window_of(call, &target);
     for (size_t channel = 0; channel < lw_channels(x); channel += LW_CHUNK) {
       const size_t count = LW_MIN(lw_channels(x) - channel, LW_CHUNK);
       lw_wide results[LW_CHUNK];

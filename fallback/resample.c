@@ -2,11 +2,9 @@
 // PyTorch rounds them, since that decides which pixel is the nearest.
 #include <math.h>
 
-#include "fallback/fallback.h"
 #include "fallback/image.h"
+#include "fallback/taps.h"
 #include "fallback/wide.h"
-
-enum { CUBIC_TAPS = 4 };
 
 // How one axis of the result maps onto the input's.
 typedef struct mapping {
@@ -54,7 +52,7 @@ static void interpolating_taps(const mapping *m, const lw_attrs *attrs, int64_t 
   const double below = fmin(floor(source), (double)(m->from - 1));
   const double fraction = fmin(source - below, 1);
   t->first = (int64_t)below - !linear;
-  t->count = linear ? 2 : CUBIC_TAPS;
+  t->count = linear ? 2 : LW_CUBIC_TAPS;
   for (int i = 0; i < t->count; i++)
     t->weights[i] = linear ? (i ? fraction : 1 - fraction) : cubic(fraction + 1 - i, -0.75);
 }
@@ -81,7 +79,7 @@ static void antialiasing_taps(const mapping *m, const lw_attrs *attrs, int64_t a
 
 static size_t most_taps(const lw_call *call, int32_t i) {
   const int64_t length = call->attrs->resample.antialias ? call->inputs[0]->dims[i + 1] : 0;
-  return (size_t)LW_MAX(length, CUBIC_TAPS);
+  return (size_t)LW_MAX(length, LW_CUBIC_TAPS);
 }
 
 static void blend(const lw_tensor *x, int64_t image, const taps *axes, size_t channel, size_t count,
@@ -131,6 +129,19 @@ static void copy_nearest(const lw_call *call, const mapping *mappings, size_t pi
 }
 
 static bool is_nearest(const lw_call *call) { return call->attrs->fn < LW_RESAMPLE_LINEAR; }
+
+lw_taps lw_resample_taps(const lw_call *call, int32_t i, int64_t at) {
+  const mapping m = mapping_of(call, i);
+  lw_taps result = {.step = 1, .weights = {1}};
+  taps found = {.count = 1, .weights = result.weights};
+  if (is_nearest(call))
+    found.first = nearest(&m, call->attrs->fn, at);
+  else
+    interpolating_taps(&m, call->attrs, at, &found);
+  result.first = found.first;
+  result.count = found.count;
+  return result;
+}
 
 static lw_work plan_resample(const lw_call *call) {
   const lw_tensor *out = call->outputs[0];
