@@ -1,0 +1,275 @@
+"""Convolution, pooling, resampling and padding.
+
+Lanewise's images are channels-last, so each op is wrapped in permutes, which the library cancels.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from lanewise._aten.registry import translates
+from lanewise._aten.translator import Operand, Translator
+from lanewise._aten.views import cut, join
+from lanewise._graph import Dim, Value
+
+_SPATIAL_RANKS = (1, 2, 3)
+# Up to this height plus width, eager's nearest resize ignores a scale that keeps or doubles a side.
+_SMALL_IMAGE = 128
+
+
+def _channels_last(t: Translator, x: Value, rank: int) -> Value:
+    """`x` has `rank` spatial dimensions, and may lack a batch."""
+    x = x if x.rank == rank + 2 else t.reshape(x, [1, *x.shape])
+    return t.permute(x, [0, *range(2, x.rank), 1])
+
+
+def _channels_first(t: Translator, x: Value) -> Value:
+    x = t.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+    return x if x.rank == t.results[0].dim() else t.reshape(x, x.shape[1:])
+
+
+def _each(values: Sequence[int] | int, rank: int) -> list[int]:
+    """One entry stands for every spatial dimension."""
+    listed = [values] if isinstance(values, int) else [int(value) for value in values]
+    return listed * rank if len(listed) == 1 else listed
+
+
+def _transposed_filters(t: Translator, weight: Value, groups: int) -> Value:
+    """From [inputs, outputs / groups, window...] to [outputs, window..., inputs / groups]."""
+    inputs, outputs, *window = weight.shape
+    grouped = t.reshape(weight, [groups, inputs // groups, outputs, *window])
+    moved = t.permute(grouped, [0, *range(2, grouped.rank), 1])
+    return t.reshape(moved, [groups * outputs, *window, inputs // groups])
+
+
+@translates("aten.convolution", "aten._convolution")
+def _convolution(
+    t: Translator,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *_: object,
+) -> Value:
+    rank = weight.rank - 2
+    dilation = _each(dilation, rank)
+    if padding == "same":
+        totals = [d * (int(side) - 1) for d, side in zip(dilation, weight.shape[2:], strict=True)]
+        before, after = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
+    else:
+        before = after = _each(0 if isinstance(padding, str) else padding, rank)
+    if transposed:
+        after = [a - b for a, b in zip(before, _each(output_padding, rank), strict=True)]
+    result = t.node(
+        "conv",
+        _channels_last(t, x, rank),
+        _transposed_filters(t, weight, groups) if transposed else _channels_last(t, weight, rank),
+        bias,
+        stride=_each(stride, rank),
+        dilation=dilation,
+        before=before,
+        after=after,
+        groups=groups,
+        transposed=transposed,
+    )
+    return _channels_first(t, result)
+
+
+@translates(*(f"aten.conv{n}d{form}" for n in _SPATIAL_RANKS for form in ("", ".padding")))
+def _conv(
+    t: Translator,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    dilation: Sequence[int],
+    groups: int,
+) -> Value:
+    return _convolution(t, x, weight, bias, stride, padding, dilation, False, [0], groups)
+
+
+@translates("aten.conv_transpose1d", "aten.conv_transpose2d.input", "aten.conv_transpose3d.input")
+def _conv_transpose(
+    t: Translator,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    groups: int,
+    dilation: Sequence[int],
+) -> Value:
+    return _convolution(t, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
+
+
+def _pool(
+    t: Translator,
+    fn: str,
+    rank: int,
+    x: Value,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    **attributes: Any,
+) -> Value:
+    result = t.node(
+        "pool",
+        _channels_last(t, x, rank),
+        fn=fn,
+        window=_each(window, rank),
+        stride=_each(stride or window, rank),
+        before=_each(padding, rank),
+        after=_each(padding, rank),
+        **attributes,
+    )
+    return _channels_first(t, result)
+
+
+def _max_pool(
+    rank: int,
+    t: Translator,
+    x: Value,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil: bool,
+) -> Value | list[Value]:
+    results = [
+        _pool(t, fn, rank, x, window, stride, padding, dilation=_each(dilation, rank), ceil=ceil)
+        for fn in ("max", "argmax")[: len(t.results)]
+    ]
+    return results if len(results) > 1 else results[0]
+
+
+def _average_pool(
+    rank: int,
+    t: Translator,
+    x: Value,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+) -> Value:
+    attributes = {"ceil": ceil, "count_padding": count_padding, "divisor": divisor}
+    return _pool(t, "average", rank, x, window, stride, padding, **attributes)
+
+
+def _adaptive_pool(fn: str, rank: int, t: Translator, x: Value, shape: object) -> Value:
+    """Uses the plainer ops where they will do, since those have the faster kernels."""
+    pairs = list(zip(x.shape[-rank:], t.shape[-rank:], strict=True))
+    if fn == "average" and all(new == 1 for _, new in pairs):
+        image = _channels_last(t, x, rank)
+        return _channels_first(t, t.node("reduce", image, fn="mean", axes=range(1, rank + 1)))
+    window = [
+        old // new
+        for old, new in pairs
+        if isinstance(old, int) and isinstance(new, int) and new and old % new == 0
+    ]
+    if len(window) == rank:
+        return _pool(t, fn, rank, x, window, window, [0])
+    image = _channels_last(t, x, rank)
+    return _channels_first(t, t.node("adaptive_pool", image, fn=fn, shape=t.shape[-rank:]))
+
+
+def _adaptive_max_pool(rank: int, t: Translator, x: Value, shape: object) -> list[Value]:
+    return [_adaptive_pool(fn, rank, t, x, shape) for fn in ("max", "argmax")]
+
+
+for _n in _SPATIAL_RANKS:
+    translates(f"aten.max_pool{_n}d", f"aten.max_pool{_n}d_with_indices")(
+        functools.partial(_max_pool, _n)
+    )
+    translates(f"aten.avg_pool{_n}d")(functools.partial(_average_pool, _n))
+    translates(f"aten.adaptive_max_pool{_n}d")(functools.partial(_adaptive_max_pool, _n))
+    translates(f"aten.adaptive_avg_pool{_n}d", *[f"aten._adaptive_avg_pool{_n}d"] * (_n > 1))(
+        functools.partial(_adaptive_pool, "average", _n)
+    )
+
+
+def _resample(
+    fn: str, antialias: bool, t: Translator, x: Value, shape: object, *arguments: Any
+) -> Value:
+    """After the shape come align_corners, unless it is nearest, then the scales or a list."""
+    rank, sides = x.rank - 2, t.shape[2:]
+    align_corners, *scales = (False, *arguments) if fn.startswith("nearest") else arguments
+    scales = scales[0] if isinstance(scales[0], list) else scales
+    scales = [scale or 0 for scale in scales] if any(scales) else [0] * rank
+    area = sum(sides)
+    if fn == "nearest" and rank == 2 and isinstance(area, int) and area <= _SMALL_IMAGE:
+        regular = [new in (old, 2 * old) for old, new in zip(x.shape[2:], sides, strict=True)]
+        scales = [0 if ignored else scale for ignored, scale in zip(regular, scales, strict=True)]
+    attributes = {"scales": scales, "align_corners": align_corners, "antialias": antialias}
+    image = _channels_last(t, x, rank)
+    return _channels_first(t, t.node("resample", image, fn=fn, shape=sides, **attributes))
+
+
+_RESAMPLINGS = {
+    **{f"upsample_nearest{n}d": "nearest" for n in _SPATIAL_RANKS},
+    **{f"_upsample_nearest_exact{n}d": "nearest_exact" for n in _SPATIAL_RANKS},
+    "upsample_linear1d": "linear",
+    "upsample_bilinear2d": "linear",
+    "upsample_trilinear3d": "linear",
+    "upsample_bicubic2d": "cubic",
+    "_upsample_bilinear2d_aa": "linear",
+    "_upsample_bicubic2d_aa": "cubic",
+}
+for _name, _fn in _RESAMPLINGS.items():
+    translates(f"aten.{_name}", f"aten.{_name}.vec")(
+        functools.partial(_resample, _fn, _name.endswith("_aa"))
+    )
+
+
+def _wrap_around(t: Translator, x: Value, before: Sequence[Dim], after: Sequence[Dim]) -> Value:
+    for axis, length in enumerate(x.shape):
+        if (before[axis], after[axis]) != (0, 0):
+            tail = cut(t, x, axis, length - before[axis], before[axis])
+            x = join(t, [tail, x, cut(t, x, axis, 0, after[axis])], axis)
+    return x
+
+
+def _crop(t: Translator, x: Value, before: Sequence[Dim], after: Sequence[Dim]) -> Value:
+    """Removes what negative amounts say."""
+    for axis, length in enumerate(x.shape):
+        first, last = (t.size("max", -amounts[axis], 0) for amounts in (before, after))
+        x = cut(t, x, axis, first, length - first - last)
+    return x
+
+
+@translates("aten.pad")
+def _pad(
+    t: Translator, x: Value, amounts: Sequence[Dim], mode: str, value: Operand | None = None
+) -> Value:
+    pairs = [*amounts, *[0] * (2 * x.rank - len(amounts))]
+    before, after = pairs[-2::-2], pairs[::-2]
+    grow = [[t.size("max", amount, 0) for amount in side] for side in (before, after)]
+    if mode == "circular":
+        return _wrap_around(t, _crop(t, x, before, after), *grow)
+    if any(amount != 0 for side in grow for amount in side):
+        fill = None if value is None or value == 0 else t.tensor(value, x.dtype)
+        x = t.node("pad", x, fill, fn=mode, before=grow[0], after=grow[1])
+    return _crop(t, x, before, after)
+
+
+@translates("aten.constant_pad_nd")
+def _constant_pad(t: Translator, x: Value, amounts: Sequence[Dim], value: Operand) -> Value:
+    return _pad(t, x, amounts, "constant", value)
+
+
+@translates(*(f"aten.reflection_pad{n}d" for n in _SPATIAL_RANKS))
+def _reflection_pad(t: Translator, x: Value, amounts: Sequence[Dim]) -> Value:
+    return _pad(t, x, amounts, "reflect")
+
+
+@translates(*(f"aten.replication_pad{n}d" for n in _SPATIAL_RANKS))
+def _replication_pad(t: Translator, x: Value, amounts: Sequence[Dim]) -> Value:
+    return _pad(t, x, amounts, "replicate")

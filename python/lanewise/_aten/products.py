@@ -1,0 +1,113 @@
+"""Matrix products, attention and distances."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lanewise._aten.operands import apply, finish, product, scaled, widened
+from lanewise._aten.reductions import vector_norm
+from lanewise._aten.registry import Unsupported, translates
+from lanewise._aten.translator import Operand, Translator
+from lanewise._aten.views import interleave
+from lanewise._graph import Dim, Value
+
+_SWAP_HEADS_AND_SEQUENCE = (0, 2, 1, 3)
+
+
+@translates("aten.linear")
+def _linear(t: Translator, x: Value, weight: Value, bias: Value | None) -> Value:
+    weight = weight if weight.rank == 2 else t.reshape(weight, [1, *weight.shape])
+    if bias is None or bias.shape == weight.shape[:1]:
+        return t.reshape(t.node("linear", x, weight, bias), t.shape)
+    return apply(t, "add", t.reshape(t.node("linear", x, weight), t.shape), bias)
+
+
+def _product(t: Translator, a: Value, b: Value) -> Value:
+    a = a if a.rank > 1 else t.reshape(a, [1, *a.shape])
+    b = b if b.rank > 1 else t.reshape(b, [*b.shape, 1])
+    return t.node("matmul", t.cast(a, t.dtype), t.cast(b, t.dtype))
+
+
+@translates(
+    "aten.matmul", "aten.mm", "aten.bmm", "aten.mv", "aten.dot", "aten.vdot", "aten._int_mm"
+)
+def _matmul(t: Translator, a: Value, b: Value) -> Value:
+    return t.reshape(_product(t, a, b), t.shape)
+
+
+@translates("aten.addmm", "aten.baddbmm", "aten.addmv")
+def _add_product(
+    t: Translator, x: Value, a: Value, b: Value, beta: Operand, alpha: Operand
+) -> Value:
+    result = _matmul(t, a, b)
+    if alpha != 1 or beta not in (0, 1):
+        result, x = widened(t, result), widened(t, x)
+    result = scaled(t, result, alpha)
+    # With beta zero, even NaN in the addend is ignored.
+    return t.cast(result if beta == 0 else apply(t, "add", result, scaled(t, x, beta)), t.dtype)
+
+
+def _as_heads(t: Translator, x: Value, batch: Sequence[Dim], stretch: bool = True) -> Value:
+    """As [batch, heads, rows, columns]. Without `stretch`, a batch of one may stay so."""
+    inner = (1, 1, 1, *x.shape)[-3:]
+    if not stretch and product(x.shape[:-3]) == 1:
+        return t.reshape(x, [1, *inner])
+    return t.reshape(t.broadcast(x, [*batch, *inner]), [product(batch), *inner])
+
+
+@translates("aten.scaled_dot_product_attention")
+def _attention(
+    t: Translator,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    dropout: float,
+    causal: bool,
+    scale: Operand | None,
+    grouped: bool,
+) -> Value:
+    if dropout != 0:
+        raise Unsupported("dropout is random", "pass dropout_p=0, or call model.eval()")
+    if scale is None and isinstance(q.shape[-1], int):
+        scale = max(q.shape[-1], 1) ** -0.5
+    if not isinstance(scale, int | float):
+        factor = t.unary("rsqrt", widened(t, q.shape[-1])) if scale is None else widened(t, scale)
+        q, scale = t.binary("mul", q, factor), 1
+    batch, heads = t.shape[:-3], (1, *t.shape)[-3]
+    q, k, v = (_as_heads(t, x, batch) for x in (q, k, v))
+    q = t.broadcast(q, [q.shape[0], heads, *q.shape[2:]])
+    if k.shape[1] != v.shape[1]:
+        k, v = (interleave(t, x, 1, heads // x.shape[1]) for x in (k, v))
+    if mask is not None and (mask.rank > 4 or len(batch) > 1):
+        mask = _as_heads(t, mask, batch, stretch=False)
+    inputs = [t.permute(x, _SWAP_HEADS_AND_SEQUENCE) for x in (q, k, v)]
+    result = t.node("attention", *inputs, mask, scale=scale, causal=causal)
+    return t.reshape(t.permute(result, _SWAP_HEADS_AND_SEQUENCE), t.shape)
+
+
+@translates("aten._scaled_dot_product_flash_attention_for_cpu")
+def _flash_attention(
+    t: Translator,
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout: float,
+    causal: bool,
+    mask: Value | None,
+    scale: Operand | None,
+) -> list[Value | None]:
+    return [_attention(t, q, k, v, mask, dropout, causal, scale, grouped=True), None]
+
+
+@translates("aten._cdist_forward", "aten.cdist")
+def _cdist(t: Translator, a: Value, b: Value, order: float, mode: object) -> Value:
+    rows = t.reshape(widened(t, a), [*a.shape[:-1], 1, a.shape[-1]])
+    columns = t.reshape(widened(t, b), [*b.shape[:-2], 1, *b.shape[-2:]])
+    return finish(t, vector_norm(t, t.binary("sub", rows, columns), order, -1))
+
+
+@translates("aten._pdist_forward")
+def _pdist(t: Translator, x: Value, order: float) -> Value:
+    a, b = (t.node("index", x, t.array(i), axis=0) for i in np.triu_indices(int(x.shape[0]), 1))
+    return finish(t, vector_norm(t, t.binary("sub", a, b), order, -1))
