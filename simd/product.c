@@ -30,16 +30,6 @@ uint64_t lw_product_flops(const lw_product *product) {
          all_columns(product) * depth_of(product);
 }
 
-// The size of the fewest equal pieces, each a multiple of `unit`, that are at most about `limit`.
-static size_t even_piece(size_t total, size_t limit, size_t unit) {
-  return lw_round_up(lw_divide_up(total, lw_divide_up(total, limit)), unit);
-}
-
-// The first of `total` items in piece `index` of `pieces`, whose sizes differ by at most one.
-static size_t piece_begin(size_t total, size_t pieces, size_t index) {
-  return total / pieces * index + LW_MIN(index, total % pieces);
-}
-
 // This decides the order of the sums, so it must not depend on the threads.
 static void plan_depth(lw_product *product, const lw_cpu *cpu) {
   lw_product_plan *plan = &product->plan;
@@ -48,9 +38,10 @@ static void plan_depth(lw_product *product, const lw_cpu *cpu) {
   if (plan->expands) limit = LW_MIN(limit, 512);
   const size_t length = LW_MAX(product->run_length, 1);
   const size_t unit = product->depth_unit ? product->depth_unit : LINE / sizeof(float);
-  plan->block_run_length = LW_MIN(even_piece(length, limit, unit), length);
+  plan->block_run_length = LW_MIN(lw_even_piece(length, limit, unit), length);
   const size_t runs = LW_MAX(lw_loops_count(&product->runs), 1);
-  plan->block_runs = even_piece(runs, LW_MIN(LW_MAX(limit / length, 1), MAX_BLOCK_RUNS), 1);
+  plan->block_runs = lw_even_piece(runs, LW_MIN(LW_MAX(limit / length, 1), MAX_BLOCK_RUNS), 1);
+  if (product->scattered) plan->block_runs = 1;
 }
 
 static void count_tasks(lw_product *product, size_t block_panels) {
@@ -63,7 +54,7 @@ static void count_tasks(lw_product *product, size_t block_panels) {
     plan->all_column_blocks += plan->column_blocks[i];
     if (panels)
       plan->block_columns =
-          LW_MAX(plan->block_columns, even_piece(panels, block_panels, 1) * width);
+          LW_MAX(plan->block_columns, lw_even_piece(panels, block_panels, 1) * width);
   }
   plan->block_rows = lw_divide_up(plan->rows, plan->row_blocks);
   plan->tasks = lw_loops_count(&product->batches) * plan->row_blocks * plan->all_column_blocks;
@@ -119,6 +110,21 @@ void lw_expand_matrix(const lw_weights *weights, const lw_tile_kernels *kernels,
   kernels->pack(&piece, LW_F32, panel);
 }
 
+void lw_widen_panels(const lw_weights *weights, const lw_tile_kernels *kernels, ptrdiff_t offset,
+                     size_t column, size_t columns, size_t k, size_t depth, float *panels) {
+  const lw_matrix *matrix = &weights->matrix;
+  const size_t width = kernels->panel_columns;
+  if (weights->expand) {
+    for (size_t i = 0; i < columns; i += width)
+      weights->expand(weights, kernels, offset, column + i, k, depth, panels + i * depth);
+    return;
+  }
+  const size_t first = (size_t)offset + column * matrix->depth + k * width;
+  kernels->widen((const char *)matrix->data + first * lw_dtype_size(matrix->dtype), matrix->dtype,
+                 (ptrdiff_t)(matrix->depth * width), panels, depth * width,
+                 lw_divide_up(columns, width), depth * width);
+}
+
 // A task's share of one part.
 typedef struct block {
   const lw_product *product;
@@ -151,35 +157,30 @@ static void find_panels(const block *b, size_t k, lw_strip *strip) {
   const lw_product_plan *plan = &b->product->plan;
   const lw_weights *weights = &b->part->weights;
   const size_t width = plan->tiles->panel_columns, depth = strip->run_count * strip->run_length;
-  const size_t panels = lw_divide_up(b->columns, width);
   const ptrdiff_t offset = b->batch[LW_WEIGHT_STRIDE];
-  if (weights->expand) {
-    for (size_t i = 0; i < panels; i++) {
-      weights->expand(weights, plan->tiles, offset, b->column + i * width, k, depth,
-                      b->panels + i * width * depth);
-    }
-    strip->ahead = (uintptr_t)b->panels;
-  } else {
-    const size_t size = lw_dtype_size(weights->matrix.dtype);
-    const char *first = (const char *)weights->matrix.data + (offset + b->column * b->depth) * size;
+  strip->ahead = (uintptr_t)b->panels;
+  if (!weights->expand) {
+    const size_t size = lw_dtype_size(weights->matrix.dtype), steps = weights->matrix.depth;
+    const char *first = (const char *)weights->matrix.data + (offset + b->column * steps) * size;
+    const size_t next =
+        k + depth < steps ? (k + depth) * width : lw_round_up(b->columns, width) * steps;
+    const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
     strip->dtype = weights->matrix.dtype;
     strip->panels = first + k * width * size;
-    strip->ahead_stride = strip->panel_stride = b->depth * width * size;
-    strip->ahead = (uintptr_t)first + (k + depth < b->depth ? (k + depth) * width * size
-                                                            : panels * strip->panel_stride);
-    const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
+    strip->ahead_stride = strip->panel_stride = steps * width * size;
+    strip->ahead = (uintptr_t)first + next * size;
     strip->ahead_step = LW_MIN(lw_divide_up(LW_AHEAD_DEPTH * width * size, strips), LINE);
-    if (!plan->expands) return;
-    plan->tiles->widen(strip->panels, strip->dtype, (ptrdiff_t)(b->depth * width), b->panels,
-                       depth * width, panels, depth * width);
   }
+  if (!plan->expands) return;
+  lw_widen_panels(weights, plan->tiles, offset, b->column, b->columns, k, depth, b->panels);
   strip->dtype = LW_F32;
   strip->panels = b->panels;
   strip->panel_stride = depth * width * sizeof(float);
 }
 
-static void multiply_piece(const block *b, size_t k, const ptrdiff_t *runs, size_t run_count,
-                           size_t run_length) {
+// The piece of the depth from `k` on, which meets the weights from `step` on.
+static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_t *runs,
+                           size_t run_count, size_t run_length) {
   const lw_product_plan *plan = &b->product->plan;
   const size_t depth = run_count * run_length;
   lw_strip strip = {.input = b->product->input,
@@ -189,7 +190,7 @@ static void multiply_piece(const block *b, size_t k, const ptrdiff_t *runs, size
                     .columns = b->columns,
                     .sums_stride = plan->block_columns,
                     .accumulate = k > 0};
-  if (depth) find_panels(b, k, &strip);
+  if (depth) find_panels(b, step, &strip);
   // Strips of nearly equal height, since a very short one cannot keep the multipliers busy.
   const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
   const size_t height = b->rows / strips, taller = b->rows % strips;
@@ -213,42 +214,48 @@ static void multiply_block(const block *b) {
   const size_t piece = product->plan.block_run_length;
   ptrdiff_t runs[MAX_BLOCK_RUNS];
   if (b->depth == 0) {
-    multiply_piece(b, 0, NULL, 0, 0);
+    multiply_piece(b, 0, 0, NULL, 0, 0);
     return;
   }
   lw_cursor cursor;
   lw_cursor_seek(&cursor, &product->runs, 0);
   for (size_t run = 0; run < run_count; run += product->plan.block_runs) {
     const size_t count = LW_MIN(product->plan.block_runs, run_count - run);
+    const size_t step =
+        product->scattered ? (size_t)(product->first_step + cursor.offsets[1]) : run * length;
     for (size_t i = 0; i < count; i++, lw_cursor_next(&cursor, &product->runs))
       runs[i] = cursor.offsets[0];
     // Only a run that is alone in its piece is ever cut.
     for (size_t done = 0; done < length; done += piece, runs[0] += (ptrdiff_t)piece)
-      multiply_piece(b, run * length + done, runs, count, LW_MIN(piece, length - done));
+      multiply_piece(b, run * length + done, step + done, runs, count,
+                     LW_MIN(piece, length - done));
   }
 }
 
-void lw_run_product_task(const lw_product *product, size_t task, void *scratch) {
+void lw_product_task(void *user, size_t thread, size_t task) {
+  const lw_product *product = user;
   const lw_product_plan *plan = &product->plan;
   size_t column_block = task % plan->all_column_blocks, part = 0;
   const size_t row_block = task / plan->all_column_blocks % plan->row_blocks;
   while (column_block >= plan->column_blocks[part]) column_block -= plan->column_blocks[part++];
   lw_cursor batch;
   lw_cursor_seek(&batch, &product->batches, task / plan->all_column_blocks / plan->row_blocks);
+  batch.offsets[LW_INPUT_STRIDE] += product->first_input;
+  batch.offsets[LW_OUTPUT_STRIDE] += product->first_row;
 
   const size_t width = plan->tiles->panel_columns;
   const size_t columns = product->parts[part].weights.matrix.columns;
   const size_t panels = lw_divide_up(columns, width), blocks = plan->column_blocks[part];
-  const size_t first_row = piece_begin(plan->rows, plan->row_blocks, row_block);
+  const size_t first_row = lw_piece_begin(plan->rows, plan->row_blocks, row_block);
   const size_t expanded = plan->expands ? plan->block_runs * plan->block_run_length : 0;
   block b;
   b.product = product;
   b.batch = batch.offsets;
-  b.rows = piece_begin(plan->rows, plan->row_blocks, row_block + 1) - first_row;
-  b.column = piece_begin(panels, blocks, column_block) * width;
-  b.columns = LW_MIN(piece_begin(panels, blocks, column_block + 1) * width, columns) - b.column;
+  b.rows = lw_piece_begin(plan->rows, plan->row_blocks, row_block + 1) - first_row;
+  b.column = lw_piece_begin(panels, blocks, column_block) * width;
+  b.columns = LW_MIN(lw_piece_begin(panels, blocks, column_block + 1) * width, columns) - b.column;
   b.depth = depth_of(product);
-  b.panels = scratch;
+  b.panels = (float *)(product->scratch + thread * plan->scratch_bytes);
   b.sums = b.panels + expanded * plan->block_columns;
   for (const size_t end = product->chained ? product->part_count : part + 1; part < end; part++) {
     b.part = &product->parts[part];

@@ -15,7 +15,7 @@ typedef void lw_expand(const lw_weights *weights, const lw_tile_kernels *kernels
                        size_t column, size_t k, size_t depth, float *panel);
 
 // Packed panels of matrix.dtype at matrix.data, or else whatever `expand` makes panels from.
-// matrix.columns is always set.
+// matrix.columns is always set, and for packed panels matrix.depth.
 struct lw_weights {
   lw_matrix matrix;
   lw_expand *expand;
@@ -24,6 +24,10 @@ struct lw_weights {
 
 // For weights that are a strided matrix.
 lw_expand lw_expand_matrix;
+
+// As lw_expand, for weights of either kind, and for as many panels as `columns` fill.
+void lw_widen_panels(const lw_weights *weights, const lw_tile_kernels *kernels, ptrdiff_t offset,
+                     size_t column, size_t columns, size_t k, size_t depth, float *panels);
 
 typedef struct lw_product_part {
   lw_weights weights;
@@ -51,27 +55,43 @@ typedef struct lw_product_plan {
 typedef struct lw_product {
   const float *input;
   lw_loops batches, rows;
-  // A row's depth is a run of contiguous floats at each position of `runs`, which has one operand.
+  ptrdiff_t first_input, first_row; // where those loops start
+  // A row's depth is a run of contiguous floats at each position of `runs`. The runs meet the steps
+  // of the weights in order; or if `scattered`, from first_step plus the loops' second operand on.
   lw_loops runs;
+  bool scattered;
+  ptrdiff_t first_step;
   size_t run_length;
   size_t depth_unit; // if not zero, `expand` is asked only for a `k` that is a multiple of this
   size_t part_count;
   bool chained; // the parts have equal columns, and a task does its block of each in turn
   lw_product_part parts[LW_MAX_PARTS];
   lw_product_plan plan;
+  char *scratch; // plan.scratch_bytes for each thread
 } lw_product;
 
 // Needs sizes, dtypes and `expand`, but no data. There must be at least one row and one batch.
 void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads);
 
-// Tasks are independent, and best run in order. No result depends on the number of threads.
-void lw_run_product_task(const lw_product *product, size_t task, void *scratch);
+// `user` is the product. Tasks are independent, and best run in order. No result depends on the
+// number of threads.
+void lw_product_task(void *user, size_t thread, size_t task);
 
 uint64_t lw_product_flops(const lw_product *product);
 
 // The elements in the panels of a matrix.
 static inline size_t lw_packed_count(const lw_tile_kernels *kernels, size_t columns, size_t depth) {
   return lw_round_up(columns, kernels->panel_columns) * depth;
+}
+
+// The size of the fewest equal pieces, each a multiple of `unit`, that are at most about `limit`.
+static inline size_t lw_even_piece(size_t total, size_t limit, size_t unit) {
+  return lw_round_up(lw_divide_up(total, lw_divide_up(total, limit)), unit);
+}
+
+// The first of `total` items in piece `index` of `pieces`, whose sizes differ by at most one.
+static inline size_t lw_piece_begin(size_t total, size_t pieces, size_t index) {
+  return total / pieces * index + LW_MIN(index, total % pieces);
 }
 
 #endif

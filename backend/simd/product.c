@@ -50,22 +50,8 @@ void lw_run_product(const lw_step *step, lw_product *product, const lw_tensor *i
     if (count) lw_parallel(step->scope, w.tasks, widen_task, &w);
     product->input = w.to;
   }
-  lw_run_product_tasks(step, product);
-}
-
-typedef struct multiplying {
-  const lw_product *product;
-  char *scratch;
-} multiplying;
-
-static void multiply_task(void *user, size_t thread, size_t index) {
-  const multiplying *m = user;
-  lw_run_product_task(m->product, index, m->scratch + thread * m->product->plan.scratch_bytes);
-}
-
-void lw_run_product_tasks(const lw_step *step, const lw_product *product) {
-  lw_parallel(step->scope, product->plan.tasks, multiply_task,
-              &(multiplying){product, step->scratch});
+  product->scratch = step->scratch;
+  lw_parallel(step->scope, product->plan.tasks, lw_product_task, product);
 }
 
 void lw_reshape_linears(lw_step *step, lw_product *product, const lw_siblings *siblings,
@@ -118,13 +104,18 @@ static void fill_panels(const void *user, const lw_tensor *const *sources, void 
   if (p.matrix.depth) lw_parallel_exact(p.scope, p.groups * p.panels, pack_task, &p);
 }
 
+lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups) {
+  const lw_tensor tensor = lw_tensor_of(lw_type_of(graph, weight), NULL);
+  const size_t depth = lw_tensor_span(&tensor, 1, tensor.rank);
+  return (lw_matrix){NULL, tensor.dtype, (ptrdiff_t)depth, 1, (size_t)tensor.dims[0] / groups,
+                     depth};
+}
+
 lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weights *weights,
                          lw_error *error) {
   const lw_tile_kernels *kernels = lw_tile_kernels_for(&step->scope->target.cpu);
-  const lw_tensor tensor = lw_tensor_of(lw_type_of(step->scope->graph, weight), NULL);
-  const size_t columns = (size_t)tensor.dims[0] / groups;
-  const size_t depth = lw_tensor_span(&tensor, 1, tensor.rank);
-  *weights = (lw_weights){.matrix = {NULL, tensor.dtype, (ptrdiff_t)depth, 1, columns, depth}};
+  *weights = (lw_weights){.matrix = lw_weight_matrix(step->scope->graph, weight, groups)};
+  const size_t columns = weights->matrix.columns, depth = weights->matrix.depth;
   const packer p = {.scope = step->scope,
                     .kernels = kernels,
                     .matrix = weights->matrix,
@@ -135,7 +126,7 @@ lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weigh
       .parameters = {(int64_t)kernels->panel_columns, (int64_t)groups},
       .source_count = 1,
       .sources = {weight},
-      .bytes = lw_dtype_bytes(tensor.dtype, groups * lw_packed_count(kernels, columns, depth)),
+      .bytes = lw_dtype_bytes(p.matrix.dtype, groups * lw_packed_count(kernels, columns, depth)),
       .fill = fill_panels,
       .user = &p};
   return lw_pack(step, &packing, &weights->matrix.data, error);

@@ -13,8 +13,6 @@ lw_tensor lw_widened_layout(const lw_tensor *input);
 void lw_reshape_product(lw_step *step, lw_product *product, const lw_tensor *input);
 // Widens the input if need be, and runs the product, whose epilogues must be set.
 void lw_run_product(const lw_step *step, lw_product *product, const lw_tensor *input);
-// Runs a product whose input is set, with each thread's share at the start of the scratch.
-void lw_run_product_tasks(const lw_step *step, const lw_product *product);
 
 // The reshape and run of sibling linears, given each product->parts[i].weights. The input must have
 // been claimed with LW_NEED_ROWS.
@@ -23,7 +21,10 @@ void lw_reshape_linears(lw_step *step, lw_product *product, const lw_siblings *s
 void lw_run_linears(const lw_step *step, lw_product *product, const lw_siblings *siblings,
                     const lw_tensor *input);
 
-// Packs a constant [columns, ...] as `groups` matrices in turn, each with its share of the columns.
+// A dense weight [columns, ...] of a fixed shape is `groups` matrices in turn, each with its share
+// of the columns. This gives the first, without data.
+lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups);
+// Packs such a weight, which must be a constant.
 lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weights *weights,
                          lw_error *error);
 

@@ -11,37 +11,33 @@ typedef struct layer {
   size_t rows, depth, columns;
   lw_dtype dtype;
   size_t weight_bytes, copies, turn;
-  char *weights, *scratch;
+  char *weights;
   void *input, *output;
   lw_product product;
   xnn_operator_t operators[MAX_COPIES];
 } layer;
 
-static void multiply(void *user, size_t thread, size_t task) {
-  const layer *l = user;
-  lw_run_product_task(&l->product, task, l->scratch + thread * l->product.plan.scratch_bytes);
-}
-
 static void run_ours(void *user) {
   layer *l = user;
   l->product.parts[0].weights.matrix.data = l->weights + l->turn++ % l->copies * l->weight_bytes;
-  pthreadpool_parallelize_1d_with_thread(bench_pool(), multiply, l, l->product.plan.tasks,
-                                         PTHREADPOOL_FLAG_DISABLE_DENORMALS);
+  pthreadpool_parallelize_1d_with_thread(bench_pool(), lw_product_task, &l->product,
+                                         l->product.plan.tasks, PTHREADPOOL_FLAG_DISABLE_DENORMALS);
 }
 
 // Random weights need no packing.
 static void time_ours(layer *l, const lw_cpu *cpu, bench_work work) {
-  l->product =
-      (lw_product){.input = l->input,
-                   .rows = {.operands = 2},
-                   .run_length = l->depth,
-                   .part_count = 1,
-                   .parts = {{.weights = {.matrix = {.dtype = l->dtype, .columns = l->columns}},
-                              .output_stride = l->columns,
-                              .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
+  l->product = (lw_product){
+      .input = l->input,
+      .rows = {.operands = 2},
+      .run_length = l->depth,
+      .part_count = 1,
+      .parts = {
+          {.weights = {.matrix = {.dtype = l->dtype, .columns = l->columns, .depth = l->depth}},
+           .output_stride = l->columns,
+           .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
   lw_loops_add(&l->product.rows, &(lw_loop){l->rows, {(ptrdiff_t)l->depth, 1}});
   lw_plan_product(&l->product, cpu, bench_threads());
-  l->scratch = bench_bytes(bench_threads() * l->product.plan.scratch_bytes);
+  l->product.scratch = bench_bytes(bench_threads() * l->product.plan.scratch_bytes);
   bench_time(cpu, work, run_ours, l);
 }
 

@@ -141,6 +141,48 @@ static void multiply(const lw_strip *strip) {
   shapes[strip->rows - 1][strip->dtype](strip);
 }
 
+LW_INLINE void depthwise_tile(const lw_strip *strip, size_t row, size_t column, int vectors) {
+  const float *weights = (const float *)strip->panels + column * strip->run_count;
+  const float *rows[ROWS];
+  vf32 sums[ROWS][VECTORS];
+  LW_UNROLL
+  for (int r = 0; r < ROWS; r++) {
+    rows[r] = strip->input + strip->offsets[row + r] + column;
+    LW_UNROLL
+    for (int v = 0; v < vectors; v++) sums[r][v] = vf32_zero();
+  }
+  for (size_t tap = 0; tap < strip->run_count; tap++) {
+    const ptrdiff_t at = strip->runs[tap];
+    LW_UNROLL
+    for (int v = 0; v < vectors; v++) {
+      const vf32 w = vf32_load(weights + tap * COLUMNS + v * LW_LANES);
+      LW_UNROLL
+      for (int r = 0; r < ROWS; r++)
+        sums[r][v] = vf32_fma(vf32_load(rows[r] + at + v * LW_LANES), w, sums[r][v]);
+      fence();
+    }
+  }
+  const size_t stride = strip->sums_stride;
+  float *to = strip->sums + row * stride + column;
+  LW_UNROLL
+  for (int r = 0; r < ROWS; r++) {
+    LW_UNROLL
+    for (int v = 0; v < vectors; v++) vf32_store(to + r * stride + v * LW_LANES, sums[r][v]);
+  }
+}
+
+static void multiply_depthwise(const lw_strip *shared) {
+  const lw_strip strip = *shared;
+  for (size_t column = 0; column < strip.columns; column += COLUMNS) {
+    for (size_t row = 0; row < strip.rows; row += ROWS) {
+      if (column + COLUMNS / 2 < strip.columns)
+        depthwise_tile(&strip, row, column, VECTORS);
+      else
+        depthwise_tile(&strip, row, column, VECTORS / 2);
+    }
+  }
+}
+
 LW_INLINE const void *element(const lw_matrix *matrix, size_t column, size_t k) {
   const ptrdiff_t index =
       (ptrdiff_t)column * matrix->column_stride + (ptrdiff_t)k * matrix->depth_stride;
@@ -226,5 +268,6 @@ const lw_tile_kernels LW_ISA_SYMBOL(lw_tile_kernels) = {.name = "tiles_" LW_ISA_
                                                         .tile_rows = ROWS,
                                                         .panel_columns = COLUMNS,
                                                         .multiply = multiply,
+                                                        .multiply_depthwise = multiply_depthwise,
                                                         .pack = pack,
                                                         .widen = widen};

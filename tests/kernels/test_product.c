@@ -1,5 +1,4 @@
-#include "simd/product.h"
-#include "tests/kernels/harness.h"
+#include "tests/kernels/products.h"
 
 typedef struct problem {
   lw_dtype dtype;
@@ -10,14 +9,6 @@ typedef struct problem {
   size_t threads;
 } problem;
 
-// Caches so small that modest sizes are cut along every dimension.
-static lw_cpu small_cpu(void) {
-  lw_cpu cpu = *test_cpu();
-  cpu.l1_bytes = 4 << 10;
-  cpu.l2_bytes = 64 << 10;
-  return cpu;
-}
-
 static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
   void *data = guarded(lw_dtype_bytes(dtype, count));
   if (p->exact)
@@ -27,27 +18,12 @@ static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
   return data;
 }
 
-static lw_weights packed(const lw_matrix *matrix) {
-  const lw_tile_kernels *kernels = lw_tile_kernels_for(test_cpu());
-  const size_t size = lw_dtype_size(matrix->dtype);
-  char *panels = guarded(lw_packed_count(kernels, matrix->columns, matrix->depth) * size);
-  for (size_t column = 0; column < matrix->columns; column += kernels->panel_columns) {
-    lw_matrix piece = *matrix;
-    piece.data = (const char *)matrix->data + column * matrix->column_stride * size;
-    piece.columns = LW_MIN(matrix->columns - column, kernels->panel_columns);
-    kernels->pack(&piece, piece.dtype, panels + column * matrix->depth * size);
-  }
-  return (lw_weights){
-      .matrix = {.data = panels, .dtype = matrix->dtype, .columns = matrix->columns}};
-}
-
 static void run(lw_product *product, size_t threads) {
   const lw_cpu cpu = small_cpu();
   lw_plan_product(product, &cpu, threads);
   assert_kernel_name(product->plan.tiles->name, "tiles");
-  void *scratch = guarded(product->plan.scratch_bytes);
-  for (size_t task = 0; task < product->plan.tasks; task++)
-    lw_run_product_task(product, task, scratch);
+  product->scratch = guarded(product->plan.scratch_bytes);
+  for (size_t task = 0; task < product->plan.tasks; task++) lw_product_task(product, 0, task);
 }
 
 // The input is [run][row][run_length].
@@ -67,9 +43,10 @@ static void check(problem p) {
       .runs = {.operands = 1},
       .run_length = p.run_length,
       .part_count = 1,
-      .parts = {{.weights = p.unpacked ? (lw_weights){w, lw_expand_matrix, NULL} : packed(&w),
-                 .output_stride = p.columns,
-                 .epilogue = {.activation = LW_NO_ACTIVATION, .output = output}}}};
+      .parts = {
+          {.weights = p.unpacked ? (lw_weights){w, lw_expand_matrix, NULL} : packed_weights(&w, 1),
+           .output_stride = p.columns,
+           .epilogue = {.activation = LW_NO_ACTIVATION, .output = output}}}};
   lw_loops_add(&product.rows, &(lw_loop){p.rows, {p.run_length, 1}});
   lw_loops_add(&product.runs, &(lw_loop){p.runs, {p.rows * p.run_length}});
   run(&product, 1);

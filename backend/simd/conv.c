@@ -1,0 +1,126 @@
+// Convolutions with float weights.
+#include <math.h>
+
+#include "backend/simd/engine.h"
+#include "backend/simd/product.h"
+#include "simd/convolution.h"
+
+// The kernels copy the padded input, and run each phase of a transposed convolution on its own.
+enum { MAX_PADDING = 1 << 20, MAX_PHASES = 1 << 12 };
+
+typedef struct state {
+  lw_convolution conv;
+  const lw_conv_method *method;
+} state;
+
+static bool is_depthwise(const lw_graph *graph, const lw_node *node) {
+  const lw_type *weight = lw_type_of(graph, node->inputs[1]);
+  const lw_window_attrs *window = &node->attrs.window;
+  return !window->transposed && window->groups > 1 && weight->dims[0] == window->groups &&
+         lw_dim_from_end(weight, 1) == 1;
+}
+
+static lw_status prepare(lw_step *step, lw_error *error) {
+  const lw_graph *graph = step->scope->graph;
+  const lw_node *node = lw_step_node(step);
+  const lw_value weight = node->inputs[1];
+  const size_t groups = is_depthwise(graph, node) ? 1 : (size_t)node->attrs.window.groups;
+  lw_weights *weights = &((state *)step->state)->conv.weights;
+  if (lw_is_constant(graph, weight)) return lw_pack_panels(step, weight, groups, weights, error);
+  *weights = (lw_weights){lw_weight_matrix(graph, weight, groups), lw_expand_matrix, NULL};
+  return LW_OK;
+}
+
+static void run_tasks(const void *scope, size_t count, lw_task *task, void *user) {
+  lw_parallel(scope, count, task, user);
+}
+
+static void describe_axes(const lw_step *step, lw_conv_axis *axes) {
+  const lw_node *node = lw_step_node(step);
+  const lw_window_attrs *window = &node->attrs.window;
+  const lw_tensor *input = lw_step_tensor(step, node->inputs[0]);
+  for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) {
+    const int32_t own = i - (LW_MAX_SPATIAL - window->stride.count);
+    axes[i] = (lw_conv_axis){.input = 1, .output = 1, .taps = 1, .stride = 1, .dilation = 1};
+    if (own < 0) continue;
+    axes[i] = (lw_conv_axis){.input = input->dims[own + 1],
+                             .output = lw_step_tensor(step, node->outputs[0])->dims[own + 1],
+                             .taps = lw_step_tensor(step, node->inputs[1])->dims[own + 1],
+                             .stride = window->stride.at[own],
+                             .dilation = window->dilation.at[own],
+                             .before = window->before.at[own],
+                             .input_stride = input->strides[own + 1]};
+  }
+}
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  (void)error;
+  const lw_scope *scope = step->scope;
+  const lw_node *node = lw_step_node(step);
+  const lw_tensor *input = lw_step_tensor(step, node->inputs[0]);
+  state *s = step->state;
+  lw_convolution *conv = &s->conv;
+  *conv = (lw_convolution){.cpu = &scope->target.cpu,
+                           .workers = {scope->threads, run_tasks, scope},
+                           .images = (size_t)input->dims[0],
+                           .channels = (size_t)input->dims[input->rank - 1],
+                           .groups = (size_t)node->attrs.window.groups,
+                           .image_stride = input->strides[0],
+                           .transposed = node->attrs.window.transposed,
+                           .weights = conv->weights,
+                           .epilogue = {.dtype = input->dtype}};
+  describe_axes(step, conv->axes);
+  if (is_depthwise(scope->graph, node))
+    s->method = &lw_conv_depthwise;
+  else
+    s->method = lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_direct;
+  step->scratch_bytes = s->method->scratch_bytes(conv);
+  const lw_tensor *pixels = conv->transposed ? input : lw_step_tensor(step, node->outputs[0]);
+  step->flops = 2 * (uint64_t)lw_tensor_span(pixels, 0, pixels->rank - 1) *
+                lw_tensor_count(lw_step_tensor(step, node->inputs[1]));
+  return LW_OK;
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  (void)error;
+  const lw_node *node = lw_step_node(step);
+  state *s = step->state;
+  s->conv.input = lw_step_tensor(step, node->inputs[0])->data;
+  if (s->conv.weights.expand)
+    s->conv.weights.matrix.data = lw_step_tensor(step, node->inputs[1])->data;
+  s->conv.epilogue = lw_fusion_epilogue(step, LW_DETAIL(step->claim, const lw_fusion));
+  s->method->run(&s->conv, step->scratch);
+  return LW_OK;
+}
+
+static const char *refusal(const lw_graph *graph, const lw_node *node) {
+  const lw_type *weight = lw_type_of(graph, node->inputs[1]);
+  const lw_window_attrs *window = &node->attrs.window;
+  if (!lw_computes_in_f32(weight->dtype)) return "the matrix kernels take only fp32, fp16 and bf16";
+  if (lw_type_count(weight) <= 0) return "the weight is empty, or its shape varies";
+  double padding = 1, phases = 1;
+  for (int32_t i = 0; i < window->stride.count; i++) {
+    const double reach = (double)(weight->dims[i + 1] - 1) * (double)window->dilation.at[i];
+    padding *= 1 + fabs((double)window->before.at[i]) + fabs((double)window->after.at[i]) +
+               (window->transposed ? 2 * reach / (double)window->stride.at[i] : 0);
+    phases *= window->transposed ? (double)window->stride.at[i] : 1;
+  }
+  if (padding > MAX_PADDING) return "the padding is too large to copy";
+  return phases > MAX_PHASES ? "the transposed stride is too large" : NULL;
+}
+
+const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
+  static const lw_runner runner = {sizeof(state), prepare, reshape, run, NULL};
+  const lw_node *node = offer->node;
+  const char *reason = refusal(offer->graph, node);
+  if (reason) return reason;
+  const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
+  claim->runner = &runner;
+  claim->kernel = is_depthwise(offer->graph, node) ? LW_TYPED_NAME("depthwise", dtype)
+                                                   : LW_TYPED_NAME("conv", dtype);
+  *LW_DETAIL(claim, lw_fusion) = lw_claim_fusion(offer, claim);
+  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+  if (!lw_is_constant(offer->graph, node->inputs[1]))
+    lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
+  return NULL;
+}

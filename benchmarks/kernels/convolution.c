@@ -1,0 +1,110 @@
+// Float convolutions with a bias and ReLU. The rate counts the direct method's operations, so
+// Winograd's can pass the ceiling.
+#include <math.h>
+#include <xnnpack.h>
+
+#include "benchmarks/kernels/bench.h"
+#include "simd/convolution.h"
+
+typedef struct shape {
+  size_t side, channels, columns, groups, taps, stride;
+} shape;
+
+typedef struct layer {
+  lw_convolution conv;
+  const lw_conv_method *method;
+  void *scratch;
+} layer;
+
+static void run_tasks(const void *pool, size_t count, void (*task)(void *, size_t, size_t),
+                      void *user) {
+  pthreadpool_parallelize_1d_with_thread((pthreadpool_t)pool, task, user, count,
+                                         PTHREADPOOL_FLAG_DISABLE_DENORMALS);
+}
+
+static void run_ours(void *user) {
+  const layer *l = user;
+  l->method->run(&l->conv, l->scratch);
+}
+
+static void time_ours(layer *l, const lw_conv_method *method, bench_work work) {
+  l->method = method;
+  l->scratch = bench_bytes(method->scratch_bytes(&l->conv));
+  if (method == &lw_conv_winograd)
+    bench_time_named(method->name, l->conv.cpu, work, run_ours, l);
+  else
+    bench_time(l->conv.cpu, work, run_ours, l);
+}
+
+static void run_xnnpack(void *user) { xnn_run_operator(user, bench_pool()); }
+
+static void time_xnnpack(const shape *s, const lw_convolution *conv, bench_work work) {
+  const uint32_t pad = (uint32_t)conv->axes[2].before;
+  xnn_operator_t op;
+  size_t bytes = 0, alignment, height, width;
+  if (xnn_create_convolution2d_nhwc_f32(
+          pad, pad, pad, pad, s->taps, s->taps, s->stride, s->stride, 1, 1, s->groups,
+          s->channels / s->groups, s->columns / s->groups, s->channels, s->columns,
+          conv->weights.matrix.data, conv->epilogue.bias.data, 0, INFINITY, 0, NULL, NULL, &op) ||
+      xnn_reshape_convolution2d_nhwc_f32(op, 1, s->side, s->side, &bytes, &alignment, &height,
+                                         &width, bench_pool()) ||
+      xnn_setup_convolution2d_nhwc_f32(op, bench_bytes(bytes), conv->input, conv->epilogue.output))
+    bench_fail("XNNPACK refused a convolution");
+  bench_time(NULL, work, run_xnnpack, op);
+  xnn_delete_operator(op);
+}
+
+// Random weights need no packing, but only room for the widest panels.
+static lw_convolution convolution_of(lw_dtype dtype, const shape *s, size_t matrices) {
+  const ptrdiff_t pad = s->taps > s->stride ? s->taps / 2 : 0, side = s->side;
+  const ptrdiff_t output = (side + 2 * pad - s->taps) / s->stride + 1;
+  const size_t depth = s->taps * s->taps * s->channels / s->groups, columns = s->columns / matrices;
+  return (lw_convolution){
+      .workers = {bench_threads(), run_tasks, bench_pool()},
+      .input = bench_floats(dtype, side * side * s->channels),
+      .images = 1,
+      .channels = s->channels,
+      .groups = s->groups,
+      .axes = {{1, 1, 1, 1, 1, 0, 0},
+               {side, output, s->taps, s->stride, 1, pad, side * s->channels},
+               {side, output, s->taps, s->stride, 1, pad, s->channels}},
+      .weights = {.matrix = {bench_floats(dtype, matrices * lw_round_up(columns, 64) * depth),
+                             dtype, .columns = columns, .depth = depth}},
+      .epilogue = {.bias = {bench_floats(dtype, s->columns), dtype, false},
+                   .activation = {LW_UNARY_CLAMP, 0, INFINITY},
+                   .output = bench_floats(dtype, output * output * s->columns),
+                   .dtype = dtype}};
+}
+
+static void time_layer(lw_dtype dtype, const shape *s) {
+  if (!bench_case("%s/k%zus%zug%zu/%zux%zux%zu", lw_dtype_name(dtype), s->taps, s->stride,
+                  s->groups, s->side, s->channels, s->columns))
+    return;
+  const bool depthwise = s->groups == s->channels;
+  layer l = {.conv = convolution_of(dtype, s, depthwise ? 1 : s->groups)};
+  const size_t outputs = l.conv.axes[1].output * l.conv.axes[2].output * s->columns;
+  const bench_work work = {2.0 * (double)(outputs * l.conv.weights.matrix.depth),
+                           (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
+                           BENCH_FP32};
+  for (size_t i = 0; (l.conv.cpu = bench_cpu(i)); i++) {
+    time_ours(&l, depthwise ? &lw_conv_depthwise : &lw_conv_direct, work);
+    if (lw_winograd_pays(&l.conv)) time_ours(&l, &lw_conv_winograd, work);
+  }
+  if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);
+}
+
+// A case is named by its window, stride and groups, and then its side, channels and columns.
+BENCH_SUITE(conv) {
+  static const shape shapes[] = {
+      {224, 3, 64, 1, 7, 2},     {224, 3, 16, 1, 3, 2},     {224, 3, 768, 1, 16, 16},
+      {112, 16, 64, 1, 1, 1},    {56, 72, 24, 1, 1, 1},     {56, 64, 256, 1, 1, 1},
+      {56, 256, 64, 1, 1, 1},    {14, 1024, 256, 1, 1, 1},  {56, 32, 32, 1, 3, 1},
+      {56, 64, 64, 1, 3, 1},     {28, 128, 128, 1, 3, 1},   {14, 256, 256, 1, 3, 1},
+      {7, 512, 512, 1, 3, 1},    {28, 256, 256, 1, 3, 2},   {28, 256, 256, 32, 3, 1},
+      {112, 16, 16, 16, 3, 1},   {112, 64, 64, 64, 3, 2},   {56, 72, 72, 72, 3, 1},
+      {14, 672, 672, 672, 3, 1}, {28, 120, 120, 120, 5, 1}, {7, 960, 960, 960, 5, 1},
+      {56, 96, 96, 96, 7, 1},    {14, 384, 384, 384, 7, 1}};
+  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+    for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) time_layer(dtype, &shapes[i]);
+  }
+}

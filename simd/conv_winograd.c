@@ -1,0 +1,232 @@
+// 3 by 3 convolution by Winograd's method. The weights are those of the direct method, and are
+// transformed piece by piece inside the cache: stored that way they would be four to eight times
+// the size, and fetching them would cost more than the transform does.
+//
+// The transforms would spread an infinity or a NaN over a whole tile, so a call that meets one
+// starts again with the direct method.
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "simd/convolution.h"
+#include "simd/winograd.h"
+
+enum {
+  SIDE = LW_WINOGRAD_INPUT,
+  OUTPUT = LW_WINOGRAD_OUTPUT,
+  POINTS = LW_WINOGRAD_POINTS,
+  MAX_BLOCK_TILES = 96,
+  LINE_FLOATS = 16,
+};
+#define KNOB(name, value) (getenv(name) ? (size_t)atol(getenv(name)) : (size_t)(value))
+
+typedef struct plan {
+  const lw_convolution *conv;
+  const lw_tile_kernels *tiles;
+  const lw_winograd_kernels *kernels;
+  size_t across, down, all_tiles, panels;
+  size_t round_tiles; // whose transformed input is held at once
+  size_t block_tiles, block_depth;
+  size_t tile_stride, point_stride; // of the transformed input
+  size_t sums_stride;               // from one point to the next
+  size_t thread_floats;
+  // The round at hand.
+  size_t first, count, input_tasks;
+  float *input, *scratch;
+  atomic_bool overflowed;
+} plan;
+
+static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, OUTPUT); }
+
+bool lw_winograd_pays(const lw_convolution *conv) {
+  const lw_conv_axis *axes = conv->axes;
+  if (conv->transposed || conv->groups != 1 || conv->weights.expand) return false;
+  if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
+    return false;
+  for (int i = 1; i < LW_MAX_SPATIAL; i++) {
+    if (axes[i].taps != 3 || axes[i].stride != 1 || axes[i].dilation != 1) return false;
+  }
+  // In multiply-adds, with what the transforms cost in the same time.
+  const double channels = (double)conv->channels, columns = (double)conv->weights.matrix.columns;
+  const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));
+  const double direct = 9.0 * (double)(conv->images * axes[1].output * axes[2].output);
+  return (POINTS * tiles + 150) * channels * columns + 400 * tiles * (channels + columns) +
+             4000 * tiles * columns / 16 <
+         direct * channels * columns;
+}
+
+// An odd number of cache lines, so that what lies this far apart does not compete for one set.
+static size_t odd_lines(size_t floats) {
+  return (lw_divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
+}
+
+static void make_plan(const lw_convolution *conv, plan *p) {
+  *p = (plan){.conv = conv,
+              .tiles = lw_tile_kernels_for(conv->cpu),
+              .kernels = lw_winograd_kernels_for(conv->cpu),
+              .across = tiles_along(&conv->axes[2]),
+              .down = tiles_along(&conv->axes[1])};
+  const size_t width = p->tiles->panel_columns;
+  p->all_tiles = conv->images * p->across * p->down;
+  p->panels = lw_divide_up(conv->weights.matrix.columns, width);
+  p->block_depth = lw_even_piece(conv->channels, KNOB("WK", 128), 4);
+  p->tile_stride = lw_round_up(conv->channels, LINE_FLOATS);
+  const size_t fitting = KNOB("WT", conv->cpu->l2_bytes / 4 / (POINTS * width * sizeof(float)));
+  const size_t block = LW_MIN(LW_MAX(fitting, 24), MAX_BLOCK_TILES);
+  const size_t blocks = KNOB("WB", lw_divide_up(4 * conv->workers.threads, p->panels));
+  p->round_tiles = lw_even_piece(p->all_tiles, blocks * block, 1);
+  p->block_tiles = lw_even_piece(p->round_tiles, block, 1);
+  p->point_stride = odd_lines(p->round_tiles * p->tile_stride);
+  p->sums_stride = odd_lines(p->block_tiles * width);
+  p->thread_floats = POINTS * p->sums_stride + (SIDE * p->block_depth + OUTPUT * OUTPUT) * width;
+}
+
+typedef struct place {
+  ptrdiff_t image, y, x; // of a tile's first output
+} place;
+
+static place place_of(const plan *p, size_t tile) {
+  const size_t row = tile / p->across;
+  return (place){row / p->down, row % p->down * OUTPUT, tile % p->across * OUTPUT};
+}
+
+static void transform_tile(const plan *p, size_t tile) {
+  const lw_convolution *conv = p->conv;
+  const lw_conv_axis *down = &conv->axes[1], *across = &conv->axes[2];
+  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(conv->epilogue.dtype);
+  const place at = place_of(p, p->first + tile);
+  const void *pixels[POINTS] = {0};
+  for (ptrdiff_t i = 0, y = at.y - down->before; i < SIDE; i++, y++) {
+    if (y < 0 || y >= down->input) continue;
+    const ptrdiff_t row = at.image * conv->image_stride + y * down->input_stride;
+    for (ptrdiff_t j = 0, x = at.x - across->before; j < SIDE; j++, x++) {
+      if (x >= 0 && x < across->input)
+        pixels[i * SIDE + j] = (const char *)conv->input + (row + x * across->input_stride) * size;
+    }
+  }
+  p->kernels->transform_input(pixels, conv->epilogue.dtype, conv->channels,
+                              p->input + tile * p->tile_stride, p->point_stride);
+}
+
+static void input_task(void *user, size_t thread, size_t index) {
+  (void)thread;
+  const plan *p = user;
+  const size_t end = lw_piece_begin(p->count, p->input_tasks, index + 1);
+  for (size_t tile = lw_piece_begin(p->count, p->input_tasks, index); tile < end; tile++)
+    transform_tile(p, tile);
+}
+
+// A task's tiles, counted within the round, and its panel of columns.
+typedef struct block {
+  size_t first, count, column, columns;
+  float *sums, *weights, *pixels;
+  ptrdiff_t offsets[MAX_BLOCK_TILES];
+} block;
+
+// The products of every point, over `depth` channels from `channel` on.
+static void multiply_points(const plan *p, const block *b, size_t channel, size_t depth) {
+  const lw_matrix *matrix = &p->conv->weights.matrix;
+  const size_t width = p->tiles->panel_columns, size = lw_dtype_size(matrix->dtype);
+  const size_t tap_stride = p->conv->channels * width;
+  const char *panel = (const char *)matrix->data + b->column * matrix->depth * size;
+  const char *taps = panel + channel * width * size;
+  const uintptr_t next = channel + depth < p->conv->channels
+                             ? (uintptr_t)taps + depth * width * size
+                             : (uintptr_t)panel + 9 * tap_stride * size;
+  const size_t strips = lw_divide_up(b->count, p->tiles->tile_rows);
+  const size_t height = b->count / strips, taller = b->count % strips;
+  const ptrdiff_t run = (ptrdiff_t)channel;
+  lw_strip strip = {.runs = &run,
+                    .run_count = 1,
+                    .run_length = depth,
+                    .columns = width,
+                    .sums_stride = width,
+                    .accumulate = channel > 0,
+                    .ahead_step = LW_MIN(lw_divide_up(width * size, strips), 64)};
+  for (size_t point = 0; point < POINTS; point++) {
+    if (point % SIDE == 0) {
+      p->kernels->transform_weights(taps, matrix->dtype, tap_stride, depth * width, point / SIDE,
+                                    b->weights);
+    }
+    // Four points share the fetching of each of the next nine taps.
+    if (point % 4 == 0) strip.ahead = next + point / 4 * tap_stride * size;
+    strip.input = p->input + point * p->point_stride;
+    strip.panels = b->weights + point % SIDE * depth * width;
+    for (size_t i = 0, tile = 0; i < strips; i++, tile += strip.rows) {
+      strip.rows = height + (i < taller);
+      strip.offsets = b->offsets + tile;
+      strip.sums = b->sums + point * p->sums_stride + tile * width;
+      p->tiles->multiply(&strip);
+      strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
+    }
+  }
+}
+
+static bool finish_tile(const plan *p, const block *b, size_t tile) {
+  const lw_convolution *conv = p->conv;
+  const size_t width = p->tiles->panel_columns;
+  if (!p->kernels->transform_output(b->sums + tile * width, p->sums_stride, width, b->pixels))
+    return false;
+  const place at = place_of(p, p->first + b->first + tile);
+  const ptrdiff_t height = conv->axes[1].output, length = conv->axes[2].output;
+  const ptrdiff_t down = LW_MIN(height - at.y, OUTPUT), across = LW_MIN(length - at.x, OUTPUT);
+  ptrdiff_t offsets[OUTPUT * OUTPUT];
+  for (ptrdiff_t i = 0; i < OUTPUT * OUTPUT; i++) {
+    offsets[i] = ((at.image * height + at.y + i / OUTPUT) * length + at.x + i % OUTPUT) *
+                 (ptrdiff_t)conv->weights.matrix.columns;
+  }
+  const ptrdiff_t pieces = across == OUTPUT ? 1 : down;
+  for (ptrdiff_t y = 0; y < pieces; y++) {
+    const lw_sums sums = {b->pixels + y * OUTPUT * width,
+                          width,
+                          offsets + y * OUTPUT,
+                          across == OUTPUT ? down * OUTPUT : across,
+                          b->column,
+                          b->columns};
+    lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &sums);
+  }
+  return true;
+}
+
+static void output_task(void *user, size_t thread, size_t index) {
+  plan *p = user;
+  const size_t width = p->tiles->panel_columns, channels = p->conv->channels;
+  block b;
+  b.first = index / p->panels * p->block_tiles;
+  b.count = LW_MIN(p->count - b.first, p->block_tiles);
+  b.column = index % p->panels * width;
+  b.columns = LW_MIN(p->conv->weights.matrix.columns - b.column, width);
+  b.sums = p->scratch + thread * p->thread_floats;
+  b.weights = b.sums + POINTS * p->sums_stride;
+  b.pixels = b.weights + SIDE * p->block_depth * width;
+  for (size_t i = 0; i < b.count; i++) b.offsets[i] = (ptrdiff_t)((b.first + i) * p->tile_stride);
+  for (size_t channel = 0; channel < channels; channel += p->block_depth)
+    multiply_points(p, &b, channel, LW_MIN(channels - channel, p->block_depth));
+  for (size_t tile = 0; tile < b.count; tile++) {
+    if (!finish_tile(p, &b, tile)) p->overflowed = true;
+  }
+}
+
+static size_t scratch_bytes(const lw_convolution *conv) {
+  plan p;
+  make_plan(conv, &p);
+  const size_t floats = POINTS * p.point_stride + conv->workers.threads * p.thread_floats;
+  const size_t direct = lw_conv_direct.scratch_bytes(conv);
+  return LW_MAX(floats * sizeof(float), direct);
+}
+
+static void run(const lw_convolution *conv, void *scratch) {
+  const lw_workers *workers = &conv->workers;
+  plan p;
+  make_plan(conv, &p);
+  p.input = scratch;
+  p.scratch = p.input + POINTS * p.point_stride;
+  for (; p.first < p.all_tiles && !p.overflowed; p.first += p.count) {
+    p.count = LW_MIN(p.all_tiles - p.first, p.round_tiles);
+    p.input_tasks = LW_MIN(p.count, 4 * workers->threads);
+    workers->run(workers->pool, p.input_tasks, input_task, &p);
+    workers->run(workers->pool, lw_divide_up(p.count, p.block_tiles) * p.panels, output_task, &p);
+  }
+  if (p.overflowed) lw_conv_direct.run(conv, scratch);
+}
+
+const lw_conv_method lw_conv_winograd = {"winograd", scratch_bytes, run};

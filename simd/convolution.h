@@ -1,0 +1,59 @@
+// Channels-last convolution in one to three dimensions, by whichever method suits its shape.
+#ifndef LW_SIMD_CONVOLUTION_H
+#define LW_SIMD_CONVOLUTION_H
+
+#include "simd/product.h"
+
+// An axis that a convolution lacks has one element, one tap and no padding, and comes first.
+typedef struct lw_conv_axis {
+  ptrdiff_t input, output, taps; // extents
+  ptrdiff_t stride, dilation, before;
+  ptrdiff_t input_stride; // in elements
+} lw_conv_axis;
+
+// Calls task(user, thread, i) for each i < count, with thread < threads, and waits for them all.
+typedef struct lw_workers {
+  size_t threads;
+  void (*run)(const void *pool, size_t count, void (*task)(void *user, size_t thread, size_t index),
+              void *user);
+  const void *pool;
+} lw_workers;
+
+// The output is dense and not empty. The input has the output's type, and contiguous channels.
+typedef struct lw_convolution {
+  const lw_cpu *cpu;
+  lw_workers workers;
+  const void *input;
+  size_t images, channels, groups;
+  ptrdiff_t image_stride;
+  lw_conv_axis axes[LW_MAX_SPATIAL];
+  bool transposed;
+  // A group's columns by [taps..., its channels], one group after another; but a depthwise
+  // convolution's are one matrix of channels by taps.
+  lw_weights weights;
+  lw_epilogue epilogue;
+} lw_convolution;
+
+typedef struct lw_conv_method {
+  const char *name;
+  // Needs no data.
+  size_t (*scratch_bytes)(const lw_convolution *conv);
+  void (*run)(const lw_convolution *conv, void *scratch);
+} lw_conv_method;
+
+// The matrix product over each window; each channel on its own; and Winograd's F(4x4, 3x3).
+extern const lw_conv_method lw_conv_direct, lw_conv_depthwise, lw_conv_winograd;
+
+bool lw_winograd_pays(const lw_convolution *conv);
+
+// Writes `count` pixels of the input as fp32, `to_stride` apart, from position `at` along the last
+// axis, with zeros for whatever lies outside. Takes `channels` channels from `channel` on.
+typedef struct lw_pixels {
+  size_t image;
+  ptrdiff_t at[LW_MAX_SPATIAL];
+  size_t count, channel, channels;
+} lw_pixels;
+void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
+                     size_t to_stride);
+
+#endif

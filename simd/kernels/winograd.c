@@ -1,0 +1,143 @@
+// The polynomials are evaluated at 0, A, -A, B, -B and infinity. These points have a third of the
+// rounding error of the usual 1 and 2, and their powers are exact in fp32. Lagrange's denominators
+// go into the output transform, because the weights are transformed anew on every call.
+#include "simd/winograd.h"
+
+#include "simd/vec.h"
+
+#define A 0.625f
+#define B 1.5f
+
+enum { SIDE = LW_WINOGRAD_INPUT, OUTPUT = LW_WINOGRAD_OUTPUT };
+
+LW_INLINE vf32 add_times(vf32 x, float factor, vf32 y) { return vf32_fma(vf32_set(factor), y, x); }
+LW_INLINE vf32 less_times(vf32 x, float factor, vf32 y) {
+  return vf32_fnma(vf32_set(factor), y, x);
+}
+
+LW_INLINE void input_line(const vf32 d[SIDE], float *to, size_t stride) {
+  const vf32 even_a = less_times(d[4], B * B, d[2]), odd_a = less_times(d[3], B * B, d[1]);
+  const vf32 even_b = less_times(d[4], A * A, d[2]), odd_b = less_times(d[3], A * A, d[1]);
+  vf32_store(to, less_times(even_a, A * A, less_times(d[2], B * B, d[0])));
+  vf32_store(to + stride, add_times(even_a, A, odd_a));
+  vf32_store(to + 2 * stride, less_times(even_a, A, odd_a));
+  vf32_store(to + 3 * stride, add_times(even_b, B, odd_b));
+  vf32_store(to + 4 * stride, less_times(even_b, B, odd_b));
+  vf32_store(to + 5 * stride, less_times(less_times(d[5], B * B, d[3]), A * A, odd_a));
+}
+
+LW_INLINE void input_vector(const void *const *pixels, lw_dtype dtype, size_t channel, size_t count,
+                            float *to, size_t stride) {
+  float half[SIDE][SIDE][LW_LANES] __attribute__((aligned(sizeof(vf32))));
+  vf32 d[SIDE];
+  for (int y = 0; y < SIDE; y++) {
+    LW_UNROLL
+    for (int x = 0; x < SIDE; x++) {
+      const void *pixel = pixels[y * SIDE + x];
+      d[x] = pixel ? vf32_load_upto(dtype, pixel, channel, count) : vf32_zero();
+    }
+    input_line(d, (float *)half + y * LW_LANES, SIDE * LW_LANES);
+  }
+  for (int x = 0; x < SIDE; x++) {
+    LW_UNROLL
+    for (int y = 0; y < SIDE; y++) d[y] = vf32_load(half[x][y]);
+    input_line(d, to + x * stride + channel, SIDE * stride);
+  }
+}
+
+static void transform_input(const void *const *pixels, lw_dtype dtype, size_t channels, float *to,
+                            size_t stride) {
+  size_t i = 0;
+  for (; i + LW_LANES <= channels; i += LW_LANES) {
+    if (dtype == LW_F32)
+      input_vector(pixels, LW_F32, i, LW_LANES, to, stride);
+    else if (dtype == LW_F16)
+      input_vector(pixels, LW_F16, i, LW_LANES, to, stride);
+    else
+      input_vector(pixels, LW_BF16, i, LW_LANES, to, stride);
+  }
+  if (i < channels) input_vector(pixels, dtype, i, channels - i, to, stride);
+}
+
+// At 0 and at infinity, which are the `edge` rows, the value is that of one row of taps.
+LW_INLINE void weights_row(const void *taps, lw_dtype dtype, size_t stride, size_t count, bool edge,
+                           float point, float *to) {
+  for (size_t i = 0; i < count; i += LW_LANES) {
+    vf32 g[3];
+    LW_UNROLL
+    for (int x = 0; x < 3; x++) {
+      g[x] = vf32_load_as(dtype, taps, x * stride + i);
+      if (edge) continue;
+      const vf32 middle = vf32_load_as(dtype, taps, (3 + x) * stride + i);
+      const vf32 last = vf32_load_as(dtype, taps, (6 + x) * stride + i);
+      g[x] = add_times(g[x], point, add_times(middle, point, last));
+    }
+    const vf32 even_a = add_times(g[0], A * A, g[2]), even_b = add_times(g[0], B * B, g[2]);
+    const vf32 odd_a = vf32_mul(g[1], vf32_set(A)), odd_b = vf32_mul(g[1], vf32_set(B));
+    vf32_store(to + i, g[0]);
+    vf32_store(to + count + i, vf32_add(even_a, odd_a));
+    vf32_store(to + 2 * count + i, vf32_sub(even_a, odd_a));
+    vf32_store(to + 3 * count + i, vf32_add(even_b, odd_b));
+    vf32_store(to + 4 * count + i, vf32_sub(even_b, odd_b));
+    vf32_store(to + 5 * count + i, g[2]);
+  }
+}
+
+LW_INLINE void weights_as(const void *taps, lw_dtype dtype, size_t stride, size_t count, size_t row,
+                          float *to) {
+  static const float points[SIDE - 1] = {0, A, -A, B, -B};
+  if (row == SIDE - 1) taps = (const char *)taps + 6 * stride * lw_float_size(dtype);
+  if (row == 0 || row == SIDE - 1)
+    weights_row(taps, dtype, stride, count, true, 0, to);
+  else
+    weights_row(taps, dtype, stride, count, false, points[row], to);
+}
+
+static void transform_weights(const void *taps, lw_dtype dtype, size_t tap_stride, size_t count,
+                              size_t row, float *to) {
+  if (dtype == LW_F32)
+    weights_as(taps, LW_F32, tap_stride, count, row, to);
+  else if (dtype == LW_F16)
+    weights_as(taps, LW_F16, tap_stride, count, row, to);
+  else
+    weights_as(taps, LW_BF16, tap_stride, count, row, to);
+}
+
+LW_INLINE void output_line(const float *from, size_t stride, vf32 y[OUTPUT]) {
+  const vf32 over_a = vf32_set(1 / (2 * A * A * (A * A - B * B)));
+  const vf32 over_b = vf32_set(1 / (2 * B * B * (B * B - A * A)));
+  vf32 m[SIDE];
+  LW_UNROLL
+  for (int i = 0; i < SIDE; i++) m[i] = vf32_load(from + i * stride);
+  const vf32 even_a = vf32_mul(vf32_add(m[1], m[2]), over_a);
+  const vf32 odd_a = vf32_mul(vf32_sub(m[1], m[2]), over_a);
+  const vf32 even_b = vf32_mul(vf32_add(m[3], m[4]), over_b);
+  const vf32 odd_b = vf32_mul(vf32_sub(m[3], m[4]), over_b);
+  y[0] = add_times(vf32_add(even_a, even_b), 1 / (A * A * B * B), m[0]);
+  y[1] = add_times(vf32_mul(odd_a, vf32_set(A)), B, odd_b);
+  y[2] = add_times(vf32_mul(even_a, vf32_set(A * A)), B * B, even_b);
+  y[3] = add_times(add_times(m[5], A * A * A, odd_a), B * B * B, odd_b);
+}
+
+static bool transform_output(const float *from, size_t stride, size_t columns, float *to) {
+  float half[OUTPUT][SIDE][LW_LANES] __attribute__((aligned(sizeof(vf32))));
+  vf32 line[OUTPUT], check = vf32_zero();
+  for (size_t column = 0; column < columns; column += LW_LANES) {
+    for (int x = 0; x < SIDE; x++) {
+      output_line(from + x * stride + column, SIDE * stride, line);
+      LW_UNROLL
+      for (int y = 0; y < OUTPUT; y++) vf32_store(half[y][x], line[y]);
+    }
+    for (int y = 0; y < OUTPUT; y++) {
+      output_line((const float *)half + y * SIDE * LW_LANES, LW_LANES, line);
+      LW_UNROLL
+      for (int x = 0; x < OUTPUT; x++)
+        vf32_store(to + (y * OUTPUT + x) * columns + column, line[x]);
+      check = add_times(check, 0, vf32_add(vf32_add(line[0], line[1]), vf32_add(line[2], line[3])));
+    }
+  }
+  return !vmask_any(vf32_is_nan(check));
+}
+
+const lw_winograd_kernels LW_ISA_SYMBOL(lw_winograd_kernels) = {
+    "winograd_" LW_ISA_NAME, transform_input, transform_weights, transform_output};

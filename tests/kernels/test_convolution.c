@@ -1,0 +1,217 @@
+#include "simd/convolution.h"
+#include "simd/winograd.h"
+#include "tests/kernels/products.h"
+
+typedef struct problem {
+  const lw_conv_method *method;
+  lw_dtype dtype;
+  size_t images, groups, channels, columns; // the last two of one group
+  lw_conv_axis axes[LW_MAX_SPATIAL];
+  bool transposed, unpacked;
+  bool real;    // rather than small integers
+  float poison; // for one input element, if not zero
+} problem;
+
+static const lw_conv_axis no_axis = {1, 1, 1, 1, 1, 0, 0};
+
+static lw_conv_axis padded_axis(ptrdiff_t input, ptrdiff_t taps, ptrdiff_t stride) {
+  return (lw_conv_axis){input, (input - 1) / stride + 1, taps, stride, 1, taps / 2, 0};
+}
+
+// The output's length is free, as it is with any padding after the input.
+static lw_conv_axis random_axis(void) {
+  return (lw_conv_axis){.input = random_between(1, 6),
+                        .output = random_between(1, 5),
+                        .taps = random_between(1, 3),
+                        .stride = random_between(1, 3),
+                        .dilation = random_between(1, 2),
+                        .before = random_between(0, 2)};
+}
+
+// Backwards, and spread over the threads' scratch.
+static void run_tasks(const void *pool, size_t count, void (*task)(void *, size_t, size_t),
+                      void *user) {
+  while (count--) task(user, count % ((const lw_workers *)pool)->threads, count);
+}
+
+// The input element that a tap of a pixel starts at, or -1 for padding.
+static ptrdiff_t source_of(const lw_convolution *conv, size_t pixel, size_t tap) {
+  ptrdiff_t offset = 0;
+  for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
+    const lw_conv_axis *a = &conv->axes[i];
+    const ptrdiff_t out = pixel % a->output, shift = (ptrdiff_t)(tap % a->taps) * a->dilation;
+    if (conv->transposed && (out + a->before - shift) % a->stride) return -1;
+    const ptrdiff_t at = conv->transposed ? (out + a->before - shift) / a->stride
+                                          : out * a->stride - a->before + shift;
+    if (at < 0 || at >= a->input) return -1;
+    offset += at * a->input_stride;
+    pixel /= a->output;
+    tap /= a->taps;
+  }
+  return offset + (ptrdiff_t)pixel * conv->image_stride;
+}
+
+static void compare(const problem *p, const lw_convolution *conv, const void *weights,
+                    size_t count) {
+  const size_t columns = p->groups * p->columns, depth = conv->weights.matrix.depth;
+  for (size_t i = 0; i < count; i++) {
+    const size_t column = i % columns, first = column / p->columns * p->channels;
+    double sum = lw_load_f32(conv->epilogue.bias.data, p->dtype, column);
+    for (size_t tap = 0; tap < depth / p->channels; tap++) {
+      const ptrdiff_t source = source_of(conv, i / columns, tap);
+      for (size_t c = 0; source >= 0 && c < p->channels; c++) {
+        sum += (double)lw_load_f32(conv->input, p->dtype, source + first + c) *
+               lw_load_f32(weights, p->dtype, column * depth + tap * p->channels + c);
+      }
+    }
+    // A typical sum is sqrt(depth) / 3.
+    assert_element(conv->epilogue.output, p->dtype, i, sum, p->real ? sqrt(depth) * 4e-6 : 0,
+                   "%s, %s, %zu groups of %zu to %zu", p->method->name, lw_dtype_name(p->dtype),
+                   p->groups, p->channels, p->columns);
+  }
+}
+
+static void *random_array(const problem *p, size_t count) {
+  void *data = guarded(lw_dtype_bytes(p->dtype, count));
+  if (p->real)
+    fill_uniform(data, p->dtype, count, -1, 1);
+  else
+    fill_integers(data, p->dtype, count, -3, 3);
+  return data;
+}
+
+static void run(const problem *p, lw_convolution *conv, size_t threads, size_t bytes) {
+  conv->workers = (lw_workers){threads, run_tasks, &conv->workers};
+  conv->epilogue.output = guarded(bytes);
+  p->method->run(conv, guarded(p->method->scratch_bytes(conv)));
+}
+
+static void check(problem p) {
+  const lw_cpu cpu = small_cpu();
+  lw_convolution conv = {.cpu = &cpu,
+                         .images = p.images,
+                         .channels = p.groups * p.channels,
+                         .groups = p.groups,
+                         .transposed = p.transposed};
+  const size_t gap = random_bits() % 2, columns = p.groups * p.columns;
+  size_t depth = p.channels, count = p.images * columns;
+  conv.image_stride = conv.channels + gap;
+  for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
+    conv.axes[i] = p.axes[i];
+    conv.axes[i].input_stride = conv.image_stride;
+    conv.image_stride *= p.axes[i].input;
+    depth *= p.axes[i].taps;
+    count *= p.axes[i].output;
+  }
+  void *input = random_array(&p, p.images * conv.image_stride - gap);
+  if (p.poison != 0) lw_store_f32(input, p.dtype, conv.axes[1].input_stride, p.poison);
+  conv.input = input;
+  const size_t matrices = p.method == &lw_conv_depthwise ? 1 : p.groups;
+  const lw_matrix w = {
+      random_array(&p, columns * depth), p.dtype, depth, 1, columns / matrices, depth};
+  conv.weights =
+      p.unpacked ? (lw_weights){w, lw_expand_matrix, NULL} : packed_weights(&w, matrices);
+  conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
+                                .activation = LW_NO_ACTIVATION,
+                                .dtype = p.dtype};
+  run(&p, &conv, 1, lw_dtype_bytes(p.dtype, count));
+  compare(&p, &conv, w.data, count);
+  const void *alone = conv.epilogue.output;
+  run(&p, &conv, 5, lw_dtype_bytes(p.dtype, count));
+  assert_memory_equal(alone, conv.epilogue.output, lw_dtype_bytes(p.dtype, count));
+  release_guarded();
+}
+
+static problem random_problem(const lw_conv_method *method) {
+  problem p = {method,
+               float_dtypes[random_bits() % 3],
+               random_between(1, 2),
+               random_between(1, 2),
+               random_between(1, 5),
+               random_between(1, 20),
+               .unpacked = random_bits() % 4 == 0};
+  const int spatial = random_between(1, LW_MAX_SPATIAL);
+  for (int i = 0; i < LW_MAX_SPATIAL; i++)
+    p.axes[i] = i < LW_MAX_SPATIAL - spatial ? no_axis : random_axis();
+  return p;
+}
+
+static void any_window_is_exact(void **state) {
+  (void)state;
+  assert_kernel_name(lw_tile_kernels_for(test_cpu())->name, "tiles");
+  for (int i = 0; i < 60; i++) check(random_problem(&lw_conv_direct));
+  check((problem){&lw_conv_direct, LW_F32, 1, 1, 3, 9,
+                  .axes = {no_axis, padded_axis(35, 7, 2), padded_axis(34, 7, 2)}});
+  check((problem){&lw_conv_direct, LW_F16, 1, 1, 70, 3,
+                  .axes = {no_axis, no_axis, padded_axis(250, 3, 1)}});
+}
+
+static void transposed_is_exact(void **state) {
+  (void)state;
+  for (int i = 0; i < 60; i++) {
+    problem p = random_problem(&lw_conv_direct);
+    p.transposed = true;
+    p.axes[2].output += 6;
+    p.axes[2].taps += i % 3;
+    check(p);
+  }
+}
+
+static void depthwise_is_exact(void **state) {
+  (void)state;
+  for (int i = 0; i < 40; i++) {
+    problem p = random_problem(&lw_conv_depthwise);
+    p.groups = random_between(2, i % 4 ? 40 : 130);
+    p.channels = p.columns = 1;
+    check(p);
+  }
+  for (ptrdiff_t taps = 3; taps <= 7; taps += 2) {
+    check((problem){
+        &lw_conv_depthwise, LW_F32, 1, 17, 1, 1,
+        .axes = {no_axis, padded_axis(15, taps, taps == 5 ? 2 : 1), padded_axis(14, taps, 1)}});
+  }
+  check((problem){&lw_conv_depthwise, LW_BF16, 1, 5, 1, 1,
+                  .axes = {no_axis, no_axis, padded_axis(700, 4, 1)}});
+}
+
+static problem winograd(lw_dtype dtype, ptrdiff_t height, ptrdiff_t width, size_t channels,
+                        size_t columns) {
+  return (problem){&lw_conv_winograd,
+                   dtype,
+                   1,
+                   1,
+                   channels,
+                   columns,
+                   {no_axis, padded_axis(height, 3, 1), padded_axis(width, 3, 1)},
+                   .real = true};
+}
+
+static void winograd_is_close(void **state) {
+  (void)state;
+  assert_kernel_name(lw_winograd_kernels_for(test_cpu())->name, "winograd");
+  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+    problem p = winograd(dtype, 5 + dtype, 8 - dtype, 19, 35);
+    p.images = 2;
+    p.axes[1].before = dtype;
+    check(p);
+  }
+  check(winograd(LW_F32, 4, 7, 300, 5));
+  check(winograd(LW_F32, 43, 41, 2, 3));
+}
+
+static void winograd_keeps_special_values_in_their_windows(void **state) {
+  (void)state;
+  problem p = winograd(LW_F32, 8, 8, 8, 8);
+  p.poison = INFINITY;
+  check(p);
+  p.poison = NAN;
+  check(p);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(any_window_is_exact), cmocka_unit_test(transposed_is_exact),
+      cmocka_unit_test(depthwise_is_exact), cmocka_unit_test(winograd_is_close),
+      cmocka_unit_test(winograd_keeps_special_values_in_their_windows)};
+  return RUN_KERNEL_TESTS(tests);
+}
