@@ -13,6 +13,7 @@
 //   vi32_round           to nearest, ties to even; the value must fit
 //   vf32_transpose       of LW_LANES vectors, in place
 //   stores to 16 bits    round to nearest, ties to even, and keep NaN
+//   vf32_interleave_bf16 rounds likewise, but keeps only a NaN whose low half is zero
 #ifndef LW_SIMD_VEC_H
 #define LW_SIMD_VEC_H
 
@@ -62,7 +63,17 @@ LW_INLINE vf32 vf32_clamp(vf32 x, vf32 low, vf32 high) {
 // The accessors below take LW_F32, LW_F16 or LW_BF16, and an index in elements. With a constant
 // dtype they cost nothing extra.
 
+// Calls `body` with the dtype as a constant first argument.
+#define LW_WITH_DTYPE(dtype, body, ...)                                                            \
+  ((dtype) == LW_F32   ? body(LW_F32, __VA_ARGS__)                                                 \
+   : (dtype) == LW_F16 ? body(LW_F16, __VA_ARGS__)                                                 \
+                       : body(LW_BF16, __VA_ARGS__))
+
 LW_INLINE size_t lw_float_size(lw_dtype dtype) { return dtype == LW_F32 ? 4 : 2; }
+
+LW_INLINE void *lw_float_at(lw_dtype dtype, const void *base, ptrdiff_t index) {
+  return (char *)base + index * (ptrdiff_t)lw_float_size(dtype);
+}
 
 LW_INLINE vf32 vf32_load_as(lw_dtype dtype, const void *base, size_t index) {
   if (dtype == LW_F32) return vf32_load((const float *)base + index);

@@ -124,6 +124,18 @@ LW_INLINE vu16 vf32_to_bf16(vf32 x) {
   return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 }
 
+LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
+  const vi32 kept =
+      _mm256_blend_epi16(_mm256_srli_epi32(vf32_bits(even), 16), vf32_bits(odd), 0xAA);
+  const vi32 rest =
+      _mm256_blend_epi16(vf32_bits(even), _mm256_slli_epi32(vf32_bits(odd), 16), 0xAA);
+  // With the last kept bit folded into the rest, only what exceeds a half rounds up.
+  const vi32 one = _mm256_set1_epi16(1);
+  const vi32 excess =
+      _mm256_subs_epu16(vi32_or(rest, vi32_and(kept, one)), _mm256_set1_epi16(INT16_MIN));
+  return _mm256_add_epi16(kept, _mm256_min_epu16(excess, one));
+}
+
 LW_INLINE vf32 vf32_swap_halves(vf32 x) { return _mm256_permute2f128_ps(x, x, 1); }
 
 LW_INLINE float vf32_reduce_add(vf32 x) {

@@ -118,6 +118,18 @@ LW_INLINE vu16 vf32_to_bf16(vf32 x) {
   return _mm512_cvtepi32_epi16(_mm512_srli_epi32(bits, 16));
 }
 
+LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
+  const vi32 kept =
+      _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_srli_epi32(vf32_bits(even), 16), vf32_bits(odd));
+  const vi32 rest =
+      _mm512_mask_blend_epi16(0xAAAAAAAA, vf32_bits(even), _mm512_slli_epi32(vf32_bits(odd), 16));
+  // With the last kept bit folded into the rest, only what exceeds a half rounds up.
+  const vi32 one = _mm512_set1_epi16(1);
+  const vi32 excess =
+      _mm512_subs_epu16(vi32_or(rest, vi32_and(kept, one)), _mm512_set1_epi16(INT16_MIN));
+  return _mm512_add_epi16(kept, _mm512_min_epu16(excess, one));
+}
+
 LW_INLINE vf32 vf32_swap_halves(vf32 x) { return _mm512_shuffle_f32x4(x, x, 0x4E); }
 
 LW_INLINE float vf32_reduce_add(vf32 x) { return _mm512_reduce_add_ps(x); }

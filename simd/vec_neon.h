@@ -115,6 +115,14 @@ LW_INLINE vu16 vf32_to_bf16(vf32 x) {
   return vaddhn_u32(bits, half);
 }
 
+LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
+  const uint16x8_t kept = vtrn2q_u16(vreinterpretq_u16_f32(even), vreinterpretq_u16_f32(odd));
+  const uint16x8_t rest = vtrn1q_u16(vreinterpretq_u16_f32(even), vreinterpretq_u16_f32(odd));
+  // With the last kept bit folded into the rest, only what exceeds a half rounds up.
+  const uint16x8_t biased = vorrq_u16(rest, vandq_u16(kept, vdupq_n_u16(1)));
+  return vreinterpretq_s32_u16(vsubq_u16(kept, vcgtq_u16(biased, vdupq_n_u16(0x8000))));
+}
+
 LW_INLINE vf32 vf32_swap_halves(vf32 x) { return vextq_f32(x, x, 2); }
 
 LW_INLINE float vf32_reduce_add(vf32 x) { return vaddvq_f32(x); }

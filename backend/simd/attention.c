@@ -1,0 +1,164 @@
+// The attention step: batches of tiles for many rows, or parts of the keys for a few.
+#include "simd/attention.h"
+#include "backend/simd/engine.h"
+#include "backend/simd/rows.h"
+
+enum {
+  TASKS_PER_THREAD = 4,
+  LEAST_BATCH = 2, // tiles that share the cost of loading K and V
+  // How a few rows' keys are cut depends on these and never on the threads, so neither do the sums.
+  WANTED_PARTS = 32,
+  LEAST_PART_KEYS = 64,
+};
+
+typedef struct attention {
+  const lw_attention_kernels *kernels;
+  lw_attention job;
+  lw_tensor mask;
+  size_t groups, rows; // rows of one group
+  size_t items, tasks;
+  char *scratch;
+  // In tiles.
+  size_t tiles, batches, thread_bytes;
+  // Row by row.
+  size_t most_parts, parts, span_bytes;
+} attention;
+
+static bool goes_by_rows(const attention *a) { return a->rows <= a->kernels->few_rows; }
+
+static uint64_t multiplications(const attention *a, size_t keys) {
+  const double count = (double)(a->groups * a->rows) * (double)keys *
+                       (double)(a->job.k->dims[3] + a->job.v->dims[3]);
+  return (uint64_t)LW_MIN(count, 0x1p62);
+}
+
+static size_t plan_tiles(attention *a, const lw_scope *scope) {
+  a->tiles = a->kernels->count_tiles(&a->job);
+  const size_t tile_bytes =
+      a->kernels->tile_scratch_bytes(&a->job, 1) - a->kernels->tile_scratch_bytes(&a->job, 0);
+  const size_t cached = LW_MAX(2 * LEAST_BATCH, scope->target.cpu.l2_bytes / 2 / tile_bytes);
+  const size_t for_threads =
+      scope->threads > 1 ? lw_divide_up(TASKS_PER_THREAD * scope->threads, a->groups) : 1;
+  a->batches = LW_MAX(lw_divide_up(a->tiles, cached), LW_MIN(for_threads, a->tiles / LEAST_BATCH));
+  a->thread_bytes = a->kernels->tile_scratch_bytes(&a->job, lw_divide_up(a->tiles, a->batches));
+  return scope->threads * a->thread_bytes;
+}
+
+static size_t plan_rows(attention *a) {
+  a->most_parts = lw_divide_up(WANTED_PARTS, a->groups);
+  a->span_bytes = lw_round_up(a->groups * a->rows * sizeof(lw_key_span), LW_ALIGNMENT);
+  return a->span_bytes +
+         a->groups * a->most_parts * a->rows * a->kernels->partial_floats(&a->job) * sizeof(float);
+}
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  (void)error;
+  attention *a = step->state;
+  const lw_node *node = lw_step_node(step);
+  a->kernels = lw_attention_kernels_for(&step->scope->target.cpu);
+  a->job = (lw_attention){.q = lw_step_tensor(step, node->inputs[0]),
+                          .k = lw_step_tensor(step, node->inputs[1]),
+                          .v = lw_step_tensor(step, node->inputs[2]),
+                          .out = lw_step_tensor(step, node->outputs[0]),
+                          .scale = (float)node->attrs.attention.scale,
+                          .causal = node->attrs.attention.causal,
+                          .empty_is_nan = node->attrs.attention.empty_is_nan};
+  a->groups = lw_attention_groups(&a->job);
+  a->rows = lw_attention_group_rows(&a->job);
+  step->scratch_bytes = goes_by_rows(a) ? plan_rows(a) : plan_tiles(a, step->scope);
+  step->flops = 2 * multiplications(a, (size_t)a->job.k->dims[1]);
+  return LW_OK;
+}
+
+// Later tiles come first, because under a causal mask they take longest.
+static void attend_batches(void *user, size_t thread, size_t task) {
+  const attention *a = user;
+  for (size_t item = task; item < a->items; item += a->tasks) {
+    const size_t batch = a->batches - 1 - item % a->batches;
+    const size_t first = lw_task_begin(a->tiles, a->batches, batch);
+    const size_t count = lw_task_begin(a->tiles, a->batches, batch + 1) - first;
+    a->kernels->attend_tiles(&a->job, item / a->batches, first, count,
+                             a->scratch + thread * a->thread_bytes);
+  }
+}
+
+static void run_tiles(attention *a, const lw_scope *scope) {
+  a->items = a->groups * a->batches;
+  const bool threaded =
+      lw_task_count(scope, a->items, multiplications(a, (size_t)a->job.k->dims[1]) / 12) > 1;
+  a->tasks = threaded ? a->items : 1;
+  lw_parallel(scope, a->tasks, attend_batches, a);
+}
+
+static lw_key_span *spans_of(const attention *a, size_t group) {
+  return (lw_key_span *)a->scratch + group * a->rows;
+}
+
+static float *partials_of(const attention *a, size_t item) {
+  return (float *)(a->scratch + a->span_bytes) +
+         item * a->rows * a->kernels->partial_floats(&a->job);
+}
+
+static void attend_parts(void *user, size_t thread, size_t task) {
+  (void)thread;
+  const attention *a = user;
+  const size_t end = lw_task_begin(a->items, a->tasks, task + 1);
+  for (size_t item = lw_task_begin(a->items, a->tasks, task); item < end; item++) {
+    const size_t group = item / a->parts, part = item % a->parts;
+    const lw_key_range all = lw_key_spans_cover(spans_of(a, group), a->rows);
+    const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
+                               all.begin + lw_task_begin(all.end - all.begin, a->parts, part + 1)};
+    a->kernels->attend_rows(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
+                            partials_of(a, item));
+    if (a->parts == 1)
+      a->kernels->merge_rows(&a->job, group * a->rows, a->rows, 1, partials_of(a, item));
+  }
+}
+
+static void run_rows(attention *a, lw_step *step) {
+  a->kernels->find_spans(&a->job, 0, a->groups * a->rows, spans_of(a, 0));
+  const lw_key_range seen = lw_key_spans_cover(spans_of(a, 0), a->groups * a->rows);
+  const size_t keys = seen.end - seen.begin;
+  step->flops = 2 * multiplications(a, keys);
+  a->parts = LW_MAX(1, LW_MIN(a->most_parts, keys / LEAST_PART_KEYS));
+  a->items = a->groups * a->parts;
+  a->tasks = lw_task_count(step->scope, a->items, multiplications(a, keys) / 4);
+  lw_parallel(step->scope, a->tasks, attend_parts, a);
+  for (size_t group = 0; a->parts > 1 && group < a->groups; group++) {
+    a->kernels->merge_rows(&a->job, group * a->rows, a->rows, a->parts,
+                           partials_of(a, group * a->parts));
+  }
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  (void)error;
+  attention *a = step->state;
+  const lw_tensor *mask = lw_step_tensor(step, lw_step_node(step)->inputs[3]);
+  if (mask) {
+    const int64_t *q = a->job.q->dims;
+    a->mask = lw_tensor_broadcast(mask, 4, (int64_t[]){q[0], q[2], q[1], a->job.k->dims[1]});
+    a->job.mask = &a->mask;
+  }
+  a->scratch = step->scratch;
+  if (goes_by_rows(a)) {
+    run_rows(a, step);
+  } else {
+    run_tiles(a, step->scope);
+  }
+  return LW_OK;
+}
+
+static const lw_runner runner = {.state_bytes = sizeof(attention), .reshape = reshape, .run = run};
+
+const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
+  const lw_node *node = offer->node;
+  const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
+  const lw_value mask = node->inputs[3];
+  if (dtype == LW_F64 || (mask != LW_NO_VALUE && lw_dtype_of(offer->graph, mask) == LW_F64))
+    return LW_NO_FLOAT64;
+  claim->runner = &runner;
+  claim->kernel = LW_KERNEL_NAME("attention", dtype);
+  for (int i = 0; i < 4; i++) lw_claim_read(claim, node->inputs[i], LW_NEED_ROWS);
+  lw_claim_write(claim, node->outputs[0]);
+  return NULL;
+}

@@ -1,0 +1,372 @@
+// Attention for many rows, a row to a lane. Queries, scores and results are all held transposed, so
+// both products broadcast K and V as they are, and the softmax never crosses lanes.
+#include "simd/kernels/attention_parts.h"
+
+enum {
+  TILE_VECTORS = 3, // or one fewer
+  TILE_ROWS = TILE_VECTORS * LW_LANES,
+  STRIP = LW_VECTOR_REGISTERS / 4, // keys, or columns of V, that one product keeps in registers
+  BLOCK_KEYS = LW_LANES < 16 ? 128 : 64, // so that their scores take 12 KiB at most
+  PANEL = 16,                            // columns of V that are stored together: one cache line
+};
+
+// One number for each row of a tile.
+typedef struct line {
+  vf32 at[TILE_VECTORS];
+} line;
+
+typedef struct tile {
+  line maximum, total;
+  line *queries, *values; // a line for each column
+  size_t first_row, rows;
+  lw_key_range any, all; // the keys that some row sees, and those that every row sees
+  bool has_mask;
+  lw_key_span spans[TILE_ROWS];
+} tile;
+
+// A block of K and V in fp32. Products may run past its last key or column, into results that
+// nothing reads.
+typedef struct workspace {
+  line scores[BLOCK_KEYS + STRIP], bias[BLOCK_KEYS];
+  float *keys, *values;
+  size_t key_width, value_width, key_stride;
+  tile *tiles;
+} workspace;
+
+static size_t count_vectors(const lw_attention *job) {
+  return lw_divide_up(lw_attention_group_rows(job), LW_LANES);
+}
+static size_t count_tiles(const lw_attention *job) {
+  return lw_divide_up(count_vectors(job), TILE_VECTORS);
+}
+static size_t padded_width(const lw_tensor *t) { return lw_round_up((size_t)t->dims[3], PANEL); }
+
+static size_t tile_scratch_bytes(const lw_attention *job, size_t tiles) {
+  const size_t width = padded_width(job->k) + padded_width(job->v);
+  const size_t block_bytes = (BLOCK_KEYS + STRIP) * (width + PANEL) * sizeof(float);
+  return lw_round_up(sizeof(workspace), 64) + block_bytes +
+         lw_round_up(tiles * (sizeof(tile) + width * sizeof(line)), 64);
+}
+
+static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) {
+  workspace *w = scratch;
+  w->key_width = (size_t)job->k->dims[3];
+  w->value_width = (size_t)job->v->dims[3];
+  // The extra line keeps a strip's keys in different cache sets.
+  w->key_stride = padded_width(job->k) + PANEL;
+  w->keys = (float *)((char *)scratch + lw_round_up(sizeof *w, 64));
+  w->values = w->keys + (BLOCK_KEYS + STRIP) * w->key_stride;
+  w->tiles = (tile *)(w->values + (BLOCK_KEYS + STRIP) * padded_width(job->v));
+  line *lines = (line *)(w->tiles + tiles);
+  for (size_t i = 0; i < tiles; i++) {
+    w->tiles[i].queries = lines;
+    w->tiles[i].values = lines + padded_width(job->k);
+    lines = w->tiles[i].values + padded_width(job->v);
+  }
+  return w;
+}
+
+static float *value_column(const workspace *w, size_t key, size_t column) {
+  return w->values + (column / PANEL * (BLOCK_KEYS + 1) + key) * PANEL + column % PANEL;
+}
+
+// Lanes past the tile's last row repeat it.
+LW_INLINE void load_queries(lw_dtype dtype, const lw_attention *job, tile *t) {
+  const size_t width = (size_t)job->q->dims[3];
+  place at = place_of(job, t->first_row);
+  for (size_t vector = 0; vector < LW_MAX(TILE_VECTORS - 1, lw_divide_up(t->rows, LW_LANES));
+       vector++) {
+    const void *rows[LW_LANES];
+    for (size_t lane = 0; lane < LW_LANES; lane++) {
+      rows[lane] = query_row(job->q, &at);
+      if (vector * LW_LANES + lane + 1 < t->rows) next_place(job, &at);
+    }
+    for (size_t d = 0; d < width; d += LW_LANES) {
+      vf32 square[LW_LANES];
+      for (int i = 0; i < LW_LANES; i++) square[i] = vf32_load_upto(dtype, rows[i], d, width - d);
+      vf32_transpose(square);
+      LW_UNROLL
+      for (int i = 0; i < LW_LANES; i++)
+        t->queries[d + i].at[vector] = vf32_mul(square[i], vf32_set(job->scale));
+    }
+  }
+}
+
+// Vectors are dealt out evenly, so that no tile is too narrow to keep the multipliers busy.
+static size_t first_row_of(const lw_attention *job, size_t index) {
+  const size_t vectors = count_vectors(job), tiles = count_tiles(job);
+  const size_t vector = vectors / tiles * index + LW_MIN(index, vectors % tiles);
+  return LW_MIN(vector * LW_LANES, lw_attention_group_rows(job));
+}
+
+static void start_tile(const lw_attention *job, size_t group, size_t index, tile *t) {
+  const size_t first = first_row_of(job, index);
+  t->first_row = group * lw_attention_group_rows(job) + first;
+  t->rows = first_row_of(job, index + 1) - first;
+  lw_find_spans(job, t->first_row, t->rows, t->spans);
+  t->any = t->all = lw_key_spans_cover(t->spans, t->rows);
+  t->has_mask = false;
+  for (size_t row = 0; row < TILE_ROWS; row++) {
+    if (row >= t->rows) t->spans[row] = t->spans[t->rows - 1];
+    t->all.begin = LW_MAX(t->all.begin, t->spans[row].keys.begin);
+    t->all.end = LW_MIN(t->all.end, t->spans[row].keys.end);
+    t->has_mask |= t->spans[row].mask != NULL;
+  }
+  for (int i = 0; i < TILE_VECTORS; i++) {
+    t->maximum.at[i] = vf32_set(NO_MAXIMUM);
+    t->total.at[i] = vf32_zero();
+  }
+  memset(t->values, 0, padded_width(job->v) * sizeof(line));
+  LW_WITH_DTYPE(job->q->dtype, load_queries, job, t);
+}
+
+LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
+                          lw_key_range keys, const workspace *w) {
+  enum { AHEAD = 8 };
+  const size_t key_width = w->key_width, value_width = w->value_width;
+  const ptrdiff_t key_step = job->k->strides[1], value_step = job->v->strides[1];
+  const void *first_k = key_row(job->k, at, keys.begin), *first_v = key_row(job->v, at, keys.begin);
+  for (size_t i = 0; i < keys.end - keys.begin; i++) {
+    const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * key_step);
+    const void *v = lw_float_at(dtype, first_v, (ptrdiff_t)i * value_step);
+    const ptrdiff_t ahead = keys.begin + i + AHEAD < keys.end ? AHEAD : 0;
+    const size_t slot = keys.begin % BLOCK_KEYS + i;
+    float *to = w->keys + slot * w->key_stride;
+    for (size_t d = 0; d < key_width; d += LW_LANES) {
+      __builtin_prefetch(lw_float_at(dtype, k, ahead * key_step + (ptrdiff_t)d));
+      vf32_store(to + d, vf32_load_upto(dtype, k, d, key_width - d));
+    }
+    for (size_t d = 0; d < value_width; d += LW_LANES) {
+      __builtin_prefetch(lw_float_at(dtype, v, ahead * value_step + (ptrdiff_t)d));
+      vf32_store(value_column(w, slot, d), vf32_load_upto(dtype, v, d, value_width - d));
+    }
+  }
+}
+
+// sums[i] = the sum over n of scalars[i * across + n * along] * lines[n].
+LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, size_t along,
+                              const line *lines, size_t count, line sums[STRIP]) {
+  LW_UNROLL
+  for (int i = 0; i < STRIP; i++) {
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_zero();
+  }
+#pragma GCC unroll 2
+  for (size_t n = 0; n < count; n++) {
+    vf32 x[TILE_VECTORS];
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) x[j] = lines[n].at[j];
+    LW_UNROLL
+    for (int i = 0; i < STRIP; i++) {
+      const vf32 scalar = vf32_set(scalars[i * across + n * along]);
+      LW_UNROLL
+      for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_fma(x[j], scalar, sums[i].at[j]);
+    }
+  }
+}
+
+LW_INLINE void score_keys(int vectors, const tile *t, size_t slot, size_t count, workspace *w) {
+  for (size_t key = 0; key < count; key += STRIP) {
+    line sums[STRIP];
+    multiply_strip(vectors, w->keys + (slot + key) * w->key_stride, w->key_stride, 1, t->queries,
+                   w->key_width, sums);
+    LW_UNROLL
+    for (int i = 0; i < STRIP; i++) {
+      LW_UNROLL
+      for (int j = 0; j < vectors; j++) w->scores[key + i].at[j] = sums[i].at[j];
+    }
+  }
+}
+
+LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const line *of_earlier,
+                          const workspace *w) {
+  for (size_t d = 0; d < w->value_width; d += STRIP) {
+    line sums[STRIP], *values = t->values + d;
+    multiply_strip(vectors, value_column(w, slot, d), 1, PANEL, w->scores, count, sums);
+    LW_UNROLL
+    for (int i = 0; i < STRIP; i++) {
+      LW_UNROLL
+      for (int j = 0; j < vectors; j++)
+        values[i].at[j] = vf32_fma(values[i].at[j], of_earlier->at[j], sums[i].at[j]);
+    }
+  }
+}
+
+// Each product is compiled on its own, since it needs every register.
+__attribute__((noinline)) static void score_tile(int vectors, const tile *t, size_t slot,
+                                                 size_t count, workspace *w) {
+  if (vectors == TILE_VECTORS) {
+    score_keys(TILE_VECTORS, t, slot, count, w);
+  } else {
+    score_keys(TILE_VECTORS - 1, t, slot, count, w);
+  }
+}
+
+__attribute__((noinline)) static void add_tile_values(int vectors, tile *t, size_t slot,
+                                                      size_t count, const line *of_earlier,
+                                                      const workspace *w) {
+  if (vectors == TILE_VECTORS) {
+    add_values(TILE_VECTORS, t, slot, count, of_earlier, w);
+  } else {
+    add_values(TILE_VECTORS - 1, t, slot, count, of_earlier, w);
+  }
+}
+
+// False if no row sees any of the keys.
+static bool load_tile_bias(const lw_attention *job, int vectors, const tile *t, size_t first,
+                           size_t count, line *bias) {
+  vf32 highest = vf32_set(-INFINITY);
+  for (int j = 0; j < vectors; j++) {
+    for (size_t key = 0; key < count; key += LW_LANES) {
+      vf32 square[LW_LANES];
+      for (int i = 0; i < LW_LANES; i++)
+        square[i] = load_bias(job, &t->spans[j * LW_LANES + i], first + key);
+      vf32_transpose(square);
+      LW_UNROLL
+      for (int i = 0; i < LW_LANES; i++) {
+        bias[key + i].at[j] = square[i];
+        highest = vf32_max(square[i], highest);
+      }
+    }
+  }
+  return vf32_reduce_max(highest) != -INFINITY;
+}
+
+// Causal, padding and sliding-window masks come down to each row's range.
+static void hide_outside_spans(int vectors, const tile *t, size_t first, size_t count,
+                               line *scores) {
+  int32_t begins[TILE_ROWS], ends[TILE_ROWS];
+  for (int row = 0; row < TILE_ROWS; row++) {
+    begins[row] = (int32_t)keys_before(t->spans[row].keys.begin, first, count);
+    ends[row] = (int32_t)keys_before(t->spans[row].keys.end, first, count);
+  }
+  for (size_t key = 0; key < count; key++) {
+    if (first + key >= t->all.begin && first + key < t->all.end) continue;
+    for (int j = 0; j < vectors; j++) {
+      const vmask seen =
+          vmask_and(vi32_lt(vi32_load(begins + j * LW_LANES), vi32_set((int32_t)key + 1)),
+                    vi32_lt(vi32_set((int32_t)key), vi32_load(ends + j * LW_LANES)));
+      scores[key].at[j] = vf32_select(seen, scores[key].at[j], vf32_set(-INFINITY));
+    }
+  }
+}
+
+// Turns scores into weights, and returns what the sums so far are worth under the new maximum.
+LW_INLINE line weigh_keys(int vectors, tile *t, size_t count, line *scores) {
+  line maximum = t->maximum, total = {0}, of_earlier = {0};
+  for (size_t key = 0; key < count; key++) {
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++)
+      maximum.at[j] = vf32_max_fast(scores[key].at[j], maximum.at[j]);
+  }
+  for (size_t key = 0; key < count; key++) {
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) {
+      const vf32 weight = weight_of(scores[key].at[j], maximum.at[j]);
+      scores[key].at[j] = weight;
+      total.at[j] = vf32_add(total.at[j], weight);
+    }
+  }
+  LW_UNROLL
+  for (int j = 0; j < vectors; j++) {
+    of_earlier.at[j] = weight_of(t->maximum.at[j], maximum.at[j]);
+    t->maximum.at[j] = maximum.at[j];
+    t->total.at[j] = vf32_fma(t->total.at[j], of_earlier.at[j], total.at[j]);
+  }
+  return of_earlier;
+}
+
+static void attend_block(const lw_attention *job, tile *t, lw_key_range block, workspace *w) {
+  const size_t first = LW_MAX(block.begin, t->any.begin), end = LW_MIN(block.end, t->any.end);
+  if (first >= end) return;
+  const size_t count = end - first, slot = first % BLOCK_KEYS;
+  const int vectors = t->rows > TILE_ROWS - LW_LANES ? TILE_VECTORS : TILE_VECTORS - 1;
+  if (t->has_mask && !load_tile_bias(job, vectors, t, first, count, w->bias)) return;
+  score_tile(vectors, t, slot, count, w);
+  if (t->has_mask) {
+    for (size_t key = 0; key < count; key++) {
+      for (int j = 0; j < vectors; j++)
+        w->scores[key].at[j] = add_bias(w->scores[key].at[j], w->bias[key].at[j]);
+    }
+  } else if (first < t->all.begin || end > t->all.end) {
+    hide_outside_spans(vectors, t, first, count, w->scores);
+  }
+  const line of_earlier = vectors == TILE_VECTORS
+                              ? weigh_keys(TILE_VECTORS, t, count, w->scores)
+                              : weigh_keys(TILE_VECTORS - 1, t, count, w->scores);
+  add_tile_values(vectors, t, slot, count, &of_earlier, w);
+}
+
+// Stores one vector of rows, and returns NaN in the lanes of those that hold one.
+LW_INLINE vf32 store_rows(lw_dtype dtype, const lw_attention *job, const tile *t, size_t vector) {
+  const size_t width = (size_t)job->v->dims[3],
+               count = LW_MIN(LW_LANES, t->rows - vector * LW_LANES);
+  void *rows[LW_LANES];
+  place at = place_of(job, t->first_row + vector * LW_LANES);
+  for (size_t lane = 0; lane < count; lane++, next_place(job, &at))
+    rows[lane] = query_row(job->out, &at);
+  const vf32 total = t->total.at[vector], scale = vf32_div(vf32_set(1.0f), total);
+  const vf32 empty = vf32_set(job->empty_is_nan ? NAN : 0.0f);
+  vf32 nans = vf32_zero();
+  for (size_t d = 0; d < width; d += LW_LANES) {
+    vf32 square[LW_LANES];
+    LW_UNROLL
+    for (int i = 0; i < LW_LANES; i++) {
+      square[i] = vf32_select(vf32_eq(total, vf32_zero()), empty,
+                              vf32_mul(t->values[d + i].at[vector], scale));
+      if (d + i < width) nans = vf32_max(square[i], nans);
+    }
+    vf32_transpose(square);
+    for (size_t lane = 0; lane < count; lane++)
+      vf32_store_upto(dtype, rows[lane], d, square[lane], width - d);
+  }
+  return nans;
+}
+
+// A hidden key's weight is zero, which still makes NaN of a value that is not finite. So under a
+// mask, a row that holds NaN is done again by the kernel that skips hidden keys.
+static void finish_tile(const lw_attention *job, const tile *t, float *partial) {
+  float nans[TILE_ROWS];
+  for (size_t vector = 0; vector * LW_LANES < t->rows; vector++) {
+    vf32_store(nans + vector * LW_LANES,
+               LW_WITH_DTYPE(job->out->dtype, store_rows, job, t, vector));
+  }
+  for (size_t row = 0; (job->mask || job->causal) && row < t->rows; row++) {
+    if (!isnan(nans[row])) continue;
+    lw_attend_rows(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial);
+    lw_merge_rows(job, t->first_row + row, 1, 1, partial);
+  }
+}
+
+// Blocks start at fixed keys, so that a tile's sums do not depend on its neighbours.
+static void attend_tiles(const lw_attention *job, size_t group, size_t first_tile, size_t tiles,
+                         void *scratch) {
+  workspace *w = lay_out(job, tiles, scratch);
+  lw_key_range keys = {SIZE_MAX, 0};
+  for (size_t i = 0; i < tiles; i++) {
+    tile *t = &w->tiles[i];
+    start_tile(job, group, first_tile + i, t);
+    if (t->any.begin < t->any.end)
+      keys = (lw_key_range){LW_MIN(keys.begin, t->any.begin), LW_MAX(keys.end, t->any.end)};
+  }
+  const place at = place_of(job, w->tiles[0].first_row);
+  for (size_t key = keys.begin; key < keys.end;) {
+    const lw_key_range block = {key, LW_MIN(keys.end, lw_round_up(key + 1, BLOCK_KEYS))};
+    LW_WITH_DTYPE(job->k->dtype, load_block, job, &at, block, w);
+    for (size_t i = 0; i < tiles; i++) attend_block(job, &w->tiles[i], block, w);
+    key = block.end;
+  }
+  for (size_t i = 0; i < tiles; i++) finish_tile(job, &w->tiles[i], w->keys);
+}
+
+const lw_attention_kernels LW_ISA_SYMBOL(lw_attention_kernels) = {
+    .name = "attention_" LW_ISA_NAME,
+    .few_rows = LW_LANES,
+    .count_tiles = count_tiles,
+    .tile_scratch_bytes = tile_scratch_bytes,
+    .attend_tiles = attend_tiles,
+    .find_spans = lw_find_spans,
+    .partial_floats = lw_partial_floats,
+    .attend_rows = lw_attend_rows,
+    .merge_rows = lw_merge_rows,
+};

@@ -1,0 +1,35 @@
+#include "simd/rows.h"
+#include "simd/vec.h"
+
+typedef struct row {
+  const void *x, *cos, *sin;
+  void *out;
+} row;
+
+// Rotates `count` elements from `i` on with their partners from `j` on.
+LW_INLINE void rotate_vector(lw_dtype dtype, row r, size_t i, size_t j, size_t count) {
+  const vf32 first = vf32_load_upto(dtype, r.x, i, count),
+             second = vf32_load_upto(dtype, r.x, j, count);
+  const vf32 first_cos = vf32_mul(first, vf32_load_upto(dtype, r.cos, i, count));
+  const vf32 second_cos = vf32_mul(second, vf32_load_upto(dtype, r.cos, j, count));
+  vf32_store_upto(dtype, r.out, i,
+                  vf32_fnma(second, vf32_load_upto(dtype, r.sin, i, count), first_cos), count);
+  vf32_store_upto(dtype, r.out, j,
+                  vf32_fma(first, vf32_load_upto(dtype, r.sin, j, count), second_cos), count);
+}
+
+LW_INLINE void rotate_as(lw_dtype dtype, const lw_rope *job) {
+  const size_t half = job->width / 2;
+  for (size_t index = 0; index < job->rows; index++) {
+    const row r = {lw_row(job->x, dtype, index), lw_row(job->cos, dtype, index),
+                   lw_row(job->sin, dtype, index), lw_row(job->out, dtype, index)};
+    size_t i = 0;
+    for (; i + LW_LANES <= half; i += LW_LANES) rotate_vector(dtype, r, i, half + i, LW_LANES);
+    if (i < half) rotate_vector(dtype, r, i, half + i, half - i);
+  }
+}
+
+static void rotate(const lw_rope *job) { LW_WITH_DTYPE(job->dtype, rotate_as, job); }
+
+const lw_rope_kernels LW_ISA_SYMBOL(lw_rope_kernels) = {.name = "rope_" LW_ISA_NAME,
+                                                        .rotate = rotate};
