@@ -7,6 +7,10 @@
 
 #define LW_NO_FLOAT64 "the SIMD kernels compute in float32, not float64"
 
+static inline const char *lw_not_computed_in_f32(lw_dtype dtype) {
+  return dtype == LW_F64 ? LW_NO_FLOAT64 : "the SIMD kernels have no integer arithmetic";
+}
+
 // "family.f16" and so on, as static text.
 #define LW_KERNEL_NAME(family, dtype)                                                              \
   ((dtype) == LW_F16 ? family ".f16" : (dtype) == LW_BF16 ? family ".bf16" : family ".f32")
