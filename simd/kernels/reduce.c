@@ -4,7 +4,8 @@
 
 enum { CHAINS = 4, ROW_BLOCK = 64 * LW_LANES * CHAINS, COLUMN_BLOCK = 32 };
 
-// One pass over the elements. The last three need a center, which an earlier pass finds.
+// One pass over the elements. All but MAX and MIN work about a center: zero, or what an earlier
+// pass found.
 typedef enum fold { SUM, MAX, MIN, SQUARES, EXPONENTIALS, FIRST_MATCH } fold;
 
 LW_INLINE float identity(fold kind) {
@@ -20,7 +21,7 @@ LW_INLINE vf32 fold_in(fold kind, vf32 so_far, vf32 x, vf32 center, size_t posit
   const vf32 deviation = vf32_sub(x, center);
   switch (kind) {
   case SUM:
-    return vf32_add(so_far, x);
+    return vf32_add(so_far, deviation);
   case MAX:
     return vf32_max(x, so_far);
   case MIN:
@@ -53,7 +54,7 @@ LW_INLINE float fold_row_block(fold kind, lw_dtype dtype, const void *x, size_t 
   }
   vf32 all = chains[0];
   LW_UNROLL
-  for (int j = 1; j < CHAINS; j++) all = fold_in(outer, all, chains[j], center, 0);
+  for (int j = 1; j < CHAINS; j++) all = fold_in(outer, all, chains[j], vf32_zero(), 0);
   for (; i < end; i += LW_LANES)
     all = vf32_keep_first(fold_in(kind, all, vf32_load_upto(dtype, x, i, end - i), center, 0),
                           end - i, all);
@@ -168,8 +169,24 @@ static void divide_totals(batch *b, double divisor) {
   for (size_t i = 0; i < b->count; i++) b->totals[i] /= divisor;
 }
 
+static bool is_narrow(double mean, double variance) { return mean * mean > 1e4 * variance; }
+
 static void find_variances(batch *b, double elements) {
   fold_about_totals(SQUARES, b);
+  bool center_matters = false;
+  for (size_t i = 0; i < b->count; i++)
+    center_matters |= is_narrow(b->centers[i], b->totals[i] / elements);
+  if (center_matters) {
+    // Beside so small a spread the mean's own rounding shows, so its square is taken off.
+    double squares[LW_MAX_REDUCED_COLUMNS];
+    memcpy(squares, b->totals, b->count * sizeof *squares);
+    fold_batch(SUM, b);
+    for (size_t i = 0; i < b->count; i++) {
+      const bool matters = is_narrow(b->centers[i], squares[i] / elements);
+      b->totals[i] =
+          matters ? fmax(0, squares[i] - b->totals[i] * b->totals[i] / elements) : squares[i];
+    }
+  }
   divide_totals(b, fmax(0, elements - b->job->correction));
 }
 
