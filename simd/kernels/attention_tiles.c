@@ -71,7 +71,7 @@ static float *value_column(const workspace *w, size_t key, size_t column) {
 }
 
 // Lanes past the tile's last row repeat it.
-LW_INLINE void load_queries(lw_dtype dtype, const lw_attention *job, tile *t) {
+static void load_queries(const lw_attention *job, tile *t) {
   const size_t width = (size_t)job->q->dims[3];
   place at = place_of(job, t->first_row);
   for (size_t vector = 0; vector < LW_MAX(TILE_VECTORS - 1, lw_divide_up(t->rows, LW_LANES));
@@ -83,7 +83,9 @@ LW_INLINE void load_queries(lw_dtype dtype, const lw_attention *job, tile *t) {
     }
     for (size_t d = 0; d < width; d += LW_LANES) {
       vf32 square[LW_LANES];
-      for (int i = 0; i < LW_LANES; i++) square[i] = vf32_load_upto(dtype, rows[i], d, width - d);
+#pragma GCC unroll 1
+      for (int i = 0; i < LW_LANES; i++)
+        square[i] = vf32_load_upto(job->q->dtype, rows[i], d, width - d);
       vf32_transpose(square);
       LW_UNROLL
       for (int i = 0; i < LW_LANES; i++)
@@ -117,7 +119,7 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
     t->total.at[i] = vf32_zero();
   }
   memset(t->values, 0, padded_width(job->v) * sizeof(line));
-  LW_WITH_DTYPE(job->q->dtype, load_queries, job, t);
+  load_queries(job, t);
 }
 
 LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
@@ -219,6 +221,7 @@ static bool load_tile_bias(const lw_attention *job, int vectors, const tile *t, 
   for (int j = 0; j < vectors; j++) {
     for (size_t key = 0; key < count; key += LW_LANES) {
       vf32 square[LW_LANES];
+#pragma GCC unroll 1
       for (int i = 0; i < LW_LANES; i++)
         square[i] = load_bias(job, &t->spans[j * LW_LANES + i], first + key);
       vf32_transpose(square);
@@ -298,7 +301,7 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
 }
 
 // Stores one vector of rows, and returns NaN in the lanes of those that hold one.
-LW_INLINE vf32 store_rows(lw_dtype dtype, const lw_attention *job, const tile *t, size_t vector) {
+static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector) {
   const size_t width = (size_t)job->v->dims[3],
                count = LW_MIN(LW_LANES, t->rows - vector * LW_LANES);
   void *rows[LW_LANES];
@@ -317,8 +320,9 @@ LW_INLINE vf32 store_rows(lw_dtype dtype, const lw_attention *job, const tile *t
       if (d + i < width) nans = vf32_max(square[i], nans);
     }
     vf32_transpose(square);
+#pragma GCC unroll 1
     for (size_t lane = 0; lane < count; lane++)
-      vf32_store_upto(dtype, rows[lane], d, square[lane], width - d);
+      vf32_store_upto(job->out->dtype, rows[lane], d, square[lane], width - d);
   }
   return nans;
 }
@@ -328,8 +332,7 @@ LW_INLINE vf32 store_rows(lw_dtype dtype, const lw_attention *job, const tile *t
 static void finish_tile(const lw_attention *job, const tile *t, float *partial) {
   float nans[TILE_ROWS];
   for (size_t vector = 0; vector * LW_LANES < t->rows; vector++) {
-    vf32_store(nans + vector * LW_LANES,
-               LW_WITH_DTYPE(job->out->dtype, store_rows, job, t, vector));
+    vf32_store(nans + vector * LW_LANES, store_rows(job, t, vector));
   }
   for (size_t row = 0; (job->mask || job->causal) && row < t->rows; row++) {
     if (!isnan(nans[row])) continue;

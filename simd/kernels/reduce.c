@@ -1,8 +1,9 @@
 #include "simd/reduce.h"
 
+#include "simd/elementwise.h"
 #include "simd/vec_math.h"
 
-enum { CHAINS = 4, ROW_BLOCK = 64 * LW_LANES * CHAINS, COLUMN_BLOCK = 32 };
+enum { CHAINS = 4, STRIP = CHAINS * LW_LANES, ROW_BLOCK = 32 * STRIP, COLUMN_BLOCK = 32 };
 
 // One pass over the elements. All but MAX and MIN work about a center: zero, or what an earlier
 // pass found.
@@ -41,34 +42,35 @@ LW_INLINE double combine(fold kind, double a, double b) {
   return kind == MIN || kind == FIRST_MATCH ? (b < a || b != b ? b : a) : a + b;
 }
 
-LW_INLINE float fold_row_block(fold kind, lw_dtype dtype, const void *x, size_t i, size_t end,
-                               vf32 center) {
+LW_INLINE float fold_floats(fold kind, const float *x, size_t count, vf32 center) {
   const fold outer = kind == MAX || kind == MIN ? kind : SUM;
   vf32 chains[CHAINS];
   LW_UNROLL
   for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
-  for (; i + CHAINS * LW_LANES <= end; i += CHAINS * LW_LANES) {
+  size_t i = 0;
+  for (; i + STRIP <= count; i += STRIP) {
     LW_UNROLL
     for (int j = 0; j < CHAINS; j++)
-      chains[j] = fold_in(kind, chains[j], vf32_load_as(dtype, x, i + j * LW_LANES), center, 0);
+      chains[j] = fold_in(kind, chains[j], vf32_load(x + i + j * LW_LANES), center, 0);
   }
   vf32 all = chains[0];
   LW_UNROLL
   for (int j = 1; j < CHAINS; j++) all = fold_in(outer, all, chains[j], vf32_zero(), 0);
-  for (; i < end; i += LW_LANES)
-    all = vf32_keep_first(fold_in(kind, all, vf32_load_upto(dtype, x, i, end - i), center, 0),
-                          end - i, all);
+  for (; i + LW_LANES <= count; i += LW_LANES)
+    all = fold_in(kind, all, vf32_load(x + i), center, 0);
+  if (i < count)
+    all = vf32_keep_first(fold_in(kind, all, vf32_load_part(x + i, count - i), center, 0),
+                          count - i, all);
   if (outer == SUM) return vf32_reduce_add(all);
   return kind == MAX ? vf32_reduce_max(all) : vf32_reduce_min(all);
 }
 
-// The run's length if nothing matches.
-LW_INLINE size_t first_match(lw_dtype dtype, const void *x, size_t count, float center) {
+static float first_match(const float *x, size_t count, float center) {
   size_t i = 0;
-  while (i + LW_LANES <= count && !vmask_any(matches(vf32_load_as(dtype, x, i), vf32_set(center))))
+  while (i + LW_LANES <= count && !vmask_any(matches(vf32_load(x + i), vf32_set(center))))
     i += LW_LANES;
-  while (i < count && lw_load_f32(x, dtype, i) != center && !isnan(lw_load_f32(x, dtype, i))) i++;
-  return i;
+  while (i < count && x[i] != center && !isnan(x[i])) i++;
+  return i < count ? (float)i : INFINITY;
 }
 
 // Some results in the making. In rows, each one's elements lie `stride` after the last one's.
@@ -80,84 +82,99 @@ typedef struct batch {
   size_t count;
   float centers[LW_MAX_REDUCED_COLUMNS];
   double totals[LW_MAX_REDUCED_COLUMNS];
+  float widened[LW_MAX(ROW_BLOCK, COLUMN_BLOCK *STRIP) + STRIP + LW_WIDEN_SLACK];
 } batch;
 
-LW_INLINE void fold_rows(lw_dtype dtype, fold kind, batch *b, const void *x, size_t position) {
+static const float *widen(batch *b, const void *x, size_t rows, size_t columns,
+                          ptrdiff_t row_stride) {
+  const bool adjacent = row_stride == (ptrdiff_t)columns;
+  const lw_block block = {
+      b->job->dtype, x, adjacent ? 1 : rows, adjacent ? rows * columns : columns, row_stride, 1};
+  LW_ISA_SYMBOL(lw_cast_kernels).widen(&block, b->widened);
+  return b->widened;
+}
+
+// A match's position within a block becomes one within the result. Adding -0 changes nothing.
+LW_INLINE double block_offset(fold kind, size_t position) {
+  return kind == FIRST_MATCH ? (double)position : -0.0;
+}
+
+LW_INLINE void fold_rows(fold kind, batch *b, const void *x, size_t position) {
+  const lw_dtype dtype = b->job->dtype;
   const size_t width = b->job->run.count;
   for (size_t r = 0; r < b->count; r++) {
-    const void *row = lw_float_at(dtype, x, (ptrdiff_t)r * b->stride);
-    if (kind == FIRST_MATCH) {
-      const size_t i = first_match(dtype, row, width, b->centers[r]);
-      if (i < width) b->totals[r] = combine(kind, b->totals[r], (double)(position + i));
-      continue;
-    }
     for (size_t i = 0; i < width; i += ROW_BLOCK) {
-      const float block = fold_row_block(kind, dtype, row, i, LW_MIN(width, i + ROW_BLOCK),
-                                         vf32_set(b->centers[r]));
-      b->totals[r] = combine(kind, b->totals[r], block);
+      const size_t count = LW_MIN(width - i, ROW_BLOCK);
+      const void *first = lw_float_at(dtype, x, (ptrdiff_t)r * b->stride + (ptrdiff_t)i);
+      const float *floats = dtype == LW_F32 ? first : widen(b, first, 1, count, 0);
+      const float block = kind == FIRST_MATCH
+                              ? first_match(floats, count, b->centers[r])
+                              : fold_floats(kind, floats, count, vf32_set(b->centers[r]));
+      b->totals[r] = combine(kind, b->totals[r], block_offset(kind, position + i) + block);
     }
   }
 }
 
-LW_INLINE void fold_strip(lw_dtype dtype, fold kind, const batch *b, const void *x, size_t steps,
-                          size_t column, int vectors, size_t lanes, float *block) {
-  const ptrdiff_t stride = b->job->run.strides[0];
+LW_INLINE void fold_strip(fold kind, const float *x, ptrdiff_t stride, size_t steps,
+                          const float *centers, float *results) {
   vf32 chains[CHAINS];
   LW_UNROLL
-  for (int j = 0; j < vectors; j++) chains[j] = vf32_set(identity(kind));
+  for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
   for (size_t step = 0; step < steps; step++) {
-    const void *row = lw_float_at(dtype, x, (ptrdiff_t)step * stride);
+    const float *row = x + (ptrdiff_t)step * stride;
     LW_UNROLL
-    for (int j = 0; j < vectors; j++) {
-      const size_t at = column + j * LW_LANES;
-      chains[j] = fold_in(kind, chains[j], vf32_load_upto(dtype, row, at, lanes),
-                          vf32_load(b->centers + at), step);
-    }
+    for (int j = 0; j < CHAINS; j++)
+      chains[j] = fold_in(kind, chains[j], vf32_load(row + j * LW_LANES),
+                          vf32_load(centers + j * LW_LANES), step);
   }
   LW_UNROLL
-  for (int j = 0; j < vectors; j++) vf32_store(block + column + j * LW_LANES, chains[j]);
+  for (int j = 0; j < CHAINS; j++) vf32_store(results + j * LW_LANES, chains[j]);
 }
 
-LW_INLINE void fold_columns(lw_dtype dtype, fold kind, batch *b, const void *x, size_t position) {
+// A last, narrow strip is copied to where it can be read as a whole one.
+LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position) {
+  const lw_dtype dtype = b->job->dtype;
   const size_t length = b->job->run.count, count = b->count;
+  const ptrdiff_t stride = b->job->run.strides[0];
   for (size_t i = 0; i < length; i += COLUMN_BLOCK) {
-    const void *first = lw_float_at(dtype, x, (ptrdiff_t)i * b->job->run.strides[0]);
     const size_t steps = LW_MIN(length - i, COLUMN_BLOCK);
     float block[LW_MAX_REDUCED_COLUMNS];
-    size_t c = 0;
-    for (; c + CHAINS * LW_LANES <= count; c += CHAINS * LW_LANES)
-      fold_strip(dtype, kind, b, first, steps, c, CHAINS, LW_LANES, block);
-    for (; c < count; c += LW_LANES)
-      fold_strip(dtype, kind, b, first, steps, c, 1, count - c, block);
-    const double start = kind == FIRST_MATCH ? (double)(position + i) : -0.0;
-    for (c = 0; c < count; c++) b->totals[c] = combine(kind, b->totals[c], start + block[c]);
+    for (size_t c = 0; c < count; c += STRIP) {
+      const void *first = lw_float_at(dtype, x, (ptrdiff_t)i * stride + (ptrdiff_t)c);
+      const size_t columns = LW_MIN(count - c, STRIP);
+      const bool direct = dtype == LW_F32 && columns == STRIP;
+      fold_strip(kind, direct ? first : widen(b, first, steps, columns, stride),
+                 direct ? stride : (ptrdiff_t)columns, steps, b->centers + c, block + c);
+    }
+    for (size_t c = 0; c < count; c++)
+      b->totals[c] = combine(kind, b->totals[c], block_offset(kind, position + i) + block[c]);
   }
 }
 
-LW_INLINE void fold_as(lw_dtype dtype, fold kind, batch *b) {
+LW_INLINE void fold_run(fold kind, batch *b, const void *x, size_t position) {
+  if (b->in_rows) {
+    fold_rows(kind, b, x, position);
+  } else {
+    fold_columns(kind, b, x, position);
+  }
+}
+
+__attribute__((noinline)) static void fold_batch(fold kind, batch *b) {
   const lw_loops *nest = &b->job->nest;
+  const size_t runs = lw_loops_count(nest);
   for (size_t i = 0; i < b->count; i++) b->totals[i] = identity(kind);
   lw_cursor cursor;
   lw_cursor_seek(&cursor, nest, 0);
-  for (size_t run = 0, runs = lw_loops_count(nest); run < runs;
-       run++, lw_cursor_next(&cursor, nest)) {
-    const void *x = lw_float_at(dtype, b->x, cursor.offsets[0]);
-    if (b->in_rows) {
-      fold_rows(dtype, kind, b, x, run * b->job->run.count);
-    } else {
-      fold_columns(dtype, kind, b, x, run * b->job->run.count);
-    }
+  for (size_t run = 0; run < runs; run++, lw_cursor_next(&cursor, nest)) {
+    const void *x = lw_float_at(b->job->dtype, b->x, cursor.offsets[0]);
+    const size_t position = run * b->job->run.count;
+    if (kind == SUM) fold_run(SUM, b, x, position);
+    if (kind == MAX) fold_run(MAX, b, x, position);
+    if (kind == MIN) fold_run(MIN, b, x, position);
+    if (kind == SQUARES) fold_run(SQUARES, b, x, position);
+    if (kind == EXPONENTIALS) fold_run(EXPONENTIALS, b, x, position);
+    if (kind == FIRST_MATCH) fold_run(FIRST_MATCH, b, x, position);
   }
-}
-
-static void fold_batch(fold kind, batch *b) {
-  const lw_dtype dtype = b->job->dtype;
-  if (kind == SUM) LW_WITH_DTYPE(dtype, fold_as, SUM, b);
-  if (kind == MAX) LW_WITH_DTYPE(dtype, fold_as, MAX, b);
-  if (kind == MIN) LW_WITH_DTYPE(dtype, fold_as, MIN, b);
-  if (kind == SQUARES) LW_WITH_DTYPE(dtype, fold_as, SQUARES, b);
-  if (kind == EXPONENTIALS) LW_WITH_DTYPE(dtype, fold_as, EXPONENTIALS, b);
-  if (kind == FIRST_MATCH) LW_WITH_DTYPE(dtype, fold_as, FIRST_MATCH, b);
 }
 
 static void fold_about_totals(fold kind, batch *b) {
@@ -196,12 +213,6 @@ static void find_logsumexps(batch *b) {
     b->totals[i] = b->centers[i] + (isfinite(b->centers[i]) ? log(b->totals[i]) : 0);
 }
 
-LW_INLINE void store_totals(lw_dtype dtype, batch *b, void *out) {
-  for (size_t i = 0; i < b->count; i++) b->centers[i] = (float)b->totals[i];
-  for (size_t i = 0; i < b->count; i += LW_LANES)
-    vf32_store_upto(dtype, out, i, vf32_load(b->centers + i), b->count - i);
-}
-
 static bool gives_positions(lw_reduce fn) {
   return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
 }
@@ -219,7 +230,7 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
   b.in_rows = in_rows;
   b.stride = stride;
   b.count = count;
-  memset(b.centers, 0, lw_round_up(count, LW_LANES) * sizeof(float));
+  memset(b.centers, 0, lw_round_up(count, STRIP) * sizeof(float));
   const double elements = (double)(lw_loops_count(&job->nest) * job->run.count);
   fold_batch(first_fold(job->fn), &b);
   if (job->fn == LW_REDUCE_MEAN || job->fn == LW_REDUCE_VARIANCE) divide_totals(&b, elements);
@@ -230,7 +241,8 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
     for (size_t i = 0; i < count; i++)
       ((int64_t *)out)[i] = b.totals[i] < elements ? (int64_t)b.totals[i] : 0;
   } else {
-    LW_WITH_DTYPE(job->dtype, store_totals, &b, out);
+    for (size_t i = 0; i < count; i++) b.widened[i] = (float)b.totals[i];
+    LW_ISA_SYMBOL(lw_cast_kernels).narrow(job->dtype, b.widened, out, count);
   }
 }
 

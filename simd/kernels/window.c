@@ -64,21 +64,27 @@ LW_INLINE void gather_strip(lw_dtype dtype, lw_window_mode mode, const lw_window
   }
 }
 
-LW_INLINE void gather_as(lw_dtype dtype, lw_window_mode mode, lw_window_line line) {
+__attribute__((noinline)) static void gather_rest(const lw_window_line *line, size_t pixel,
+                                                  size_t channel) {
+  for (size_t c = channel; c < line->channels; c += LW_LANES)
+    gather_strip(line->dtype, line->mode, line, pixel, c, 1, line->channels - c);
+}
+
+LW_INLINE void gather_as(lw_dtype dtype, lw_window_mode mode, const lw_window_line *shared) {
+  const lw_window_line line = *shared; // which no store can then change
   for (size_t pixel = 0; pixel < line.pixels; pixel++) {
     size_t c = 0;
     for (; c + STRIP * LW_LANES <= line.channels; c += STRIP * LW_LANES)
       gather_strip(dtype, mode, &line, pixel, c, STRIP, LW_LANES);
-    for (; c < line.channels; c += LW_LANES)
-      gather_strip(dtype, mode, &line, pixel, c, 1, line.channels - c);
+    if (c < line.channels) gather_rest(shared, pixel, c);
   }
 }
 
 static void gather(const lw_window_line *line) {
-  if (line->mode == LW_WINDOW_MAX) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_MAX, *line);
+  if (line->mode == LW_WINDOW_MAX) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_MAX, line);
   if (line->mode == LW_WINDOW_AVERAGE)
-    LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_AVERAGE, *line);
-  if (line->mode == LW_WINDOW_BLEND) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_BLEND, *line);
+    LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_AVERAGE, line);
+  if (line->mode == LW_WINDOW_BLEND) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_BLEND, line);
 }
 
 const lw_window_kernels LW_ISA_SYMBOL(lw_window_kernels) = {.name = "window_" LW_ISA_NAME,
