@@ -1,5 +1,21 @@
 """Lanewise: neural network inference on the CPU."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from lanewise._library import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from lanewise._compile import compile
+    from lanewise._explain import explain
+
+__all__ = ["Error", "compile", "explain"]
+
+
+def __getattr__(name: str) -> object:
+    # Importing the package must not import torch, which some front ends do without.
+    if name in ("compile", "explain"):
+        return getattr(importlib.import_module(f"lanewise._{name}"), name)
+    if name in ("executorch", "fp6", "paddle"):
+        return importlib.import_module(f"lanewise.{name}")
+    raise AttributeError(f"module 'lanewise' has no attribute {name!r}")

@@ -87,6 +87,37 @@ class Symbols:
             raise self.obstacle(dim.node.expr)
         return size
 
+    def declare(self, dim: int | torch.SymInt) -> Dim:
+        """The size of an input's dimension, which is a new symbol unless it follows from others."""
+        if isinstance(dim, int):
+            return dim
+        if not dim.node.has_hint():
+            raise depends_on_data()
+        if (size := self.find(dim.node.expr)) is None:
+            low, high = bounds(dim)
+            # Torch traces a size as if it were at least 2, but lets it be 0 or 1.
+            size = self._graph.symbol(0 if low <= 2 else low, high)
+            self._bind(dim.node.expr, size)
+        return size
+
+    def match(self, example: object, actual: Any) -> None:
+        """Learns the sizes in torch's `example` from the operand that it stands for."""
+        if isinstance(example, torch.Tensor):
+            for dim, size in zip(example.shape, actual.shape, strict=True):
+                self.match(dim, size)
+        elif isinstance(example, torch.SymInt) and isinstance(actual, Value):
+            self.data[example.node.expr] = actual
+        elif isinstance(example, torch.SymInt) and self.find(example.node.expr) is None:
+            self._bind(example.node.expr, actual)
+
+    def _bind(self, expression: sympy.Expr, size: Dim) -> None:
+        """From a * x + b, x follows too."""
+        self.sizes[expression] = size
+        offset, term = expression.as_coeff_Add()
+        factor, core = term.as_coeff_Mul()
+        if core != expression and offset.is_Integer and factor.is_Integer:
+            self.sizes.setdefault(core, (size - int(offset)) // int(factor))
+
     def obstacle(self, expression: sympy.Expr) -> Unsupported:
         """Why `expression` is no size."""
         if any(symbol.name.startswith(("u", "zuf")) for symbol in expression.free_symbols):

@@ -1,0 +1,42 @@
+// Describes ExecuTorch's values to Lanewise, and sizes its results.
+#ifndef LW_HOSTS_EXECUTORCH_ARGUMENTS_H
+#define LW_HOSTS_EXECUTORCH_ARGUMENTS_H
+
+#include <executorch/runtime/core/evalue.h>
+#include <executorch/runtime/core/span.h>
+
+#include <vector>
+
+#include "lanewise.h"
+
+namespace lanewise {
+
+using executorch::runtime::Error;
+using executorch::runtime::EValue;
+using executorch::runtime::Span;
+
+// Logs a failure of the library, and gives ExecuTorch's nearest code.
+Error report(lw_status status, const lw_error &error);
+
+// An integer input is a tensor of rank 0, or, as a size, the n of an empty [0, n] tensor.
+// An integer result is a tensor of rank 0.
+class Arguments {
+public:
+  Error init(lw_model *model);
+
+  // `values` are the inputs, then the outputs. Nothing is allocated here.
+  Error run(lw_model *model, Span<EValue *> values);
+
+private:
+  Error describe_input(size_t index, const EValue &value);
+  Error describe_output(size_t index, EValue &value);
+
+  std::vector<lw_tensor> inputs_, outputs_;
+  std::vector<bool> is_size_;     // of each input
+  std::vector<int64_t> integers_; // of each input and output
+  bool inferred_ = false;         // `outputs_` has the dims that `inputs_` give
+};
+
+} // namespace lanewise
+
+#endif

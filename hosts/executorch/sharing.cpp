@@ -1,0 +1,86 @@
+#include "hosts/executorch/sharing.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <set>
+#include <vector>
+
+namespace lanewise {
+namespace {
+
+struct Member {
+  const void *program;
+  std::string place;
+  size_t instance;
+  lw_model *model;
+};
+
+struct Registry {
+  std::mutex lock;
+  std::map<int64_t, std::weak_ptr<lw_context>> contexts;
+  std::vector<Member> members;
+};
+
+// Never destroyed, because an application's static objects may unload methods at exit.
+Registry &registry() {
+  static auto *const instance = new Registry;
+  return *instance;
+}
+
+size_t first_free_instance(const void *program, const std::string &place) {
+  std::set<size_t> taken;
+  for (const Member &member : registry().members) {
+    if (member.program == program && member.place == place) {
+      taken.insert(member.instance);
+    }
+  }
+  size_t instance = 0;
+  while (taken.count(instance) != 0) {
+    instance++;
+  }
+  return instance;
+}
+
+} // namespace
+
+lw_status share_context(int64_t threads, std::shared_ptr<lw_context> &context, lw_error *error) {
+  const std::scoped_lock guard(registry().lock);
+  std::weak_ptr<lw_context> &known = registry().contexts[threads];
+  context = known.lock();
+  if (context) {
+    return LW_OK;
+  }
+  lw_context *created = nullptr;
+  const std::string options = "threads=" + std::to_string(threads);
+  const lw_status status = lw_context_create(options.c_str(), &created, error);
+  if (status == LW_OK) {
+    context.reset(created, lw_context_destroy);
+    known = context;
+  }
+  return status;
+}
+
+lw_status join_program(const void *program, const std::string &place, lw_model *model,
+                       lw_error *error) {
+  const std::scoped_lock guard(registry().lock);
+  const size_t instance = first_free_instance(program, place);
+  for (const Member &member : registry().members) {
+    if (member.program == program && member.instance == instance) {
+      if (const lw_status status = lw_model_share_state(model, member.model, error)) {
+        return status;
+      }
+    }
+  }
+  registry().members.push_back({program, place, instance, model});
+  return LW_OK;
+}
+
+void leave_program(const lw_model *model) {
+  const std::scoped_lock guard(registry().lock);
+  std::vector<Member> &members = registry().members;
+  const auto is_model = [model](const Member &member) { return member.model == model; };
+  members.erase(std::remove_if(members.begin(), members.end(), is_model), members.end());
+}
+
+} // namespace lanewise

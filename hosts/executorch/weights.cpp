@@ -1,0 +1,35 @@
+#include "hosts/executorch/weights.h"
+
+#include <executorch/runtime/platform/log.h>
+
+#include <new>
+
+namespace lanewise {
+
+const void *Weights::acquire(void *user, const char *key, size_t bytes) {
+  auto &self = *static_cast<Weights *>(user);
+  if (!self.map_) {
+    ET_LOG(Error, "Lanewise: the program has no weights; load it with its .ptd file");
+    return nullptr;
+  }
+  auto buffer = self.map_->get_data(key);
+  if (!buffer.ok() || buffer->size() != bytes) {
+    return nullptr;
+  }
+  const void *data = buffer->data();
+  try {
+    self.loans_.emplace(data, std::move(*buffer));
+  } catch (const std::bad_alloc &) { // it must not unwind through C
+    return nullptr;
+  }
+  return data;
+}
+
+void Weights::release(void *user, const char * /*key*/, const void *data) {
+  auto &loans = static_cast<Weights *>(user)->loans_;
+  if (const auto loan = loans.find(data); loan != loans.end()) {
+    loans.erase(loan);
+  }
+}
+
+} // namespace lanewise

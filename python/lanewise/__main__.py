@@ -1,0 +1,5 @@
+import sys
+
+from lanewise._cli import main
+
+sys.exit(main())

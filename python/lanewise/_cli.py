@@ -1,0 +1,152 @@
+"""The `lanewise` command."""
+
+import argparse
+import importlib.metadata
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lanewise._explain import explain
+from lanewise._inspect import inputs, profile, sources
+from lanewise._inspect.method import Delegate, Method
+from lanewise._inspect.table import counted, printable
+from lanewise._library import Error
+from lanewise._runtime import Context, Model, Options
+
+_OPTIONS = {
+    "threads": "how many threads to use",
+    "engines": "the engines allowed, such as xnnpack,fallback",
+    "isa": "a ceiling on Lanewise's own kernels: scalar, avx2, avx512 or neon",
+    "fp16_accumulation": "0 or 1: whether sums may be kept in fp16",
+    "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
+    "fusion": "0 to run each node by itself",
+}
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    return {name: getattr(arguments, name) for name in _OPTIONS}
+
+
+def _explain(arguments: argparse.Namespace) -> str:
+    found = explain(
+        arguments.file,
+        arguments.target,
+        nodes=arguments.nodes,
+        data=arguments.data,
+        **_options(arguments),
+    )
+    return found.to_json() if arguments.json else str(found)
+
+
+def _methods(arguments: argparse.Namespace) -> list[Method]:
+    methods = sources.read(arguments.file, arguments.data)
+    chosen = [method for method in methods if arguments.method in (None, method.name)]
+    if not chosen:
+        raise Error(f"the methods are {[m.name for m in methods]}, not {arguments.method!r}")
+    count = sum(len(method.delegates) for method in chosen)
+    if count == 0:
+        raise Error("nothing in this program is delegated to Lanewise; see `lanewise explain`")
+    if count > 1 and (arguments.inputs or arguments.shape):
+        raise Error(f"--inputs and --shape are for one delegate call, and there are {count}")
+    return chosen
+
+
+def _inputs(arguments: argparse.Namespace, delegate: Delegate, model: Model) -> inputs.Arguments:
+    if arguments.inputs:
+        arrays = np.load(arguments.inputs)
+        many = not isinstance(arrays, np.ndarray)
+        return inputs.Arguments(model, list(arrays.values()) if many else [arrays])
+    if delegate.examples is not None and not arguments.shape:
+        return inputs.Arguments(model, inputs.from_examples(delegate.examples, model.inputs()))
+    return inputs.made_up(model, arguments.shape)
+
+
+def _profile(arguments: argparse.Namespace) -> str:
+    methods, profiles = _methods(arguments), []
+    for method in methods:
+        for index, delegate in enumerate(method.delegates):
+            name = f"{method.name}[{index}]" if len(method.delegates) > 1 else method.name
+            model = delegate.model(_options(arguments))
+            given = _inputs(arguments, delegate, model)
+            profiles.append(profile.measure(name, model, given, arguments.runs))
+    if arguments.trace:
+        arguments.trace.write_text(json.dumps(profile.trace(profiles)))
+    left = sum(len(method.leftovers) for method in methods)
+    if arguments.json:
+        delegates = [found.to_dict() for found in profiles]
+        return json.dumps({"delegates": delegates, "host_operators": left}, indent=2)
+    parts = ["\n".join(found.lines(arguments.top)) for found in profiles]
+    return "\n\n".join(parts + [f"Not timed: {counted(left, 'host operator')}."] * (left > 0))
+
+
+def _info(arguments: argparse.Namespace) -> str:
+    facts = Context(_options(arguments)).describe()
+    for package in ("torch", "torchao", "executorch"):
+        installed = next(iter(importlib.metadata.distributions(name=package)), None)
+        facts[package] = installed.version if installed else "not installed"
+    if arguments.json:
+        return json.dumps(facts, indent=2)
+    return "\n".join(f"{name}: {value}" for name, value in facts.items())
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _shape(text: str) -> list[int]:
+    dims = text.replace("x", ",").split(",") if text else []
+    if not all(dim.isdecimal() for dim in dims):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1x3x224x224")
+    return list(map(int, dims))
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--json", action="store_true", help="print JSON")
+    options = common.add_argument_group("library options")
+    for name, meaning in _OPTIONS.items():
+        options.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=meaning)
+    model = argparse.ArgumentParser(add_help=False, parents=[common])
+    model.add_argument("file", type=Path, help="a .pt2, a .pte, or a saved Lanewise graph")
+    model.add_argument("--data", type=Path, help="a .pte's data file (default: those beside it)")
+
+    parser = argparse.ArgumentParser(prog="lanewise", description="Inspect models and this CPU.")
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    add = commands.add_parser("explain", parents=[model], help="what runs where, and why")
+    add.set_defaults(run=_explain)
+    add.add_argument("--nodes", action="store_true", help="list every node")
+    add.add_argument("--target", help="scalar, avx2, avx512 or neon (default: this CPU)")
+
+    add = commands.add_parser("profile", parents=[model], help="time by operator and by node")
+    add.set_defaults(run=_profile)
+    add.add_argument("--method", help="the method to time (default: all)")
+    add.add_argument("--runs", type=_positive, default=10, help="calls to time (default: 10)")
+    add.add_argument("--top", type=_positive, default=15, help="nodes to list (default: 15)")
+    add.add_argument("--trace", type=Path, metavar="FILE", help="write a trace for Perfetto")
+    given = add.add_mutually_exclusive_group()
+    given.add_argument("--inputs", type=Path, metavar="FILE", help="a .npz of the inputs, in order")
+    given.add_argument(
+        "--shape", type=_shape, action="append", default=[], help="the next input's, such as 1x128"
+    )
+
+    add = commands.add_parser("info", parents=[common], help="the CPU, kernels and versions")
+    add.set_defaults(run=_info)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        print(arguments.run(arguments))
+    except BrokenPipeError:  # as from `| head`
+        sys.stderr.close()
+    except (RuntimeError, OSError, ImportError, ValueError, MemoryError) as error:
+        print(f"lanewise: {printable(str(error))}", file=sys.stderr)
+        return 1
+    return 0

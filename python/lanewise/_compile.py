@@ -1,0 +1,145 @@
+"""Runs an ExportedProgram as one Lanewise graph, with no host."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from lanewise import _runtime
+from lanewise._aten.symbols import Symbolic
+from lanewise._aten.translator import example
+from lanewise._graph import Graph
+from lanewise._library import Error, Status
+from lanewise._runtime import Model, Option, Options, StoredGraph
+from lanewise._torch.call import Call, Order, order_of
+from lanewise._torch.plan import plan
+from lanewise._torch.program import Program
+from lanewise._torch.region import Refusal, Region, RegionTranslator
+
+
+@dataclass(frozen=True)
+class _Interface:
+    """How a Python call maps to the graph's inputs and outputs."""
+
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec
+    fixed_inputs: dict[int, object]  # by position among the flattened arguments
+    fixed_outputs: dict[int, object]
+    numbers: list[int]  # the graph's outputs that are Python numbers
+    written: list[int]  # the graph's inputs whose new contents follow the other outputs
+    orders: list[Order]
+
+
+class Compiled:
+    """A callable with the exported module's signature. It keeps the module's mutable buffers."""
+
+    def __init__(self, graph: Graph | StoredGraph, interface: _Interface, options: Options) -> None:
+        self._graph = graph
+        self._interface = interface
+        self._options = options
+        self._call = Call(Model(graph, options), interface.orders)
+        spec = interface.in_spec
+        self._keywords = spec.child(1).context
+        self._count = spec.num_leaves
+        self._is_flat = spec == pytree.tree_structure(((0,) * spec.num_leaves, {}))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        interface = self._interface
+        arguments = self._flatten(args, kwargs)
+        results: list[Any] = self._call(arguments)
+        for index in reversed(interface.written):
+            arguments[index].copy_(results.pop())
+        for index in interface.numbers:
+            results[index] = results[index].item()
+        for index, value in interface.fixed_outputs.items():
+            results.insert(index, value)
+        return interface.out_spec.unflatten(results)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for lw_graph_load_file. Mutable buffers have their exported values."""
+        _runtime.save(self._graph, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = vars(self._interface) | {
+            name: pytree.treespec_dumps(getattr(self._interface, name))
+            for name in ("in_spec", "out_spec")
+        }
+        return _unpickle, (_runtime.store(self._graph), fields, self._options)
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves: Any = args
+        if kwargs or not self._is_flat or len(args) != self._count:
+            if set(kwargs) != set(self._keywords):
+                raise TypeError(f"the keyword arguments are {self._keywords}, not {list(kwargs)}")
+            ordered = {name: kwargs[name] for name in self._keywords}
+            try:
+                leaves = self._interface.in_spec.flatten_up_to((args, ordered))
+            except ValueError as error:
+                raise TypeError(f"the arguments differ from those exported: {error}") from None
+        if not (fixed := self._interface.fixed_inputs):
+            return leaves
+        for index, value in fixed.items():
+            if isinstance(leaves[index], torch.Tensor) or leaves[index] != value:
+                raise Error(f"argument {index} was exported as {value!r}, not {leaves[index]!r}")
+        return [leaf for index, leaf in enumerate(leaves) if index not in fixed]
+
+
+def _unpickle(stored: bytes, fields: dict[str, Any], options: Options) -> Compiled:
+    specs = {name: pytree.treespec_loads(fields[name]) for name in ("in_spec", "out_spec")}
+    return Compiled(StoredGraph(stored), _Interface(**fields | specs), options)
+
+
+def _varies(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(example(node), torch.Tensor | Symbolic)
+
+
+def _fixed(nodes: list[Any]) -> dict[int, object]:
+    return {
+        index: example(node) if isinstance(node, fx.Node) else node
+        for index, node in enumerate(nodes)
+        if not _varies(node)
+    }
+
+
+def compile(exported: ExportedProgram, **options: Option) -> Compiled:
+    """Makes a callable of a program that Lanewise can run whole. Options are as in the C API."""
+    if not isinstance(exported, ExportedProgram):
+        raise TypeError(
+            f"expected the result of torch.export.export, not {type(exported).__name__}"
+        )
+    program = Program.from_aten(exported)
+    inputs = list(filter(_varies, program.inputs))
+    results = list(filter(_varies, program.outputs))
+    written = [index for index, node in enumerate(inputs) if node in program.writes]
+    outputs = results + [program.writes[inputs[index]] for index in written]
+    region = Region(
+        [node for node in program.graph.nodes if node.op == "call_function"],
+        inputs,
+        outputs,
+        {n: weight for n, weight in program.weights.items() if n.users or n in program.writes},
+        {node: value for node, value in program.writes.items() if node in program.weights},
+    )
+    try:
+        graph = RegionTranslator().build(region)
+    except Refusal as refusal:
+        causes = list(map(str, plan(program.graph, program.weights).leftovers)) or [str(refusal)]
+        raise Error(
+            "Lanewise cannot run the whole program. torch.compile and ExecuTorch can leave these "
+            "to their own operators:\n  " + "\n  ".join(causes),
+            Status.UNSUPPORTED,
+        ) from None
+    examples = [example(node) for node in outputs]
+    interface = _Interface(
+        exported.call_spec.in_spec,
+        exported.call_spec.out_spec,
+        _fixed(program.inputs),
+        _fixed(program.outputs),
+        [index for index, value in enumerate(examples) if isinstance(value, Symbolic)],
+        written,
+        [order_of(value) if isinstance(value, torch.Tensor) else None for value in examples],
+    )
+    return Compiled(graph, interface, options)

@@ -1,0 +1,1 @@
+"""Lowering for ExecuTorch. lanewise.executorch is its public face."""

@@ -1,0 +1,120 @@
+"""Replaces each region of an ATen program by one opaque node, before ExecuTorch's passes.
+
+Those passes round float64 scalars, split whole operators, add guards on dynamic sizes, and take
+most of lowering's time. The region keeps the nodes as they were exported, and their weights.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ConstantArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+
+from lanewise._aten.translator import example
+from lanewise._executorch.operator import add_call, is_channels_last
+from lanewise._torch.plan import plan, regions_of
+from lanewise._torch.program import Program
+from lanewise._torch.rebuild import rebuild
+
+# Metadata on the buffers that a method leaves to the host: identity, name, and whether it writes.
+HOST_BUFFERS = "lanewise_host_buffers"
+
+_WRITE_KINDS = {
+    InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
+    InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
+    InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
+}
+
+
+def collapse(
+    exported: ExportedProgram, host_buffers: Collection[str], wanted: Callable[[fx.Node], bool]
+) -> ExportedProgram:
+    program = Program.from_aten(exported)
+    found = plan(program.graph, program.constants(host_buffers), wanted=wanted)
+    regions = regions_of(program, found, host_buffers)
+    owned = {node for region in regions for node in region.updates}
+    writes = {node: content for node, content in program.writes.items() if node not in owned}
+    used = {node for region in regions for node in region.inputs} | set(writes)
+    for stage, nodes in found.stages.items():
+        used.update(source for node in nodes if stage % 2 for source in node.all_input_nodes)
+    placeholders = [
+        node
+        for node in program.graph.find_nodes(op="placeholder")
+        if node in used or node not in program.weights
+    ]
+    channels_last = any(
+        node.kwargs.get("memory_format") == torch.channels_last
+        or (node.op == "placeholder" and is_channels_last(example(node)))
+        for node in program.graph.nodes
+    )
+    call = functools.partial(add_call, channels_last=channels_last)
+    results = (*writes.values(), *program.outputs)
+    graph, twins = rebuild(placeholders, found, regions, call, results)
+    for node in placeholders:
+        if (weight := program.weights.get(node)) and weight.is_buffer:
+            note = [weight.identity, weight.name, node in writes]
+            twins[node].meta["custom"] = {**node.meta.get("custom", {}), HOST_BUFFERS: note}
+    return _exported(program, graph, {node: twins[node] for node in placeholders}, list(writes))
+
+
+def _exported(
+    program: Program, graph: fx.Graph, twins: dict[fx.Node, fx.Node], written: list[fx.Node]
+) -> ExportedProgram:
+    old = program.exported
+    inputs = {node: _input_spec(program, node, twin) for node, twin in twins.items()}
+    state: dict[str, Any] = {}
+    constants = {k: v for k, v in old.constants.items() if not isinstance(v, torch.Tensor)}
+    for node, spec in inputs.items():
+        if weight := program.weights.get(node):
+            persists = spec.kind == InputKind.PARAMETER or spec.persistent
+            (state if persists else constants)[weight.name] = weight.tensor
+    results: Any = graph.output_node().args[0]
+    outputs = [
+        OutputSpec(
+            _WRITE_KINDS[inputs[node].kind],
+            TensorArgument(result.name),
+            inputs[node].target or twins[node].name,
+        )
+        for node, result in zip(written, results, strict=False)
+    ]
+    returned = old.graph_signature.output_specs[
+        len(old.graph_signature.output_specs) - len(program.outputs) :
+    ]
+    outputs += map(_renamed, returned, results[len(written) :])
+    return ExportedProgram(
+        root=old.graph_module,
+        graph=graph,
+        graph_signature=ExportGraphSignature(list(inputs.values()), outputs),
+        state_dict=state,
+        range_constraints=old.range_constraints,
+        module_call_graph=copy.deepcopy(old.module_call_graph[:1]),
+        example_inputs=old.example_inputs,
+        constants=constants,
+        verifiers=old.verifiers,
+    )
+
+
+def _input_spec(program: Program, node: fx.Node, twin: fx.Node) -> InputSpec:
+    if node in program.specs:
+        return _renamed(program.specs[node], twin)  # type: ignore[no-any-return]
+    name = program.weights[node].name  # of a subclass's inner tensor
+    return InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(twin.name), name)
+
+
+def _renamed(spec: Any, node: object) -> Any:
+    if not isinstance(node, fx.Node) or isinstance(spec.arg, ConstantArgument):
+        return spec
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=node.name))

@@ -1,0 +1,119 @@
+"""lanewise::region, the opaque operator that stands for a region while ExecuTorch lowers."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from lanewise._aten.translator import example
+from lanewise._torch.region import COLLAPSED, Region
+
+_keys = itertools.count()
+
+
+@dataclass(eq=False)
+class CollapsedRegion(Region):
+    formats: list[torch.memory_format] = field(default_factory=list)  # of its outputs
+    eager_state: dict[fx.Node, torch.Tensor] = field(default_factory=dict)
+
+
+class _Key(str):
+    """In a node's metadata, it keeps the region alive as long as any copy of the graph."""
+
+    region: Region
+
+    def __deepcopy__(self, memo: object) -> "_Key":
+        return self
+
+
+def add_call(
+    graph: fx.Graph, region: Region, arguments: list[fx.Node], channels_last: bool
+) -> fx.Node:
+    """Outputs are row-major, but with `channels_last` those that eager makes so are too."""
+    is_tensor = [isinstance(example(node), torch.Tensor) for node in region.inputs]
+    order = sorted(range(len(arguments)), key=lambda index: not is_tensor[index])
+    formats = [
+        torch.channels_last
+        if channels_last and is_channels_last(example(node))
+        else torch.contiguous_format
+        for node in region.outputs
+    ]
+    key = _Key(f"region{next(_keys)}")
+    fields = vars(region) | {"inputs": [region.inputs[index] for index in order]}
+    key.region = COLLAPSED[str(key)] = collapsed = CollapsedRegion(**fields, formats=formats)
+    ordered, count = [arguments[index] for index in order], sum(is_tensor)
+    call = graph.call_function(
+        torch.ops.lanewise.region.default, (ordered[:count], ordered[count:], str(key))
+    )
+    call.meta["custom"] = {"lanewise_region": key}
+    modes = [example(node).fake_mode for node in region.outputs]
+    call.meta["val"] = []
+    if modes:
+        with modes[0]:
+            call.meta["val"] = _empty_outputs(collapsed)
+    return call
+
+
+def is_channels_last(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.dim() != 4:
+        return False
+    strides = [s if isinstance(s, int) else s.node.hint or 0 for s in value.stride()]
+    sizes = [s if isinstance(s, int) else s.node.hint or 0 for s in value.shape]
+    probe = torch.empty_strided(sizes, strides, device="meta")
+    return probe.is_contiguous(memory_format=torch.channels_last) and not probe.is_contiguous()
+
+
+def _empty_outputs(region: CollapsedRegion) -> list[torch.Tensor]:
+    return [
+        torch.empty(example(node).shape, dtype=example(node).dtype, memory_format=memory_format)
+        for node, memory_format in zip(region.outputs, region.formats, strict=True)
+    ]
+
+
+def _interpret(
+    region: CollapsedRegion, arguments: Sequence[Any], state: dict[fx.Node, torch.Tensor]
+) -> list[torch.Tensor]:
+    values: dict[fx.Node, Any] = {node: weight.tensor for node, weight in region.weights.items()}
+    values |= state | dict(zip(region.inputs, arguments, strict=True))
+    for node in region.nodes:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    state.update({node: values[content].clone() for node, content in region.updates.items()})
+    return [
+        values[node].detach().clone(memory_format=memory_format)
+        for node, memory_format in zip(region.outputs, region.formats, strict=True)
+    ]
+
+
+def _find(key: str) -> CollapsedRegion:
+    region = COLLAPSED[key]
+    assert isinstance(region, CollapsedRegion)
+    return region
+
+
+def _run(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
+    """Lets a lowered program be called in Python, as with any other backend."""
+    region = _find(key)
+    return _interpret(region, [*tensors, *sizes], region.eager_state)
+
+
+def _dims(values: Sequence[Any]) -> list[object]:
+    dims = [d for v in values for d in (v.shape if isinstance(v, torch.Tensor) else [v])]
+    return [d if isinstance(d, int) else (d.node.expr, id(d.node.shape_env)) for d in dims]
+
+
+def _infer(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
+    """Answers from the export's own record, since tracing again is slow and may add guards."""
+    region, arguments = _find(key), [*tensors, *sizes]
+    if _dims(arguments) == _dims([example(node) for node in region.inputs]):
+        return _empty_outputs(region)
+    return _interpret(region, arguments, {})
+
+
+_library = torch.library.Library("lanewise", "FRAGMENT")
+_library.define("region(Tensor[] tensors, SymInt[] sizes, str key) -> Tensor[]")
+_library.impl("region", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("lanewise::region", _infer, lib=_library)

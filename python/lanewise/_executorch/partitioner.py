@@ -1,0 +1,156 @@
+"""Decides what of an ExecuTorch program Lanewise runs."""
+
+import dataclasses
+import inspect
+import json
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data, tag_mutated_buffer
+from executorch.exir.graph_module import get_control_flow_submodules
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from lanewise import _runtime
+from lanewise._aten.translator import example
+from lanewise._executorch.backend import LanewiseBackend
+from lanewise._executorch.collapse import HOST_BUFFERS, collapse
+from lanewise._inspect.method import Leftover
+from lanewise._runtime import Option
+from lanewise._torch.plan import plan
+from lanewise._torch.program import Program
+
+_TAG = "delegation_tag"
+_aten = torch.ops.aten
+# Worth keeping whole when the program cannot be collapsed ahead of ExecuTorch's passes.
+_WHOLE = (
+    _aten.linear.default,
+    _aten.rms_norm.default,
+    _aten.scaled_dot_product_attention.default,
+    _aten.silu.default,
+    _aten.hardswish.default,
+    _aten.hardsigmoid.default,
+)
+_LISTED = 8  # leftovers in a warning
+
+
+class LanewisePartitioner(Partitioner):
+    """Delegates all that Lanewise can run, and warns about the rest.
+
+    `options` are those of the C API, and are stored in the program. `host_buffers` names mutable
+    buffers that ExecuTorch should keep rather than the delegate.
+    """
+
+    def __init__(self, *, host_buffers: Collection[str] = (), **options: Option) -> None:
+        super().__init__()
+        # Any machine may export for any other, so the ceiling need not suit this CPU.
+        _runtime.Context({**options, "threads": 1, "target": options.get("isa")})
+        threads = options.pop("threads", None)
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ValueError(f"threads must be a positive integer, not {threads!r}")
+        self._options = {"threads": threads, **options}
+        self._host_buffers = frozenset(host_buffers)
+        self._whole: list[Any] = []
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        if self._goes_first():
+            self._whole = []
+            return collapse(exported_program, self._host_buffers, lambda node: True)
+        # Others must see the operators, except those whose scalars ExecuTorch would round.
+        if any(map(_is_float64, exported_program.graph.nodes)):
+            exported_program = collapse(exported_program, self._host_buffers, _is_float64)
+        program = Program.from_aten(exported_program)
+        refused = {left.op for left in plan(program.graph, program.constants()).leftovers}
+        self._whole = [op for op in _WHOLE if str(op).removesuffix(".default") not in refused]
+        return exported_program
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        return self._whole, None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        program = Program(exported_program, exported_program.graph)
+        plans = [
+            plan(program.graph, program.constants(self._host_buffers), integer_results=True),
+            *(plan(body.graph, {}) for body in _bodies(exported_program.graph_module)),
+        ]
+        leftovers = [leftover for found in plans for leftover in found.leftovers]
+        groups = [group for found in plans for group in found.groups()]
+        earlier = len(program.graph.find_nodes(op="get_attr"))
+        tags = {}
+        for index, group in enumerate(groups):
+            tag = f"lanewise{earlier + index}"
+            for node in group:
+                node.meta[_TAG] = tag
+            specs = self._specs(tag, [] if index else leftovers)
+            tags[tag] = DelegationSpec(LanewiseBackend.__name__, specs)
+        self._tag_weights(program)
+        if leftovers:
+            _warn(leftovers)
+        return PartitionResult(exported_program, tags)
+
+    def _goes_first(self) -> bool:
+        """Whether no pass or other partitioner is to see the graph before this one does.
+
+        ExecuTorch does not tell its hook, so this reads the arguments of the call in progress.
+        """
+        entry = inspect.unwrap(to_edge_transform_and_lower).__globals__
+        frame = inspect.currentframe()
+        while frame and not (frame.f_globals is entry and "transform_passes" in frame.f_locals):
+            frame = frame.f_back
+        if frame is None:
+            return True
+        lists = frame.f_locals["partitioner"].values()
+        return not frame.f_locals["transform_passes"] and all(
+            partitioners[0] is self for partitioners in lists if self in partitioners
+        )
+
+    def _specs(self, tag: str, leftovers: list[Leftover]) -> list[CompileSpec]:
+        texts = {"name": tag, "options": _runtime.option_text(self._options)}
+        if leftovers:
+            texts["leftovers"] = json.dumps(list(map(dataclasses.asdict, leftovers)))
+        return [CompileSpec(key, text.encode()) for key, text in texts.items()]
+
+    def _tag_weights(self, program: Program) -> None:
+        tag_constant_data(program.exported)
+        tag_mutated_buffer(program.exported)
+        kept = []
+        for node, weight in program.weights.items():
+            if weight.name in self._host_buffers:
+                node.meta.pop(_TAG, None)
+            if _TAG in node.meta and all(_TAG in user.meta for user in node.users):
+                continue
+            if note := node.meta.get("custom", {}).get(HOST_BUFFERS):
+                kept.append(note)
+            if node in program.writes and weight.name not in self._host_buffers:
+                node.meta["et_init_buffer"] = True  # or ExecuTorch forgets the exported value
+        for node in program.graph.nodes:
+            if kept and node.op == "call_function" and _TAG in node.meta:
+                node.meta[HOST_BUFFERS] = kept
+                break
+
+
+def _bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    for _, body, _ in get_control_flow_submodules(module):
+        yield body
+        yield from _bodies(body)
+
+
+def _is_float64(node: fx.Node) -> bool:
+    values = pytree.tree_leaves([example(n) for n in (node, *node.all_input_nodes)])
+    return any(isinstance(value, torch.Tensor) and value.dtype == torch.float64 for value in values)
+
+
+def _warn(leftovers: list[Leftover]) -> None:
+    kinds = list({(left.op, left.reason): left for left in reversed(leftovers)}.values())[::-1]
+    lines = [f"  {leftover}" for leftover in kinds[:_LISTED]]
+    count = f"{len(leftovers)} operator" + "s" * (len(leftovers) > 1)
+    warnings.warn(
+        "\n".join([f"Lanewise leaves {count} to the host (see lanewise.explain):", *lines]),
+        stacklevel=2,
+    )

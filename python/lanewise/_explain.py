@@ -1,0 +1,133 @@
+"""Tells what runs where, and why."""
+
+import dataclasses
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from lanewise._inspect import sources
+from lanewise._inspect.method import Leftover, Method
+from lanewise._inspect.table import counted, printable, table
+from lanewise._runtime import Node, Option, Options
+
+
+@dataclass(frozen=True)
+class _Explained:
+    name: str
+    delegates: list[list[Node]]
+    leftovers: list[Leftover]
+
+    def steps(self) -> list[dict[str, Any]]:
+        """One for each node that starts a step, with the nodes that were fused into it."""
+        steps: list[dict[str, Any]] = []
+        for index, nodes in enumerate(self.delegates):
+            for node in nodes:
+                merged = [name for name in dict.fromkeys(node.merged) if name != node.name]
+                if node.fused:
+                    steps[-1]["fused"].append({"op": node.op, "name": node.name})
+                    steps[-1]["merged"] += merged
+                    continue
+                fields = ("step", "name", "op", "engine", "kernel", "reason")
+                steps.append(
+                    {"delegate": index, "module": node.name.rpartition("/")[0]}
+                    | {field: getattr(node, field) for field in fields}
+                    | {"fused": [], "merged": merged}
+                )
+        return steps
+
+
+class Explanation:
+    """Print it for a summary, or use `to_json`."""
+
+    def __init__(self, methods: list[_Explained], target: str, with_nodes: bool) -> None:
+        self._methods = methods
+        self._target = target
+        self._with_nodes = with_nodes
+
+    def __repr__(self) -> str:
+        return "\n".join(line for method in self._methods for line in self._lines(method)).rstrip()
+
+    def to_json(self) -> str:
+        methods = [
+            {
+                "name": method.name,
+                "delegate_calls": len(method.delegates),
+                "host_operators": list(map(dataclasses.asdict, method.leftovers)),
+                "nodes": method.steps(),
+            }
+            for method in self._methods
+        ]
+        return json.dumps({"target": self._target, "methods": methods}, indent=2)
+
+    def _lines(self, method: _Explained) -> list[str]:
+        calls = counted(len(method.delegates), "delegate call")
+        left = counted(len(method.leftovers), "host operator")
+        lines = [f"{printable(method.name)}: {calls}, {left}; kernels for {self._target}"]
+        steps = method.steps()
+        if steps:
+            lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
+        if steps and self._with_nodes:
+            header = ("step", "op", "engine", "kernel", "source", "fused", "why not XNNPACK")
+            lines += [*table(header, map(_row, steps), numbers=1), ""]
+        if method.leftovers:
+            lines += ["Left to the host:", *_leftover_lines(method.leftovers, self._with_nodes), ""]
+        return lines
+
+
+def _by_engine(steps: list[dict[str, Any]]) -> list[tuple[int, str, str]]:
+    ops: dict[str, Counter[str]] = defaultdict(Counter)
+    for step in steps:
+        ops[step["engine"]][step["op"]] += 1
+        ops["(fused)"].update(node["op"] for node in step["fused"])
+    return [
+        (counts.total(), engine, ", ".join(f"{n} {op}" for op, n in counts.most_common()))
+        for engine in ("xnnpack", "simd", "fallback", "(fused)", "view")
+        if (counts := ops[engine])
+    ]
+
+
+def _row(step: dict[str, Any]) -> list[object]:
+    merged = [name.rpartition("/")[2] for name in step["merged"]]
+    fused = ", ".join([node["op"] for node in step["fused"]] + merged)
+    return [
+        *(step[key] for key in ("step", "op", "engine", "kernel", "name")),
+        fused,
+        step["reason"],
+    ]
+
+
+def _leftover_lines(leftovers: list[Leftover], each: bool) -> list[str]:
+    kinds: dict[object, list[Leftover]] = defaultdict(list)
+    for index, left in enumerate(leftovers):
+        kinds[index if each else (left.op, left.reason)].append(left)
+    lines = []
+    for first, *others in kinds.values():
+        place = f" at {first.name}" if first.name else ""
+        more = f", and {len(others)} more" if others else ""
+        lines += [f"  {first.op}{place}{more}", f"    reason: {first.reason}"]
+        lines += [f"    remedy: {first.remedy}"] if first.remedy else []
+    return list(map(printable, lines))
+
+
+def _explain(method: Method, options: Options) -> _Explained:
+    nodes = [delegate.model(options).nodes() for delegate in method.delegates]
+    return _Explained(method.name, nodes, method.leftovers)
+
+
+def explain(
+    source: object,
+    target: str | None = None,
+    *,
+    nodes: bool = False,
+    data: sources.PathLike | None = None,
+    **options: Option,
+) -> Explanation:
+    """Explains an ExportedProgram, a lowered or compiled one, or a .pt2, .pte or saved graph.
+
+    `target` is scalar, avx2, avx512 or neon; the default is this CPU. With `nodes`, the text lists
+    every node. `data` is a .pte's data file. `options` are those of the C API.
+    """
+    chosen = {**options, "target": target}
+    methods = [_explain(method, chosen) for method in sources.read(source, data)]
+    return Explanation(methods, target or "this CPU", nodes)

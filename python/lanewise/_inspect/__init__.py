@@ -1,0 +1,1 @@
+"""What `lanewise explain` and `lanewise profile` work on, and what they print."""

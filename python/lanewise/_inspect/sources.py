@@ -1,0 +1,74 @@
+"""Reads the methods of a program, a .pt2, a .pte or a saved graph. Each imports only its needs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from lanewise._inspect.method import Delegate, Method
+from lanewise._runtime import StoredGraph
+
+PathLike = str | os.PathLike[str]
+
+
+def read(source: Any, data: PathLike | None = None) -> list[Method]:
+    """`data` is a .pte's data file, if not those beside it."""
+    if not isinstance(source, str | os.PathLike):
+        return _from_object(source)
+    path = Path(source)
+    with path.open("rb") as file:
+        start = file.read(8)
+    if start[4:6] == b"ET":
+        from lanewise._executorch import pte
+
+        files = [Path(data)] if data else sorted(path.parent.glob("*.ptd"))
+        return pte.read(path.read_bytes(), map(Path.read_bytes, files))
+    if start.startswith(b"PK"):
+        return _from_object(_load_exported(path))
+    return [Method("forward", [Delegate(StoredGraph(path))], [])]
+
+
+def _load_exported(path: Path) -> object:
+    import torch
+
+    try:
+        return torch.export.load(path)
+    except Exception:
+        # A quantized program names operators and types that only torchao defines.
+        import torchao.quantization.pt2e  # noqa: F401
+
+        return torch.export.load(path)
+
+
+def _from_object(source: Any) -> list[Method]:
+    from torch.export import ExportedProgram
+
+    from lanewise._compile import Compiled
+
+    if isinstance(source, ExportedProgram):
+        return [_from_exported(source)]
+    if isinstance(source, Compiled):
+        return [Method("forward", [Delegate(source._graph, source._options)], [])]
+    if hasattr(source, "executorch_program"):
+        from lanewise._executorch import pte
+
+        files = getattr(source, "_tensor_data", None) or {}
+        return pte.read(source.buffer, map(bytes, files.values()))
+    raise TypeError(f"expected an exported program or a file's path, not {type(source).__name__}")
+
+
+def _from_exported(exported: Any) -> Method:
+    from torch.utils import _pytree as pytree
+
+    from lanewise._torch.plan import plan, regions_of
+    from lanewise._torch.program import Program
+    from lanewise._torch.region import RegionTranslator
+
+    program = Program.from_aten(exported)
+    found = plan(program.graph, program.constants())
+    examples = dict(zip(program.inputs, pytree.tree_leaves(exported.example_inputs), strict=False))
+    delegates = []
+    for region in regions_of(program, found):
+        known = [examples[node] for node in region.inputs if node in examples]
+        graph = RegionTranslator().build(region)
+        delegates.append(Delegate(graph, {}, known if len(known) == len(region.inputs) else None))
+    return Method("forward", delegates, found.leftovers)

@@ -1,0 +1,212 @@
+"""Stores graphs and runs models through the C API. This needs no torch."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_void_p, sizeof
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise import _library
+from lanewise._graph import FROM_NUMPY, NUMPY_TYPES, DType, Graph
+from lanewise._library import MAX_RANK, Error, Tensor, call, function
+
+Option: TypeAlias = bool | int | str | Sequence[str] | None
+Options: TypeAlias = Mapping[str, Option]
+
+
+def option_text(options: Options) -> str:
+    """Options as the library takes them. It checks their names and values."""
+
+    def word(value: Option) -> str:
+        if isinstance(value, str):
+            return value
+        return ",".join(value) if isinstance(value, Sequence) else f"{value:d}"
+
+    return " ".join(f"{name}={word(value)}" for name, value in options.items() if value is not None)
+
+
+class StoredGraph:
+    """A graph read from a file, or from bytes and the weights that were kept apart from them."""
+
+    def __init__(
+        self, source: bytes | os.PathLike[str] | str, weights: Mapping[str, bytes] | None = None
+    ) -> None:
+        self.handle = c_void_p()
+        if isinstance(source, bytes):
+            lender = _lender(weights or {})
+            self._borrowed = (source, lender)
+            call("lw_graph_load", source, len(source), byref(lender), byref(self.handle))
+        else:
+            call("lw_graph_load_file", os.fsencode(source), byref(self.handle))
+        weakref.finalize(self, function("lw_graph_destroy"), self.handle)
+
+
+def _lender(weights: Mapping[str, bytes]) -> _library.WeightSource:
+    def acquire(_: int, key: bytes, size: int) -> int | None:
+        data = weights.get(key.decode(errors="replace"))
+        if data is None or len(data) != size:
+            return None
+        return ctypes.cast(ctypes.c_char_p(data), c_void_p).value
+
+    return _library.WeightSource(sizeof(_library.WeightSource), None, _library.Acquire(acquire))
+
+
+def _read(address: int, size: int) -> bytes:
+    return bytes((ctypes.c_char * size).from_address(address)) if size else b""
+
+
+def store(
+    graph: Graph | StoredGraph, keep_apart: Callable[[str, bytes, int], None] | None = None
+) -> bytes:
+    """The stored form. `keep_apart` takes each large weight's key, bytes and address."""
+    parts: list[bytes] = []
+    failures: list[BaseException] = []
+
+    def guarded(action: Callable[..., None]) -> Callable[..., bool]:
+        def run(_: int, *arguments: Any) -> bool:
+            try:
+                action(*arguments)
+            except BaseException as failure:  # ctypes would only print it
+                failures.append(failure)
+            return not failures
+
+        return run
+
+    writer = _library.Writer(sizeof(_library.Writer))
+    writer.write = _library.Write(guarded(lambda data, size: parts.append(_read(data, size))))
+    if keep_apart:
+        writer.write_weight = _library.WriteWeight(
+            guarded(lambda key, data, size: keep_apart(key.decode(), _read(data, size), data))
+        )
+    try:
+        call("lw_graph_save", graph.handle, byref(writer))
+    except Error:
+        if failures:
+            raise failures[0] from None
+        raise
+    return b"".join(parts)
+
+
+def save(graph: Graph | StoredGraph, path: os.PathLike[str] | str) -> None:
+    call("lw_graph_save_file", graph.handle, os.fsencode(path))
+
+
+class Context:
+    def __init__(self, options: Options) -> None:
+        self.handle = c_void_p()
+        call("lw_context_create", option_text(options).encode(), byref(self.handle))
+        weakref.finalize(self, function("lw_context_destroy"), self.handle)
+
+    def describe(self) -> dict[str, str]:
+        lines = function("lw_context_describe")(self.handle).decode().splitlines()
+        return dict(line.split(": ", 1) for line in lines)
+
+
+# Models with one thread count share a pool, because two spinning pools starve each other.
+_contexts: weakref.WeakValueDictionary[tuple[object, ...], Context] = weakref.WeakValueDictionary()
+
+
+def _shared_context(threads: Option) -> Context:
+    overrides = sorted(item for item in os.environ.items() if item[0].startswith("LANEWISE_"))
+    key = (threads, *overrides)
+    return _contexts.get(key) or _contexts.setdefault(key, Context({"threads": threads}))
+
+
+@dataclass(frozen=True)
+class Node:
+    """See lw_node_info."""
+
+    name: str
+    op: str
+    engine: str
+    kernel: str
+    reason: str
+    merged: tuple[str, ...]
+    step: int
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Input:
+    dtype: DType
+    smallest: tuple[int, ...]
+    largest: tuple[int, ...]
+
+
+def describe(
+    tensor: Tensor, dtype: DType, dims: Sequence[int], strides: Sequence[int] | None = None
+) -> None:
+    """Fills in all of `tensor` but its data."""
+    if len(dims) > MAX_RANK:
+        raise Error(f"a tensor has {len(dims)} dimensions, and the limit is {MAX_RANK}")
+    tensor.dtype, tensor.rank, tensor.strided = dtype, len(dims), strides is not None
+    tensor.dims[: len(dims)] = dims
+    if strides is not None:
+        tensor.strides[: len(dims)] = strides
+
+
+class Model:
+    """A graph that is ready to run. Calling it takes and gives NumPy arrays."""
+
+    def __init__(self, graph: Graph | StoredGraph, options: Options | None = None) -> None:
+        rest = dict(options or {})
+        self.context = _shared_context(rest.pop("threads", None))
+        self.handle = c_void_p()
+        text = option_text(rest).encode()
+        call("lw_model_create", self.context.handle, graph.handle, text, byref(self.handle))
+        weakref.finalize(self, function("lw_model_destroy"), self.handle)
+        self.input_count: int = function("lw_model_input_count")(self.handle)
+        self.output_count: int = function("lw_model_output_count")(self.handle)
+        self._observer: object = None
+
+    def inputs(self) -> list[Input]:
+        found, low, high = [], Tensor(), Tensor()
+        for index in range(self.input_count):
+            call("lw_model_describe_input", self.handle, index, byref(low), byref(high))
+            dims = [tuple(tensor.dims[: tensor.rank]) for tensor in (low, high)]
+            found.append(Input(DType(low.dtype), *dims))
+        return found
+
+    def nodes(self) -> list[Node]:
+        found, info = [], _library.NodeInfo(sizeof(_library.NodeInfo))
+        for index in range(function("lw_model_node_count")(self.handle)):
+            call("lw_model_describe_node", self.handle, index, byref(info))
+            texts = (info.name, info.op, info.engine, info.kernel, info.reason, info.merged)
+            name, op, engine, kernel, reason, merged = (t.decode(errors="replace") for t in texts)
+            sources = tuple(merged.splitlines())
+            found.append(Node(name, op, engine, kernel, reason, sources, info.step, info.fused))
+        return found
+
+    def observe(self, observer: Callable[[_library.Event], None] | None) -> None:
+        """The event is valid only during the call."""
+        wrapped = observer and _library.Observer(lambda _, event: observer(event.contents))
+        function("lw_model_observe")(self.handle, wrapped, None)
+        self._observer = wrapped
+
+    def infer(self, inputs: ctypes.Array[Tensor]) -> ctypes.Array[Tensor]:
+        outputs = (Tensor * self.output_count)()
+        call("lw_model_infer", self.handle, inputs, len(inputs), outputs, len(outputs))
+        return outputs
+
+    def run(self, inputs: ctypes.Array[Tensor], outputs: ctypes.Array[Tensor]) -> None:
+        call("lw_model_run", self.handle, inputs, len(inputs), outputs, len(outputs))
+
+    def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+        dense = [np.require(array, requirements="CA") for array in arrays]
+        inputs = (Tensor * len(dense))()
+        for index, (tensor, array) in enumerate(zip(inputs, dense, strict=True)):
+            if array.dtype not in FROM_NUMPY:
+                raise Error(f"input {index} is {array.dtype}, which Lanewise does not have")
+            describe(tensor, FROM_NUMPY[array.dtype], array.shape)
+            tensor.data = array.ctypes.data
+        outputs = self.infer(inputs)
+        results = [np.empty(out.dims[: out.rank], NUMPY_TYPES[out.dtype]) for out in outputs]
+        for tensor, result in zip(outputs, results, strict=True):
+            tensor.data = result.ctypes.data
+        self.run(inputs, outputs)
+        return results

@@ -1,0 +1,1 @@
+"""What the front ends that start from PyTorch share: programs, regions and calls."""

@@ -1,0 +1,103 @@
+"""Runs a model on torch tensors, where they lie."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lanewise._aten.translator import FROM_TORCH, TORCH_TYPES
+from lanewise._graph import DType
+from lanewise._library import Error, Tensor
+from lanewise._runtime import Model, describe
+
+Order = Sequence[int] | None  # a tensor's axes from outermost to innermost; None is row-major
+
+
+def order_of(example: torch.Tensor) -> Order:
+    """How eager PyTorch lays out the tensor that `example` stands for."""
+    hints = [s if isinstance(s, int) else s.node.hint for s in example.stride()]
+    if any(not hint for hint in hints):
+        return None
+    order = sorted(range(example.dim()), key=lambda axis: -hints[axis])
+    return None if order == sorted(order) else order
+
+
+def _strides(dims: Sequence[int], order: Order) -> list[int]:
+    strides, step = [0] * len(dims), 1
+    for axis in reversed(order or range(len(dims))):
+        strides[axis], step = step, step * max(dims[axis], 1)
+    return strides
+
+
+class Call:
+    """Describes its arguments again only when their shapes, strides or types change."""
+
+    def __init__(self, model: Model, orders: Sequence[Order]) -> None:
+        self.model = model
+        self._orders = orders
+        self._ranks = [len(found.smallest) for found in model.inputs()]
+        self._lock = threading.Lock()
+        self._signature: object = None
+        self._inputs = (Tensor * model.input_count)()
+        self._input_views = list(self._inputs)
+        self._integers = (ctypes.c_int64 * model.input_count)()
+
+    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        try:
+            signature = [
+                (a.shape, a.stride(), a.dtype, a.is_cpu, a.is_neg())
+                if isinstance(a, torch.Tensor)
+                else (type(a), a)
+                for a in arguments
+            ]
+        except RuntimeError as error:
+            raise Error("inputs must be dense tensors") from error
+        with self._lock:
+            if signature != self._signature:
+                self._signature = None
+                self._prepare(arguments)
+                self._signature = signature
+            for view, argument in zip(self._input_views, arguments, strict=True):
+                if isinstance(argument, torch.Tensor):
+                    view.data = argument.data_ptr()
+            results = [
+                torch.empty_strided(dims, strides, dtype=dtype, device="cpu")
+                for dims, strides, dtype in self._results
+            ]
+            for view, result in zip(self._output_views, results, strict=True):
+                view.data = result.data_ptr()
+            self.model.run(self._inputs, self._outputs)
+        return results
+
+    def _prepare(self, arguments: Sequence[Any]) -> None:
+        for index, argument in enumerate(arguments):
+            self._describe(index, argument)
+        self._outputs = self.model.infer(self._inputs)
+        self._output_views = list(self._outputs)
+        self._results = []
+        for view, order in zip(self._output_views, self._orders, strict=True):
+            dims = view.dims[: view.rank]
+            strides = _strides(dims, order)
+            if order:
+                describe(view, view.dtype, dims, strides)
+            self._results.append((dims, strides, TORCH_TYPES[view.dtype]))
+
+    def _describe(self, index: int, argument: object) -> None:
+        view = self._input_views[index]
+        if isinstance(argument, int):
+            self._integers[index] = argument
+            describe(view, DType.I64, [0, argument] if self._ranks[index] == 2 else [])
+            view.data = ctypes.addressof(self._integers) + index * ctypes.sizeof(ctypes.c_int64)
+        elif not isinstance(argument, torch.Tensor):
+            raise Error(f"input {index} is a {type(argument).__name__}, not a tensor")
+        elif not argument.is_cpu:
+            raise Error(f"input {index} is on {argument.device}, not on the CPU")
+        elif argument.dtype not in FROM_TORCH:
+            raise Error(f"input {index} is {argument.dtype}, which Lanewise does not have")
+        elif argument.is_neg():
+            raise Error(f"input {index} is a negated view; pass its resolve_neg()")
+        else:
+            strides = None if argument.is_contiguous() else argument.stride()
+            describe(view, FROM_TORCH[argument.dtype], argument.shape, strides)

@@ -1,0 +1,178 @@
+"""Removes in-place operators, grad-mode blocks and tensor subclasses from an exported graph.
+
+Torch does this by tracing the model again, which takes longer than all the rest of lowering.
+This handles the plain cases on the graph itself, and leaves the others to torch.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from lanewise._aten.registry import operator_name
+from lanewise._aten.translator import example, is_assertion
+
+_GIVE_BOOL = {"eq", "ne", "lt", "le", "gt", "ge"} | {
+    f"logical_{name}" for name in ("and", "or", "xor", "not")
+}
+
+
+@dataclass
+class Changes:
+    writes: dict[fx.Node, fx.Node] = field(default_factory=dict)  # by placeholder
+    # New placeholders, each for an attribute of a subclass's placeholder.
+    inner_tensors: dict[fx.Node, tuple[fx.Node, str]] = field(default_factory=dict)
+
+
+def functionalize(
+    root: fx.GraphModule, graph: fx.Graph, weights: dict[fx.Node, torch.Tensor]
+) -> Changes | None:
+    """Rewrites `graph`. None means that it could not finish, and that the graph is spoiled."""
+    changes = Changes()
+    done = (
+        _inline_blocks(root, graph)
+        and _unwrap_subclasses(graph, weights, changes)
+        and _replace_in_place(graph, changes)
+    )
+    return changes if done else None
+
+
+def _inline_blocks(root: fx.GraphModule, graph: fx.Graph) -> bool:
+    blocks = [(node, root) for node in graph.nodes if _is_higher_order(node)]
+    while blocks:
+        node, owner = blocks.pop()
+        name = operator_name(node.target)
+        if name == "wrap_with_set_grad_enabled":
+            body, *operands = node.args[1:]
+        elif name == "wrap_with_autocast" and not node.args[2]:
+            body, *operands = node.args[4:]
+        else:
+            return False
+        module = owner.get_submodule(body.target)
+        copies = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        with graph.inserting_before(node):
+            results: Any = graph.graph_copy(module.graph, copies)
+        blocks += [(copy, module) for old, copy in copies.items() if _is_higher_order(old)]
+        for user in list(node.users):
+            if user.target is not operator.getitem:
+                return False
+            user.replace_all_uses_with(results[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(node)
+    return True
+
+
+def _is_higher_order(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _unwrap_subclasses(
+    graph: fx.Graph, weights: dict[fx.Node, torch.Tensor], changes: Changes
+) -> bool:
+    for outer, tensor in weights.items():
+        if not is_traceable_wrapper_subclass(tensor):
+            continue
+        inner: dict[Any, fx.Node] = {}
+        for user in list(outer.users):
+            if operator_name(user.target) != "export.access_subclass_inner_tensor":
+                return False
+            attribute: Any = user.args[1]
+            if attribute not in inner:
+                with graph.inserting_after(outer):
+                    inner[attribute] = graph.placeholder(f"{outer.name}_{attribute}")
+                inner[attribute].meta["val"] = example(user)
+                changes.inner_tensors[inner[attribute]] = (outer, attribute)
+            user.replace_all_uses_with(inner[attribute])
+            graph.erase_node(user)
+    return not any(is_traceable_wrapper_subclass(example(n)) for n in graph.nodes if n.users)
+
+
+def _storage(node: fx.Node) -> int | None:
+    tensor = example(node)
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return None
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _replace_in_place(graph: fx.Graph, changes: Changes) -> bool:
+    """Right only if no other view of the written tensor is read later, so it checks that."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    views: dict[int | None, list[fx.Node]] = defaultdict(list)
+    for node in position:
+        if _writes_secretly(node):
+            return False
+        schema = getattr(node.target, "_schema", None)
+        if schema and schema.is_mutable:
+            written = node.args[0] if node.args else None
+            if not isinstance(written, fx.Node) or _storage(written) != _storage(node):
+                return False  # also a program read from a file, which forgets what aliases what
+            others = [view for view in views[_storage(node)] if view is not written]
+            later = [u for view in others for u in view.users if position[u] > position[node]]
+            if not all(map(is_assertion, later)):
+                return False
+            if not _record_write(node, written, views[_storage(node)], changes):
+                return False
+            if not _make_functional(node):
+                return False
+            written.replace_all_uses_with(node, lambda u, n=node: position[u] > position[n])  # type: ignore[misc]
+        views[_storage(node)].append(node)
+    return True
+
+
+def _record_write(node: fx.Node, written: fx.Node, views: list[fx.Node], changes: Changes) -> bool:
+    """A placeholder's storage must be written whole, through the node that now stands for it."""
+    placeholders = [view for view in views if view.op == "placeholder"]
+    if not placeholders:
+        return True
+    if len(placeholders) > 1 or changes.writes.get(placeholders[0], placeholders[0]) is not written:
+        return False
+    changes.writes[placeholders[0]] = node
+    return True
+
+
+def _writes_secretly(node: fx.Node) -> bool:
+    """Norms in training mode update their statistics, although their schemas do not say so."""
+    if torch.Tag.maybe_aliasing_or_mutating not in getattr(node.target, "tags", ()):
+        return False
+    names = [formal.name for formal in node.target._schema.arguments]  # type: ignore[union-attr]
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    training = given.get("training") or given.get("use_input_stats")
+    return bool(training) and given.get("running_mean") is not None
+
+
+@functools.cache
+def _functional_twin(target: Any) -> Any:
+    namespace, _, name = target._schema.name.partition("::")
+    packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
+    if namespace != "aten" or not name.endswith("_") or packet is None:
+        return None
+    if torch.Tag.inplace_view in target.tags and name != "detach_":
+        return None
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(formal.name, str(formal.type)) for formal in overload._schema.arguments]
+
+    twins = (getattr(packet, overload) for overload in packet.overloads())
+    return next((twin for twin in twins if signature(twin) == signature(target)), None)
+
+
+def _make_functional(node: fx.Node) -> bool:
+    """Refuses where the twin would promote, because an in-place operator keeps its type."""
+    if (twin := _functional_twin(node.target)) is None:
+        return False
+    result = example(node)
+    if torch.Tag.pointwise in twin.tags and twin != torch.ops.aten.copy.default:
+        operands = pytree.tree_leaves(fx.node.map_arg(node.args, example))
+        tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+        if any(torch.result_type(result, tensor) != result.dtype for tensor in tensors):
+            return False
+        if operator_name(twin).split(".")[1] in _GIVE_BOOL and result.dtype != torch.bool:
+            return False
+    node.target = twin
+    return True

@@ -1,0 +1,165 @@
+"""Asks the library which nodes it takes, and gathers them into as few regions as can be."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from lanewise._aten import Unsupported
+from lanewise._aten.registry import operator_name
+from lanewise._aten.symbols import Symbolic
+from lanewise._aten.translator import example, is_arithmetic, is_assertion, source_name
+from lanewise._inspect.method import Leftover
+from lanewise._torch.program import Program, Weight
+from lanewise._torch.region import Refusal, Region, RegionTranslator, collapsed_region
+
+
+@dataclass
+class Plan:
+    # The graph can run stage by stage. Even stages are regions, and odd ones are the host's.
+    stages: dict[int, list[fx.Node]]
+    leftovers: list[Leftover]
+
+    def groups(self) -> list[list[fx.Node]]:
+        return [nodes for stage, nodes in self.stages.items() if stage % 2 == 0]
+
+
+def plan(
+    graph: fx.Graph,
+    weights: Mapping[fx.Node, Weight],
+    *,
+    integer_results: bool = False,
+    wanted: Callable[[fx.Node], bool] = lambda node: True,
+) -> Plan:
+    """With `integer_results`, a region may hand the host integers as well as tensors."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    refusals = _probe(graph, weights)
+    host = {node for node in calls if node in refusals or not wanted(node)}
+    while True:
+        _spread(calls, host, integer_results)
+        found = Plan(_stages(calls, host), [])
+        if idle := [group for group in found.groups() if all(map(_is_bookkeeping, group))]:
+            host.update(*idle)
+            continue
+        try:
+            # The probe saw all sizes at once. A region sees only those of its own inputs.
+            for group in found.groups() if host else ():
+                if not all(collapsed_region(node) or _is_item(node) for node in group):
+                    RegionTranslator().build(Region.around(group, weights))
+        except Refusal as refusal:
+            refusals[refusal.node] = refusal.cause
+            host.add(refusal.node)
+            continue
+        found.leftovers = [
+            Leftover(source_name(node), operator_name(node.target), cause.reason, cause.remedy)
+            for node in calls
+            if (cause := refusals.get(node))
+            and not _is_bookkeeping(node)
+            and not _is_delegate(node)
+        ]
+        return found
+
+
+def regions_of(program: Program, found: Plan, host_buffers: Collection[str] = ()) -> list[Region]:
+    """A region owns a mutable buffer if it alone reads and writes it."""
+    constants, regions = program.constants(host_buffers), []
+    for group in found.groups():
+        inside = set(group)
+        updates = {
+            node: content
+            for node, content in program.writes.items()
+            if node in program.weights
+            and program.weights[node].name not in host_buffers
+            and inside.issuperset([content, *node.users])
+        }
+        weights = constants | {node: program.weights[node] for node in updates}
+        regions.append(Region.around(group, weights, updates))
+    return regions
+
+
+def _is_item(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def _is_delegate(node: fx.Node) -> bool:
+    return operator_name(node.target) == "executorch_call_delegate"
+
+
+def _is_bookkeeping(node: fx.Node) -> bool:
+    return _is_item(node) or is_arithmetic(node) or is_assertion(node)
+
+
+def _probe(graph: fx.Graph, weights: Mapping[fx.Node, Weight]) -> dict[fx.Node, Unsupported]:
+    """Translates all that it can. What the host would compute becomes an input."""
+    translator = RegionTranslator()
+    refusals: dict[fx.Node, Unsupported] = {}
+
+    def declared(name: str, value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [declared(name, item) for item in value]
+        try:
+            return translator.declare(name, value)
+        except Unsupported as cause:
+            return cause
+
+    for node in graph.nodes:
+        try:
+            if node in weights:
+                translator.values[node] = translator.constant(weights[node].tensor)
+                continue
+            if node.op == "call_function" and not collapsed_region(node):
+                translator.translate(node)
+                continue
+        except Unsupported as cause:
+            if node.op == "call_function":
+                refusals[node.all_input_nodes[0] if _is_item(node) else node] = cause
+        translator.values[node] = declared(node.name, example(node))
+    return {node: cause for node, cause in refusals.items() if not collapsed_region(node)}
+
+
+def _spread(calls: list[fx.Node], host: set[fx.Node], integer_results: bool) -> None:
+    """Adds to `host` the nodes that cannot be parted from it."""
+    count = -1
+    while count != len(host):
+        count = len(host)
+        for node in calls:
+            sources = node.all_input_nodes
+            if _is_item(node) and node in host:
+                host.add(sources[0])
+            elif _is_bookkeeping(node) and any(source in host for source in sources):
+                host.add(node)
+        for node in reversed(calls):
+            number = example(node)
+            if not isinstance(number, Symbolic | int | float):
+                continue
+            if any(user in host for user in node.users) or (
+                any(user.op == "output" for user in node.users)
+                and not (integer_results and isinstance(number, torch.SymInt))
+            ):
+                host.add(node)
+
+
+def _stages(calls: list[fx.Node], host: set[fx.Node]) -> dict[int, list[fx.Node]]:
+    stage: dict[fx.Node, int] = {}
+    last_effect = 0
+    for node in calls:
+        earliest = max((stage.get(source, 0) for source in node.all_input_nodes), default=0)
+        ordered = node in host and node.is_impure() and not is_assertion(node)
+        earliest = max(earliest, last_effect) if ordered else earliest
+        stage[node] = earliest + (earliest + (node in host)) % 2
+        last_effect = stage[node] if ordered else last_effect
+    # Work moves next to its users, so that a weight is dequantized where it is multiplied.
+    for node in reversed(calls):
+        users = [stage[user] for user in node.users if user in stage and not is_assertion(user)]
+        if node not in host and users:
+            stage[node] = min(users) // 2 * 2
+    stages = defaultdict(list)
+    for node in calls:
+        if _is_item(node) or is_assertion(node):
+            stage[node] = max((stage.get(s, 0) for s in node.all_input_nodes), default=0)
+            stage[node] += (stage[node] + (node in host)) % 2
+        stages[stage[node]].append(node)
+    return dict(sorted(stages.items()))

@@ -1,0 +1,145 @@
+"""An ExportedProgram as a functional graph, with its weights and what it writes to."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+
+from lanewise._aten.translator import is_assertion
+from lanewise._torch.functionalize import functionalize
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter, buffer or constant."""
+
+    name: str
+    tensor: torch.Tensor
+    is_buffer: bool = False
+    file: str | None = None  # the data file that the user wants it in
+
+    @property
+    def identity(self) -> str:
+        """Equal for the weights of any programs that are one tensor."""
+        tensor = self.tensor
+        return f"{tensor.untyped_storage()._cdata}+{tensor.storage_offset()}{list(tensor.shape)}"
+
+
+def specs_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, InputSpec]:
+    placeholders = graph.find_nodes(op="placeholder")
+    return dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
+
+
+def weights_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, Weight]:
+    """By placeholder of `graph`, which is the program's own or a copy."""
+    tensors = {**exported.constants, **exported.state_dict}
+    return {
+        node: Weight(
+            spec.target,
+            tensor,
+            spec.kind == InputKind.BUFFER,
+            node.meta.get("custom", {}).get("delegate_constant_tag"),
+        )
+        for node, spec in specs_of(exported, graph).items()
+        if spec.target and isinstance(tensor := tensors.get(spec.target), torch.Tensor)
+    }
+
+
+class Program:
+    """A view of a functional program. `from_aten` takes any program, and works on a copy."""
+
+    def __init__(self, exported: ExportedProgram, graph: fx.Graph) -> None:
+        self.exported = exported
+        self.graph = graph
+        self.specs = specs_of(exported, graph)
+        self.weights = weights_of(exported, graph)
+        self.inputs = [n for n, spec in self.specs.items() if spec.kind == InputKind.USER_INPUT]
+        self.outputs: list[Any] = []
+        self.writes: dict[fx.Node, fx.Node] = {}  # a placeholder's content after the call
+        targets = {spec.target or spec.arg.name: node for node, spec in self.specs.items()}
+        results: Any = graph.output_node().args[0]
+        for result, spec in zip(results, exported.graph_signature.output_specs, strict=True):
+            if spec.kind in _WRITES:
+                self.writes[targets[str(spec.target)]] = result
+            else:
+                self.outputs.append(result)
+
+    @classmethod
+    def from_aten(cls, exported: ExportedProgram) -> "Program":
+        program = cls(exported, _copy(exported))
+        if not program._functionalize():
+            exported = exported.run_decompositions({})
+            program = cls(exported, _copy(exported))
+        program._prune()
+        return program
+
+    def constants(self, host_buffers: Collection[str] = ()) -> dict[fx.Node, Weight]:
+        """The weights that a region may take a copy of."""
+        return {
+            node: weight
+            for node, weight in self.weights.items()
+            if node not in self.writes and weight.name not in host_buffers
+        }
+
+    def _functionalize(self) -> bool:
+        tensors = {node: weight.tensor for node, weight in self.weights.items()}
+        changes = functionalize(self.exported.graph_module, self.graph, tensors)
+        if changes is None:
+            return False
+        for node, (outer, attribute) in changes.inner_tensors.items():
+            whole = self.weights[outer]
+            tensor = getattr(whole.tensor, attribute)
+            self.weights[node] = Weight(f"{whole.name}_{attribute}", tensor, file=whole.file)
+        results: Any = self.graph.output_node().args[0]
+        self.outputs = list(results[len(self.writes) :])
+        self.writes = dict(zip(self.writes, results, strict=False)) | changes.writes
+        return True
+
+    def _prune(self) -> None:
+        """Drops assertions and dead nodes, and makes each returned or written weight a node."""
+        output = self.graph.output_node()
+
+        def computed(result: Any) -> Any:
+            if not isinstance(result, fx.Node) or result not in self.weights:
+                return result
+            return copy_of(result)
+
+        def copy_of(source: fx.Node) -> fx.Node:
+            with self.graph.inserting_before(output):
+                node = self.graph.call_function(torch.ops.aten.clone.default, (source,))
+            node.meta["val"] = source.meta["val"]
+            return node
+
+        self.outputs = [computed(result) for result in self.outputs]
+        self.writes = {
+            target: copy_of(value) if value.op == "placeholder" else value
+            for target, value in self.writes.items()
+        }
+        output.args = ((*self.writes.values(), *self.outputs),)
+        prune(self.graph)
+
+
+_WRITES = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+)
+
+
+def prune(graph: fx.Graph) -> None:
+    """Drops assertions, and what nothing uses."""
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users:
+            reads_scalar = bool(node.meta.get("unbacked_bindings"))
+            if node.op == "get_attr" or is_assertion(node) or reads_scalar or not node.is_impure():
+                graph.erase_node(node)
+
+
+def _copy(exported: ExportedProgram) -> fx.Graph:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(exported.graph, {}))
+    return graph
