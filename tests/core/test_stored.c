@@ -1,0 +1,139 @@
+// The stored form: what is saved comes back, and what is damaged is named.
+#include <stdlib.h>
+
+#include "graph/stored.h"
+#include "tests/core/sketch.h"
+
+enum { WIDTH = 300 }; // so that a vector is a large constant
+
+typedef struct store {
+  char bytes[8192];
+  size_t size;
+  char key[64];
+  float weight[WIDTH];
+  int weights, acquired, released;
+} store;
+
+static bool append(void *user, const void *data, size_t bytes) {
+  store *s = user;
+  memcpy(s->bytes + s->size, data, bytes);
+  s->size += bytes;
+  return true;
+}
+
+static bool keep_weight(void *user, const char *key, const void *data, size_t bytes) {
+  store *s = user;
+  assert_int_equal(bytes, sizeof s->weight);
+  memcpy(s->key, key, strlen(key) + 1);
+  memcpy(s->weight, data, bytes);
+  s->weights++;
+  return true;
+}
+
+static const void *acquire(void *user, const char *key, size_t bytes) {
+  store *s = user;
+  if (strcmp(key, s->key) != 0 || bytes != sizeof s->weight) return NULL;
+  s->acquired++;
+  return s->weight;
+}
+
+static void release(void *user, const char *key, const void *data) {
+  (void)key;
+  (void)data;
+  ((store *)user)->released++;
+}
+
+// The sum over each row of (x + ramp) * ramp + zeros, with the ramp given twice.
+static void save(store *s, bool weights_apart) {
+  static float ramps[2][WIDTH];
+  static const float zeros[WIDTH];
+  for (int i = 0; i < WIDTH; i++) ramps[0][i] = ramps[1][i] = (float)(i % 3);
+  lw_graph *g = sketch_graph();
+  lw_value y = sketch_input(g, LW_F32, DIMS(sketch_symbol(g, 1, 9), 1));
+  y = sketch_binary(g, "add", y, sketch_constant(g, ramps[0], DIMS(WIDTH)));
+  y = sketch_binary(g, "mul", y, sketch_constant(g, ramps[1], DIMS(WIDTH)));
+  y = sketch_binary(g, "add", y, sketch_constant(g, zeros, DIMS(WIDTH)));
+  sketch_output(g, sketch_node(g, "reduce", VALUES(y), ATTRS(FN("sum"), INTS("axes", 1))));
+  const lw_writer writer = {sizeof writer, s, append, weights_apart ? keep_weight : NULL};
+  SUCCEEDS(lw_graph_save(g, &writer, &sketch_error));
+  lw_graph_destroy(g);
+}
+
+static void check_and_destroy(lw_model *model) {
+  const lw_tensor input = sketch_tensor(ARRAY(float, 0, 1), LW_F32, DIMS(2, 1));
+  GIVES(model, &input, 1, 500, 800);
+  lw_model_destroy(model);
+}
+
+static void a_graph_comes_back_from_any_address(void **state) {
+  (void)state;
+  store s = {0};
+  save(&s, false);
+  assert_in_range(s.size, sizeof s.weight, 2 * sizeof s.weight - 1); // one ramp, and no zeros
+  for (size_t shift = 0; shift < 2; shift++) {
+    char *copy = malloc(s.size + shift);
+    memcpy(copy + shift, s.bytes, s.size);
+    lw_graph *graph;
+    SUCCEEDS(lw_graph_load(copy + shift, s.size, NULL, &graph, &sketch_error));
+    lw_model *model = sketch_model(graph, NULL);
+    memset(copy, 0xFF, s.size);
+    check_and_destroy(model);
+    free(copy);
+  }
+}
+
+static void weights_kept_apart_are_fetched_once_and_released(void **state) {
+  (void)state;
+  store s = {0};
+  save(&s, true);
+  assert_int_equal(s.weights, 1);
+  const lw_weight_source source = {sizeof source, &s, acquire, release};
+  lw_graph *graph;
+  lw_context *context;
+  lw_model *first;
+  lw_model *second;
+  SUCCEEDS(lw_graph_load(s.bytes, s.size, &source, &graph, &sketch_error));
+  SUCCEEDS(lw_context_create(NULL, &context, &sketch_error));
+  SUCCEEDS(lw_model_create(context, graph, NULL, &first, &sketch_error));
+  SUCCEEDS(lw_model_create(context, graph, NULL, &second, &sketch_error));
+  assert_int_equal(s.acquired, 1);
+  assert_int_equal(s.released, 1);
+  s.weight[7] = 99;
+  check_and_destroy(first);
+  check_and_destroy(second);
+  FAILS(lw_model_create(context, graph, NULL, &first, &sketch_error), LW_DAMAGED, "is damaged");
+  assert_int_equal(s.released, s.acquired);
+  s.key[0] = 0;
+  FAILS(lw_model_create(context, graph, NULL, &first, &sketch_error), LW_DAMAGED, "is missing");
+  lw_context_destroy(context);
+  lw_graph_destroy(graph);
+}
+
+static void damage_is_named(void **state) {
+  (void)state;
+  store s = {0};
+  save(&s, false);
+  lw_graph *graph;
+  for (size_t size = 0; size < s.size; size++)
+    FAILS(lw_graph_load(s.bytes, size, NULL, &graph, &sketch_error), LW_DAMAGED, "truncated");
+  const size_t spots[] = {sizeof(lw_header), sizeof(lw_header) + 100, s.size - 1};
+  for (size_t i = 0; i < LW_COUNT_OF(spots); i++) {
+    s.bytes[spots[i]] ^= 1;
+    FAILS(lw_graph_load(s.bytes, s.size, NULL, &graph, &sketch_error), LW_DAMAGED, "is damaged");
+    s.bytes[spots[i]] ^= 1;
+  }
+  s.bytes[offsetof(lw_header, version)] = 77;
+  FAILS(lw_graph_load(s.bytes, s.size, NULL, &graph, &sketch_error), LW_NEWER_FORMAT, "version 77");
+  FAILS(lw_graph_load("PK\3\4", 4, NULL, &graph, &sketch_error), LW_DAMAGED, "not a Lanewise");
+  FAILS(lw_graph_load_file("no/such.lw", &graph, &sketch_error), LW_IO, "no/such.lw");
+  assert_null(graph);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_graph_comes_back_from_any_address),
+      cmocka_unit_test(weights_kept_apart_are_fetched_once_and_released),
+      cmocka_unit_test(damage_is_named),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
