@@ -4,6 +4,7 @@
 
 #include <pthreadpool.h>
 
+#include "graph/attrs.h"
 #include "graph/cpu.h"
 #include "graph/tensor.h"
 
@@ -26,6 +27,7 @@ void *bench_floats(lw_dtype dtype, size_t count);
 // This CPU at each instruction set that it has, then NULL.
 const lw_cpu *bench_cpu(size_t index);
 size_t bench_threads(void);
+lw_context *bench_context(void);
 pthreadpool_t bench_pool(void); // NULL for one thread
 
 typedef enum bench_ceiling {
@@ -47,6 +49,18 @@ void bench_time(const lw_cpu *cpu, bench_work work, void (*run)(void *user), voi
 // The same for one of several kernels of an instruction set.
 void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
                       void (*run)(void *user), void *user);
+
+// A case may instead build a small graph. Its inputs are filled as by bench_floats or bench_bytes.
+#define BENCH_INPUT(dtype, ...)                                                                    \
+  bench_input(dtype, LW_COUNT_OF(((lw_size[]){__VA_ARGS__})), (lw_size[]){__VA_ARGS__})
+#define BENCH_NODE(op, attrs, ...)                                                                 \
+  bench_node(op, attrs, (lw_value[]){__VA_ARGS__}, LW_COUNT_OF(((lw_value[]){__VA_ARGS__})))
+lw_value bench_input(lw_dtype dtype, int32_t rank, const lw_size *dims);
+lw_value bench_node(lw_op op, lw_attrs attrs, const lw_value *inputs, size_t count);
+void *bench_input_data(lw_value input);
+// Times the graph on our kernels for each instruction set, and on XNNPACK if that can run it.
+// Zero `work.bytes` stands for all the inputs and the output.
+void bench_time_graph(lw_value output, bench_work work);
 
 // Ends the program with a message.
 __attribute__((noreturn, format(printf, 1, 2))) void bench_fail(const char *format, ...);

@@ -7,6 +7,7 @@
 #include <time.h>
 #include <xnnpack.h>
 
+#include "backend/context.h"
 #include "benchmarks/kernels/bench.h"
 
 enum { MAX_SUITES = 64, MAX_BUFFERS = 1024, SAMPLES = 15 };
@@ -21,6 +22,7 @@ static struct {
   size_t suite_count;
   lw_cpu cpus[2];
   size_t cpu_count, threads;
+  lw_context *context;
   pthreadpool_t pool;
   double seconds;
   bool json, list;
@@ -51,6 +53,7 @@ const lw_cpu *bench_cpu(size_t index) {
   return index < bench.cpu_count ? &bench.cpus[index] : NULL;
 }
 size_t bench_threads(void) { return bench.threads; }
+lw_context *bench_context(void) { return bench.context; }
 pthreadpool_t bench_pool(void) { return bench.pool; }
 
 static void free_buffers(void) {
@@ -144,26 +147,25 @@ void bench_time(const lw_cpu *cpu, bench_work work, void (*run)(void *user), voi
   bench_time_named(cpu ? lw_isa_name(cpu->isa) : "xnnpack", cpu, work, run, user);
 }
 
-static size_t cache_share(const struct cpuinfo_cache *cache, size_t usual) {
-  if (!cache) return usual;
-  return cache->size / LW_MAX(1, cache->processor_count / cpuinfo_get_core(0)->processor_count);
-}
-
-static void add_cpu(lw_isa isa, bool int8_dot) {
-  const struct cpuinfo_processor *first = cpuinfo_get_processor(0);
-  bench.cpus[bench.cpu_count++] = (lw_cpu){.isa = isa,
-                                           .int8_dot = int8_dot,
-                                           .arm = isa == LW_NEON,
-                                           .l1_bytes = cache_share(first->cache.l1d, 32 << 10),
-                                           .l2_bytes = cache_share(first->cache.l2, 512 << 10),
-                                           .l3_bytes = cache_share(first->cache.l3, 2 << 20)};
-}
-
-static void find_cpus(void) {
-  if (cpuinfo_has_arm_neon()) add_cpu(LW_NEON, cpuinfo_has_arm_neon_dot());
-  if (cpuinfo_has_x86_avx2() && cpuinfo_has_x86_fma3()) add_cpu(LW_AVX2, false);
-  if (cpuinfo_has_x86_avx512bw()) add_cpu(LW_AVX512, cpuinfo_has_x86_avx512vnni());
-  if (bench.cpu_count == 0) bench_fail("this CPU has none of the kernels' instruction sets");
+// The library's own threads and view of the CPU serve the raw kernels too.
+static void open_context(void) {
+  char options[32];
+  snprintf(options, sizeof options, "threads=%zu", bench.threads);
+  lw_error error;
+  lw_scope scope = {0};
+  if (lw_context_create(options, &bench.context, &error) != LW_OK ||
+      lw_context_enter(bench.context, &scope, &error) != LW_OK)
+    bench_fail("%s", error.message);
+  bench.pool = scope.pool;
+  bench.threads = scope.threads;
+  const lw_cpu cpu = scope.target.cpu;
+  if (cpu.isa == LW_SCALAR) bench_fail("this CPU has none of the kernels' instruction sets");
+  if (cpu.isa == LW_AVX512) {
+    bench.cpus[0] = cpu;
+    bench.cpus[0].isa = LW_AVX2;
+    bench.cpus[bench.cpu_count++].int8_dot = false;
+  }
+  bench.cpus[bench.cpu_count++] = cpu;
 }
 
 static void read_options(int argc, char **argv) {
@@ -196,9 +198,7 @@ int main(int argc, char **argv) {
   if (!cpuinfo_initialize() || xnn_initialize(NULL) != xnn_status_success)
     bench_fail("cannot identify this CPU");
   read_options(argc, argv);
-  find_cpus();
-  if (bench.threads > 1 && !(bench.pool = pthreadpool_create(bench.threads)))
-    bench_fail("cannot start %zu threads", bench.threads);
+  open_context();
   qsort(bench.suites, bench.suite_count, sizeof *bench.suites, compare_suites);
   if (bench.json) fputs("[", stdout);
   for (size_t i = 0; i < bench.suite_count; i++) {
@@ -207,7 +207,7 @@ int main(int argc, char **argv) {
   }
   if (bench.json) puts("\n]");
   free_buffers();
-  pthreadpool_destroy(bench.pool);
+  lw_context_destroy(bench.context);
   if (bench.result_count == 0 && !bench.list) bench_fail("no case matches; --list names them");
   return 0;
 }

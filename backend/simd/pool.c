@@ -1,0 +1,133 @@
+// Pooling and resampling. Each axis's windows are worked out once for each shape.
+#include <stdlib.h>
+
+#include "backend/simd/engine.h"
+#include "backend/simd/rows.h"
+#include "fallback/taps.h"
+#include "graph/ops.h"
+#include "simd/window.h"
+
+enum { DEPTH, HEIGHT, WIDTH };
+
+// An image of fewer dimensions has one pixel on the leading axes.
+typedef struct windows {
+  const lw_tensor *x, *out;
+  lw_window_mode mode;
+  LW_ARRAY(lw_window_side) sides;
+  const lw_window_side *of_axis[LW_MAX_SPATIAL];
+  size_t lengths[LW_MAX_SPATIAL];
+  size_t channels, pixels, tasks;
+} windows;
+
+// The nearest pixel is the maximum of a window of one.
+static lw_window_mode mode_of(const lw_node *node) {
+  if (node->op != LW_OP_RESAMPLE)
+    return node->attrs.fn == LW_POOL_MAX ? LW_WINDOW_MAX : LW_WINDOW_AVERAGE;
+  return node->attrs.fn >= LW_RESAMPLE_LINEAR ? LW_WINDOW_BLEND : LW_WINDOW_MAX;
+}
+
+static lw_window_side side_of(lw_window_mode mode, const lw_taps *taps, int64_t length,
+                              int64_t stride) {
+  lw_window_side side = {.count = (size_t)taps->count};
+  if (mode == LW_WINDOW_BLEND) {
+    for (int64_t i = 0; i < taps->count; i++) {
+      side.blend.offsets[i] = LW_MIN(LW_MAX(taps->first + i, 0), length - 1) * stride;
+      side.blend.weights[i] = (float)taps->weights[i];
+    }
+  } else {
+    side.pool.first = taps->count > 0 ? taps->first * stride : 0;
+    side.pool.step = taps->count > 1 ? taps->step * stride : 0;
+    side.pool.divisor = (float)taps->divisor;
+  }
+  return side;
+}
+
+// Returns the most taps that a window has on this axis.
+static size_t add_axis(windows *w, const lw_call *call, int32_t axis) {
+  const int32_t spatial = axis - (LW_MAX_SPATIAL - (w->x->rank - 2));
+  lw_window_side *sides = w->sides.at + w->sides.count;
+  w->of_axis[axis] = sides;
+  w->lengths[axis] = spatial < 0 ? 1 : (size_t)w->out->dims[spatial + 1];
+  w->sides.count += w->lengths[axis];
+  if (spatial < 0) {
+    sides[0] = side_of(w->mode, &(lw_taps){.count = 1, .divisor = 1, .weights = {1}}, 1, 0);
+    return 1;
+  }
+  size_t most = 0;
+  for (size_t at = 0; at < w->lengths[axis]; at++) {
+    const lw_taps taps =
+        (call->op == LW_OP_RESAMPLE ? lw_resample_taps : lw_pool_taps)(call, spatial, (int64_t)at);
+    sides[at] = side_of(w->mode, &taps, w->x->dims[spatial + 1], w->x->strides[spatial + 1]);
+    most = LW_MAX(most, sides[at].count);
+  }
+  return most;
+}
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  windows *w = step->state;
+  const lw_node *node = lw_step_node(step);
+  w->x = lw_step_tensor(step, node->inputs[0]);
+  w->out = lw_step_tensor(step, node->outputs[0]);
+  w->mode = mode_of(node);
+  w->channels = lw_row_width(w->out);
+  w->pixels = lw_tensor_count(w->out) / w->channels;
+
+  size_t side_count = LW_MAX_SPATIAL;
+  for (int32_t axis = 1; axis < w->out->rank - 1; axis++) side_count += (size_t)w->out->dims[axis];
+  w->sides.count = 0;
+  if (!LW_RESERVE(w->sides, side_count)) return lw_no_memory(error);
+  const lw_attrs attrs = lw_attrs_evaluate(node, step->scope->numbers);
+  const lw_call call = {
+      .op = node->op, .attrs = &attrs, .inputs = &w->x, .input_count = 1, .outputs = &w->out};
+  uint64_t cycles = w->pixels * (4 + w->channels / 8);
+  for (int32_t axis = DEPTH; axis <= WIDTH; axis++) cycles *= add_axis(w, &call, axis);
+  w->tasks = lw_task_count(step->scope, w->pixels, cycles);
+  return LW_OK;
+}
+
+static void gather_pixels(void *user, size_t thread, size_t task) {
+  (void)thread;
+  const lw_step *step = user;
+  const windows *w = step->state;
+  const size_t end = lw_task_begin(w->pixels, w->tasks, task + 1);
+  for (size_t pixel = lw_task_begin(w->pixels, w->tasks, task); pixel < end;) {
+    const size_t column = pixel % w->lengths[WIDTH], row = pixel / w->lengths[WIDTH];
+    const size_t plane = row / w->lengths[HEIGHT], image = plane / w->lengths[DEPTH];
+    const lw_window_line line = {.mode = w->mode,
+                                 .dtype = w->x->dtype,
+                                 .image = lw_tensor_at(w->x, (int64_t)image * w->x->strides[0]),
+                                 .out = lw_tensor_at(w->out, (int64_t)(pixel * w->channels)),
+                                 .pixels = LW_MIN(end - pixel, w->lengths[WIDTH] - column),
+                                 .channels = w->channels,
+                                 .depth = &w->of_axis[DEPTH][plane % w->lengths[DEPTH]],
+                                 .height = &w->of_axis[HEIGHT][row % w->lengths[HEIGHT]],
+                                 .widths = &w->of_axis[WIDTH][column]};
+    lw_window_kernels_for(&step->scope->target.cpu)->gather(&line);
+    pixel += line.pixels;
+  }
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  (void)error;
+  lw_parallel(step->scope, ((const windows *)step->state)->tasks, gather_pixels, step);
+  return LW_OK;
+}
+
+static void destroy(lw_step *step) { free(((windows *)step->state)->sides.at); }
+
+static const lw_runner runner = {
+    .state_bytes = sizeof(windows), .reshape = reshape, .run = run, .destroy = destroy};
+
+const char *lw_simd_claim_pool(const lw_offer *offer, lw_claim *claim) {
+  const lw_node *node = offer->node;
+  const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
+  const bool resamples = node->op == LW_OP_RESAMPLE;
+  if (!lw_computes_in_f32(dtype)) return lw_not_computed_in_f32(dtype);
+  if (resamples ? node->attrs.resample.antialias : node->attrs.fn == LW_POOL_ARGMAX)
+    return "no SIMD kernel has this function";
+  claim->runner = &runner;
+  claim->kernel = resamples ? LW_KERNEL_NAME("resample", dtype) : LW_KERNEL_NAME("pool", dtype);
+  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+  lw_claim_write(claim, node->outputs[0]);
+  return NULL;
+}
