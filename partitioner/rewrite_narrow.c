@@ -5,8 +5,9 @@
 
 static bool holds(lw_dtype dtype, double value) {
   if (lw_is_float(dtype)) return lw_rounded_as(dtype, value) == value;
-  const double half = dtype == LW_I4 ? 8 : 128;
-  return value >= -half && value < half && value == (int32_t)value;
+  const double least = dtype == LW_I4 ? -8 : dtype == LW_I8 ? -128 : 0;
+  const double greatest = dtype == LW_I4 ? 7 : least + 255;
+  return value >= least && value <= greatest && value == (int32_t)value;
 }
 
 static bool holds_all(lw_dtype dtype, const lw_tensor *from) {
@@ -59,9 +60,11 @@ lw_value lw_rewrite_narrow_weights(lw_rewriter *rewriter, const lw_node *node) {
 
   // With levels, a scale's type decides how the product rounds before it is divided.
   const size_t scale_choices = node->attrs.quantize.levels == 1 ? LW_COUNT_OF(floats) : 0;
-  const lw_value inputs[] = {narrow(rewriter, node->inputs[0], integers, LW_COUNT_OF(integers)),
-                             narrow(rewriter, node->inputs[1], floats, scale_choices),
-                             narrow(rewriter, node->inputs[2], integers, LW_COUNT_OF(integers))};
+  lw_value inputs[] = {narrow(rewriter, node->inputs[0], integers, LW_COUNT_OF(integers)),
+                       narrow(rewriter, node->inputs[1], floats, scale_choices), LW_NO_VALUE};
+  inputs[2] = lw_dtype_of(rewriter->graph, node->inputs[0]) == LW_U8 && inputs[0] == node->inputs[0]
+                  ? narrow(rewriter, node->inputs[2], &(lw_dtype){LW_U8}, 1)
+                  : narrow(rewriter, node->inputs[2], integers, LW_COUNT_OF(integers));
   if (memcmp(inputs, node->inputs, sizeof inputs) == 0) return LW_NO_VALUE;
   return lw_emit_like(rewriter, node, inputs);
 }

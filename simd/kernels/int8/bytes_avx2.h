@@ -1,0 +1,81 @@
+// The vocabulary of simd/kernels/int8/panel.h in AVX2.
+//
+// vpmaddubsw saturates at 16 bits, so each format takes the cheapest route that cannot reach that:
+// int4 sums eight of its results in 16 bits, E2M3 widens each one, and int8 avoids it altogether.
+#ifndef LW_SIMD_KERNELS_INT8_BYTES_AVX2_H
+#define LW_SIMD_KERNELS_INT8_BYTES_AVX2_H
+
+enum { DOT_TILE_ROWS = 6, DOT_CHAINS = 1 };
+
+LW_INLINE vi32 bytes_load(const void *p) { return _mm256_loadu_si256(p); }
+LW_INLINE vi32 bytes_add(vi32 a, vi32 b) { return _mm256_add_epi8(a, b); }
+LW_INLINE vi32 bytes_negate_where(vi32 x, vi32 signs) { return _mm256_sign_epi8(x, signs); }
+LW_INLINE vi32 bytes_high_nibbles(vi32 x) {
+  return vi32_and(vi32_shift_right_unsigned(x, 4), _mm256_set1_epi8(15));
+}
+
+LW_INLINE vi32 bytes_look_up(const uint8_t table[32], vi32 indices) {
+  const vi32 low = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+  const vi32 high = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + 1));
+  const vi32 beyond = _mm256_sub_epi8(indices, _mm256_set1_epi8(16));
+  return vi32_xor(_mm256_shuffle_epi8(low, indices),
+                  _mm256_shuffle_epi8(vi32_xor(low, high), beyond));
+}
+
+LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm256_shuffle_epi8(x, indices); }
+
+LW_INLINE int32_t dot_bias(lw_dtype format) {
+  return format == LW_I4 ? 8 : format == LW_I8 ? 128 : 64;
+}
+LW_INLINE size_t dot_element_size(lw_dtype format) { return format == LW_I8 ? 2 : 1; }
+LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 16; }
+
+// int8 weights are widened in place: a quad's even bytes, then its odd ones.
+LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
+  if (format != LW_I8) return quad;
+  return part ? _mm256_srli_epi16(quad, 8) : vi32_and(quad, _mm256_set1_epi16(0xFF));
+}
+
+LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
+  const vi32 words = _mm256_permute4x64_epi64(_mm256_packs_epi32(codes[0], codes[1]), 0xD8);
+  if (format == LW_I8) {
+    const int64_t evens_first = 0x0706030205040100, next = evens_first + 0x0808080808080808;
+    const vi32 order = _mm256_setr_epi64x(evens_first, next, evens_first, next);
+    _mm256_storeu_si256(step, _mm256_shuffle_epi8(words, order));
+  } else {
+    const __m128i high = _mm256_extracti128_si256(words, 1);
+    _mm_storeu_si128(step, _mm_packs_epi16(_mm256_castsi256_si128(words), high));
+  }
+}
+
+// int4 splits it between the two 16-bit sums of a lane, which then end within +-30720.
+LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) {
+  return format == LW_I4 ? (int32_t)((uint16_t)(total / 2) * 0x10001U) : total;
+}
+
+typedef vi32 dot_sum;
+
+LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
+
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+                          int slice) {
+  // AMD does the float broadcast in the load unit alone.
+  const vi32 input = vf32_bits(_mm256_broadcast_ss((const float *)step + slice));
+  if (format == LW_I4) {
+    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, input));
+  } else if (format == LW_I8) {
+    sum = vi32_add(sum, _mm256_madd_epi16(weights, input));
+  } else {
+    const vi32 pairs = _mm256_maddubs_epi16(weights, input);
+    sum = vi32_add(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+  // Or the compiler would regroup the additions, and run out of registers.
+  __asm__("" : "+x"(sum));
+  return sum;
+}
+
+LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) {
+  return format == LW_I4 ? _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) : sum;
+}
+
+#endif

@@ -1,0 +1,286 @@
+// A task takes its columns a strip at a time. With few rows, the weights stream through registers.
+// With many, it unpacks a piece of one panel into the first-level cache, runs every tile of its
+// rows across that, and meanwhile fetches the next piece.
+#include "simd/quantized_product.h"
+
+#include "graph/scales.h"
+
+enum {
+  BLOCK_STEPS = 2,
+  MAX_BLOCK_ROWS = 256,
+  FINISHED_ROWS = 8, // at a time
+  LINE = 64,
+  TASKS_PER_THREAD = 6,
+  // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
+  LEAST_TASK = 1 << 18,
+  ROWS_PER_FETCH = 6,
+};
+
+void lw_plan_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu) {
+  codes->kernels = lw_weight_only_kernels_for(cpu);
+  lw_code_style style = codes->kernels->style;
+  if (activations != LW_FLOAT_ACTIVATIONS)
+    style = lw_integer_kernels_for(cpu)->style(codes->layout.format).codes;
+  if (activations == LW_SCALED_BY_BLOCK) style.longest_span = BLOCK_STEPS;
+  lw_lay_out_codes(&codes->layout, style);
+}
+
+static const uint8_t *panel_of(const lw_packed_codes *codes, size_t index) {
+  return (const uint8_t *)codes->panels + index * codes->layout.panel_bytes;
+}
+
+static void expand_codes(const lw_weights *weights, const lw_tile_kernels *kernels,
+                         ptrdiff_t offset, size_t column, size_t k, size_t depth, float *panel) {
+  (void)offset;
+  const lw_packed_codes *codes = weights->user;
+  const lw_code_layout *layout = &codes->layout;
+  // A float panel is one or two of ours. Past the last, any finite numbers will do.
+  for (size_t done = 0; done < kernels->panel_columns; done += layout->width) {
+    const size_t index = LW_MIN((column + done) / layout->width, layout->panels - 1);
+    codes->kernels->dequantize(layout, panel_of(codes, index), k, depth, panel + done,
+                               kernels->panel_columns);
+  }
+}
+
+void lw_use_codes(lw_product *product, size_t part, const lw_packed_codes *codes) {
+  const lw_code_layout *layout = &codes->layout;
+  product->parts[part].weights =
+      (lw_weights){.matrix.columns = layout->columns, .expand = expand_codes, .user = codes};
+  product->depth_unit =
+      layout->groups == 1 || layout->group % LW_STEP == 0 ? LW_STEP : layout->group;
+}
+
+// Planning.
+
+static bool streams(const lw_quantized_product *product) {
+  return product->rows <= LW_STREAMED_ROWS;
+}
+
+static void plan_input(lw_quantized_product *product) {
+  lw_quantized_plan *plan = &product->plan;
+  const lw_code_layout *layout = &product->weights[0].layout;
+  const bool floats = product->activations == LW_FLOAT_ACTIVATIONS;
+  plan->tile_rows = plan->integer->tile_rows;
+  plan->tiles = lw_divide_up(product->rows, plan->tile_rows);
+  plan->step_bytes =
+      LW_STEP * (floats ? sizeof(float) : plan->integer->style(layout->format).element_size);
+  const size_t numbers = 3 * lw_layout_spans(layout) + 2;
+  plan->row_bytes =
+      lw_layout_steps(layout) * plan->step_bytes + lw_round_up(numbers * sizeof(float), LW_STEP);
+  plan->prepared_bytes = lw_round_up(product->rows * plan->row_bytes, LINE);
+}
+
+static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
+  lw_quantized_plan *plan = &product->plan;
+  const lw_code_layout *layout = &product->weights[0].layout;
+  const size_t spans = lw_layout_spans(layout);
+  const size_t span_bytes = lw_unpacked_span_bytes(layout, plan->step_bytes / LW_STEP);
+  const size_t most = LW_MAX(cpu->l1_bytes * 5 / 8 / span_bytes, 1);
+  plan->piece_spans = lw_divide_up(spans, lw_divide_up(spans, most));
+  plan->unpacked_bytes = streams(product) ? 0 : lw_round_up(plan->piece_spans * span_bytes, LINE);
+}
+
+// Enough tasks that a slow core, or an odd one out, delays the rest but little.
+static size_t wanted_tasks(const lw_quantized_product *product, size_t threads) {
+  const lw_code_layout *layout = &product->weights[0].layout;
+  const size_t columns = product->plan.panels * layout->width * (product->chained ? 2 : 1);
+  const double work =
+      (double)columns * (double)layout->depth * (double)(product->rows + ROWS_PER_FETCH);
+  if (threads == 1 || work < 2 * LEAST_TASK) return 1;
+  const double each = work / LEAST_TASK / (double)threads;
+  return each < 1 ? (size_t)(work / LEAST_TASK) : threads * (size_t)LW_MIN(each, TASKS_PER_THREAD);
+}
+
+void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu, size_t threads) {
+  lw_quantized_plan *plan = &product->plan;
+  *plan = (lw_quantized_plan){.quantize = lw_quantize_kernels_for(cpu),
+                              .integer = lw_integer_kernels_for(cpu),
+                              .epilogue = lw_epilogue_kernels_for(cpu)};
+  plan_input(product);
+  plan_pieces(product, cpu);
+  for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++)
+    plan->panels += product->weights[i].layout.panels;
+
+  // Each row block unpacks the weights again, so rows are cut only where columns run out.
+  const size_t wanted = wanted_tasks(product, threads);
+  const size_t needed = lw_divide_up(plan->tiles, MAX_BLOCK_ROWS / plan->tile_rows);
+  plan->row_blocks = LW_MAX(needed, LW_MIN(lw_divide_up(wanted, plan->panels), plan->tiles / 4));
+  plan->column_blocks = LW_MIN(lw_divide_up(wanted, plan->row_blocks), plan->panels);
+  plan->tasks = plan->row_blocks * plan->column_blocks;
+  const size_t block_rows = lw_divide_up(plan->tiles, plan->row_blocks) * plan->tile_rows;
+  plan->scratch_bytes = plan->unpacked_bytes + block_rows * LW_STRIP * sizeof(float);
+}
+
+// Preparing the input.
+
+static inline lw_input_tile tile_at(const lw_quantized_product *product, const void *prepared,
+                                    size_t index) {
+  const lw_quantized_plan *plan = &product->plan;
+  const lw_code_layout *layout = &product->weights[0].layout;
+  const size_t first = index * plan->tile_rows;
+  const size_t rows = LW_MIN(product->rows - first, plan->tile_rows);
+  const size_t spans = rows * lw_layout_spans(layout);
+  char *steps = (char *)prepared + first * plan->row_bytes;
+  float *numbers = (float *)(steps + rows * lw_layout_steps(layout) * plan->step_bytes);
+  float *by_span = numbers + 2 * rows;
+  return (lw_input_tile){
+      .rows = rows,
+      .steps = steps,
+      .row_scales = numbers,
+      .row_zeros = numbers + rows,
+      .starts = (int32_t *)by_span,
+      .sums = by_span + spans,
+      .scales = product->activations == LW_SCALED_BY_BLOCK ? by_span + 2 * spans : NULL,
+  };
+}
+
+// Gives the row's scale.
+static float choose_quantizer(const lw_quantized_product *product, const lw_input_row *row,
+                              lw_quantizer *quantizer) {
+  const lw_attrs *attrs = product->choose_scale;
+  const size_t depth = product->weights[0].layout.depth;
+  const lw_range range = product->activations == LW_SCALED_AS_ONE
+                             ? product->range
+                             : product->plan.quantize->range(row->data, row->dtype, depth);
+  const lw_scale chosen = lw_choose_scale(attrs, row->dtype, range.low, range.high);
+  const lw_dtype dtype = attrs->dtype == row->dtype ? row->dtype : LW_F32;
+  const int32_t shift = product->max > INT8_MAX ? INT8_MIN : 0;
+  *quantizer = (lw_quantizer){(float)lw_rounded_as(dtype, 1 / chosen.scale), dtype,
+                              chosen.zero + shift, product->min + shift, product->max + shift};
+  return (float)chosen.scale;
+}
+
+void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
+  const lw_code_layout *layout = &product->weights[0].layout;
+  const lw_input_tile to = tile_at(product, prepared, tile);
+  const size_t row_bytes = layout->depth * lw_dtype_size(product->dtype);
+  const char *first = (const char *)product->input + tile * product->plan.tile_rows * row_bytes;
+  const float unit = layout->format == LW_FP6_E2M3 ? lw_fp6_unit(LW_FP6_E2M3) : 1;
+  for (size_t i = 0; i < to.rows; i++) {
+    const lw_input_row row = {first + i * row_bytes, product->dtype, i};
+    if (product->activations == LW_FLOAT_ACTIVATIONS) {
+      product->weights[0].kernels->prepare(layout, &row, &to);
+    } else if (product->activations == LW_SCALED_BY_BLOCK) {
+      to.row_scales[i] = unit;
+      product->plan.quantize->quantize(layout, &row, NULL, &to);
+    } else {
+      lw_quantizer quantizer;
+      to.row_scales[i] = unit * choose_quantizer(product, &row, &quantizer);
+      to.row_zeros[i] = (float)quantizer.zero;
+      product->plan.quantize->quantize(layout, &row, &quantizer, &to);
+    }
+  }
+}
+
+// Multiplying.
+
+// A task's rows, and the panels of one part that it is working on.
+typedef struct strip {
+  const lw_quantized_product *product;
+  const void *prepared;
+  size_t first_tile, end_tile;
+  void *unpacked;
+  float *sums;
+  size_t part, panel, panels;
+} strip;
+
+static void stream_strip(const strip *s) {
+  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const lw_input_tile tile = tile_at(s->product, s->prepared, 0);
+  const bool floats = s->product->activations == LW_FLOAT_ACTIVATIONS;
+  lw_stream *stream = floats ? codes->kernels->stream : s->product->plan.integer->stream;
+  stream(&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->sums);
+}
+
+static size_t span_offset(const lw_code_layout *layout, size_t span) {
+  return span / layout->group_spans * layout->group_bytes +
+         span % layout->group_spans * layout->span_bytes;
+}
+
+// Where the piece after this one starts: in the next panel, deeper down, or in the next strip.
+static uintptr_t next_piece(const strip *s, size_t panel, const lw_piece *piece) {
+  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const lw_code_layout *layout = &codes->layout;
+  const size_t end = piece->first + piece->count;
+  const uintptr_t following = (uintptr_t)piece->panel + layout->panel_bytes;
+  if (panel + 1 < s->panels) return following + span_offset(layout, piece->first);
+  if (end == lw_layout_spans(layout)) return following;
+  return (uintptr_t)panel_of(codes, s->panel) + span_offset(layout, end);
+}
+
+static void multiply_piece(const strip *s, size_t panel, lw_piece *piece) {
+  const lw_quantized_plan *plan = &s->product->plan;
+  const lw_code_layout *layout = &s->product->weights[s->part].layout;
+  plan->integer->unpack(layout, piece);
+  uintptr_t ahead = next_piece(s, panel, piece);
+  const uintptr_t end = ahead + span_offset(layout, piece->count) + layout->header_bytes;
+  float *sums = s->sums + panel * layout->width;
+  for (size_t i = s->first_tile; i < s->end_tile; i++, sums += plan->tile_rows * LW_STRIP) {
+    // The kernel always fetches something, so in the end it gets what is already there.
+    piece->ahead = ahead < end ? ahead : (uintptr_t)s->unpacked;
+    ahead += piece->count * layout->span_steps * LINE;
+    const lw_input_tile tile = tile_at(s->product, s->prepared, i);
+    plan->integer->multiply(layout, &tile, piece, sums);
+  }
+}
+
+static void multiply_strip(const strip *s) {
+  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const size_t spans = lw_layout_spans(&codes->layout), most = s->product->plan.piece_spans;
+  for (size_t first = 0; first < spans; first += most) {
+    for (size_t panel = 0; panel < s->panels; panel++) {
+      lw_piece piece = {.panel = panel_of(codes, s->panel + panel),
+                        .first = first,
+                        .count = LW_MIN(most, spans - first),
+                        .unpacked = s->unpacked};
+      multiply_piece(s, panel, &piece);
+    }
+  }
+}
+
+static void finish_strip(const strip *s) {
+  const lw_quantized_product *product = s->product;
+  const lw_code_layout *layout = &product->weights[s->part].layout;
+  const size_t first = s->first_tile * product->plan.tile_rows;
+  const size_t end = LW_MIN(s->end_tile * product->plan.tile_rows, product->rows);
+  ptrdiff_t offsets[FINISHED_ROWS];
+  lw_sums sums = {.stride = LW_STRIP, .offsets = offsets, .column = s->panel * layout->width};
+  sums.columns = LW_MIN(s->panels * layout->width, layout->columns - sums.column);
+  for (size_t row = first; row < end; row += FINISHED_ROWS) {
+    sums.sums = s->sums + (row - first) * LW_STRIP;
+    sums.rows = LW_MIN(end - row, FINISHED_ROWS);
+    for (size_t i = 0; i < sums.rows; i++) offsets[i] = (ptrdiff_t)((row + i) * layout->columns);
+    product->plan.epilogue->finish(&product->epilogues[s->part], &sums);
+  }
+}
+
+static size_t block_begin(size_t total, size_t blocks, size_t index) {
+  return total * index / blocks;
+}
+
+void lw_run_quantized_task(const lw_quantized_product *product, size_t task, const void *prepared,
+                           void *scratch) {
+  const lw_quantized_plan *plan = &product->plan;
+  const size_t row_block = task / plan->column_blocks, column_block = task % plan->column_blocks;
+  strip s = {.product = product,
+             .prepared = prepared,
+             .first_tile = block_begin(plan->tiles, plan->row_blocks, row_block),
+             .end_tile = block_begin(plan->tiles, plan->row_blocks, row_block + 1),
+             .unpacked = scratch,
+             .sums = (float *)((char *)scratch + plan->unpacked_bytes),
+             .panel = block_begin(plan->panels, plan->column_blocks, column_block)};
+  size_t left = block_begin(plan->panels, plan->column_blocks, column_block + 1) - s.panel;
+  for (size_t part = 0; left > 0; left -= s.panels, s.panel += s.panels) {
+    while (s.panel >= product->weights[part].layout.panels)
+      s.panel -= product->weights[part++].layout.panels;
+    const lw_code_layout *layout = &product->weights[part].layout;
+    s.panels = LW_MIN(LW_MIN(left, layout->panels - s.panel), LW_STRIP / layout->width);
+    for (s.part = part; s.part < (product->chained ? product->part_count : part + 1); s.part++) {
+      if (streams(product))
+        stream_strip(&s);
+      else
+        multiply_strip(&s);
+      finish_strip(&s);
+    }
+  }
+}
