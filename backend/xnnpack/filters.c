@@ -1,0 +1,121 @@
+// Which weights of a linear layer or a convolution XNNPACK can pack.
+#include <math.h>
+
+#include "backend/xnnpack/claim.h"
+#include "backend/xnnpack/staging.h"
+#include "partitioner/quantized.h"
+
+// A sum of this many products of codes, and a bias below the limit, fit in int32.
+enum { MAX_INT8_DEPTH = 1 << 15, MAX_INT8_BIAS = 1 << 29 };
+
+static const char *take_filter_and_bias(const lw_offer *offer, lw_claim *claim, lw_value filter) {
+  const lw_graph *graph = offer->graph;
+  lw_xnn_weights *weights = &lw_xnn_job_of(claim)->weights;
+  if (lw_type_count(lw_type_of(graph, filter)) > INT32_MAX / 8)
+    return "the weights are too many for XNNPACK";
+  for (size_t i = 0; i < LW_XNN_SOURCE_COUNT; i++) weights->sources[i] = LW_NO_VALUE;
+  weights->sources[LW_XNN_FILTER] = filter;
+  weights->levels = 1;
+
+  const lw_value bias = weights->sources[LW_XNN_BIAS] = offer->node->inputs[2];
+  if (bias == LW_NO_VALUE || lw_is_constant(graph, bias)) return NULL;
+  const lw_node *dequantize = lw_dequantized_constant(graph, bias);
+  if (!dequantize || dequantize->inputs[2] != LW_NO_VALUE ||
+      dequantize->attrs.quantize.levels != 1 || dequantize->attrs.quantize.block.at[0] > 1)
+    return "XNNPACK needs a constant bias";
+  lw_claim_see_through(claim, dequantize);
+  weights->sources[LW_XNN_BIAS] = dequantize->inputs[0];
+  weights->sources[LW_XNN_BIAS_SCALE] = dequantize->inputs[1];
+  return NULL;
+}
+
+// Folds a batch norm into the weights. Export leaves that to each engine when they have 16 bits.
+static void cover_affine(const lw_offer *offer, lw_claim *claim) {
+  const lw_graph *graph = offer->graph;
+  lw_xnn_job *job = lw_xnn_job_of(claim);
+  const lw_node *user = lw_sole_user(offer, job->output.value);
+  if (!user || user->op != LW_OP_AFFINE) return;
+  for (int32_t i = 1; i <= 2; i++)
+    if (!lw_is_constant(graph, user->inputs[i]) ||
+        !lw_is_per_channel(lw_type_of(graph, user->inputs[i]),
+                           lw_type_of(graph, job->output.value)))
+      return;
+  lw_claim_cover(claim, user);
+  job->weights.sources[LW_XNN_GAIN] = user->inputs[1];
+  job->weights.sources[LW_XNN_SHIFT] = user->inputs[2];
+  job->output.value = user->outputs[0];
+}
+
+const char *lw_xnn_take_float_weights(const lw_offer *offer, lw_claim *claim) {
+  const lw_value filter = offer->node->inputs[1];
+  if (lw_dequantized_constant(offer->graph, filter))
+    return "XNNPACK convolves with quantized weights only from int8 to int8";
+  if (!lw_is_constant(offer->graph, filter)) return "XNNPACK needs constant weights";
+  const char *reason = take_filter_and_bias(offer, claim, filter);
+  if (reason) return reason;
+  lw_xnn_job_of(claim)->weights.format = lw_xnn_runs_fp16(offer, claim) ? LW_XNN_F16 : LW_XNN_F32;
+  cover_affine(offer, claim);
+  return NULL;
+}
+
+static const char *choose_format(const lw_graph *graph, const lw_node *dequantize,
+                                 lw_xnn_job *job) {
+  const lw_type *codes = lw_type_of(graph, dequantize->inputs[0]);
+  const lw_type *scales = lw_type_of(graph, dequantize->inputs[1]);
+  if (codes->dtype != LW_I8 && codes->dtype != LW_I4) return "XNNPACK has no such weight format";
+  if (dequantize->inputs[2] != LW_NO_VALUE) return "XNNPACK's weights have no zero points";
+  const int64_t depth = lw_type_count(codes) / codes->dims[0];
+  const int64_t groups = lw_type_count(scales) / scales->dims[0];
+  if (depth > MAX_INT8_DEPTH) return "XNNPACK's sums would overflow";
+  if (scales->dims[0] != codes->dims[0] && lw_type_count(scales) != 1)
+    return "XNNPACK needs scales for each output channel, or one for all";
+  // The int8 kernels have no 4-bit form, and the 4-bit ones fail on an odd depth.
+  const bool int4 = codes->dtype == LW_I4 && job->inputs[0].scale == 0 && depth % 2 == 0;
+  job->weights.format = !int4 ? LW_XNN_QC8W : groups == 1 ? LW_XNN_QC4W : LW_XNN_QB4W;
+  if (groups == 1) return NULL;
+  const int64_t group = dequantize->attrs.quantize.block.at[1];
+  if (!int4 || group % XNN_MIN_BLOCKSIZE || group * groups != depth)
+    return "XNNPACK's groups are of int4, and a multiple of 32 that divides the depth";
+  return NULL;
+}
+
+static const char *check_values(const lw_xnn_sources *sources) {
+  for (size_t i = 0; i < sources->at[LW_XNN_FILTER_SCALE].count; i++) {
+    const float step = lw_xnn_filter_step(sources, i);
+    if (!isnormal(step) || step < 0 || step > 0x1p60F)
+      return "XNNPACK needs scales that are positive and normal";
+  }
+  const lw_xnn_job *job = sources->job;
+  for (size_t i = 0; job->inputs[0].scale != 0 && i < sources->channels; i++) {
+    // The bias is rounded to a step of the sum, which must be no coarser than the result's.
+    if (job->inputs[0].scale * lw_xnn_filter_step(sources, i) > job->output.scale ||
+        !(fabs(lw_xnn_bias(sources, i)) < MAX_INT8_BIAS))
+      return "the scales and the bias are too far apart for XNNPACK's int8 kernel";
+  }
+  return NULL;
+}
+
+// A graph without its data is only being explained, and gets the benefit of the doubt.
+static const char *check_scales(const lw_graph *graph, const lw_xnn_job *job) {
+  if (lw_info(graph, job->weights.sources[LW_XNN_FILTER])->constant->residence == LW_ABSENT)
+    return NULL;
+  lw_xnn_sources sources;
+  const char *reason = lw_xnn_borrow(graph, job, LW_XNN_FILTER_SCALE, &sources, NULL) == LW_OK
+                           ? check_values(&sources)
+                           : "the weights' scales could not be read";
+  lw_xnn_return(graph, &sources);
+  return reason;
+}
+
+const char *lw_xnn_take_quantized_weights(const lw_offer *offer, lw_claim *claim) {
+  lw_xnn_job *job = lw_xnn_job_of(claim);
+  const lw_node *dequantize = lw_dequantized_constant(offer->graph, offer->node->inputs[1]);
+  if (!dequantize) return "the weights are not quantized constants";
+  const char *reason = choose_format(offer->graph, dequantize, job);
+  if (!reason) reason = take_filter_and_bias(offer, claim, dequantize->inputs[0]);
+  if (reason) return reason;
+  lw_claim_see_through(claim, dequantize);
+  job->weights.sources[LW_XNN_FILTER_SCALE] = dequantize->inputs[1];
+  job->weights.levels = dequantize->attrs.quantize.levels;
+  return check_scales(offer->graph, job);
+}

@@ -1,0 +1,116 @@
+#include "backend/xnnpack/packing.h"
+
+#include <stdlib.h>
+
+#include "backend/weights.h"
+#include "backend/xnnpack/claim.h"
+#include "backend/xnnpack/subgraph.h"
+
+#define NOT_FOUND SIZE_MAX
+
+// An "offset" into this cache is the index of an entry. XNNPACK asks in the order of the jobs.
+static size_t find_entry(lw_xnn_cache *cache, const void *filter) {
+  for (; cache->cursor < cache->count; cache->cursor++)
+    if (cache->entries[cache->cursor].staged.filter == filter) return cache->cursor;
+  return NOT_FOUND;
+}
+
+static size_t look_up(void *context, const struct xnn_weights_cache_look_up_key *key) {
+  lw_xnn_cache *cache = context;
+  const size_t index = find_entry(cache, key->kernel);
+  return index != NOT_FOUND && cache->entries[index].packed ? index : NOT_FOUND;
+}
+
+static void *reserve_space(void *context, size_t bytes) {
+  lw_xnn_cache *cache = context;
+  free(cache->reserved);
+  cache->reserved = lw_buffer_allocate(bytes);
+  return cache->reserved;
+}
+
+// Depthwise and transposed convolutions pack without looking first, but then use what this gives.
+static size_t look_up_or_insert(void *context, const struct xnn_weights_cache_look_up_key *key,
+                                void *packed, size_t bytes) {
+  (void)packed, (void)bytes;
+  return find_entry(context, key->kernel);
+}
+
+static bool is_finalized(void *context) {
+  (void)context;
+  return true;
+}
+
+static void *offset_to_address(void *context, size_t index) {
+  return (void *)((lw_xnn_cache *)context)->entries[index].packed;
+}
+
+void lw_xnn_cache_init(lw_xnn_cache *cache, lw_xnn_entry *entries, size_t count) {
+  *cache = (lw_xnn_cache){.provider = {.context = cache,
+                                       .look_up = look_up,
+                                       .reserve_space = reserve_space,
+                                       .look_up_or_insert = look_up_or_insert,
+                                       .is_finalized = is_finalized,
+                                       .offset_to_addr = offset_to_address},
+                          .entries = entries,
+                          .count = count};
+}
+
+void lw_xnn_cache_settle(lw_xnn_cache *cache) {
+  for (size_t i = 0; i < cache->count; i++) lw_xnn_unstage(&cache->entries[i].staged);
+  free(cache->reserved);
+  cache->reserved = NULL;
+  cache->cursor = 0;
+}
+
+static lw_key key_of(const lw_step *step, const lw_claim *claim) {
+  const lw_graph *graph = step->scope->graph;
+  const lw_xnn_job *job = lw_xnn_job_of(claim);
+  const lw_node *node = claim->covered[0];
+  const bool conv = node->op == LW_OP_CONV;
+  lw_packing packing = {
+      .layout = claim->kernel,
+      .parameters = {job->weights.format, lw_f32_bits(job->inputs[0].scale), job->inputs[0].zero,
+                     lw_f32_bits(job->output.scale), conv ? node->attrs.window.groups : 0,
+                     conv && node->attrs.window.transposed},
+      .source_count = LW_XNN_SOURCE_COUNT,
+  };
+  memcpy(&packing.parameters[6], &job->weights.levels, sizeof job->weights.levels);
+  memcpy(packing.sources, job->weights.sources, sizeof job->weights.sources);
+  const lw_xnn_window window = conv ? lw_xnn_window_of(graph, node) : (lw_xnn_window){0};
+  return lw_key_extend(lw_packing_key(graph, &packing), &window, sizeof window);
+}
+
+static enum xnn_status pack_alone(const lw_graph *graph, const lw_claim *claim,
+                                  lw_xnn_cache *cache) {
+  lw_xnn_tensor tensors[LW_XNN_TENSORS_PER_JOB];
+  lw_xnn_subgraph subgraph = {.graph = graph, .tensors = tensors};
+  LW_XNN_TRY(xnn_create_subgraph(LW_COUNT_OF(tensors), 0, &subgraph.handle));
+  xnn_runtime_t runtime = NULL;
+  enum xnn_status status = lw_xnn_add_job(&subgraph, claim, &cache->entries->staged, true);
+  if (status == xnn_status_success)
+    status = xnn_create_runtime_v3(subgraph.handle, &cache->provider, NULL, 0, &runtime);
+  xnn_delete_runtime(runtime);
+  xnn_delete_subgraph(subgraph.handle);
+  return status;
+}
+
+lw_status lw_xnn_pack(lw_step *step, const lw_claim *claim, const void **packed, lw_error *error) {
+  const lw_graph *graph = step->scope->graph;
+  const lw_xnn_job *job = lw_xnn_job_of(claim);
+  const lw_key key = key_of(step, claim);
+  LW_TRY(lw_packed_find(step->scope, key, packed, error));
+  if (*packed) return LW_OK;
+
+  lw_xnn_entry entry = {0};
+  lw_xnn_cache cache;
+  lw_xnn_cache_init(&cache, &entry, 1);
+  lw_status status = lw_xnn_stage(graph, job, &entry.staged) ? LW_OK : lw_no_memory(error);
+  if (status == LW_OK) status = lw_xnn_fill(graph, job, &entry.staged, error);
+  if (status == LW_OK) status = lw_xnn_report(pack_alone(graph, claim, &cache), "pack it", error);
+  if (status == LW_OK) {
+    status = lw_packed_add(step->scope, key, cache.reserved, packed, error);
+    cache.reserved = NULL;
+  }
+  lw_xnn_cache_settle(&cache);
+  return status;
+}
