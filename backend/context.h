@@ -34,6 +34,8 @@ lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error
 typedef struct lw_weight_loans {
   lw_context *context;
   LW_ARRAY(struct lw_weight *) weights;
+  struct lw_slab *slab; // where the model's next weight may go
+  size_t packed_bytes;
 } lw_weight_loans;
 
 void lw_weight_loans_end(lw_weight_loans *loans);

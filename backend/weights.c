@@ -4,12 +4,53 @@
 
 #include "backend/context.h"
 
+// Most weights are smaller than a huge page, so a large model's are packed side by side. The part
+// of a slab that is never written takes no memory.
+enum { SLAB_BYTES = 64 << 20 };
+
+typedef struct lw_slab {
+  atomic_size_t users; // its weights, and the model that is filling it
+  size_t used;         // from the slab's own address
+} lw_slab;
+
 typedef struct lw_weight {
   struct lw_weight *next; // in its bucket
   lw_key key;
   size_t loans;
   void *data;
+  lw_slab *slab; // or NULL if `data` is a buffer of its own
 } lw_weight;
+
+static void leave_slab(lw_slab *slab) {
+  if (slab && atomic_fetch_sub(&slab->users, 1) == 1) free(slab);
+}
+
+static void *allocate_data(lw_weight_loans *loans, size_t bytes, lw_slab **home) {
+  *home = NULL;
+  loans->packed_bytes += bytes;
+  if (loans->packed_bytes < 2 * (size_t)LW_HUGE_PAGE || bytes > SLAB_BYTES / 4)
+    return lw_buffer_allocate(bytes);
+  if (!loans->slab || loans->slab->used + bytes + LW_SLACK > SLAB_BYTES) {
+    leave_slab(loans->slab);
+    loans->slab = lw_buffer_allocate(SLAB_BYTES);
+    if (!loans->slab) return NULL;
+    atomic_init(&loans->slab->users, 1);
+    loans->slab->used = LW_ALIGNMENT;
+  }
+  lw_slab *slab = *home = loans->slab;
+  char *data = (char *)slab + slab->used;
+  memset(data + bytes, 0, LW_SLACK);
+  slab->used += lw_round_up(bytes + LW_SLACK, LW_ALIGNMENT);
+  atomic_fetch_add(&slab->users, 1);
+  return data;
+}
+
+static void free_data(void *data, lw_slab *slab) {
+  if (slab)
+    leave_slab(slab);
+  else
+    free(data);
+}
 
 // The link that points, or would point, to the weight with this key. Hold the lock.
 static lw_weight **link_to(lw_context *context, lw_key key) {
@@ -40,20 +81,25 @@ lw_status lw_packed_find(lw_scope *scope, lw_key key, const void **packed, lw_er
   return LW_OK;
 }
 
-lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **packed,
-                        lw_error *error) {
+static lw_status add(lw_scope *scope, lw_key key, void *buffer, lw_slab *slab, const void **packed,
+                     lw_error *error) {
   lw_weight *offered = malloc(sizeof *offered);
   const lw_weight *weight = NULL;
   if (offered && LW_RESERVE(scope->loans->weights, 1)) {
-    *offered = (lw_weight){.key = key, .data = buffer};
+    *offered = (lw_weight){.key = key, .data = buffer, .slab = slab};
     weight = lend(scope->loans, key, offered);
   }
   *packed = weight ? weight->data : NULL;
   if (!weight || weight != offered) {
-    free(buffer);
+    free_data(buffer, slab);
     free(offered);
   }
   return *packed ? LW_OK : lw_no_memory(error);
+}
+
+lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **packed,
+                        lw_error *error) {
+  return add(scope, key, buffer, NULL, packed, error);
 }
 
 void lw_weight_loans_end(lw_weight_loans *loans) {
@@ -62,11 +108,12 @@ void lw_weight_loans_end(lw_weight_loans *loans) {
     lw_weight *weight = loans->weights.at[i];
     if (--weight->loans) continue;
     *link_to(loans->context, weight->key) = weight->next;
-    free(weight->data);
+    free_data(weight->data, weight->slab);
     free(weight);
   }
   pthread_mutex_unlock(&loans->context->lock);
   free((void *)loans->weights.at);
+  leave_slab(loans->slab);
 }
 
 lw_key lw_packing_key(const lw_graph *graph, const lw_packing *packing) {
@@ -109,11 +156,12 @@ static lw_status find_or_pack(lw_scope *scope, const lw_packing *packing, const 
   const lw_key key = lw_packing_key(scope->graph, packing);
   LW_TRY(lw_packed_find(scope, key, packed, error));
   if (*packed) return LW_OK;
-  void *buffer = lw_buffer_allocate(packing->bytes);
+  lw_slab *slab;
+  void *buffer = allocate_data(scope->loans, packing->bytes, &slab);
   if (!buffer) return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes", packing->bytes);
   const lw_status status = fill(scope->graph, packing, buffer, error);
-  if (status == LW_OK) return lw_packed_add(scope, key, buffer, packed, error);
-  free(buffer);
+  if (status == LW_OK) return add(scope, key, buffer, slab, packed, error);
+  free_data(buffer, slab);
   return status;
 }
 

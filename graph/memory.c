@@ -2,13 +2,19 @@
 
 #include <stdint.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "graph/tensor.h"
 
 void *lw_buffer_allocate(size_t bytes) {
   void *buffer = NULL;
   if (bytes > PTRDIFF_MAX - LW_SLACK) return NULL;
-  if (posix_memalign(&buffer, LW_ALIGNMENT, bytes + LW_SLACK) != 0) return NULL;
+  const size_t alignment = bytes < LW_HUGE_PAGE ? LW_ALIGNMENT : LW_HUGE_PAGE;
+  if (posix_memalign(&buffer, alignment, bytes + LW_SLACK) != 0) return NULL;
+#ifdef MADV_HUGEPAGE
+  // Kernels that stream through memory otherwise lose several percent to TLB misses.
+  if (bytes >= LW_HUGE_PAGE) (void)madvise(buffer, bytes - bytes % LW_HUGE_PAGE, MADV_HUGEPAGE);
+#endif
   memset((char *)buffer + bytes, 0, LW_SLACK);
   return buffer;
 }

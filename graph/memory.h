@@ -7,6 +7,7 @@
 
 enum {
   LW_ALIGNMENT = 64,
+  LW_HUGE_PAGE = 2 << 20,
   LW_SLACK = 64, // readable bytes after every buffer of ours, since XNNPACK reads past its inputs
 };
 
