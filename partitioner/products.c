@@ -41,7 +41,10 @@ static lw_value reshape_before_linear(lw_rewriter *rewriter, const lw_node *node
 
 static lw_value pad_within_conv(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
-  const lw_node *pad = lw_made_by_fn(graph, node->inputs[0], LW_OP_PAD, LW_PAD_CONSTANT);
+  // The first layer's padding comes before the change to channels-last.
+  const lw_node *permute = lw_made_by(graph, node->inputs[0], LW_OP_PERMUTE);
+  const lw_node *pad =
+      lw_made_by_fn(graph, (permute ? permute : node)->inputs[0], LW_OP_PAD, LW_PAD_CONSTANT);
   double fill = 0;
   if (!pad || node->attrs.window.transposed ||
       (pad->inputs[1] != LW_NO_VALUE && !lw_scalar_of(graph, pad->inputs[1], &fill)) || fill != 0)
@@ -49,17 +52,18 @@ static lw_value pad_within_conv(lw_rewriter *rewriter, const lw_node *node) {
   lw_node conv = *node;
   const int32_t rank = pad->attrs.pad.before.count;
   for (int32_t axis = 0; axis < rank; axis++) {
-    const lw_size before = pad->attrs.pad.before.at[axis];
-    const lw_size after = pad->attrs.pad.after.at[axis];
+    const int64_t padded = permute ? permute->attrs.order.at[axis] : axis;
+    const lw_size before = pad->attrs.pad.before.at[padded];
+    const lw_size after = pad->attrs.pad.after.at[padded];
     if (before == 0 && after == 0) continue;
     if (axis == 0 || axis == rank - 1 || before < 0 || after < 0 ||
-        lw_size_min(&graph->sizes, lw_type_of(graph, pad->inputs[0])->dims[axis]) < 1)
+        lw_size_min(&graph->sizes, lw_type_of(graph, pad->inputs[0])->dims[padded]) < 1)
       return LW_NO_VALUE;
     conv.attrs.window.before.at[axis - 1] += before;
     conv.attrs.window.after.at[axis - 1] += after;
   }
-  return lw_emit_like(rewriter, &conv,
-                      (lw_value[]){pad->inputs[0], node->inputs[1], node->inputs[2]});
+  const lw_value x = permute ? lw_emit_like(rewriter, permute, pad->inputs) : pad->inputs[0];
+  return lw_emit_like(rewriter, &conv, (lw_value[]){x, node->inputs[1], node->inputs[2]});
 }
 
 static lw_value global_pool_as_mean(lw_rewriter *rewriter, const lw_node *node) {
