@@ -5,7 +5,6 @@
 // The transforms would spread an infinity or a NaN over a whole tile, so a call that meets one
 // starts again with the direct method.
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "simd/convolution.h"
 #include "simd/winograd.h"
@@ -15,19 +14,21 @@ enum {
   OUTPUT = LW_WINOGRAD_OUTPUT,
   POINTS = LW_WINOGRAD_POINTS,
   MAX_BLOCK_TILES = 96,
+  BLOCK_DEPTH = 64, // the channels whose transformed weights the first-level cache holds
+  TASKS_PER_THREAD = 4,
   LINE_FLOATS = 16,
 };
-#define KNOB(name, value) (getenv(name) ? (size_t)atol(getenv(name)) : (size_t)(value))
 
 typedef struct plan {
   const lw_convolution *conv;
   const lw_tile_kernels *tiles;
   const lw_winograd_kernels *kernels;
-  size_t across, down, all_tiles, panels;
+  size_t across, down, all_tiles;
   size_t round_tiles; // whose transformed input is held at once
-  size_t block_tiles, block_depth;
-  size_t tile_stride, point_stride; // of the transformed input
-  size_t sums_stride;               // from one point to the next
+  size_t block_tiles, block_depth, block_columns, column_blocks;
+  // The transformed input is [block of depth][point][tile][channel], the order it is read in.
+  size_t point_stride, input_floats;
+  size_t sums_stride; // from one point to the next
   size_t thread_floats;
   // The round at hand.
   size_t first, count, input_tasks;
@@ -67,17 +68,22 @@ static void make_plan(const lw_convolution *conv, plan *p) {
               .down = tiles_along(&conv->axes[1])};
   const size_t width = p->tiles->panel_columns;
   p->all_tiles = conv->images * p->across * p->down;
-  p->panels = lw_divide_up(conv->weights.matrix.columns, width);
-  p->block_depth = lw_even_piece(conv->channels, KNOB("WK", 128), 4);
-  p->tile_stride = lw_round_up(conv->channels, LINE_FLOATS);
-  const size_t fitting = KNOB("WT", conv->cpu->l2_bytes / 4 / (POINTS * width * sizeof(float)));
-  const size_t block = LW_MIN(LW_MAX(fitting, 24), MAX_BLOCK_TILES);
-  const size_t blocks = KNOB("WB", lw_divide_up(4 * conv->workers.threads, p->panels));
+  const size_t columns = conv->weights.matrix.columns;
+  p->block_depth = lw_even_piece(conv->channels, BLOCK_DEPTH, LINE_FLOATS);
+  // The sums of a block take up to half of the second-level cache.
+  const size_t room = conv->cpu->l2_bytes / 2 / (POINTS * sizeof(float));
+  const size_t panels = p->all_tiles > 24 && room >= 2 * width * 48 ? 2 : 1;
+  p->block_columns = lw_even_piece(columns, panels * width, width);
+  p->column_blocks = lw_divide_up(columns, p->block_columns);
+  const size_t block = LW_MIN(LW_MAX(room / p->block_columns, 24), MAX_BLOCK_TILES);
+  const size_t blocks = lw_divide_up(2 * conv->workers.threads, p->column_blocks);
   p->round_tiles = lw_even_piece(p->all_tiles, blocks * block, 1);
   p->block_tiles = lw_even_piece(p->round_tiles, block, 1);
-  p->point_stride = odd_lines(p->round_tiles * p->tile_stride);
-  p->sums_stride = odd_lines(p->block_tiles * width);
-  p->thread_floats = POINTS * p->sums_stride + (SIDE * p->block_depth + OUTPUT * OUTPUT) * width;
+  p->point_stride = odd_lines(p->round_tiles * p->block_depth);
+  p->input_floats = lw_divide_up(conv->channels, p->block_depth) * POINTS * p->point_stride;
+  p->sums_stride = odd_lines(p->block_tiles * p->block_columns);
+  p->thread_floats =
+      POINTS * p->sums_stride + (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns;
 }
 
 typedef struct place {
@@ -103,8 +109,11 @@ static void transform_tile(const plan *p, size_t tile) {
         pixels[i * SIDE + j] = (const char *)conv->input + (row + x * across->input_stride) * size;
     }
   }
-  p->kernels->transform_input(pixels, conv->epilogue.dtype, conv->channels,
-                              p->input + tile * p->tile_stride, p->point_stride);
+  float *to = p->input + tile * p->block_depth;
+  for (size_t i = 0; i < conv->channels; i += p->block_depth, to += POINTS * p->point_stride) {
+    p->kernels->transform_input(pixels, conv->epilogue.dtype, i,
+                                LW_MIN(conv->channels - i, p->block_depth), to, p->point_stride);
+  }
 }
 
 static void input_task(void *user, size_t thread, size_t index) {
@@ -131,30 +140,32 @@ static void multiply_points(const plan *p, const block *b, size_t channel, size_
   const char *taps = panel + channel * width * size;
   const uintptr_t next = channel + depth < p->conv->channels
                              ? (uintptr_t)taps + depth * width * size
-                             : (uintptr_t)panel + 9 * tap_stride * size;
+                             : (uintptr_t)panel + 9 * p->conv->channels * p->block_columns * size;
   const size_t strips = lw_divide_up(b->count, p->tiles->tile_rows);
   const size_t height = b->count / strips, taller = b->count % strips;
-  const ptrdiff_t run = (ptrdiff_t)channel;
+  const ptrdiff_t run = 0;
   lw_strip strip = {.runs = &run,
                     .run_count = 1,
                     .run_length = depth,
-                    .columns = width,
-                    .sums_stride = width,
+                    .panel_stride = SIDE * depth * width * sizeof(float),
+                    .columns = lw_round_up(b->columns, width),
+                    .sums_stride = p->block_columns,
+                    .ahead_stride = 9 * tap_stride * size,
                     .accumulate = channel > 0,
                     .ahead_step = LW_MIN(lw_divide_up(width * size, strips), 64)};
   for (size_t point = 0; point < POINTS; point++) {
-    if (point % SIDE == 0) {
-      p->kernels->transform_weights(taps, matrix->dtype, tap_stride, depth * width, point / SIDE,
-                                    b->weights);
+    for (size_t i = 0; point % SIDE == 0 && i < b->columns; i += width) {
+      p->kernels->transform_weights(taps + i * matrix->depth * size, matrix->dtype, tap_stride,
+                                    depth * width, point / SIDE, b->weights + i * SIDE * depth);
     }
     // Four points share the fetching of each of the next nine taps.
     if (point % 4 == 0) strip.ahead = next + point / 4 * tap_stride * size;
-    strip.input = p->input + point * p->point_stride;
+    strip.input = p->input + (channel / p->block_depth * POINTS + point) * p->point_stride;
     strip.panels = b->weights + point % SIDE * depth * width;
     for (size_t i = 0, tile = 0; i < strips; i++, tile += strip.rows) {
       strip.rows = height + (i < taller);
       strip.offsets = b->offsets + tile;
-      strip.sums = b->sums + point * p->sums_stride + tile * width;
+      strip.sums = b->sums + point * p->sums_stride + tile * p->block_columns;
       p->tiles->multiply(&strip);
       strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
     }
@@ -163,7 +174,7 @@ static void multiply_points(const plan *p, const block *b, size_t channel, size_
 
 static bool finish_tile(const plan *p, const block *b, size_t tile) {
   const lw_convolution *conv = p->conv;
-  const size_t width = p->tiles->panel_columns;
+  const size_t width = p->block_columns;
   if (!p->kernels->transform_output(b->sums + tile * width, p->sums_stride, width, b->pixels))
     return false;
   const place at = place_of(p, p->first + b->first + tile);
@@ -189,16 +200,16 @@ static bool finish_tile(const plan *p, const block *b, size_t tile) {
 
 static void output_task(void *user, size_t thread, size_t index) {
   plan *p = user;
-  const size_t width = p->tiles->panel_columns, channels = p->conv->channels;
+  const size_t width = p->block_columns, channels = p->conv->channels;
   block b;
-  b.first = index / p->panels * p->block_tiles;
+  b.first = index / p->column_blocks * p->block_tiles;
   b.count = LW_MIN(p->count - b.first, p->block_tiles);
-  b.column = index % p->panels * width;
+  b.column = index % p->column_blocks * width;
   b.columns = LW_MIN(p->conv->weights.matrix.columns - b.column, width);
   b.sums = p->scratch + thread * p->thread_floats;
   b.weights = b.sums + POINTS * p->sums_stride;
   b.pixels = b.weights + SIDE * p->block_depth * width;
-  for (size_t i = 0; i < b.count; i++) b.offsets[i] = (ptrdiff_t)((b.first + i) * p->tile_stride);
+  for (size_t i = 0; i < b.count; i++) b.offsets[i] = (ptrdiff_t)((b.first + i) * p->block_depth);
   for (size_t channel = 0; channel < channels; channel += p->block_depth)
     multiply_points(p, &b, channel, LW_MIN(channels - channel, p->block_depth));
   for (size_t tile = 0; tile < b.count; tile++) {
@@ -209,7 +220,7 @@ static void output_task(void *user, size_t thread, size_t index) {
 static size_t scratch_bytes(const lw_convolution *conv) {
   plan p;
   make_plan(conv, &p);
-  const size_t floats = POINTS * p.point_stride + conv->workers.threads * p.thread_floats;
+  const size_t floats = p.input_floats + conv->workers.threads * p.thread_floats;
   const size_t direct = lw_conv_direct.scratch_bytes(conv);
   return LW_MAX(floats * sizeof(float), direct);
 }
@@ -219,12 +230,13 @@ static void run(const lw_convolution *conv, void *scratch) {
   plan p;
   make_plan(conv, &p);
   p.input = scratch;
-  p.scratch = p.input + POINTS * p.point_stride;
+  p.scratch = p.input + p.input_floats;
   for (; p.first < p.all_tiles && !p.overflowed; p.first += p.count) {
     p.count = LW_MIN(p.all_tiles - p.first, p.round_tiles);
-    p.input_tasks = LW_MIN(p.count, 4 * workers->threads);
+    p.input_tasks = LW_MIN(p.count, TASKS_PER_THREAD * workers->threads);
     workers->run(workers->pool, p.input_tasks, input_task, &p);
-    workers->run(workers->pool, lw_divide_up(p.count, p.block_tiles) * p.panels, output_task, &p);
+    workers->run(workers->pool, lw_divide_up(p.count, p.block_tiles) * p.column_blocks, output_task,
+                 &p);
   }
   if (p.overflowed) lw_conv_direct.run(conv, scratch);
 }

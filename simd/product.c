@@ -8,7 +8,10 @@ enum {
   MAX_BLOCK_ROWS = 256,
   MAX_BLOCK_RUNS = 64,
   LINE = 64,
-  // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
+  STREAMED_PANELS = 16,
+  STREAM_LEAD = 256, // bytes for each row; fewer rows take more panels at once
+                     // Multiply-adds that are worth a task, and the rows that a weight's trip from
+                     // memory is worth.
   LEAST_TASK = 1 << 18,
   ROWS_PER_FETCH = 8,
 };
@@ -80,7 +83,9 @@ void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
 
   const size_t depth = plan->block_runs * plan->block_run_length;
   size_t panels = KNOB("L2", cpu->l2_bytes / 4) / (LW_MAX(depth, 128) * width * sizeof(float));
-  panels = LW_MAX(panels, 1);
+  // One strip reads each weight once, so nothing needs to stay in a cache.
+  const bool streams = plan->rows <= tile_rows && !plan->expands;
+  panels = streams ? STREAMED_PANELS : LW_MAX(panels, 1);
   plan->row_blocks = lw_divide_up(plan->rows, KNOB("MC", MAX_BLOCK_ROWS));
   count_tasks(product, panels);
   // Narrower blocks read the input more often, and shorter ones the weights.
@@ -89,7 +94,7 @@ void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
     panels = plan->block_columns / width;
     if (can_shorten && (panels <= 1 || plan->block_rows > 4 * plan->block_columns))
       plan->row_blocks *= 2;
-    else if (panels > 1)
+    else if (panels > (streams && plan->tasks >= threads ? 7 : 1))
       panels = lw_divide_up(panels, 2);
     else
       break;
@@ -170,6 +175,10 @@ static void find_panels(const block *b, size_t k, lw_strip *strip) {
     strip->ahead_stride = strip->panel_stride = steps * width * size;
     strip->ahead = (uintptr_t)first + next * size;
     strip->ahead_step = LW_MIN(lw_divide_up(LW_AHEAD_DEPTH * width * size, strips), LINE);
+    if (strips == 1) {
+      strip->ahead = (uintptr_t)strip->panels + b->rows * STREAM_LEAD;
+      strip->ahead_step = LW_AHEAD_DEPTH * width * size;
+    }
   }
   if (!plan->expands) return;
   lw_widen_panels(weights, plan->tiles, offset, b->column, b->columns, k, depth, b->panels);

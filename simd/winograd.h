@@ -11,10 +11,10 @@ enum { LW_WINOGRAD_INPUT = 6, LW_WINOGRAD_OUTPUT = 4, LW_WINOGRAD_POINTS = 36 };
 // Strides are in elements.
 typedef struct lw_winograd_kernels {
   const char *name;
-  // From 36 pixels, row by row and NULL for padding, to to[point * stride + channel], in whole
-  // vectors.
-  void (*transform_input)(const void *const *pixels, lw_dtype dtype, size_t channels, float *to,
-                          size_t stride);
+  // From 36 pixels, row by row and NULL for padding, to to[point * stride + i], in whole
+  // vectors, for `channels` channels from `first` on.
+  void (*transform_input)(const void *const *pixels, lw_dtype dtype, size_t first, size_t channels,
+                          float *to, size_t stride);
   // From `count` elements of each of the nine taps, a multiple of a panel's width, to the six
   // points of one row, to[point * count + i].
   void (*transform_weights)(const void *taps, lw_dtype dtype, size_t tap_stride, size_t count,

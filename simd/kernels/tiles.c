@@ -13,10 +13,19 @@ enum { ROWS = 5, VECTORS = 4 };
 #endif
 enum { COLUMNS = VECTORS * LW_LANES };
 
+// A tile of few rows takes several panels at once: that gives it enough independent sums, and
+// memory delivers several streams faster than one.
 typedef struct tile_shape {
   lw_dtype dtype;
-  int rows, vectors;
+  int rows, panels, vectors;
 } tile_shape;
+
+typedef struct tile {
+  const float *rows[ROWS];
+  const char *weights;
+  size_t panel_stride;
+  vf32 sums[ROWS][VECTORS]; // the rows of each panel in turn
+} tile;
 
 // Keeps the compiler from hoisting the next step's loads, for which there are no registers.
 LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
@@ -32,91 +41,120 @@ LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
 #endif
 }
 
-LW_INLINE void add_step(tile_shape shape, vf32 sums[ROWS][VECTORS], const float *const *rows,
-                        size_t k, const void *weights, int step) {
-  vf32 w[VECTORS];
+LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int step, int vector) {
+  return vf32_load_as(shape.dtype, t->weights + panel * t->panel_stride,
+                      step * COLUMNS + vector * LW_LANES);
+}
+
+LW_INLINE void add_step(tile_shape shape, tile *t, size_t k, int step) {
   LW_UNROLL
-  for (int v = 0; v < shape.vectors; v++)
-    w[v] = vf32_load_as(shape.dtype, weights, step * COLUMNS + v * LW_LANES);
-  LW_UNROLL
-  for (int r = 0; r < shape.rows; r++) {
-    const vf32 x = vf32_set(rows[r][k + step]);
+  for (int p = 0; p < shape.panels; p++) {
+    vf32 w[VECTORS];
     LW_UNROLL
-    for (int v = 0; v < shape.vectors; v++) sums[r][v] = add_product(sums[r][v], x, w[v]);
+    for (int v = 0; v < shape.vectors; v++) w[v] = load_weights(shape, t, p, step, v);
+    LW_UNROLL
+    for (int r = 0; r < shape.rows; r++) {
+      const vf32 x = vf32_set(t->rows[r][k + step]);
+      vf32 *sums = t->sums[p * shape.rows + r];
+      LW_UNROLL
+      for (int v = 0; v < shape.vectors; v++) sums[v] = add_product(sums[v], x, w[v]);
+    }
   }
   fence();
 }
 
 // LW_AHEAD_DEPTH steps. NEON loads them together, and multiplies by one lane at a time.
-LW_INLINE void add_steps(tile_shape shape, vf32 sums[ROWS][VECTORS], const float *const *rows,
-                         size_t k, const void *weights) {
+LW_INLINE void add_steps(tile_shape shape, tile *t, size_t k) {
 #ifdef LW_ISA_NEON
   vf32 x[ROWS];
   LW_UNROLL
-  for (int r = 0; r < shape.rows; r++) x[r] = vf32_load(rows[r] + k);
+  for (int r = 0; r < shape.rows; r++) x[r] = vf32_load(t->rows[r] + k);
   LW_UNROLL
   for (int step = 0; step < LW_AHEAD_DEPTH; step++) {
     LW_UNROLL
-    for (int v = 0; v < shape.vectors; v++) {
-      const vf32 w = vf32_load_as(shape.dtype, weights, step * COLUMNS + v * LW_LANES);
+    for (int i = 0; i < shape.panels * shape.vectors; i++) {
+      const int p = i / shape.vectors, v = i % shape.vectors;
+      const vf32 w = load_weights(shape, t, p, step, v);
       LW_UNROLL
-      for (int r = 0; r < shape.rows; r++) sums[r][v] = vfmaq_n_f32(sums[r][v], w, x[r][step]);
+      for (int r = 0; r < shape.rows; r++) {
+        vf32 *sum = &t->sums[p * shape.rows + r][v];
+        *sum = vfmaq_n_f32(*sum, w, x[r][step]);
+      }
     }
     fence();
   }
 #else
   LW_UNROLL
-  for (int step = 0; step < LW_AHEAD_DEPTH; step++) add_step(shape, sums, rows, k, weights, step);
+  for (int step = 0; step < LW_AHEAD_DEPTH; step++) add_step(shape, t, k, step);
 #endif
+}
+
+// A tile with rows to spare is waiting for memory, and has the time to ask for every line.
+LW_INLINE void fetch(tile_shape shape, uintptr_t ahead, size_t panel_stride) {
+  const size_t bytes = LW_AHEAD_DEPTH * COLUMNS * lw_float_size(shape.dtype);
+  const int lines = shape.rows < ROWS - 1 ? (int)(bytes / 64) : 1;
+  LW_UNROLL
+  for (int i = 0; i < shape.panels * lines; i++)
+    __builtin_prefetch((const void *)(ahead + i / lines * panel_stride + i % lines * 64), 0, 2);
+}
+
+LW_INLINE void store_tile(tile_shape shape, const tile *t, float *to, size_t stride, bool add) {
+  LW_UNROLL
+  for (int r = 0; r < shape.rows; r++, to += stride) {
+    LW_UNROLL
+    for (int i = 0; i < shape.panels * shape.vectors; i++) {
+      const vf32 sum = t->sums[i / shape.vectors * shape.rows + r][i % shape.vectors];
+      float *at = to + i * LW_LANES;
+      vf32_store(at, add ? vf32_add(sum, vf32_load(at)) : sum);
+    }
+    __asm__("" : "+r"(to)); // or every address is computed before the loop, and spilled
+  }
 }
 
 LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t panel) {
   const size_t step_bytes = COLUMNS * lw_float_size(shape.dtype);
-  const char *weights = (const char *)strip->panels + panel * strip->panel_stride;
   uintptr_t ahead = strip->ahead + panel * strip->ahead_stride;
-  const float *rows[ROWS];
-  vf32 sums[ROWS][VECTORS];
+  tile t;
+  t.panel_stride = strip->panel_stride;
+  t.weights = (const char *)strip->panels + panel * t.panel_stride;
   LW_UNROLL
-  for (int r = 0; r < shape.rows; r++) {
-    rows[r] = strip->input + strip->offsets[r];
-    LW_UNROLL
-    for (int v = 0; v < shape.vectors; v++) sums[r][v] = vf32_zero();
-  }
+  for (int r = 0; r < shape.rows; r++) t.rows[r] = strip->input + strip->offsets[r];
+  LW_UNROLL
+  for (int i = 0; i < shape.panels * shape.rows * VECTORS; i++)
+    t.sums[i / VECTORS][i % VECTORS] = vf32_zero();
   for (size_t run = 0; run < strip->run_count; run++) {
     size_t k = (size_t)strip->runs[run];
     for (const size_t end = k + strip->run_length / LW_AHEAD_DEPTH * LW_AHEAD_DEPTH; k != end;
          k += LW_AHEAD_DEPTH) {
-      __builtin_prefetch((const void *)ahead, 0, 2);
+      fetch(shape, ahead, t.panel_stride);
       ahead += strip->ahead_step;
-      add_steps(shape, sums, rows, k, weights);
-      weights += LW_AHEAD_DEPTH * step_bytes;
+      add_steps(shape, &t, k);
+      t.weights += LW_AHEAD_DEPTH * step_bytes;
     }
     for (size_t left = strip->run_length % LW_AHEAD_DEPTH; left; left--) {
-      add_step(shape, sums, rows, k++, weights, 0);
-      weights += step_bytes;
+      add_step(shape, &t, k++, 0);
+      t.weights += step_bytes;
     }
   }
   float *to = strip->sums + panel * COLUMNS;
-  const size_t stride = strip->sums_stride;
-  const bool accumulate = strip->accumulate;
-  LW_UNROLL
-  for (int r = 0; r < shape.rows; r++) {
-    LW_UNROLL
-    for (int v = 0; v < shape.vectors; v++) {
-      float *at = to + r * stride + v * LW_LANES;
-      vf32_store(at, accumulate ? vf32_add(sums[r][v], vf32_load(at)) : sums[r][v]);
-    }
-  }
+  if (strip->accumulate)
+    store_tile(shape, &t, to, strip->sums_stride, true);
+  else
+    store_tile(shape, &t, to, strip->sums_stride, false);
 }
 
 // A last panel that is at most half full gets a narrower tile.
 LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, int rows) {
   const size_t narrow = dtype == LW_F32 ? COLUMNS / 2 : 0;
   size_t panel = 0;
+  for (; 4 * rows <= ROWS && (panel + 3) * COLUMNS < strip->columns; panel += 4)
+    multiply_tile((tile_shape){dtype, rows, 4, VECTORS}, strip, panel);
+  for (; 2 * rows <= ROWS && (panel + 1) * COLUMNS < strip->columns; panel += 2)
+    multiply_tile((tile_shape){dtype, rows, 2, VECTORS}, strip, panel);
   for (; panel * COLUMNS + narrow < strip->columns; panel++)
-    multiply_tile((tile_shape){dtype, rows, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, rows, 1, VECTORS}, strip, panel);
   if (narrow && panel * COLUMNS < strip->columns)
-    multiply_tile((tile_shape){dtype, rows, VECTORS / 2}, strip, panel);
+    multiply_tile((tile_shape){dtype, rows, 1, VECTORS / 2}, strip, panel);
 }
 
 // A function for each shape, so that each has the registers to itself.

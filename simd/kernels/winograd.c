@@ -41,22 +41,22 @@ LW_INLINE void input_vector(const void *const *pixels, lw_dtype dtype, size_t ch
   for (int x = 0; x < SIDE; x++) {
     LW_UNROLL
     for (int y = 0; y < SIDE; y++) d[y] = vf32_load(half[x][y]);
-    input_line(d, to + x * stride + channel, SIDE * stride);
+    input_line(d, to + x * stride, SIDE * stride);
   }
 }
 
-static void transform_input(const void *const *pixels, lw_dtype dtype, size_t channels, float *to,
-                            size_t stride) {
+static void transform_input(const void *const *pixels, lw_dtype dtype, size_t first,
+                            size_t channels, float *to, size_t stride) {
   size_t i = 0;
   for (; i + LW_LANES <= channels; i += LW_LANES) {
     if (dtype == LW_F32)
-      input_vector(pixels, LW_F32, i, LW_LANES, to, stride);
+      input_vector(pixels, LW_F32, first + i, LW_LANES, to + i, stride);
     else if (dtype == LW_F16)
-      input_vector(pixels, LW_F16, i, LW_LANES, to, stride);
+      input_vector(pixels, LW_F16, first + i, LW_LANES, to + i, stride);
     else
-      input_vector(pixels, LW_BF16, i, LW_LANES, to, stride);
+      input_vector(pixels, LW_BF16, first + i, LW_LANES, to + i, stride);
   }
-  if (i < channels) input_vector(pixels, dtype, i, channels - i, to, stride);
+  if (i < channels) input_vector(pixels, dtype, first + i, channels - i, to + i, stride);
 }
 
 // At 0 and at infinity, which are the `edge` rows, the value is that of one row of taps.
