@@ -140,6 +140,10 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_model_infer": (_P, _P, c_size_t, _P, c_size_t),
     "lw_model_run": (_P, _P, c_size_t, _P, c_size_t),
     "lw_model_describe_node": (_P, c_size_t, _P),
+    "lw_fp6_encode": (_P, c_int, c_int, _P, _P, c_size_t),
+    "lw_fp6_decode": (_P, c_int, c_int, _P, _P, c_size_t),
+    "lw_fp6_pack": (_P, c_int, _P, c_size_t, _P, c_size_t),
+    "lw_fp6_unpack": (_P, c_int, _P, c_size_t, _P, c_size_t),
 }
 # The result and parameters of the others.
 _INFALLIBLE: dict[str, tuple[Any, ...]] = {

@@ -26,8 +26,9 @@ from torch.export.graph_signature import (
 from lanewise._aten.translator import example
 from lanewise._executorch.operator import add_call, is_channels_last
 from lanewise._torch.plan import plan, regions_of
-from lanewise._torch.program import Program
+from lanewise._torch.program import Program, Weight
 from lanewise._torch.rebuild import rebuild
+from lanewise._torch.region import Region
 
 # Metadata on the buffers that a method leaves to the host: identity, name, and whether it writes.
 HOST_BUFFERS = "lanewise_host_buffers"
@@ -45,6 +46,9 @@ def collapse(
     program = Program.from_aten(exported)
     found = plan(program.graph, program.constants(host_buffers), wanted=wanted)
     regions = regions_of(program, found, host_buffers)
+    for region in regions:
+        if not region.outputs:
+            _anchor(program, region)
     owned = {node for region in regions for node in region.updates}
     writes = {node: content for node, content in program.writes.items() if node not in owned}
     used = {node for region in regions for node in region.inputs} | set(writes)
@@ -68,6 +72,24 @@ def collapse(
             note = [weight.identity, weight.name, node in writes]
             twins[node].meta["custom"] = {**node.meta.get("custom", {}), HOST_BUFFERS: note}
     return _exported(program, graph, {node: twins[node] for node in placeholders}, list(writes))
+
+
+def _anchor(program: Program, region: Region) -> None:
+    """Has a region that only updates state also write a buffer, or it would be dropped as dead."""
+    graph, tensor = program.graph, torch.zeros(1)
+    with graph.inserting_before():
+        buffer = graph.placeholder("lanewise_anchor")
+    with graph.inserting_before(graph.output_node()):
+        content = graph.call_function(torch.ops.aten.clone.default, (buffer,))
+    mode = example(next(iter(region.updates))).fake_mode
+    buffer.meta["val"] = content.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
+    name = f"{buffer.name}_{id(region)}"
+    program.specs[buffer] = InputSpec(InputKind.BUFFER, TensorArgument(buffer.name), name, True)
+    program.weights[buffer] = Weight(name, tensor, is_buffer=True)
+    program.writes[buffer] = content
+    region.nodes.append(content)
+    region.inputs.append(buffer)
+    region.outputs.append(content)
 
 
 def _exported(

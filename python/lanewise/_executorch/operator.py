@@ -1,7 +1,8 @@
 """lanewise::region, the opaque operator that stands for a region while ExecuTorch lowers."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from lanewise._aten.translator import example
 from lanewise._torch.region import COLLAPSED, Region
 
 _keys = itertools.count()
+_library = torch.library.Library("lanewise", "FRAGMENT")
 
 
 @dataclass(eq=False)
@@ -46,14 +48,11 @@ def add_call(
     key.region = COLLAPSED[str(key)] = collapsed = CollapsedRegion(**fields, formats=formats)
     ordered, count = [arguments[index] for index in order], sum(is_tensor)
     call = graph.call_function(
-        torch.ops.lanewise.region.default, (ordered[:count], ordered[count:], str(key))
+        _operator(_result_count(collapsed)), (ordered[:count], ordered[count:], str(key))
     )
     call.meta["custom"] = {"lanewise_region": key}
-    modes = [example(node).fake_mode for node in region.outputs]
-    call.meta["val"] = []
-    if modes:
-        with modes[0]:
-            call.meta["val"] = _empty_outputs(collapsed)
+    with example(region.outputs[0]).fake_mode:
+        call.meta["val"] = _padded(_empty_outputs, _result_count(collapsed))(collapsed)
     return call
 
 
@@ -113,7 +112,23 @@ def _infer(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torc
     return _interpret(region, arguments, {})
 
 
-_library = torch.library.Library("lanewise", "FRAGMENT")
-_library.define("region(Tensor[] tensors, SymInt[] sizes, str key) -> Tensor[]")
-_library.impl("region", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("lanewise::region", _infer, lib=_library)
+def _result_count(region: Region) -> int:
+    return max(len(region.outputs), 2)  # fewer would not be a tuple
+
+
+def _padded(function: Callable[..., list[torch.Tensor]], count: int) -> Callable[..., Any]:
+    def padded(*arguments: Any) -> tuple[torch.Tensor, ...]:
+        results = function(*arguments)
+        return (*results, *(torch.empty(0) for _ in range(count - len(results))))
+
+    return padded
+
+
+@functools.cache
+def _operator(count: int) -> Any:
+    """An overload for each count, since ExecuTorch fixes the dynamic sizes of a returned list."""
+    name, results = f"region.results{count}", ", ".join(["Tensor"] * count)
+    _library.define(f"{name}(Tensor[] tensors, SymInt[] sizes, str key) -> ({results})")
+    _library.impl(name, _padded(_run, count), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lanewise::{name}", _padded(_infer, count), lib=_library)
+    return getattr(torch.ops.lanewise.region, f"results{count}")

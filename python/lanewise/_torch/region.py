@@ -15,7 +15,7 @@ from lanewise._aten.translator import check_tensor, example
 from lanewise._torch.program import Weight
 
 # The operator that stands for a whole region in a host's graph. Its last argument is a key here.
-REGION_OPERATOR = "lanewise.region"
+REGION_OPERATOR = "lanewise.region."
 COLLAPSED: "weakref.WeakValueDictionary[str, Region]" = weakref.WeakValueDictionary()
 
 _NUMBER_TYPES = {torch.SymFloat: DType.F64, torch.SymBool: DType.BOOL}
@@ -60,7 +60,7 @@ class Region:
 
 
 def collapsed_region(node: fx.Node) -> Region | None:
-    if node.op != "call_function" or operator_name(node.target) != REGION_OPERATOR:
+    if node.op != "call_function" or not operator_name(node.target).startswith(REGION_OPERATOR):
         return None
     return COLLAPSED[str(node.args[-1])]
 
@@ -123,7 +123,7 @@ class RegionTranslator(Translator):
             self.symbols.match(example(formal), argument)
         self.values[node] = self._emit(region)
         self.symbols = outer
-        for result, value in zip(example(node), self.values[node], strict=True):
+        for result, value in zip(example(node), self.values[node], strict=False):
             self.symbols.match(result, value)
 
     def _emit(self, region: Region) -> Sequence[Any]:
