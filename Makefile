@@ -9,6 +9,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python
+# Without bytecode, each import of PyTorch compiles it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo chat bench test test-c test-simde test-arm test-python lint format clean
 .NOTPARALLEL:
@@ -48,6 +50,9 @@ OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXE
 OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
 OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
+OPTIONS_tsan = -DLANEWISE_SANITIZE=thread
+OPTIONS_fuzz = -DLANEWISE_SANITIZE=fuzzer-no-link,address,undefined -DCMAKE_C_COMPILER=$(CLANG) \
+  -DLANEWISE_XNNPACK_PREFIX="$$(sed -n 's/^LW_XNNPACK_IN_USE:INTERNAL=//p' build/native/CMakeCache.txt)"
 
 ifneq ($(shell command -v ccache),)
 LAUNCHER := env;CCACHE_BASEDIR=$(CURDIR);CCACHE_NOHASHDIR=1;ccache
@@ -86,6 +91,9 @@ clean:
 
 test: test-c test-python
 
+# A graph may ask for terabytes, and must then get an error.
+export ASAN_OPTIONS ?= allocator_may_return_null=1:max_allocation_size_mb=256
+
 ONLY = $(if $(T),-V -R '^$(T)$$',$(1))
 
 test-c: build/native/build.ninja
@@ -105,8 +113,34 @@ test-arm: build/arm/build.ninja
 	$(NINJA) $(or $(T),kernels_tests)
 	for cpu in $(ARM_CPUS); do echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-L kernels) || exit; done
 
+# Fuzzing. A find lands in tests/fuzz/finds, where the tests replay it.
+
+CLANG ?= clang
+FUZZ_SECONDS ?= 1800
+FUZZ_KINDS ?= stored recipe
+build/fuzz/build.ninja: | build/native/build.ninja
+fuzz: build/fuzz/build.ninja
+	$(NINJA) fuzz_seed fuzz_stored fuzz_recipe
+	mkdir -p $(<D)/stored $(<D)/recipe
+	$(<D)/fuzz_seed $(<D)/stored tests/stored/format1/*.lw
+	for kind in $(FUZZ_KINDS); do \
+	  $(<D)/fuzz_$$kind $(<D)/$$kind -artifact_prefix=tests/fuzz/finds/$$kind- \
+	    -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=1000000 $(ARGS) || exit; \
+	done
+
 test-python: build
 	"$(BIN)/python" -m pytest $(ARGS)
+
+# Outside checks in full. `make test` runs a seeded part of each.
+
+CHECK_opinfo = test_opinfo.py
+CHECK_graphs = test_random_graphs.py
+CHECK_executorch = test_executorch_suite.py
+check-opinfo check-graphs check-executorch: check-%: build
+	CHECK=full "$(BIN)/python" -m pytest tests/python/$(CHECK_$*) $(ARGS)
+
+operators-doc: build
+	"$(BIN)/python" docs/operators.py
 
 # Style. FILES=... narrows both targets.
 

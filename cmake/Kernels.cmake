@@ -1,17 +1,17 @@
 # Compiles simd/kernels/ once for each instruction set of the target. Only these files are built for
 # more than the baseline CPU.
 
-set(optimize -O3)
+# Inlined and unrolled, a kernel takes minutes to instrument or to emulate.
+set(compact -Dalways_inline=unused "$<IF:$<C_COMPILER_ID:GNU>,-Og,-O1$<SEMICOLON>-Wno-pass-failed>")
+set(optimize $<$<NOT:$<CONFIG:Debug>>:-O3>)
 if(LANEWISE_SANITIZE)
-  # Unrolled kernels take minutes to instrument.
-  set(optimize -O1)
+  set(optimize ${compact})
 endif()
 
 set(avx2 -mavx2 -mfma -mf16c)
 if(LANEWISE_SIMDE)
   lw_fetch(simde)
-  # -O1 keeps the emulation's compile time in bounds.
-  set(avx512 ${avx2} -DLW_SIMDE -isystem${LW_SOURCE_simde} -Wno-psabi -O1)
+  set(avx512 ${avx2} -DLW_SIMDE -isystem${LW_SOURCE_simde} -Wno-psabi ${compact})
   set(vnni ${avx512})
 else()
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -24,7 +24,7 @@ function(lw_add_kernels name folder)
   if(sources)
     add_library(${name} OBJECT ${sources})
     target_link_libraries(${name} PRIVATE lanewise_settings)
-    target_compile_options(${name} PRIVATE $<$<NOT:$<CONFIG:Debug>>:${optimize}> ${ARGN})
+    target_compile_options(${name} PRIVATE ${optimize} ${ARGN})
     set(LW_KERNEL_OBJECTS ${LW_KERNEL_OBJECTS} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
   endif()
 endfunction()
