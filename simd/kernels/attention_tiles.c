@@ -8,6 +8,7 @@ enum {
   STRIP = LW_VECTOR_REGISTERS / 4, // keys, or columns of V, that one product keeps in registers
   BLOCK_KEYS = LW_LANES < 16 ? 128 : 64, // so that their scores take 12 KiB at most
   PANEL = 16,                            // columns of V that are stored together: one cache line
+  PANEL_FLOATS = (BLOCK_KEYS + 1) * PANEL,
 };
 
 // One number for each row of a tile.
@@ -24,6 +25,13 @@ typedef struct tile {
   lw_key_span spans[TILE_ROWS];
 } tile;
 
+// Rows of K or V that the next block will load. Asking for a few between products hides the wait.
+typedef struct coming {
+  const char *row;
+  ptrdiff_t step;
+  size_t bytes, count;
+} coming;
+
 // A block of K and V in fp32. Products may run past its last key or column, into results that
 // nothing reads.
 typedef struct workspace {
@@ -31,6 +39,7 @@ typedef struct workspace {
   float *keys, *values;
   size_t key_width, value_width, key_stride;
   tile *tiles;
+  coming next_keys, next_values;
 } workspace;
 
 static size_t count_vectors(const lw_attention *job) {
@@ -64,10 +73,6 @@ static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) 
     lines = w->tiles[i].values + padded_width(job->v);
   }
   return w;
-}
-
-static float *value_column(const workspace *w, size_t key, size_t column) {
-  return w->values + (column / PANEL * (BLOCK_KEYS + 1) + key) * PANEL + column % PANEL;
 }
 
 // Lanes past the tile's last row repeat it.
@@ -109,7 +114,7 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
   t->any = t->all = lw_key_spans_cover(t->spans, t->rows);
   t->has_mask = false;
   for (size_t row = 0; row < TILE_ROWS; row++) {
-    if (row >= t->rows) t->spans[row] = t->spans[t->rows - 1];
+    if (row > 0 && row >= t->rows) t->spans[row] = t->spans[row - 1];
     t->all.begin = LW_MAX(t->all.begin, t->spans[row].keys.begin);
     t->all.end = LW_MIN(t->all.end, t->spans[row].keys.end);
     t->has_mask |= t->spans[row].mask != NULL;
@@ -122,26 +127,46 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
   load_queries(job, t);
 }
 
+// Each PANEL of columns goes `panel_step` after the last.
+LW_INLINE void widen_row(lw_dtype dtype, const void *row, size_t width, float *to,
+                         size_t panel_step) {
+  size_t d = 0;
+  for (; d + PANEL <= width; d += PANEL, to += panel_step) {
+    LW_UNROLL
+    for (int i = 0; i < PANEL; i += LW_LANES) vf32_store(to + i, vf32_load_as(dtype, row, d + i));
+  }
+#pragma GCC unroll 1
+  for (; d < width; d += LW_LANES, to += LW_LANES)
+    vf32_store(to, vf32_load_upto(dtype, row, d, width - d));
+}
+
+static coming rows_to_come(const lw_tensor *t, const place *at, size_t key, size_t end) {
+  const size_t size = lw_float_size(t->dtype), count = keys_before(end, key, BLOCK_KEYS);
+  return (coming){count > 0 ? key_row(t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
+                  (size_t)t->dims[3] * size, count};
+}
+
+LW_INLINE void ask_for(coming *c, size_t rows) {
+  for (; rows > 0 && c->count > 0; rows--) {
+    for (size_t at = 0; at < c->bytes; at += 64) __builtin_prefetch(c->row + at, 0, 2);
+    if (--c->count > 0) c->row += c->step;
+  }
+}
+
 LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
-                          lw_key_range keys, const workspace *w) {
-  enum { AHEAD = 8 };
-  const size_t key_width = w->key_width, value_width = w->value_width;
+                          lw_key_range keys, workspace *w) {
+  const size_t key_width = w->key_width, value_width = w->value_width, key_stride = w->key_stride;
   const ptrdiff_t key_step = job->k->strides[1], value_step = job->v->strides[1];
   const void *first_k = key_row(job->k, at, keys.begin), *first_v = key_row(job->v, at, keys.begin);
-  for (size_t i = 0; i < keys.end - keys.begin; i++) {
-    const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * key_step);
+  const size_t slot = keys.begin % BLOCK_KEYS, count = keys.end - keys.begin;
+  float *const to_keys = w->keys + slot * key_stride, *const to_values = w->values + slot * PANEL;
+  for (size_t i = 0; i < count; i++) {
     const void *v = lw_float_at(dtype, first_v, (ptrdiff_t)i * value_step);
-    const ptrdiff_t ahead = keys.begin + i + AHEAD < keys.end ? AHEAD : 0;
-    const size_t slot = keys.begin % BLOCK_KEYS + i;
-    float *to = w->keys + slot * w->key_stride;
-    for (size_t d = 0; d < key_width; d += LW_LANES) {
-      __builtin_prefetch(lw_float_at(dtype, k, ahead * key_step + (ptrdiff_t)d));
-      vf32_store(to + d, vf32_load_upto(dtype, k, d, key_width - d));
-    }
-    for (size_t d = 0; d < value_width; d += LW_LANES) {
-      __builtin_prefetch(lw_float_at(dtype, v, ahead * value_step + (ptrdiff_t)d));
-      vf32_store(value_column(w, slot, d), vf32_load_upto(dtype, v, d, value_width - d));
-    }
+    widen_row(dtype, v, value_width, to_values + i * PANEL, PANEL_FLOATS);
+  }
+  for (size_t i = 0; i < count; i++) {
+    const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * key_step);
+    widen_row(dtype, k, key_width, to_keys + i * key_stride, PANEL);
   }
 }
 
@@ -153,7 +178,7 @@ LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, 
     LW_UNROLL
     for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_zero();
   }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (size_t n = 0; n < count; n++) {
     vf32 x[TILE_VECTORS];
     LW_UNROLL
@@ -169,6 +194,7 @@ LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, 
 
 LW_INLINE void score_keys(int vectors, const tile *t, size_t slot, size_t count, workspace *w) {
   for (size_t key = 0; key < count; key += STRIP) {
+    ask_for(&w->next_keys, STRIP / 2);
     line sums[STRIP];
     multiply_strip(vectors, w->keys + (slot + key) * w->key_stride, w->key_stride, 1, t->queries,
                    w->key_width, sums);
@@ -181,10 +207,12 @@ LW_INLINE void score_keys(int vectors, const tile *t, size_t slot, size_t count,
 }
 
 LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const line *of_earlier,
-                          const workspace *w) {
+                          workspace *w) {
   for (size_t d = 0; d < w->value_width; d += STRIP) {
+    ask_for(&w->next_values, STRIP);
     line sums[STRIP], *values = t->values + d;
-    multiply_strip(vectors, value_column(w, slot, d), 1, PANEL, w->scores, count, sums);
+    multiply_strip(vectors, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL, 1,
+                   PANEL, w->scores, count, sums);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
@@ -206,7 +234,7 @@ __attribute__((noinline)) static void score_tile(int vectors, const tile *t, siz
 
 __attribute__((noinline)) static void add_tile_values(int vectors, tile *t, size_t slot,
                                                       size_t count, const line *of_earlier,
-                                                      const workspace *w) {
+                                                      workspace *w) {
   if (vectors == TILE_VECTORS) {
     add_values(TILE_VECTORS, t, slot, count, of_earlier, w);
   } else {
@@ -306,8 +334,12 @@ static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector) {
                count = LW_MIN(LW_LANES, t->rows - vector * LW_LANES);
   void *rows[LW_LANES];
   place at = place_of(job, t->first_row + vector * LW_LANES);
-  for (size_t lane = 0; lane < count; lane++, next_place(job, &at))
+  for (size_t lane = 0; lane < count; lane++, next_place(job, &at)) {
     rows[lane] = query_row(job->out, &at);
+    // Stores that miss the cache would wait one after another.
+    for (size_t d = 0; d < width; d += PANEL)
+      __builtin_prefetch(lw_float_at(job->out->dtype, rows[lane], d), 1);
+  }
   const vf32 total = t->total.at[vector], scale = vf32_div(vf32_set(1.0f), total);
   const vf32 empty = vf32_set(job->empty_is_nan ? NAN : 0.0f);
   vf32 nans = vf32_zero();
@@ -356,6 +388,8 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   for (size_t key = keys.begin; key < keys.end;) {
     const lw_key_range block = {key, LW_MIN(keys.end, lw_round_up(key + 1, BLOCK_KEYS))};
     LW_WITH_DTYPE(job->k->dtype, load_block, job, &at, block, w);
+    w->next_keys = rows_to_come(job->k, &at, block.end, keys.end);
+    w->next_values = rows_to_come(job->v, &at, block.end, keys.end);
     for (size_t i = 0; i < tiles; i++) attend_block(job, &w->tiles[i], block, w);
     key = block.end;
   }
