@@ -52,6 +52,7 @@ typedef struct lw_rope {
   lw_dtype dtype;
   size_t rows, width;
   lw_rows x, cos, sin, out;
+  bool neighbours; // a row is many rows of two, one after another
 } lw_rope;
 
 typedef struct lw_rope_kernels {

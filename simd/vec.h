@@ -11,6 +11,7 @@
 //   vf32_select(m, a, b) m ? a : b
 //   vf32_lt, _le, _eq    false for NaN
 //   vi32_round           to nearest, ties to even; the value must fit
+//   vi32_interleave_high the high half of each lane, the first operand's below the second's
 //   vf32_transpose       of LW_LANES vectors, in place
 //   stores to 16 bits    round to nearest, ties to even, and keep NaN
 //   vf32_interleave_bf16 rounds likewise, but keeps only a NaN whose low half is zero

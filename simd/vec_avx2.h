@@ -124,9 +124,12 @@ LW_INLINE vu16 vf32_to_bf16(vf32 x) {
   return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 }
 
+LW_INLINE vi32 vi32_interleave_high(vi32 even, vi32 odd) {
+  return _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, 0xAA);
+}
+
 LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
-  const vi32 kept =
-      _mm256_blend_epi16(_mm256_srli_epi32(vf32_bits(even), 16), vf32_bits(odd), 0xAA);
+  const vi32 kept = vi32_interleave_high(vf32_bits(even), vf32_bits(odd));
   const vi32 rest =
       _mm256_blend_epi16(vf32_bits(even), _mm256_slli_epi32(vf32_bits(odd), 16), 0xAA);
   // With the last kept bit folded into the rest, only what exceeds a half rounds up.
@@ -136,7 +139,7 @@ LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
   return _mm256_add_epi16(kept, _mm256_min_epu16(excess, one));
 }
 
-LW_INLINE vf32 vf32_swap_halves(vf32 x) { return _mm256_permute2f128_ps(x, x, 1); }
+LW_INLINE vf32 vf32_swap_neighbours(vf32 x) { return _mm256_permute_ps(x, 0xB1); }
 
 LW_INLINE float vf32_reduce_add(vf32 x) {
   __m128 sum = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
@@ -145,15 +148,15 @@ LW_INLINE float vf32_reduce_add(vf32 x) {
 }
 
 LW_INLINE float vf32_reduce_max(vf32 x) {
-  x = vf32_max(x, vf32_swap_halves(x));
+  x = vf32_max(x, _mm256_permute2f128_ps(x, x, 1));
   x = vf32_max(x, _mm256_permute_ps(x, 0x4E));
-  return vf32_first(vf32_max(x, _mm256_permute_ps(x, 0xB1)));
+  return vf32_first(vf32_max(x, vf32_swap_neighbours(x)));
 }
 
 LW_INLINE float vf32_reduce_min(vf32 x) {
-  x = vf32_min(x, vf32_swap_halves(x));
+  x = vf32_min(x, _mm256_permute2f128_ps(x, x, 1));
   x = vf32_min(x, _mm256_permute_ps(x, 0x4E));
-  return vf32_first(vf32_min(x, _mm256_permute_ps(x, 0xB1)));
+  return vf32_first(vf32_min(x, vf32_swap_neighbours(x)));
 }
 
 LW_INLINE int32_t vi32_reduce_add(vi32 x) {

@@ -118,9 +118,12 @@ LW_INLINE vu16 vf32_to_bf16(vf32 x) {
   return _mm512_cvtepi32_epi16(_mm512_srli_epi32(bits, 16));
 }
 
+LW_INLINE vi32 vi32_interleave_high(vi32 even, vi32 odd) {
+  return _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_srli_epi32(even, 16), odd);
+}
+
 LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
-  const vi32 kept =
-      _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_srli_epi32(vf32_bits(even), 16), vf32_bits(odd));
+  const vi32 kept = vi32_interleave_high(vf32_bits(even), vf32_bits(odd));
   const vi32 rest =
       _mm512_mask_blend_epi16(0xAAAAAAAA, vf32_bits(even), _mm512_slli_epi32(vf32_bits(odd), 16));
   // With the last kept bit folded into the rest, only what exceeds a half rounds up.
@@ -130,7 +133,7 @@ LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
   return _mm512_add_epi16(kept, _mm512_min_epu16(excess, one));
 }
 
-LW_INLINE vf32 vf32_swap_halves(vf32 x) { return _mm512_shuffle_f32x4(x, x, 0x4E); }
+LW_INLINE vf32 vf32_swap_neighbours(vf32 x) { return _mm512_shuffle_ps(x, x, 0xB1); }
 
 LW_INLINE float vf32_reduce_add(vf32 x) { return _mm512_reduce_add_ps(x); }
 LW_INLINE int32_t vi32_reduce_add(vi32 x) { return _mm512_reduce_add_epi32(x); }

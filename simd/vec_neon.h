@@ -115,6 +115,10 @@ LW_INLINE vu16 vf32_to_bf16(vf32 x) {
   return vaddhn_u32(bits, half);
 }
 
+LW_INLINE vi32 vi32_interleave_high(vi32 even, vi32 odd) {
+  return vreinterpretq_s32_s16(vtrn2q_s16(vreinterpretq_s16_s32(even), vreinterpretq_s16_s32(odd)));
+}
+
 LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
   const uint16x8_t kept = vtrn2q_u16(vreinterpretq_u16_f32(even), vreinterpretq_u16_f32(odd));
   const uint16x8_t rest = vtrn1q_u16(vreinterpretq_u16_f32(even), vreinterpretq_u16_f32(odd));
@@ -123,7 +127,7 @@ LW_INLINE vi32 vf32_interleave_bf16(vf32 even, vf32 odd) {
   return vreinterpretq_s32_u16(vsubq_u16(kept, vcgtq_u16(biased, vdupq_n_u16(0x8000))));
 }
 
-LW_INLINE vf32 vf32_swap_halves(vf32 x) { return vextq_f32(x, x, 2); }
+LW_INLINE vf32 vf32_swap_neighbours(vf32 x) { return vrev64q_f32(x); }
 
 LW_INLINE float vf32_reduce_add(vf32 x) { return vaddvq_f32(x); }
 LW_INLINE float vf32_reduce_max(vf32 x) { return vmaxvq_f32(x); }

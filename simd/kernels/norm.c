@@ -5,7 +5,7 @@
 
 enum {
   PAIR = 2 * LW_LANES,
-  SUMMED_IN_F32 = 4096, // elements; longer rows add such blocks in float64
+  SUMMED_IN_F32 = 2048, // elements; longer rows add such blocks in float64
 };
 
 // Two vectors of a row. For bf16 they are its even and its odd elements, which takes no shuffles.
@@ -73,130 +73,144 @@ LW_INLINE void add_row(lw_dtype dtype, const void *x, const void *addend, void *
   }
 }
 
+// A row's result, before weight and bias, is (x - shift) * scale + offset.
+typedef struct scaling {
+  const void *row;
+  void *out;
+  const float *weight, *bias;
+  float shift, scale, offset;
+} scaling;
+
+LW_INLINE vf32 scale_vector(vf32 x, const scaling *s, size_t i, size_t count) {
+  if (s->shift != 0) x = vf32_sub(x, vf32_set(s->shift));
+  x = vf32_fma(x, vf32_set(s->scale), vf32_set(s->offset));
+  if (!s->weight) return s->bias ? vf32_add(x, vf32_load_upto(LW_F32, s->bias, i, count)) : x;
+  const vf32 weight = vf32_load_upto(LW_F32, s->weight, i, count);
+  return s->bias ? vf32_fma(x, weight, vf32_load_upto(LW_F32, s->bias, i, count))
+                 : vf32_mul(x, weight);
+}
+
+// In bf16 a tie rounds away from zero. That halves the cost of a store, and a result lands on a tie
+// only by the chance of its own last bit.
+LW_INLINE void scale_pair(lw_dtype dtype, const scaling *s, size_t i) {
+  pair x = load_pair(dtype, s->row, i);
+  LW_UNROLL
+  for (int j = 0; j < 2; j++) x.at[j] = scale_vector(x.at[j], s, i + j * LW_LANES, LW_LANES);
+  if (dtype != LW_BF16) {
+    store_pair(dtype, s->out, i, x);
+    return;
+  }
+  const vi32 half = vi32_set(0x8000);
+  const vi32 bits =
+      vi32_interleave_high(vi32_add(vf32_bits(x.at[0]), half), vi32_add(vf32_bits(x.at[1]), half));
+  memcpy((uint16_t *)s->out + i, &bits, sizeof bits);
+}
+
+__attribute__((noinline)) static void scale_tail(lw_dtype dtype, scaling s, size_t width) {
+  for (size_t i = width / PAIR * PAIR; i < width; i += LW_LANES) {
+    const vf32 x = vf32_load_upto(dtype, s.row, i, width - i);
+    vf32_store_upto(dtype, s.out, i, scale_vector(x, &s, i, width - i), width - i);
+  }
+}
+
 typedef struct moments {
   double sum, squares;
 } moments;
 
-// Of elements [i, end), less `shift` if `shifted`.
-LW_INLINE moments sum_block(lw_dtype dtype, const void *row, size_t i, size_t end, bool shifted,
-                            vf32 shift) {
-  vf32 sums[4], squares[4];
-  LW_UNROLL
-  for (int j = 0; j < 4; j++) sums[j] = squares[j] = vf32_zero();
-  for (; i + 2 * PAIR <= end; i += 2 * PAIR) {
-    LW_UNROLL
-    for (int j = 0; j < 4; j++) {
-      vf32 x = load_pair(dtype, row, i + j / 2 * PAIR).at[j % 2];
-      if (shifted) x = vf32_sub(x, shift);
-      sums[j] = vf32_add(sums[j], x);
-      squares[j] = vf32_fma(x, x, squares[j]);
-    }
-  }
-  vf32 sum = vf32_add(vf32_add(sums[0], sums[1]), vf32_add(sums[2], sums[3]));
-  vf32 square = vf32_add(vf32_add(squares[0], squares[1]), vf32_add(squares[2], squares[3]));
-  for (; i < end; i += LW_LANES) {
-    vf32 x = vf32_load_upto(dtype, row, i, end - i);
-    if (shifted) x = vf32_keep_first(vf32_sub(x, shift), end - i, vf32_zero());
+__attribute__((noinline)) static moments measure_tail(lw_dtype dtype, const void *row, size_t width,
+                                                      float shift) {
+  vf32 sum = vf32_zero(), squares = vf32_zero();
+  for (size_t i = width / PAIR * PAIR; i < width; i += LW_LANES) {
+    const vf32 x =
+        vf32_keep_first(vf32_sub(vf32_load_upto(dtype, row, i, width - i), vf32_set(shift)),
+                        width - i, vf32_zero());
     sum = vf32_add(sum, x);
-    square = vf32_fma(x, x, square);
+    squares = vf32_fma(x, x, squares);
   }
-  return (moments){vf32_reduce_add(sum), vf32_reduce_add(square)};
+  return (moments){vf32_reduce_add(sum), vf32_reduce_add(squares)};
 }
 
-LW_INLINE moments mean_moments(lw_dtype dtype, const void *row, size_t width, bool shifted,
-                               float shift) {
-  moments total = {0, 0};
-  for (size_t i = 0; i < width; i += SUMMED_IN_F32) {
-    const moments block =
-        sum_block(dtype, row, i, LW_MIN(width, i + SUMMED_IN_F32), shifted, vf32_set(shift));
-    total.sum += block.sum;
-    total.squares += block.squares;
+// The mean and mean square of a row less `shift`. Given `other`, it scales that row in the same
+// loop, so that loads, stores and arithmetic all overlap.
+LW_INLINE moments measure(lw_dtype dtype, const void *row, size_t width, float shift,
+                          const scaling *other) {
+  moments total = width % PAIR ? measure_tail(dtype, row, width, shift) : (moments){0, 0};
+  const size_t whole = width / PAIR * PAIR;
+  for (size_t i = 0; i < whole;) {
+    vf32 sums[2] = {vf32_zero(), vf32_zero()}, squares[2] = {vf32_zero(), vf32_zero()};
+    const size_t end = LW_MIN(whole, i + SUMMED_IN_F32);
+#pragma GCC unroll 4
+    for (; i < end; i += PAIR) {
+      const pair x = load_pair(dtype, row, i);
+      LW_UNROLL
+      for (int j = 0; j < 2; j++) {
+        const vf32 deviation = shift != 0 ? vf32_sub(x.at[j], vf32_set(shift)) : x.at[j];
+        sums[j] = vf32_add(sums[j], deviation);
+        squares[j] = vf32_fma(deviation, deviation, squares[j]);
+      }
+      if (other) scale_pair(dtype, other, i);
+    }
+    total.sum += vf32_reduce_add(vf32_add(sums[0], sums[1]));
+    total.squares += vf32_reduce_add(vf32_add(squares[0], squares[1]));
   }
+  if (other && whole < width) scale_tail(dtype, *other, width);
   return (moments){total.sum / (double)width, total.squares / (double)width};
 }
 
-// A row's result, before weight and bias, is (x - shift) * scale + offset.
-typedef struct scaling {
-  const void *row;
-  float shift, scale, offset;
-} scaling;
+__attribute__((noinline)) static moments measure_alone(const lw_norm *job, const void *row,
+                                                       float shift) {
+  return LW_WITH_DTYPE(job->dtype, measure, row, job->width, shift, NULL);
+}
 
-LW_INLINE scaling measure_row(lw_dtype dtype, const lw_norm *job, size_t index) {
-  const void *row = lw_row(job->x, dtype, index);
-  if (job->addend.data) {
-    add_row(dtype, row, lw_row(job->addend, dtype, index), lw_row(job->sum, dtype, index),
-            job->width);
-    row = lw_row(job->sum, dtype, index);
-  }
-  moments m = mean_moments(dtype, row, job->width, false, 0);
+static inline scaling scaling_of(const lw_norm *job, const void *row, void *out, moments m) {
   float shift = 0;
   if (!job->centered) {
     m.sum = 0;
   } else if (!(2 * m.sum * m.sum <= m.squares && m.squares < INFINITY)) {
     // The variance would cancel to noise, so it is measured again about the mean.
     shift = (float)m.sum;
-    m = mean_moments(dtype, row, job->width, true, shift);
+    m = measure_alone(job, row, shift);
   }
   const double variance = m.squares - m.sum * m.sum;
   const float scale = 1.0f / sqrtf((variance < 0 ? 0.0f : (float)variance) + job->epsilon);
-  return (scaling){row, shift, scale, job->centered ? (float)-m.sum * scale : -0.0f};
+  return (scaling){row,
+                   out,
+                   job->weight,
+                   job->bias,
+                   shift,
+                   scale,
+                   job->centered ? (float)-m.sum * scale : -0.0f};
 }
 
-LW_INLINE vf32 scale_vector(vf32 x, const scaling *s, bool shifted, const float *weight,
-                            const float *bias, size_t i, size_t count) {
-  if (shifted) x = vf32_sub(x, vf32_set(s->shift));
-  x = vf32_fma(x, vf32_set(s->scale), vf32_set(s->offset));
-  if (weight && bias)
-    return vf32_fma(x, vf32_load_upto(LW_F32, weight, i, count),
-                    vf32_load_upto(LW_F32, bias, i, count));
-  if (weight) return vf32_mul(x, vf32_load_upto(LW_F32, weight, i, count));
-  return bias ? vf32_add(x, vf32_load_upto(LW_F32, bias, i, count)) : x;
+LW_INLINE void scale_alone(lw_dtype dtype, scaling s, size_t width) {
+  for (size_t i = 0; i + PAIR <= width; i += PAIR) scale_pair(dtype, &s, i);
+  if (width % PAIR) scale_tail(dtype, s, width);
 }
 
-// Meanwhile fetches a later row, so that memory works while the multipliers do.
-LW_INLINE size_t scale_pairs(lw_dtype dtype, const lw_norm *job, size_t index, scaling s,
-                             bool shifted, const float *weight, const float *bias) {
-  const size_t width = job->width, later = LW_MIN(index + 2, job->rows - 1);
-  const void *later_x = lw_row(job->x, dtype, later);
-  void *out = lw_row(job->out, dtype, index);
-  size_t i = 0;
-#pragma GCC unroll 2
-  for (; i + PAIR <= width; i += PAIR) {
-    __builtin_prefetch(lw_float_at(dtype, later_x, i));
-    pair x = load_pair(dtype, s.row, i);
-    LW_UNROLL
-    for (int j = 0; j < 2; j++)
-      x.at[j] = scale_vector(x.at[j], &s, shifted, weight, bias, i + j * LW_LANES, LW_LANES);
-    store_pair(dtype, out, i, x);
-  }
-  return i;
-}
-
-LW_INLINE void scale_row(lw_dtype dtype, const lw_norm *job, size_t index, scaling s) {
-  const float *weight = job->weight, *bias = job->bias;
-  size_t i;
-  if (s.shift == 0 && weight && bias) {
-    i = scale_pairs(dtype, job, index, s, false, weight, bias);
-  } else if (s.shift == 0 && weight) {
-    i = scale_pairs(dtype, job, index, s, false, weight, NULL);
-  } else {
-    i = scale_pairs(dtype, job, index, s, true, weight, bias);
-  }
-  for (; i < job->width; i += LW_LANES) {
-    const size_t count = job->width - i;
-    const vf32 x =
-        scale_vector(vf32_load_upto(dtype, s.row, i, count), &s, true, weight, bias, i, count);
-    vf32_store_upto(dtype, lw_row(job->out, dtype, index), i, x, count);
-  }
-}
-
-// Each row is measured a turn early, which hides the latency of its root and division.
+// Each row is measured two turns early, which hides the latency of its root and division.
 LW_INLINE void normalize_as(lw_dtype dtype, const lw_norm *job) {
-  scaling last = {0};
-  for (size_t index = 0; index <= job->rows; index++) {
-    const scaling next = index < job->rows ? measure_row(dtype, job, index) : last;
-    if (index > 0) scale_row(dtype, job, index - 1, last);
-    last = next;
+  scaling waiting[2] = {0};
+  for (size_t index = 0; index < job->rows + 2; index++) {
+    scaling due = waiting[index % 2];
+    const bool overlaps = index < job->rows && due.shift == 0 && due.weight;
+    if (due.row && !overlaps) scale_alone(dtype, due, job->width);
+    if (index >= job->rows) continue;
+    const void *row = lw_row(job->x, dtype, index);
+    if (job->addend.data) {
+      add_row(dtype, row, lw_row(job->addend, dtype, index), lw_row(job->sum, dtype, index),
+              job->width);
+      row = lw_row(job->sum, dtype, index);
+    }
+    moments m;
+    due.shift = 0;
+    if (!overlaps) {
+      m = measure_alone(job, row, 0);
+    } else if (due.bias) { // The branches are alike, but each is compiled knowing about the bias.
+      m = measure(dtype, row, job->width, 0, &due);
+    } else {
+      m = measure(dtype, row, job->width, 0, &due);
+    }
+    waiting[index % 2] = scaling_of(job, row, lw_row(job->out, dtype, index), m);
   }
 }
 

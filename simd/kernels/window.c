@@ -64,19 +64,23 @@ LW_INLINE void gather_strip(lw_dtype dtype, lw_window_mode mode, const lw_window
   }
 }
 
-__attribute__((noinline)) static void gather_rest(const lw_window_line *line, size_t pixel,
-                                                  size_t channel) {
-  for (size_t c = channel; c < line->channels; c += LW_LANES)
-    gather_strip(line->dtype, line->mode, line, pixel, c, 1, line->channels - c);
+// A last strip that would be short steps back over channels that are already done.
+LW_INLINE void gather_pixels(lw_dtype dtype, lw_window_mode mode, lw_window_line line, int vectors,
+                             size_t lanes) {
+  const size_t strip = (size_t)vectors * lanes;
+  for (size_t pixel = 0; pixel < line.pixels; pixel++) {
+    for (size_t c = 0; c < line.channels; c += strip)
+      gather_strip(dtype, mode, &line, pixel, LW_MIN(c, line.channels - strip), vectors, lanes);
+  }
 }
 
-LW_INLINE void gather_as(lw_dtype dtype, lw_window_mode mode, const lw_window_line *shared) {
-  const lw_window_line line = *shared; // which no store can then change
-  for (size_t pixel = 0; pixel < line.pixels; pixel++) {
-    size_t c = 0;
-    for (; c + STRIP * LW_LANES <= line.channels; c += STRIP * LW_LANES)
-      gather_strip(dtype, mode, &line, pixel, c, STRIP, LW_LANES);
-    if (c < line.channels) gather_rest(shared, pixel, c);
+LW_INLINE void gather_as(lw_dtype dtype, lw_window_mode mode, const lw_window_line *line) {
+  if (line->channels >= STRIP * LW_LANES) {
+    gather_pixels(dtype, mode, *line, STRIP, LW_LANES);
+  } else if (line->channels >= LW_LANES) {
+    gather_pixels(dtype, mode, *line, 1, LW_LANES);
+  } else {
+    gather_pixels(dtype, mode, *line, 1, line->channels);
   }
 }
 

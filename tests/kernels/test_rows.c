@@ -2,7 +2,7 @@
 #include "simd/rows.h"
 #include "tests/kernels/harness.h"
 
-enum { ROWS = 3, GAP = 5 };
+enum { ROWS = 4, GAP = 5 };
 
 static const size_t widths[] = {1, 2, 3, 7, 8, 15, 16, 17, 31, 32, 33, 64, 100, 130, 4200};
 
@@ -167,21 +167,23 @@ static void rope_matches_float64(void **state) {
   (void)state;
   const lw_rope_kernels *kernels = lw_rope_kernels_for(test_cpu());
   assert_kernel_name(kernels->name, "rope");
-  for (size_t n = 0; n < 3 * LW_COUNT_OF(widths); n++) {
+  for (size_t n = 0; n < 6 * LW_COUNT_OF(widths); n++) {
     const lw_dtype dtype = float_dtypes[n % 3];
-    const size_t half = widths[n / 3], width = 2 * half;
+    const size_t half = widths[n / 6], width = 2 * half;
     const lw_rope job = {dtype,
                          ROWS,
                          width,
                          random_rows(dtype, width, -2, 2),
                          random_rows(dtype, width, -1, 1),
                          random_rows(dtype, width, -1, 1),
-                         empty_rows(dtype, width)};
+                         empty_rows(dtype, width),
+                         n % 2};
     kernels->rotate(&job);
     for (size_t e = 0; e < ROWS * width; e++) {
       const size_t r = e / width, i = e % width;
+      const size_t distance = job.neighbours ? 1 : half;
       const double partner =
-          i < half ? -at(job.x, dtype, r, i + half) : at(job.x, dtype, r, i - half);
+          i / distance % 2 ? at(job.x, dtype, r, i - distance) : -at(job.x, dtype, r, i + distance);
       const double y =
           at(job.x, dtype, r, i) * at(job.cos, dtype, r, i) + partner * at(job.sin, dtype, r, i);
       assert_element(lw_row(job.out, dtype, r), dtype, i, y, 2e-7, "width %zu", width);
