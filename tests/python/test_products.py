@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, export, lower
 from torch import nn
 from torch.export import Dim
+
+from helpers import Fn, export, lower
 
 ENGINES = "simd,fallback"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
