@@ -245,7 +245,7 @@ typedef struct lw_quantize_attrs {
 } lw_quantize_attrs;
 
 // A size in here may be a handle in a graph's node, and is a plain number for a kernel.
-typedef struct lw_attrs {
+typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op is the tag
   int32_t fn;
   int32_t axis;
   lw_dtype dtype;

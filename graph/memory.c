@@ -26,10 +26,21 @@ bool lw_reserve(void *items, size_t *capacity, size_t count, size_t item_size) {
   if (__builtin_mul_overflow(grown, item_size, &bytes)) return false;
   void *array;
   memcpy((void *)&array, items, sizeof array);
-  array = realloc(array, bytes);
-  if (!array) return false;
-  memcpy(items, (const void *)&array, sizeof array);
+  void *moved = realloc(array, bytes);
+  if (!moved) return false;
+  memcpy(items, (const void *)&moved, sizeof moved);
   *capacity = grown;
+  return true;
+}
+
+bool lw_extend(void *items, size_t *count, size_t *capacity, const void *added, size_t added_count,
+               size_t item_size) {
+  if (added_count == 0) return true;
+  if (!lw_reserve(items, capacity, *count + added_count, item_size)) return false;
+  char *array;
+  memcpy((void *)&array, items, sizeof array);
+  memcpy(array + *count * item_size, added, added_count * item_size);
+  *count += added_count;
   return true;
 }
 

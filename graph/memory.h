@@ -26,8 +26,13 @@ bool lw_reserve(void *items, size_t *capacity, size_t count, size_t item_size);
 #define LW_RESERVE(array, extra)                                                                   \
   lw_reserve((void *)&(array).at, &(array).capacity, (array).count + (extra), sizeof *(array).at)
 
-// False if out of memory.
-#define LW_APPEND(array, item) (LW_RESERVE(array, 1) && ((array).at[(array).count++] = (item), 1))
+// These add copies of `n` items, or of one, at the array's end. False if out of memory.
+#define LW_EXTEND(array, items, n)                                                                 \
+  lw_extend((void *)&(array).at, &(array).count, &(array).capacity, (const void *)(items), n,      \
+            sizeof *(array).at)
+#define LW_APPEND(array, item) LW_EXTEND(array, (__typeof__ (*(array).at)[]){item}, 1)
+bool lw_extend(void *items, size_t *count, size_t *capacity, const void *added, size_t added_count,
+               size_t item_size);
 
 typedef struct lw_arena {
   struct lw_arena_block *block;

@@ -3,11 +3,7 @@
 
 #include "graph/graph.h"
 
-#define COPY_ARRAY(to, from)                                                                       \
-  ((from).count == 0 ||                                                                            \
-   (LW_RESERVE(to, (from).count) &&                                                                \
-    memcpy((void *)(to).at, (const void *)(from).at, (from).count * sizeof *(from).at) &&          \
-    ((to).count = (from).count)))
+#define COPY_ARRAY(to, from) LW_EXTEND(to, (from).at, (from).count)
 
 static void *duplicate(lw_graph *graph, const void *items, size_t count, size_t item_size) {
   void *copy = lw_arena_allocate(&graph->arena, count, item_size);

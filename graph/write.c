@@ -23,12 +23,7 @@ typedef struct encoder {
 } encoder;
 
 static void put(encoder *e, const void *data, size_t bytes) {
-  if (!LW_RESERVE(e->bytes, bytes + 1)) {
-    e->no_memory = true;
-    return;
-  }
-  memcpy(e->bytes.at + e->bytes.count, data, bytes);
-  e->bytes.count += bytes;
+  e->no_memory |= !LW_EXTEND(e->bytes, data, bytes);
 }
 
 static void put_u32(encoder *e, size_t number) { put(e, &(uint32_t){(uint32_t)number}, 4); }

@@ -228,6 +228,25 @@ typedef struct lw_event {
 LW_API void lw_model_observe(lw_model *model, void (*observer)(void *user, const lw_event *event),
                              void *user);
 
+// Converting FP6 on the context's threads. `format` is LW_FP6_E2M3 or LW_FP6_E3M2, `dtype` is
+// LW_F32, LW_F16 or LW_BF16, and a code has a byte to itself. Buffers do not overlap. A NaN, or a
+// code above 63, is LW_BAD_DATA, and the message gives its index.
+
+// Rounds to nearest, ties to even, and saturates.
+LW_API lw_status lw_fp6_encode(lw_context *context, lw_dtype format, lw_dtype dtype,
+                               const void *values, uint8_t *codes, size_t count, lw_error *error);
+LW_API lw_status lw_fp6_decode(lw_context *context, lw_dtype format, lw_dtype dtype,
+                               const uint8_t *codes, void *values, size_t count, lw_error *error);
+
+// Where the first code goes in the first byte: its low bits, as in constants, or its high bits.
+typedef enum lw_bit_order { LW_LITTLE_BITS = 0, LW_BIG_BITS = 1 } lw_bit_order;
+
+// `bytes` is the size of `packed`, and must be 6 * count / 8, rounded up. Spare bits are zero.
+LW_API lw_status lw_fp6_pack(lw_context *context, lw_bit_order order, const uint8_t *codes,
+                             size_t count, uint8_t *packed, size_t bytes, lw_error *error);
+LW_API lw_status lw_fp6_unpack(lw_context *context, lw_bit_order order, const uint8_t *packed,
+                               size_t bytes, uint8_t *codes, size_t count, lw_error *error);
+
 #ifdef __cplusplus
 }
 #endif

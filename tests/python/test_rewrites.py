@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, check
 from torch import nn
 from torch.export import Dim
+
+from helpers import Fn, check
 
 
 def ops(module, *inputs, **options):
