@@ -69,7 +69,8 @@ lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, d
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
 
 // Each of these is offered every node with one output.
-lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized;
+lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized,
+    lw_rewrite_codes;
 // These come once layouts have settled, when use counts are close.
 lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_decoder;

@@ -9,6 +9,9 @@
 lw_claim_function lw_simd_claim_quantized_linear, lw_simd_claim_linear, lw_simd_claim_conv,
     lw_simd_claim_matmul;
 
+// Statically quantized activations: linear and conv; quantize and dequantize.
+lw_claim_function lw_simd_claim_static_layer, lw_simd_claim_static_conversion;
+
 // `index` into a table that is quantized, or that a linear layer also packs.
 lw_claim_function lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding;
 

@@ -107,6 +107,11 @@ static const char *attempt(lw_claim_function *claimer, const lw_offer *offer, lw
   return NULL;
 }
 
+// Our own kernels have these layers in int8 too. Any other op they would run in floats.
+static bool has_int8_rival(const lw_node *node) {
+  return node->op == LW_OP_LINEAR || (node->op == LW_OP_CONV && !node->attrs.window.transposed);
+}
+
 const char *lw_xnnpack_claim(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   if (node->op == LW_OP_ATTENTION) return "XNNPACK's attention is experimental, and slower";
@@ -118,7 +123,7 @@ const char *lw_xnnpack_claim(const lw_offer *offer, lw_claim *claim) {
   const char *int8_reason = NULL;
   if (claimers[node->op].int8 && lw_made_by(offer->graph, node->inputs[0], LW_OP_DEQUANTIZE)) {
     int8_reason = attempt(claimers[node->op].int8, offer, claim);
-    claim->insists = !int8_reason;
+    claim->insists = !int8_reason && !has_int8_rival(node);
     if (!int8_reason) return NULL;
   }
   reason = attempt(claimers[node->op].plain, offer, claim);

@@ -2,22 +2,15 @@
 #include <math.h>
 
 #include "backend/xnnpack/claim.h"
+#include "partitioner/coding.h"
 
 // The port for `codes` under the scale and zero point of a quantize or dequantize node.
 static const char *read_port(const lw_graph *graph, const lw_node *node, lw_value codes,
                              lw_xnn_port *port) {
-  const lw_value floats = node->op == LW_OP_QUANTIZE ? node->inputs[0] : node->outputs[0];
-  if (lw_dtype_of(graph, codes) != LW_I8 || lw_dtype_of(graph, floats) != LW_F32)
-    return "XNNPACK quantizes activations only between fp32 and int8";
-  double scale = 0;
-  double zero = 0;
-  if (!lw_scalar_of(graph, node->inputs[1], &scale) ||
-      (node->inputs[2] != LW_NO_VALUE && !lw_scalar_of(graph, node->inputs[2], &zero)))
-    return "XNNPACK needs one constant scale for the whole tensor";
-  scale /= node->attrs.quantize.levels;
-  if (!(scale >= 0x1p-60 && scale <= 0x1p60) || zero < INT8_MIN || zero > INT8_MAX)
-    return "the scale or the zero point is outside XNNPACK's range";
-  *port = (lw_xnn_port){.value = codes, .scale = (float)scale, .zero = (int32_t)zero};
+  lw_coding coding;
+  const char *reason = lw_match_coding(graph, node, &coding);
+  if (reason) return reason;
+  *port = (lw_xnn_port){.value = codes, .scale = lw_coding_step(&coding), .zero = coding.zero};
   return NULL;
 }
 

@@ -3,6 +3,7 @@
 
 #include "backend/xnnpack/claim.h"
 #include "backend/xnnpack/staging.h"
+#include "partitioner/coding.h"
 #include "partitioner/quantized.h"
 
 // A sum of this many products of codes, and a bias below the limit, fit in int32.
@@ -17,15 +18,12 @@ static const char *take_filter_and_bias(const lw_offer *offer, lw_claim *claim, 
   weights->sources[LW_XNN_FILTER] = filter;
   weights->levels = 1;
 
-  const lw_value bias = weights->sources[LW_XNN_BIAS] = offer->node->inputs[2];
-  if (bias == LW_NO_VALUE || lw_is_constant(graph, bias)) return NULL;
-  const lw_node *dequantize = lw_dequantized_constant(graph, bias);
-  if (!dequantize || dequantize->inputs[2] != LW_NO_VALUE ||
-      dequantize->attrs.quantize.levels != 1 || dequantize->attrs.quantize.block.at[0] > 1)
+  lw_constant_bias bias;
+  if (!lw_match_constant_bias(graph, offer->node->inputs[2], &bias))
     return "XNNPACK needs a constant bias";
-  lw_claim_see_through(claim, dequantize);
-  weights->sources[LW_XNN_BIAS] = dequantize->inputs[0];
-  weights->sources[LW_XNN_BIAS_SCALE] = dequantize->inputs[1];
+  lw_claim_see_through(claim, bias.dequantize);
+  weights->sources[LW_XNN_BIAS] = bias.values;
+  weights->sources[LW_XNN_BIAS_SCALE] = bias.scale;
   return NULL;
 }
 
@@ -34,12 +32,7 @@ static void cover_affine(const lw_offer *offer, lw_claim *claim) {
   const lw_graph *graph = offer->graph;
   lw_xnn_job *job = lw_xnn_job_of(claim);
   const lw_node *user = lw_sole_user(offer, job->output.value);
-  if (!user || user->op != LW_OP_AFFINE) return;
-  for (int32_t i = 1; i <= 2; i++)
-    if (!lw_is_constant(graph, user->inputs[i]) ||
-        !lw_is_per_channel(lw_type_of(graph, user->inputs[i]),
-                           lw_type_of(graph, job->output.value)))
-      return;
+  if (!lw_is_channel_affine(graph, user)) return;
   lw_claim_cover(claim, user);
   job->weights.sources[LW_XNN_GAIN] = user->inputs[1];
   job->weights.sources[LW_XNN_SHIFT] = user->inputs[2];

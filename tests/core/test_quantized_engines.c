@@ -102,6 +102,57 @@ static void static_linear_layers(void **state) {
   }
 }
 
+// Variants differ in which of the convolution's result, the residual and the sum are quantized.
+static void a_residual_block_is_one_step_of_our_own(void **state) {
+  (void)state;
+  for (int variant = 0; variant < 8; variant++) {
+    trial t = trial_begin(variant);
+    const lw_value w =
+        trial_node(&t, "dequantize", trial_constant(&t, LW_I8, -127, 127, "21,3,3,5"),
+                   trial_constant(&t, LW_F32, 0.1, 0.3, "21,1,1,1"), NONE,
+                   "dtype=%d block=1,0,0,0 levels=127", LW_F32);
+    lw_value y = trial_node(&t, "conv", image_input(&t, 5, (coding){0.02, 7}), w, NONE,
+                            "before=1,1 after=1,1");
+    y = trial_node(&t, "affine", y, trial_constant(&t, LW_F32, -1, 1, "21"),
+                   trial_constant(&t, LW_F32, -1, 1, "21"), " ");
+    if (variant & 1)
+      y = dequantized(&t, quantized(&t, y, 4, (coding){0.03, -5}, 127), 4, (coding){0.03, -5});
+    const lw_value other = variant & 2 ? image_input(&t, 21, (coding){0.017, 40})
+                                       : trial_input(&t, LW_F32, "a,9,8,21");
+    y = maybe_clamp(&t, trial_node(&t, "binary", other, y, NONE, "fn=add"));
+    trial_output(&t, variant & 4 ? quantized(&t, y, 4, (coding){0.04, -99}, 127) : y);
+    trial_load(&t, "engines=simd,fallback");
+    assert_non_null(strstr(trial_info(&t, "conv").kernel, "conv.int8"));
+    assert_int_equal(trial_steps_on(&t, "simd") + trial_steps_on(&t, "fallback"), 1);
+    t.sizes[0] = 2;
+    trial_fill(&t, 1);
+    trial_compare(&t, 0, variant & 4 ? 1 : variant & 1 ? 0.0301 : 1e-5);
+    trial_end(&t);
+  }
+}
+
+static void codes_pass_through_views_and_concatenation(void **state) {
+  (void)state;
+  const coding shared = {0.02, 9};
+  trial t = trial_begin(0);
+  lw_value y = trial_node(&t, "concat", image_input(&t, 3, shared), image_input(&t, 4, shared),
+                          NONE, "axis=3");
+  y = dequantized(&t, quantized(&t, y, 4, shared, 127), 4, shared);
+  y = trial_node(&t, "permute", y, NONE, NONE, "order=0,3,1,2");
+  y = trial_node(&t, "slice", y, NONE, NONE, "axis=1 start=1 length=5");
+  trial_output(&t, quantized(&t, y, 4, shared, 127));
+  trial_load(&t, "");
+  for (size_t i = 0; i < lw_model_node_count(t.model); i++) {
+    lw_node_info info = {.size = sizeof info};
+    assert_int_equal(lw_model_describe_node(t.model, i, &info, NULL), LW_OK);
+    assert_null(strstr(info.op, "quantize"));
+  }
+  t.sizes[0] = 1;
+  trial_fill(&t, 1);
+  trial_compare(&t, 0, 0);
+  trial_end(&t);
+}
+
 static void static_ops_without_weights(void **state) {
   (void)state;
   static const struct {
@@ -217,6 +268,8 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(static_convolutions),
       cmocka_unit_test(static_linear_layers),
+      cmocka_unit_test(a_residual_block_is_one_step_of_our_own),
+      cmocka_unit_test(codes_pass_through_views_and_concatenation),
       cmocka_unit_test(static_ops_without_weights),
       cmocka_unit_test(codes_may_be_read_under_another_scale),
       cmocka_unit_test(float_activations_with_quantized_weights),
