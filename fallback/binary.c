@@ -44,7 +44,7 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
   case LW_BINARY_DIV_FLOOR:
     REALS(real_div_floor(a, b));
   case LW_BINARY_DIV_TRUNC:
-    REALS(trunc(lw_round_to(dtype, a / b)));
+    REALS(trunc(lw_rounded_as(dtype, a / b)));
   case LW_BINARY_REMAINDER:
     REALS(real_remainder(a, b));
   case LW_BINARY_FMOD:

@@ -28,7 +28,7 @@ static mapping mapping_of(const lw_call *call, int32_t i) {
     m.step = m.to > 1 ? (double)(m.from - 1) / (double)(m.to - 1) : 0;
   else
     m.step = attrs->scales.at[i] ? 1 / attrs->scales.at[i] : (double)m.from / (double)m.to;
-  m.step = lw_round_to(m.precision, m.step);
+  m.step = lw_rounded_as(m.precision, m.step);
   return m;
 }
 
@@ -47,7 +47,7 @@ static double cubic(double distance, double a) {
 static void interpolating_taps(const mapping *m, const lw_attrs *attrs, int64_t at, taps *t) {
   const bool linear = attrs->fn == LW_RESAMPLE_LINEAR;
   const double shift = attrs->resample.align_corners ? 0 : 0.5;
-  double source = lw_round_to(m->precision, ((double)at + shift) * m->step - shift);
+  double source = lw_rounded_as(m->precision, ((double)at + shift) * m->step - shift);
   if (linear) source = m->from == m->to ? (double)at : fmax(source, 0);
   const double below = fmin(floor(source), (double)(m->from - 1));
   const double fraction = fmin(source - below, 1);
@@ -61,7 +61,7 @@ static void interpolating_taps(const mapping *m, const lw_attrs *attrs, int64_t 
 static void antialiasing_taps(const mapping *m, const lw_attrs *attrs, int64_t at, taps *t) {
   const bool linear = attrs->fn == LW_RESAMPLE_LINEAR;
   const double stretch = fmax(m->step, 1), reach = stretch * (linear ? 1 : 2);
-  const double centre = lw_round_to(m->precision, ((double)at + 0.5) * m->step);
+  const double centre = lw_rounded_as(m->precision, ((double)at + 0.5) * m->step);
   t->first = LW_MAX((int64_t)(centre - reach + 0.5), 0);
   t->count = LW_MIN((int64_t)(centre + reach + 0.5), m->from) - t->first;
   if (t->count < 1) {

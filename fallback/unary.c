@@ -144,8 +144,8 @@ static void on_wholes(lw_unary fn, lw_dtype dtype, size_t count, lw_wide *values
 void lw_wide_unary(const lw_attrs *attrs, lw_dtype dtype, size_t count, lw_wide *x) {
   const lw_dtype parameters = dtype == LW_F64 ? LW_F64 : LW_F32;
   if (lw_is_float(dtype))
-    on_reals(attrs->fn, lw_round_to(parameters, attrs->unary.alpha),
-             lw_round_to(parameters, attrs->unary.beta), count, x);
+    on_reals(attrs->fn, lw_rounded_as(parameters, attrs->unary.alpha),
+             lw_rounded_as(parameters, attrs->unary.beta), count, x);
   else
     on_wholes(attrs->fn, dtype, count, x);
 }

@@ -6,6 +6,7 @@
 
 #include "fallback/walk.h"
 #include "graph/attrs.h"
+#include "graph/codes.h"
 
 enum { LW_CHUNK = 256 };
 
@@ -31,13 +32,6 @@ static inline lw_wide lw_wide_number(lw_dtype dtype, int number) {
 
 static inline void lw_wide_fill(lw_wide *to, size_t count, lw_wide value) {
   for (size_t i = 0; i < count; i++) to[i] = value;
-}
-
-// The nearest value that a float type holds.
-static inline double lw_round_to(lw_dtype dtype, double value) {
-  if (dtype == LW_F16) return lw_f16_to_f32(lw_f32_to_f16((float)value));
-  if (dtype == LW_BF16) return lw_bf16_to_f32(lw_f32_to_bf16((float)value));
-  return dtype == LW_F32 ? (float)value : value;
 }
 
 // x = fn(x), and a = fn(a, b), on elements widened from `dtype`. No integer divisor may be zero.

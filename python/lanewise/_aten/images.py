@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from lanewise._aten.registry import translates
+from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.translator import Operand, Translator
 from lanewise._aten.views import cut, join
 from lanewise._graph import Dim, Value
@@ -200,6 +200,8 @@ def _resample(
     fn: str, antialias: bool, t: Translator, x: Value, shape: object, *arguments: Any
 ) -> Value:
     """After the shape come align_corners, unless it is nearest, then the scales or a list."""
+    if not x.dtype.is_float and not fn.startswith("nearest"):
+        raise Unsupported("eager resizes uint8 in fixed point", "convert the image to float first")
     rank, sides = x.rank - 2, t.shape[2:]
     align_corners, *scales = (False, *arguments) if fn.startswith("nearest") else arguments
     scales = scales[0] if isinstance(scales[0], list) else scales

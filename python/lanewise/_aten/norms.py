@@ -20,7 +20,7 @@ from lanewise._aten.operands import (
     widened,
     working_type,
 )
-from lanewise._aten.reductions import reduce
+from lanewise._aten.reductions import reduce, vector_norm
 from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.translator import TORCH_TYPES, Translator, dtype_of
 from lanewise._graph import Dim, Value
@@ -222,3 +222,11 @@ def _running_norm(
 
 translates("aten.batch_norm")(functools.partial(_running_norm, False))
 translates("aten.instance_norm")(functools.partial(_running_norm, True))
+
+
+@translates("aten._weight_norm")
+def _weight_norm(t: Translator, direction: Value, length: Value, dim: int) -> Value:
+    wide = widened(t, direction)
+    others = [axis for axis in range(wide.rank) if dim == -1 or axis != axis_of(wide, dim)]
+    norm = vector_norm(t, wide, 2, others) if others else t.unary("abs", wide)
+    return t.cast(t.binary("mul", wide, t.binary("div", widened(t, length), norm)), t.dtype)
