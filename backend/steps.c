@@ -27,9 +27,11 @@ static bool list_reads(lw_model *model, int32_t index, int32_t *met) {
       if (met[value] != index + 1) reads[step->read_count++] = value;
       met[value] = index + 1;
     }
+    // An engine that reads past its inputs does the same to an output that it reads back.
+    const bool rereads = claim->needs[0] == LW_NEED_SLACK;
     for (int32_t i = 0; i < claim->write_count; i++) {
       met[claim->writes[i]] = index + 1;
-      if (claim->joins) model->roles[claim->writes[i]].need = LW_NEED_SLACK; // it may be reread
+      if (rereads) model->roles[claim->writes[i]].need = LW_NEED_SLACK;
     }
   }
   return true;
