@@ -1,0 +1,1 @@
+"""Lanewise beside its peers. docs/performance.md describes the method."""

@@ -1,0 +1,61 @@
+"""The per-user cache of exported files, each with a record of how it was made."""
+
+import functools
+import hashlib
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import Case
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# Raise this after a change to a model, its input or a format's recipe.
+_RECIPES = 1
+_EXPORTERS = ("torch", "torchao", "transformers", "executorch")
+_SOURCES = ("python/lanewise/**/*.py", "graph/*.[ch]", "partitioner/*.[ch]")
+_SUFFIXES = {"reference": ".npz", "onnxruntime": ".onnx", "llama.cpp": ".gguf"}
+
+
+@functools.cache
+def directory() -> Path:
+    versions = " ".join([str(_RECIPES), *map(version, _EXPORTERS)])
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = home / "lanewise" / "benchmarks" / hashlib.sha256(versions.encode()).hexdigest()[:8]
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@functools.cache
+def source_digest() -> str:
+    """Changes whenever Lanewise might export a different file."""
+    digest = hashlib.sha256()
+    for pattern in _SOURCES:
+        for source in sorted(ROOT.glob(pattern)):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def file(case: Case) -> Path:
+    suffix = _SUFFIXES.get(case.runtime, ".pte")
+    return directory() / (case.stored.name.replace("/", "_") + suffix)
+
+
+def read_record(case: Case) -> dict[str, Any] | None:
+    path = file(case).with_suffix(".json")
+    return json.loads(path.read_text()) if path.exists() and file(case).exists() else None
+
+
+def write_record(case: Case, record: dict[str, Any]) -> None:
+    if case.is_ours:
+        record = {**record, "source": source_digest()}
+    file(case).with_suffix(".json").write_text(json.dumps(record))
+
+
+def is_current(case: Case, keep_exports: bool) -> bool:
+    record = read_record(case)
+    if record is None:
+        return False
+    return not case.is_ours or keep_exports or record["source"] == source_digest()

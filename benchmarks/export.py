@@ -1,0 +1,140 @@
+"""Makes the files that the cache lacks: `python -m benchmarks.export MODEL/FORMAT/RUNTIME ...`."""
+
+import functools
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.schema import DelegateCall, KernelCall
+
+from benchmarks import cache, decoder, formats, zoo
+from benchmarks.cases import DECODERS, FLOATS, Case
+
+Record = dict[str, Any]
+
+
+@contextmanager
+def _stopwatch(record: Record, name: str) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    record[f"{name}_seconds"] = time.perf_counter() - wall
+    record[f"{name}_cpu_seconds"] = time.process_time() - cpu
+
+
+@functools.lru_cache(maxsize=1)
+def _module(model: str, format_name: str) -> torch.nn.Module:
+    module = zoo.load(model, formats.dtype(format_name))
+    if format_name == "static-int8":
+        return formats.quantize_statically(module, zoo.calibration_images(), *zoo.inputs(model))
+    if format_name not in FLOATS:
+        formats.quantize_linears(module, format_name)
+    return module
+
+
+def _exported(case: Case) -> Any:
+    if case.is_decoder:
+        return decoder.export(DECODERS[case.model], case.format)
+    return torch.export.export(_module(case.model, case.format), zoo.inputs(case.model))
+
+
+def _write_reference(case: Case, path: Path) -> None:
+    if case.is_decoder:
+        decoder.write_reference(path)
+        return
+    inputs = zoo.inputs(case.model)
+    output = _module(case.model, case.format)(*inputs)
+    np.savez(path, *(x.numpy() for x in inputs), output=output.detach().numpy())
+
+
+def _write_pte(case: Case, path: Path, record: Record) -> None:
+    partitioner = XnnpackPartitioner
+    if case.is_ours:
+        from lanewise.executorch import LanewisePartitioner
+
+        partitioner = LanewisePartitioner
+    exported = _exported(case)
+    with _stopwatch(record, "lowering"):
+        program = to_edge_transform_and_lower(exported, partitioner=[partitioner()]).to_executorch()
+    with path.open("wb") as stream:
+        program.write_to_file(stream)
+
+
+def _count_calls(path: Path) -> Record:
+    plan = deserialize_pte_binary(path.read_bytes()).program.execution_plan[0]
+    calls = [step.instr_args for chain in plan.chains for step in chain.instructions]
+    return {
+        "delegate_calls": sum(isinstance(call, DelegateCall) for call in calls),
+        "host_operators": sum(isinstance(call, KernelCall) for call in calls),
+    }
+
+
+def _write_onnx(case: Case, path: Path) -> None:
+    """Other formats are converted from the fp32 file, with ONNX Runtime's own tools."""
+    import onnx
+    from onnxruntime import quantization
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    if case.format == "fp32":
+        program = torch.onnx.export(_exported(case), verbose=False)
+        assert program is not None
+        program.save(path, external_data=False)
+        return
+    source = replace(case, format="fp32")
+    if not cache.read_record(source):
+        make(source)
+    if case.format == "fp16":
+        model = convert_float_to_float16(onnx.load(cache.file(source)), keep_io_types=True)
+        onnx.save(model, path)
+    else:
+        quantization.quant_pre_process(cache.file(source), path, skip_symbolic_shape=True)
+        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"])
+
+
+def make(case: Case) -> None:
+    record: Record = {}
+    target = cache.file(case)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder, _stopwatch(record, "export"):
+        path = Path(folder) / target.name
+        if case.runtime == "reference":
+            _write_reference(case, path)
+        elif case.runtime == "onnxruntime":
+            _write_onnx(case, path)
+        elif case.runtime == "llama.cpp":
+            decoder.write_gguf(path)
+        elif case.runtime == "export_llm":
+            decoder.write_export_llm(DECODERS[case.model], path)
+        else:
+            _write_pte(case, path, record)
+        path.replace(target)
+    if target.suffix == ".pte":
+        record |= _count_calls(target)
+    cache.write_record(case, record)
+
+
+def main(names: list[str]) -> int:
+    # Threads that spin while they wait would add to the CPU time of lowering.
+    torch.set_num_threads(1)
+    failures = 0
+    for number, name in enumerate(names, 1):
+        print(f"Exporting {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
+        try:
+            make(Case(*name.split("/")))
+        except Exception:
+            traceback.print_exc()
+            failures += 1
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]) > 0)

@@ -1,0 +1,136 @@
+"""The models other than the decoder, each with an input like those that it meets in use."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import torchvision
+import transformers
+from matplotlib import cbook
+from PIL import Image
+from torch import Tensor, nn
+from torchvision import transforms
+
+TEXT = Path(__file__).with_name("text.txt").read_text()
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_VIT = "google/vit-base-patch16-224"
+_WHISPER = "openai/whisper-tiny"
+
+Inputs = tuple[Tensor, ...]
+
+
+class Model(nn.Module):
+    """Takes and returns fp32 whatever the type inside, so that every runtime gets the same data."""
+
+    def __init__(self, inner: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.inner = inner.to(dtype)
+        self.dtype = dtype
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        result = self.inner(*(self._cast(x, self.dtype) for x in inputs))
+        return self._cast(result if isinstance(result, Tensor) else result[0], torch.float32)
+
+    @staticmethod
+    def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype) if x.is_floating_point() and x.dtype != dtype else x
+
+
+class _Add(nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+
+def _photograph() -> Image.Image:
+    return Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+
+
+def _imagenet(*steps: Any) -> Tensor:
+    normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    pixels: Tensor = transforms.Compose([*steps, transforms.ToTensor(), normalize])(_photograph())
+    return pixels[None]
+
+
+def calibration_images() -> list[Tensor]:
+    torch.manual_seed(0)
+    steps = transforms.RandomResizedCrop(224, scale=(0.3, 1)), transforms.RandomHorizontalFlip()
+    return [_imagenet(*steps) for _ in range(8)]
+
+
+def _centre_crop() -> Inputs:
+    return (_imagenet(transforms.Resize(256), transforms.CenterCrop(224)),)
+
+
+def _vit_pixels() -> Inputs:
+    processor = transformers.AutoImageProcessor.from_pretrained(_VIT)
+    return (processor(_photograph(), return_tensors="pt").pixel_values,)
+
+
+def _tokens(batch: int = 1) -> Inputs:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MINILM)
+    encoded = tokenizer([TEXT] * batch, max_length=128, truncation=True, return_tensors="pt")
+    return encoded.input_ids, encoded.attention_mask
+
+
+def _voice() -> Inputs:
+    """The spectrogram of a synthetic voice: harmonics of a gliding pitch, in syllables."""
+    rate = 16000
+    time = np.arange(30 * rate) / rate
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(1.7 * time)) / rate
+    voice = sum(np.sin(k * phase) * (1 + np.sin(k * time)) / k for k in range(1, 25))
+    noise = np.random.default_rng(0).normal(0, 0.002, time.size)
+    sound = 0.1 * voice * np.sin(4 * np.pi * time) ** 2 + noise
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(_WHISPER)
+    return (extractor(sound, sampling_rate=rate, return_tensors="pt").input_features,)
+
+
+def _mobilenet() -> Any:
+    """Random weights, with batch norms fitted to them so that the signal does not die out."""
+    model = torchvision.models.mobilenet_v3_large()
+    torch.optim.swa_utils.update_bn([torch.cat(calibration_images())], model)
+    return model
+
+
+def _blocks(layers: int) -> Any:
+    """MiniLM's layers with random weights, and a small table so that the layers set the size."""
+    config = transformers.AutoConfig.from_pretrained(
+        _MINILM, num_hidden_layers=layers, vocab_size=256
+    )
+    return transformers.BertModel(config, add_pooling_layer=False)
+
+
+def _byte_tokens(batch: int) -> Inputs:
+    ids, mask = _tokens(batch)
+    return ids % 256, mask
+
+
+_ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
+    "minilm": (
+        lambda: transformers.AutoModel.from_pretrained(_MINILM, add_pooling_layer=False),
+        _tokens,
+    ),
+    "vit": (lambda: transformers.ViTForImageClassification.from_pretrained(_VIT), _vit_pixels),
+    "whisper": (lambda: transformers.WhisperModel.from_pretrained(_WHISPER).encoder, _voice),
+    "resnet": (lambda: timm.create_model("resnet50.a1_in1k", pretrained=True), _centre_crop),
+    "mobilenet": (_mobilenet, _centre_crop),
+    # The initial layer scale of 1e-6 would hide any error in the blocks.
+    "convnext": (lambda: torchvision.models.convnext_tiny(layer_scale=0.5), _centre_crop),
+    "add": (_Add, lambda: (torch.randn(1, 64), torch.randn(1, 64))),
+    "blocks": (partial(_blocks, 2), partial(_byte_tokens, 1)),
+    "blocks-10x-batch": (partial(_blocks, 2), partial(_byte_tokens, 10)),
+    "blocks-10x-layers": (partial(_blocks, 20), partial(_byte_tokens, 1)),
+}
+
+
+def load(name: str, dtype: torch.dtype) -> nn.Module:
+    torch.manual_seed(0)
+    return Model(_ZOO[name][0](), dtype).eval().requires_grad_(False)
+
+
+def inputs(name: str) -> Inputs:
+    torch.manual_seed(0)
+    return tuple(x.contiguous() for x in _ZOO[name][1]())
