@@ -16,14 +16,15 @@ ROOT = Path(__file__).resolve().parent.parent
 _RECIPES = 1
 _EXPORTERS = ("torch", "torchao", "transformers", "executorch")
 _SOURCES = ("python/lanewise/**/*.py", "graph/*.[ch]", "partitioner/*.[ch]")
-_SUFFIXES = {"reference": ".npz", "onnxruntime": ".onnx", "llama.cpp": ".gguf"}
+_SUFFIXES = {"reference": ".npz", "onnxruntime": ".onnx", "llama.cpp": ".gguf", "inductor": ".d"}
 
 
 @functools.cache
 def directory() -> Path:
     versions = " ".join([str(_RECIPES), *map(version, _EXPORTERS)])
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = home / "lanewise" / "benchmarks" / hashlib.sha256(versions.encode()).hexdigest()[:8]
+    root = Path(os.environ.get("LANEWISE_CACHE") or home / "lanewise")
+    path = root / "benchmarks" / hashlib.sha256(versions.encode()).hexdigest()[:8]
     path.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -61,6 +61,11 @@ class Case:
         return self.model in DECODERS
 
     @property
+    def is_compiled(self) -> bool:
+        """By torch.compile, during the first call."""
+        return self.runtime in ("inductor", "lanewise-compile")
+
+    @property
     def stored(self) -> "Case":
         """The case whose exported file this one runs."""
         runtime = "lanewise" if self.runtime == "lanewise-1-thread" else self.runtime
@@ -72,6 +77,11 @@ class Case:
         if self.is_decoder:
             return Case(self.family, "fp32", "reference")
         return replace(self.stored, runtime="reference")
+
+    @property
+    def truth(self) -> "Case":
+        """The case that holds eager PyTorch's answer in fp32."""
+        return replace(self.reference, format="fp32")
 
 
 def _grid(models: Sequence[str], formats: Sequence[str], runtimes: Sequence[str]) -> Iterator[Case]:

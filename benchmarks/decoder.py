@@ -59,6 +59,16 @@ def export(decoder: Decoder, format_name: str) -> Any:
     )
 
 
+def sizes(decoder: Decoder, format_name: str) -> dict[str, int]:
+    """The bytes of the KV cache, and the elements of the embedding table."""
+    config = transformers.AutoConfig.from_pretrained(DECODER_NAME)
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return {
+        "cache_bytes": per_token * decoder.cache_length * formats.dtype(format_name).itemsize,
+        "table_elements": config.vocab_size * config.hidden_size,
+    }
+
+
 def write_reference(path: Path) -> None:
     """Eager fp32's logits along a text, and its greedy continuation of the prompt."""
     model = _load()

@@ -119,6 +119,8 @@ def make(case: Case) -> None:
         path.replace(target)
     if target.suffix == ".pte":
         record |= _count_calls(target)
+    if case.is_decoder and case.is_ours:
+        record |= decoder.sizes(DECODERS[case.model], case.format)
     cache.write_record(case, record)
 
 

@@ -14,6 +14,7 @@ from matplotlib import cbook
 from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms
+from transformers import BertModel, ViTForImageClassification, WhisperModel
 
 TEXT = Path(__file__).with_name("text.txt").read_text()
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -21,6 +22,9 @@ _VIT = "google/vit-base-patch16-224"
 _WHISPER = "openai/whisper-tiny"
 
 Inputs = tuple[Tensor, ...]
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 
 class Model(nn.Module):
@@ -100,7 +104,7 @@ def _blocks(layers: int) -> Any:
     config = transformers.AutoConfig.from_pretrained(
         _MINILM, num_hidden_layers=layers, vocab_size=256
     )
-    return transformers.BertModel(config, add_pooling_layer=False)
+    return BertModel(config, add_pooling_layer=False)
 
 
 def _byte_tokens(batch: int) -> Inputs:
@@ -110,11 +114,11 @@ def _byte_tokens(batch: int) -> Inputs:
 
 _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "minilm": (
-        lambda: transformers.AutoModel.from_pretrained(_MINILM, add_pooling_layer=False),
+        lambda: BertModel.from_pretrained(_MINILM, add_pooling_layer=False),
         _tokens,
     ),
-    "vit": (lambda: transformers.ViTForImageClassification.from_pretrained(_VIT), _vit_pixels),
-    "whisper": (lambda: transformers.WhisperModel.from_pretrained(_WHISPER).encoder, _voice),
+    "vit": (lambda: ViTForImageClassification.from_pretrained(_VIT), _vit_pixels),
+    "whisper": (lambda: WhisperModel.from_pretrained(_WHISPER).encoder, _voice),
     "resnet": (lambda: timm.create_model("resnet50.a1_in1k", pretrained=True), _centre_crop),
     "mobilenet": (_mobilenet, _centre_crop),
     # The initial layer scale of 1e-6 would hide any error in the blocks.

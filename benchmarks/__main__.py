@@ -1,0 +1,116 @@
+"""Measures Lanewise beside its peers, and writes JSON, tables and charts."""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import cpuinfo
+import psutil
+
+from benchmarks import cache, cases, charts, measure, tables
+from benchmarks.results import Results
+
+_KERNELS, _FP6 = "kernels", "fp6-conversion"
+_PEERS = ("executorch", "onnxruntime", "torch", "llama-cpp-python")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add(
+        "filters",
+        nargs="*",
+        help=f"such as vit, bf16/lanewise,stock, {_FP6}, {_KERNELS} or {_KERNELS}/norm",
+    )
+    add("--quick", action="store_true", help="a few cases, in under five minutes")
+    add("--list", action="store_true", help="print the cases' names and stop")
+    add("--threads", type=int, default=psutil.cpu_count(logical=False), help="for every runtime")
+    add("--seconds", type=float, default=1.5, help="of timing for each model")
+    add("--export-only", action="store_true", help="fill the cache and stop")
+    add("--keep-exports", action="store_true", help="use Lanewise files from older source too")
+    add("--output", type=Path, default=cache.ROOT / "build" / "bench", help="the results' folder")
+    add("--append", action="store_true", help="add to the results that are in that folder")
+    add("--publish", action="store_true", help="copy those results into the docs and stop")
+    return parser
+
+
+def _machine(threads: int) -> dict[str, Any]:
+    cpu = cpuinfo.get_cpu_info()
+    features = [name for name in ("avx2", "avx512f", "avx512vnni") if name in cpu.get("flags", [])]
+    return {
+        "cpu": f"{cpu['brand_raw']} ({', '.join([platform.machine(), *features])})",
+        "system": platform.system(),
+        "threads": threads,
+        "versions": ", ".join(
+            f"{name} {d.version}" for name in _PEERS for d in distributions(name=name)
+        ),
+    }
+
+
+def _run_for_json(*command: object) -> Any:
+    arguments = [str(part) for part in command]
+    return json.loads(subprocess.check_output(arguments, cwd=cache.ROOT))
+
+
+def _publish(run: Results) -> None:
+    page = cache.ROOT / "docs" / "performance.md"
+    page.write_text(tables.fill(page.read_text(), run))
+    charts.draw(run, page.parent)
+
+
+def _measure(options: argparse.Namespace, filters: list[str], run: Results) -> None:
+    kernels = [name.partition("/")[2] for name in filters if name.split("/")[0] == _KERNELS]
+    if kernels:
+        measure.progress("Timing the kernels")
+        program = cache.ROOT / "build" / "native" / "bench_kernels"
+        run.kernels = _run_for_json(program, "--json", "--threads", options.threads, *kernels)
+    if _FP6 in filters:
+        measure.progress("Timing FP6 conversion")
+        module = "benchmarks.fp6_conversion"
+        run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
+    run.write(options.output / "results.json")
+    for results in measure.measure(cases.select(filters), options.threads, options.seconds):
+        run.add_models(results)
+        run.write(options.output / "results.json")
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    if options.threads < 1 or not options.seconds > 0:
+        parser.error("--threads and --seconds must be positive")
+    everything = [_KERNELS, _FP6, *(case.name for case in cases.ALL)]
+    filters = options.filters or ([_KERNELS, *cases.QUICK] if options.quick else everything)
+    for name in filters:
+        if name != _FP6 and name.split("/")[0] != _KERNELS and not cases.select([name]):
+            parser.error(f"no case matches {name!r}; --list prints them all")
+    if options.list:
+        print(*(case.name for case in cases.select(filters)), sep="\n")
+        return 0
+    saved = options.output / "results.json"
+    if (options.publish or options.append) and not saved.exists():
+        parser.error(f"there are no results at {saved}")
+    if options.publish:
+        _publish(Results.read(saved))
+        return 0
+
+    exported = measure.export(cases.select(filters), options.threads, options.keep_exports)
+    if options.export_only or not exported:
+        return 0 if exported else 1
+    options.output.mkdir(parents=True, exist_ok=True)
+    run = Results.read(saved) if options.append else Results(_machine(options.threads))
+    _measure(options, filters, run)
+    report = tables.report(run)
+    (options.output / "results.md").write_text(report)
+    charts.draw(run, options.output)
+    print(f"{report}\nThe JSON, these tables and the charts are in {options.output}")
+    return any("failure" in r and r["runtime"].startswith("lanewise") for r in run.models)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

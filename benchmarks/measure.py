@@ -1,0 +1,141 @@
+"""Times cases in turn, each in its own process, with the others stopped."""
+
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks import cache, runtimes, worker
+from benchmarks.cases import FLOATS, IN_PYTORCH, Case
+from benchmarks.results import Result
+
+_TURNS = 7
+# A case gets no more turns once it has had this many times its share of time.
+_PATIENCE = 2
+# A first call this long is taken as the only sample: warming up would not show in it.
+_SLOW_CALL_SECONDS = 3
+
+# Importing PyTorch takes seconds, so the workers that need it fork from a process that has.
+multiprocessing.set_forkserver_preload(["benchmarks.zoo", "benchmarks.formats"])
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class _Contestant:
+    def __init__(self, case: Case, threads: int) -> None:
+        self.case = case
+        self.result: Result = {"model": case.model, "format": case.format, "runtime": case.runtime}
+        self.samples: dict[str, list[float]] = defaultdict(list)
+        self.spent = 0.0
+        method = "forkserver" if runtimes.needs_torch(case) else "spawn"
+        context: Any = multiprocessing.get_context(method)
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=worker.serve, args=(case, threads, theirs))
+        self.process.start()
+        theirs.close()
+        self.result |= self._receive()
+        if not self.result.pop("right", True):
+            self.result["failure"] = "wrong output"
+        first_call = self.result.get("first_call_seconds", 0)
+        if first_call > _SLOW_CALL_SECONDS and not (case.is_decoder or case.is_compiled):
+            self.samples["call"].append(first_call)
+            self.spent = np.inf
+
+    def _receive(self) -> dict[str, Any]:
+        try:
+            answer: dict[str, Any] = self.connection.recv()
+        except EOFError:
+            self.result["failure"] = "did not run"
+            return {}
+        # Idle thread pools spin, and would take cores from the next case.
+        psutil.Process(self.process.pid).suspend()
+        return answer
+
+    def take_turn(self, seconds: float) -> None:
+        if "failure" in self.result or self.spent > _PATIENCE * seconds:
+            return
+        start = time.perf_counter()
+        psutil.Process(self.process.pid).resume()
+        self.connection.send(seconds / _TURNS)
+        for name, samples in self._receive().items():
+            self.samples[name] += samples
+        self.spent += time.perf_counter() - start
+
+    def summary(self) -> Result:
+        if "failure" in self.result:
+            return self.result
+        timings = {name: _summarize(samples) for name, samples in self.samples.items()}
+        result = self.result | timings | (cache.read_record(self.case) or {})
+        if self.case.runtime not in IN_PYTORCH:
+            result["file_bytes"] = cache.file(self.case).stat().st_size
+        return result
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+
+def _summarize(samples: Sequence[float]) -> dict[str, float]:
+    low, median, high = np.percentile(samples, [25, 50, 75])
+    return {"median": median, "spread": (high - low) / median, "samples": len(samples)}
+
+
+def _compile_from_cold(case: Case, threads: int) -> None:
+    """Fills Inductor's cache, and records what that cost."""
+    progress(f"Compiling {case.name}")
+    shutil.rmtree(cache.file(case), ignore_errors=True)
+    with closing(_Contestant(case, threads)) as contestant:
+        if "failure" not in contestant.result:
+            seconds = contestant.result["start_cpu_seconds"]
+            cache.write_record(case, {"lowering_cpu_seconds": seconds})
+
+
+def _files(case: Case) -> list[Case]:
+    return [case.truth, case.reference, *([] if case.runtime in IN_PYTORCH else [case.stored])]
+
+
+def export(cases: Sequence[Case], threads: int, keep_exports: bool) -> bool:
+    """Brings the cache up to date for the cases, and says whether that worked."""
+    needed = dict.fromkeys(file for case in cases for file in _files(case))
+    missing = [file.name for file in needed if not cache.is_current(file, keep_exports)]
+    if missing:
+        command = [sys.executable, "-m", "benchmarks.export", *missing]
+        if subprocess.run(command, cwd=cache.ROOT, check=False).returncode:
+            return False
+    for case in cases:
+        if case.runtime == "inductor" and not cache.read_record(case):
+            _compile_from_cold(case, threads)
+    return True
+
+
+def _groups(cases: Iterable[Case]) -> list[list[Case]]:
+    """Cases that the targets compare share a group. All of a group are in memory at once."""
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.family, case.is_decoder or case.format in FLOATS].append(case)
+    return list(groups.values())
+
+
+def measure(cases: Iterable[Case], threads: int, seconds: float) -> Iterator[list[Result]]:
+    """Yields the results of one group after another."""
+    for group in _groups(cases):
+        with ExitStack() as stack:
+            contestants = []
+            for case in group:
+                progress(f"Checking {case.name}")
+                contestants.append(stack.enter_context(closing(_Contestant(case, threads))))
+            progress(f"Timing {group[0].family}")
+            for _ in range(_TURNS):
+                for contestant in contestants:
+                    contestant.take_turn(seconds)
+            yield [contestant.summary() for contestant in contestants]

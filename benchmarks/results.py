@@ -1,0 +1,44 @@
+"""One run's figures, as its JSON file holds them."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+
+
+@dataclass
+class Results:
+    machine: dict[str, Any]
+    models: list[Result] = field(default_factory=list)
+    kernels: list[Result] = field(default_factory=list)
+    fp6_conversion: list[Result] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        return cls(**json.loads(path.read_text()))
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    def add_models(self, results: list[Result]) -> None:
+        """They replace earlier results of the same cases."""
+        by_name = {name_of(result): result for result in [*self.models, *results]}
+        self.models = list(by_name.values())
+
+    def get(self, name: str) -> Result:
+        """The result of MODEL/FORMAT/RUNTIME. KeyError if it was not measured, or failed."""
+        return {name_of(r): r for r in self.models if "failure" not in r}[name]
+
+    def seconds(self, name: str, phase: str = "call") -> float:
+        return float(self.get(name)[phase]["median"])
+
+    def read_bandwidth(self) -> float:
+        """In bytes a second."""
+        rates = {kernel["case"]: kernel["gbps"] for kernel in self.kernels}
+        return float(rates["ceiling/read"] * 1e9)
+
+
+def name_of(result: Result) -> str:
+    return "{model}/{format}/{runtime}".format(**result)

@@ -1,0 +1,136 @@
+"""Each runtime, set up as its own documentation advises.
+
+A function here imports its runtime and returns a loader, so that imports stay out of load times.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks import cache
+from benchmarks.cases import DECODERS, IN_PYTORCH, INT8_ACTIVATIONS, Case
+
+# A decoder takes tokens and their positions, and its output ends with the last position's logits.
+Runner = Callable[..., NDArray[Any]]
+Loader = Callable[[], Runner]
+
+
+def needs_torch(case: Case) -> bool:
+    return case.runtime in (*IN_PYTORCH, "export_llm")
+
+
+def _executorch(case: Case, threads: int) -> Loader:
+    os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
+    from executorch.extension.pybindings import portable_lib
+    from executorch.runtime import Runtime
+
+    if case.is_ours:
+        # The plugin alone, as in an application: its Python module would bring in PyTorch.
+        libraries = cache.ROOT / "python" / "lanewise" / "lib"
+        ctypes.CDLL(str(next(libraries.glob("liblanewise_executorch.*"))))
+    else:
+        libraries = Path(portable_lib.__file__).parents[2] / "lib"
+        ctypes.CDLL(str(next(libraries.glob("libexecutorch_kernels_quantized.*"))))
+    portable_lib._unsafe_reset_threadpool(threads)
+
+    def load() -> Runner:
+        method = Runtime.get().load_program(cache.file(case)).load_method("forward")
+        return lambda *inputs: np.asarray(method.execute(inputs, clone_outputs=False)[0])
+
+    return load
+
+
+def _export_llm(case: Case, threads: int) -> Loader:
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+
+    load_program = _executorch(case, threads)
+
+    def load() -> Runner:
+        run = load_program()
+        return lambda tokens, positions: run(tokens, positions[:1])
+
+    return load
+
+
+def _onnxruntime(case: Case, threads: int) -> Loader:
+    import onnxruntime
+
+    def load() -> Runner:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        session = onnxruntime.InferenceSession(cache.file(case), options, ["CPUExecutionProvider"])
+        names = [entry.name for entry in session.get_inputs()]
+        return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+
+    return load
+
+
+def _llama_cpp(case: Case, threads: int) -> Loader:
+    import llama_cpp
+
+    def load() -> Runner:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = DECODERS[case.model].cache_length
+        params.n_threads = params.n_threads_batch = threads
+        model = llama_cpp.llama_model_load_from_file(
+            bytes(cache.file(case)), llama_cpp.llama_model_default_params()
+        )
+        context = llama_cpp.llama_init_from_model(model, params)
+        words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+        def run(tokens: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
+            if positions[0] == 0:
+                llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+            numbers = np.ctypeslib.as_ctypes(tokens[0].astype(np.int32))
+            if llama_cpp.llama_decode(
+                context, llama_cpp.llama_batch_get_one(numbers, len(numbers))
+            ):
+                raise RuntimeError("llama_decode failed")
+            return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (words,))
+
+        return run
+
+    llama_cpp.llama_backend_init()
+    llama_cpp.set_verbose(False)
+    return load
+
+
+def _pytorch(case: Case, threads: int) -> Loader:
+    import torch
+
+    from benchmarks import formats, zoo
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.file(case))
+
+    def load() -> Runner:
+        module: Any = zoo.load(case.model, formats.dtype(case.format))
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Conv2d) and not case.is_ours:
+                layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+        if case.runtime == "inductor":
+            module = torch.compile(module, options={"freezing": True, "compile_threads": 1})
+        elif case.is_ours:
+            module = torch.compile(module, backend="lanewise")
+        return lambda *inputs: module(*map(torch.from_numpy, inputs)).numpy()
+
+    return load
+
+
+def prepare(case: Case, threads: int) -> Loader:
+    if case.runtime == "lanewise-1-thread":
+        threads = 1
+    os.environ["LANEWISE_THREADS"] = str(threads)
+    if case.format.endswith(INT8_ACTIVATIONS):
+        os.environ["LANEWISE_INT8_ACTIVATIONS"] = "1"
+    if case.runtime in IN_PYTORCH:
+        return _pytorch(case, threads)
+    others = {"onnxruntime": _onnxruntime, "llama.cpp": _llama_cpp, "export_llm": _export_llm}
+    return others.get(case.runtime, _executorch)(case, threads)

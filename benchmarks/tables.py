@@ -1,0 +1,170 @@
+"""Results as Markdown."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from benchmarks import targets
+from benchmarks.cases import ALL, DECODE_TOKENS, DECODERS, PREFILL_TOKENS
+from benchmarks.results import Result, Results, name_of
+
+Column = tuple[str, Callable[[Result], str]]
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = list(rows)
+    if not body:
+        return ""
+    widths = [max(map(len, column)) for column in zip(head, *body, strict=True)]
+    rule = ["-" * width for width in widths]
+    lines = (" | ".join(map(str.ljust, row, widths)) for row in (head, rule, *body))
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _columns(columns: Sequence[Column], results: Iterable[Result]) -> str:
+    def cell(show: Callable[[Result], str], result: Result) -> str:
+        try:
+            return show(result)
+        except KeyError:
+            return ""
+
+    rows = ([cell(show, result) for _, show in columns] for result in results)
+    return _table([title for title, _ in columns], rows)
+
+
+def _scaled(field: str, scale: float = 1) -> Callable[[Result], str]:
+    return lambda result: _number(result[field] * scale)
+
+
+def _timing(phase: str, convert: Callable[[float], float]) -> Callable[[Result], str]:
+    def show(result: Result) -> str:
+        if "failure" in result:
+            return str(result["failure"])
+        timing = result[phase]
+        spread = f"±{timing['spread'] / 2:.0%}" if timing["samples"] > 1 else "(once)"
+        return f"{_number(convert(timing['median']))} {spread}"
+
+    return show
+
+
+_MILLISECONDS = _timing("call", lambda seconds: seconds * 1e3)
+_CASE: list[Column] = [
+    ("model", "{0[model]}".format),
+    ("format", "{0[format]}".format),
+    ("runtime", "{0[runtime]}".format),
+]
+_COSTS: list[Column] = [
+    ("delegates + host ops", "{0[delegate_calls]} + {0[host_operators]}".format),
+    ("lowering, CPU s", _scaled("lowering_cpu_seconds")),
+    ("load, ms", _scaled("load_seconds", 1e3)),
+    ("first call, ms", _scaled("first_call_seconds", 1e3)),
+    ("peak MB", _scaled("peak_bytes", 1e-6)),
+    ("file MB", _scaled("file_bytes", 1e-6)),
+]
+
+
+def in_order(run: Results, decoders: bool) -> list[Result]:
+    """By model and format as the suite lists them, with Lanewise first."""
+    models, formats = [case.model for case in ALL], [case.format for case in ALL]
+    return sorted(
+        (result for result in run.models if (result["model"] in DECODERS) == decoders),
+        key=lambda result: (
+            models.index(result["model"]),
+            formats.index(result["format"]),
+            not result["runtime"].startswith("lanewise"),
+        ),
+    )
+
+
+def _machine(run: Results) -> str:
+    return "{cpu}, {threads} threads, {system}, with {versions}.".format(**run.machine)
+
+
+def _targets(run: Results) -> str:
+    def row(target: targets.Target, value: float) -> list[str]:
+        goal = f"≥ {target.at_least:g}" if target.at_least else f"≤ {target.at_most:g}"
+        return [target.label, _number(value), goal, "yes" if target.is_met(value) else "**no**"]
+
+    return _table(["figure", "measured", "goal", "met"], (row(*t) for t in targets.evaluate(run)))
+
+
+def _times(run: Results) -> str:
+    results = [r for r in in_order(run, decoders=False) if "thread" not in r["runtime"]]
+    cells = {name_of(result): _MILLISECONDS(result).split(" ±")[0] for result in results}
+    runtimes = list(dict.fromkeys(result["runtime"] for result in results))
+    rows = (
+        [model, name, *(cells.get(f"{model}/{name}/{runtime}", "") for runtime in runtimes)]
+        for model, name in dict.fromkeys((r["model"], r["format"]) for r in results)
+    )
+    return _table(["model", "format", *runtimes], rows)
+
+
+def _models(run: Results) -> str:
+    columns: list[Column] = [
+        ("ms", _MILLISECONDS),
+        ("error", "{0[error]:.1e}".format),
+        ("eager's error", "{0[eager_error]:.1e}".format),
+    ]
+    return _columns([*_CASE, *columns, *_COSTS], in_order(run, decoders=False))
+
+
+def _decoders(run: Results) -> str:
+    columns: list[Column] = [
+        ("prefill, tokens/s", _timing("prefill", lambda seconds: PREFILL_TOKENS / seconds)),
+        ("decode, tokens/s", _timing("decode", lambda seconds: DECODE_TOKENS / seconds)),
+        ("divergence", "{0[divergence]:.2g}".format),
+        ("loaded MB", _scaled("loaded_bytes", 1e-6)),
+    ]
+    return _columns([*_CASE, *columns, *_COSTS], in_order(run, decoders=True))
+
+
+def _kernels(run: Results) -> str:
+    def show(kernel: Result) -> str:
+        in_operations = kernel["ceiling"] in ("fp32", "int8")
+        rate, unit = ("gops", "GOP/s") if in_operations else ("gbps", "GB/s")
+        return f"{_number(kernel[rate])} {unit}, {kernel['share']:.0%}"
+
+    cells = {(kernel["case"], kernel["variant"]): show(kernel) for kernel in run.kernels}
+    variants = list(dict.fromkeys(variant for _, variant in cells))
+    rows = (
+        [case, ceiling, *(cells.get((case, variant), "") for variant in variants)]
+        for case, ceiling in {k["case"]: k["ceiling"] for k in run.kernels}.items()
+    )
+    return _table(["kernel", "ceiling", *variants], rows)
+
+
+def _fp6_conversion(run: Results) -> str:
+    columns: list[Column] = [
+        ("job", "{0[job]}".format),
+        ("by", "{0[runtime]}".format),
+        ("ms", _scaled("seconds", 1e3)),
+    ]
+    return _columns(columns, run.fp6_conversion)
+
+
+_SECTIONS = {
+    "machine": _machine,
+    "kernels": _kernels,
+    "fp6": _fp6_conversion,
+    "models": _models,
+    "times": _times,
+    "decoders": _decoders,
+    "targets": _targets,
+}
+
+
+def report(run: Results) -> str:
+    return "\n\n".join(filter(None, (section(run) for section in _SECTIONS.values()))) + "\n"
+
+
+def fill(page: str, run: Results) -> str:
+    """Rewrites what stands between each `<!-- NAME -->` and `<!-- end -->` in the page."""
+    return re.sub(
+        r"<!-- (\w+) -->.*?<!-- end -->",
+        lambda match: f"<!-- {match[1]} -->\n{_SECTIONS[match[1]](run)}\n<!-- end -->",
+        page,
+        flags=re.DOTALL,
+    )

@@ -1,0 +1,228 @@
+"""The project's goals, each a figure worked out from one run."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import geometric_mean
+
+from benchmarks.cases import (
+    ALL,
+    CNNS,
+    DECODE_TOKENS,
+    DECODERS,
+    FLOATS,
+    PREFILL_TOKENS,
+    TRANSFORMERS,
+)
+from benchmarks.results import Results
+
+_BIG_FOUR = (*TRANSFORMERS, "resnet")
+_HALVES = ("fp16", "bf16")
+_QUANTIZED = ("8da8w", "8da4w", "int4", "fp6", "static-int8")
+_DECODER_PEERS = ("smollm2/8da4w/export_llm", "smollm2/q4_0/llama.cpp")
+_DECODER = "smollm2/8da4w/lanewise"
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    figure: Callable[[Results], float]  # raises KeyError if the run lacks a case
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def is_met(self, value: float) -> bool:
+        return value >= self.at_least if self.at_least else value <= (self.at_most or 0)
+
+
+def _ours(models: Sequence[str], formats: Sequence[str]) -> list[str]:
+    return [
+        case.name
+        for case in ALL
+        if case.runtime == "lanewise" and case.model in models and case.format in formats
+    ]
+
+
+def _worst(field: str, names: Sequence[str], run: Results) -> float:
+    return max(float(run.get(name)[field]) for name in names)
+
+
+def _error_over_eager(names: Sequence[str], run: Results) -> float:
+    return max(float(run.get(name)["error"] / run.get(name)["eager_error"]) for name in names)
+
+
+def _ratio(above: str, below: str, run: Results, phase: str = "call") -> float:
+    return run.seconds(above, phase) / run.seconds(below, phase)
+
+
+def _field_ratio(field: str, above: str, below: str, run: Results) -> float:
+    return float(run.get(above)[field] / run.get(below)[field])
+
+
+def _speedup(
+    models: Sequence[str],
+    formats: Sequence[str],
+    peer: str | None,
+    run: Results,
+    combine: Callable[[list[float]], float] = geometric_mean,
+    ours: str = "lanewise",
+) -> float:
+    """Over `peer`, or over the fastest peer if that is None."""
+
+    def over_peers(model: str, format_name: str) -> float:
+        peers = [
+            case.name
+            for case in ALL
+            if (case.model, case.format) == (model, format_name)
+            and (case.runtime == peer if peer else not case.is_ours)
+        ]
+        return min(_ratio(name, f"{model}/{format_name}/{ours}", run) for name in peers)
+
+    return combine([over_peers(model, name) for model in models for name in formats])
+
+
+def _half_over_fp32(models: Sequence[str], run: Results) -> float:
+    return max(
+        _ratio(f"{model}/{half}/lanewise", f"{model}/fp32/lanewise", run)
+        for model in models
+        for half in _HALVES
+    )
+
+
+def _over_decoder_peers(name: str, phase: str, run: Results) -> float:
+    return min(_ratio(peer, name, run, phase) for peer in _DECODER_PEERS)
+
+
+def _decode_share(run: Results) -> float:
+    """A token reads the file, but for its int8 embedding table, and the filled part of the cache."""
+    result = run.get(_DECODER)
+    filled = (PREFILL_TOKENS + DECODE_TOKENS / 2) / DECODERS[result["model"]].cache_length
+    per_token = result["file_bytes"] - result["table_elements"] + filled * result["cache_bytes"]
+    return float(per_token * DECODE_TOKENS / run.seconds(_DECODER, "decode") / run.read_bandwidth())
+
+
+def _decoder_memory(run: Results) -> float:
+    result = run.get(_DECODER)
+    return float((result["loaded_bytes"] - result["cache_bytes"]) / result["file_bytes"])
+
+
+def _kernel_share(pattern: str, run: Results) -> float:
+    """The least share of its ceiling among the matching cases, each at its best instruction set."""
+    best: dict[str, float] = {}
+    for kernel in run.kernels:
+        if kernel["variant"] != "xnnpack" and re.fullmatch(pattern, kernel["case"]):
+            best[kernel["case"]] = max(best.get(kernel["case"], 0), kernel["share"])
+    if not best:
+        raise KeyError(pattern)
+    return min(best.values())
+
+
+def _conversion_over_copy(job: str, run: Results) -> float:
+    seconds = {(r["job"], r["runtime"]): r["seconds"] for r in run.fp6_conversion}
+    return float(seconds[job, "lanewise"] / seconds["copy", "torch"])
+
+
+def _correctness() -> Iterator[Target]:
+    whole = [case.name for case in ALL if case.runtime == "lanewise"]
+    yield Target(
+        "Most delegate calls in a model", partial(_worst, "delegate_calls", whole), None, 1
+    )
+    yield Target(
+        "Most host operators in a model", partial(_worst, "host_operators", whole), None, 0
+    )
+    error = partial(_worst, "error", _ours(_BIG_FOUR, ["fp32"]))
+    yield Target("Worst error in fp32", error, at_most=1e-4)
+    error = partial(_error_over_eager, _ours(_BIG_FOUR, _HALVES))
+    yield Target("Worst error over eager's, fp16 and bf16", error, at_most=1.5)
+    error = partial(_error_over_eager, _ours(_BIG_FOUR, _QUANTIZED))
+    yield Target("Worst error over eager's, quantized", error, at_most=1.15)
+
+
+def _transformers() -> Iterator[Target]:
+    for name, goal in {"fp32": 1.5, "fp16": 3, "bf16": 3, "8da8w": 2, "8da4w": 2}.items():
+        speedup = partial(_speedup, TRANSFORMERS, [name], "stock")
+        yield Target(f"Transformers in {name}: speed over stock", speedup, goal)
+    for name in FLOATS:
+        speedup = partial(_speedup, TRANSFORMERS, [name], None)
+        yield Target(f"Transformers in {name}: speed over the fastest peer", speedup, 1.2)
+    speedup = partial(_speedup, TRANSFORMERS, FLOATS, None, combine=min)
+    yield Target("Transformers: least speed over the fastest peer", speedup, 1)
+    speedup = partial(_speedup, TRANSFORMERS, ["8da8w"], "onnxruntime")
+    yield Target("Transformers in 8da8w: speed over ONNX Runtime's int8", speedup, 1.4)
+    halves = partial(_half_over_fp32, TRANSFORMERS)
+    yield Target("Transformers: worst time in fp16 or bf16 over fp32", halves, at_most=1.1)
+    speedup = partial(_speedup, _BIG_FOUR, ["bf16"], "eager", ours="lanewise-compile")
+    yield Target("torch.compile in bf16: speed over eager", speedup, 1.5)
+
+
+def _cnns() -> Iterator[Target]:
+    for model, name, peer, goal in (
+        ("resnet", "fp32", "stock", 1.2),
+        ("resnet", "fp32", "onnxruntime", 1),
+        ("resnet", "static-int8", "stock", 1),
+        ("mobilenet", "fp32", "stock", 1),
+        ("convnext", "fp32", "stock", 1),
+    ):
+        speedup = partial(_speedup, [model], [name], peer)
+        yield Target(f"{model} in {name}: speed over {peer}", speedup, goal)
+    halves = partial(_half_over_fp32, CNNS)
+    yield Target("CNNs: worst time in fp16 or bf16 over fp32", halves, at_most=1.1)
+
+
+def _decoder() -> Iterator[Target]:
+    for model, logits in (("smollm2", "last"), ("smollm2-all-logits", "all")):
+        for phase in ("prefill", "decode"):
+            speedup = partial(_over_decoder_peers, f"{model}/8da4w/lanewise", phase)
+            label = f"SmolLM2 in 8da4w, {logits} logits: {phase} speed over the faster peer"
+            yield Target(label, speedup, 1.5)
+    yield Target("SmolLM2 in 8da4w: decode's share of the read ceiling", _decode_share, 0.8)
+    speedup = partial(_over_decoder_peers, "smollm2/fp6+a8/lanewise", "decode")
+    yield Target("SmolLM2 in fp6+a8: decode speed over the faster 4-bit peer", speedup, 1)
+    longer = partial(_ratio, "smollm2-4096/8da4w/lanewise", _DECODER, phase="decode")
+    yield Target("SmolLM2: decode time with a cache of 4096 over 512", longer, at_most=1.1)
+    greedy = partial(_worst, "greedy_tokens_equal", ["smollm2/fp32/lanewise"])
+    yield Target("SmolLM2 in fp32: greedy tokens equal to eager's", greedy, DECODE_TOKENS)
+    label = "SmolLM2 in 8da4w: memory after loading, less the cache, over the file"
+    yield Target(label, _decoder_memory, at_most=1.2)
+    plain = "smollm2-all-logits/8da4w/"
+    lowering = partial(_field_ratio, "lowering_cpu_seconds", plain + "lanewise", plain + "stock")
+    yield Target("SmolLM2: lowering time over stock's", lowering, at_most=0.5)
+
+
+def _scaling() -> Iterator[Target]:
+    threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise")
+    yield Target("ViT: speed over one thread's", threads, 1.8)
+    overhead = partial(_ratio, "add/fp32/lanewise", "add/fp32/stock")
+    yield Target("One operator: time over stock's", overhead, at_most=1)
+    for what in ("batch", "layers"):
+        pair = f"blocks-10x-{what}/fp32/lanewise", "blocks/fp32/lanewise"
+        yield Target(f"Ten times the {what}: time", partial(_ratio, *pair), at_most=10)
+        for label, field in (("load time", "load_seconds"), ("peak memory", "peak_bytes")):
+            growth = partial(_field_ratio, field, *pair)
+            yield Target(f"Ten times the {what}: {label}", growth, at_most=10)
+
+
+def _kernels() -> Iterator[Target]:
+    for label, pattern, goal in (
+        ("Layer norm in fp16 and bf16: share of memcpy", "NORM", 0.7),
+        ("One row, int8 and int4: share of the read ceiling", "ROW", 0.85),
+        ("One row, fp6+a8: share of the read ceiling", "ROW6", 0.7),
+        ("Large product in fp32: share of the ceiling", "F32", 0.75),
+        ("Large product in 8da8w: share of the int8 ceiling", "I8", 0.65),
+        ("Large product in 8da4w: share of the int8 ceiling", "I4", 0.55),
+    ):
+        yield Target(label, partial(_kernel_share, pattern), goal)
+    for job in ("encode and pack", "unpack and decode"):
+        ratio = partial(_conversion_over_copy, job)
+        yield Target(f"FP6, {job}: time over a copy's", ratio, at_most=1.5)
+
+
+def evaluate(run: Results) -> Iterator[tuple[Target, float]]:
+    """Every target whose cases the run holds, with its figure."""
+    for group in (_correctness, _transformers, _cnns, _decoder, _scaling, _kernels):
+        for target in group():
+            try:
+                value = target.figure(run)
+            except KeyError:
+                continue
+            yield target, value
