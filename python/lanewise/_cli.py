@@ -14,7 +14,7 @@ from lanewise._inspect import inputs, profile, sources
 from lanewise._inspect.method import Delegate, Method
 from lanewise._inspect.table import counted, printable
 from lanewise._library import Error
-from lanewise._runtime import Context, Model, Options
+from lanewise._runtime import Context, Model, Options, option_text
 
 _OPTIONS = {
     "threads": "how many threads to use",
@@ -83,7 +83,7 @@ def _profile(arguments: argparse.Namespace) -> str:
 
 
 def _info(arguments: argparse.Namespace) -> str:
-    facts = Context(_options(arguments)).describe()
+    facts = Context(option_text(_options(arguments))).describe()
     for package in ("torch", "torchao", "executorch"):
         installed = next(iter(importlib.metadata.distributions(name=package)), None)
         facts[package] = installed.version if installed else "not installed"

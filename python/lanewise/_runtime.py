@@ -25,7 +25,9 @@ def option_text(options: Options) -> str:
     def word(value: Option) -> str:
         if isinstance(value, str):
             return value
-        return ",".join(value) if isinstance(value, Sequence) else f"{value:d}"
+        if isinstance(value, bool):
+            return str(int(value))
+        return ",".join(value) if isinstance(value, Sequence) else str(value)
 
     return " ".join(f"{name}={word(value)}" for name, value in options.items() if value is not None)
 
@@ -97,14 +99,19 @@ def save(graph: Graph | StoredGraph, path: os.PathLike[str] | str) -> None:
 
 
 class Context:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: str) -> None:
         self.handle = c_void_p()
-        call("lw_context_create", option_text(options).encode(), byref(self.handle))
+        call("lw_context_create", options.encode(), byref(self.handle))
         weakref.finalize(self, function("lw_context_destroy"), self.handle)
 
     def describe(self) -> dict[str, str]:
         lines = function("lw_context_describe")(self.handle).decode().splitlines()
         return dict(line.split(": ", 1) for line in lines)
+
+
+def check_options(options: Options) -> None:
+    """Raises Error for an unknown option or a bad value, without starting any thread."""
+    Context(f"{option_text(options)} threads=1")
 
 
 # Models with one thread count share a pool, because two spinning pools starve each other.
@@ -114,7 +121,9 @@ _contexts: weakref.WeakValueDictionary[tuple[object, ...], Context] = weakref.We
 def _shared_context(threads: Option) -> Context:
     overrides = sorted(item for item in os.environ.items() if item[0].startswith("LANEWISE_"))
     key = (threads, *overrides)
-    return _contexts.get(key) or _contexts.setdefault(key, Context({"threads": threads}))
+    return _contexts.get(key) or _contexts.setdefault(
+        key, Context(option_text({"threads": threads}))
+    )
 
 
 @dataclass(frozen=True)

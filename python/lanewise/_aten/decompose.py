@@ -1,7 +1,6 @@
 """Expands an operator that has no translation into others, with torch's decompositions."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError
 from torch.utils import _pytree as pytree
 
 from lanewise._aten.registry import Unsupported
@@ -42,12 +42,23 @@ def decompose(
         return function(*positional, **named)
 
     mode = detect_fake_mode([*tensors, *pytree.tree_leaves(result)])
-    trace = functools.partial(make_fx, _allow_non_fake_inputs=True)
-    try:
-        with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad():
-            return trace(dispatch_functionalize(call, FunctionalTensorMode()))(*tensors, *sizes)
-    except Exception as error:  # a decomposition may refuse in any way
-        reason = str(error).partition("\n")[0]
-        raise Unsupported(
-            f"Lanewise has no such operator, nor could torch expand it: {reason}"
-        ) from error
+    trace = make_fx(
+        dispatch_functionalize(call, FunctionalTensorMode()), _allow_non_fake_inputs=True
+    )
+    with contextlib.ExitStack() as stack:
+        for context in (enable_python_dispatcher(), torch.no_grad(), mode):
+            stack.enter_context(context or contextlib.nullcontext())
+        if mode and mode.shape_env:
+            # A guard would make the expansion right for some sizes only.
+            stack.enter_context(mode.shape_env.error_on_new_guards())
+        try:
+            return trace(*tensors, *sizes)
+        except _ShapeEnvGuardError as error:
+            raise Unsupported(
+                "Lanewise has no such operator, and torch's expansion of it depends on a size",
+                "export it with a fixed shape",
+            ) from error
+        except Exception as error:  # a decomposition may refuse in any way
+            detail = str(error).partition("\n")[0]
+            reason = f"Lanewise has no such operator, nor could torch expand it: {detail}"
+            raise Unsupported(reason) from error

@@ -96,7 +96,7 @@ class Symbols:
         if (size := self.find(dim.node.expr)) is None:
             low, high = bounds(dim)
             # Torch traces a size as if it were at least 2, but lets it be 0 or 1.
-            size = self._graph.symbol(0 if low <= 2 else low, high)
+            size = self._graph.symbol(low if low > 2 and dim.node.expr.is_Symbol else 0, high)
             self._bind(dim.node.expr, size)
         return size
 
@@ -115,8 +115,12 @@ class Symbols:
         self.sizes[expression] = size
         offset, term = expression.as_coeff_Add()
         factor, core = term.as_coeff_Mul()
-        if core != expression and offset.is_Integer and factor.is_Integer:
-            self.sizes.setdefault(core, (size - int(offset)) // int(factor))
+        if core in self.sizes or not (offset.is_Integer and factor.is_Integer):
+            return
+        self.sizes[core] = solved = (size - int(offset)) // int(factor)
+        if abs(factor) != 1:  # an unused node, whose shape rule refuses a size with a remainder
+            steps = self._graph.node("iota", size=size)
+            self._graph.reshape(steps, [solved * int(factor) + int(offset)])
 
     def obstacle(self, expression: sympy.Expr) -> Unsupported:
         """Why `expression` is no size."""

@@ -206,6 +206,11 @@ class Translator(Graph):
         target = getattr(node.target, "_op", None)
         target = target if isinstance(target, torch._ops.OpOverload) else node.target
         result = self._apply(target, node.args, node.kwargs, example(node))
+        if result is NotImplemented and _is_random(target):
+            raise Unsupported(
+                "random numbers come from the host's generator",
+                "export in eval() mode, or pass the noise as an input",
+            )
         if result is NotImplemented:
             result = self._expand(target, node)
         return self._checked(result, example(node))
@@ -335,6 +340,11 @@ def _default(formal: Any) -> Any:
     if isinstance(value, int) and "ScalarType" in str(formal.real_type):
         return _SCALAR_TYPES[value]
     return value
+
+
+def _is_random(target: Any) -> bool:
+    """A composite, such as an LSTM with no dropout, has the tag for what it might call."""
+    return torch.Tag.nondeterministic_seeded in target.tags and not target._can_decompose()
 
 
 def _is_tensor(argument: object) -> bool:

@@ -32,6 +32,7 @@ from lanewise._torch.region import Region
 
 # Metadata on the buffers that a method leaves to the host: identity, name, and whether it writes.
 HOST_BUFFERS = "lanewise_host_buffers"
+ANCHOR = "lanewise_anchor"  # starts the name of a buffer that must stay with the host
 
 _WRITE_KINDS = {
     InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
@@ -78,12 +79,12 @@ def _anchor(program: Program, region: Region) -> None:
     """Has a region that only updates state also write a buffer, or it would be dropped as dead."""
     graph, tensor = program.graph, torch.zeros(1)
     with graph.inserting_before():
-        buffer = graph.placeholder("lanewise_anchor")
+        buffer = graph.placeholder(ANCHOR)
     with graph.inserting_before(graph.output_node()):
         content = graph.call_function(torch.ops.aten.clone.default, (buffer,))
     mode = example(next(iter(region.updates))).fake_mode
     buffer.meta["val"] = content.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
-    name = f"{buffer.name}_{id(region)}"
+    name = buffer.name
     program.specs[buffer] = InputSpec(InputKind.BUFFER, TensorArgument(buffer.name), name, True)
     program.weights[buffer] = Weight(name, tensor, is_buffer=True)
     program.writes[buffer] = content

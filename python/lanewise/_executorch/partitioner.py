@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -20,10 +19,10 @@ from torch.utils import _pytree as pytree
 from lanewise import _runtime
 from lanewise._aten.translator import example
 from lanewise._executorch.backend import LanewiseBackend
-from lanewise._executorch.collapse import HOST_BUFFERS, collapse
+from lanewise._executorch.collapse import ANCHOR, HOST_BUFFERS, collapse
 from lanewise._inspect.method import Leftover
 from lanewise._runtime import Option
-from lanewise._torch.plan import plan
+from lanewise._torch.plan import plan, warn
 from lanewise._torch.program import Program
 
 _TAG = "delegation_tag"
@@ -37,7 +36,6 @@ _WHOLE = (
     _aten.hardswish.default,
     _aten.hardsigmoid.default,
 )
-_LISTED = 8  # leftovers in a warning
 
 
 class LanewisePartitioner(Partitioner):
@@ -49,12 +47,8 @@ class LanewisePartitioner(Partitioner):
 
     def __init__(self, *, host_buffers: Collection[str] = (), **options: Option) -> None:
         super().__init__()
-        # Any machine may export for any other, so the ceiling need not suit this CPU.
-        _runtime.Context({**options, "threads": 1, "target": options.get("isa")})
-        threads = options.pop("threads", None)
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
-            raise ValueError(f"threads must be a positive integer, not {threads!r}")
-        self._options = {"threads": threads, **options}
+        _runtime.check_options(options)
+        self._options = options
         self._host_buffers = frozenset(host_buffers)
         self._whole: list[Any] = []
 
@@ -90,8 +84,7 @@ class LanewisePartitioner(Partitioner):
             specs = self._specs(tag, [] if index else leftovers)
             tags[tag] = DelegationSpec(LanewiseBackend.__name__, specs)
         self._tag_weights(program)
-        if leftovers:
-            _warn(leftovers)
+        warn(leftovers)
         return PartitionResult(exported_program, tags)
 
     def _goes_first(self) -> bool:
@@ -121,13 +114,14 @@ class LanewisePartitioner(Partitioner):
         tag_mutated_buffer(program.exported)
         kept = []
         for node, weight in program.weights.items():
-            if weight.name in self._host_buffers:
+            left = weight.name in self._host_buffers or weight.name.startswith(ANCHOR)
+            if left:
                 node.meta.pop(_TAG, None)
             if _TAG in node.meta and all(_TAG in user.meta for user in node.users):
                 continue
             if note := node.meta.get("custom", {}).get(HOST_BUFFERS):
                 kept.append(note)
-            if node in program.writes and weight.name not in self._host_buffers:
+            if node in program.writes and not left:
                 node.meta["et_init_buffer"] = True  # or ExecuTorch forgets the exported value
         for node in program.graph.nodes:
             if kept and node.op == "call_function" and _TAG in node.meta:
@@ -144,13 +138,3 @@ def _bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
 def _is_float64(node: fx.Node) -> bool:
     values = pytree.tree_leaves([example(n) for n in (node, *node.all_input_nodes)])
     return any(isinstance(value, torch.Tensor) and value.dtype == torch.float64 for value in values)
-
-
-def _warn(leftovers: list[Leftover]) -> None:
-    kinds = list({(left.op, left.reason): left for left in reversed(leftovers)}.values())[::-1]
-    lines = [f"  {leftover}" for leftover in kinds[:_LISTED]]
-    count = f"{len(leftovers)} operator" + "s" * (len(leftovers) > 1)
-    warnings.warn(
-        "\n".join([f"Lanewise leaves {count} to the host (see lanewise.explain):", *lines]),
-        stacklevel=2,
-    )

@@ -93,7 +93,7 @@ def _unwrap_subclasses(
     return not any(is_traceable_wrapper_subclass(example(n)) for n in graph.nodes if n.users)
 
 
-def _storage(node: fx.Node) -> int | None:
+def storage_of(node: fx.Node) -> int | None:
     tensor = example(node)
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         return None
@@ -110,18 +110,18 @@ def _replace_in_place(graph: fx.Graph, changes: Changes) -> bool:
         schema = getattr(node.target, "_schema", None)
         if schema and schema.is_mutable:
             written = node.args[0] if node.args else None
-            if not isinstance(written, fx.Node) or _storage(written) != _storage(node):
+            if not isinstance(written, fx.Node) or storage_of(written) != storage_of(node):
                 return False  # also a program read from a file, which forgets what aliases what
-            others = [view for view in views[_storage(node)] if view is not written]
+            others = [view for view in views[storage_of(node)] if view is not written]
             later = [u for view in others for u in view.users if position[u] > position[node]]
             if not all(map(is_assertion, later)):
                 return False
-            if not _record_write(node, written, views[_storage(node)], changes):
+            if not _record_write(node, written, views[storage_of(node)], changes):
                 return False
             if not _make_functional(node):
                 return False
             written.replace_all_uses_with(node, lambda u, n=node: position[u] > position[n])  # type: ignore[misc]
-        views[_storage(node)].append(node)
+        views[storage_of(node)].append(node)
     return True
 
 

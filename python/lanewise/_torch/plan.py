@@ -1,6 +1,7 @@
 """Asks the library which nodes it takes, and gathers them into as few regions as can be."""
 
 import operator
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import Symbolic
 from lanewise._aten.translator import example, is_arithmetic, is_assertion, source_name
 from lanewise._inspect.method import Leftover
+from lanewise._inspect.table import counted
 from lanewise._torch.program import Program, Weight
 from lanewise._torch.region import Refusal, Region, RegionTranslator, collapsed_region
+
+_LISTED = 8  # kinds of leftover in a warning
 
 
 @dataclass
@@ -78,6 +82,18 @@ def regions_of(program: Program, found: Plan, host_buffers: Collection[str] = ()
         weights = constants | {node: program.weights[node] for node in updates}
         regions.append(Region.around(group, weights, updates))
     return regions
+
+
+def warn(leftovers: list[Leftover]) -> None:
+    if not leftovers:
+        return
+    kinds = list({(left.op, left.reason): left for left in reversed(leftovers)}.values())[::-1]
+    lines = [f"  {leftover}" for leftover in kinds[:_LISTED]]
+    count = counted(len(leftovers), "operator")
+    warnings.warn(
+        "\n".join([f"Lanewise leaves {count} to the host (see lanewise.explain):", *lines]),
+        stacklevel=2,
+    )
 
 
 def _is_item(node: fx.Node) -> bool:
