@@ -71,7 +71,7 @@ typedef struct lw_integer_kernels {
   const char *name;
   size_t tile_rows;
   lw_dot_style (*style)(lw_dtype format);
-  lw_stream *stream;
+  lw_stream *stream[LW_STREAMED_ROWS]; // for one row, two, and so on
   void (*unpack)(const lw_code_layout *layout, const lw_piece *piece);
   // Adds a piece's products to one panel's sums. The first piece starts them; the last ends them.
   void (*multiply)(const lw_code_layout *layout, const lw_input_tile *tile, const lw_piece *piece,
@@ -88,7 +88,7 @@ typedef struct lw_weight_only_kernels {
   const char *name;
   lw_code_style style;
   void (*prepare)(const lw_code_layout *layout, const lw_input_row *row, const lw_input_tile *tile);
-  lw_stream *stream;
+  lw_stream *stream[LW_STREAMED_ROWS]; // for one row, two, and so on
   // Writes a panel's weights for `depth` positions from `k` on, `stride` floats apart. `k` must be
   // a whole number of steps into its group.
   void (*dequantize)(const lw_code_layout *layout, const void *panel, size_t k, size_t depth,

@@ -188,8 +188,8 @@ static void stream_strip(const strip *s) {
   const lw_packed_codes *codes = &s->product->weights[s->part];
   const lw_input_tile tile = tile_at(s->product, s->prepared, 0);
   const bool floats = s->product->activations == LW_FLOAT_ACTIVATIONS;
-  lw_stream *stream = floats ? codes->kernels->stream : s->product->plan.integer->stream;
-  stream(&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->sums);
+  lw_stream *const *stream = floats ? codes->kernels->stream : s->product->plan.integer->stream;
+  stream[tile.rows - 1](&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->sums);
 }
 
 static size_t span_offset(const lw_code_layout *layout, size_t span) {

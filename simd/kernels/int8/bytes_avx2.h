@@ -8,6 +8,27 @@
 enum { DOT_TILE_ROWS = 6, DOT_CHAINS = 1 };
 
 LW_INLINE vi32 bytes_load(const void *p) { return _mm256_loadu_si256(p); }
+LW_INLINE void bytes_store(void *p, vi32 x) { _mm256_storeu_si256(p, x); }
+
+LW_INLINE vi32 bytes_load_twelves(const uint8_t *p) {
+  return _mm256_loadu2_m128i((const __m128i *)(p + 12), (const __m128i *)p);
+}
+
+LW_INLINE void bytes_store_twelves(uint8_t *p, vi32 x) {
+  _mm_storeu_si128((__m128i *)p, _mm256_castsi256_si128(x));
+  _mm_storeu_si128((__m128i *)(p + 12), _mm256_extracti128_si256(x, 1));
+}
+
+LW_INLINE vi32 narrowed_to_words(const vi32 *x) {
+  return _mm256_permute4x64_epi64(_mm256_packs_epi32(x[0], x[1]), 0xD8);
+}
+
+LW_INLINE void bytes_store_narrowed(void *p, const vi32 *x) {
+  const vi32 words = narrowed_to_words(x);
+  const __m128i high = _mm256_extracti128_si256(words, 1);
+  _mm_storeu_si128(p, _mm_packs_epi16(_mm256_castsi256_si128(words), high));
+}
+
 LW_INLINE vi32 bytes_add(vi32 a, vi32 b) { return _mm256_add_epi8(a, b); }
 LW_INLINE vi32 bytes_negate_where(vi32 x, vi32 signs) { return _mm256_sign_epi8(x, signs); }
 LW_INLINE vi32 bytes_high_nibbles(vi32 x) {
@@ -37,14 +58,12 @@ LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
 }
 
 LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
-  const vi32 words = _mm256_permute4x64_epi64(_mm256_packs_epi32(codes[0], codes[1]), 0xD8);
   if (format == LW_I8) {
     const int64_t evens_first = 0x0706030205040100, next = evens_first + 0x0808080808080808;
     const vi32 order = _mm256_setr_epi64x(evens_first, next, evens_first, next);
-    _mm256_storeu_si256(step, _mm256_shuffle_epi8(words, order));
+    _mm256_storeu_si256(step, _mm256_shuffle_epi8(narrowed_to_words(codes), order));
   } else {
-    const __m128i high = _mm256_extracti128_si256(words, 1);
-    _mm_storeu_si128(step, _mm_packs_epi16(_mm256_castsi256_si128(words), high));
+    bytes_store_narrowed(step, codes);
   }
 }
 
@@ -57,24 +76,30 @@ typedef vi32 dot_sum;
 
 LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
 
+// Given intrinsics, GCC regroups the additions, and spills the sums or copies them about.
+#define DOT_ADD(instructions)                                                                      \
+  __asm__(instructions                                                                             \
+          : [sum] "+x"(sum), [products] "=&x"(products)                                            \
+          : [weights] "x"(weights), [input] "x"(input))
+
 LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
                           int slice) {
   // AMD does the float broadcast in the load unit alone.
   const vi32 input = vf32_bits(_mm256_broadcast_ss((const float *)step + slice));
+  vi32 products;
   if (format == LW_I4) {
-    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, input));
+    DOT_ADD("vpmaddubsw %[input], %[weights], %[products]; vpaddw %[products], %[sum], %[sum]");
   } else if (format == LW_I8) {
-    sum = vi32_add(sum, _mm256_madd_epi16(weights, input));
+    DOT_ADD("vpmaddwd %[input], %[weights], %[products]; vpaddd %[products], %[sum], %[sum]");
   } else {
-    const vi32 pairs = _mm256_maddubs_epi16(weights, input);
-    sum = vi32_add(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    products = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, input), _mm256_set1_epi16(1));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
   }
-  // Or the compiler would regroup the additions, and run out of registers.
-  __asm__("" : "+x"(sum));
   return sum;
 }
 
 LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) {
+  __asm__ volatile("" : "+x"(sum));
   return format == LW_I4 ? _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) : sum;
 }
 

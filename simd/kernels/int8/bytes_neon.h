@@ -6,6 +6,15 @@ LW_INLINE int8x16_t as_s8(vi32 x) { return vreinterpretq_s8_s32(x); }
 LW_INLINE uint8x16_t as_u8(vi32 x) { return vreinterpretq_u8_s32(x); }
 
 LW_INLINE vi32 bytes_load(const void *p) { return vreinterpretq_s32_u8(vld1q_u8(p)); }
+LW_INLINE void bytes_store(void *p, vi32 x) { vst1q_u8(p, as_u8(x)); }
+LW_INLINE vi32 bytes_load_twelves(const uint8_t *p) { return bytes_load(p); }
+LW_INLINE void bytes_store_twelves(uint8_t *p, vi32 x) { bytes_store(p, x); }
+
+LW_INLINE void bytes_store_narrowed(void *p, const vi32 *x) {
+  const int8x16_t low = vuzp1q_s8(as_s8(x[0]), as_s8(x[1]));
+  vst1q_s8(p, vuzp1q_s8(low, vuzp1q_s8(as_s8(x[2]), as_s8(x[3]))));
+}
+
 LW_INLINE vi32 bytes_add(vi32 a, vi32 b) {
   return vreinterpretq_s32_u8(vaddq_u8(as_u8(a), as_u8(b)));
 }
@@ -32,9 +41,7 @@ LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
 
 LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
   (void)format;
-  const int8x16_t low = vuzp1q_s8(as_s8(codes[0]), as_s8(codes[1]));
-  const int8x16_t high = vuzp1q_s8(as_s8(codes[2]), as_s8(codes[3]));
-  vst1q_s8(step, vuzp1q_s8(low, high));
+  bytes_store_narrowed(step, codes);
 }
 
 #ifdef LW_ISA_DOT

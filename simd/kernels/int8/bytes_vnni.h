@@ -5,6 +5,22 @@
 enum { DOT_TILE_ROWS = 12, DOT_CHAINS = 2 };
 
 LW_INLINE vi32 bytes_load(const void *p) { return _mm512_loadu_si512(p); }
+LW_INLINE void bytes_store(void *p, vi32 x) { _mm512_storeu_si512(p, x); }
+
+LW_INLINE vi32 bytes_load_twelves(const uint8_t *p) {
+  const vi32 spread = _mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0);
+  return _mm512_permutexvar_epi32(spread, _mm512_maskz_loadu_epi8(UINT64_MAX >> 16, p));
+}
+
+LW_INLINE void bytes_store_twelves(uint8_t *p, vi32 x) {
+  const vi32 gather = _mm512_setr_epi32(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+  _mm512_mask_storeu_epi8(p, UINT64_MAX >> 16, _mm512_permutexvar_epi32(gather, x));
+}
+
+LW_INLINE void bytes_store_narrowed(void *p, const vi32 *x) {
+  _mm_storeu_si128(p, _mm512_cvtepi32_epi8(x[0]));
+}
+
 LW_INLINE vi32 bytes_add(vi32 a, vi32 b) { return _mm512_add_epi8(a, b); }
 LW_INLINE vi32 bytes_negate_where(vi32 x, vi32 signs) {
   return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x);
@@ -31,7 +47,7 @@ LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
 
 LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
   (void)format;
-  _mm_storeu_si128(step, _mm512_cvtepi32_epi8(codes[0]));
+  bytes_store_narrowed(step, codes);
 }
 
 LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }

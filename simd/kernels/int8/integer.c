@@ -135,31 +135,19 @@ LW_INLINE void stream_panel(lw_dtype format, int rows, const lw_code_layout *lay
   }
 }
 
-LW_INLINE void stream_as(lw_dtype format, const lw_code_layout *layout, const lw_input_tile *tile,
-                         const uint8_t *panel, float *sums) {
-  if (tile->rows == 1)
-    stream_panel(format, 1, layout, tile, panel, sums);
-  else if (tile->rows == 2)
-    stream_panel(format, 2, layout, tile, panel, sums);
-  else if (tile->rows == 3)
-    stream_panel(format, 3, layout, tile, panel, sums);
-  else
-    stream_panel(format, LW_STREAMED_ROWS, layout, tile, panel, sums);
-}
-
-static void stream(const lw_code_layout *layout, const lw_input_tile *tile, const void *panels,
-                   size_t count, float *sums) {
-  for (const uint8_t *panel = panels; count > 0; count--) {
+LW_INLINE void stream_rows(int rows, const lw_code_layout *layout, const lw_input_tile *tile,
+                           const uint8_t *panel, size_t count, float *sums) {
+  for (; count > 0; count--, panel += layout->panel_bytes, sums += WIDTH) {
     if (layout->format == LW_I4)
-      stream_as(LW_I4, layout, tile, panel, sums);
+      stream_panel(LW_I4, rows, layout, tile, panel, sums);
     else if (layout->format == LW_I8)
-      stream_as(LW_I8, layout, tile, panel, sums);
+      stream_panel(LW_I8, rows, layout, tile, panel, sums);
     else
-      stream_as(LW_FP6_E2M3, layout, tile, panel, sums);
-    panel += layout->panel_bytes;
-    sums += WIDTH;
+      stream_panel(LW_FP6_E2M3, rows, layout, tile, panel, sums);
   }
 }
+
+EACH_STREAMED_COUNT(DEFINE_STREAM)
 
 // Many rows.
 
@@ -180,7 +168,7 @@ LW_INLINE void unpack_as(lw_dtype format, const lw_code_layout *layout, const lw
       for (int j = 0; j < count; j++)
         slices[j] = load_slice(format, step, j / VECTORS, j % VECTORS);
       LW_UNROLL
-      for (int j = 0; j < count; j++, to += VECTOR_BYTES) vi32_store((int32_t *)to, slices[j]);
+      for (int j = 0; j < count; j++, to += VECTOR_BYTES) bytes_store(to, slices[j]);
     }
     if (++span < layout->group_spans) continue;
     span = 0;
@@ -212,8 +200,8 @@ LW_INLINE void add_span(int extras, int rows, const lw_input_tile *tile, size_t 
   }
 }
 
-LW_INLINE void multiply_rows(lw_dtype format, int rows, const lw_code_layout *layout,
-                             const lw_input_tile *shared_tile, const lw_piece *piece, float *sums) {
+LW_INLINE void multiply_as(lw_dtype format, int rows, const lw_code_layout *layout,
+                           const lw_input_tile *shared_tile, const lw_piece *piece, float *sums) {
   const lw_input_tile tile = *shared_tile;
   const int extras = extras_of(layout, &tile);
   const size_t steps = layout->span_steps;
@@ -236,29 +224,34 @@ LW_INLINE void multiply_rows(lw_dtype format, int rows, const lw_code_layout *la
   }
 }
 
-LW_INLINE void multiply_as(lw_dtype format, const lw_code_layout *layout, const lw_input_tile *tile,
-                           const lw_piece *piece, float *sums) {
-  LW_UNROLL
-  for (int rows = DOT_TILE_ROWS; rows > 0; rows--)
-    if (tile->rows == (size_t)rows) multiply_rows(format, rows, layout, tile, piece, sums);
+// Once unpacked, formats differ only where the instruction set sums them differently.
+LW_INLINE void multiply_rows(int rows, const lw_code_layout *layout, const lw_input_tile *tile,
+                             const lw_piece *piece, float *sums) {
+  const lw_dtype format = layout->format;
+  if (rows > DOT_TILE_ROWS) return;
+  for (size_t i = 0; piece->first == 0 && i < (size_t)rows * VECTORS; i++)
+    vf32_store(sums + i / VECTORS * LW_STRIP + i % VECTORS * LW_LANES, vf32_zero());
+  if (format == LW_I4 && dot_longest_span(LW_I4) != dot_longest_span(LW_I8))
+    multiply_as(LW_I4, rows, layout, tile, piece, sums);
+  else if (format == LW_FP6_E2M3 && dot_element_size(LW_FP6_E2M3) != dot_element_size(LW_I8))
+    multiply_as(LW_FP6_E2M3, rows, layout, tile, piece, sums);
+  else
+    multiply_as(LW_I8, rows, layout, tile, piece, sums);
 }
+
+#define DEFINE_MULTIPLY(rows)                                                                      \
+  static void multiply_##rows(const lw_code_layout *layout, const lw_input_tile *tile,             \
+                              const lw_piece *piece, float *sums) {                                \
+    multiply_rows(rows, layout, tile, piece, sums);                                                \
+  }
+#define NAME_MULTIPLY(rows) multiply_##rows,
+EACH_TILE_COUNT(DEFINE_MULTIPLY)
 
 static void multiply(const lw_code_layout *layout, const lw_input_tile *tile, const lw_piece *piece,
                      float *sums) {
+  static __typeof__(multiply) *const by_rows[] = {EACH_TILE_COUNT(NAME_MULTIPLY)};
   const size_t rows = tile->rows;
-  for (size_t row = 0; piece->first == 0 && row < rows; row++)
-    for (size_t v = 0; v < VECTORS; v++)
-      vf32_store(sums + row * LW_STRIP + v * LW_LANES, vf32_zero());
-
-  // Once unpacked, formats differ only where the instruction set sums them differently.
-  const lw_dtype format = layout->format;
-  if (format == LW_I4 && dot_longest_span(LW_I4) != dot_longest_span(LW_I8))
-    multiply_as(LW_I4, layout, tile, piece, sums);
-  else if (format == LW_FP6_E2M3 && dot_element_size(LW_FP6_E2M3) != dot_element_size(LW_I8))
-    multiply_as(LW_FP6_E2M3, layout, tile, piece, sums);
-  else
-    multiply_as(LW_I8, layout, tile, piece, sums);
-
+  by_rows[rows - 1](layout, tile, piece, sums);
   if (piece->first + piece->count < lw_layout_spans(layout)) return;
   const lw_input_tile input = *tile;
   const void *panel = piece->panel;
@@ -270,9 +263,10 @@ static void multiply(const lw_code_layout *layout, const lw_input_tile *tile, co
   }
 }
 
-const lw_integer_kernels LW_ISA_SYMBOL(lw_integer_kernels) = {.name = "integer_" LW_ISA_NAME,
-                                                              .tile_rows = DOT_TILE_ROWS,
-                                                              .style = style,
-                                                              .stream = stream,
-                                                              .unpack = unpack,
-                                                              .multiply = multiply};
+const lw_integer_kernels LW_ISA_SYMBOL(lw_integer_kernels) = {
+    .name = "integer_" LW_ISA_NAME,
+    .tile_rows = DOT_TILE_ROWS,
+    .style = style,
+    .stream = {EACH_STREAMED_COUNT(NAME_STREAM)},
+    .unpack = unpack,
+    .multiply = multiply};

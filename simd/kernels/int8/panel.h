@@ -1,6 +1,8 @@
 // Reading the panels of simd/codes.h, over a small vocabulary that each instruction set supplies.
 //
 // The bytes_ functions treat a vi32 as bytes:
+//   bytes_load_twelves(p)     the first 12 of each 16 bytes; it, and the store, may touch 4 more
+//   bytes_store_narrowed      16 numbers that fit int8
 //   bytes_negate_where(x, s)  s < 0 ? -x : x, where s may be zero only if x is
 //   bytes_look_up(table, i)   table[i], for i < 32
 //   bytes_shuffle(x, i)       x[i] within each 16 bytes, or zero for an index of 128
@@ -97,6 +99,18 @@ LW_INLINE void prefetch_after(const uint8_t *at, size_t bytes) {
   for (size_t line = 0; line < bytes; line += LINE)
     __builtin_prefetch((const void *)((uintptr_t)at + PREFETCH_DISTANCE + line));
 }
+
+// A kernel is a function of its own for each count of rows: in one function with all the others,
+// its registers are allocated badly. X(count) defines it, or names it in a table.
+#define EACH_STREAMED_COUNT(X) X(1) X(2) X(3) X(4)
+#define EACH_TILE_COUNT(X) EACH_STREAMED_COUNT(X) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+
+#define NAME_STREAM(rows) stream_##rows,
+#define DEFINE_STREAM(rows)                                                                        \
+  static void stream_##rows(const lw_code_layout *layout, const lw_input_tile *tile,               \
+                            const void *panels, size_t count, float *sums) {                       \
+    stream_rows(rows, layout, tile, panels, count, sums);                                          \
+  }
 
 // Walks over an input row in the order of the layout's steps.
 typedef struct row_walk {

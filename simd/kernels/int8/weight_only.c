@@ -118,9 +118,8 @@ LW_INLINE void stream_span(lw_dtype format, bool asymmetric, int rows, size_t st
   }
 }
 
-LW_INLINE void stream_panel(lw_dtype format, bool asymmetric, int rows,
-                            const lw_code_layout *layout, const float *input, const uint8_t *panel,
-                            float *sums) {
+LW_INLINE void stream_panel(lw_dtype format, bool asymmetric, const lw_code_layout *layout,
+                            int rows, const float *input, const uint8_t *panel, float *sums) {
   const uint8_t *weights = lw_panel_group(layout, panel, 0);
   vf32 totals[LW_STREAMED_ROWS][VECTORS];
   for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = vf32_zero();
@@ -136,22 +135,13 @@ LW_INLINE void stream_panel(lw_dtype format, bool asymmetric, int rows,
       vf32_store(sums + row * LW_STRIP + v * LW_LANES, totals[row][v]);
 }
 
-LW_INLINE void stream_as(lw_dtype format, bool asymmetric, const lw_code_layout *layout,
-                         const lw_input_tile *tile, const uint8_t *panel, float *sums) {
-  LW_UNROLL
-  for (int rows = 1; rows <= LW_STREAMED_ROWS; rows++) {
-    if (tile->rows == (size_t)rows)
-      stream_panel(format, asymmetric, rows, layout, tile->steps, panel, sums);
-  }
+LW_INLINE void stream_rows(int rows, const lw_code_layout *layout, const lw_input_tile *tile,
+                           const uint8_t *panel, size_t count, float *sums) {
+  for (; count > 0; count--, panel += layout->panel_bytes, sums += WIDTH)
+    WITH_FORMAT(stream_panel, layout, rows, tile->steps, panel, sums);
 }
 
-static void stream(const lw_code_layout *layout, const lw_input_tile *tile, const void *panels,
-                   size_t count, float *sums) {
-  for (size_t i = 0; i < count; i++) {
-    const uint8_t *panel = (const uint8_t *)panels + i * layout->panel_bytes;
-    WITH_FORMAT(stream_as, layout, tile, panel, sums + i * WIDTH);
-  }
-}
+EACH_STREAMED_COUNT(DEFINE_STREAM)
 
 // Many rows.
 
@@ -200,5 +190,5 @@ const lw_weight_only_kernels LW_ISA_SYMBOL(lw_weight_only_kernels) = {
     .name = "weight_only_" LW_ISA_NAME,
     .style = {WIDTH, LONGEST_SPAN, 0},
     .prepare = prepare,
-    .stream = stream,
+    .stream = {EACH_STREAMED_COUNT(NAME_STREAM)},
     .dequantize = dequantize};

@@ -1,0 +1,129 @@
+// Quantized linear layers, with the quantizing of their input. As in a model, each call finds its
+// weights in memory and not in a cache.
+#include "backend/step.h"
+#include "benchmarks/kernels/bench.h"
+#include "simd/quantized_product.h"
+
+typedef struct scheme {
+  const char *name;
+  lw_dtype format, scale_dtype;
+  size_t group; // zero for a whole row
+  lw_activations activations;
+} scheme;
+
+typedef struct layer {
+  lw_scope scope;
+  lw_quantized_product product;
+  lw_product floats;
+  size_t weight_bytes, copies, turn;
+  char *weights, *prepared, *scratch;
+} layer;
+
+static void prepare_task(void *user, size_t thread, size_t tile) {
+  (void)thread;
+  const layer *l = user;
+  lw_prepare_input_tile(&l->product, tile, l->prepared);
+}
+
+static void multiply_task(void *user, size_t thread, size_t index) {
+  const layer *l = user;
+  lw_run_quantized_task(&l->product, index, l->prepared,
+                        l->scratch + thread * l->product.plan.scratch_bytes);
+}
+
+static void run(void *user) {
+  layer *l = user;
+  l->product.weights[0].panels = l->weights + l->turn++ % l->copies * l->weight_bytes;
+  if (l->floats.scratch) {
+    lw_parallel(&l->scope, l->floats.plan.tasks, lw_product_task, &l->floats);
+  } else {
+    lw_parallel(&l->scope, l->product.plan.tiles, prepare_task, l);
+    lw_parallel(&l->scope, l->product.plan.tasks, multiply_task, l);
+  }
+}
+
+// Copies of one panel, since the values do not matter.
+static void make_weights(layer *l) {
+  const lw_code_layout *layout = &l->product.weights[0].layout;
+  const size_t blocks = layout->width * layout->groups;
+  const lw_tensor codes = {.data = bench_bytes(layout->width * layout->depth), layout->format};
+  const lw_tensor scales = {.data = bench_floats(LW_F32, blocks), layout->scale_dtype};
+  if (scales.dtype == LW_E8M0) memset(scales.data, 120, blocks);
+  l->weight_bytes = layout->panels * layout->panel_bytes;
+  l->copies = lw_divide_up(128 << 20, l->weight_bytes);
+  l->weights = bench_bytes(l->copies * l->weight_bytes);
+  lw_pack_code_panel(layout, &(lw_code_source){&codes, &scales, NULL, 1, 1}, 0, l->weights);
+  for (size_t i = 1; i < l->copies * layout->panels; i++)
+    memcpy(l->weights + i * layout->panel_bytes, l->weights, layout->panel_bytes);
+}
+
+static void plan(layer *l, const lw_cpu *cpu) {
+  lw_quantized_product *product = &l->product;
+  const lw_code_layout *layout = &product->weights[0].layout;
+  if (product->activations != LW_FLOAT_ACTIVATIONS || product->rows <= LW_STREAMED_ROWS) {
+    lw_plan_quantized_product(product, cpu, bench_threads());
+    l->prepared = bench_bytes(product->plan.prepared_bytes);
+    l->scratch = bench_bytes(bench_threads() * product->plan.scratch_bytes);
+    return;
+  }
+  l->floats = (lw_product){
+      .input = product->input,
+      .rows.operands = 2,
+      .run_length = layout->depth,
+      .part_count = 1,
+      .parts = {{.output_stride = layout->columns, .epilogue = product->epilogues[0]}}};
+  lw_loops_add(&l->floats.rows, &(lw_loop){product->rows, {(ptrdiff_t)layout->depth, 1}});
+  lw_use_codes(&l->floats, 0, &product->weights[0]);
+  lw_plan_product(&l->floats, cpu, bench_threads());
+  l->floats.scratch = bench_bytes(bench_threads() * l->floats.plan.scratch_bytes);
+}
+
+static void time_layer(const scheme *s, size_t rows, size_t depth, size_t columns) {
+  static const lw_attrs per_token = {.fn = LW_SCALE_ASYMMETRIC,
+                                     .quantize = {.min = -128, .max = 127}};
+  if (!bench_case("%s/%zux%zux%zu", s->name, rows, depth, columns)) return;
+  layer l = {.scope = {.pool = bench_pool(), .threads = bench_threads()}};
+  l.product =
+      (lw_quantized_product){.activations = s->activations,
+                             .choose_scale = &per_token,
+                             .min = -128,
+                             .max = 127,
+                             .input = bench_floats(LW_F32, rows * depth),
+                             .rows = rows,
+                             .part_count = 1,
+                             .weights = {{.layout = {.format = s->format,
+                                                     .scale_dtype = s->scale_dtype,
+                                                     .columns = columns,
+                                                     .depth = depth,
+                                                     .group = s->group ? s->group : depth}}},
+                             .epilogues = {{.activation = LW_NO_ACTIVATION,
+                                            .output = bench_floats(LW_F32, rows * columns)}}};
+  const bench_ceiling arithmetic = s->activations == LW_FLOAT_ACTIVATIONS ? BENCH_FP32 : BENCH_INT8;
+  for (size_t i = 0; bench_cpu(i); i++) {
+    lw_plan_codes(&l.product.weights[0], s->activations, bench_cpu(i));
+    make_weights(&l);
+    plan(&l, bench_cpu(i));
+    const bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
+                             rows <= LW_STREAMED_ROWS ? BENCH_READ : arithmetic};
+    bench_time(bench_cpu(i), work, run, &l);
+  }
+}
+
+BENCH_SUITE(quantized) {
+  static const scheme schemes[] = {
+      {"8da8w", LW_I8, LW_F32, 0, LW_SCALED_BY_ROW},
+      {"8da4w", LW_I4, LW_F32, 32, LW_SCALED_BY_ROW},
+      {"int8", LW_I8, LW_F32, 0, LW_FLOAT_ACTIVATIONS},
+      {"int4", LW_I4, LW_F32, 32, LW_FLOAT_ACTIVATIONS},
+      {"e2m3", LW_FP6_E2M3, LW_E8M0, 32, LW_FLOAT_ACTIVATIONS},
+      {"e3m2", LW_FP6_E3M2, LW_E8M0, 32, LW_FLOAT_ACTIVATIONS},
+      {"int4_blocks", LW_I4, LW_F32, 32, LW_SCALED_BY_BLOCK},
+      {"e2m3_blocks", LW_FP6_E2M3, LW_E8M0, 32, LW_SCALED_BY_BLOCK},
+  };
+  static const size_t shapes[][3] = {{1, 576, 1536},   {1, 2048, 2048},  {4, 2048, 2048},
+                                     {128, 576, 1536}, {197, 3072, 768}, {128, 2048, 2048}};
+  for (size_t i = 0; i < LW_COUNT_OF(schemes); i++) {
+    for (size_t j = 0; j < LW_COUNT_OF(shapes); j++)
+      time_layer(&schemes[i], shapes[j][0], shapes[j][1], shapes[j][2]);
+  }
+}
