@@ -21,10 +21,14 @@ typedef struct lw_activation {
 
 #define LW_NO_ACTIVATION ((lw_activation){LW_UNARY_CLAMP, -__builtin_inff(), __builtin_inff()})
 
+#define LW_ACTIVATIONS(X)                                                                          \
+  X(LW_UNARY_CLAMP)                                                                                \
+  X(LW_UNARY_GELU) X(LW_UNARY_GELU_TANH) X(LW_UNARY_SILU) X(LW_UNARY_SIGMOID) X(LW_UNARY_TANH)     \
+      X(LW_UNARY_HARDSWISH) X(LW_UNARY_HARDSIGMOID) X(LW_UNARY_LEAKY_RELU)
+
 static inline bool lw_is_activation(lw_unary fn) {
-  return fn == LW_UNARY_CLAMP || fn == LW_UNARY_GELU || fn == LW_UNARY_GELU_TANH ||
-         fn == LW_UNARY_SILU || fn == LW_UNARY_SIGMOID || fn == LW_UNARY_TANH ||
-         fn == LW_UNARY_HARDSWISH || fn == LW_UNARY_HARDSIGMOID || fn == LW_UNARY_LEAKY_RELU;
+#define LW_OR_IS(function) || fn == (function)
+  return false LW_ACTIVATIONS(LW_OR_IS);
 }
 
 typedef enum lw_combine {

@@ -1,21 +1,24 @@
-// A task is a block of rows by a block of columns. It takes the depth in pieces whose weights stay
-// in the second-level cache, and runs each strip of rows across them while it fetches the next.
+// The output is cut into blocks of rows by columns. A block takes the depth in pieces whose weights
+// stay in the second-level cache, and runs each strip of rows across them while it fetches the
+// next.
 #include "simd/product.h"
-
-#include <stdlib.h>
 
 enum {
   MAX_BLOCK_ROWS = 256,
   MAX_BLOCK_RUNS = 64,
+  MAX_EXPANDED_DEPTH = 512,
   LINE = 64,
-  STREAMED_PANELS = 16,
-  STREAM_LEAD = 256, // bytes for each row; fewer rows take more panels at once
-                     // Multiply-adds that are worth a task, and the rows that a weight's trip from
-                     // memory is worth.
+  // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
   LEAST_TASK = 1 << 18,
   ROWS_PER_FETCH = 8,
+  // Up to this many strips, each widens 16-bit weights as it loads them.
+  WIDENING_STRIPS = 4,
+  // A shallower tile is over before its part of the output could arrive.
+  FETCHING_DEPTH = 32,
+  // For a single strip: the panels in a block, and how many bytes ahead to fetch for each row.
+  STREAMED_PANELS = 16,
+  STREAM_LEAD = 256,
 };
-#define KNOB(name, value) (getenv(name) ? (size_t)atol(getenv(name)) : (size_t)(value))
 
 static size_t depth_of(const lw_product *product) {
   return lw_loops_count(&product->runs) * product->run_length;
@@ -37,8 +40,8 @@ uint64_t lw_product_flops(const lw_product *product) {
 static void plan_depth(lw_product *product, const lw_cpu *cpu) {
   lw_product_plan *plan = &product->plan;
   const size_t strip_rows = LW_MIN(plan->rows, plan->tiles->tile_rows);
-  size_t limit = LW_MAX(KNOB("KC", cpu->l1_bytes * 3 / 8 / sizeof(float) / strip_rows), 64);
-  if (plan->expands) limit = LW_MIN(limit, 512);
+  size_t limit = LW_MAX(cpu->l1_bytes * 3 / 8 / sizeof(float) / strip_rows, 64);
+  if (plan->expands) limit = LW_MIN(limit, MAX_EXPANDED_DEPTH);
   const size_t length = LW_MAX(product->run_length, 1);
   const size_t unit = product->depth_unit ? product->depth_unit : LINE / sizeof(float);
   plan->block_run_length = LW_MIN(lw_even_piece(length, limit, unit), length);
@@ -47,7 +50,7 @@ static void plan_depth(lw_product *product, const lw_cpu *cpu) {
   if (product->scattered) plan->block_runs = 1;
 }
 
-static void count_tasks(lw_product *product, size_t block_panels) {
+static void count_blocks(lw_product *product, size_t block_panels) {
   lw_product_plan *plan = &product->plan;
   plan->all_column_blocks = plan->block_columns = 0;
   for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++) {
@@ -60,14 +63,29 @@ static void count_tasks(lw_product *product, size_t block_panels) {
           LW_MAX(plan->block_columns, lw_even_piece(panels, block_panels, 1) * width);
   }
   plan->block_rows = lw_divide_up(plan->rows, plan->row_blocks);
-  plan->tasks = lw_loops_count(&product->batches) * plan->row_blocks * plan->all_column_blocks;
+  plan->blocks = lw_loops_count(&product->batches) * plan->row_blocks * plan->all_column_blocks;
 }
 
-// Enough tasks that a slow core, or an odd one out, delays the rest but little.
-static size_t wanted_tasks(const lw_product *product, size_t threads) {
+static size_t worthwhile_tasks(const lw_product *product) {
   const double work = (double)lw_loops_count(&product->batches) * (double)all_columns(product) *
-                      (double)(product->plan.rows + ROWS_PER_FETCH) * (double)depth_of(product);
-  return threads == 1 ? 1 : (size_t)LW_MIN(work / LEAST_TASK, (double)threads * KNOB("TASKS", 8));
+                      (double)(product->plan.rows + ROWS_PER_FETCH) *
+                      (double)(depth_of(product) + 8);
+  return (size_t)LW_MIN(work / LEAST_TASK + 1, INT32_MAX);
+}
+
+// Narrower blocks read the input more often, and shorter ones the weights. False if neither pays.
+static bool halve_blocks(lw_product *product, size_t least_panels) {
+  lw_product_plan *plan = &product->plan;
+  size_t panels = plan->block_columns / plan->tiles->panel_columns;
+  const bool can_shorten = plan->block_rows >= 4 * plan->tiles->tile_rows;
+  if (can_shorten && (panels <= 1 || plan->block_rows > 4 * plan->block_columns))
+    plan->row_blocks *= 2;
+  else if (panels >= 2 * least_panels)
+    panels = lw_divide_up(panels, 2);
+  else
+    return false;
+  count_blocks(product, panels);
+  return true;
 }
 
 void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
@@ -78,28 +96,23 @@ void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
   const size_t width = plan->tiles->panel_columns, tile_rows = plan->tiles->tile_rows;
   const lw_weights *weights = &product->parts[0].weights;
   plan->expands = weights->expand ||
-                  (weights->matrix.dtype != LW_F32 && plan->rows > KNOB("WIDEN", 8 * tile_rows));
+                  (weights->matrix.dtype != LW_F32 && plan->rows > WIDENING_STRIPS * tile_rows);
   plan_depth(product, cpu);
 
-  const size_t depth = plan->block_runs * plan->block_run_length;
-  size_t panels = KNOB("L2", cpu->l2_bytes / 4) / (LW_MAX(depth, 128) * width * sizeof(float));
   // One strip reads each weight once, so nothing needs to stay in a cache.
   const bool streams = plan->rows <= tile_rows && !plan->expands;
-  panels = streams ? STREAMED_PANELS : LW_MAX(panels, 1);
-  plan->row_blocks = lw_divide_up(plan->rows, KNOB("MC", MAX_BLOCK_ROWS));
-  count_tasks(product, panels);
-  // Narrower blocks read the input more often, and shorter ones the weights.
-  for (const size_t wanted = wanted_tasks(product, threads); plan->tasks < wanted;) {
-    const bool can_shorten = plan->block_rows >= 4 * tile_rows;
-    panels = plan->block_columns / width;
-    if (can_shorten && (panels <= 1 || plan->block_rows > 4 * plan->block_columns))
-      plan->row_blocks *= 2;
-    else if (panels > (streams && plan->tasks >= threads ? 7 : 1))
-      panels = lw_divide_up(panels, 2);
-    else
-      break;
-    count_tasks(product, panels);
+  const size_t depth = plan->block_runs * plan->block_run_length;
+  const size_t cached = cpu->l2_bytes / 4 / (LW_MAX(depth, 128) * width * sizeof(float));
+  plan->row_blocks = lw_divide_up(plan->rows, MAX_BLOCK_ROWS);
+  count_blocks(product, streams ? STREAMED_PANELS : LW_MAX(cached, 1));
+
+  // Enough blocks that a slow core, or an odd one out, delays the rest but little.
+  const size_t worthwhile = worthwhile_tasks(product);
+  const size_t wanted = threads == 1 ? 1 : LW_MIN(worthwhile, 4 * threads + 8);
+  while (plan->blocks < wanted) {
+    if (!halve_blocks(product, streams && plan->blocks >= threads ? 4 : 1)) break;
   }
+  plan->tasks = LW_MIN(plan->blocks, worthwhile < threads ? worthwhile : 2 * worthwhile);
   const size_t sum_rows = depth < depth_of(product) ? plan->block_rows : tile_rows;
   plan->scratch_bytes =
       (sum_rows + (plan->expands ? depth : 0)) * plan->block_columns * sizeof(float);
@@ -130,7 +143,7 @@ void lw_widen_panels(const lw_weights *weights, const lw_tile_kernels *kernels, 
                  lw_divide_up(columns, width), depth * width);
 }
 
-// A task's share of one part.
+// A block of one part.
 typedef struct block {
   const lw_product *product;
   const lw_product_part *part;
@@ -187,6 +200,13 @@ static void find_panels(const block *b, size_t k, lw_strip *strip) {
   strip->panel_stride = depth * width * sizeof(float);
 }
 
+static void find_targets(const lw_epilogue *epilogue, size_t column, lw_strip *strip) {
+  const void *operand = epilogue->combine ? epilogue->operand : epilogue->output;
+  strip->target_size = lw_dtype_size(epilogue->dtype);
+  strip->targets[0] = (uintptr_t)epilogue->output + column * strip->target_size;
+  strip->targets[1] = (uintptr_t)operand + column * strip->target_size;
+}
+
 // The piece of the depth from `k` on, which meets the weights from `step` on.
 static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_t *runs,
                            size_t run_count, size_t run_length) {
@@ -200,17 +220,20 @@ static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_
                     .sums_stride = plan->block_columns,
                     .accumulate = k > 0};
   if (depth) find_panels(b, step, &strip);
+  const bool last = k + depth >= b->depth;
+  const size_t column = (size_t)b->batch[LW_COLUMN_STRIDE] + b->column;
+  find_targets(&b->part->epilogue, column, &strip);
   // Strips of nearly equal height, since a very short one cannot keep the multipliers busy.
   const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
   const size_t height = b->rows / strips, taller = b->rows % strips;
   for (size_t i = 0, row = 0; i < strips; i++, row += strip.rows) {
     strip.rows = height + (i < taller);
     strip.offsets = b->inputs + row;
+    strip.target_offsets = last && depth >= FETCHING_DEPTH ? b->outputs + row : NULL;
     strip.sums = b->sums + (depth < b->depth ? row * strip.sums_stride : 0);
     plan->tiles->multiply(&strip);
     strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
-    if (k + depth < b->depth) continue;
-    const size_t column = (size_t)b->batch[LW_COLUMN_STRIDE] + b->column;
+    if (!last) continue;
     plan->epilogue->finish(&b->part->epilogue,
                            &(lw_sums){strip.sums, strip.sums_stride, b->outputs + row, strip.rows,
                                       column, b->columns});
@@ -241,14 +264,13 @@ static void multiply_block(const block *b) {
   }
 }
 
-void lw_product_task(void *user, size_t thread, size_t task) {
-  const lw_product *product = user;
+static void run_block(const lw_product *product, size_t thread, size_t index) {
   const lw_product_plan *plan = &product->plan;
-  size_t column_block = task % plan->all_column_blocks, part = 0;
-  const size_t row_block = task / plan->all_column_blocks % plan->row_blocks;
+  size_t column_block = index % plan->all_column_blocks, part = 0;
+  const size_t row_block = index / plan->all_column_blocks % plan->row_blocks;
   while (column_block >= plan->column_blocks[part]) column_block -= plan->column_blocks[part++];
   lw_cursor batch;
-  lw_cursor_seek(&batch, &product->batches, task / plan->all_column_blocks / plan->row_blocks);
+  lw_cursor_seek(&batch, &product->batches, index / plan->all_column_blocks / plan->row_blocks);
   batch.offsets[LW_INPUT_STRIDE] += product->first_input;
   batch.offsets[LW_OUTPUT_STRIDE] += product->first_row;
 
@@ -271,4 +293,11 @@ void lw_product_task(void *user, size_t thread, size_t task) {
     locate_rows(&b, first_row);
     multiply_block(&b);
   }
+}
+
+void lw_product_task(void *user, size_t thread, size_t task) {
+  const lw_product *product = user;
+  const size_t blocks = product->plan.blocks, tasks = product->plan.tasks;
+  const size_t end = lw_piece_begin(blocks, tasks, task + 1);
+  for (size_t i = lw_piece_begin(blocks, tasks, task); i < end; i++) run_block(product, thread, i);
 }

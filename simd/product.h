@@ -48,7 +48,8 @@ typedef struct lw_product_plan {
   size_t column_blocks[LW_MAX_PARTS], all_column_blocks, block_columns;
   size_t block_runs, block_run_length;
   bool expands;
-  size_t tasks, scratch_bytes; // for each thread
+  size_t blocks, tasks;
+  size_t scratch_bytes; // for each thread
 } lw_product_plan;
 
 // One input times the weights of each part.

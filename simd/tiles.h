@@ -31,6 +31,11 @@ typedef struct lw_strip {
   // ahead + p * ahead_stride, then one `ahead_step` bytes on for every LW_AHEAD_DEPTH of depth.
   uintptr_t ahead;
   size_t ahead_stride, ahead_step;
+  // Likewise, unless this is NULL, each tile's place in two arrays: for row r and column c, at
+  // targets[i] + (target_offsets[r] + c) * target_size.
+  const ptrdiff_t *target_offsets;
+  uintptr_t targets[2];
+  size_t target_size;
 } lw_strip;
 
 enum { LW_AHEAD_DEPTH = 4 };

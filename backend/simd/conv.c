@@ -20,6 +20,11 @@ static bool is_depthwise(const lw_graph *graph, const lw_node *node) {
          lw_dim_from_end(weight, 1) == 1;
 }
 
+static bool may_use_winograd(const lw_graph *graph, const lw_node *node) {
+  const lw_type *weight = lw_type_of(graph, node->inputs[1]);
+  return lw_dim_from_end(weight, 2) == 3 && lw_dim_from_end(weight, 3) == 3;
+}
+
 static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_graph *graph = step->scope->graph;
   const lw_node *node = lw_step_node(step);
@@ -119,6 +124,9 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   claim->kernel = is_depthwise(offer->graph, node) ? LW_TYPED_NAME("depthwise", dtype)
                                                    : LW_TYPED_NAME("conv", dtype);
   *LW_DETAIL(claim, lw_fusion) = lw_claim_fusion(offer, claim);
+  // Winograd's method may have to start again.
+  if (!may_use_winograd(offer->graph, node))
+    lw_claim_operand_in_place(claim, LW_DETAIL(claim, lw_fusion));
   lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
   if (!lw_is_constant(offer->graph, node->inputs[1]))
     lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);

@@ -120,6 +120,13 @@ lw_fusion lw_claim_fusion(const lw_offer *offer, lw_claim *claim) {
   return c.fusion;
 }
 
+void lw_claim_operand_in_place(lw_claim *claim, const lw_fusion *fusion) {
+  const lw_value operand = fusion->operand, *inputs = fusion->node->inputs;
+  claim->in_place = operand != LW_NO_VALUE && operand == claim->reads[0] && operand != inputs[0] &&
+                    operand != inputs[1] && operand != fusion->bias && operand != fusion->scale &&
+                    operand != fusion->shift;
+}
+
 static bool has_fixed_bias(const lw_graph *graph, const lw_node *node) {
   return bias_of(node) == LW_NO_VALUE || lw_is_constant(graph, bias_of(node));
 }

@@ -17,6 +17,10 @@ typedef struct lw_fusion {
 // all that the epilogue reads, the bias included, but neither the input nor the weight.
 lw_fusion lw_claim_fusion(const lw_offer *offer, lw_claim *claim);
 
+// Lets the result take the operand's memory, for a step that finishes each element only once and
+// reads nothing else but the node's inputs. Call it straight after claiming the fusion.
+void lw_claim_operand_in_place(lw_claim *claim, const lw_fusion *fusion);
+
 enum { LW_MAX_SIBLINGS = 4 };
 
 // Linear layers that read one input. In a gated pair, act(first) * second, both have the same

@@ -65,6 +65,7 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   claim->kernel = LW_TYPED_NAME("linear", dtype);
   *LW_DETAIL(claim, lw_siblings) =
       lw_claim_siblings(offer, claim, constant ? has_constant_weight : NULL);
+  lw_claim_operand_in_place(claim, LW_DETAIL(claim, lw_siblings)->at);
   lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
   if (!constant) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   return NULL;

@@ -33,70 +33,119 @@ LW_INLINE vf32 activate(lw_unary fn, vf32 x, vf32 alpha, vf32 beta) {
   }
 }
 
-LW_INLINE vf32 load_columns(const lw_by_column *numbers, float absent, size_t column,
-                            size_t count) {
-  if (!numbers->data) return vf32_set(absent);
-  if (!numbers->uniform) return vf32_load_upto(numbers->dtype, numbers->data, column, count);
-  return vf32_set(vf32_first(vf32_load_upto(numbers->dtype, numbers->data, 0, 1)));
+// These test the type once for all the vectors, each of which holds `count` columns.
+LW_INLINE void load(lw_dtype dtype, const void *base, size_t at, int vectors, size_t count,
+                    vf32 *x) {
+  if (dtype == LW_F32) {
+    for (int v = 0; v < vectors; v++) x[v] = vf32_load_upto(LW_F32, base, at + v * LW_LANES, count);
+  } else if (dtype == LW_F16) {
+    for (int v = 0; v < vectors; v++) x[v] = vf32_load_upto(LW_F16, base, at + v * LW_LANES, count);
+  } else {
+    for (int v = 0; v < vectors; v++)
+      x[v] = vf32_load_upto(LW_BF16, base, at + v * LW_LANES, count);
+  }
+}
+
+LW_INLINE void store(lw_dtype dtype, void *base, size_t at, int vectors, size_t count,
+                     const vf32 *x) {
+  if (dtype == LW_F32) {
+    for (int v = 0; v < vectors; v++) vf32_store_upto(LW_F32, base, at + v * LW_LANES, x[v], count);
+  } else if (dtype == LW_F16) {
+    for (int v = 0; v < vectors; v++) vf32_store_upto(LW_F16, base, at + v * LW_LANES, x[v], count);
+  } else {
+    for (int v = 0; v < vectors; v++)
+      vf32_store_upto(LW_BF16, base, at + v * LW_LANES, x[v], count);
+  }
+}
+
+LW_INLINE void load_columns(const lw_by_column *numbers, float absent, size_t column, int vectors,
+                            size_t count, vf32 *x) {
+  if (numbers->data && !numbers->uniform) {
+    load(numbers->dtype, numbers->data, column, vectors, count, x);
+    return;
+  }
+  if (numbers->data) absent = vf32_first(vf32_load_upto(numbers->dtype, numbers->data, 0, 1));
+  for (int v = 0; v < vectors; v++) x[v] = vf32_set(absent);
+}
+
+// What the loops below are specialized for, where these are constants.
+typedef struct variant {
+  lw_dtype dtype;
+  lw_unary fn;
+  lw_combine combine;
+} variant;
+
+LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, size_t count,
+                       vf32 *x) {
+  vf32 other[VECTORS];
+  load(as.dtype, operand, at, vectors, count, other);
+  for (int v = 0; v < vectors; v++)
+    x[v] = as.combine == LW_MULTIPLY_AFTER ? vf32_mul(x[v], other[v]) : vf32_add(x[v], other[v]);
 }
 
 // Every row of `vectors` vectors, of `count` columns each, from column `first` of the sums on.
-LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_sums *sums, lw_dtype dtype,
-                              lw_unary fn, size_t first, int vectors, size_t count) {
-  const size_t column = sums->column + first, stride = sums->stride, rows = sums->rows;
+LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_sums *sums, variant as,
+                              size_t first, int vectors, size_t count) {
+  const size_t column = sums->column + first, stride = sums->stride;
   const vf32 alpha = vf32_set(epilogue->activation.alpha);
   const vf32 beta = vf32_set(epilogue->activation.beta);
-  const lw_combine combine = epilogue->combine;
-  const void *operand = epilogue->operand;
-  void *output = epilogue->output;
-  const ptrdiff_t *offsets = sums->offsets;
+  const size_t skipped = column * lw_float_size(as.dtype);
+  const void *operand = as.combine ? (const char *)epilogue->operand + skipped : NULL;
+  void *output = (char *)epilogue->output + skipped;
   const float *from = sums->sums + first;
 
   vf32 bias[VECTORS], scale[VECTORS], shift[VECTORS];
-  for (int v = 0; v < vectors; v++) {
-    bias[v] = load_columns(&epilogue->bias, -0.0f, column + v * LW_LANES, count);
-    scale[v] = load_columns(&epilogue->scale, 1.0f, column + v * LW_LANES, count);
-    shift[v] = load_columns(&epilogue->shift, -0.0f, column + v * LW_LANES, count);
-  }
-  for (size_t row = 0; row < rows; row++) {
-    const size_t at = (size_t)offsets[row] + column;
-    vf32 x[VECTORS], other[VECTORS];
+  load_columns(&epilogue->bias, -0.0f, column, vectors, count, bias);
+  load_columns(&epilogue->scale, 1.0f, column, vectors, count, scale);
+  load_columns(&epilogue->shift, -0.0f, column, vectors, count, shift);
+  for (const ptrdiff_t *row = sums->offsets, *end = row + sums->rows; row < end; row++) {
+    const size_t at = (size_t)*row;
+    vf32 x[VECTORS];
+    LW_UNROLL
     for (int v = 0; v < vectors; v++) {
-      x[v] = vf32_load_upto(LW_F32, from, row * stride + v * LW_LANES, count);
+      x[v] = vf32_load_upto(LW_F32, from, v * LW_LANES, count);
       x[v] = vf32_fma(vf32_add(x[v], bias[v]), scale[v], shift[v]);
-      other[v] = combine ? vf32_load_upto(dtype, operand, at + v * LW_LANES, count) : x[v];
-      if (combine == LW_ADD_BEFORE) x[v] = vf32_add(x[v], other[v]);
     }
-    for (int v = 0; v < vectors; v++) x[v] = activate(fn, x[v], alpha, beta);
-    for (int v = 0; v < vectors; v++) {
-      if (combine == LW_ADD_AFTER) x[v] = vf32_add(x[v], other[v]);
-      if (combine == LW_MULTIPLY_AFTER) x[v] = vf32_mul(x[v], other[v]);
-      vf32_store_upto(dtype, output, at + v * LW_LANES, x[v], count);
-    }
+    if (as.combine == LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
+    LW_UNROLL
+    for (int v = 0; v < vectors; v++) x[v] = activate(as.fn, x[v], alpha, beta);
+    if (as.combine > LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
+    store(as.dtype, output, at, vectors, count, x);
+    from += stride;
   }
 }
 
-LW_INLINE void finish_whole(const lw_epilogue *epilogue, const lw_sums *sums, size_t columns,
-                            lw_dtype dtype, lw_unary fn) {
-  for (size_t first = 0; first < columns; first += VECTORS * LW_LANES)
-    finish_columns(epilogue, sums, dtype, fn, first, VECTORS, LW_LANES);
+LW_INLINE void finish_whole(const lw_epilogue *epilogue, const lw_sums *sums, variant as) {
+  for (size_t first = 0; first + VECTORS * LW_LANES <= sums->columns; first += VECTORS * LW_LANES)
+    finish_columns(epilogue, sums, as, first, VECTORS, LW_LANES);
 }
 
-// Beside the longer activations, a test of the type costs nothing.
-static void finish(const lw_epilogue *epilogue, const lw_sums *sums) {
-  const size_t whole = sums->columns - sums->columns % (VECTORS * LW_LANES);
-  const lw_dtype dtype = epilogue->dtype;
-  const lw_unary fn = epilogue->activation.fn;
-  if (fn != LW_UNARY_CLAMP)
-    finish_whole(epilogue, sums, whole, dtype, fn);
-  else if (dtype == LW_F32)
-    finish_whole(epilogue, sums, whole, LW_F32, LW_UNARY_CLAMP);
-  else if (dtype == LW_F16)
-    finish_whole(epilogue, sums, whole, LW_F16, LW_UNARY_CLAMP);
+// A clamp is so short that tests in its loop would show.
+LW_INLINE void finish_clamped(const lw_epilogue *epilogue, const lw_sums *sums, lw_dtype dtype) {
+  if (epilogue->combine)
+    finish_whole(epilogue, sums, (variant){dtype, LW_UNARY_CLAMP, LW_ADD_BEFORE});
   else
-    finish_whole(epilogue, sums, whole, LW_BF16, LW_UNARY_CLAMP);
-  for (size_t first = whole; first < sums->columns; first += LW_LANES)
-    finish_columns(epilogue, sums, dtype, fn, first, 1, sums->columns - first);
+    finish_whole(epilogue, sums, (variant){dtype, LW_UNARY_CLAMP, LW_NO_OPERAND});
+}
+
+static void finish(const lw_epilogue *epilogue, const lw_sums *sums) {
+  const variant as = {epilogue->dtype, epilogue->activation.fn, epilogue->combine};
+  if (as.fn == LW_UNARY_CLAMP && as.combine <= LW_ADD_BEFORE) {
+    if (as.dtype == LW_F32)
+      finish_clamped(epilogue, sums, LW_F32);
+    else if (as.dtype == LW_F16)
+      finish_clamped(epilogue, sums, LW_F16);
+    else
+      finish_clamped(epilogue, sums, LW_BF16);
+  } else {
+#define FINISH_WITH(function)                                                                      \
+  if (as.fn == (function)) finish_whole(epilogue, sums, (variant){as.dtype, function, as.combine});
+    LW_ACTIVATIONS(FINISH_WITH)
+  }
+  size_t first = sums->columns - sums->columns % (VECTORS * LW_LANES);
+  for (; first + LW_LANES <= sums->columns; first += LW_LANES)
+    finish_columns(epilogue, sums, as, first, 1, LW_LANES);
+  if (first < sums->columns) finish_columns(epilogue, sums, as, first, 1, sums->columns - first);
 }
 
 const lw_epilogue_kernels LW_ISA_SYMBOL(lw_epilogue_kernels) = {.name = "epilogue_" LW_ISA_NAME,

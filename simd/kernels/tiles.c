@@ -30,16 +30,25 @@ typedef struct tile {
 // Keeps the compiler from hoisting the next step's loads, for which there are no registers.
 LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
-// Left to choose among AVX2's three forms, GCC moves the sums from register to register, and
-// spills.
+// In assembly, because GCC otherwise moves the sums from register to register, and spills some.
 LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
-#ifdef LW_ISA_AVX2
-  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
-  return sum;
-#else
+#if defined(LW_ISA_NEON) || defined(LW_SIMDE)
   return vf32_fma(x, w, sum);
+#else
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  return sum;
 #endif
 }
+
+#ifdef LW_ISA_NEON
+LW_INLINE vf32 add_lane_product(vf32 sum, vf32 x, int lane, vf32 w) {
+  if (lane == 0) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(w), "w"(x));
+  if (lane == 1) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[1]" : "+w"(sum) : "w"(w), "w"(x));
+  if (lane == 2) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[2]" : "+w"(sum) : "w"(w), "w"(x));
+  if (lane == 3) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[3]" : "+w"(sum) : "w"(w), "w"(x));
+  return sum;
+}
+#endif
 
 LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int step, int vector) {
   return vf32_load_as(shape.dtype, t->weights + panel * t->panel_stride,
@@ -72,16 +81,18 @@ LW_INLINE void add_steps(tile_shape shape, tile *t, size_t k) {
   LW_UNROLL
   for (int step = 0; step < LW_AHEAD_DEPTH; step++) {
     LW_UNROLL
-    for (int i = 0; i < shape.panels * shape.vectors; i++) {
-      const int p = i / shape.vectors, v = i % shape.vectors;
-      const vf32 w = load_weights(shape, t, p, step, v);
+    for (int p = 0; p < shape.panels; p++) {
+      vf32 w[VECTORS];
       LW_UNROLL
-      for (int r = 0; r < shape.rows; r++) {
+      for (int v = 0; v < shape.vectors; v++) w[v] = load_weights(shape, t, p, step, v);
+      LW_UNROLL
+      for (int i = 0; i < shape.vectors * shape.rows; i++) {
+        const int v = i / shape.rows, r = i % shape.rows;
         vf32 *sum = &t->sums[p * shape.rows + r][v];
-        *sum = vfmaq_n_f32(*sum, w, x[r][step]);
+        *sum = add_lane_product(*sum, x[r], step, w[v]);
       }
+      fence();
     }
-    fence();
   }
 #else
   LW_UNROLL
@@ -96,6 +107,16 @@ LW_INLINE void fetch(tile_shape shape, uintptr_t ahead, size_t panel_stride) {
   LW_UNROLL
   for (int i = 0; i < shape.panels * lines; i++)
     __builtin_prefetch((const void *)(ahead + i / lines * panel_stride + i % lines * 64), 0, 2);
+}
+
+LW_INLINE void fetch_targets(tile_shape shape, const lw_strip *strip, size_t panel) {
+  if (!strip->target_offsets) return;
+  LW_UNROLL
+  for (int r = 0; r < shape.rows; r++) {
+    const size_t at = (strip->target_offsets[r] + panel * COLUMNS) * strip->target_size;
+    __builtin_prefetch((const void *)(strip->targets[0] + at), 1);
+    __builtin_prefetch((const void *)(strip->targets[1] + at), 0);
+  }
 }
 
 LW_INLINE void store_tile(tile_shape shape, const tile *t, float *to, size_t stride, bool add) {
@@ -114,14 +135,14 @@ LW_INLINE void store_tile(tile_shape shape, const tile *t, float *to, size_t str
 LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t panel) {
   const size_t step_bytes = COLUMNS * lw_float_size(shape.dtype);
   uintptr_t ahead = strip->ahead + panel * strip->ahead_stride;
+  fetch_targets(shape, strip, panel);
   tile t;
   t.panel_stride = strip->panel_stride;
   t.weights = (const char *)strip->panels + panel * t.panel_stride;
   LW_UNROLL
   for (int r = 0; r < shape.rows; r++) t.rows[r] = strip->input + strip->offsets[r];
   LW_UNROLL
-  for (int i = 0; i < shape.panels * shape.rows * VECTORS; i++)
-    t.sums[i / VECTORS][i % VECTORS] = vf32_zero();
+  for (int i = 0; i < ROWS * VECTORS; i++) t.sums[i / VECTORS][i % VECTORS] = vf32_zero();
   for (size_t run = 0; run < strip->run_count; run++) {
     size_t k = (size_t)strip->runs[run];
     for (const size_t end = k + strip->run_length / LW_AHEAD_DEPTH * LW_AHEAD_DEPTH; k != end;
