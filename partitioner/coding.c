@@ -1,7 +1,6 @@
 #include "partitioner/coding.h"
 
 #include "partitioner/quantized.h"
-#include "partitioner/rewrite.h"
 
 const char *lw_match_coding(const lw_graph *graph, const lw_node *node, lw_coding *coding) {
   const bool encodes = node->op == LW_OP_QUANTIZE;
@@ -39,51 +38,4 @@ bool lw_is_channel_affine(const lw_graph *graph, const lw_node *node) {
         !lw_is_per_channel(lw_type_of(graph, node->inputs[i]), result))
       return false;
   return true;
-}
-
-static bool only_moves(const lw_node *node) {
-  return node &&
-         (node->op == LW_OP_RESHAPE || node->op == LW_OP_PERMUTE || node->op == LW_OP_SLICE);
-}
-
-// Whether the value's elements come straight from a `dequantize` of such codes.
-static bool is_moved_codes(const lw_graph *graph, lw_value value) {
-  const lw_node *node = lw_info(graph, value)->producer;
-  for (int views = 0; views < 8 && only_moves(node); views++)
-    node = lw_info(graph, node->inputs[0])->producer;
-  return node && node->op == LW_OP_DEQUANTIZE && !lw_match_coding(graph, node, &(lw_coding){0});
-}
-
-static bool restores_codes(const lw_graph *graph, const lw_node *dequantize,
-                           const lw_node *quantize, const lw_coding *to) {
-  lw_coding from;
-  return !lw_match_coding(graph, dequantize, &from) && from.scale == to->scale &&
-         from.levels == to->levels && from.zero == to->zero &&
-         quantize->attrs.quantize.min == INT8_MIN && quantize->attrs.quantize.max == INT8_MAX;
-}
-
-static lw_value quantize_like(lw_rewriter *rewriter, const lw_node *quantize, lw_value x) {
-  const int32_t rank = lw_type_of(rewriter->graph, x)->rank;
-  lw_node whole = *quantize;
-  whole.attrs.quantize.block = (lw_list){.count = rank};
-  const lw_value inputs[] = {x, lw_emit_with_rank(rewriter, quantize->inputs[1], rank),
-                             lw_emit_with_rank(rewriter, quantize->inputs[2], rank)};
-  return lw_emit_like(rewriter, &whole, inputs);
-}
-
-// Lifts a `quantize` above views and concatenation, to meet the `dequantize` before them.
-lw_value lw_rewrite_codes(lw_rewriter *rewriter, const lw_node *node) {
-  const lw_graph *graph = rewriter->graph;
-  lw_coding coding;
-  if (node->op != LW_OP_QUANTIZE || lw_match_coding(graph, node, &coding)) return LW_NO_VALUE;
-  const lw_node *source = lw_info(graph, node->inputs[0])->producer;
-  if (source && source->op == LW_OP_DEQUANTIZE)
-    return restores_codes(graph, source, node, &coding) ? source->inputs[0] : LW_NO_VALUE;
-  if (!only_moves(source) && !(source && source->op == LW_OP_CONCAT)) return LW_NO_VALUE;
-  for (int32_t i = 0; i < source->input_count; i++)
-    if (!is_moved_codes(graph, source->inputs[i])) return LW_NO_VALUE;
-  lw_value inputs[LW_MAX_INPUTS];
-  for (int32_t i = 0; i < source->input_count; i++)
-    inputs[i] = quantize_like(rewriter, node, source->inputs[i]);
-  return lw_emit_like(rewriter, source, inputs);
 }

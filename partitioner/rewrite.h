@@ -76,5 +76,7 @@ lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, l
     lw_rewrite_decoder;
 // This comes last, since nothing can rearrange what it packs.
 lw_rewrite_rule lw_rewrite_narrow_weights;
+// So does this, which layouts would undo.
+lw_rewrite_rule lw_rewrite_layer_codes;
 
 #endif

@@ -57,7 +57,8 @@ LW_INLINE void multiply_rows(int rows, const lw_static_tile *tile) {
   }
 }
 
-enum { TILE_ROWS = DOT_TILE_ROWS == 6 ? 5 : DOT_TILE_ROWS };
+// Widening weights in the loop takes a register that 16 cannot spare.
+enum { TILE_ROWS = DOT_TILE_ROWS - (LW_VECTOR_REGISTERS == 16) };
 
 static void multiply(const lw_static_tile *tile) {
 #define MULTIPLY(count)                                                                            \
