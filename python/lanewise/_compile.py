@@ -64,11 +64,7 @@ class Compiled:
         _runtime.save(self._graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = vars(self._interface) | {
-            name: pytree.treespec_dumps(getattr(self._interface, name))
-            for name in ("in_spec", "out_spec")
-        }
-        return _unpickle, (_runtime.store(self._graph), fields, self._options)
+        return _unpickle, (_runtime.store(self._graph), self._interface, self._options)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: Any = args
@@ -88,9 +84,8 @@ class Compiled:
         return [leaf for index, leaf in enumerate(leaves) if index not in fixed]
 
 
-def _unpickle(stored: bytes, fields: dict[str, Any], options: Options) -> Compiled:
-    specs = {name: pytree.treespec_loads(fields[name]) for name in ("in_spec", "out_spec")}
-    return Compiled(StoredGraph(stored), _Interface(**fields | specs), options)
+def _unpickle(stored: bytes, interface: _Interface, options: Options) -> Compiled:
+    return Compiled(StoredGraph(stored), interface, options)
 
 
 def _varies(node: object) -> bool:

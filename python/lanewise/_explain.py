@@ -68,7 +68,7 @@ class Explanation:
         if steps:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
         if steps and self._with_nodes:
-            header = ("step", "op", "engine", "kernel", "source", "fused", "why not XNNPACK")
+            header = ("step", "op", "engine", "kernel", "source", "why not XNNPACK", "fused")
             lines += [*table(header, map(_row, steps), numbers=1), ""]
         if method.leftovers:
             lines += ["Left to the host:", *_leftover_lines(method.leftovers, self._with_nodes), ""]
@@ -88,13 +88,12 @@ def _by_engine(steps: list[dict[str, Any]]) -> list[tuple[int, str, str]]:
 
 
 def _row(step: dict[str, Any]) -> list[object]:
+    ops = Counter(node["op"] for node in step["fused"])
+    fused = [f"{count} {op}" if count > 1 else op for op, count in ops.items()]
     merged = [name.rpartition("/")[2] for name in step["merged"]]
-    fused = ", ".join([node["op"] for node in step["fused"]] + merged)
-    return [
-        *(step[key] for key in ("step", "op", "engine", "kernel", "name")),
-        fused,
-        step["reason"],
-    ]
+    reason = "" if step["engine"] == "view" else step["reason"]
+    columns = [step[key] for key in ("step", "op", "engine", "kernel", "name")]
+    return [*columns, reason, ", ".join(fused + merged)]
 
 
 def _leftover_lines(leftovers: list[Leftover], each: bool) -> list[str]:

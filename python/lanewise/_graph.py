@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_int32, c_int64, c_void_p
 from dataclasses import dataclass
@@ -163,7 +162,7 @@ class Graph:
         self._borrowed: list[object] = []
         self._scalars: dict[tuple[DType, bytes], Value] = {}
         call("lw_graph_create", byref(self.handle))
-        weakref.finalize(self, _library.function("lw_graph_destroy"), self.handle)
+        _library.own(self, "lw_graph_destroy", self.handle)
 
     def symbol(self, low: int = 0, high: int = MAX_SIZE) -> Dim:
         """A size that each call takes from the first input dimension that names it."""

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import functools
 import sys
+import weakref
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -179,6 +180,11 @@ def function(name: str) -> Any:
     else:
         found.restype, *found.argtypes = _INFALLIBLE[name]
     return found
+
+
+def own(owner: object, destroy: str, handle: c_void_p) -> None:
+    """Destroys `handle` with `owner`, but not at exit, when a daemon thread may be using it."""
+    weakref.finalize(owner, function(destroy), handle).atexit = False
 
 
 def call(name: str, *arguments: object) -> None:

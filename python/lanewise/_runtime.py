@@ -17,6 +17,7 @@ from lanewise._library import MAX_RANK, Error, Tensor, call, function
 
 Option: TypeAlias = bool | int | str | Sequence[str] | None
 Options: TypeAlias = Mapping[str, Option]
+Weights: TypeAlias = Callable[[str], bytes | None]  # by key; it keeps what it gives alive
 
 
 def option_text(options: Options) -> str:
@@ -36,21 +37,21 @@ class StoredGraph:
     """A graph read from a file, or from bytes and the weights that were kept apart from them."""
 
     def __init__(
-        self, source: bytes | os.PathLike[str] | str, weights: Mapping[str, bytes] | None = None
+        self, source: bytes | os.PathLike[str] | str, weights: Weights = lambda key: None
     ) -> None:
         self.handle = c_void_p()
         if isinstance(source, bytes):
-            lender = _lender(weights or {})
+            lender = _lender(weights)
             self._borrowed = (source, lender)
             call("lw_graph_load", source, len(source), byref(lender), byref(self.handle))
         else:
             call("lw_graph_load_file", os.fsencode(source), byref(self.handle))
-        weakref.finalize(self, function("lw_graph_destroy"), self.handle)
+        _library.own(self, "lw_graph_destroy", self.handle)
 
 
-def _lender(weights: Mapping[str, bytes]) -> _library.WeightSource:
+def _lender(weights: Weights) -> _library.WeightSource:
     def acquire(_: int, key: bytes, size: int) -> int | None:
-        data = weights.get(key.decode(errors="replace"))
+        data = weights(key.decode(errors="replace"))
         if data is None or len(data) != size:
             return None
         return ctypes.cast(ctypes.c_char_p(data), c_void_p).value
@@ -102,7 +103,7 @@ class Context:
     def __init__(self, options: str) -> None:
         self.handle = c_void_p()
         call("lw_context_create", options.encode(), byref(self.handle))
-        weakref.finalize(self, function("lw_context_destroy"), self.handle)
+        _library.own(self, "lw_context_destroy", self.handle)
 
     def describe(self) -> dict[str, str]:
         lines = function("lw_context_describe")(self.handle).decode().splitlines()
@@ -168,7 +169,7 @@ class Model:
         self.handle = c_void_p()
         text = option_text(rest).encode()
         call("lw_model_create", self.context.handle, graph.handle, text, byref(self.handle))
-        weakref.finalize(self, function("lw_model_destroy"), self.handle)
+        _library.own(self, "lw_model_destroy", self.handle)
         self.input_count: int = function("lw_model_input_count")(self.handle)
         self.output_count: int = function("lw_model_output_count")(self.handle)
         self._observer: object = None

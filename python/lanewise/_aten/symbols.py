@@ -115,12 +115,10 @@ class Symbols:
         self.sizes[expression] = size
         offset, term = expression.as_coeff_Add()
         factor, core = term.as_coeff_Mul()
-        if core in self.sizes or not (offset.is_Integer and factor.is_Integer):
-            return
-        self.sizes[core] = solved = (size - int(offset)) // int(factor)
-        if abs(factor) != 1:  # an unused node, whose shape rule refuses a size with a remainder
-            steps = self._graph.node("iota", size=size)
-            self._graph.reshape(steps, [solved * int(factor) + int(offset)])
+        if core not in self.sizes and offset.is_Integer and factor.is_Integer:
+            self.sizes[core] = solved = (size - int(offset)) // int(factor)
+            if abs(factor) != 1:
+                self.sizes[expression] = solved * int(factor) + int(offset)
 
     def obstacle(self, expression: sympy.Expr) -> Unsupported:
         """Why `expression` is no size."""

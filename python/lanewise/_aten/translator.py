@@ -86,8 +86,10 @@ def is_arithmetic(node: fx.Node) -> bool:
 
 def source_name(node: fx.Node) -> str:
     """Such as "encoder.layers.0.mlp/linear_3": the innermost module's path, then the node."""
-    stack = node.meta.get("nn_module_stack")
-    path = next(reversed(stack.values()))[0].removeprefix("L['self']").strip(".") if stack else ""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    # Dynamo also lists modules that it reached through a global.
+    path = next((path for path in reversed(paths) if not path.startswith("G[")), "")
+    path = path.removeprefix("L['self']").strip(".")
     return f"{path}/{node.name}" if path else node.name
 
 

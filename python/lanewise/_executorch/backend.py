@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.utils import is_same_node
 from torch.export import ExportedProgram
 
 from lanewise import _runtime
@@ -39,6 +40,7 @@ class LanewiseBackend(BackendDetails):
         edge_programs: dict[str, list[ExportedProgram]],
         compile_specs: dict[str, list[list[CompileSpec]]],
     ) -> dict[str, list[PreprocessResult]]:
+        is_same_node.cache_clear()  # it would keep the graphs, and so our weights, for ever
         return _lower(edge_programs)
 
 

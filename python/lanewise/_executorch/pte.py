@@ -1,5 +1,6 @@
 """Reads the delegates and the host's operators back from a .pte."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,7 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 
 from lanewise._inspect.method import Delegate, Leftover, Method
 from lanewise._library import Error, Status
-from lanewise._runtime import StoredGraph
+from lanewise._runtime import StoredGraph, Weights
 
 _BACKEND = "LanewiseBackend"
 _WRITE_BACK = Leftover(
@@ -21,24 +22,40 @@ _WRITE_BACK = Leftover(
 )
 
 
+class _NamedData:
+    """Opens a data file only when a weight is missing."""
+
+    def __init__(self, embedded: Any, data_files: Iterable[bytes]) -> None:
+        self._found: dict[str, bytes] = {}
+        self._files = iter(data_files)
+        if embedded:
+            self._add(embedded.buffers, embedded.pte_data)
+
+    def find(self, key: str) -> bytes | None:
+        # The library calls this, and reports a weight that it does not get.
+        with contextlib.suppress(Exception):
+            while key not in self._found:
+                serializer = FlatTensorSerializer()
+                store = serializer.deserialize_to_named_data_store_output(next(self._files), "")
+                self._add(store.buffers, store.external_data[""])
+        return self._found.get(key)
+
+    def _add(self, buffers: Any, entries: Any) -> None:
+        self._found |= {key: bytes(buffers[entry.buffer_index]) for key, entry in entries.items()}
+
+
 def read(program: bytes, data_files: Iterable[bytes] = ()) -> list[Method]:
     try:
         pte = deserialize_pte_binary(program)
     except Exception as error:  # the parser fails in many ways
         raise Error(f"not a whole ExecuTorch program: {error}", Status.DAMAGED) from error
-    weights: dict[str, bytes] = {}
-    if named := pte.named_data:
-        weights = {k: bytes(named.buffers[e.buffer_index]) for k, e in named.pte_data.items()}
-    for data in data_files:
-        store = FlatTensorSerializer().deserialize_to_named_data_store_output(data, "")
-        for key, entry in store.external_data[""].items():
-            weights[key] = bytes(store.buffers[entry.buffer_index])
+    weights = _NamedData(pte.named_data, data_files).find
     methods = [_method(pte.program, plan, weights) for plan in pte.program.execution_plan]
     # Constant methods only hold a model's configuration.
     return [method for method in methods if method.delegates or method.leftovers] or methods
 
 
-def _method(program: Any, plan: Any, weights: dict[str, bytes]) -> Method:
+def _method(program: Any, plan: Any, weights: Weights) -> Method:
     delegates, recorded, operators = [], [], []
     for step in (step.instr_args for chain in plan.chains for step in chain.instructions):
         if isinstance(step, KernelCall):

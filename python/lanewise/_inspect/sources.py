@@ -1,10 +1,12 @@
 """Reads the methods of a program, a .pt2, a .pte or a saved graph. Each imports only its needs."""
 
+import importlib.util
 import os
 from pathlib import Path
 from typing import Any
 
 from lanewise._inspect.method import Delegate, Method
+from lanewise._library import Error, Status
 from lanewise._runtime import StoredGraph
 
 PathLike = str | os.PathLike[str]
@@ -20,7 +22,7 @@ def read(source: Any, data: PathLike | None = None) -> list[Method]:
     if start[4:6] == b"ET":
         from lanewise._executorch import pte
 
-        files = [Path(data)] if data else sorted(path.parent.glob("*.ptd"))
+        files = [Path(data).resolve(strict=True)] if data else sorted(path.parent.glob("*.ptd"))
         return pte.read(path.read_bytes(), map(Path.read_bytes, files))
     if start.startswith(b"PK"):
         return _from_object(_load_exported(path))
@@ -30,13 +32,12 @@ def read(source: Any, data: PathLike | None = None) -> list[Method]:
 def _load_exported(path: Path) -> object:
     import torch
 
+    if importlib.util.find_spec("torchao"):
+        importlib.import_module("torchao.quantization")  # defines a quantized program's operators
     try:
         return torch.export.load(path)
-    except Exception:
-        # A quantized program names operators and types that only torchao defines.
-        import torchao.quantization.pt2e  # noqa: F401
-
-        return torch.export.load(path)
+    except Exception as error:  # the reader fails in many ways
+        raise Error(f"{path} is not a whole exported program: {error}", Status.DAMAGED) from error
 
 
 def _from_object(source: Any) -> list[Method]:

@@ -46,6 +46,7 @@ class Call:
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         try:
+            addresses = [a.data_ptr() if isinstance(a, torch.Tensor) else None for a in arguments]
             signature = [
                 (a.shape, a.stride(), a.dtype, a.is_cpu, a.is_neg())
                 if isinstance(a, torch.Tensor)
@@ -59,9 +60,9 @@ class Call:
                 self._signature = None
                 self._prepare(arguments)
                 self._signature = signature
-            for view, argument in zip(self._input_views, arguments, strict=True):
-                if isinstance(argument, torch.Tensor):
-                    view.data = argument.data_ptr()
+            for view, address in zip(self._input_views, addresses, strict=True):
+                if address is not None:
+                    view.data = address
             results = [
                 torch.empty_strided(dims, strides, dtype=dtype, device="cpu")
                 for dims, strides, dtype in self._results

@@ -100,39 +100,41 @@ def storage_of(node: fx.Node) -> int | None:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _geometry(node: fx.Node) -> str:
+    tensor = example(node)
+    return str((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+
 def _replace_in_place(graph: fx.Graph, changes: Changes) -> bool:
-    """Right only if no other view of the written tensor is read later, so it checks that."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     views: dict[int | None, list[fx.Node]] = defaultdict(list)
     for node in position:
         if _writes_secretly(node):
             return False
-        schema = getattr(node.target, "_schema", None)
+        aliases, schema = views[storage_of(node)], getattr(node.target, "_schema", None)
         if schema and schema.is_mutable:
-            written = node.args[0] if node.args else None
-            if not isinstance(written, fx.Node) or storage_of(written) != storage_of(node):
-                return False  # also a program read from a file, which forgets what aliases what
-            others = [view for view in views[storage_of(node)] if view is not written]
-            later = [u for view in others for u in view.users if position[u] > position[node]]
-            if not all(map(is_assertion, later)):
+            # A program that was read from a file has forgotten what aliases what.
+            if not node.args or storage_of(node) is None or node.args[0] not in aliases:
                 return False
-            if not _record_write(node, written, views[storage_of(node)], changes):
+            if not (_redirect(node, aliases, position, changes) and _make_functional(node)):
                 return False
-            if not _make_functional(node):
-                return False
-            written.replace_all_uses_with(node, lambda u, n=node: position[u] > position[n])  # type: ignore[misc]
-        views[storage_of(node)].append(node)
+        aliases.append(node)
     return True
 
 
-def _record_write(node: fx.Node, written: fx.Node, views: list[fx.Node], changes: Changes) -> bool:
-    """A placeholder's storage must be written whole, through the node that now stands for it."""
-    placeholders = [view for view in views if view.op == "placeholder"]
-    if not placeholders:
-        return True
-    if len(placeholders) > 1 or changes.writes.get(placeholders[0], placeholders[0]) is not written:
-        return False
-    changes.writes[placeholders[0]] = node
+def _redirect(
+    write: fx.Node, aliases: list[fx.Node], position: dict[fx.Node, int], changes: Changes
+) -> bool:
+    """Has later readers of the written tensor read `write`. No other view of it may be read."""
+    for alias in aliases:
+        later = [u for u in alias.users if position[u] > position[write] and not is_assertion(u)]
+        is_placeholder = alias.op == "placeholder"
+        if (later or is_placeholder) and _geometry(alias) != _geometry(write):
+            return False
+        for user in later:
+            user.replace_input_with(alias, write)
+        if is_placeholder:
+            changes.writes[alias] = write
     return True
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from lanewise._aten import Unsupported
+from lanewise._aten import Number, Unsupported
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import Symbolic
 from lanewise._aten.translator import example, is_arithmetic, is_assertion, source_name
@@ -43,10 +43,13 @@ def plan(
     refusals = _probe(graph, weights)
     host = {node for node in calls if node in refusals or not wanted(node)}
     while True:
-        _spread(calls, host, integer_results)
+        _spread(calls, host)
         found = Plan(_stages(calls, host), [])
         if idle := [group for group in found.groups() if all(map(_is_bookkeeping, group))]:
             host.update(*idle)
+            continue
+        if numbers := _shared_numbers(found, integer_results):
+            host.update(numbers)
             continue
         try:
             # The probe saw all sizes at once. A region sees only those of its own inputs.
@@ -136,7 +139,19 @@ def _probe(graph: fx.Graph, weights: Mapping[fx.Node, Weight]) -> dict[fx.Node, 
     return {node: cause for node, cause in refusals.items() if not collapsed_region(node)}
 
 
-def _spread(calls: list[fx.Node], host: set[fx.Node], integer_results: bool) -> None:
+def _shared_numbers(found: Plan, integer_results: bool) -> list[fx.Node]:
+    """The numbers that a region would have to hand out, and cannot."""
+    return [
+        node
+        for group in map(set, found.groups())
+        for node in group
+        if isinstance(example(node), Symbolic | Number)
+        and not (integer_results and isinstance(example(node), torch.SymInt))
+        and not group.issuperset(node.users)
+    ]
+
+
+def _spread(calls: list[fx.Node], host: set[fx.Node]) -> None:
     """Adds to `host` the nodes that cannot be parted from it."""
     count = -1
     while count != len(host):
@@ -147,14 +162,9 @@ def _spread(calls: list[fx.Node], host: set[fx.Node], integer_results: bool) -> 
                 host.add(sources[0])
             elif _is_bookkeeping(node) and any(source in host for source in sources):
                 host.add(node)
+        # The host computes the sizes that it uses, which spares a region from handing them out.
         for node in reversed(calls):
-            number = example(node)
-            if not isinstance(number, Symbolic | int | float):
-                continue
-            if any(user in host for user in node.users) or (
-                any(user.op == "output" for user in node.users)
-                and not (integer_results and isinstance(number, torch.SymInt))
-            ):
+            if is_arithmetic(node) and any(user in host for user in node.users):
                 host.add(node)
 
 

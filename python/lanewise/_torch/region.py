@@ -98,7 +98,9 @@ class RegionTranslator(Translator):
         """Adds the input for a tensor or an integer. A size is the n of an empty [0, n] tensor."""
         if isinstance(example, torch.Tensor):
             dtype = check_tensor(example)
-            return self.input(name, dtype, [self.symbols.declare(dim) for dim in example.shape])
+            given = self.input(name, dtype, [self.symbols.declare(dim) for dim in example.shape])
+            # This does nothing, but for refusing an odd size where the export says 2 * n.
+            return self.reshape(given, [self.symbols.dim(dim) for dim in example.shape])
         if isinstance(example, int):
             self.input(name, DType.I64, [])
             return example
@@ -128,7 +130,10 @@ class RegionTranslator(Translator):
 
     def _emit(self, region: Region) -> Sequence[Any]:
         for node, weight in region.weights.items():
-            self.values[node] = self._weight(weight, node in region.updates)
+            try:
+                self.values[node] = self._weight(weight, node in region.updates)
+            except Unsupported as cause:
+                self.values[node] = cause  # for its user to raise
         for node in region.nodes:
             try:
                 self.translate(node)
@@ -137,8 +142,7 @@ class RegionTranslator(Translator):
             except Unsupported as cause:
                 raise Refusal(node, cause) from cause
         for node, content in region.updates.items():
-            state = self.values[node]
-            self.update_state(state, self.cast(self.operand(content), state.dtype))
+            self.update_state(self.operand(node), self.operand(content))
         return [self.operand(node) for node in region.outputs]
 
     def _weight(self, weight: Weight, written: bool) -> Value:
