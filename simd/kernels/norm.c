@@ -5,6 +5,8 @@
 
 enum {
   PAIR = 2 * LW_LANES,
+  STEP = 32, // elements in a turn of the main loop: a cache line of 16-bit floats
+  PREFETCH_BYTES = 4096,
   SUMMED_IN_F32 = 2048, // elements; longer rows add such blocks in float64
 };
 
@@ -81,21 +83,26 @@ typedef struct scaling {
   float shift, scale, offset;
 } scaling;
 
-LW_INLINE vf32 scale_vector(vf32 x, const scaling *s, size_t i, size_t count) {
-  if (s->shift != 0) x = vf32_sub(x, vf32_set(s->shift));
+// What a loop knows of a scaling when it is compiled. The usual two have no shift.
+typedef enum form { NONE, ANY, WEIGHT_ONLY, WEIGHT_AND_BIAS } form;
+
+LW_INLINE vf32 scale_vector(form known, vf32 x, const scaling *s, size_t i, size_t count) {
+  const bool has_weight = known != ANY || s->weight;
+  const bool has_bias = known == ANY ? s->bias != NULL : known == WEIGHT_AND_BIAS;
+  if (known == ANY) x = vf32_sub(x, vf32_set(s->shift));
   x = vf32_fma(x, vf32_set(s->scale), vf32_set(s->offset));
-  if (!s->weight) return s->bias ? vf32_add(x, vf32_load_upto(LW_F32, s->bias, i, count)) : x;
+  if (!has_weight) return has_bias ? vf32_add(x, vf32_load_upto(LW_F32, s->bias, i, count)) : x;
   const vf32 weight = vf32_load_upto(LW_F32, s->weight, i, count);
-  return s->bias ? vf32_fma(x, weight, vf32_load_upto(LW_F32, s->bias, i, count))
-                 : vf32_mul(x, weight);
+  return has_bias ? vf32_fma(x, weight, vf32_load_upto(LW_F32, s->bias, i, count))
+                  : vf32_mul(x, weight);
 }
 
 // In bf16 a tie rounds away from zero. That halves the cost of a store, and a result lands on a tie
 // only by the chance of its own last bit.
-LW_INLINE void scale_pair(lw_dtype dtype, const scaling *s, size_t i) {
+LW_INLINE void scale_pair(lw_dtype dtype, form known, const scaling *s, size_t i) {
   pair x = load_pair(dtype, s->row, i);
   LW_UNROLL
-  for (int j = 0; j < 2; j++) x.at[j] = scale_vector(x.at[j], s, i + j * LW_LANES, LW_LANES);
+  for (int j = 0; j < 2; j++) x.at[j] = scale_vector(known, x.at[j], s, i + j * LW_LANES, LW_LANES);
   if (dtype != LW_BF16) {
     store_pair(dtype, s->out, i, x);
     return;
@@ -106,11 +113,17 @@ LW_INLINE void scale_pair(lw_dtype dtype, const scaling *s, size_t i) {
   memcpy((uint16_t *)s->out + i, &bits, sizeof bits);
 }
 
-__attribute__((noinline)) static void scale_tail(lw_dtype dtype, scaling s, size_t width) {
-  for (size_t i = width / PAIR * PAIR; i < width; i += LW_LANES) {
-    const vf32 x = vf32_load_upto(dtype, s.row, i, width - i);
-    vf32_store_upto(dtype, s.out, i, scale_vector(x, &s, i, width - i), width - i);
+LW_INLINE void scale_from_as(lw_dtype dtype, const scaling *s, size_t i, size_t width) {
+  for (; i + PAIR <= width; i += PAIR) scale_pair(dtype, ANY, s, i);
+  for (; i < width; i += LW_LANES) {
+    const vf32 x = vf32_load_upto(dtype, s->row, i, width - i);
+    vf32_store_upto(dtype, s->out, i, scale_vector(ANY, x, s, i, width - i), width - i);
   }
+}
+
+__attribute__((noinline)) static void scale_from(lw_dtype dtype, scaling s, size_t i,
+                                                 size_t width) {
+  LW_WITH_DTYPE(dtype, scale_from_as, &s, i, width);
 }
 
 typedef struct moments {
@@ -120,7 +133,7 @@ typedef struct moments {
 __attribute__((noinline)) static moments measure_tail(lw_dtype dtype, const void *row, size_t width,
                                                       float shift) {
   vf32 sum = vf32_zero(), squares = vf32_zero();
-  for (size_t i = width / PAIR * PAIR; i < width; i += LW_LANES) {
+  for (size_t i = width / STEP * STEP; i < width; i += LW_LANES) {
     const vf32 x =
         vf32_keep_first(vf32_sub(vf32_load_upto(dtype, row, i, width - i), vf32_set(shift)),
                         width - i, vf32_zero());
@@ -130,70 +143,73 @@ __attribute__((noinline)) static moments measure_tail(lw_dtype dtype, const void
   return (moments){vf32_reduce_add(sum), vf32_reduce_add(squares)};
 }
 
-// The mean and mean square of a row less `shift`. Given `other`, it scales that row in the same
-// loop, so that loads, stores and arithmetic all overlap.
-LW_INLINE moments measure(lw_dtype dtype, const void *row, size_t width, float shift,
+// It may lie past the tensor, which a prefetch allows and pointer arithmetic does not.
+LW_INLINE const void *ahead_of(lw_dtype dtype, const void *row, size_t i) {
+  return (const void *)((uintptr_t)row + i * lw_float_size(dtype) + PREFETCH_BYTES);
+}
+
+// Sums a row less `shift`, and its squares. Unless `known` is NONE, it scales the `other` row
+// in the same loop, so that loads, stores and arithmetic all overlap.
+LW_INLINE moments measure(lw_dtype dtype, const void *row, size_t width, float shift, form known,
                           const scaling *other) {
-  moments total = width % PAIR ? measure_tail(dtype, row, width, shift) : (moments){0, 0};
-  const size_t whole = width / PAIR * PAIR;
+  moments total = width % STEP ? measure_tail(dtype, row, width, shift) : (moments){0, 0};
+  const size_t whole = width / STEP * STEP;
   for (size_t i = 0; i < whole;) {
     vf32 sums[2] = {vf32_zero(), vf32_zero()}, squares[2] = {vf32_zero(), vf32_zero()};
-    const size_t end = LW_MIN(whole, i + SUMMED_IN_F32);
-#pragma GCC unroll 4
-    for (; i < end; i += PAIR) {
-      const pair x = load_pair(dtype, row, i);
+    for (const size_t end = LW_MIN(whole, i + SUMMED_IN_F32); i < end; i += STEP) {
       LW_UNROLL
-      for (int j = 0; j < 2; j++) {
-        const vf32 deviation = shift != 0 ? vf32_sub(x.at[j], vf32_set(shift)) : x.at[j];
-        sums[j] = vf32_add(sums[j], deviation);
-        squares[j] = vf32_fma(deviation, deviation, squares[j]);
+      for (size_t at = 0; at < STEP; at += PAIR) {
+        const pair x = load_pair(dtype, row, i + at);
+        LW_UNROLL
+        for (int j = 0; j < 2; j++) {
+          const vf32 deviation = known == NONE ? vf32_sub(x.at[j], vf32_set(shift)) : x.at[j];
+          sums[j] = vf32_add(sums[j], deviation);
+          squares[j] = vf32_fma(deviation, deviation, squares[j]);
+        }
+        if (known == NONE) continue;
+        scale_pair(dtype, known, other, i + at);
+        if (at * lw_float_size(dtype) % 64 != 0) continue;
+        __builtin_prefetch(ahead_of(dtype, row, i + at), 0, 2);
+        __builtin_prefetch(ahead_of(dtype, other->out, i + at), 1, 2);
       }
-      if (other) scale_pair(dtype, other, i);
     }
     total.sum += vf32_reduce_add(vf32_add(sums[0], sums[1]));
     total.squares += vf32_reduce_add(vf32_add(squares[0], squares[1]));
   }
-  if (other && whole < width) scale_tail(dtype, *other, width);
-  return (moments){total.sum / (double)width, total.squares / (double)width};
+  if (known != NONE && whole < width) scale_from(dtype, *other, whole, width);
+  return total;
 }
 
 __attribute__((noinline)) static moments measure_alone(const lw_norm *job, const void *row,
                                                        float shift) {
-  return LW_WITH_DTYPE(job->dtype, measure, row, job->width, shift, NULL);
+  return LW_WITH_DTYPE(job->dtype, measure, row, job->width, shift, NONE, NULL);
 }
 
-static inline scaling scaling_of(const lw_norm *job, const void *row, void *out, moments m) {
+// `share` is one over the width.
+LW_INLINE scaling scaling_of(const lw_norm *job, const void *row, void *out, moments m,
+                             double share) {
   float shift = 0;
   if (!job->centered) {
     m.sum = 0;
-  } else if (!(2 * m.sum * m.sum <= m.squares && m.squares < INFINITY)) {
+  } else if (!(2 * share * m.sum * m.sum <= m.squares && m.squares < INFINITY)) {
     // The variance would cancel to noise, so it is measured again about the mean.
-    shift = (float)m.sum;
+    shift = (float)(m.sum * share);
     m = measure_alone(job, row, shift);
   }
-  const double variance = m.squares - m.sum * m.sum;
+  const double mean = m.sum * share, variance = m.squares * share - mean * mean;
   const float scale = 1.0f / sqrtf((variance < 0 ? 0.0f : (float)variance) + job->epsilon);
-  return (scaling){row,
-                   out,
-                   job->weight,
-                   job->bias,
-                   shift,
-                   scale,
-                   job->centered ? (float)-m.sum * scale : -0.0f};
-}
-
-LW_INLINE void scale_alone(lw_dtype dtype, scaling s, size_t width) {
-  for (size_t i = 0; i + PAIR <= width; i += PAIR) scale_pair(dtype, &s, i);
-  if (width % PAIR) scale_tail(dtype, s, width);
+  return (scaling){
+      row, out, job->weight, job->bias, shift, scale, job->centered ? (float)-mean * scale : -0.0f};
 }
 
 // Each row is measured two turns early, which hides the latency of its root and division.
 LW_INLINE void normalize_as(lw_dtype dtype, const lw_norm *job) {
+  const double share = 1 / (double)job->width;
   scaling waiting[2] = {0};
   for (size_t index = 0; index < job->rows + 2; index++) {
     scaling due = waiting[index % 2];
     const bool overlaps = index < job->rows && due.shift == 0 && due.weight;
-    if (due.row && !overlaps) scale_alone(dtype, due, job->width);
+    if (due.row && !overlaps) scale_from(dtype, due, 0, job->width);
     if (index >= job->rows) continue;
     const void *row = lw_row(job->x, dtype, index);
     if (job->addend.data) {
@@ -202,15 +218,14 @@ LW_INLINE void normalize_as(lw_dtype dtype, const lw_norm *job) {
       row = lw_row(job->sum, dtype, index);
     }
     moments m;
-    due.shift = 0;
     if (!overlaps) {
       m = measure_alone(job, row, 0);
-    } else if (due.bias) { // The branches are alike, but each is compiled knowing about the bias.
-      m = measure(dtype, row, job->width, 0, &due);
+    } else if (due.bias) {
+      m = measure(dtype, row, job->width, 0, WEIGHT_AND_BIAS, &due);
     } else {
-      m = measure(dtype, row, job->width, 0, &due);
+      m = measure(dtype, row, job->width, 0, WEIGHT_ONLY, &due);
     }
-    waiting[index % 2] = scaling_of(job, row, lw_row(job->out, dtype, index), m);
+    waiting[index % 2] = scaling_of(job, row, lw_row(job->out, dtype, index), m, share);
   }
 }
 
