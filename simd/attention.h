@@ -64,8 +64,9 @@ typedef struct lw_attention_kernels {
   // is one row's result over some of the keys.
   void (*find_spans)(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
   size_t (*partial_floats)(const lw_attention *job);
+  size_t (*row_scratch_floats)(const lw_attention *job);
   void (*attend_rows)(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
-                      lw_key_range keys, float *partials);
+                      lw_key_range keys, float *partials, float *scratch);
   // Writes the rows from what `parts` calls of attend_rows left one after another.
   void (*merge_rows)(const lw_attention *job, size_t first, size_t count, size_t parts,
                      float *partials);

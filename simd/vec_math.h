@@ -33,15 +33,25 @@ LW_INLINE vf32 vf32_minus_n_ln2(vf32 x, vf32 n) {
   return vf32_fnma(n, vf32_set(LW_LN2_LOW), vf32_fnma(n, vf32_set(LW_LN2_HIGH), x));
 }
 
-// 2^x for x < 127, to 2 ulp; exactly 0 below -126.5.
-LW_INLINE vf32 vf32_exp2_bounded(vf32 x) {
+// 2^x = fraction * power.
+typedef struct vf32_factors {
+  vf32 fraction, power;
+} vf32_factors;
+
+// For x in (-127.5, 127.5). The power is 0 below -126.5.
+LW_INLINE vf32_factors vf32_exp2_factors(vf32 x) {
   // 2^r on [-1/2, 1/2].
   static const float fit[] = {0.00132647261f, 0.00967151299f, 0.0555073358f,
                               0.240222424f,   0.693147004f,   1.0f};
-  x = vf32_max_fast(vf32_set(-127.0f), x);
   const vf32 biased = vf32_add(x, vf32_set(LW_EXPONENT_MAGIC));
   const vf32 r = vf32_sub(x, vf32_sub(biased, vf32_set(LW_EXPONENT_MAGIC)));
-  return vf32_mul(vf32_polynomial(r, fit, 6), vf32_power_of_two(biased));
+  return (vf32_factors){vf32_polynomial(r, fit, 6), vf32_power_of_two(biased)};
+}
+
+// 2^x for x < 127, to 2 ulp; exactly 0 below -126.5.
+LW_INLINE vf32 vf32_exp2_bounded(vf32 x) {
+  const vf32_factors f = vf32_exp2_factors(vf32_max_fast(vf32_set(-127.0f), x));
+  return vf32_mul(f.fraction, f.power);
 }
 
 // e^r on [-ln 2 / 2, ln 2 / 2].
@@ -51,7 +61,7 @@ LW_INLINE vf32 vf32_exp_reduced(vf32 r) {
   return vf32_polynomial(r, fit, 6);
 }
 
-// e^x for x < 88, to 2 ulp; exactly 0 below -87.7.
+// e^x for x < 89, to 2 ulp; exactly 0 below -87.7, and infinite above 88.4.
 LW_INLINE vf32 vf32_exp_bounded(vf32 x) {
   x = vf32_max_fast(vf32_set(-88.0f), x);
   const vf32 biased = vf32_fma(x, vf32_set(LW_LOG2_E), vf32_set(LW_EXPONENT_MAGIC));
@@ -91,33 +101,39 @@ LW_INLINE vf32 vf32_tanh(vf32 x) {
   return vf32_xor(vf32_abs(vf32_div(e, vf32_add(e, vf32_set(2.0f)))), vf32_sign_bit(x));
 }
 
-LW_INLINE vf32 vf32_sigmoid(vf32 x) {
-  const vf32 one = vf32_set(1.0f);
-  const vf32 e = vf32_exp_bounded(vf32_neg(vf32_abs(x)));
-  return vf32_div(vf32_select(vf32_lt(x, vf32_zero()), e, one), vf32_add(e, one));
+// 1 + e^-x, the denominator of the sigmoid.
+LW_INLINE vf32 vf32_one_plus_decay(vf32 x) {
+  const vf32 e = vf32_exp_bounded(vf32_min_fast(vf32_set(88.75f), vf32_neg(x)));
+  return vf32_add(e, vf32_set(1.0f));
 }
 
-LW_INLINE vf32 vf32_silu(vf32 x) { return vf32_mul(x, vf32_sigmoid(x)); }
+LW_INLINE vf32 vf32_sigmoid(vf32 x) { return vf32_div(vf32_set(1.0f), vf32_one_plus_decay(x)); }
+LW_INLINE vf32 vf32_silu(vf32 x) { return vf32_div(x, vf32_one_plus_decay(x)); }
+
+// Where the fit below reaches -127, so that the tail is exactly 0.
+#define LW_NORMAL_TAIL_END 10.23f
 
 // The chance that a standard normal value exceeds a >= 0, to within 1e-7.
-LW_INLINE vf32 vf32_normal_tail(vf32 a) {
-  // Its base-2 logarithm on [0, 6.5], weighted by the tail itself. The fit keeps falling beyond.
-  static const float fit[] = {-1.11021507e-06f, 1.92688058e-05f, -9.56360745e-05f,
-                              -0.000338433572f, 0.00729824835f,  -0.052635435f,
-                              -0.459171027f,    -1.15110838f,    -1.0f};
-  return vf32_exp2_bounded(vf32_polynomial(a, fit, 9));
+LW_INLINE vf32_factors vf32_normal_tail(vf32 a) {
+  // Its base-2 logarithm on [0, 6], weighted by a times the tail. The fit keeps falling beyond.
+  static const float fit[] = {-2.23416168e-06f, 3.24672837e-05f, -0.000154963811f,
+                              -0.000207607533f, 0.00714812288f,  -0.0525481738f,
+                              -0.459193856f,    -1.15110648f,    -1.0f};
+  return vf32_exp2_factors(vf32_polynomial(vf32_min_fast(vf32_set(LW_NORMAL_TAIL_END), a), fit, 9));
 }
 
+// max(x, 0) - |x| * tail(|x|), which loses nothing to cancellation.
 LW_INLINE vf32 vf32_gelu(vf32 x) {
-  const vf32 tail = vf32_normal_tail(vf32_abs(x));
-  const vf32 rest = vf32_sub(vf32_set(1.0f), tail);
-  return vf32_mul(x, vf32_select(vf32_lt(x, vf32_zero()), tail, rest));
+  const vf32_factors tail = vf32_normal_tail(vf32_abs(x));
+  // Only -inf may meet the zero tail and give NaN.
+  const vf32 size = vf32_abs(vf32_min_fast(vf32_set(LW_NORMAL_TAIL_END), x));
+  return vf32_fnma(vf32_mul(size, tail.power), tail.fraction, vf32_max_fast(vf32_zero(), x));
 }
 
 // (1 + tanh u) / 2 is sigmoid(2u).
 LW_INLINE vf32 vf32_gelu_tanh(vf32 x) {
   const vf32 slope = vf32_fma(vf32_mul(x, x), vf32_set(0.0713548163f), vf32_set(1.59576912f));
-  return vf32_mul(x, vf32_sigmoid(vf32_mul(x, slope)));
+  return vf32_div(x, vf32_one_plus_decay(vf32_mul(x, slope)));
 }
 
 LW_INLINE vf32 vf32_erf(vf32 x) {
@@ -127,8 +143,8 @@ LW_INLINE vf32 vf32_erf(vf32 x) {
   const vf32 one = vf32_set(1.0f);
   const vf32 a = vf32_abs(x);
   const vf32 near = vf32_mul(a, vf32_polynomial(vf32_mul(a, a), fit, 7));
-  const vf32 tail = vf32_normal_tail(vf32_mul(a, vf32_set(1.41421356f)));
-  const vf32 far = vf32_fnma(tail, vf32_set(2.0f), one);
+  const vf32_factors tail = vf32_normal_tail(vf32_mul(a, vf32_set(1.41421356f)));
+  const vf32 far = vf32_fnma(tail.fraction, vf32_add(tail.power, tail.power), one);
   return vf32_xor(vf32_select(vf32_lt(a, one), near, far), vf32_sign_bit(x));
 }
 

@@ -17,11 +17,12 @@ typedef struct attention {
   lw_tensor mask;
   size_t groups, rows; // rows of one group
   size_t items, tasks;
-  char *scratch;
+  char *scratch; // starts with `thread_bytes` for each thread
+  size_t thread_bytes;
   // In tiles.
-  size_t tiles, batches, thread_bytes;
+  size_t tiles, batches;
   // Row by row.
-  size_t most_parts, parts, span_bytes;
+  size_t most_parts, parts, spans_offset, partials_offset;
 } attention;
 
 static bool goes_by_rows(const attention *a) { return a->rows <= a->kernels->few_rows; }
@@ -44,11 +45,14 @@ static size_t plan_tiles(attention *a, const lw_scope *scope) {
   return scope->threads * a->thread_bytes;
 }
 
-static size_t plan_rows(attention *a) {
+static size_t plan_rows(attention *a, const lw_scope *scope) {
+  const size_t rows = a->groups * a->rows;
   a->most_parts = lw_divide_up(WANTED_PARTS, a->groups);
-  a->span_bytes = lw_round_up(a->groups * a->rows * sizeof(lw_key_span), LW_ALIGNMENT);
-  return a->span_bytes +
-         a->groups * a->most_parts * a->rows * a->kernels->partial_floats(&a->job) * sizeof(float);
+  a->thread_bytes = a->kernels->row_scratch_floats(&a->job) * sizeof(float);
+  a->spans_offset = scope->threads * a->thread_bytes;
+  a->partials_offset = a->spans_offset + lw_round_up(rows * sizeof(lw_key_span), LW_ALIGNMENT);
+  return a->partials_offset +
+         rows * a->most_parts * a->kernels->partial_floats(&a->job) * sizeof(float);
 }
 
 static lw_status reshape(lw_step *step, lw_error *error) {
@@ -65,7 +69,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                           .empty_is_nan = node->attrs.attention.empty_is_nan};
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);
-  step->scratch_bytes = goes_by_rows(a) ? plan_rows(a) : plan_tiles(a, step->scope);
+  step->scratch_bytes = goes_by_rows(a) ? plan_rows(a, step->scope) : plan_tiles(a, step->scope);
   step->flops = 2 * multiplications(a, (size_t)a->job.k->dims[1]);
   return LW_OK;
 }
@@ -91,16 +95,15 @@ static void run_tiles(attention *a, const lw_scope *scope) {
 }
 
 static lw_key_span *spans_of(const attention *a, size_t group) {
-  return (lw_key_span *)a->scratch + group * a->rows;
+  return (lw_key_span *)(a->scratch + a->spans_offset) + group * a->rows;
 }
 
 static float *partials_of(const attention *a, size_t item) {
-  return (float *)(a->scratch + a->span_bytes) +
+  return (float *)(a->scratch + a->partials_offset) +
          item * a->rows * a->kernels->partial_floats(&a->job);
 }
 
 static void attend_parts(void *user, size_t thread, size_t task) {
-  (void)thread;
   const attention *a = user;
   const size_t end = lw_task_begin(a->items, a->tasks, task + 1);
   for (size_t item = lw_task_begin(a->items, a->tasks, task); item < end; item++) {
@@ -109,7 +112,7 @@ static void attend_parts(void *user, size_t thread, size_t task) {
     const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
                                all.begin + lw_task_begin(all.end - all.begin, a->parts, part + 1)};
     a->kernels->attend_rows(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
-                            partials_of(a, item));
+                            partials_of(a, item), (float *)(a->scratch + thread * a->thread_bytes));
     if (a->parts == 1)
       a->kernels->merge_rows(&a->job, group * a->rows, a->rows, 1, partials_of(a, item));
   }

@@ -10,13 +10,15 @@
 #define lw_find_spans LW_ISA_SYMBOL(lw_find_spans)
 #define lw_load_odd_mask LW_ISA_SYMBOL(lw_load_odd_mask)
 #define lw_partial_floats LW_ISA_SYMBOL(lw_partial_floats)
+#define lw_row_scratch_floats LW_ISA_SYMBOL(lw_row_scratch_floats)
 #define lw_attend_rows LW_ISA_SYMBOL(lw_attend_rows)
 #define lw_merge_rows LW_ISA_SYMBOL(lw_merge_rows)
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
 size_t lw_partial_floats(const lw_attention *job);
+size_t lw_row_scratch_floats(const lw_attention *job);
 void lw_attend_rows(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
-                    lw_key_range keys, float *partials);
+                    lw_key_range keys, float *partials, float *scratch);
 void lw_merge_rows(const lw_attention *job, size_t first, size_t count, size_t parts,
                    float *partials);
 // Up to a vector of entries, from a mask with any stride.
@@ -94,6 +96,27 @@ LW_INLINE vf32 load_bias(const lw_attention *job, const lw_key_span *span, size_
   bias = vf32_keep_first(bias, keys_before(span->keys.end, key, LW_LANES), hidden);
   if (key >= span->keys.begin) return bias;
   return vf32_select(vmask_first(keys_before(span->keys.begin, key, LW_LANES)), hidden, bias);
+}
+
+// Rows of K or V that the next block will load. Asking for a few between products hides the wait.
+typedef struct coming {
+  const char *row;
+  ptrdiff_t step;
+  size_t bytes, count;
+} coming;
+
+static inline coming rows_to_come(const lw_tensor *t, const place *at, size_t key, size_t end,
+                                  size_t most) {
+  const size_t size = lw_float_size(t->dtype), count = keys_before(end, key, most);
+  return (coming){count > 0 ? key_row(t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
+                  (size_t)t->dims[3] * size, count};
+}
+
+LW_INLINE void ask_for(coming *c, size_t rows) {
+  for (; rows > 0 && c->count > 0; rows--) {
+    for (size_t at = 0; at < c->bytes; at += 64) __builtin_prefetch(c->row + at, 0, 2);
+    if (--c->count > 0) c->row += c->step;
+  }
 }
 
 // A plain sum would let a hidden key's NaN through.

@@ -1,8 +1,9 @@
-// Attention for a few rows, with lanes along the head dimension. K and V are read where they lie,
-// in blocks that stay in the first-level cache while each row takes its turn.
+// Attention for a few rows, with lanes along the head dimension. K and V come in blocks that stay
+// in the first-level cache, and up to three rows share each load from those.
+#include "simd/elementwise.h"
 #include "simd/kernels/attention_parts.h"
 
-enum { BLOCK_KEYS = 32, BLOCK_VECTORS = BLOCK_KEYS / LW_LANES, DOT_KEYS = 4, LINE_BYTES = 64 };
+enum { BLOCK_KEYS = 32, BLOCK_VECTORS = BLOCK_KEYS / LW_LANES, DOT_KEYS = 4, TEAM = 3 };
 
 // A partial holds these, then the weighted sum of values, then the scaled query.
 enum { MAXIMUM, TOTAL, VALUES = 16 };
@@ -15,42 +16,76 @@ size_t lw_partial_floats(const lw_attention *job) {
   return query_offset(job) + lw_round_up((size_t)job->q->dims[3], 16);
 }
 
-// Some consecutive keys of k or v.
+size_t lw_row_scratch_floats(const lw_attention *job) {
+  if (job->k->dtype == LW_F32) return 0;
+  return BLOCK_KEYS * (size_t)(job->k->dims[3] + job->v->dims[3]) + (size_t)2 * LW_WIDEN_SLACK;
+}
+
+// Some consecutive keys of k or v, in fp32.
 typedef struct block {
-  const void *data;
+  const float *data;
   ptrdiff_t stride;
   size_t keys, width;
 } block;
 
-static block block_of(const lw_tensor *t, const place *at, size_t key, size_t end) {
-  const size_t keys = keys_before(end, key, BLOCK_KEYS);
-  return (block){keys > 0 ? key_row(t, at, key) : NULL, t->strides[1], keys, (size_t)t->dims[3]};
+static block load_block(const lw_tensor *t, const place *at, size_t key, size_t keys,
+                        float *scratch) {
+  const size_t width = (size_t)t->dims[3];
+  if (t->dtype == LW_F32 || width == 0)
+    return (block){key_row(t, at, key), t->strides[1], keys, width};
+  const size_t rows = t->strides[1] == t->dims[3] ? 1 : keys;
+  LW_ISA_SYMBOL(lw_cast_kernels)
+      .widen(
+          &(lw_block){t->dtype, key_row(t, at, key), rows, keys / rows * width, t->strides[1], 1},
+          scratch);
+  return (block){scratch, (ptrdiff_t)width, keys, width};
 }
 
-// Leaves in `sums` a vector for each key, whose lanes add up to its score.
-LW_INLINE void multiply_keys(lw_dtype dtype, const block *k, const float *query, vf32 *sums) {
-  const size_t whole = k->width / LW_LANES * LW_LANES;
-  for (size_t key = 0; key < lw_round_up(k->keys, LW_LANES); key += DOT_KEYS) {
-    const void *rows[DOT_KEYS];
-    vf32 sum[DOT_KEYS];
+// The rows that go through a block together.
+typedef struct team {
+  float *partials[TEAM];
+  const float *queries[TEAM];
+  vf32 sums[TEAM][BLOCK_KEYS]; // the lanes of each add up to a key's score
+  struct weights {
+    float of_key[BLOCK_KEYS];
+    float bias[BLOCK_KEYS];
+    float of_earlier; // what the sums so far are worth under the new maximum
+    bool has_hidden;
+  } weights[TEAM];
+  coming next_keys, next_values;
+} team;
+
+LW_INLINE void multiply_keys(int rows, block k, team *t) {
+  const size_t whole = k.width / LW_LANES * LW_LANES;
+  for (size_t key = 0; key < lw_round_up(k.keys, LW_LANES); key += DOT_KEYS) {
+    ask_for(&t->next_keys, DOT_KEYS);
+    const float *keys[DOT_KEYS];
+    vf32 sum[DOT_KEYS][TEAM];
     LW_UNROLL
     for (int j = 0; j < DOT_KEYS; j++) {
-      rows[j] = lw_float_at(dtype, k->data, (ptrdiff_t)LW_MIN(key + j, k->keys - 1) * k->stride);
-      sum[j] = vf32_zero();
+      keys[j] = k.data + (ptrdiff_t)LW_MIN(key + j, k.keys - 1) * k.stride;
+      LW_UNROLL
+      for (int r = 0; r < rows; r++) sum[j][r] = vf32_zero();
     }
     for (size_t d = 0; d < whole; d += LW_LANES) {
-      const vf32 q = vf32_load(query + d);
       LW_UNROLL
-      for (int j = 0; j < DOT_KEYS; j++)
-        sum[j] = vf32_fma(vf32_load_as(dtype, rows[j], d), q, sum[j]);
+      for (int j = 0; j < DOT_KEYS; j++) {
+        const vf32 x = vf32_load(keys[j] + d);
+        LW_UNROLL
+        for (int r = 0; r < rows; r++)
+          sum[j][r] = vf32_fma(x, vf32_load(t->queries[r] + d), sum[j][r]);
+      }
     }
     LW_UNROLL
-    for (int j = 0; j < DOT_KEYS; j++) sums[key + j] = sum[j];
+    for (int j = 0; j < DOT_KEYS; j++) {
+      LW_UNROLL
+      for (int r = 0; r < rows; r++) t->sums[r][key + j] = sum[j][r];
+    }
   }
-  for (size_t key = 0; whole < k->width && key < k->keys; key++) {
-    const vf32 tail = vf32_load_upto(dtype, lw_float_at(dtype, k->data, (ptrdiff_t)key * k->stride),
-                                     whole, k->width - whole);
-    sums[key] = vf32_fma(tail, vf32_load(query + whole), sums[key]);
+  for (size_t key = 0; whole < k.width && key < k.keys; key++) {
+    const vf32 tail = vf32_load_part(k.data + (ptrdiff_t)key * k.stride + whole, k.width - whole);
+    for (int r = 0; r < rows; r++)
+      t->sums[r][key] = vf32_fma(tail, vf32_load(t->queries[r] + whole), t->sums[r][key]);
   }
 }
 
@@ -66,15 +101,8 @@ LW_INLINE vf32 add_lanes(const vf32 *vectors) {
   return vf32_add(square[0], square[1]);
 }
 
-typedef struct weights {
-  float of_key[BLOCK_KEYS];
-  float bias[BLOCK_KEYS];
-  float of_earlier; // what the sums so far are worth under the new maximum
-  bool has_hidden;
-} weights;
-
 static void weigh_keys(const lw_attention *job, const lw_key_span *span, size_t key, size_t count,
-                       const vf32 *sums, float *partial, weights *w) {
+                       const vf32 *sums, float *partial, struct weights *w) {
   vf32 scores[BLOCK_VECTORS], maximum = vf32_set(partial[MAXIMUM]), total = vf32_zero();
   const size_t vectors = lw_divide_up(count, LW_LANES);
   w->has_hidden = span->mask || key < span->keys.begin || key + count > span->keys.end;
@@ -99,47 +127,70 @@ static void weigh_keys(const lw_attention *job, const lw_key_span *span, size_t 
   partial[TOTAL] = partial[TOTAL] * w->of_earlier + vf32_reduce_add(total);
 }
 
-// `vectors` of columns from `column` on, with `lanes` in each.
-LW_INLINE void add_value_strip(lw_dtype dtype, const block *v, const weights *w, size_t column,
-                               int vectors, size_t lanes, float *values) {
-  vf32 sum[8];
-  LW_UNROLL
-  for (int i = 0; i < vectors; i++) sum[i] = vf32_zero();
-  const bool has_hidden = w->has_hidden;
-  for (size_t key = 0; key < v->keys; key++) {
-    if (has_hidden && w->bias[key] == -INFINITY) continue;
-    const void *row = lw_float_at(dtype, v->data, (ptrdiff_t)key * v->stride + (ptrdiff_t)column);
-    const vf32 weight = vf32_set(w->of_key[key]);
-    LW_UNROLL
-    for (int i = 0; i < vectors; i++)
-      sum[i] = vf32_fma(vf32_load_upto(dtype, row, i * LW_LANES, lanes), weight, sum[i]);
-  }
+// `vectors` of columns from `column` on, with `lanes` in each. Only a row alone can skip keys.
+LW_INLINE void add_value_strip(int first, int rows, block v, size_t column, int vectors,
+                               size_t lanes, const team *t) {
+  const struct weights *w = t->weights + first;
+  vf32 sum[8][TEAM];
   LW_UNROLL
   for (int i = 0; i < vectors; i++) {
-    float *at = values + column + i * LW_LANES;
-    vf32_store(at, vf32_fma(vf32_load(at), vf32_set(w->of_earlier), sum[i]));
+    LW_UNROLL
+    for (int r = 0; r < rows; r++) sum[i][r] = vf32_zero();
+  }
+  for (size_t key = 0; key < v.keys; key++) {
+    if (rows == 1 && w->has_hidden && w->bias[key] == -INFINITY) continue;
+    const float *row = v.data + (ptrdiff_t)key * v.stride + column;
+    LW_UNROLL
+    for (int i = 0; i < vectors; i++) {
+      const vf32 x = vf32_load_upto(LW_F32, row, i * LW_LANES, lanes);
+      LW_UNROLL
+      for (int r = 0; r < rows; r++) sum[i][r] = vf32_fma(x, vf32_set(w[r].of_key[key]), sum[i][r]);
+    }
+  }
+  LW_UNROLL
+  for (int r = 0; r < rows; r++) {
+    float *values = t->partials[first + r] + VALUES + column;
+    LW_UNROLL
+    for (int i = 0; i < vectors; i++)
+      vf32_store(values + i * LW_LANES,
+                 vf32_fma(vf32_load(values + i * LW_LANES), vf32_set(w[r].of_earlier), sum[i][r]));
   }
 }
 
-LW_INLINE void add_values(lw_dtype dtype, const block *v, const weights *w, float *values) {
+LW_INLINE void add_values(int first, int rows, block v, const team *t) {
   size_t d = 0;
-  for (; d + 8 * LW_LANES <= v->width; d += 8 * LW_LANES)
-    add_value_strip(dtype, v, w, d, 8, LW_LANES, values);
-  for (; d + 4 * LW_LANES <= v->width; d += 4 * LW_LANES)
-    add_value_strip(dtype, v, w, d, 4, LW_LANES, values);
-  for (; d + 2 * LW_LANES <= v->width; d += 2 * LW_LANES)
-    add_value_strip(dtype, v, w, d, 2, LW_LANES, values);
-  for (; d < v->width; d += LW_LANES) add_value_strip(dtype, v, w, d, 1, v->width - d, values);
+  for (; rows == 1 && d + 8 * LW_LANES <= v.width; d += 8 * LW_LANES)
+    add_value_strip(first, rows, v, d, 8, LW_LANES, t);
+  for (; d + 4 * LW_LANES <= v.width; d += 4 * LW_LANES)
+    add_value_strip(first, rows, v, d, 4, LW_LANES, t);
+  for (; d < v.width; d += LW_LANES) add_value_strip(first, rows, v, d, 1, v.width - d, t);
 }
 
-// Asks for one of `shares` parts of a block that is needed soon.
-LW_INLINE void prefetch(lw_dtype dtype, const block *b, size_t share, size_t shares) {
-  const size_t keys = lw_divide_up(BLOCK_KEYS, shares);
-  for (size_t key = share * keys; key < LW_MIN(b->keys, (share + 1) * keys); key++) {
-    const char *row = lw_float_at(dtype, b->data, (ptrdiff_t)key * b->stride);
-    for (size_t at = 0; at < b->width * lw_float_size(dtype); at += LINE_BYTES)
-      __builtin_prefetch(row + at, 0, 2);
+// Each product is compiled on its own, since it needs every register.
+__attribute__((noinline)) static void score_team(int rows, block k, team *t) {
+  if (rows == 1) multiply_keys(1, k, t);
+  if (rows == 2) multiply_keys(2, k, t);
+  if (rows == 3) multiply_keys(3, k, t);
+}
+
+__attribute__((noinline)) static void add_team_values(int first, int rows, block v, const team *t) {
+  if (rows == 1) add_values(first, 1, v, t);
+  if (rows == 2) add_values(0, 2, v, t);
+  if (rows == 3) add_values(0, 3, v, t);
+}
+
+static void attend_team(const lw_attention *job, const lw_key_span *spans, int rows, size_t key,
+                        block k, block v, team *t) {
+  score_team(rows, k, t);
+  bool has_hidden = false;
+  for (int r = 0; r < rows; r++) {
+    ask_for(&t->next_values, BLOCK_KEYS / 4);
+    weigh_keys(job, &spans[r], key, k.keys, t->sums[r], t->partials[r], &t->weights[r]);
+    has_hidden |= t->weights[r].has_hidden;
   }
+  for (int r = 0; r < rows; r += has_hidden ? 1 : rows)
+    add_team_values(r, has_hidden ? 1 : rows, v, t);
+  ask_for(&t->next_values, BLOCK_KEYS);
 }
 
 static void start_partial(const lw_attention *job, const place *at, float *partial) {
@@ -153,35 +204,32 @@ static void start_partial(const lw_attention *job, const place *at, float *parti
   }
 }
 
-LW_INLINE void attend_rows_as(lw_dtype dtype, const lw_attention *job, const place *at,
-                              size_t count, const lw_key_span *spans, lw_key_range keys,
-                              float *partials) {
-  const size_t floats = lw_partial_floats(job), query = query_offset(job);
-  for (size_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
-    const block k = block_of(job->k, at, key, keys.end), v = block_of(job->v, at, key, keys.end);
-    const block next_k = block_of(job->k, at, key + BLOCK_KEYS, keys.end);
-    const block next_v = block_of(job->v, at, key + BLOCK_KEYS, keys.end);
-    for (size_t row = 0; row < count; row++) {
-      if (key >= spans[row].keys.end || key + k.keys <= spans[row].keys.begin) continue;
-      float *partial = partials + row * floats;
-      vf32 sums[BLOCK_KEYS];
-      weights w;
-      multiply_keys(dtype, &k, partial + query, sums);
-      prefetch(dtype, &next_k, row, count);
-      weigh_keys(job, &spans[row], key, k.keys, sums, partial, &w);
-      add_values(dtype, &v, &w, partial + VALUES);
-      prefetch(dtype, &next_v, row, count);
-    }
-  }
-}
-
 void lw_attend_rows(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
-                    lw_key_range keys, float *partials) {
+                    lw_key_range keys, float *partials, float *scratch) {
+  const size_t floats = lw_partial_floats(job);
   const place group = place_of(job, first);
+  team t;
+  t.next_values = rows_to_come(job->v, &group, keys.begin, keys.end, BLOCK_KEYS);
+  ask_for(&t.next_values, BLOCK_KEYS);
   place at = group;
   for (size_t row = 0; row < count; row++, next_place(job, &at))
-    start_partial(job, &at, partials + row * lw_partial_floats(job));
-  LW_WITH_DTYPE(job->q->dtype, attend_rows_as, job, &group, count, spans, keys, partials);
+    start_partial(job, &at, partials + row * floats);
+  float *value_scratch =
+      job->k->dtype == LW_F32 ? NULL : scratch + BLOCK_KEYS * job->k->dims[3] + LW_WIDEN_SLACK;
+  for (size_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
+    const block k = load_block(job->k, &group, key, LW_MIN(BLOCK_KEYS, keys.end - key), scratch);
+    const block v = load_block(job->v, &group, key, k.keys, value_scratch);
+    t.next_keys = rows_to_come(job->k, &group, key + BLOCK_KEYS, keys.end, BLOCK_KEYS);
+    t.next_values = rows_to_come(job->v, &group, key + BLOCK_KEYS, keys.end, BLOCK_KEYS);
+    for (size_t row = 0, rows; row < count; row += rows) {
+      rows = count - row == 4 ? 2 : LW_MIN(TEAM, count - row);
+      for (size_t r = 0; r < rows; r++) {
+        t.partials[r] = partials + (row + r) * floats;
+        t.queries[r] = t.partials[r] + query_offset(job);
+      }
+      attend_team(job, spans + row, (int)rows, key, k, v, &t);
+    }
+  }
 }
 
 static void merge_partial(float *into, const float *from, size_t width) {

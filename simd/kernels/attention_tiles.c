@@ -25,13 +25,6 @@ typedef struct tile {
   lw_key_span spans[TILE_ROWS];
 } tile;
 
-// Rows of K or V that the next block will load. Asking for a few between products hides the wait.
-typedef struct coming {
-  const char *row;
-  ptrdiff_t step;
-  size_t bytes, count;
-} coming;
-
 // A block of K and V in fp32. Products may run past its last key or column, into results that
 // nothing reads.
 typedef struct workspace {
@@ -138,19 +131,6 @@ LW_INLINE void widen_row(lw_dtype dtype, const void *row, size_t width, float *t
 #pragma GCC unroll 1
   for (; d < width; d += LW_LANES, to += LW_LANES)
     vf32_store(to, vf32_load_upto(dtype, row, d, width - d));
-}
-
-static coming rows_to_come(const lw_tensor *t, const place *at, size_t key, size_t end) {
-  const size_t size = lw_float_size(t->dtype), count = keys_before(end, key, BLOCK_KEYS);
-  return (coming){count > 0 ? key_row(t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
-                  (size_t)t->dims[3] * size, count};
-}
-
-LW_INLINE void ask_for(coming *c, size_t rows) {
-  for (; rows > 0 && c->count > 0; rows--) {
-    for (size_t at = 0; at < c->bytes; at += 64) __builtin_prefetch(c->row + at, 0, 2);
-    if (--c->count > 0) c->row += c->step;
-  }
 }
 
 LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
@@ -368,7 +348,8 @@ static void finish_tile(const lw_attention *job, const tile *t, float *partial) 
   }
   for (size_t row = 0; (job->mask || job->causal) && row < t->rows; row++) {
     if (!isnan(nans[row])) continue;
-    lw_attend_rows(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial);
+    lw_attend_rows(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial,
+                   partial + lw_partial_floats(job));
     lw_merge_rows(job, t->first_row + row, 1, 1, partial);
   }
 }
@@ -388,8 +369,8 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   for (size_t key = keys.begin; key < keys.end;) {
     const lw_key_range block = {key, LW_MIN(keys.end, lw_round_up(key + 1, BLOCK_KEYS))};
     LW_WITH_DTYPE(job->k->dtype, load_block, job, &at, block, w);
-    w->next_keys = rows_to_come(job->k, &at, block.end, keys.end);
-    w->next_values = rows_to_come(job->v, &at, block.end, keys.end);
+    w->next_keys = rows_to_come(job->k, &at, block.end, keys.end, BLOCK_KEYS);
+    w->next_values = rows_to_come(job->v, &at, block.end, keys.end, BLOCK_KEYS);
     for (size_t i = 0; i < tiles; i++) attend_block(job, &w->tiles[i], block, w);
     key = block.end;
   }
@@ -404,6 +385,7 @@ const lw_attention_kernels LW_ISA_SYMBOL(lw_attention_kernels) = {
     .attend_tiles = attend_tiles,
     .find_spans = lw_find_spans,
     .partial_floats = lw_partial_floats,
+    .row_scratch_floats = lw_row_scratch_floats,
     .attend_rows = lw_attend_rows,
     .merge_rows = lw_merge_rows,
 };
