@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "benchmarks/kernels/bench.h"
+#include "graph/memory.h"
 
 enum { ROUNDS = 1 << 14, CHAINS = 12, READ_BYTES = 512 << 20, READ_STREAMS = 4 };
 
@@ -109,7 +110,7 @@ static double transfer_rate(size_t bytes, bool copies) {
   const size_t side = share * bench_threads(), moved = copies ? 2 * side : side;
   // The gap keeps loads and stores from aliasing in the low bits of their addresses.
   const size_t gap = lw_round_up(side, 4096) - side + 2048;
-  char *memory = aligned_alloc(64, moved + gap);
+  char *memory = lw_buffer_allocate(moved + gap);
   if (!memory) bench_fail("out of memory");
   memset(memory, 1, moved + gap);
   transfer t = {memory, copies ? memory + side + gap : NULL, share};

@@ -80,8 +80,8 @@ static uint32_t random_bits(void) {
 }
 
 void *bench_bytes(size_t bytes) {
-  bytes = lw_round_up(bytes + 64, 64);
-  uint32_t *words = bench.buffer_count < MAX_BUFFERS ? aligned_alloc(64, bytes) : NULL;
+  bytes = lw_round_up(bytes, sizeof(uint32_t));
+  uint32_t *words = bench.buffer_count < MAX_BUFFERS ? lw_buffer_allocate(bytes) : NULL;
   if (!words) bench_fail("out of memory in %s", bench.case_name);
   for (size_t i = 0; i < bytes / sizeof *words; i++) words[i] = random_bits();
   return bench.buffers[bench.buffer_count++] = words;
