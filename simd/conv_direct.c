@@ -4,32 +4,6 @@
 
 enum { STAGING_TASK = 1 << 14 }; // elements
 
-void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
-                     size_t to_stride) {
-  const lw_conv_axis *last = &conv->axes[LW_MAX_SPATIAL - 1];
-  const ptrdiff_t start = pixels->at[LW_MAX_SPATIAL - 1], count = (ptrdiff_t)pixels->count;
-  const ptrdiff_t begin = LW_MIN(LW_MAX(-start, 0), count);
-  ptrdiff_t end = LW_MAX(LW_MIN(last->input - start, count), begin);
-  ptrdiff_t offset = (ptrdiff_t)pixels->image * conv->image_stride + (ptrdiff_t)pixels->channel;
-  for (int i = 0; i < LW_MAX_SPATIAL - 1; i++) {
-    if (pixels->at[i] < 0 || pixels->at[i] >= conv->axes[i].input)
-      end = begin;
-    else
-      offset += pixels->at[i] * conv->axes[i].input_stride;
-  }
-  memset(to, 0, begin * to_stride * sizeof *to);
-  memset(to + end * to_stride, 0, (count - end) * to_stride * sizeof *to);
-  if (begin == end) return;
-  const lw_dtype dtype = conv->epilogue.dtype;
-  offset += (start + begin) * last->input_stride;
-  const bool joined = to_stride == pixels->channels && last->input_stride == (ptrdiff_t)to_stride;
-  const size_t rows = joined ? 1 : end - begin;
-  lw_tile_kernels_for(conv->cpu)->widen(
-      (const char *)conv->input + offset * (ptrdiff_t)lw_dtype_size(dtype), dtype,
-      last->input_stride, to + begin * to_stride, to_stride, rows,
-      (joined ? end - begin : 1) * pixels->channels);
-}
-
 // The part of the padded input that windows reach, and where the product finds it.
 typedef struct view {
   const lw_convolution *conv;
@@ -83,36 +57,6 @@ static void stage_task(void *user, size_t thread, size_t index) {
   }
 }
 
-// Evenly spaced outputs along an axis that use the same taps. An ordinary convolution has one such
-// phase, and a transposed one as many as its stride.
-typedef struct phase {
-  ptrdiff_t outputs, first_output, output_step, first_input, input_step;
-  ptrdiff_t taps, first_tap, tap_step, tap_input_step;
-} phase;
-
-static ptrdiff_t phase_count(const lw_convolution *conv, int axis) {
-  return conv->transposed ? LW_MIN(conv->axes[axis].stride, conv->axes[axis].output) : 1;
-}
-
-static phase phase_of(const lw_convolution *conv, int axis, ptrdiff_t index) {
-  const lw_conv_axis *a = &conv->axes[axis];
-  if (!conv->transposed)
-    return (phase){a->output, 0, 1, -a->before, a->stride, a->taps, 0, 1, a->dilation};
-  phase p = {.outputs = (ptrdiff_t)lw_divide_up(a->output - index, a->stride),
-             .first_output = index,
-             .output_step = a->stride,
-             .input_step = 1};
-  for (ptrdiff_t tap = 0; tap < a->taps; tap++) {
-    const ptrdiff_t position = index + a->before - tap * a->dilation;
-    if (position % a->stride) continue;
-    if (p.taps == 0) p.first_tap = tap, p.first_input = position / a->stride;
-    if (p.taps == 1) p.tap_step = tap - p.first_tap;
-    p.taps++;
-  }
-  p.tap_input_step = -p.tap_step * a->dilation / a->stride;
-  return p;
-}
-
 static void describe_groups(const lw_convolution *conv, lw_product *product) {
   const lw_matrix *matrix = &conv->weights.matrix;
   const size_t weights = conv->weights.expand ? matrix->columns * matrix->depth
@@ -142,12 +86,13 @@ static void plan_phase(const view *v, size_t index, lw_product *product) {
                           .runs = {.operands = 2},
                           .part_count = 1};
   describe_groups(conv, product);
+  lw_conv_phase phases[LW_MAX_SPATIAL];
+  lw_conv_phases(conv, index, phases);
   ptrdiff_t rows = 1, steps = (ptrdiff_t)conv->weights.matrix.depth;
   for (int i = 0; i < LW_MAX_SPATIAL; i++) rows *= conv->axes[i].output;
   lw_loops_add(&product->rows, &(lw_loop){conv->images, {v->image_stride, rows}});
   for (int i = 0; i < LW_MAX_SPATIAL; i++) {
-    const phase p = phase_of(conv, i, (ptrdiff_t)(index % phase_count(conv, i)));
-    index /= phase_count(conv, i);
+    const lw_conv_phase p = phases[i];
     rows /= conv->axes[i].output;
     steps /= conv->axes[i].taps;
     const ptrdiff_t stride = v->strides[i];
@@ -164,16 +109,10 @@ static void plan_phase(const view *v, size_t index, lw_product *product) {
   lw_plan_product(product, conv->cpu, conv->workers.threads);
 }
 
-static size_t all_phases(const lw_convolution *conv) {
-  size_t count = 1;
-  for (int i = 0; i < LW_MAX_SPATIAL; i++) count *= (size_t)phase_count(conv, i);
-  return count;
-}
-
 static size_t scratch_bytes(const lw_convolution *conv) {
   const view v = view_of(conv);
   size_t most = 0;
-  for (size_t i = 0; i < all_phases(conv); i++) {
+  for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     lw_product product;
     plan_phase(&v, i, &product);
     most = LW_MAX(most, product.plan.scratch_bytes);
@@ -189,7 +128,7 @@ static void run(const lw_convolution *conv, void *scratch) {
     v.task_pixels = lw_divide_up(STAGING_TASK, conv->channels);
     workers->run(workers->pool, lw_divide_up(v.pixels, v.task_pixels), stage_task, &v);
   }
-  for (size_t i = 0; i < all_phases(conv); i++) {
+  for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     lw_product product;
     plan_phase(&v, i, &product);
     product.input = v.staged ? v.copy : conv->input;

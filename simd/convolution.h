@@ -28,8 +28,8 @@ typedef struct lw_convolution {
   ptrdiff_t image_stride;
   lw_conv_axis axes[LW_MAX_SPATIAL];
   bool transposed;
-  // A group's columns by [taps..., its channels], one group after another; but a depthwise
-  // convolution's are one matrix of channels by taps.
+  // A group's columns by [taps..., its channels], one group after another; but for the depthwise
+  // method one matrix with the columns of every group.
   lw_weights weights;
   lw_epilogue epilogue;
 } lw_convolution;
@@ -41,8 +41,13 @@ typedef struct lw_conv_method {
   void (*run)(const lw_convolution *conv, void *scratch);
 } lw_conv_method;
 
-// The matrix product over each window; each channel on its own; and Winograd's F(4x4, 3x3).
+// The matrix product over each window; a vector across groups; and Winograd's F(4x4, 3x3).
 extern const lw_conv_method lw_conv_direct, lw_conv_depthwise, lw_conv_winograd;
+
+// By the channels and columns of one group. Narrow groups would leave most of a tile empty.
+static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t columns) {
+  return groups > 1 && (channels == 1 || ((columns == 2 || columns == 4) && channels <= columns));
+}
 
 bool lw_winograd_pays(const lw_convolution *conv);
 
@@ -55,5 +60,17 @@ typedef struct lw_pixels {
 } lw_pixels;
 void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
                      size_t to_stride);
+
+// Evenly spaced outputs along an axis that use the same taps. An ordinary convolution has one such
+// phase, and a transposed one as many as its stride. Output first_output + i * output_step meets
+// tap first_tap + j * tap_step at input first_input + i * input_step + j * tap_input_step.
+typedef struct lw_conv_phase {
+  ptrdiff_t outputs, first_output, output_step, first_input, input_step;
+  ptrdiff_t taps, first_tap, tap_step, tap_input_step;
+} lw_conv_phase;
+
+// The combinations of a phase on each axis, and one of them.
+size_t lw_conv_phase_count(const lw_convolution *conv);
+void lw_conv_phases(const lw_convolution *conv, size_t index, lw_conv_phase *phases);
 
 #endif

@@ -216,6 +216,7 @@ static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_
                     .runs = runs,
                     .run_count = run_count,
                     .run_length = run_length,
+                    .panels = b->panels,
                     .columns = b->columns,
                     .sums_stride = plan->block_columns,
                     .accumulate = k > 0};

@@ -52,9 +52,6 @@ typedef struct lw_tile_kernels {
   const char *name;
   size_t tile_rows, panel_columns;
   void (*multiply)(const lw_strip *strip);
-  // Sets the sum of row r and column c from input[offsets[r] + runs[i] + c] and step i of dense
-  // fp32 panels, for any number of rows. The offsets, the sums and the input must fill whole tiles.
-  void (*multiply_depthwise)(const lw_strip *strip);
   // Makes one panel of `dtype`, which is fp32 or the matrix's own, from up to a panel's columns.
   void (*pack)(const lw_matrix *matrix, lw_dtype dtype, void *panel);
   // to[r * to_stride + i] = from[r * from_stride + i] for i < count, with strides in elements.

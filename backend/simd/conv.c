@@ -6,7 +6,7 @@
 #include "simd/convolution.h"
 
 // The kernels copy the padded input, and run each phase of a transposed convolution on its own.
-enum { MAX_PADDING = 1 << 20, MAX_PHASES = 1 << 12 };
+enum { MAX_PADDING = 1 << 20, MAX_WINDOW = 1 << 24, MAX_PHASES = 1 << 12 };
 
 typedef struct state {
   lw_convolution conv;
@@ -15,9 +15,9 @@ typedef struct state {
 
 static bool is_depthwise(const lw_graph *graph, const lw_node *node) {
   const lw_type *weight = lw_type_of(graph, node->inputs[1]);
-  const lw_window_attrs *window = &node->attrs.window;
-  return !window->transposed && window->groups > 1 && weight->dims[0] == window->groups &&
-         lw_dim_from_end(weight, 1) == 1;
+  const size_t groups = (size_t)node->attrs.window.groups;
+  return lw_suits_depthwise(groups, (size_t)lw_dim_from_end(weight, 1),
+                            (size_t)weight->dims[0] / groups);
 }
 
 static bool may_use_winograd(const lw_graph *graph, const lw_node *node) {
@@ -103,14 +103,16 @@ static const char *refusal(const lw_graph *graph, const lw_node *node) {
   const lw_window_attrs *window = &node->attrs.window;
   if (!lw_computes_in_f32(weight->dtype)) return "the matrix kernels take only fp32, fp16 and bf16";
   if (lw_type_count(weight) <= 0) return "the weight is empty, or its shape varies";
-  double padding = 1, phases = 1;
+  double padding = 1, extent = 1, phases = 1;
   for (int32_t i = 0; i < window->stride.count; i++) {
     const double reach = (double)(weight->dims[i + 1] - 1) * (double)window->dilation.at[i];
     padding *= 1 + fabs((double)window->before.at[i]) + fabs((double)window->after.at[i]) +
                (window->transposed ? 2 * reach / (double)window->stride.at[i] : 0);
+    extent *= 1 + reach;
     phases *= window->transposed ? (double)window->stride.at[i] : 1;
   }
-  if (padding > MAX_PADDING) return "the padding is too large to copy";
+  if (padding > MAX_PADDING || extent > MAX_WINDOW)
+    return "the padding or the window is too large to copy";
   return phases > MAX_PHASES ? "the transposed stride is too large" : NULL;
 }
 

@@ -80,7 +80,8 @@ static void time_layer(lw_dtype dtype, const shape *s) {
   if (!bench_case("%s/k%zus%zug%zu/%zux%zux%zu", lw_dtype_name(dtype), s->taps, s->stride,
                   s->groups, s->side, s->channels, s->columns))
     return;
-  const bool depthwise = s->groups == s->channels;
+  const bool depthwise =
+      lw_suits_depthwise(s->groups, s->channels / s->groups, s->columns / s->groups);
   layer l = {.conv = convolution_of(dtype, s, depthwise ? 1 : s->groups)};
   const size_t outputs = l.conv.axes[1].output * l.conv.axes[2].output * s->columns;
   const bench_work work = {2.0 * (double)(outputs * l.conv.weights.matrix.depth),
@@ -96,14 +97,14 @@ static void time_layer(lw_dtype dtype, const shape *s) {
 // A case is named by its window, stride and groups, and then its side, channels and columns.
 BENCH_SUITE(conv) {
   static const shape shapes[] = {
-      {224, 3, 64, 1, 7, 2},     {224, 3, 16, 1, 3, 2},     {224, 3, 768, 1, 16, 16},
-      {112, 16, 64, 1, 1, 1},    {56, 72, 24, 1, 1, 1},     {56, 64, 256, 1, 1, 1},
-      {56, 256, 64, 1, 1, 1},    {14, 1024, 256, 1, 1, 1},  {56, 32, 32, 1, 3, 1},
-      {56, 64, 64, 1, 3, 1},     {28, 128, 128, 1, 3, 1},   {14, 256, 256, 1, 3, 1},
-      {7, 512, 512, 1, 3, 1},    {28, 256, 256, 1, 3, 2},   {28, 256, 256, 32, 3, 1},
-      {112, 16, 16, 16, 3, 1},   {112, 64, 64, 64, 3, 2},   {56, 72, 72, 72, 3, 1},
-      {14, 672, 672, 672, 3, 1}, {28, 120, 120, 120, 5, 1}, {7, 960, 960, 960, 5, 1},
-      {56, 96, 96, 96, 7, 1},    {14, 384, 384, 384, 7, 1}};
+      {224, 3, 64, 1, 7, 2},    {224, 3, 16, 1, 3, 2},     {224, 3, 768, 1, 16, 16},
+      {112, 16, 64, 1, 1, 1},   {56, 72, 24, 1, 1, 1},     {56, 64, 256, 1, 1, 1},
+      {56, 256, 64, 1, 1, 1},   {14, 1024, 256, 1, 1, 1},  {56, 32, 32, 1, 3, 1},
+      {56, 64, 64, 1, 3, 1},    {28, 128, 128, 1, 3, 1},   {14, 256, 256, 1, 3, 1},
+      {7, 512, 512, 1, 3, 1},   {28, 256, 256, 1, 3, 2},   {28, 256, 256, 32, 3, 1},
+      {56, 128, 128, 32, 3, 1}, {112, 16, 16, 16, 3, 1},   {112, 64, 64, 64, 3, 2},
+      {56, 72, 72, 72, 3, 1},   {14, 672, 672, 672, 3, 1}, {28, 120, 120, 120, 5, 1},
+      {7, 960, 960, 960, 5, 1}, {56, 96, 96, 96, 7, 1},    {14, 384, 384, 384, 7, 1}};
   for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
     for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) time_layer(dtype, &shapes[i]);
   }

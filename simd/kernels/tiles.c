@@ -1,17 +1,7 @@
 #include "simd/tiles.h"
 
 #include "graph/tensor.h"
-#include "simd/vec.h"
-
-// The tile fills the registers. AVX-512 is bounded instead by the general ones, one for each row.
-#if defined(LW_ISA_AVX2)
-enum { ROWS = 6, VECTORS = 2 };
-#elif defined(LW_ISA_AVX512)
-enum { ROWS = 8, VECTORS = 2 };
-#else
-enum { ROWS = 5, VECTORS = 4 };
-#endif
-enum { COLUMNS = VECTORS * LW_LANES };
+#include "simd/vec_tile.h"
 
 // A tile of few rows takes several panels at once: that gives it enough independent sums, and
 // memory delivers several streams faster than one.
@@ -26,9 +16,6 @@ typedef struct tile {
   size_t panel_stride;
   vf32 sums[ROWS][VECTORS]; // the rows of each panel in turn
 } tile;
-
-// Keeps the compiler from hoisting the next step's loads, for which there are no registers.
-LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
 // In assembly, because GCC otherwise moves the sums from register to register, and spills some.
 LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
@@ -200,48 +187,6 @@ static void multiply(const lw_strip *strip) {
   shapes[strip->rows - 1][strip->dtype](strip);
 }
 
-LW_INLINE void depthwise_tile(const lw_strip *strip, size_t row, size_t column, int vectors) {
-  const float *weights = (const float *)strip->panels + column * strip->run_count;
-  const float *rows[ROWS];
-  vf32 sums[ROWS][VECTORS];
-  LW_UNROLL
-  for (int r = 0; r < ROWS; r++) {
-    rows[r] = strip->input + strip->offsets[row + r] + column;
-    LW_UNROLL
-    for (int v = 0; v < vectors; v++) sums[r][v] = vf32_zero();
-  }
-  for (size_t tap = 0; tap < strip->run_count; tap++) {
-    const ptrdiff_t at = strip->runs[tap];
-    LW_UNROLL
-    for (int v = 0; v < vectors; v++) {
-      const vf32 w = vf32_load(weights + tap * COLUMNS + v * LW_LANES);
-      LW_UNROLL
-      for (int r = 0; r < ROWS; r++)
-        sums[r][v] = vf32_fma(vf32_load(rows[r] + at + v * LW_LANES), w, sums[r][v]);
-      fence();
-    }
-  }
-  const size_t stride = strip->sums_stride;
-  float *to = strip->sums + row * stride + column;
-  LW_UNROLL
-  for (int r = 0; r < ROWS; r++) {
-    LW_UNROLL
-    for (int v = 0; v < vectors; v++) vf32_store(to + r * stride + v * LW_LANES, sums[r][v]);
-  }
-}
-
-static void multiply_depthwise(const lw_strip *shared) {
-  const lw_strip strip = *shared;
-  for (size_t column = 0; column < strip.columns; column += COLUMNS) {
-    for (size_t row = 0; row < strip.rows; row += ROWS) {
-      if (column + COLUMNS / 2 < strip.columns)
-        depthwise_tile(&strip, row, column, VECTORS);
-      else
-        depthwise_tile(&strip, row, column, VECTORS / 2);
-    }
-  }
-}
-
 LW_INLINE const void *element(const lw_matrix *matrix, size_t column, size_t k) {
   const ptrdiff_t index =
       (ptrdiff_t)column * matrix->column_stride + (ptrdiff_t)k * matrix->depth_stride;
@@ -260,13 +205,15 @@ static void pack_by_copying(const lw_matrix *matrix, lw_dtype dtype, void *panel
   }
 }
 
-// Packs a square of LW_LANES columns and steps, all inside a matrix whose depth is contiguous.
-LW_INLINE void pack_square(const lw_matrix *matrix, size_t column, size_t k, lw_dtype dtype,
-                           void *panel) {
+// Packs a square of LW_LANES columns and steps, of a matrix whose depth is contiguous.
+LW_INLINE void pack_square(const lw_matrix *matrix, lw_dtype from, size_t column, size_t k,
+                           lw_dtype dtype, void *panel) {
   vf32 square[LW_LANES];
   LW_UNROLL
-  for (int i = 0; i < LW_LANES; i++)
-    square[i] = vf32_load_as(matrix->dtype, element(matrix, column + i, k), 0);
+  for (int i = 0; i < LW_LANES; i++) {
+    const bool inside = column + i < matrix->columns;
+    square[i] = inside ? vf32_load_as(from, element(matrix, column + i, k), 0) : vf32_zero();
+  }
   vf32_transpose(square);
   LW_UNROLL
   for (int i = 0; i < LW_LANES; i++)
@@ -286,15 +233,17 @@ static void pack_elements(const lw_matrix *matrix, size_t column, size_t k, lw_d
 
 static void pack(const lw_matrix *shared, lw_dtype dtype, void *panel) {
   const lw_matrix matrix = *shared;
-  if (matrix.column_stride == 1) {
+  if (matrix.column_stride == 1 && matrix.depth_stride != 1) {
     pack_by_copying(&matrix, dtype, panel);
     return;
   }
   for (size_t column = 0; column < COLUMNS; column += LW_LANES) {
     size_t k = 0;
-    if (matrix.depth_stride == 1 && column + LW_LANES <= matrix.columns) {
-      for (; k + LW_LANES <= matrix.depth; k += LW_LANES)
-        pack_square(&matrix, column, k, dtype, panel);
+    for (; matrix.depth_stride == 1 && k + LW_LANES <= matrix.depth; k += LW_LANES) {
+      if (matrix.dtype == LW_F32)
+        pack_square(&matrix, LW_F32, column, k, LW_F32, panel);
+      else
+        pack_square(&matrix, matrix.dtype, column, k, dtype, panel);
     }
     pack_elements(&matrix, column, k, dtype, panel);
   }
@@ -327,6 +276,6 @@ const lw_tile_kernels LW_ISA_SYMBOL(lw_tile_kernels) = {.name = "tiles_" LW_ISA_
                                                         .tile_rows = ROWS,
                                                         .panel_columns = COLUMNS,
                                                         .multiply = multiply,
-                                                        .multiply_depthwise = multiply_depthwise,
+
                                                         .pack = pack,
                                                         .widen = widen};

@@ -1,4 +1,5 @@
 #include "simd/convolution.h"
+#include "simd/depthwise.h"
 #include "simd/winograd.h"
 #include "tests/kernels/products.h"
 
@@ -159,10 +160,16 @@ static void transposed_is_exact(void **state) {
 
 static void depthwise_is_exact(void **state) {
   (void)state;
-  for (int i = 0; i < 40; i++) {
+  assert_kernel_name(lw_depthwise_kernels_for(test_cpu())->name, "depthwise");
+  static const size_t groups[][2] = {{1, 1},  {1, 1}, {1, 2}, {1, 3},
+                                     {1, 19}, {2, 2}, {3, 4}, {4, 4}};
+  for (size_t i = 0; i < 72; i++) {
     problem p = random_problem(&lw_conv_depthwise);
-    p.groups = random_between(2, i % 4 ? 40 : 130);
-    p.channels = p.columns = 1;
+    p.channels = groups[i % LW_COUNT_OF(groups)][0];
+    p.columns = groups[i % LW_COUNT_OF(groups)][1];
+    p.groups = random_between(2, (int32_t)(130 / p.columns));
+    p.transposed = i % 3 == 0;
+    assert_true(lw_suits_depthwise(p.groups, p.channels, p.columns));
     check(p);
   }
   for (ptrdiff_t taps = 3; taps <= 7; taps += 2) {
