@@ -158,7 +158,12 @@ LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, 
     LW_UNROLL
     for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_zero();
   }
+  // Unrolled for NEON, compilers load several turns' scalars at once and run out of registers.
+#ifdef LW_ISA_NEON
+#pragma GCC unroll 1
+#else
 #pragma GCC unroll 4
+#endif
   for (size_t n = 0; n < count; n++) {
     vf32 x[TILE_VECTORS];
     LW_UNROLL

@@ -189,11 +189,11 @@ __attribute__((noinline)) static moments measure_alone(const lw_norm *job, const
 LW_INLINE scaling scaling_of(const lw_norm *job, const void *row, void *out, moments m,
                              double share) {
   float shift = 0;
-  if (!job->centered) {
-    m.sum = 0;
-  } else if (!(2 * share * m.sum * m.sum <= m.squares && m.squares < INFINITY)) {
-    // The variance would cancel to noise, so it is measured again about the mean.
-    shift = (float)(m.sum * share);
+  if (!job->centered) m.sum = 0;
+  // Where the variance would cancel to noise, it is measured again about the mean found so far.
+  for (int tries = 0; job->centered && tries < 2; tries++) {
+    if (2 * share * m.sum * m.sum <= m.squares && m.squares < INFINITY) break;
+    shift = (float)(shift + m.sum * share);
     m = measure_alone(job, row, shift);
   }
   const double mean = m.sum * share, variance = m.squares * share - mean * mean;

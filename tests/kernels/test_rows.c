@@ -97,7 +97,7 @@ static void layer_norm_survives_a_large_mean(void **state) {
                                     {1e20f, 1e20f},      {30000, 30000}, {7, 7}};
   for (size_t i = 0; i < LW_COUNT_OF(ranges); i++) {
     const lw_dtype dtype = float_dtypes[i % 3];
-    const size_t width = i == 3 ? 16 : 1027;
+    const size_t width = 1027;
     check_norm((lw_norm){.dtype = dtype,
                          .width = width,
                          .x = random_rows(dtype, width, ranges[i][0], ranges[i][1]),
