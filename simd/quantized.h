@@ -6,7 +6,7 @@
 #include "simd/dispatch.h"
 
 enum {
-  LW_STRIP = 64,        // the floats from one row of sums to the next
+  LW_STRIP = 64,        // the floats from one row of a piece's sums to the next
   LW_STREAMED_ROWS = 4, // up to this many rows, weights are unpacked in registers as they are read
 };
 
@@ -47,9 +47,16 @@ typedef struct lw_quantize_kernels {
                    const lw_quantizer *quantizer, const lw_input_tile *tile);
 } lw_quantize_kernels;
 
-// Multiplies the tile by `count` successive panels, and writes [row][LW_STRIP] sums.
-typedef void lw_stream(const lw_code_layout *layout, const lw_input_tile *tile, const void *panels,
-                       size_t count, float *sums);
+// A tile of one, two or four rows times `count` successive panels.
+typedef struct lw_streaming {
+  const lw_code_layout *layout;
+  const lw_input_tile *tile;
+  const uint8_t *panels;
+  size_t count;
+  float *sums; // [row][count * width]
+} lw_streaming;
+
+typedef void lw_stream(const lw_streaming *job);
 
 // Some spans of one panel, unpacked once for many rows.
 typedef struct lw_piece {
@@ -71,7 +78,7 @@ typedef struct lw_integer_kernels {
   const char *name;
   size_t tile_rows;
   lw_dot_style (*style)(lw_dtype format);
-  lw_stream *stream[LW_STREAMED_ROWS]; // for one row, two, and so on
+  lw_stream *stream[3]; // by half the tile's rows
   void (*unpack)(const lw_code_layout *layout, const lw_piece *piece);
   // Adds a piece's products to one panel's sums. The first piece starts them; the last ends them.
   void (*multiply)(const lw_code_layout *layout, const lw_input_tile *tile, const lw_piece *piece,
@@ -88,7 +95,7 @@ typedef struct lw_weight_only_kernels {
   const char *name;
   lw_code_style style;
   void (*prepare)(const lw_code_layout *layout, const lw_input_row *row, const lw_input_tile *tile);
-  lw_stream *stream[LW_STREAMED_ROWS]; // for one row, two, and so on
+  lw_stream *stream[3]; // by half the tile's rows
   // Writes a panel's weights for `depth` positions from `k` on, `stride` floats apart. `k` must be
   // a whole number of steps into its group.
   void (*dequantize)(const lw_code_layout *layout, const void *panel, size_t k, size_t depth,

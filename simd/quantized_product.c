@@ -9,11 +9,15 @@ enum {
   BLOCK_STEPS = 2,
   MAX_BLOCK_ROWS = 256,
   FINISHED_ROWS = 8, // at a time
+  STREAMED_STRIP = 1024,
   LINE = 64,
   TASKS_PER_THREAD = 6,
   // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
   LEAST_TASK = 1 << 18,
   ROWS_PER_FETCH = 6,
+  // Bytes that are worth a thread, and that keep the start of a stream from mattering.
+  LEAST_SHARE = 16 << 10,
+  LONG_STREAM = 192 << 10,
 };
 
 void lw_plan_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu) {
@@ -56,6 +60,15 @@ static bool streams(const lw_quantized_product *product) {
   return product->rows <= LW_STREAMED_ROWS;
 }
 
+// Three rows are streamed as four, the last of them twice.
+static size_t padded_rows(const lw_quantized_product *product) {
+  return product->rows == 3 ? 4 : product->rows;
+}
+
+static size_t strip_columns(const lw_quantized_product *product) {
+  return streams(product) ? STREAMED_STRIP : LW_STRIP;
+}
+
 static void plan_input(lw_quantized_product *product) {
   lw_quantized_plan *plan = &product->plan;
   const lw_code_layout *layout = &product->weights[0].layout;
@@ -67,7 +80,7 @@ static void plan_input(lw_quantized_product *product) {
   const size_t numbers = 3 * lw_layout_spans(layout) + 2;
   plan->row_bytes =
       lw_layout_steps(layout) * plan->step_bytes + lw_round_up(numbers * sizeof(float), LW_STEP);
-  plan->prepared_bytes = lw_round_up(product->rows * plan->row_bytes, LINE);
+  plan->prepared_bytes = lw_round_up(padded_rows(product) * plan->row_bytes, LINE);
 }
 
 static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
@@ -83,12 +96,16 @@ static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
 // Enough tasks that a slow core, or an odd one out, delays the rest but little.
 static size_t wanted_tasks(const lw_quantized_product *product, size_t threads) {
   const lw_code_layout *layout = &product->weights[0].layout;
-  const size_t columns = product->plan.panels * layout->width * (product->chained ? 2 : 1);
+  const size_t panels = product->plan.panels * (product->chained ? 2 : 1);
+  if (threads == 1) return 1;
+  const size_t bytes = panels * layout->panel_bytes;
   const double work =
-      (double)columns * (double)layout->depth * (double)(product->rows + ROWS_PER_FETCH);
-  if (threads == 1 || work < 2 * LEAST_TASK) return 1;
-  const double each = work / LEAST_TASK / (double)threads;
-  return each < 1 ? (size_t)(work / LEAST_TASK) : threads * (size_t)LW_MIN(each, TASKS_PER_THREAD);
+      (double)(panels * layout->width * layout->depth) * (double)(product->rows + ROWS_PER_FETCH);
+  const size_t most =
+      streams(product) ? bytes / LEAST_SHARE : (size_t)LW_MIN(work / LEAST_TASK, 1e9);
+  if (most <= threads) return LW_MAX(most, 1);
+  const size_t each = (streams(product) ? bytes / LONG_STREAM : most) / threads;
+  return threads * LW_MIN(LW_MAX(each, 1), TASKS_PER_THREAD);
 }
 
 void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu, size_t threads) {
@@ -108,7 +125,7 @@ void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu,
   plan->column_blocks = LW_MIN(lw_divide_up(wanted, plan->row_blocks), plan->panels);
   plan->tasks = plan->row_blocks * plan->column_blocks;
   const size_t block_rows = lw_divide_up(plan->tiles, plan->row_blocks) * plan->tile_rows;
-  plan->scratch_bytes = plan->unpacked_bytes + block_rows * LW_STRIP * sizeof(float);
+  plan->scratch_bytes = plan->unpacked_bytes + block_rows * strip_columns(product) * sizeof(float);
 }
 
 // Preparing the input.
@@ -118,7 +135,7 @@ static inline lw_input_tile tile_at(const lw_quantized_product *product, const v
   const lw_quantized_plan *plan = &product->plan;
   const lw_code_layout *layout = &product->weights[0].layout;
   const size_t first = index * plan->tile_rows;
-  const size_t rows = LW_MIN(product->rows - first, plan->tile_rows);
+  const size_t rows = LW_MIN(padded_rows(product) - first, plan->tile_rows);
   const size_t spans = rows * lw_layout_spans(layout);
   char *steps = (char *)prepared + first * plan->row_bytes;
   float *numbers = (float *)(steps + rows * lw_layout_steps(layout) * plan->step_bytes);
@@ -157,7 +174,7 @@ void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, voi
   const char *first = (const char *)product->input + tile * product->plan.tile_rows * row_bytes;
   const float unit = layout->format == LW_FP6_E2M3 ? lw_fp6_unit(LW_FP6_E2M3) : 1;
   for (size_t i = 0; i < to.rows; i++) {
-    const lw_input_row row = {first + i * row_bytes, product->dtype, i};
+    const lw_input_row row = {first + LW_MIN(i, product->rows - 1) * row_bytes, product->dtype, i};
     if (product->activations == LW_FLOAT_ACTIVATIONS) {
       product->weights[0].kernels->prepare(layout, &row, &to);
     } else if (product->activations == LW_SCALED_BY_BLOCK) {
@@ -189,7 +206,8 @@ static void stream_strip(const strip *s) {
   const lw_input_tile tile = tile_at(s->product, s->prepared, 0);
   const bool floats = s->product->activations == LW_FLOAT_ACTIVATIONS;
   lw_stream *const *stream = floats ? codes->kernels->stream : s->product->plan.integer->stream;
-  stream[tile.rows - 1](&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->sums);
+  stream[tile.rows / 2](
+      &(lw_streaming){&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->sums});
 }
 
 static size_t span_offset(const lw_code_layout *layout, size_t span) {
@@ -244,10 +262,12 @@ static void finish_strip(const strip *s) {
   const size_t first = s->first_tile * product->plan.tile_rows;
   const size_t end = LW_MIN(s->end_tile * product->plan.tile_rows, product->rows);
   ptrdiff_t offsets[FINISHED_ROWS];
-  lw_sums sums = {.stride = LW_STRIP, .offsets = offsets, .column = s->panel * layout->width};
+  lw_sums sums = {.stride = streams(product) ? s->panels * layout->width : LW_STRIP,
+                  .offsets = offsets,
+                  .column = s->panel * layout->width};
   sums.columns = LW_MIN(s->panels * layout->width, layout->columns - sums.column);
   for (size_t row = first; row < end; row += FINISHED_ROWS) {
-    sums.sums = s->sums + (row - first) * LW_STRIP;
+    sums.sums = s->sums + (row - first) * sums.stride;
     sums.rows = LW_MIN(end - row, FINISHED_ROWS);
     for (size_t i = 0; i < sums.rows; i++) offsets[i] = (ptrdiff_t)((row + i) * layout->columns);
     product->plan.epilogue->finish(&product->epilogues[s->part], &sums);
@@ -274,7 +294,8 @@ void lw_run_quantized_task(const lw_quantized_product *product, size_t task, con
     while (s.panel >= product->weights[part].layout.panels)
       s.panel -= product->weights[part++].layout.panels;
     const lw_code_layout *layout = &product->weights[part].layout;
-    s.panels = LW_MIN(LW_MIN(left, layout->panels - s.panel), LW_STRIP / layout->width);
+    s.panels =
+        LW_MIN(LW_MIN(left, layout->panels - s.panel), strip_columns(product) / layout->width);
     for (s.part = part; s.part < (product->chained ? product->part_count : part + 1); s.part++) {
       if (streams(product))
         stream_strip(&s);

@@ -2,8 +2,6 @@
 // then scaled and added to a float total.
 #include "simd/kernels/int8/panel.h"
 
-enum { MAX_SUMS = LW_MAX(DOT_TILE_ROWS, DOT_CHAINS) };
-
 static lw_dot_style style(lw_dtype format) {
   return (lw_dot_style){{WIDTH, dot_longest_span(format), dot_bias(format)},
                         dot_element_size(format)};
@@ -27,54 +25,59 @@ LW_INLINE vi32 load_slice(lw_dtype format, const uint8_t *step, int slice, int v
 
 // Where a kernel has got to, in both operands.
 typedef struct cursor {
-  const uint8_t *weights, *input;
+  const uint8_t *weights[LW_STREAMED_ROWS], *input;
   size_t span; // times the tile's rows
   uintptr_t ahead;
 } cursor;
 
-// The integer products of one span, of `packed` weights or of unpacked ones.
-LW_INLINE void multiply_span(lw_dtype format, int rows, bool packed, size_t steps,
-                             const int32_t *starts, cursor *at, vi32 products[][VECTORS]) {
-  const int chains = rows == 1 ? DOT_CHAINS : 1;
-  const size_t row_bytes = LW_STEP * dot_element_size(format);
-  const size_t step_bytes = packed ? lw_step_bytes(format, WIDTH) : WIDTH * row_bytes;
-  dot_sum sums[MAX_SUMS][VECTORS];
+typedef struct shape {
+  lw_dtype format;
+  int rows, panels;
+  bool packed; // or else the weights are a piece, unpacked
+} shape;
+
+LW_INLINE void multiply_slice(shape s, const uint8_t *step, const uint8_t *input, int slice,
+                              dot_sum sums[][VECTORS]) {
+  vi32 weights[VECTORS];
   LW_UNROLL
-  for (int i = 0; i < rows * chains; i++)
-    sums[i][0] = sums[i][1] = dot_begin(i < rows ? starts[at->span + i] : 0);
+  for (int v = 0; v < VECTORS; v++)
+    weights[v] = s.packed ? load_slice(s.format, step, slice, v) : load_plane(step, slice, v);
+  LW_UNROLL
+  for (int i = 0; i < s.rows * VECTORS; i++) {
+    const int row = i / VECTORS, v = i % VECTORS;
+    const uint8_t *codes = input + (size_t)row * LW_STEP * dot_element_size(s.format);
+    sums[row][v] = dot_add(s.format, sums[row][v], weights[v], codes, slice);
+  }
+}
+
+// The integer products of one span: those of each panel's rows in turn.
+LW_INLINE void multiply_span(shape s, size_t steps, const int32_t *starts, cursor *at,
+                             vi32 products[][VECTORS]) {
+  const size_t row_bytes = LW_STEP * dot_element_size(s.format);
+  const size_t step_bytes = s.packed ? lw_step_bytes(s.format, WIDTH) : WIDTH * row_bytes;
+  dot_sum sums[DOT_TILE_ROWS][VECTORS];
+  LW_UNROLL
+  for (int i = 0; i < s.rows * s.panels; i++)
+    sums[i][0] = sums[i][1] = dot_begin(starts[at->span + i % s.rows]);
   do {
-    if (packed)
-      prefetch_after(at->weights, step_bytes);
-    else
-      __builtin_prefetch((const void *)at->ahead, 0, 2);
+    if (!s.packed) __builtin_prefetch((const void *)at->ahead, 0, 2);
+    // Slices go in pairs, which share their loads.
     LW_UNROLL
-    for (int slice = 0; slice < step_slices(format); slice++) {
-      vi32 weights[VECTORS];
-      LW_UNROLL
-      for (int v = 0; v < VECTORS; v++) {
-        weights[v] =
-            packed ? load_slice(format, at->weights, slice, v) : load_plane(at->weights, slice, v);
-      }
-      LW_UNROLL
-      for (int row = 0; row < rows; row++) {
-        dot_sum *sum = sums[row + slice % chains];
-        LW_UNROLL
-        for (int v = 0; v < VECTORS; v++)
-          sum[v] = dot_add(format, sum[v], weights[v], at->input + row * row_bytes, slice);
-      }
+    for (int i = 0; i < step_slices(s.format) / 2 * s.panels; i++) {
+      const int slice = i / s.panels * 2, panel = i % s.panels;
+      if (s.packed && slice == 0) prefetch_after(at->weights[panel], step_bytes);
+      multiply_slice(s, at->weights[panel], at->input, slice, &sums[panel * s.rows]);
+      multiply_slice(s, at->weights[panel], at->input, slice + 1, &sums[panel * s.rows]);
+      if (s.panels > 1 && panel == s.panels - 1) forget_loads();
     }
-    at->weights += step_bytes;
-    at->input += rows * row_bytes;
+    LW_UNROLL
+    for (int panel = 0; panel < s.panels; panel++) at->weights[panel] += step_bytes;
+    at->input += s.rows * row_bytes;
     at->ahead += LINE;
   } while (--steps);
   LW_UNROLL
-  for (int i = 0; i < rows * chains; i++) {
-    LW_UNROLL
-    for (int v = 0; v < VECTORS; v++) {
-      const vi32 sum = dot_end(format, sums[i][v]);
-      products[i % rows][v] = i < rows ? sum : vi32_add(products[0][v], sum);
-    }
-  }
+  for (int i = 0; i < s.rows * s.panels * VECTORS; i++)
+    products[i / VECTORS][i % VECTORS] = dot_end(s.format, sums[i / VECTORS][i % VECTORS]);
 }
 
 // What a span's product needs besides the weights' scale.
@@ -102,52 +105,89 @@ LW_INLINE vf32 finish_total(const lw_input_tile *tile, size_t row, const void *p
   return vf32_mul(total, vf32_set(tile->row_scales[row]));
 }
 
-// Few rows.
+// Few rows. Always four sums of each vector: one row of four panels, two of two, or four of one.
 
-LW_INLINE void stream_panel(lw_dtype format, int rows, const lw_code_layout *layout,
-                            const lw_input_tile *tile, const uint8_t *panel, float *sums) {
-  const int extras = extras_of(layout, tile);
-  cursor at = {.weights = lw_panel_group(layout, panel, 0), .input = tile->steps};
-  vf32 totals[LW_STREAMED_ROWS][VECTORS];
-  for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = vf32_zero();
-  prefetch_after(panel, WIDTH * sizeof(float));
-  for (size_t group = 0; group < layout->groups; group++) {
-    const uint8_t *group_start = at.weights;
-    prefetch_after(group_start, WIDTH * sizeof(float));
-    at.weights += layout->header_bytes;
-    for (size_t span = 0; span < layout->group_spans; span++, at.span += rows) {
-      vi32 products[LW_STREAMED_ROWS][VECTORS];
-      multiply_span(format, rows, true, layout->span_steps, tile->starts, &at, products);
-      const group_header header = load_header(layout, group_start);
-      LW_UNROLL
-      for (int i = 0; i < rows * VECTORS; i++) {
-        const int row = i / VECTORS, v = i % VECTORS;
-        totals[row][v] = add_scaled(extras, tile, at.span + row, products[row][v], header.scales[v],
-                                    header.zeros[v], totals[row][v]);
-      }
+// `back` is how far the cursor has moved since the group's header.
+LW_INLINE void add_streamed(shape s, int extras, lw_dtype scale_dtype, const lw_streaming *job,
+                            const cursor *at, size_t back, vi32 products[][VECTORS],
+                            vf32 totals[][VECTORS]) {
+  LW_UNROLL
+  for (int panel = 0; panel < s.panels; panel++) {
+    const group_header header =
+        load_header_as(scale_dtype, extras & ZERO_POINTS, at->weights[panel] - back);
+    LW_UNROLL
+    for (int i = 0; i < s.rows * VECTORS; i++) {
+      const int row = i / VECTORS, v = i % VECTORS, sum = panel * s.rows + row;
+      totals[sum][v] = add_scaled(extras, job->tile, at->span + row, products[sum][v],
+                                  header.scales[v], header.zeros[v], totals[sum][v]);
     }
   }
-  LW_UNROLL
-  for (size_t i = 0; i < (size_t)rows * VECTORS; i++) {
-    const size_t row = i / VECTORS, v = i % VECTORS;
-    vf32_store(sums + row * LW_STRIP + v * LW_LANES,
-               finish_total(tile, row, panel, v, totals[row][v]));
+}
+
+LW_INLINE void stream_depth(shape s, const lw_streaming *job, cursor at, vf32 totals[][VECTORS]) {
+  const lw_code_layout layout = *job->layout;
+  const int32_t *starts = job->tile->starts;
+  const int extras = extras_of(&layout, job->tile);
+  for (size_t left = layout.groups; left > 0; left--) {
+    LW_UNROLL
+    for (int panel = 0; panel < s.panels; panel++) {
+      prefetch_after(at.weights[panel], WIDTH * sizeof(float));
+      at.weights[panel] += layout.header_bytes;
+    }
+    for (size_t back = layout.header_bytes; back < layout.group_bytes; at.span += s.rows) {
+      vi32 products[LW_STREAMED_ROWS][VECTORS];
+      multiply_span(s, layout.span_steps, starts, &at, products);
+      back += layout.span_bytes;
+      // The commonest cases are spared the tests.
+      if (extras == PLAIN && layout.scale_dtype == LW_F32)
+        add_streamed(s, PLAIN, LW_F32, job, &at, back, products, totals);
+      else if (extras == PLAIN && layout.scale_dtype == LW_BF16)
+        add_streamed(s, PLAIN, LW_BF16, job, &at, back, products, totals);
+      else if (extras == SPAN_SCALES &&
+               layout.scale_dtype == (s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32))
+        add_streamed(s, SPAN_SCALES, s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32, job, &at, back,
+                     products, totals);
+      else
+        add_streamed(s, extras, layout.scale_dtype, job, &at, back, products, totals);
+    }
   }
 }
 
-LW_INLINE void stream_rows(int rows, const lw_code_layout *layout, const lw_input_tile *tile,
-                           const uint8_t *panel, size_t count, float *sums) {
-  for (; count > 0; count--, panel += layout->panel_bytes, sums += WIDTH) {
-    if (layout->format == LW_I4)
-      stream_panel(LW_I4, rows, layout, tile, panel, sums);
-    else if (layout->format == LW_I8)
-      stream_panel(LW_I8, rows, layout, tile, panel, sums);
-    else
-      stream_panel(LW_FP6_E2M3, rows, layout, tile, panel, sums);
+LW_INLINE void stream_as(lw_dtype format, int rows, const lw_streaming *job) {
+  const shape s = {format, rows, LW_STREAMED_ROWS / rows, true};
+  const size_t panel_bytes = job->layout->panel_bytes;
+  for (size_t turn = 0; turn * s.panels < job->count; turn++) {
+    cursor at = {.input = job->tile->steps};
+    LW_UNROLL
+    for (int panel = 0; panel < s.panels; panel++) {
+      const uint8_t *start = job->panels + streamed_panel(job, s.panels, panel, turn) * panel_bytes;
+      prefetch_after(start, WIDTH * sizeof(float));
+      at.weights[panel] = lw_panel_group(job->layout, start, 0);
+    }
+    vf32 totals[LW_STREAMED_ROWS][VECTORS] = {0};
+    stream_depth(s, job, at, totals);
+    for (size_t i = 0; i < (size_t)LW_STREAMED_ROWS * VECTORS; i++) {
+      const size_t sum = i / VECTORS, v = i % VECTORS, row = sum % rows;
+      const size_t index = streamed_panel(job, s.panels, sum / rows, turn);
+      vf32_store(
+          job->sums + (row * job->count + index) * WIDTH + v * LW_LANES,
+          finish_total(job->tile, row, job->panels + index * panel_bytes, v, totals[sum][v]));
+    }
   }
 }
 
-EACH_STREAMED_COUNT(DEFINE_STREAM)
+LW_INLINE void stream_rows(int rows, const lw_streaming *job) {
+  if (job->layout->format == LW_I4)
+    stream_as(LW_I4, rows, job);
+  else if (job->layout->format == LW_I8)
+    stream_as(LW_I8, rows, job);
+  else
+    stream_as(LW_FP6_E2M3, rows, job);
+}
+
+static void stream_one(const lw_streaming *job) { stream_rows(1, job); }
+static void stream_two(const lw_streaming *job) { stream_rows(2, job); }
+static void stream_four(const lw_streaming *job) { stream_rows(4, job); }
 
 // Many rows.
 
@@ -206,13 +246,13 @@ LW_INLINE void multiply_as(lw_dtype format, int rows, const lw_code_layout *layo
   const int extras = extras_of(layout, &tile);
   const size_t steps = layout->span_steps;
   const size_t skipped = piece->first * steps * rows * LW_STEP * dot_element_size(format);
-  cursor at = {piece->unpacked, (const uint8_t *)tile.steps + skipped, piece->first * rows,
-               piece->ahead};
+  cursor at = {
+      {piece->unpacked}, (const uint8_t *)tile.steps + skipped, piece->first * rows, piece->ahead};
   for (size_t left = piece->count; left > 0; left--, at.span += rows) {
-    const group_header *header = (const group_header *)at.weights;
-    at.weights += sizeof *header;
+    const group_header *header = (const group_header *)at.weights[0];
+    at.weights[0] += sizeof *header;
     vi32 products[DOT_TILE_ROWS][VECTORS];
-    multiply_span(format, rows, false, steps, tile.starts, &at, products);
+    multiply_span((shape){format, rows, 1, false}, steps, tile.starts, &at, products);
     if (extras == PLAIN)
       add_span(PLAIN, rows, &tile, at.span, header, products, sums);
     else if (extras == SPAN_SCALES)
@@ -239,6 +279,9 @@ LW_INLINE void multiply_rows(int rows, const lw_code_layout *layout, const lw_in
     multiply_as(LW_I8, rows, layout, tile, piece, sums);
 }
 
+// Each count of rows has a function of its own: in one with all the others, GCC allocates its
+// registers badly.
+#define EACH_TILE_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
 #define DEFINE_MULTIPLY(rows)                                                                      \
   static void multiply_##rows(const lw_code_layout *layout, const lw_input_tile *tile,             \
                               const lw_piece *piece, float *sums) {                                \
@@ -267,6 +310,6 @@ const lw_integer_kernels LW_ISA_SYMBOL(lw_integer_kernels) = {
     .name = "integer_" LW_ISA_NAME,
     .tile_rows = DOT_TILE_ROWS,
     .style = style,
-    .stream = {EACH_STREAMED_COUNT(NAME_STREAM)},
+    .stream = {stream_one, stream_two, stream_four},
     .unpack = unpack,
     .multiply = multiply};

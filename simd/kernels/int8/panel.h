@@ -14,7 +14,6 @@
 //   dot_store_input           narrows a step of int32 codes, in the order of the slices
 //   dot_start(total)          the argument for dot_begin that adds `total` to the result
 //   dot_longest_span          the steps that one sum may take; at most 32, to stay exact as a float
-//   DOT_CHAINS                the sums that one row needs to hide the instruction's latency
 #ifndef LW_SIMD_KERNELS_INT8_PANEL_H
 #define LW_SIMD_KERNELS_INT8_PANEL_H
 
@@ -35,7 +34,7 @@ enum {
   VECTOR_BYTES = 4 * LW_LANES,
   STEP_VECTORS = LW_STEP / LW_LANES,
   LINE = 64,
-  PREFETCH_DISTANCE = 2048,
+  PREFETCH_DISTANCE = 768,
 };
 
 LW_INLINE vi32 bytes_set(uint8_t byte) { return vi32_set((int32_t)(byte * 0x01010101U)); }
@@ -79,18 +78,21 @@ LW_INLINE vf32 load_e8m0(const uint8_t *codes) {
   return vf32_fma(power, vf32_zero(), power); // the last code is NaN, not infinity
 }
 
-LW_INLINE group_header load_header(const lw_code_layout *layout, const uint8_t *group) {
-  const int8_t *zeros = (const int8_t *)group + layout->scale_bytes;
+LW_INLINE group_header load_header_as(lw_dtype dtype, bool asymmetric, const uint8_t *group) {
+  const size_t scale_size = dtype == LW_E8M0 ? 1 : lw_float_size(dtype);
+  const int8_t *zeros = (const int8_t *)group + WIDTH * scale_size;
   group_header header;
   LW_UNROLL
   for (size_t v = 0; v < VECTORS; v++) {
-    header.scales[v] = layout->scale_dtype == LW_E8M0
-                           ? load_e8m0(group + v * LW_LANES)
-                           : vf32_load_as(layout->scale_dtype, group, v * LW_LANES);
-    header.zeros[v] =
-        layout->asymmetric ? vf32_from_i32(vi32_load_i8(zeros + v * LW_LANES)) : vf32_zero();
+    header.scales[v] = dtype == LW_E8M0 ? load_e8m0(group + v * LW_LANES)
+                                        : vf32_load_as(dtype, group, v * LW_LANES);
+    header.zeros[v] = asymmetric ? vf32_from_i32(vi32_load_i8(zeros + v * LW_LANES)) : vf32_zero();
   }
   return header;
+}
+
+LW_INLINE group_header load_header(const lw_code_layout *layout, const uint8_t *group) {
+  return load_header_as(layout->scale_dtype, layout->asymmetric, group);
 }
 
 // Panels lie end to end, so a kernel that reads them in order knows what it will need next.
@@ -100,17 +102,15 @@ LW_INLINE void prefetch_after(const uint8_t *at, size_t bytes) {
     __builtin_prefetch((const void *)((uintptr_t)at + PREFETCH_DISTANCE + line));
 }
 
-// A kernel is a function of its own for each count of rows: in one function with all the others,
-// its registers are allocated badly. X(count) defines it, or names it in a table.
-#define EACH_STREAMED_COUNT(X) X(1) X(2) X(3) X(4)
-#define EACH_TILE_COUNT(X) EACH_STREAMED_COUNT(X) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+// Keeps the compiler from holding on to loads, for which there are no registers.
+LW_INLINE void forget_loads(void) { __asm__ volatile("" ::: "memory"); }
 
-#define NAME_STREAM(rows) stream_##rows,
-#define DEFINE_STREAM(rows)                                                                        \
-  static void stream_##rows(const lw_code_layout *layout, const lw_input_tile *tile,               \
-                            const void *panels, size_t count, float *sums) {                       \
-    stream_rows(rows, layout, tile, panels, count, sums);                                          \
-  }
+// Memory delivers more to several streams than to one, so a kernel for few rows cuts its panels
+// into `streams` runs and takes one from each at a time. Where they run out, it repeats the last.
+LW_INLINE size_t streamed_panel(const lw_streaming *job, size_t streams, size_t stream,
+                                size_t turn) {
+  return LW_MIN(stream * lw_divide_up(job->count, streams) + turn, job->count - 1);
+}
 
 // Walks over an input row in the order of the layout's steps.
 typedef struct row_walk {

@@ -4,7 +4,7 @@
 // two. The activations, or the scales, are made smaller by as much.
 #include "simd/kernels/int8/panel.h"
 
-enum { QUAD = LW_STEP / LW_QUADS, LONGEST_SPAN = 32, MAX_SUMS = 4 };
+enum { QUAD = LW_STEP / LW_QUADS, LONGEST_SPAN = 32, SUMS = 4, MAX_PANELS = 2 };
 
 LW_INLINE float gain(lw_dtype format) {
   if (format == LW_FP6_E3M2) return 1;
@@ -85,63 +85,97 @@ static void prepare(const lw_code_layout *layout, const lw_input_row *row,
   }
 }
 
-// Adds one span's products to the totals, and moves both operands past it.
-LW_INLINE void stream_span(lw_dtype format, bool asymmetric, int rows, size_t steps,
-                           const group_header *header, const uint8_t **weights, const float **input,
-                           vf32 totals[][VECTORS]) {
-  // Enough sums to hide the latency of a multiply-add.
-  const int chains = rows == 1 ? (LW_VECTOR_REGISTERS > 16 ? 4 : 3) : rows == 2 ? 2 : 1;
-  vf32 sums[MAX_SUMS][VECTORS], zeros[VECTORS];
-  for (int v = 0; v < VECTORS; v++) zeros[v] = vf32_mul(header->zeros[v], vf32_set(gain(format)));
-  for (int i = 0; i < rows * chains; i++) sums[i][0] = sums[i][1] = vf32_zero();
-  do {
-    prefetch_after(*weights, lw_step_bytes(format, WIDTH));
-    LW_UNROLL
-    for (int i = 0; i < LW_STEP * VECTORS; i++) {
-      const int k = i / VECTORS, v = i % VECTORS;
-      const vf32 weight = load_weight(format, asymmetric, *weights, k, v, zeros[v]);
-      LW_UNROLL
-      for (int row = 0; row < rows; row++) {
-        vf32 *sum = &sums[k % chains * rows + row][v];
-        *sum = vf32_fma(weight, vf32_set((*input)[row * LW_STEP + k]), *sum);
-      }
-    }
-    *weights += lw_step_bytes(format, WIDTH);
-    *input += (size_t)rows * LW_STEP;
-  } while (--steps);
+// Always four sums of each vector, to hide the latency of a multiply-add: one row takes two panels,
+// and one or two rows keep the even and the odd positions apart.
+typedef struct shape {
+  lw_dtype format;
+  bool asymmetric;
+  int rows, panels;
+} shape;
+
+LW_INLINE void stream_quad(shape s, const uint8_t *step, int quad, const vf32 *zeros,
+                           const float *input, vf32 sums[][VECTORS]) {
+  const int cells = s.rows * s.panels;
   LW_UNROLL
-  for (int i = 0; i < rows * VECTORS; i++) {
-    const int row = i / VECTORS, v = i % VECTORS;
-    vf32 sum = sums[row][v];
-    for (int chain = 1; chain < chains; chain++) sum = vf32_add(sum, sums[chain * rows + row][v]);
-    totals[row][v] = vf32_fma(sum, header->scales[v], totals[row][v]);
+  for (int i = 0; i < QUAD * VECTORS; i++) {
+    const int k = quad * QUAD + i / VECTORS, v = i % VECTORS;
+    const vf32 weight = load_weight(s.format, s.asymmetric, step, k, v, zeros[v]);
+    LW_UNROLL
+    for (int row = 0; row < s.rows; row++) {
+      vf32 *sum = &sums[k * cells % SUMS + row][v];
+      *sum = vf32_fma(weight, vf32_set(input[row * LW_STEP + k]), *sum);
+    }
   }
 }
 
-LW_INLINE void stream_panel(lw_dtype format, bool asymmetric, const lw_code_layout *layout,
-                            int rows, const float *input, const uint8_t *panel, float *sums) {
-  const uint8_t *weights = lw_panel_group(layout, panel, 0);
-  vf32 totals[LW_STREAMED_ROWS][VECTORS];
-  for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = vf32_zero();
-  for (size_t group = 0; group < layout->groups; group++) {
-    const group_header header = load_header(layout, weights);
-    prefetch_after(weights, WIDTH * sizeof(float));
-    weights += layout->header_bytes;
-    for (size_t span = 0; span < layout->group_spans; span++)
-      stream_span(format, asymmetric, rows, layout->span_steps, &header, &weights, &input, totals);
+// Adds the products of the span at `offset` in each group to the totals.
+LW_INLINE void stream_span(shape s, const lw_code_layout *layout, const uint8_t *const *groups,
+                           size_t offset, const float *input, vf32 totals[][VECTORS]) {
+  const size_t step_bytes = lw_step_bytes(s.format, WIDTH), end = offset + layout->span_bytes;
+  const int cells = s.rows * s.panels;
+  vf32 sums[SUMS][VECTORS] = {0}, zeros[MAX_PANELS][VECTORS] = {0};
+  for (int i = 0; s.asymmetric && i < s.panels * VECTORS; i++) {
+    const group_header header = load_header_as(layout->scale_dtype, true, groups[i / VECTORS]);
+    zeros[i / VECTORS][i % VECTORS] = vf32_mul(header.zeros[i % VECTORS], vf32_set(gain(s.format)));
   }
-  for (size_t row = 0; row < (size_t)rows; row++)
-    for (size_t v = 0; v < VECTORS; v++)
-      vf32_store(sums + row * LW_STRIP + v * LW_LANES, totals[row][v]);
+  do {
+    LW_UNROLL
+    for (int i = 0; i < LW_QUADS * s.panels; i++) {
+      const int quad = i / s.panels, panel = i % s.panels;
+      if (quad == 0) prefetch_after(groups[panel] + offset, step_bytes);
+      stream_quad(s, groups[panel] + offset, quad, zeros[panel], input, &sums[panel * s.rows]);
+      if (panel == s.panels - 1) forget_loads();
+    }
+    input += (size_t)s.rows * LW_STEP;
+  } while ((offset += step_bytes) < end);
+  LW_UNROLL
+  for (int cell = 0; cell < cells; cell++) {
+    const group_header header = load_header_as(layout->scale_dtype, false, groups[cell / s.rows]);
+    LW_UNROLL
+    for (int v = 0; v < VECTORS; v++) {
+      const vf32 sum =
+          cells < SUMS ? vf32_add(sums[cell][v], sums[cell + cells][v]) : sums[cell][v];
+      totals[cell][v] = vf32_fma(sum, header.scales[v], totals[cell][v]);
+    }
+  }
 }
 
-LW_INLINE void stream_rows(int rows, const lw_code_layout *layout, const lw_input_tile *tile,
-                           const uint8_t *panel, size_t count, float *sums) {
-  for (; count > 0; count--, panel += layout->panel_bytes, sums += WIDTH)
-    WITH_FORMAT(stream_panel, layout, rows, tile->steps, panel, sums);
+LW_INLINE void stream_turn(lw_dtype format, bool asymmetric, const lw_code_layout *layout, int rows,
+                           const lw_streaming *job, size_t turn) {
+  const shape s = {format, asymmetric, rows, rows == 1 ? MAX_PANELS : 1};
+  const uint8_t *groups[MAX_PANELS];
+  for (int panel = 0; panel < s.panels; panel++) {
+    const size_t index = streamed_panel(job, s.panels, panel, turn);
+    groups[panel] = lw_panel_group(layout, job->panels + index * layout->panel_bytes, 0);
+  }
+  const float *input = job->tile->steps;
+  vf32 totals[SUMS][VECTORS] = {0};
+  for (size_t left = layout->groups; left > 0; left--) {
+    for (int panel = 0; panel < s.panels; panel++)
+      prefetch_after(groups[panel], WIDTH * sizeof(float));
+    for (size_t at = layout->header_bytes; at < layout->group_bytes; at += layout->span_bytes) {
+      stream_span(s, layout, groups, at, input, totals);
+      input += layout->span_steps * rows * LW_STEP;
+    }
+    for (int panel = 0; panel < s.panels; panel++) groups[panel] += layout->group_bytes;
+  }
+  for (size_t i = 0; i < (size_t)rows * s.panels * VECTORS; i++) {
+    const size_t cell = i / VECTORS, v = i % VECTORS;
+    const size_t index = streamed_panel(job, s.panels, cell / rows, turn);
+    vf32_store(job->sums + (cell % rows * job->count + index) * WIDTH + v * LW_LANES,
+               totals[cell][v]);
+  }
 }
 
-EACH_STREAMED_COUNT(DEFINE_STREAM)
+LW_INLINE void stream_rows(int rows, const lw_streaming *job) {
+  const lw_code_layout layout = *job->layout;
+  for (size_t turn = 0; turn * (rows == 1 ? MAX_PANELS : 1) < job->count; turn++)
+    WITH_FORMAT(stream_turn, &layout, rows, job, turn);
+}
+
+static void stream_one(const lw_streaming *job) { stream_rows(1, job); }
+static void stream_two(const lw_streaming *job) { stream_rows(2, job); }
+static void stream_four(const lw_streaming *job) { stream_rows(4, job); }
 
 // Many rows.
 
@@ -190,5 +224,5 @@ const lw_weight_only_kernels LW_ISA_SYMBOL(lw_weight_only_kernels) = {
     .name = "weight_only_" LW_ISA_NAME,
     .style = {WIDTH, LONGEST_SPAN, 0},
     .prepare = prepare,
-    .stream = {EACH_STREAMED_COUNT(NAME_STREAM)},
+    .stream = {stream_one, stream_two, stream_four},
     .dequantize = dequantize};
