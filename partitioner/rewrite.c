@@ -171,7 +171,8 @@ lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) 
                                               lw_rewrite_products,
                                               TIDYING,
                                               NULL};
-  static lw_rewrite_rule *const narrowing[] = {lw_rewrite_narrow_weights, lw_rewrite_layer_codes, NULL};
+  static lw_rewrite_rule *const narrowing[] = {lw_rewrite_narrow_weights, lw_rewrite_layer_codes,
+                                               NULL};
   lw_rewrite_state state = {.evaluate = evaluate, .rules = tidying, .room = (size_t)256 << 20};
   lw_rewriter rewriter = {graph, &state};
   LW_TRY(lw_graph_prune(graph, error));

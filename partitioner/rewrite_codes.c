@@ -70,6 +70,7 @@ lw_value lw_rewrite_layer_codes(lw_rewriter *rewriter, const lw_node *node) {
   if (node->op != LW_OP_CONV && node->op != LW_OP_LINEAR) return LW_NO_VALUE;
   const lw_value x = node->inputs[0];
   if (!only_moves(lw_info(graph, x)->producer) || !is_moved_codes(graph, x)) return LW_NO_VALUE;
-  const lw_value inputs[] = {move_before_dequantizing(rewriter, x), node->inputs[1], node->inputs[2]};
+  const lw_value inputs[] = {move_before_dequantizing(rewriter, x), node->inputs[1],
+                             node->inputs[2]};
   return lw_emit_like(rewriter, node, inputs);
 }

@@ -1,0 +1,58 @@
+"""Reads the .json format, which Paddle has written since 3.0."""
+
+import json
+from typing import Any
+
+from lanewise.paddle._program import Operator, Program, Variable, dtype_named
+
+_DTYPES = {
+    "0.t_f32": "float32",
+    "0.t_f16": "float16",
+    "0.t_bf16": "bfloat16",
+    "0.t_f64": "float64",
+    "0.t_i64": "int64",
+    "0.t_i32": "int32",
+    "0.t_i16": "int16",
+    "0.t_i8": "int8",
+    "0.t_ui8": "uint8",
+    "0.t_bool": "bool",
+}
+_SPECIAL_FLOATS = {"NaN": "nan", "INF": "inf", "-INF": "-inf"}
+
+
+def _attribute(attribute: Any) -> Any:
+    if attribute["#"] == "0.a_array":
+        return [_attribute(item) for item in attribute["D"]]
+    if "VD" in attribute:  # a float that JSON has no number for
+        return float(_SPECIAL_FLOATS[attribute["VD"]])
+    return attribute.get("D")
+
+
+def _name(value: Any) -> str | None:
+    return f"%{int(value['%'])}" if value["%"] else None
+
+
+def _variable(name: Any, value: Any) -> Variable:
+    kind, dims = value["TT"]["D"][:2]
+    dtype = dtype_named(_DTYPES.get(kind["#"], kind["#"]))
+    return Variable(str(name), dtype, tuple(int(dim) for dim in dims))
+
+
+def read_json(data: bytes) -> Program:
+    program, fetches = Program(), {}
+    for entry in json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"]:
+        if entry["#"] == "p":
+            program.parameters[str(_name(entry["O"]))] = _variable(entry["A"][3], entry["O"])
+            continue
+        name = str(entry["#"]).split(".", 1)[-1]  # after the dialect's number
+        attributes = {item["N"]: _attribute(item["AT"]) for item in entry.get("A", [])}
+        inputs: list[str | list[str] | None] = [_name(value) for value in entry.get("I", [])]
+        outputs = [_name(value) for value in entry.get("O", [])]
+        if name in ("data", "feed"):
+            program.inputs[str(outputs[0])] = _variable(attributes["name"], entry["O"][0])
+        elif name == "fetch":
+            fetches[attributes["col"]] = str(inputs[0])
+        else:  # a trailing underscore only says that it may work in place
+            program.operators.append(Operator(name, name.rstrip("_"), inputs, outputs, attributes))
+    program.outputs = [name for _, name in sorted(fetches.items())]
+    return program

@@ -1,0 +1,206 @@
+"""The Paddle front end, against results that tests/paddle/make_fixtures.py saved from Paddle."""
+
+import json
+import os
+import random
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lanewise
+from lanewise.paddle import load
+
+FIXTURES = Path(__file__).parents[1] / "paddle" / "fixtures"
+# docs/paddle.md tells how to make the full-size models.
+FULL = Path(os.environ.get("PADDLE_MODELS", FIXTURES / "absent"))
+
+
+def saved(name):
+    found = [
+        path
+        for root in (FIXTURES, FULL)
+        for suffix in ("json", "pdmodel")
+        for path in sorted(root.glob(f"{suffix}/*.{suffix}"))
+    ]
+    chosen = [path for path in found if ("ptq" in path.stem) == (name == "quantized")]
+    return [pytest.param(path, id=path.name) for path in chosen]
+
+
+def case_of(path):
+    x, *outputs = np.load(path.with_suffix(".npz")).values()
+    return x, outputs
+
+
+def nodes_of(model):
+    return next(reversed(model._models.values()))[0].nodes()
+
+
+@pytest.mark.parametrize("path", saved("float"))
+def test_float_models_match_paddle(path):
+    x, expected = case_of(path)
+    model = load(path)
+    for batch in (slice(None), slice(1), slice(None)):
+        for actual, wanted in zip(model(x[batch]), expected, strict=True):
+            limit = 2e-5 * np.abs(wanted).max()
+            np.testing.assert_allclose(actual, wanted[batch], rtol=0, atol=limit, strict=True)
+
+
+@pytest.mark.parametrize("engines", ["simd,xnnpack,fallback", "xnnpack,fallback", "fallback"])
+@pytest.mark.parametrize("path", saved("quantized"))
+def test_quantized_models_match_paddle_within_two_steps(path, engines):
+    x, (expected,) = case_of(path)
+    model = load(path, engines=engines)
+    (actual,) = model(x)
+    assert np.abs(actual - expected).max() <= 2 * np.abs(expected).max() / 127
+    if "simd" in engines:
+        layers = [node for node in nodes_of(model) if node.op in ("conv", "linear", "matmul")]
+        assert layers
+        assert [n for n in layers if "int8" not in n.kernel and "qs8" not in n.kernel] == []
+
+
+def write_model(path, x, parameters, operators, outputs):
+    """Value 1 is the input and the parameters follow. Each operator makes the next four values."""
+
+    def declared(number, array):
+        return {"%": number, "TT": {"D": [{"#": "0.t_f32"}, list(array.shape)]}}
+
+    def entry(kind, inputs, results, attributes):
+        listed = [{"N": name, "AT": {"#": "0.a", "D": v}} for name, v in attributes.items()]
+        return {"#": f"1.{kind}", "I": [{"%": i} for i in inputs], "O": results, "A": listed}
+
+    arrays = [np.asarray(parameter, np.float32) for parameter in parameters]
+    ops = [entry("data", [], [declared(1, x)], {"name": "x"})]
+    ops += [
+        {"#": "p", "A": [0, 1, 1, f"p{i}"], "O": declared(i + 2, a)} for i, a in enumerate(arrays)
+    ]
+    for index, (kind, inputs, attributes) in enumerate(operators):
+        first = 2 + len(arrays) + 4 * index
+        ops.append(entry(kind, inputs, [{"%": first + i} for i in range(4)], attributes))
+    ops += [entry("fetch", [value], [], {"col": col}) for col, value in enumerate(outputs)]
+    path.write_text(json.dumps({"program": {"regions": [{"blocks": [{"ops": ops}]}]}}))
+    path.with_suffix(".pdiparams").write_bytes(
+        b"".join(struct.pack("<IQIi4B", 0, 0, 0, 4, 8, 5, 16, a.size) + a.tobytes() for a in arrays)
+    )
+    return path
+
+
+@pytest.mark.parametrize("engines", ["simd,fallback", "xnnpack,fallback"])
+def test_quantize_and_dequantize_equal_paddles_eager_kernels(tmp_path, engines):
+    data = np.load(FIXTURES / "operators.npz")
+    x = data["x"]
+    for index, (attributes, scale) in enumerate(json.loads(str(data["cases"]))):
+        operators = [
+            ("quantize_linear", [1, 2], attributes),
+            ("dequantize_linear", [3, 2], attributes),
+        ]
+        path = write_model(tmp_path / "model.json", x, [scale], operators, [3, 7])
+        codes, values = load(path, engines=engines)(x)
+        assert codes.tobytes() == data[f"codes{index}"].tobytes(), attributes
+        np.testing.assert_array_equal(values, data[f"values{index}"], str(attributes), strict=True)
+
+
+@pytest.mark.parametrize("bits", [4, 8, 12])
+def test_qmax_defaults_to_what_the_bit_length_holds(tmp_path, bits):
+    x = np.float32([[-9, 9]])
+    operators = [("quantize_linear", [1, 2], {"bit_length": bits})]
+    (codes,) = load(write_model(tmp_path / "model.json", x, [[1]], operators, [3]))(x)
+    assert codes.tolist() == [[-(2 ** (bits - 1)), 2 ** (bits - 1) - 1]]
+
+
+def test_an_observer_passes_its_input_on_and_gives_the_moving_average(tmp_path):
+    x = np.float32([[1, -7], [3, 2]])
+    operators = [("moving_average_abs_max_scale", [1, 2, 3], {})]
+    y, scale = load(write_model(tmp_path / "model.json", x, [[5], [2]], operators, [4, 5]))(x)
+    np.testing.assert_array_equal(y, x)
+    rate = np.float32(0.9)
+    assert scale.tolist() == [(rate * 5 + 7) / (rate * 2 + 1)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "message"),
+    [
+        ("yolo_box", {}, "lacks: yolo_box"),
+        ("quantize_linear", {"round_type": 2}, "quantize_linear: its attribute round_type is 2"),
+        ("quantize_linear", {"quant_axis": 3}, "quantize_linear: its attribute quant_axis is 3"),
+        ("quantize_linear", {"quant_axis": 1}, "quant_axis is 1, but needs 3 scales"),
+        ("quantize_linear", {"bit_length": "8"}, "bit_length is '8', but must be an integer"),
+        ("dequantize_linear", {"qmax": 448}, "dequantize_linear: its attribute qmax is 448"),
+        ("softmax", {"axis": 2}, "softmax: its attribute axis is 2"),
+        ("transpose", {}, "transpose: its attribute perm is missing"),
+        ("batch_norm", {"is_test": False}, "batch_norm: its attribute is_test"),
+    ],
+)
+def test_a_bad_operator_is_named_when_loading(tmp_path, kind, attributes, message):
+    x = np.zeros((1, 3), np.float32)
+    path = write_model(tmp_path / "model.json", x, [[1]], [(kind, [1, 2], attributes)], [3])
+    with pytest.raises(lanewise.Error, match=message):
+        load(path)
+
+
+def test_wrong_inputs_are_named():
+    model = load(FIXTURES / "json" / "network.json")
+    with pytest.raises(
+        lanewise.Error, match=r"image must be float32\[-1, 3, 16, 16\], not float64"
+    ):
+        model(np.zeros((1, 3, 16, 16)))
+    with pytest.raises(lanewise.Error, match=r"takes 1 inputs \(image\), not 0"):
+        model()
+    with pytest.raises(lanewise.Error, match="thread"):
+        load(FIXTURES / "json" / "network.json", threads="many")
+
+
+@pytest.fixture(params=["json", "pdmodel"])
+def copied(request, tmp_path):
+    for suffix in ("pdiparams", request.param):
+        path = shutil.copy(FIXTURES / request.param / f"network.{suffix}", tmp_path)
+    return Path(path)
+
+
+def test_damaged_files_are_named(copied):
+    parameters = copied.with_suffix(".pdiparams")
+    whole = parameters.read_bytes()
+    for data, message in [
+        (whole[:-1], "ends within the parameter"),
+        (whole[:7], "ends within the parameter"),
+        (whole + b"\0", "1 bytes follow"),
+        (b"\1" + whole[1:], "does not start as a dense tensor"),
+    ]:
+        parameters.write_bytes(data)
+        with pytest.raises(lanewise.Error, match=f"network.pdiparams is damaged.*{message}"):
+            load(copied)
+    parameters.unlink()
+    with pytest.raises(lanewise.Error, match="cannot read .*network.pdiparams"):
+        load(copied)
+    for data in (copied.read_bytes()[:1000], b"", b"[" * 100_000):
+        copied.write_bytes(data)
+        with pytest.raises(lanewise.Error, match=f"{copied.name} is damaged"):
+            load(copied)
+
+
+def test_any_changed_byte_gives_a_result_or_an_error(copied):
+    whole, choices = copied.read_bytes(), random.Random(0)
+    x, _ = case_of(FIXTURES / "json" / "network.json")
+    refused = 0
+    for _ in range(40):
+        data = bytearray(whole)
+        for _ in range(4):
+            data[choices.randrange(len(data))] = choices.choice(b"\0\1\2\x7f\xff0179-")
+        copied.write_bytes(data)
+        try:
+            load(copied, threads=1)(x)
+        except lanewise.Error:
+            refused += 1
+    assert refused
+
+
+def test_it_needs_neither_torch_nor_paddle():
+    script = "import sys, lanewise.paddle; assert not {'torch', 'paddle'} & set(sys.modules)"
+    path = os.pathsep.join(sys.path)
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env={**os.environ, "PYTHONPATH": path}
+    )
