@@ -1,9 +1,9 @@
 """Operators that make a tensor from numbers, and those that copy or convert one."""
 
-from lanewise._aten.operands import apply, filled, scaled
+from lanewise._aten.operands import apply, choose, filled, scaled
 from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.translator import Operand, Translator
-from lanewise._graph import DType, Value
+from lanewise._graph import Dim, DType, Value
 
 
 @translates(
@@ -38,7 +38,7 @@ def _new_full(t: Translator, like: Value, shape: object, value: Operand, dtype: 
 @translates("aten.arange.start_step")
 def _arange_by(t: Translator, start: Operand, end: Operand, step: Operand, dtype: object) -> Value:
     steps = t.node("iota", size=t.shape[0])
-    if t.dtype != DType.I64 and any(t.promoted(steps, x).is_float for x in (start, step)):
+    if t.dtype.is_float and any(t.promoted(steps, x).is_float for x in (start, step)):
         steps = t.cast(steps, DType.F64)
     steps = scaled(t, steps, step)
     return t.cast(steps if start == 0 else apply(t, "add", steps, start), t.dtype)
@@ -52,6 +52,21 @@ def _arange_from(t: Translator, start: Operand, end: Operand, dtype: object) -> 
 @translates("aten.arange")
 def _arange(t: Translator, end: Operand, dtype: object) -> Value:
     return _arange_by(t, 0, end, 1, dtype)
+
+
+@translates(
+    *("aten.linspace", "aten.linspace.Tensor_Tensor"),
+    *("aten.linspace.Tensor_Scalar", "aten.linspace.Scalar_Tensor"),
+)
+def _linspace(t: Translator, start: Operand, end: Operand, count: Dim, dtype: object) -> Value:
+    first, last = (t.cast(t.tensor(x, t.dtype), DType.F64) for x in (start, end))
+    step = apply(t, "div", t.binary("sub", last, first), t.size("max", count - 1, 1))
+    index = t.node("iota", size=count)
+    # Each half counts from its own end, so that both ends are exact.
+    rising = t.binary("add", first, apply(t, "mul", step, index))
+    falling = t.binary("add", last, apply(t, "mul", step, apply(t, "sub", index, count - 1)))
+    is_early = apply(t, "lt", index, t.size("max", count // 2, 1))
+    return choose(t, is_early, rising, falling, t.dtype)
 
 
 @translates(
