@@ -8,7 +8,7 @@ enum {
   LEAST_BATCH = 2, // tiles that share the cost of loading K and V
   // How a few rows' keys are cut depends on these and never on the threads, so neither do the sums.
   WANTED_PARTS = 32,
-  LEAST_PART_KEYS = 64,
+  PART_KEYS = 80,
 };
 
 typedef struct attention {
@@ -74,6 +74,12 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   return LW_OK;
 }
 
+// Items are few and large, so grouping them into tasks would leave threads unevenly loaded.
+static void count_tasks(attention *a, const lw_scope *scope, size_t items, uint64_t cycles) {
+  a->items = items;
+  a->tasks = lw_task_count(scope, items, cycles) > 1 ? items : 1;
+}
+
 // Later tiles come first, because under a causal mask they take longest.
 static void attend_batches(void *user, size_t thread, size_t task) {
   const attention *a = user;
@@ -87,10 +93,7 @@ static void attend_batches(void *user, size_t thread, size_t task) {
 }
 
 static void run_tiles(attention *a, const lw_scope *scope) {
-  a->items = a->groups * a->batches;
-  const bool threaded =
-      lw_task_count(scope, a->items, multiplications(a, (size_t)a->job.k->dims[1]) / 12) > 1;
-  a->tasks = threaded ? a->items : 1;
+  count_tasks(a, scope, a->groups * a->batches, multiplications(a, (size_t)a->job.k->dims[1]) / 12);
   lw_parallel(scope, a->tasks, attend_batches, a);
 }
 
@@ -105,8 +108,7 @@ static float *partials_of(const attention *a, size_t item) {
 
 static void attend_parts(void *user, size_t thread, size_t task) {
   const attention *a = user;
-  const size_t end = lw_task_begin(a->items, a->tasks, task + 1);
-  for (size_t item = lw_task_begin(a->items, a->tasks, task); item < end; item++) {
+  for (size_t item = task; item < a->items; item += a->tasks) {
     const size_t group = item / a->parts, part = item % a->parts;
     const lw_key_range all = lw_key_spans_cover(spans_of(a, group), a->rows);
     const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
@@ -123,9 +125,9 @@ static void run_rows(attention *a, lw_step *step) {
   const lw_key_range seen = lw_key_spans_cover(spans_of(a, 0), a->groups * a->rows);
   const size_t keys = seen.end - seen.begin;
   step->flops = 2 * multiplications(a, keys);
-  a->parts = LW_MAX(1, LW_MIN(a->most_parts, keys / LEAST_PART_KEYS));
-  a->items = a->groups * a->parts;
-  a->tasks = lw_task_count(step->scope, a->items, multiplications(a, keys) / 4);
+  // An even number divides among more thread counts.
+  a->parts = LW_MAX(1, LW_MIN(a->most_parts, 2 * ((keys + PART_KEYS) / (2 * PART_KEYS))));
+  count_tasks(a, step->scope, a->groups * a->parts, multiplications(a, keys) / 4);
   lw_parallel(step->scope, a->tasks, attend_parts, a);
   for (size_t group = 0; a->parts > 1 && group < a->groups; group++) {
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, a->parts,

@@ -170,6 +170,9 @@ LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, 
     for (int j = 0; j < vectors; j++) x[j] = lines[n].at[j];
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
+#if defined(LW_ISA_NEON) && !defined(__clang__)
+      if (i == STRIP / 2) __asm__ volatile(""); // or GCC loads all the scalars first, and spills
+#endif
       const vf32 scalar = vf32_set(scalars[i * across + n * along]);
       LW_UNROLL
       for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_fma(x[j], scalar, sums[i].at[j]);
