@@ -14,17 +14,25 @@ void lw_load_odd_mask(const lw_tensor *mask, const void *row, size_t key, size_t
   }
 }
 
-static bool all_false(const uint8_t *flags) {
-  vi32 words;
-  memcpy(&words, flags, sizeof words);
-  return vmask_all(vi32_eq(words, vi32_set(0)));
+LW_INLINE bool all_false(const uint8_t *flags, int vectors) {
+  vi32 any = vi32_set(0);
+  LW_UNROLL
+  for (int i = 0; i < vectors; i++) {
+    vi32 words;
+    memcpy(&words, flags + i * sizeof words, sizeof words);
+    any = vi32_or(any, words);
+  }
+  return vmask_all(vi32_eq(any, vi32_set(0)));
 }
 
 static lw_key_span span_of_flags(const uint8_t *row, size_t limit) {
+  const size_t step = sizeof(vi32);
   size_t begin = 0, end = limit;
-  while (end >= sizeof(vi32) && all_false(row + end - sizeof(vi32))) end -= sizeof(vi32);
+  while (end >= 4 * step && all_false(row + end - 4 * step, 4)) end -= 4 * step;
+  while (end >= step && all_false(row + end - step, 1)) end -= step;
+  while (end >= 8 && memcmp(row + end - 8, &(uint64_t){0}, 8) == 0) end -= 8;
   while (end > 0 && !row[end - 1]) end--;
-  while (begin + sizeof(vi32) <= end && all_false(row + begin)) begin += sizeof(vi32);
+  while (begin + step <= end && all_false(row + begin, 1)) begin += step;
   while (begin < end && !row[begin]) begin++;
   const bool has_holes = memchr(row + begin, 0, end - begin) != NULL;
   return (lw_key_span){{begin, end}, has_holes ? row : NULL, -INFINITY};

@@ -25,7 +25,7 @@ typedef struct tile {
   lw_key_span spans[TILE_ROWS];
 } tile;
 
-// A block of K and V in fp32. Products may run past its last key or column, into results that
+// A block of K and V in fp32. Products may run past its last key, into results that
 // nothing reads.
 typedef struct workspace {
   line scores[BLOCK_KEYS + STRIP], bias[BLOCK_KEYS];
@@ -68,26 +68,56 @@ static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) 
   return w;
 }
 
-// Lanes past the tile's last row repeat it.
-static void load_queries(const lw_attention *job, tile *t) {
-  const size_t width = (size_t)job->q->dims[3];
+// Lists a tile's rows in q or the result, repeating the last, and asks for them all at once: their
+// cache misses would otherwise come one after another.
+static void list_rows(const lw_attention *job, const tile *t, const lw_tensor *tensor,
+                      void *rows[TILE_ROWS]) {
+  const size_t bytes = (size_t)tensor->dims[3] * lw_float_size(tensor->dtype);
   place at = place_of(job, t->first_row);
-  for (size_t vector = 0; vector < LW_MAX(TILE_VECTORS - 1, lw_divide_up(t->rows, LW_LANES));
-       vector++) {
-    const void *rows[LW_LANES];
-    for (size_t lane = 0; lane < LW_LANES; lane++) {
-      rows[lane] = query_row(job->q, &at);
-      if (vector * LW_LANES + lane + 1 < t->rows) next_place(job, &at);
-    }
+  rows[0] = query_row(tensor, &at);
+  for (size_t row = 0; row < t->rows; row++, next_place(job, &at)) {
+    rows[row] = query_row(tensor, &at);
+    for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((char *)rows[row] + i);
+  }
+  for (size_t row = LW_MAX(1, t->rows); row < TILE_ROWS; row++) rows[row] = rows[row - 1];
+}
+
+static int vectors_of(const tile *t) {
+  return t->rows > TILE_ROWS - LW_LANES ? TILE_VECTORS : TILE_VECTORS - 1;
+}
+
+LW_INLINE void load_square(lw_dtype dtype, void *const *rows, size_t column, vf32 *square) {
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES; i++) square[i] = vf32_load_as(dtype, rows[i], column);
+}
+
+LW_INLINE void store_square(lw_dtype dtype, void *const *rows, size_t column, const vf32 *square) {
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES; i++) vf32_store_as(dtype, rows[i], column, square[i]);
+}
+
+static void load_queries(const lw_attention *job, tile *t) {
+  const lw_dtype dtype = job->q->dtype;
+  const size_t width = (size_t)job->q->dims[3];
+  const vf32 scale = vf32_set(job->scale);
+  line *const queries = t->queries;
+  void *rows[TILE_ROWS];
+  list_rows(job, t, job->q, rows);
+  for (int j = 0; j < vectors_of(t); j++) {
     for (size_t d = 0; d < width; d += LW_LANES) {
-      vf32 square[LW_LANES];
+      vf32 square[LW_LANES], narrow[LW_LANES];
+      if (d + LW_LANES <= width) {
+        LW_WITH_DTYPE(dtype, load_square, rows + j * LW_LANES, d, square);
+      } else {
 #pragma GCC unroll 1
-      for (int i = 0; i < LW_LANES; i++)
-        square[i] = vf32_load_upto(job->q->dtype, rows[i], d, width - d);
+        for (int i = 0; i < LW_LANES; i++)
+          narrow[i] = vf32_load_upto(dtype, rows[j * LW_LANES + i], d, width - d);
+        LW_UNROLL
+        for (int i = 0; i < LW_LANES; i++) square[i] = narrow[i];
+      }
       vf32_transpose(square);
       LW_UNROLL
-      for (int i = 0; i < LW_LANES; i++)
-        t->queries[d + i].at[vector] = vf32_mul(square[i], vf32_set(job->scale));
+      for (int i = 0; i < LW_LANES; i++) queries[d + i].at[j] = vf32_mul(square[i], scale);
     }
   }
 }
@@ -120,7 +150,7 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
   load_queries(job, t);
 }
 
-// Each PANEL of columns goes `panel_step` after the last.
+// Each PANEL of columns goes `panel_step` after the last, and the last is filled up with zeros.
 LW_INLINE void widen_row(lw_dtype dtype, const void *row, size_t width, float *to,
                          size_t panel_step) {
   size_t d = 0;
@@ -129,8 +159,8 @@ LW_INLINE void widen_row(lw_dtype dtype, const void *row, size_t width, float *t
     for (int i = 0; i < PANEL; i += LW_LANES) vf32_store(to + i, vf32_load_as(dtype, row, d + i));
   }
 #pragma GCC unroll 1
-  for (; d < width; d += LW_LANES, to += LW_LANES)
-    vf32_store(to, vf32_load_upto(dtype, row, d, width - d));
+  for (; d < lw_round_up(width, PANEL); d += LW_LANES, to += LW_LANES)
+    vf32_store(to, d < width ? vf32_load_upto(dtype, row, d, width - d) : vf32_zero());
 }
 
 LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
@@ -299,7 +329,7 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   const size_t first = LW_MAX(block.begin, t->any.begin), end = LW_MIN(block.end, t->any.end);
   if (first >= end) return;
   const size_t count = end - first, slot = first % BLOCK_KEYS;
-  const int vectors = t->rows > TILE_ROWS - LW_LANES ? TILE_VECTORS : TILE_VECTORS - 1;
+  const int vectors = vectors_of(t);
   if (t->has_mask && !load_tile_bias(job, vectors, t, first, count, w->bias)) return;
   score_tile(vectors, t, slot, count, w);
   if (t->has_mask) {
@@ -316,43 +346,45 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   add_tile_values(vectors, t, slot, count, &of_earlier, w);
 }
 
-// Stores one vector of rows, and returns NaN in the lanes of those that hold one.
-static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector) {
-  const size_t width = (size_t)job->v->dims[3],
-               count = LW_MIN(LW_LANES, t->rows - vector * LW_LANES);
-  void *rows[LW_LANES];
-  place at = place_of(job, t->first_row + vector * LW_LANES);
-  for (size_t lane = 0; lane < count; lane++, next_place(job, &at)) {
-    rows[lane] = query_row(job->out, &at);
-    // Stores that miss the cache would wait one after another.
-    for (size_t d = 0; d < width; d += PANEL)
-      __builtin_prefetch(lw_float_at(job->out->dtype, rows[lane], d), 1);
-  }
-  const vf32 total = t->total.at[vector], scale = vf32_div(vf32_set(1.0f), total);
+// Stores one vector of rows, and returns NaN in the lanes of those that are not all finite. Lanes
+// past the last row equal it, and go to the same place.
+static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector, void *const *rows) {
+  const lw_dtype dtype = job->out->dtype;
+  const size_t width = (size_t)job->v->dims[3];
+  const line *const values = t->values;
+  const vmask is_empty = vf32_eq(t->total.at[vector], vf32_zero());
+  const vf32 scale = vf32_div(vf32_set(1.0f), t->total.at[vector]);
   const vf32 empty = vf32_set(job->empty_is_nan ? NAN : 0.0f);
   vf32 nans = vf32_zero();
   for (size_t d = 0; d < width; d += LW_LANES) {
-    vf32 square[LW_LANES];
+    vf32 square[LW_LANES], narrow[LW_LANES], sum = vf32_zero();
     LW_UNROLL
     for (int i = 0; i < LW_LANES; i++) {
-      square[i] = vf32_select(vf32_eq(total, vf32_zero()), empty,
-                              vf32_mul(t->values[d + i].at[vector], scale));
-      if (d + i < width) nans = vf32_max(square[i], nans);
+      square[i] = vf32_select(is_empty, empty, vf32_mul(values[d + i].at[vector], scale));
+      sum = vf32_add(sum, square[i]);
     }
+    nans = vf32_fma(sum, vf32_zero(), nans);
     vf32_transpose(square);
+    if (d + LW_LANES <= width) {
+      LW_WITH_DTYPE(dtype, store_square, rows, d, square);
+      continue;
+    }
+    LW_UNROLL
+    for (int i = 0; i < LW_LANES; i++) narrow[i] = square[i];
 #pragma GCC unroll 1
-    for (size_t lane = 0; lane < count; lane++)
-      vf32_store_upto(job->out->dtype, rows[lane], d, square[lane], width - d);
+    for (int i = 0; i < LW_LANES; i++) vf32_store_upto(dtype, rows[i], d, narrow[i], width - d);
   }
   return nans;
 }
 
 // A hidden key's weight is zero, which still makes NaN of a value that is not finite. So under a
-// mask, a row that holds NaN is done again by the kernel that skips hidden keys.
+// mask, such a row is done again by the kernel that skips hidden keys.
 static void finish_tile(const lw_attention *job, const tile *t, float *partial) {
   float nans[TILE_ROWS];
+  void *rows[TILE_ROWS];
+  list_rows(job, t, job->out, rows);
   for (size_t vector = 0; vector * LW_LANES < t->rows; vector++) {
-    vf32_store(nans + vector * LW_LANES, store_rows(job, t, vector));
+    vf32_store(nans + vector * LW_LANES, store_rows(job, t, vector, rows + vector * LW_LANES));
   }
   for (size_t row = 0; (job->mask || job->causal) && row < t->rows; row++) {
     if (!isnan(nans[row])) continue;
