@@ -23,8 +23,14 @@ typedef struct lw_activation {
 
 #define LW_ACTIVATIONS(X)                                                                          \
   X(LW_UNARY_CLAMP)                                                                                \
-  X(LW_UNARY_GELU) X(LW_UNARY_GELU_TANH) X(LW_UNARY_SILU) X(LW_UNARY_SIGMOID) X(LW_UNARY_TANH)     \
-      X(LW_UNARY_HARDSWISH) X(LW_UNARY_HARDSIGMOID) X(LW_UNARY_LEAKY_RELU)
+  X(LW_UNARY_GELU)                                                                                 \
+  X(LW_UNARY_GELU_TANH)                                                                            \
+  X(LW_UNARY_SILU)                                                                                 \
+  X(LW_UNARY_SIGMOID)                                                                              \
+  X(LW_UNARY_TANH)                                                                                 \
+  X(LW_UNARY_HARDSWISH)                                                                            \
+  X(LW_UNARY_HARDSIGMOID)                                                                          \
+  X(LW_UNARY_LEAKY_RELU)
 
 static inline bool lw_is_activation(lw_unary fn) {
 #define LW_OR_IS(function) || fn == (function)
