@@ -138,8 +138,9 @@ static int32_t match_siblings(const lw_offer *offer, lw_sibling_test *test, chai
   if (!test || !has_fixed_bias(offer->graph, offer->node)) return count;
   chains[0] = match(offer, offer->node, false);
   size_t cursor = 0;
-  for (const lw_node *node;
-       count < LW_MAX_SIBLINGS && (node = lw_next_free_user(offer, input, &cursor));) {
+  while (count < LW_MAX_SIBLINGS) {
+    const lw_node *node = lw_next_free_user(offer, input, &cursor);
+    if (!node) break;
     bool fits = node->op == LW_OP_LINEAR && node->inputs[0] == input;
     for (int32_t i = 0; i < count; i++) fits = fits && chains[i].fusion.node != node;
     if (fits && has_fixed_bias(offer->graph, node) && test(offer, node))

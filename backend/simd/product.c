@@ -40,12 +40,12 @@ void lw_run_product(const lw_step *step, lw_product *product, const lw_tensor *i
   product->input = input->data;
   if (input->dtype != LW_F32) {
     const size_t count = lw_tensor_count(input);
-    widening w = {.kernels = product->plan.tiles,
-                  .from = input,
-                  .to = (float *)step->scratch +
-                        step->scope->threads * product->plan.scratch_bytes / sizeof(float),
-                  .rows = lw_tensor_span(input, 0, input->rank - 1),
-                  .length = (size_t)input->dims[input->rank - 1]};
+    widening w = {
+        .kernels = product->plan.tiles,
+        .from = input,
+        .to = (float *)((char *)step->scratch + step->scope->threads * product->plan.scratch_bytes),
+        .rows = lw_tensor_span(input, 0, input->rank - 1),
+        .length = (size_t)input->dims[input->rank - 1]};
     w.tasks = lw_task_count(step->scope, w.rows, count / 2);
     if (count) lw_parallel(step->scope, w.tasks, widen_task, &w);
     product->input = w.to;
