@@ -21,7 +21,9 @@ from helpers import Fn, check, export, instructions, load, lower
 from lanewise._torch.region import COLLAPSED
 from lanewise.executorch import LanewisePartitioner
 
-both_routes = pytest.mark.parametrize("route", ["executorch", pytest.param("edge", marks=pytest.mark.full)])
+both_routes = pytest.mark.parametrize(
+    "route", ["executorch", pytest.param("edge", marks=pytest.mark.full)]
+)
 quiet = pytest.mark.filterwarnings("ignore:Lanewise leaves")
 
 
@@ -144,6 +146,21 @@ def test_sizes_cross_between_host_and_delegates(route):
     calls = [(torch.randn(*dims),) for dims in [(3, 4), (5, 2)]]
     shapes = ({0: Dim("n", max=8), 1: Dim("m", max=8)},)
     check(forward, *calls, route=route, dynamic_shapes=shapes, whole=False)
+
+
+@quiet
+@both_routes
+@pytest.mark.full
+def test_a_number_read_from_data_crosses_the_host(route):
+    def forward(x, at):
+        start = at.item()
+        torch._check(start >= 0)
+        torch._check(start <= 6)
+        y = x.narrow(0, start, 4)
+        return (x + torch.ones(y.nonzero().shape[0]).sum()).narrow(0, start, 4) * start
+
+    calls = [(torch.randn(10), torch.tensor(at)) for at in (1, 6)]
+    check(forward, *calls, route=route, whole=False)
 
 
 @quiet

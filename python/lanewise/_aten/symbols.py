@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.numbers import int_oo
 
 from lanewise._aten.registry import Unsupported
@@ -55,6 +56,11 @@ def depends_on_data() -> Unsupported:
     )
 
 
+def is_data(number: object) -> bool:
+    """Whether torch's number depends on a tensor's contents."""
+    return isinstance(number, Symbolic) and bool(free_unbacked_symbols(number))
+
+
 def bounds(size: torch.SymInt) -> tuple[int, int]:
     """The least and greatest value that torch allows, as far as a size can go."""
     found = size.node.shape_env.bound_sympy(size.node.expr)
@@ -91,7 +97,7 @@ class Symbols:
         """The size of an input's dimension, which is a new symbol unless it follows from others."""
         if isinstance(dim, int):
             return dim
-        if not dim.node.has_hint():
+        if is_data(dim):
             raise depends_on_data()
         if (size := self.find(dim.node.expr)) is None:
             low, high = bounds(dim)
@@ -122,7 +128,7 @@ class Symbols:
 
     def obstacle(self, expression: sympy.Expr) -> Unsupported:
         """Why `expression` is no size."""
-        if any(symbol.name.startswith(("u", "zuf")) for symbol in expression.free_symbols):
+        if free_unbacked_symbols(expression):
             return depends_on_data()
         return Unsupported(
             f"the size {expression} is not integer arithmetic on the inputs' sizes",

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from lanewise._aten import registry
 from lanewise._aten.decompose import decompose
 from lanewise._aten.registry import Unsupported
-from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data
+from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, is_data
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
 from lanewise._library import Error, Status
 
@@ -222,8 +222,8 @@ class Translator(Graph):
         for tensor in self.results:
             if isinstance(tensor, torch.Tensor):
                 check_tensor(tensor)
-                for dim in tensor.shape:
-                    self._require_independent(dim)
+                if any(map(is_data, tensor.shape)):
+                    raise depends_on_data()
         translation = registry.find(registry.operator_name(target))
         if translation is None:
             return NotImplemented
@@ -238,10 +238,6 @@ class Translator(Graph):
             arguments.append(argument)
             self.examples.append(fx.node.map_arg(given, example))
         return translation.function(self, *arguments)
-
-    def _require_independent(self, dim: int | torch.SymInt) -> None:
-        if isinstance(dim, torch.SymInt) and not dim.node.has_hint():
-            raise depends_on_data()
 
     def _read(self, node: fx.Node) -> Operand:
         number, x = example(node), self.operand(node.args[0])

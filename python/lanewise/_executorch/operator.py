@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from lanewise._aten.symbols import is_data
 from lanewise._aten.translator import example
 from lanewise._torch.region import COLLAPSED, Region
 
@@ -101,7 +102,9 @@ def _run(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.
 
 def _dims(values: Sequence[Any]) -> list[object]:
     dims = [d for v in values for d in (v.shape if isinstance(v, torch.Tensor) else [v])]
-    return [d if isinstance(d, int) else (d.node.expr, id(d.node.shape_env)) for d in dims]
+    # Numbers read from data get new names in each trace, and shape no result.
+    shaping = [dim for dim in dims if not is_data(dim)]
+    return [d if isinstance(d, int) else (d.node.expr, id(d.node.shape_env)) for d in shaping]
 
 
 def _infer(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:

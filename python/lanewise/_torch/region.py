@@ -10,7 +10,7 @@ from torch import fx
 
 from lanewise._aten import DType, Translator, Unsupported, Value
 from lanewise._aten.registry import operator_name
-from lanewise._aten.symbols import Symbolic, Symbols, bounds
+from lanewise._aten.symbols import Symbolic, Symbols, bounds, is_data
 from lanewise._aten.translator import check_tensor, example
 from lanewise._torch.program import Weight
 
@@ -109,7 +109,7 @@ class RegionTranslator(Translator):
                 f"the host can pass tensors and integers, but not a {type(example).__name__}",
                 "keep the number in a tensor",
             )
-        if example.node.has_hint() and bounds(example)[0] >= 0:
+        if not is_data(example) and bounds(example)[0] >= 0:
             return self.input(name, DType.I64, [0, self.symbols.declare(example)]).shape[1]
         value = self.symbols.data[example.node.expr] = self.input(name, DType.I64, [])
         return value

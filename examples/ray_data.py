@@ -1,0 +1,73 @@
+"""Batch inference on Ray Data, on this machine or on the cluster that RAY_ADDRESS names.
+
+    pip install 'ray[data]' timm
+    python examples/ray_data.py FOLDER_OF_IMAGES
+
+The model is exported and compiled once. Each worker unpickles it, and packs it for its own CPU.
+"""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import ray
+import timm
+import torch
+from numpy.typing import NDArray
+
+import lanewise
+
+Batch = dict[str, NDArray[Any]]
+
+
+class Classifier:
+    def __init__(self, model: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.model = model
+
+    def __call__(self, batch: Batch) -> Batch:
+        scores = self.model(torch.tensor(batch["image"]))
+        return {"path": batch["path"], "label": scores.argmax(1).numpy()}
+
+
+class FromPixels(torch.nn.Module):
+    """Takes images as they are decoded: bytes, with the channels last."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        self.mean = torch.tensor(network.pretrained_cfg["mean"])
+        self.deviation = torch.tensor(network.pretrained_cfg["std"])
+
+    def forward(self, pixels: torch.Tensor) -> Any:
+        return self.network(((pixels / 255 - self.mean) / self.deviation).permute(0, 3, 1, 2))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Classify a folder of images.")
+    parser.add_argument("images")
+    parser.add_argument("--model", default="resnet50.a1_in1k", help="a timm model's name")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--threads", type=int, default=1, help="for each worker")
+    arguments = parser.parse_args()
+
+    network = timm.create_model(arguments.model, pretrained=True)
+    size = network.pretrained_cfg["input_size"][1:]
+    example = torch.zeros(2, *size, 3, dtype=torch.uint8)
+    shapes = ({0: torch.export.Dim("batch")},)
+    exported = torch.export.export(FromPixels(network).eval(), (example,), dynamic_shapes=shapes)
+    model = lanewise.compile(exported, threads=arguments.threads)
+
+    images = ray.data.read_images(arguments.images, size=size, mode="RGB", include_paths=True)
+    labels = images.map_batches(
+        Classifier,
+        fn_constructor_args=(model,),
+        batch_size=16,
+        num_cpus=arguments.threads,
+        compute=ray.data.ActorPoolStrategy(size=arguments.workers),
+    )
+    for row in labels.iter_rows():
+        print(row["path"], row["label"])
+
+
+if __name__ == "__main__":
+    main()
