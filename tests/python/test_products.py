@@ -128,7 +128,7 @@ CONVOLUTIONS = [
     ("conv", lambda: nn.Conv2d(12, 18, (1, 3), padding=(2, 0), groups=3), (1, 12, 5, 6)),
     ("conv", lambda: nn.Conv3d(4, 9, (2, 3, 3), stride=(1, 2, 1), padding=1), (1, 4, 4, 7, 5)),
     ("conv", lambda: nn.ConvTranspose1d(6, 7, 2, 3, output_padding=2), (2, 6, 9)),
-    ("conv", lambda: nn.ConvTranspose2d(6, 8, 4, 2, 1, 1, groups=2, dilation=3), (1, 6, 5, 4)),
+    ("conv", lambda: nn.ConvTranspose2d(6, 10, 4, 2, 1, 1, groups=2, dilation=3), (1, 6, 5, 4)),
     ("depthwise", lambda: nn.Conv1d(21, 21, 4, padding=3, groups=21), (2, 21, 50)),
     ("depthwise", lambda: nn.Conv2d(72, 72, 5, stride=2, padding=2, groups=72), (2, 72, 9, 11)),
     ("depthwise", lambda: nn.Conv2d(6, 18, 3, groups=6), (1, 6, 5, 6)),
