@@ -4,6 +4,8 @@
 VENV ?= .venv
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
   $$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+# ON makes warnings errors, as in CI.
+export DEVELOPER ?= ON
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
@@ -12,7 +14,7 @@ export PYTHONPATH := $(CURDIR)/python
 # Without bytecode, each import of PyTorch compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo chat bench test test-c test-simde test-arm test-python lint format clean
+.PHONY: build demo chat bench macos clean test fuzz skipped lint format
 .NOTPARALLEL:
 .DEFAULT_GOAL := build
 
@@ -60,7 +62,8 @@ endif
 
 .PRECIOUS: build/%/build.ninja
 build/%/build.ninja: Makefile | $(ENVIRONMENT)
-	"$(BIN)/cmake" -S . -B $(@D) -G Ninja -DLANEWISE_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	"$(BIN)/cmake" -S . -B $(@D) -G Ninja -DLANEWISE_TESTS=ON -DLANEWISE_DEVELOPER=$(DEVELOPER) \
+	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  "-DCMAKE_C_COMPILER_LAUNCHER=$(LAUNCHER)" "-DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER)" $(OPTIONS_$*)
 
 NINJA = "$(BIN)/ninja" -j $(JOBS) -C $(<D)
@@ -90,6 +93,7 @@ clean:
 # Tests. T=NAME builds and runs one C test: tests/kernels/test_norm.c is kernels_norm.
 
 test: test-c test-python
+	@$(MAKE) --no-print-directory skipped
 
 # A graph may ask for terabytes, and must then get an error.
 export ASAN_OPTIONS ?= allocator_may_return_null=1:max_allocation_size_mb=256
@@ -100,9 +104,19 @@ test-c: build/native/build.ninja
 	$(NINJA) $(T)
 	$(CTEST) $(call ONLY)
 
+test-python: build
+	"$(BIN)/python" -m pytest $(ARGS)
+
+test-packaging: | $(ENVIRONMENT)
+	"$(BIN)/python" -m pytest tests/packaging $(ARGS)
+
 test-asan: build/asan/build.ninja
-	$(NINJA) $(or $(T),core_tests)
-	$(CTEST) $(call ONLY,-L core)
+	$(NINJA) $(or $(T),core_tests stored_tests)
+	$(CTEST) $(call ONLY,-L 'core|stored')
+
+test-tsan: build/tsan/build.ninja
+	$(NINJA) stored_threads
+	$(CTEST) -R stored_threads
 
 test-simde: build/simde/build.ninja
 	$(NINJA) $(or $(T),kernels_tests)
@@ -110,8 +124,22 @@ test-simde: build/simde/build.ninja
 
 ARM_CPUS ?= max cortex-a76 cortex-a53
 test-arm: build/arm/build.ninja
-	$(NINJA) $(or $(T),kernels_tests)
-	for cpu in $(ARM_CPUS); do echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-L kernels) || exit; done
+	$(NINJA) $(or $(T),kernels_tests stored_models)
+	for cpu in $(ARM_CPUS); do \
+	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-R 'kernels_|stored_models') || exit; \
+	done
+
+test-old-x86: build/native/build.ninja
+	$(NINJA) stored_models
+	qemu-x86_64 -cpu Nehalem $(<D)/stored_models
+
+# Names the instruction sets that the last run in each tree could not test.
+skipped:
+	@for tree in native simde arm; do \
+	  log=build/$$tree/Testing/Temporary/LastTest.log; [ -f $$log ] || continue; \
+	  sets=$$(sed -n 's|.*SKIPPED.*/||p' $$log | sort -u | xargs); \
+	  echo "Instruction sets skipped in the last $$tree run: $${sets:-none}"; \
+	done
 
 # Fuzzing. A find lands in tests/fuzz/finds, where the tests replay it.
 
@@ -127,9 +155,6 @@ fuzz: build/fuzz/build.ninja
 	  $(<D)/fuzz_$$kind $(<D)/$$kind -artifact_prefix=tests/fuzz/finds/$$kind- \
 	    -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=1000000 $(ARGS) || exit; \
 	done
-
-test-python: build
-	"$(BIN)/python" -m pytest $(ARGS)
 
 # Outside checks in full. `make test` runs a seeded part of each.
 

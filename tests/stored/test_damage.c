@@ -1,0 +1,77 @@
+// A seeded part of what `make fuzz` does, and a replay of its finds. Best run by `make test-asan`.
+#include <glob.h>
+#include <stdlib.h>
+
+#include "tests/fuzz/exercise.h"
+#include "tests/stored/fixtures.h"
+
+static void replay(const char *pattern, lw_status (*exercise)(const uint8_t *, size_t)) {
+  glob_t files;
+  if (glob(pattern, 0, NULL, &files) == GLOB_NOMATCH) return;
+  for (size_t i = 0; i < files.gl_pathc; i++) {
+    size_t bytes;
+    const void *data = map_file(files.gl_pathv[i], &bytes);
+    print_message("%s\n", files.gl_pathv[i]);
+    assert_in_range(exercise(data, bytes), LW_OK, LW_IO);
+  }
+  globfree(&files);
+}
+
+static void finds_stay_fixed(void **state) {
+  (void)state;
+  replay("tests/fuzz/finds/stored-*", exercise_stored);
+  replay("tests/fuzz/finds/recipe-*", exercise_recipe);
+}
+
+static void every_truncation_is_refused(void **state) {
+  (void)state;
+  const fixture *f = fixture_named("cnn", "int8");
+  for (size_t bytes = 0; bytes < f->stored_bytes; bytes += 1 + bytes / 256) {
+    lw_graph *graph;
+    const void *part = memcpy(guarded(bytes), f->stored, bytes);
+    assert_int_equal(lw_graph_load(part, bytes, NULL, &graph, NULL), LW_DAMAGED);
+    release_guarded();
+  }
+}
+
+static void changed_bytes_give_a_result_or_an_error(void **state) {
+  (void)state;
+  size_t ran = 0, refused = 0;
+  FOR_EACH_FIXTURE (f) {
+    lw_graph *graph;
+    stored_graph seed;
+    assert_int_equal(lw_graph_load(f->stored, f->stored_bytes, NULL, &graph, NULL), LW_OK);
+    assert_int_equal(store_without_weights(graph, &seed), LW_OK);
+    lw_graph_destroy(graph);
+    for (int round = 0; round < 40; round++) {
+      uint8_t *byte = seed.data + random_bits() % seed.bytes, original = *byte;
+      *byte ^= 1 << random_bits() % 8;
+      *(exercise_stored(seed.data, seed.bytes) == LW_OK ? &ran : &refused) += 1;
+      *byte = original;
+    }
+    free(seed.data);
+  }
+  assert_true(ran > 0 && refused > 0);
+}
+
+static void odd_graphs_give_a_result_or_an_error(void **state) {
+  (void)state;
+  enum { ROUNDS = 1000 };
+  size_t ran = 0;
+  for (int round = 0; round < ROUNDS; round++) {
+    uint8_t recipe[13];
+    for (size_t i = 0; i < sizeof recipe; i++) recipe[i] = (uint8_t)random_bits();
+    ran += exercise_recipe(recipe, 4 + round % 10) == LW_OK;
+  }
+  assert_in_range(ran, ROUNDS / 2, ROUNDS);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(finds_stay_fixed),
+      cmocka_unit_test(every_truncation_is_refused),
+      cmocka_unit_test(changed_bytes_give_a_result_or_an_error),
+      cmocka_unit_test(odd_graphs_give_a_result_or_an_error),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

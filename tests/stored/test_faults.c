@@ -1,0 +1,193 @@
+// The linker routes this program's allocations, XNNPACK's included, through the functions below.
+#include <errno.h>
+#include <malloc.h>
+#include <stdlib.h>
+
+#include "tests/fuzz/exercise.h"
+#include "tests/stored/fixtures.h"
+
+static struct {
+  size_t attempts, doomed; // attempt number `doomed` fails
+  size_t live_bytes, live_blocks;
+} heap;
+
+void *__real_malloc(size_t bytes);
+void *__real_calloc(size_t count, size_t bytes);
+void *__real_realloc(void *block, size_t bytes);
+int __real_posix_memalign(void **block, size_t alignment, size_t bytes);
+void __real_free(void *block);
+
+static bool refuse(void) { return ++heap.attempts == heap.doomed; }
+
+static void *record(void *block) {
+  heap.live_blocks += block != NULL;
+  heap.live_bytes += malloc_usable_size(block);
+  return block;
+}
+
+static void *forget(void *block) {
+  heap.live_blocks -= block != NULL;
+  heap.live_bytes -= malloc_usable_size(block);
+  return block;
+}
+
+void *__wrap_malloc(size_t bytes) { return refuse() ? NULL : record(__real_malloc(bytes)); }
+
+void *__wrap_calloc(size_t count, size_t bytes) {
+  return refuse() ? NULL : record(__real_calloc(count, bytes));
+}
+
+void *__wrap_realloc(void *block, size_t bytes) {
+  if (refuse()) return NULL;
+  void *moved = __real_realloc(forget(block), bytes);
+  record(moved || !bytes ? moved : block);
+  return moved;
+}
+
+int __wrap_posix_memalign(void **block, size_t alignment, size_t bytes) {
+  if (refuse() || __real_posix_memalign(block, alignment, bytes) != 0) return ENOMEM;
+  record(*block);
+  return 0;
+}
+
+void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
+  void *block;
+  return __wrap_posix_memalign(&block, alignment, bytes) == 0 ? block : NULL;
+}
+
+void __wrap_free(void *block) { __real_free(forget(block)); }
+
+typedef lw_status scenario(const void *argument);
+
+// Fails the first allocation, then the second, and so on to the last.
+static void fail_each_allocation(scenario *run, const void *argument, const char *name) {
+  const lw_status usual = run(argument);
+  const size_t blocks = heap.live_blocks;
+  for (size_t doomed = 1;; doomed++) {
+    heap.attempts = 0;
+    heap.doomed = doomed;
+    const lw_status status = run(argument);
+    heap.doomed = 0;
+    if (heap.live_blocks != blocks) fail_msg("%s leaks if allocation %zu fails", name, doomed);
+    // A writer that cannot grow gives LW_IO.
+    if (status != usual && status != LW_NO_MEMORY && status != LW_IO)
+      fail_msg("%s gives status %d if allocation %zu fails", name, status, doomed);
+    if (heap.attempts < doomed) break;
+  }
+  assert_true(heap.attempts > 0);
+}
+
+typedef struct trial {
+  const fixture *fixture;
+  const char *options;
+  uint64_t digest;
+} trial;
+
+// A model that ran out of memory in one call must answer the next.
+static lw_status play_trial(const void *argument) {
+  const trial *t = argument;
+  lw_model *model;
+  lw_error error = {""};
+  outcome result;
+  const lw_status opened = open_fixture(t->fixture, t->options, &model, &error);
+  const lw_status status =
+      opened == LW_OK ? play(t->fixture, model, NULL, &result, &error) : opened;
+  if (status != LW_OK) assert_non_null(strstr(error.message, "memory"));
+  if (opened != LW_OK) return status;
+  if (status != LW_OK) assert_ok(t->fixture, play(t->fixture, model, NULL, &result, &error), error);
+  assert_int_equal(result.digest, t->digest);
+  lw_model_destroy(model);
+  return status;
+}
+
+static void fail_each_in_fixture(const fixture *f, const char *options) {
+  outcome usual;
+  lw_error error;
+  assert_ok(f, play_once(f, options, &usual, &error), error);
+  fail_each_allocation(play_trial, &(trial){f, options, usual.digest}, f->architecture);
+}
+
+static void allocations_fail_in_our_kernels(void **state) {
+  (void)state;
+  FOR_EACH_FIXTURE (f) fail_each_in_fixture(f, "threads=1 engines=simd,fallback");
+}
+
+static void allocations_fail_in_xnnpack(void **state) {
+  (void)state;
+  FOR_EACH_FIXTURE (f) fail_each_in_fixture(f, "threads=1 engines=xnnpack,fallback");
+}
+
+static void allocations_fail_with_threads(void **state) {
+  (void)state;
+  fail_each_in_fixture(fixture_named("cnn", "int8"), "threads=2");
+}
+
+enum { RECIPE_BYTES = 12 };
+
+static lw_status follow_recipe(const void *recipe) { return exercise_recipe(recipe, RECIPE_BYTES); }
+
+static void allocations_fail_in_building_and_saving(void **state) {
+  (void)state;
+  for (int round = 0; round < 30; round++) {
+    uint8_t recipe[RECIPE_BYTES];
+    for (int i = 0; i < RECIPE_BYTES; i++) recipe[i] = (uint8_t)random_bits();
+    fail_each_allocation(follow_recipe, recipe, "a recipe");
+  }
+}
+
+static void memory_is_flat_over_changing_shapes(void **state) {
+  (void)state;
+  const fixture *chosen[] = {fixture_named("transformer", "fp16"), fixture_named("cnn", "int8"),
+                             fixture_named("decoder", "int4")};
+  for (size_t i = 0; i < LW_COUNT_OF(chosen); i++) {
+    const fixture *f = chosen[i];
+    lw_model *model;
+    lw_error error;
+    outcome result;
+    assert_ok(f, open_fixture(f, "threads=1", &model, &error), error);
+    size_t settled = 0;
+    for (size_t calls = 0; calls < 10000; calls += f->call_count) {
+      assert_ok(f, play(f, model, NULL, &result, &error), error);
+      // An allocator may pad a block differently each time.
+      if (calls < 100) settled = LW_MAX(settled, heap.live_bytes + 1024);
+      assert_in_range(heap.live_bytes, 1, settled);
+    }
+    lw_model_destroy(model);
+  }
+}
+
+// The context outlives its models, so it must let go of their packed weights.
+static void memory_is_flat_over_loads(void **state) {
+  (void)state;
+  lw_context *context;
+  lw_error error;
+  assert_int_equal(lw_context_create("threads=1", &context, &error), LW_OK);
+  size_t settled = 0;
+  for (int round = 0; round < 10; round++) {
+    FOR_EACH_FIXTURE (f) {
+      lw_graph *graph;
+      lw_model *model;
+      outcome result;
+      assert_ok(f, lw_graph_load(f->stored, f->stored_bytes, NULL, &graph, &error), error);
+      assert_ok(f, lw_model_create(context, graph, NULL, &model, &error), error);
+      lw_graph_destroy(graph);
+      assert_ok(f, play(f, model, NULL, &result, &error), error);
+      lw_model_destroy(model);
+      if (!settled) settled = heap.live_bytes + 4096;
+      assert_in_range(heap.live_bytes, 1, settled);
+    }
+  }
+  lw_context_destroy(context);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(memory_is_flat_over_changing_shapes),
+      cmocka_unit_test(memory_is_flat_over_loads),
+      cmocka_unit_test(allocations_fail_with_threads),
+      cmocka_unit_test(allocations_fail_in_our_kernels),
+      cmocka_unit_test(allocations_fail_in_xnnpack),
+      cmocka_unit_test(allocations_fail_in_building_and_saving),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
