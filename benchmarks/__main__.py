@@ -71,7 +71,7 @@ def _measure(options: argparse.Namespace, filters: list[str], run: Results) -> N
         run.kernels = _run_for_json(program, "--json", "--threads", options.threads, *kernels)
     if _FP6 in filters:
         measure.progress("Timing FP6 conversion")
-        module = "benchmarks.fp6_conversion"
+        module = "benchmarks.fp6"
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
     run.write(options.output / "results.json")
     for results in measure.measure(cases.select(filters), options.threads, options.seconds):
@@ -85,7 +85,7 @@ def main() -> int:
     if options.threads < 1 or not options.seconds > 0:
         parser.error("--threads and --seconds must be positive")
     everything = [_KERNELS, _FP6, *(case.name for case in cases.ALL)]
-    filters = options.filters or ([_KERNELS, *cases.QUICK] if options.quick else everything)
+    filters = options.filters or (list(cases.QUICK) if options.quick else everything)
     for name in filters:
         if name != _FP6 and name.split("/")[0] != _KERNELS and not cases.select([name]):
             parser.error(f"no case matches {name!r}; --list prints them all")
