@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=int, default=psutil.cpu_count(logical=False), help="for every runtime")
     add("--seconds", type=float, default=1.5, help="of timing for each model")
     add("--export-only", action="store_true", help="fill the cache and stop")
-    add("--keep-exports", action="store_true", help="use Lanewise files from older source too")
+    add("--cached", action="store_true", help="export nothing: run what the cache holds")
     add("--output", type=Path, default=cache.ROOT / "build" / "bench", help="the results' folder")
     add("--append", action="store_true", help="add to the results that are in that folder")
     add("--publish", action="store_true", help="copy those results into the docs and stop")
@@ -74,7 +74,8 @@ def _measure(options: argparse.Namespace, filters: list[str], run: Results) -> N
         module = "benchmarks.fp6"
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
     run.write(options.output / "results.json")
-    for results in measure.measure(cases.select(filters), options.threads, options.seconds):
+    selected = filter(measure.is_cached, cases.select(filters))
+    for results in measure.measure(selected, options.threads, options.seconds):
         run.add_models(results)
         run.write(options.output / "results.json")
 
@@ -99,7 +100,7 @@ def main() -> int:
         _publish(Results.read(saved))
         return 0
 
-    exported = measure.export(cases.select(filters), options.threads, options.keep_exports)
+    exported = options.cached or measure.export(cases.select(filters), options.threads)
     if options.export_only or not exported:
         return 0 if exported else 1
     options.output.mkdir(parents=True, exist_ok=True)

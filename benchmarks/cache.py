@@ -55,8 +55,6 @@ def write_record(case: Case, record: dict[str, Any]) -> None:
     file(case).with_suffix(".json").write_text(json.dumps(record))
 
 
-def is_current(case: Case, keep_exports: bool) -> bool:
+def is_current(case: Case) -> bool:
     record = read_record(case)
-    if record is None:
-        return False
-    return not case.is_ours or keep_exports or record["source"] == source_digest()
+    return record is not None and (not case.is_ours or record["source"] == source_digest())

@@ -1,6 +1,7 @@
 """Makes the files that the cache lacks: `python -m benchmarks.export MODEL/FORMAT/RUNTIME ...`."""
 
 import functools
+import gc
 import sys
 import tempfile
 import time
@@ -63,7 +64,13 @@ def _write_pte(case: Case, path: Path, record: Record) -> None:
         from lanewise.executorch import LanewisePartitioner
 
         partitioner = LanewisePartitioner
-    exported = _exported(case)
+    # Tracing a decoder makes so many objects that collecting them meanwhile slows it badly.
+    gc.disable()
+    try:
+        exported = _exported(case)
+    finally:
+        gc.enable()
+    gc.collect()
     with _stopwatch(record, "lowering"):
         program = to_edge_transform_and_lower(exported, partitioner=[partitioner()]).to_executorch()
     with path.open("wb") as stream:

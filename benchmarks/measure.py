@@ -104,10 +104,14 @@ def _files(case: Case) -> list[Case]:
     return [case.truth, case.reference, *([] if case.runtime in IN_PYTORCH else [case.stored])]
 
 
-def export(cases: Sequence[Case], threads: int, keep_exports: bool) -> bool:
+def is_cached(case: Case) -> bool:
+    return all(map(cache.read_record, _files(case) + [case] * (case.runtime == "inductor")))
+
+
+def export(cases: Sequence[Case], threads: int) -> bool:
     """Brings the cache up to date for the cases, and says whether that worked."""
     needed = dict.fromkeys(file for case in cases for file in _files(case))
-    missing = [file.name for file in needed if not cache.is_current(file, keep_exports)]
+    missing = [file.name for file in needed if not cache.is_current(file)]
     if missing:
         command = [sys.executable, "-m", "benchmarks.export", *missing]
         if subprocess.run(command, cwd=cache.ROOT, check=False).returncode:
