@@ -110,7 +110,11 @@ ALL = (
 )
 
 # Few enough to export and run in five minutes.
-QUICK = ("minilm/fp32,bf16,8da8w/lanewise,stock,onnxruntime,eager", "add", *(f"kernels/{word}" for word in ("ceiling", "x2048x2048", "layer_norm")))
+QUICK = (
+    "minilm/fp32,bf16,8da8w/lanewise,stock,onnxruntime,eager",
+    "add",
+    *(f"kernels/{word}" for word in ("ceiling", "x2048x2048", "layer_norm")),
+)
 
 
 def select(filters: Sequence[str]) -> list[Case]:

@@ -18,6 +18,8 @@ from torchao.quantization import (
 )
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+_INT4 = torch.int4  # type: ignore[attr-defined]
+
 
 def dtype(name: str) -> torch.dtype:
     return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name, torch.float32)
@@ -31,9 +33,9 @@ def _linear_config(name: str) -> Any:
     dynamic, weight_only = Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig
     return {
         "8da8w": dynamic(weight_dtype=torch.int8, weight_granularity=PerAxis(0)),
-        "8da4w": dynamic(weight_dtype=torch.int4, weight_granularity=PerGroup(32)),
+        "8da4w": dynamic(weight_dtype=_INT4, weight_granularity=PerGroup(32)),
         "int8": weight_only(weight_dtype=torch.int8, granularity=PerAxis(0)),
-        "int4": weight_only(weight_dtype=torch.int4, granularity=PerGroup(32)),
+        "int4": weight_only(weight_dtype=_INT4, granularity=PerGroup(32)),
     }[name]
 
 

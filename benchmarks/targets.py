@@ -94,7 +94,7 @@ def _over_decoder_peers(name: str, phase: str, run: Results) -> float:
 
 
 def _decode_share(run: Results) -> float:
-    """A token reads the file, but for its int8 embedding table, and the filled part of the cache."""
+    """A token reads the file, less its int8 embedding table, and the cache so far."""
     result = run.get(_DECODER)
     filled = (PREFILL_TOKENS + DECODE_TOKENS / 2) / DECODERS[result["model"]].cache_length
     per_token = result["file_bytes"] - result["table_elements"] + filled * result["cache_bytes"]
@@ -205,11 +205,27 @@ def _scaling() -> Iterator[Target]:
 def _kernels() -> Iterator[Target]:
     for label, pattern, goal in (
         ("Layer norm in fp16 and bf16: share of memcpy", "rows/layer_norm/.*16/4096x1024", 0.7),
-        ("One row, int8 and int4: share of the read ceiling", "quantized/(8da8w|8da4w|int8|int4)/1x2048x2048", 0.85),
+        (
+            "One row, int8 and int4: share of the read ceiling",
+            "quantized/(8da8w|8da4w|int8|int4)/1x2048x2048",
+            0.85,
+        ),
         ("One row, fp6+a8: share of the read ceiling", "quantized/e2m3_blocks/1x2048x2048", 0.7),
-        ("Large product in fp32: share of the ceiling", "linear/.*32/(197x768x3072|197x3072x768|1500x384x1536)", 0.75),
-        ("Large product in 8da8w: share of the int8 ceiling", "quantized/8da8w/128x2048x2048", 0.65),
-        ("Large product in 8da4w: share of the int8 ceiling", "quantized/8da4w/128x2048x2048", 0.55),
+        (
+            "Large product in fp32: share of the ceiling",
+            "linear/.*32/(197x768x3072|197x3072x768|1500x384x1536)",
+            0.75,
+        ),
+        (
+            "Large product in 8da8w: share of the int8 ceiling",
+            "quantized/8da8w/128x2048x2048",
+            0.65,
+        ),
+        (
+            "Large product in 8da4w: share of the int8 ceiling",
+            "quantized/8da4w/128x2048x2048",
+            0.55,
+        ),
     ):
         yield Target(label, partial(_kernel_share, pattern), goal)
     for job in ("encode and pack", "unpack and decode"):

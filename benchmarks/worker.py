@@ -136,7 +136,7 @@ def serve(case: Case, threads: int, connection: Connection) -> None:
     connection.send(_start(subject, threads))
     while True:
         deadline = connection.recv() + time.perf_counter()
-        samples = defaultdict(list)
+        samples: dict[str, list[float]] = defaultdict(list)
         while not samples or time.perf_counter() < deadline:
             for name, seconds in subject.time().items():
                 samples[name].append(seconds)

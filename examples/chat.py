@@ -14,7 +14,6 @@ import torch
 import transformers
 from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
-from lanewise.fp6 import Fp6WeightOnlyConfig
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from torchao.quantization import (
     Int8DynamicActivationIntxWeightConfig,
@@ -26,12 +25,14 @@ from torchao.quantization import (
 from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
 
 from lanewise.executorch import LanewisePartitioner
+from lanewise.fp6 import Fp6WeightOnlyConfig
 
 FLOATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+INT4 = torch.int4  # type: ignore[attr-defined]
 QUANTIZED = {
     "int8": IntxWeightOnlyConfig(torch.int8, PerAxis(0)),
-    "int4": IntxWeightOnlyConfig(torch.int4, PerGroup(32)),
-    "8da4w": Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)),
+    "int4": IntxWeightOnlyConfig(INT4, PerGroup(32)),
+    "8da4w": Int8DynamicActivationIntxWeightConfig(INT4, PerGroup(32)),
     "fp6": Fp6WeightOnlyConfig("e2m3", scaling="row"),
 }
 CHUNK = 128  # the most tokens in one call

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from helpers import Fn, check
 from torch import nn
 from torch.nn import functional
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+from helpers import Fn, check
 
 
 def ops(lowered):
@@ -58,7 +59,16 @@ def pairs_with_crossed_tables(x, cos, sin):
 
 @pytest.mark.parametrize(
     "rotate",
-    [halves, pairs, backwards, uneven, of_two_tensors, one_angle, tables_widen, pairs_with_crossed_tables],
+    [
+        halves,
+        pairs,
+        backwards,
+        uneven,
+        of_two_tensors,
+        one_angle,
+        tables_widen,
+        pairs_with_crossed_tables,
+    ],
 )
 def test_only_a_true_rotation_becomes_rope(rotate):
     lowered = check(rotate, (torch.randn(3, 5, 8), torch.randn(5, 8), torch.randn(5, 8)))

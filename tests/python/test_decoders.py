@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 from executorch.exir import to_edge_transform_and_lower
-from lanewise.fp6 import Fp6WeightOnlyConfig
 from torchao.quantization import (
     Int8DynamicActivationIntxWeightConfig,
     IntxWeightOnlyConfig,
@@ -20,6 +19,7 @@ from transformers.integrations.executorch import TorchExportableModuleForDecoder
 
 from helpers import instructions, load, lower
 from lanewise.executorch import LanewisePartitioner
+from lanewise.fp6 import Fp6WeightOnlyConfig
 
 CACHE, WORDS = 24, 96
 COMMON = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
@@ -61,18 +61,21 @@ def make(family, **changes):
     return model
 
 
-def export(model, length=None, last_only=False):
-    """With a dynamic length, unless one is given."""
-    model = copy.deepcopy(model)
+def wrap(model):
     model.generation_config = transformers.GenerationConfig(
         use_cache=True, cache_implementation="static"
     )
+    return TorchExportableModuleForDecoderOnlyLM(model, 1, CACHE)
+
+
+def export(model, last_only=False):
+    model = copy.deepcopy(model)
     if last_only:
         model.lm_head.register_forward_hook(lambda _, __, logits: logits[:, -1:])
-    dim = None if length else torch.export.Dim("length", min=1, max=CACHE - 1)
-    return TorchExportableModuleForDecoderOnlyLM(model, 1, CACHE).export(
-        input_ids=TOKENS[:, : length or 3],
-        cache_position=torch.arange(length or 3),
+    dim = torch.export.Dim("length", min=1, max=CACHE - 1)
+    return wrap(model).export(
+        input_ids=TOKENS[:, :3],
+        cache_position=torch.arange(3),
         dynamic_shapes={"input_ids": {1: dim}, "cache_position": {0: dim}},
     )
 
@@ -96,13 +99,17 @@ def error(actual, expected):
     return (actual.float() - expected).norm() / expected.norm()
 
 
+def cases(names, quick):
+    return [pytest.param(n, marks=[] if n in quick else pytest.mark.full) for n in names]
+
+
 @functools.cache
 def lowered_family(family):
     model = make(family)
     return model, lower_whole(export(model))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES, quick=["llama", "gpt2", "gemma3_text"]))
 def test_a_family_runs_whole_and_matches_eager(family):
     model, lowered = lowered_family(family)
     assert_close(decode(lowered), model(TOKENS).logits)
@@ -129,6 +136,7 @@ def test_a_position_outside_the_cache_is_an_error(positions):
     assert_close(decode(lowered), model(TOKENS).logits)
 
 
+@pytest.mark.full
 def test_bf16_is_as_accurate_as_eager():
     model = make("llama", num_hidden_layers=1)
     expected = model(TOKENS).logits
@@ -137,7 +145,7 @@ def test_bf16_is_as_accurate_as_eager():
     assert error(actual, expected) <= 1.5 * error(model(TOKENS).logits, expected)
 
 
-@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("weights", cases(WEIGHTS, quick=["8da4w"]))
 def test_quantized_weights_with_only_the_last_logits(weights):
     model = make("llama", num_hidden_layers=1)
     last = torch.tensor(CHUNKS).cumsum(0) - 1
@@ -152,10 +160,7 @@ def test_quantized_weights_with_only_the_last_logits(weights):
 
 def test_prefill_and_decode_as_two_methods_share_weights_and_cache():
     model = make("llama", num_hidden_layers=1)
-    model.generation_config = transformers.GenerationConfig(
-        use_cache=True, cache_implementation="static"
-    )
-    wrapper = TorchExportableModuleForDecoderOnlyLM(model, 1, CACHE)
+    wrapper = wrap(model)
     methods = {
         name: wrapper.export(input_ids=TOKENS[:, :length], cache_position=torch.arange(length))
         for name, length in (("prefill", 8), ("decode", 1))

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+
 from helpers import check, export, lower
 
 llama = torch.ops.llama
@@ -93,6 +94,7 @@ def exported_by_export_llm(tmp_path):
     return next(tmp_path.glob("*.pt2"))
 
 
+@pytest.mark.full
 def test_an_export_llm_graph_runs_whole(tmp_path):
     path = exported_by_export_llm(tmp_path)
     model = torch.export.load(path).module()
