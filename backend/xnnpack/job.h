@@ -37,7 +37,8 @@ typedef enum lw_xnn_source {
 typedef struct lw_xnn_weights {
   lw_xnn_format format;
   lw_value sources[LW_XNN_SOURCE_COUNT];
-  double levels; // divides the filter's scales
+  double levels;    // divides the filter's scales
+  bool scales_bias; // the kernels for float inputs add the bias before they apply the scale
 } lw_xnn_weights;
 
 enum { LW_XNN_MAX_INPUTS = 3 };

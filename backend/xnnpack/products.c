@@ -123,6 +123,7 @@ static const char *claim_quantized_linear(const lw_offer *offer, lw_claim *claim
   const lw_dtype dtype = lw_dtype_of(offer->graph, job->output.value);
   if (dtype > LW_F16 || lw_dtype_of(offer->graph, input.source) > LW_F16)
     return "XNNPACK takes quantized weights only with fp32 or fp16 activations";
+  job->weights.scales_bias = !dynamic;
   const char *reason = lw_xnn_take_quantized_weights(offer, claim);
   if (!reason)
     reason = dynamic ? check_dynamic(&input) : check_weight_only(offer, job->weights.format);

@@ -69,6 +69,7 @@ double lw_xnn_bias(const lw_xnn_sources *sources, size_t channel) {
       element(sources, LW_XNN_BIAS, channel, 0) * element(sources, LW_XNN_BIAS_SCALE, channel, 1);
   const double input_step = sources->job->inputs[0].scale;
   if (input_step != 0) return rint(bias / (input_step * lw_xnn_filter_step(sources, channel)));
+  if (sources->job->weights.scales_bias) return bias / lw_xnn_filter_step(sources, channel);
   return bias * element(sources, LW_XNN_GAIN, channel, 1) +
          element(sources, LW_XNN_SHIFT, channel, 0);
 }

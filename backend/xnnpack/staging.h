@@ -21,7 +21,7 @@ lw_status lw_xnn_borrow(const lw_graph *graph, const lw_xnn_job *job, lw_xnn_sou
 void lw_xnn_return(const lw_graph *graph, const lw_xnn_sources *sources);
 // The step between codes, for a channel or for a block.
 float lw_xnn_filter_step(const lw_xnn_sources *sources, size_t index);
-// In steps of the sum, if the job's input is codes.
+// In the unit of the sum that XNNPACK adds it to.
 double lw_xnn_bias(const lw_xnn_sources *sources, size_t channel);
 
 // These must last until the runtime is created.

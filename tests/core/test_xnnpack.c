@@ -211,6 +211,7 @@ static void neighbours_form_one_subgraph(void **state) {
 
 static void a_child_process_makes_its_runtimes_again(void **state) {
   (void)state;
+  if (getenv("QEMU_CPU")) skip(); // qemu aborts when a forked child starts a thread
   trial t = small_network(LW_F32);
   trial_load(&t, ENGINES);
   compare_sum(&t, LW_F32, 16);

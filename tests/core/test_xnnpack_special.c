@@ -131,16 +131,17 @@ static void layers_with_and_without_a_clamp(void **state) {
     trial t = trial_begin(i);
     const lw_value x = trial_input(&t, dtype, "1,7,7,35");
     const char *dims = layers[layer].weight;
-    const lw_value w = dims ? trial_constant(&t, dtype, 0.01, 0.1, "%s", dims) : NONE;
+    const lw_value w = dims ? trial_constant(&t, dtype, 0.0625, 0.0625, "%s", dims) : NONE;
     lw_value y = trial_node(&t, layers[layer].op, x, w, NONE, "%s", layers[layer].attrs);
     if (i % 6 >= 3) y = trial_node(&t, "unary", y, NONE, NONE, "fn=clamp alpha=0 beta=inf");
     const bool on_xnnpack = load(&t, variant, y);
     taken += on_xnnpack && i % 6 < 3;
     for (size_t k = 0; on_xnnpack && k < 4; k++) {
-      trial_fill(&t, 1);
+      // Whole numbers keep the products' sums exact, even in fp16.
+      for (size_t at = 0; at < 49 * 35; at++) put(&t, 0, at, (float)trial_pick(&t, -2, 2));
       put(&t, 0, 24 * 35 + 3, specials[k]);
       put(&t, 0, 49 * 35 - 1, specials[k]);
-      compare(&t, dtype, variant == 1 ? 0 : 2e-6);
+      compare(&t, dtype, variant == 0 ? 1e-6 : 0);
     }
     trial_end(&t);
   }

@@ -54,7 +54,7 @@ def _per_block(t: Translator, x: Value, block: Block, operand: Value) -> Value:
     shape = [(dim + (e - 1)) // e if e else 1 for e, dim in zip(block, x.shape, strict=True)]
     if isinstance(operand, _Chosen):
         operand = operand.raw
-    given, needed = (math.prod(dims) for dims in (operand.shape, shape))  # type: ignore[type-var]
+    given, needed = (math.prod(dims) for dims in (operand.shape, shape))
     if isinstance(given, int) and isinstance(needed, int) and given != needed:
         raise Unsupported(
             f"{x} has {needed} blocks, but its scale or zero point is {operand}", _CHECK_CONFIG
