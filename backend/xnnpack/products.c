@@ -104,7 +104,7 @@ static const char *check_weight_only(const lw_offer *offer, lw_xnn_format format
   if (format == LW_XNN_QB4W) return "XNNPACK takes grouped int4 only with int8 activations";
   if (offer->target->int8_activations && lw_xnn_has_rival(offer->target))
     return "int8_activations is on, and XNNPACK has no scale for each block of a row";
-  return offer->target->cpu.arm ? NULL : "on x86-64, XNNPACK's kernel turns NaN into a number";
+  return lw_xnn_check_clamp(offer);
 }
 
 static const char *claim_quantized_linear(const lw_offer *offer, lw_claim *claim) {

@@ -6,12 +6,6 @@
 
 #define NONE LW_NO_VALUE
 
-#ifdef __aarch64__
-static const bool arm = true;
-#else
-static const bool arm = false;
-#endif
-
 static const char *const engines[] = {"engines=xnnpack,fallback", "engines=simd,fallback", ""};
 enum { XNNPACK_ONLY, ENGINE_CHOICES = LW_COUNT_OF(engines) };
 
@@ -249,7 +243,7 @@ static void float_activations_with_quantized_weights(void **state) {
                                 trial_constant(&t, LW_F32, -1, 1, "%d", n), " "));
     trial_load(&t, engines[i % ENGINE_CHOICES]);
     if (i % ENGINE_CHOICES == XNNPACK_ONLY) {
-      if (cases[c].kernel && (arm || cases[c].dynamic))
+      if (cases[c].kernel)
         assert_string_equal(trial_info(&t, "linear").kernel, cases[c].kernel);
       else
         assert_false(trial_ran_on(&t, "linear", "xnnpack"));

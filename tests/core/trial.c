@@ -11,7 +11,7 @@
   char text[256];                                                                                  \
   va_list arguments;                                                                               \
   va_start(arguments, format);                                                                     \
-  vsnprintf(text, sizeof text, format, arguments);                                                 \
+  vsnprintf(text, sizeof(text), format, arguments);                                                \
   va_end(arguments)
 
 #define CHECK(t, call)                                                                             \

@@ -28,7 +28,7 @@ typedef struct trial {
   void *constants[TRIAL_MAX_TENSORS];
 } trial;
 
-#define TRIAL_PRINTF(index) __attribute__((format(printf, index, index + 1)))
+#define TRIAL_PRINTF(index) __attribute__((format(printf, (index), (index) + 1)))
 
 // Seed 1, and every sixteenth after it, gets two threads.
 trial trial_begin(uint64_t seed);

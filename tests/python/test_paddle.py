@@ -14,6 +14,7 @@ import pytest
 
 import lanewise
 from lanewise.paddle import load
+from lanewise.paddle._protobuf import parse
 
 FIXTURES = Path(__file__).parents[1] / "paddle" / "fixtures"
 # docs/paddle.md tells how to make the full-size models.
@@ -119,6 +120,30 @@ def test_an_observer_passes_its_input_on_and_gives_the_moving_average(tmp_path):
     np.testing.assert_array_equal(y, x)
     rate = np.float32(0.9)
     assert scale.tolist() == [(rate * 5 + 7) / (rate * 2 + 1)]
+
+
+def test_an_observer_that_writes_its_state_back_keeps_learning(tmp_path):
+    x, program = np.float32([1, -7]), parse("Program", b"")
+    block = program.blocks.add()
+    for name, dims in (("x", [2]), ("accum", [1]), ("state", [1])):
+        tensor = {"dense": {"tensor": {"dtype": 5, "dims": dims}}}
+        block.variables.add(name=name, type=tensor, persistable=name != "x")
+
+    def slots(**names):
+        return [{"name": slot, "variables": [name]} for slot, name in names.items()]
+
+    block.operators.add(type="feed", outputs=slots(Out="x"), attributes=[{"name": "col"}])
+    block.operators.add(
+        type="moving_average_abs_max_scale",
+        inputs=slots(X="x", InAccum="accum", InState="state"),
+        outputs=slots(OutScale="scale", OutAccum="accum", OutState="state"),
+        attributes=[{"name": "moving_rate", "type": 1, "float": 0.5}],
+    )
+    block.operators.add(type="fetch", inputs=slots(X="scale"), attributes=[{"name": "col"}])
+    write_model(tmp_path / "model.json", x, [[2], [2]], [], [])
+    (tmp_path / "model.pdmodel").write_bytes(program.SerializeToString())
+    model = load(tmp_path / "model.pdmodel")
+    assert [model(x)[0].item() for _ in range(3)] == [8 / 2, 11 / 2, 12.5 / 2]
 
 
 @pytest.mark.parametrize(

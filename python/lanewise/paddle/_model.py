@@ -121,7 +121,8 @@ class PaddleModel:
             model, carried = self._model_for(tuple(array.shape for array in inputs))
             results = model(*inputs, *(self._parameters[key] for key in carried))
             count = len(self._program.outputs)
-            self._parameters.update(zip(carried, results[count:], strict=True))
+            for key, result in zip(carried, results[count:], strict=True):
+                self._parameters[key] = result.reshape(self._parameters[key].shape)
         return results[:count]
 
     def _check(self) -> None:

@@ -62,7 +62,7 @@ enum { TILE_ROWS = DOT_TILE_ROWS - (LW_VECTOR_REGISTERS == 16) };
 
 static void multiply(const lw_static_tile *tile) {
 #define MULTIPLY(count)                                                                            \
-  if (count <= TILE_ROWS && tile->rows == count) multiply_rows(LW_MIN(count, TILE_ROWS), tile)
+  if ((count) <= TILE_ROWS && tile->rows == (count)) multiply_rows(LW_MIN(count, TILE_ROWS), tile)
   MULTIPLY(1);
   MULTIPLY(2);
   MULTIPLY(3);
