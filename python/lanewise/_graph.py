@@ -57,7 +57,7 @@ FROM_NUMPY = {numpy_type: dtype for dtype, numpy_type in NUMPY_TYPES.items()}
 
 @dataclass(frozen=True)
 class Size:
-    """An integer that depends on the inputs' shapes. Sizes that compare unequal may yet be equal."""
+    """An integer that depends on the inputs' shapes. Two that compare unequal may be equal."""
 
     graph: Graph
     handle: int
@@ -205,7 +205,7 @@ class Graph:
         dims = array.shape if shape is None else shape
 
         def add() -> int:
-            dense = np.require(array, requirements="CA")
+            dense = np.require(array, requirements=["C", "A"])
             return self.borrow(kind, dims, dense.ctypes.data, dense.nbytes, dense)
 
         return Value(add, kind, dims)

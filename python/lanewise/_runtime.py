@@ -207,7 +207,7 @@ class Model:
         call("lw_model_run", self.handle, inputs, len(inputs), outputs, len(outputs))
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
-        dense = [np.require(array, requirements="CA") for array in arrays]
+        dense = [np.require(array, requirements=["C", "A"]) for array in arrays]
         inputs = (Tensor * len(dense))()
         for index, (tensor, array) in enumerate(zip(inputs, dense, strict=True)):
             if array.dtype not in FROM_NUMPY:

@@ -131,6 +131,13 @@ def test_a_program_from_a_file_keeps_its_aliases(tmp_path):
     torch.testing.assert_close(actual, after_dropout(x))
 
 
+@pytest.mark.full
+def test_writing_to_a_constant_is_refused_with_the_remedy():
+    total = torch.zeros(4)
+    with pytest.raises(lanewise.Error, match="Register it as a buffer"):
+        lanewise.compile(export(lambda x: accumulate(x, total), (torch.ones(4),)))
+
+
 def reset(x, total):
     total.copy_(x)
 

@@ -63,7 +63,8 @@ def is_data(number: object) -> bool:
 
 def bounds(size: torch.SymInt) -> tuple[int, int]:
     """The least and greatest value that torch allows, as far as a size can go."""
-    found = size.node.shape_env.bound_sympy(size.node.expr)
+    node: Any = size.node
+    found = node.shape_env.bound_sympy(node.expr)
     low = -MAX_SIZE if found.lower == -int_oo else max(int(found.lower), -MAX_SIZE)
     return low, MAX_SIZE if found.upper == int_oo else min(int(found.upper), MAX_SIZE)
 

@@ -45,7 +45,7 @@ def add_call(
         for node in region.outputs
     ]
     key = _Key(f"region{next(_keys)}")
-    fields = vars(region) | {"inputs": [region.inputs[index] for index in order]}
+    fields: dict[str, Any] = vars(region) | {"inputs": [region.inputs[index] for index in order]}
     key.region = COLLAPSED[str(key)] = collapsed = CollapsedRegion(**fields, formats=formats)
     ordered, count = [arguments[index] for index in order], sum(is_tensor)
     call = graph.call_function(

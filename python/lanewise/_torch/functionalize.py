@@ -54,7 +54,7 @@ def _inline_blocks(root: fx.GraphModule, graph: fx.Graph) -> bool:
             body, *operands = node.args[4:]
         else:
             return False
-        module = owner.get_submodule(body.target)
+        module: Any = owner.get_submodule(body.target)
         copies = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(module.graph, copies)

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from lanewise._aten.translator import is_assertion
+from lanewise._library import Error, Status
 from lanewise._torch.functionalize import functionalize
 
 
@@ -72,7 +73,11 @@ class Program:
     def from_aten(cls, exported: ExportedProgram) -> "Program":
         program = cls(exported, _copy(exported))
         if not program._functionalize():
-            exported = exported.run_decompositions({})
+            try:
+                exported = exported.run_decompositions({})
+            except Exception:
+                _refuse_written_constants(exported)
+                raise
             program = cls(exported, _copy(exported))
         program._prune()
         return program
@@ -137,6 +142,22 @@ def prune(graph: fx.Graph) -> None:
             reads_scalar = bool(node.meta.get("unbacked_bindings"))
             if node.op == "get_attr" or is_assertion(node) or reads_scalar or not node.is_impure():
                 graph.erase_node(node)
+
+
+def _refuse_written_constants(exported: ExportedProgram) -> None:
+    """Torch cannot trace these again, and does not say why."""
+    constants = exported.graph_signature.inputs_to_lifted_tensor_constants
+    for node in exported.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if not (schema and node.args and schema.arguments[0].is_write):
+            continue
+        written = None if torch.Tag.inplace_view in node.target.tags else node.args[0]
+        if isinstance(written, fx.Node) and written.name in constants:
+            raise Error(
+                f"{node.name} writes to {constants[written.name]}, which was exported as a "
+                "constant. Register it as a buffer, or export with strict=True.",
+                Status.UNSUPPORTED,
+            )
 
 
 def _copy(exported: ExportedProgram) -> fx.Graph:
