@@ -35,10 +35,15 @@ LW_INLINE vi32 bytes_high_nibbles(vi32 x) {
   return vi32_and(vi32_shift_right_unsigned(x, 4), _mm256_set1_epi8(15));
 }
 
-LW_INLINE vi32 bytes_look_up(const uint8_t table[32], vi32 indices) {
+LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices) {
   const vi32 low = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
   const vi32 high = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + 1));
   const vi32 beyond = _mm256_sub_epi8(indices, _mm256_set1_epi8(16));
+  // A table that starts by counting needs only one shuffle, for what its second half adds.
+  if (counts) {
+    const vi32 excess = _mm256_sub_epi8(high, bytes_add(low, _mm256_set1_epi8(16)));
+    return bytes_add(indices, _mm256_shuffle_epi8(excess, beyond));
+  }
   return vi32_xor(_mm256_shuffle_epi8(low, indices),
                   _mm256_shuffle_epi8(vi32_xor(low, high), beyond));
 }

@@ -23,7 +23,8 @@ LW_INLINE vi32 bytes_negate_where(vi32 x, vi32 signs) {
 }
 LW_INLINE vi32 bytes_high_nibbles(vi32 x) { return vreinterpretq_s32_u8(vshrq_n_u8(as_u8(x), 4)); }
 
-LW_INLINE vi32 bytes_look_up(const uint8_t table[32], vi32 indices) {
+LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices) {
+  (void)counts;
   const uint8x16x2_t halves = {{vld1q_u8(table), vld1q_u8(table + 16)}};
   return vreinterpretq_s32_u8(vqtbl2q_u8(halves, as_u8(indices)));
 }

@@ -29,7 +29,8 @@ LW_INLINE vi32 bytes_high_nibbles(vi32 x) {
   return vi32_and(vi32_shift_right_unsigned(x, 4), _mm512_set1_epi8(15));
 }
 
-LW_INLINE vi32 bytes_look_up(const uint8_t table[32], vi32 indices) {
+LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices) {
+  (void)counts;
   const vi32 low = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
   const vi32 high = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table + 1));
   const __mmask64 beyond = _mm512_test_epi8_mask(indices, _mm512_set1_epi8(16));

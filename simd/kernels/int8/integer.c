@@ -68,7 +68,7 @@ LW_INLINE void multiply_span(shape s, size_t steps, const int32_t *starts, curso
       if (s.packed && slice == 0) prefetch_after(at->weights[panel], step_bytes);
       multiply_slice(s, at->weights[panel], at->input, slice, &sums[panel * s.rows]);
       multiply_slice(s, at->weights[panel], at->input, slice + 1, &sums[panel * s.rows]);
-      if (s.panels > 1 && panel == s.panels - 1) forget_loads();
+      if (s.packed && panel == s.panels - 1) forget_loads();
     }
     LW_UNROLL
     for (int panel = 0; panel < s.panels; panel++) at->weights[panel] += step_bytes;
@@ -105,7 +105,7 @@ LW_INLINE vf32 finish_total(const lw_input_tile *tile, size_t row, const void *p
   return vf32_mul(total, vf32_set(tile->row_scales[row]));
 }
 
-// Few rows. Always four sums of each vector: one row of four panels, two of two, or four of one.
+// Few rows. Up to four sums of each vector: one row of four panels, two of two, or four of one.
 
 // `back` is how far the cursor has moved since the group's header.
 LW_INLINE void add_streamed(shape s, int extras, lw_dtype scale_dtype, const lw_streaming *job,
@@ -154,7 +154,9 @@ LW_INLINE void stream_depth(shape s, const lw_streaming *job, cursor at, vf32 to
 }
 
 LW_INLINE void stream_as(lw_dtype format, int rows, const lw_streaming *job) {
-  const shape s = {format, rows, LW_STREAMED_ROWS / rows, true};
+  // FP6 needs the registers for unpacking.
+  const int most = format == LW_FP6_E2M3 && LW_VECTOR_REGISTERS == 16 ? 2 : LW_STREAMED_ROWS;
+  const shape s = {format, rows, LW_MAX(most / rows, 1), true};
   const size_t panel_bytes = job->layout->panel_bytes;
   for (size_t turn = 0; turn * s.panels < job->count; turn++) {
     cursor at = {.input = job->tile->steps};
@@ -164,9 +166,11 @@ LW_INLINE void stream_as(lw_dtype format, int rows, const lw_streaming *job) {
       prefetch_after(start, WIDTH * sizeof(float));
       at.weights[panel] = lw_panel_group(job->layout, start, 0);
     }
-    vf32 totals[LW_STREAMED_ROWS][VECTORS] = {0};
+    vf32 totals[LW_STREAMED_ROWS][VECTORS];
+    for (int i = 0; i < rows * s.panels; i++) totals[i][0] = totals[i][1] = vf32_zero();
+    keep_in_memory(totals);
     stream_depth(s, job, at, totals);
-    for (size_t i = 0; i < (size_t)LW_STREAMED_ROWS * VECTORS; i++) {
+    for (size_t i = 0; i < (size_t)rows * s.panels * VECTORS; i++) {
       const size_t sum = i / VECTORS, v = i % VECTORS, row = sum % rows;
       const size_t index = streamed_panel(job, s.panels, sum / rows, turn);
       vf32_store(

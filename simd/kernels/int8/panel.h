@@ -4,7 +4,7 @@
 //   bytes_load_twelves(p)     the first 12 of each 16 bytes; it, and the store, may touch 4 more
 //   bytes_store_narrowed      16 numbers that fit int8
 //   bytes_negate_where(x, s)  s < 0 ? -x : x, where s may be zero only if x is
-//   bytes_look_up(table, i)   table[i], for i < 32
+//   bytes_look_up(t, c, i)    t[i], for i < 32; `c` promises that this is i below 16
 //   bytes_shuffle(x, i)       x[i] within each 16 bytes, or zero for an index of 128
 //
 // The dot_ functions sum the exact products of biased weights and signed input codes, a lane for
@@ -66,7 +66,7 @@ LW_INLINE vi32 load_e2m3_units(const uint8_t *step, int quad, int vector) {
   static const uint8_t units[32] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
                                     16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60};
   const fp6_quad codes = load_fp6_quad(step, quad, vector);
-  return bytes_negate_where(bytes_look_up(units, codes.magnitudes), codes.signs);
+  return bytes_negate_where(bytes_look_up(units, true, codes.magnitudes), codes.signs);
 }
 
 typedef struct group_header {
@@ -104,6 +104,9 @@ LW_INLINE void prefetch_after(const uint8_t *at, size_t bytes) {
 
 // Keeps the compiler from holding on to loads, for which there are no registers.
 LW_INLINE void forget_loads(void) { __asm__ volatile("" ::: "memory"); }
+
+// From here on, forget_loads also keeps this array out of registers.
+LW_INLINE void keep_in_memory(const void *array) { __asm__ volatile("" : : "r"(array) : "memory"); }
 
 // Memory delivers more to several streams than to one, so a kernel for few rows cuts its panels
 // into `streams` runs and takes one from each at a time. Where they run out, it repeats the last.

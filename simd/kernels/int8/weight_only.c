@@ -17,7 +17,7 @@ LW_INLINE vi32 load_e3m2_floats(const uint8_t *step, int quad, int vector) {
                                      107, 108, 109, 110, 111, 112, 113, 114, 115, 116, 117,
                                      118, 119, 120, 121, 122, 123, 124, 125, 126, 127};
   const fp6_quad codes = load_fp6_quad(step, quad, vector);
-  return vi32_or(bytes_look_up(floats, codes.magnitudes), bytes_keep(codes.signs, 0x80));
+  return vi32_or(bytes_look_up(floats, false, codes.magnitudes), bytes_keep(codes.signs, 0x80));
 }
 
 LW_INLINE vi32 load_quad(lw_dtype format, const uint8_t *step, int quad, int vector) {
@@ -85,13 +85,25 @@ static void prepare(const lw_code_layout *layout, const lw_input_row *row,
   }
 }
 
-// Always four sums of each vector, to hide the latency of a multiply-add: one row takes two panels,
-// and one or two rows keep the even and the odd positions apart.
+// One row takes two panels at a time.
 typedef struct shape {
   lw_dtype format;
   bool asymmetric;
   int rows, panels;
 } shape;
+
+// Where registers allow, even and odd positions are summed apart, to hide the latency.
+LW_INLINE int chains(shape s) { return LW_VECTOR_REGISTERS > 16 ? SUMS / (s.rows * s.panels) : 1; }
+
+// In order and in place, or GCC unpacks many weights before it uses any, and spills them.
+LW_INLINE vf32 add_product(vf32 sum, vf32 weight, vf32 x) {
+#ifdef LW_ISA_AVX2
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weight), "x"(x));
+  return sum;
+#else
+  return vf32_fma(weight, x, sum);
+#endif
+}
 
 LW_INLINE void stream_quad(shape s, const uint8_t *step, int quad, const vf32 *zeros,
                            const float *input, vf32 sums[][VECTORS]) {
@@ -102,8 +114,8 @@ LW_INLINE void stream_quad(shape s, const uint8_t *step, int quad, const vf32 *z
     const vf32 weight = load_weight(s.format, s.asymmetric, step, k, v, zeros[v]);
     LW_UNROLL
     for (int row = 0; row < s.rows; row++) {
-      vf32 *sum = &sums[k * cells % SUMS + row][v];
-      *sum = vf32_fma(weight, vf32_set(input[row * LW_STEP + k]), *sum);
+      vf32 *sum = &sums[k % chains(s) * cells + row][v];
+      *sum = add_product(*sum, weight, vf32_set(input[row * LW_STEP + k]));
     }
   }
 }
@@ -134,7 +146,7 @@ LW_INLINE void stream_span(shape s, const lw_code_layout *layout, const uint8_t 
     LW_UNROLL
     for (int v = 0; v < VECTORS; v++) {
       const vf32 sum =
-          cells < SUMS ? vf32_add(sums[cell][v], sums[cell + cells][v]) : sums[cell][v];
+          chains(s) > 1 ? vf32_add(sums[cell][v], sums[cell + cells][v]) : sums[cell][v];
       totals[cell][v] = vf32_fma(sum, header.scales[v], totals[cell][v]);
     }
   }
@@ -149,7 +161,9 @@ LW_INLINE void stream_turn(lw_dtype format, bool asymmetric, const lw_code_layou
     groups[panel] = lw_panel_group(layout, job->panels + index * layout->panel_bytes, 0);
   }
   const float *input = job->tile->steps;
-  vf32 totals[SUMS][VECTORS] = {0};
+  vf32 totals[SUMS][VECTORS];
+  for (int i = 0; i < rows * s.panels; i++) totals[i][0] = totals[i][1] = vf32_zero();
+  keep_in_memory(totals);
   for (size_t left = layout->groups; left > 0; left--) {
     for (int panel = 0; panel < s.panels; panel++)
       prefetch_after(groups[panel], WIDTH * sizeof(float));
