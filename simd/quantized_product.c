@@ -1,5 +1,5 @@
 // A task takes its columns a strip at a time. With few rows, the weights stream through registers.
-// With many, it unpacks a piece of one panel into the first-level cache, runs every tile of its
+// With many, it unpacks a piece of one panel, runs every tile of its
 // rows across that, and meanwhile fetches the next piece.
 #include "simd/quantized_product.h"
 
@@ -11,7 +11,7 @@ enum {
   FINISHED_ROWS = 8, // at a time
   STREAMED_STRIP = 1024,
   LINE = 64,
-  TASKS_PER_THREAD = 6,
+  TASKS_PER_THREAD = 16,
   // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
   LEAST_TASK = 1 << 18,
   ROWS_PER_FETCH = 6,
@@ -88,7 +88,8 @@ static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
   const lw_code_layout *layout = &product->weights[0].layout;
   const size_t spans = lw_layout_spans(layout);
   const size_t span_bytes = lw_unpacked_span_bytes(layout, plan->step_bytes / LW_STEP);
-  const size_t most = LW_MAX(cpu->l1_bytes * 5 / 8 / span_bytes, 1);
+  // The second-level cache feeds the kernels well enough, and long pieces read the input in order.
+  const size_t most = LW_MAX(2 * cpu->l1_bytes / span_bytes, 1);
   plan->piece_spans = lw_divide_up(spans, lw_divide_up(spans, most));
   plan->unpacked_bytes = streams(product) ? 0 : lw_round_up(plan->piece_spans * span_bytes, LINE);
 }

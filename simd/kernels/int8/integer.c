@@ -50,34 +50,38 @@ LW_INLINE void multiply_slice(shape s, const uint8_t *step, const uint8_t *input
   }
 }
 
-// The integer products of one span: those of each panel's rows in turn.
-LW_INLINE void multiply_span(shape s, size_t steps, const int32_t *starts, cursor *at,
-                             vi32 products[][VECTORS]) {
+LW_INLINE void multiply_step(shape s, cursor *at, dot_sum sums[][VECTORS]) {
   const size_t row_bytes = LW_STEP * dot_element_size(s.format);
   const size_t step_bytes = s.packed ? lw_step_bytes(s.format, WIDTH) : WIDTH * row_bytes;
-  dot_sum sums[DOT_TILE_ROWS][VECTORS];
+  if (!s.packed) __builtin_prefetch((const void *)at->ahead, 0, 2);
+  // Slices go in pairs, which share their loads.
+  LW_UNROLL
+  for (int i = 0; i < step_slices(s.format) / 2 * s.panels; i++) {
+    const int slice = i / s.panels * 2, panel = i % s.panels;
+    if (s.packed && slice == 0) prefetch_after(at->weights[panel], step_bytes);
+    multiply_slice(s, at->weights[panel], at->input, slice, &sums[panel * s.rows]);
+    multiply_slice(s, at->weights[panel], at->input, slice + 1, &sums[panel * s.rows]);
+    if (s.packed && panel == s.panels - 1) forget_loads();
+  }
+  LW_UNROLL
+  for (int panel = 0; panel < s.panels; panel++) at->weights[panel] += step_bytes;
+  at->input += s.rows * row_bytes;
+  at->ahead += LINE;
+}
+
+// The integer sums of one span: those of each panel's rows in turn.
+LW_INLINE void multiply_span(shape s, size_t steps, const int32_t *starts, cursor *at,
+                             dot_sum sums[][VECTORS]) {
   LW_UNROLL
   for (int i = 0; i < s.rows * s.panels; i++)
     sums[i][0] = sums[i][1] = dot_begin(starts[at->span + i % s.rows]);
-  do {
-    if (!s.packed) __builtin_prefetch((const void *)at->ahead, 0, 2);
-    // Slices go in pairs, which share their loads.
-    LW_UNROLL
-    for (int i = 0; i < step_slices(s.format) / 2 * s.panels; i++) {
-      const int slice = i / s.panels * 2, panel = i % s.panels;
-      if (s.packed && slice == 0) prefetch_after(at->weights[panel], step_bytes);
-      multiply_slice(s, at->weights[panel], at->input, slice, &sums[panel * s.rows]);
-      multiply_slice(s, at->weights[panel], at->input, slice + 1, &sums[panel * s.rows]);
-      if (s.packed && panel == s.panels - 1) forget_loads();
-    }
-    LW_UNROLL
-    for (int panel = 0; panel < s.panels; panel++) at->weights[panel] += step_bytes;
-    at->input += s.rows * row_bytes;
-    at->ahead += LINE;
-  } while (--steps);
-  LW_UNROLL
-  for (int i = 0; i < s.rows * s.panels * VECTORS; i++)
-    products[i / VECTORS][i % VECTORS] = dot_end(s.format, sums[i / VECTORS][i % VECTORS]);
+  if (__builtin_constant_p(steps) && steps == 2) {
+    multiply_step(s, at, sums);
+    multiply_step(s, at, sums);
+    return;
+  }
+  do multiply_step(s, at, sums);
+  while (--steps);
 }
 
 // What a span's product needs besides the weights' scale.
@@ -109,7 +113,7 @@ LW_INLINE vf32 finish_total(const lw_input_tile *tile, size_t row, const void *p
 
 // `back` is how far the cursor has moved since the group's header.
 LW_INLINE void add_streamed(shape s, int extras, lw_dtype scale_dtype, const lw_streaming *job,
-                            const cursor *at, size_t back, vi32 products[][VECTORS],
+                            const cursor *at, size_t back, dot_sum sums[][VECTORS],
                             vf32 totals[][VECTORS]) {
   LW_UNROLL
   for (int panel = 0; panel < s.panels; panel++) {
@@ -118,8 +122,9 @@ LW_INLINE void add_streamed(shape s, int extras, lw_dtype scale_dtype, const lw_
     LW_UNROLL
     for (int i = 0; i < s.rows * VECTORS; i++) {
       const int row = i / VECTORS, v = i % VECTORS, sum = panel * s.rows + row;
-      totals[sum][v] = add_scaled(extras, job->tile, at->span + row, products[sum][v],
-                                  header.scales[v], header.zeros[v], totals[sum][v]);
+      totals[sum][v] =
+          add_scaled(extras, job->tile, at->span + row, dot_end(s.format, sums[sum][v]),
+                     header.scales[v], header.zeros[v], totals[sum][v]);
     }
   }
 }
@@ -135,20 +140,20 @@ LW_INLINE void stream_depth(shape s, const lw_streaming *job, cursor at, vf32 to
       at.weights[panel] += layout.header_bytes;
     }
     for (size_t back = layout.header_bytes; back < layout.group_bytes; at.span += s.rows) {
-      vi32 products[LW_STREAMED_ROWS][VECTORS];
-      multiply_span(s, layout.span_steps, starts, &at, products);
+      dot_sum sums[LW_STREAMED_ROWS][VECTORS];
+      multiply_span(s, layout.span_steps, starts, &at, sums);
       back += layout.span_bytes;
       // The commonest cases are spared the tests.
       if (extras == PLAIN && layout.scale_dtype == LW_F32)
-        add_streamed(s, PLAIN, LW_F32, job, &at, back, products, totals);
+        add_streamed(s, PLAIN, LW_F32, job, &at, back, sums, totals);
       else if (extras == PLAIN && layout.scale_dtype == LW_BF16)
-        add_streamed(s, PLAIN, LW_BF16, job, &at, back, products, totals);
+        add_streamed(s, PLAIN, LW_BF16, job, &at, back, sums, totals);
       else if (extras == SPAN_SCALES &&
                layout.scale_dtype == (s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32))
         add_streamed(s, SPAN_SCALES, s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32, job, &at, back,
-                     products, totals);
+                     sums, totals);
       else
-        add_streamed(s, extras, layout.scale_dtype, job, &at, back, products, totals);
+        add_streamed(s, extras, layout.scale_dtype, job, &at, back, sums, totals);
     }
   }
 }
@@ -230,42 +235,48 @@ static void unpack(const lw_code_layout *layout, const lw_piece *piece) {
 }
 
 // The integer sums fill the registers, so the totals stay in memory.
-LW_INLINE void add_span(int extras, int rows, const lw_input_tile *tile, size_t span,
-                        const group_header *header, vi32 products[][VECTORS], float *sums) {
-  LW_UNROLL
-  for (size_t v = 0; v < VECTORS; v++) {
-    const vf32 scale = header->scales[v], zero = header->zeros[v];
+LW_INLINE void multiply_spans(shape s, int extras, size_t steps, const lw_input_tile *shared_tile,
+                              const lw_piece *piece, float *totals) {
+  const lw_input_tile tile = *shared_tile;
+  const size_t skipped = piece->first * steps * s.rows * LW_STEP * dot_element_size(s.format);
+  cursor at = {{piece->unpacked},
+               (const uint8_t *)tile.steps + skipped,
+               piece->first * s.rows,
+               piece->ahead};
+  for (size_t left = piece->count; left > 0; left--, at.span += s.rows) {
+    const group_header *header = (const group_header *)at.weights[0];
+    at.weights[0] += sizeof *header;
+    dot_sum sums[DOT_TILE_ROWS][VECTORS];
+    multiply_span(s, steps, tile.starts, &at, sums);
     LW_UNROLL
-    for (size_t row = 0; row < (size_t)rows; row++) {
-      float *total = sums + row * LW_STRIP + v * LW_LANES;
-      vf32_store(total, add_scaled(extras, tile, span + row, products[row][v], scale, zero,
-                                   vf32_load(total)));
+    for (size_t v = 0; v < VECTORS; v++) {
+      forget_loads();
+      const vf32 scale = header->scales[v], zero = header->zeros[v];
+      LW_UNROLL
+      for (size_t row = 0; row < (size_t)s.rows; row++) {
+        float *total = totals + row * LW_STRIP + v * LW_LANES;
+        vf32_store(total, add_scaled(extras, &tile, at.span + row, dot_end(s.format, sums[row][v]),
+                                     scale, zero, vf32_load(total)));
+      }
     }
   }
 }
 
+// Whole tiles of the common schemes have code of their own, with no tests between spans.
 LW_INLINE void multiply_as(lw_dtype format, int rows, const lw_code_layout *layout,
-                           const lw_input_tile *shared_tile, const lw_piece *piece, float *sums) {
-  const lw_input_tile tile = *shared_tile;
-  const int extras = extras_of(layout, &tile);
+                           const lw_input_tile *tile, const lw_piece *piece, float *sums) {
+  const shape s = {format, rows, 1, false};
+  const int extras = extras_of(layout, tile);
   const size_t steps = layout->span_steps;
-  const size_t skipped = piece->first * steps * rows * LW_STEP * dot_element_size(format);
-  cursor at = {
-      {piece->unpacked}, (const uint8_t *)tile.steps + skipped, piece->first * rows, piece->ahead};
-  for (size_t left = piece->count; left > 0; left--, at.span += rows) {
-    const group_header *header = (const group_header *)at.weights[0];
-    at.weights[0] += sizeof *header;
-    vi32 products[DOT_TILE_ROWS][VECTORS];
-    multiply_span((shape){format, rows, 1, false}, steps, tile.starts, &at, products);
-    if (extras == PLAIN)
-      add_span(PLAIN, rows, &tile, at.span, header, products, sums);
-    else if (extras == SPAN_SCALES)
-      add_span(SPAN_SCALES, rows, &tile, at.span, header, products, sums);
-    else if (extras == ZERO_POINTS)
-      add_span(ZERO_POINTS, rows, &tile, at.span, header, products, sums);
-    else
-      add_span(ZERO_POINTS | SPAN_SCALES, rows, &tile, at.span, header, products, sums);
-  }
+  const bool whole = rows == DOT_TILE_ROWS;
+  if (whole && steps == 2 && extras == SPAN_SCALES)
+    multiply_spans(s, SPAN_SCALES, 2, tile, piece, sums);
+  else if (whole && steps == 2 && extras == PLAIN && format != LW_FP6_E2M3)
+    multiply_spans(s, PLAIN, 2, tile, piece, sums);
+  else if (whole && extras == PLAIN && format == LW_I8)
+    multiply_spans(s, PLAIN, steps, tile, piece, sums);
+  else
+    multiply_spans(s, extras, steps, tile, piece, sums);
 }
 
 // Once unpacked, formats differ only where the instruction set sums them differently.

@@ -35,15 +35,26 @@ static lw_range range(const void *data, lw_dtype dtype, size_t count) {
   return dtype == LW_F16 ? range_of(LW_F16, data, count) : range_of(LW_BF16, data, count);
 }
 
+// What the loops below are specialized for.
+typedef struct variant {
+  lw_dtype dtype, rounding;
+  bool by_span, padded;
+} variant;
+
+LW_INLINE size_t load_step(variant v, row_walk *walk, const void *row, vf32 *x) {
+  if (!v.padded) walk->group_end = walk->k + LW_STEP;
+  return load_input_step(walk, v.dtype, row, x);
+}
+
 // The scale that brings the span's largest magnitude to 127. It is NaN if that is.
-LW_INLINE float span_scale(row_walk walk, size_t steps, lw_dtype dtype, const void *row) {
+LW_INLINE float span_scale(variant v, row_walk walk, size_t steps, const void *row) {
   // Magnitudes are ordered as their bits are, with NaN last. The least keeps the inverse finite.
   vi32 largest = vf32_bits(vf32_set(0x1p-100f));
-  for (size_t step = 0; step < steps; step++) {
+  do {
     vf32 x[STEP_VECTORS];
-    load_input_step(&walk, dtype, row, x);
+    load_step(v, &walk, row, x);
     for (int i = 0; i < STEP_VECTORS; i++) largest = vi32_max(largest, vf32_bits(vf32_abs(x[i])));
-  }
+  } while (--steps);
   return vf32_reduce_max(vf32_of_bits(largest)) * (1.0f / 127);
 }
 
@@ -67,8 +78,7 @@ LW_INLINE vi32 quantize_step(lw_dtype format, lw_dtype rounding, const lw_quanti
   return sum;
 }
 
-LW_INLINE void quantize_row(lw_dtype dtype, lw_dtype rounding, bool by_span,
-                            const lw_code_layout *shared_layout, const lw_input_row *row,
+LW_INLINE void quantize_row(variant v, const lw_code_layout *shared_layout, const lw_input_row *row,
                             lw_quantizer quantizer, const lw_input_tile *shared_tile) {
   // Copies, which the stores below cannot be taken to change.
   const lw_code_layout layout = *shared_layout;
@@ -76,45 +86,51 @@ LW_INLINE void quantize_row(lw_dtype dtype, lw_dtype rounding, bool by_span,
   const void *data = row->data;
   const size_t step_bytes = LW_STEP * dot_element_size(layout.format);
   uint8_t *step = (uint8_t *)tile.steps + row->index * step_bytes;
-  size_t at = row->index;
-  for (size_t group = 0; group < layout.groups; group++) {
-    row_walk walk = walk_group(&layout, group);
-    for (size_t span = 0; span < layout.group_spans; span++, at += tile.rows) {
-      if (by_span) {
-        tile.scales[at] = span_scale(walk, layout.span_steps, dtype, data);
-        quantizer.inverse = 1 / tile.scales[at];
-      }
-      vi32 sums = vi32_set(0);
-      for (size_t i = 0; i < layout.span_steps; i++, step += tile.rows * step_bytes) {
-        vf32 x[STEP_VECTORS];
-        const size_t count = load_input_step(&walk, dtype, data, x);
-        sums = vi32_add(sums, quantize_step(layout.format, rounding, &quantizer, x, count, step));
-      }
-      const int32_t sum = vi32_reduce_add(sums);
-      tile.starts[at] = dot_start(layout.format, -layout.bias * sum);
-      tile.sums[at] = (float)sum;
+  row_walk walk = {0};
+  for (size_t span = 0, at = row->index; span < lw_layout_spans(&layout); span++, at += tile.rows) {
+    if (v.padded && span % layout.group_spans == 0)
+      walk = walk_group(&layout, span / layout.group_spans);
+    if (v.by_span) {
+      tile.scales[at] = span_scale(v, walk, layout.span_steps, data);
+      quantizer.inverse = 1 / tile.scales[at];
     }
+    vi32 sums = vi32_set(0);
+    size_t steps = layout.span_steps;
+    do {
+      vf32 x[STEP_VECTORS];
+      const size_t count = load_step(v, &walk, data, x);
+      sums = vi32_add(sums, quantize_step(layout.format, v.rounding, &quantizer, x, count, step));
+      step += tile.rows * step_bytes;
+    } while (--steps);
+    const int32_t sum = vi32_reduce_add(sums);
+    tile.starts[at] = dot_start(layout.format, -layout.bias * sum);
+    tile.sums[at] = (float)sum;
   }
 }
 
-LW_INLINE void quantize_as(lw_dtype dtype, const lw_code_layout *layout, const lw_input_row *row,
-                           const lw_quantizer *quantizer, const lw_input_tile *tile) {
+LW_INLINE void quantize_as(lw_dtype dtype, bool padded, const lw_code_layout *layout,
+                           const lw_input_row *row, const lw_quantizer *quantizer,
+                           const lw_input_tile *tile) {
+  const lw_quantizer symmetric = {.min = -127, .max = 127};
   if (!quantizer)
-    quantize_row(dtype, LW_F32, true, layout, row, (lw_quantizer){.min = -127, .max = 127}, tile);
+    quantize_row((variant){dtype, LW_F32, true, padded}, layout, row, symmetric, tile);
   else if (quantizer->dtype == dtype)
-    quantize_row(dtype, dtype, false, layout, row, *quantizer, tile);
+    quantize_row((variant){dtype, dtype, false, padded}, layout, row, *quantizer, tile);
   else
-    quantize_row(dtype, LW_F32, false, layout, row, *quantizer, tile);
+    quantize_row((variant){dtype, LW_F32, false, padded}, layout, row, *quantizer, tile);
 }
 
 static void quantize(const lw_code_layout *layout, const lw_input_row *row,
                      const lw_quantizer *quantizer, const lw_input_tile *tile) {
-  if (row->dtype == LW_F32)
-    quantize_as(LW_F32, layout, row, quantizer, tile);
-  else if (row->dtype == LW_F16)
-    quantize_as(LW_F16, layout, row, quantizer, tile);
+  const lw_dtype dtype = row->dtype;
+  if (lw_layout_steps(layout) * LW_STEP != layout->depth)
+    quantize_as(dtype, true, layout, row, quantizer, tile);
+  else if (dtype == LW_F32)
+    quantize_as(LW_F32, false, layout, row, quantizer, tile);
+  else if (dtype == LW_F16)
+    quantize_as(LW_F16, false, layout, row, quantizer, tile);
   else
-    quantize_as(LW_BF16, layout, row, quantizer, tile);
+    quantize_as(LW_BF16, false, layout, row, quantizer, tile);
 }
 
 const lw_quantize_kernels LW_ISA_SYMBOL(lw_quantize_kernels) = {
