@@ -1,4 +1,4 @@
-"""FP6 weights for torchao: a config, the tensor that it makes, and the operator that is exported."""
+"""FP6 weights for torchao: a config, the tensor that it makes, and its exported operator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
