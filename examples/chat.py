@@ -122,7 +122,9 @@ class Chat:
         prompt = self._prompt()
         if not 0 < len(prompt) <= self.context:
             self.messages.pop()
-            raise ValueError(f"that is {len(prompt)} tokens, and --context is {self.context}")
+            raise ValueError(
+                f"the prompt has {len(prompt)} tokens, and --context is {self.context}"
+            )
         streamer = transformers.TextStreamer(self.tokenizer, skip_special_tokens=True)
         reply, times = [], [time.perf_counter()]
         for token in self.decoder.generate(prompt, self.context):
@@ -137,6 +139,15 @@ class Chat:
         rate = (len(reply) - 1) / (times[-1] - times[1]) if len(reply) > 1 else 0
         first = (times[1] - times[0]) * 1e3
         print(f"[first token in {first:.0f} ms, then {rate:.0f} tokens/s]", file=sys.stderr)
+
+
+def converse(chat: Chat) -> None:
+    while True:
+        try:
+            if text := input("> "):
+                chat.answer(text)
+        except ValueError as error:
+            print(error, file=sys.stderr)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -166,12 +177,10 @@ def main() -> None:
             export(options.model, options.weights, options.context, path)
             print(f"Saved {path}", file=sys.stderr)
         chat = Chat(options.model, Decoder(path), options.context, options.max_tokens)
-        if options.prompt is not None:
+        if options.prompt is None:
+            converse(chat)
+        else:
             chat.answer(options.prompt)
-            return
-        while True:
-            if text := input("> "):
-                chat.answer(text)
     except (EOFError, KeyboardInterrupt):
         print()
     except (OSError, ValueError) as error:

@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from typing import Any
 import torch
 import transformers
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.devtools.backend_debug import get_delegation_info
 from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.schema import DelegateCall, KernelCall
 from executorch.runtime import Runtime
 from matplotlib import cbook
 from PIL import Image
@@ -108,13 +109,11 @@ def step(title: str) -> Iterator[None]:
 
 def lower(exported: Any, partitioner: Any, path: Path) -> str:
     """Writes the .pte file, and says how the model was divided."""
-    edge = to_edge_transform_and_lower(exported, partitioner=[partitioner])
-    split = get_delegation_info(edge.exported_program().graph_module)
-    path.write_bytes(edge.to_executorch().buffer)
-    return (
-        f"delegate calls: {split.num_delegated_subgraphs}, "
-        f"host operators: {split.num_non_delegated_nodes}"
-    )
+    program = to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch()
+    path.write_bytes(program.buffer)
+    chain = program.executorch_program.execution_plan[0].chains[0]
+    calls = Counter(type(instruction.instr_args) for instruction in chain.instructions)
+    return f"delegate calls: {calls[DelegateCall]}, host operators: {calls[KernelCall]}"
 
 
 def run(path: Path, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, float]:
