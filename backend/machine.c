@@ -26,6 +26,7 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
       cpuinfo_has_x86_avx512dq() && cpuinfo_has_x86_avx512vl())
     cpu->isa = LW_AVX512;
   cpu->int8_dot = cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512vnni();
+  cpu->free_fp16_loads = cpuinfo_get_core(0)->vendor == cpuinfo_vendor_amd;
   cpu->fp16_arithmetic = cpuinfo_has_x86_avx512fp16();
 #elif defined(__aarch64__)
   cpu->isa = LW_NEON;

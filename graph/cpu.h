@@ -13,8 +13,9 @@ static inline const char *lw_isa_name(lw_isa isa) {
 }
 
 typedef struct lw_cpu {
-  lw_isa isa;    // the best that our kernels may use, after the `isa` option
-  bool int8_dot; // VNNI with LW_AVX512, or the dot product extension with LW_NEON
+  lw_isa isa;           // the best that our kernels may use, after the `isa` option
+  bool int8_dot;        // VNNI with LW_AVX512, or the dot product extension with LW_NEON
+  bool free_fp16_loads; // converting from fp16 takes no time from the multipliers
   // What XNNPACK will find, which the `isa` option cannot cap.
   bool arm;
   bool fp16;            // it runs fp16 at all

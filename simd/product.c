@@ -95,8 +95,9 @@ void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
                             .rows = lw_loops_count(&product->rows)};
   const size_t width = plan->tiles->panel_columns, tile_rows = plan->tiles->tile_rows;
   const lw_weights *weights = &product->parts[0].weights;
-  plan->expands = weights->expand ||
-                  (weights->matrix.dtype != LW_F32 && plan->rows > WIDENING_STRIPS * tile_rows);
+  const lw_dtype dtype = weights->matrix.dtype;
+  const bool loads_freely = dtype == LW_F32 || (dtype == LW_F16 && cpu->free_fp16_loads);
+  plan->expands = weights->expand || (!loads_freely && plan->rows > WIDENING_STRIPS * tile_rows);
   plan_depth(product, cpu);
 
   // One strip reads each weight once, so nothing needs to stay in a cache.

@@ -151,9 +151,9 @@ LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t pan
     store_tile(shape, &t, to, strip->sums_stride, false);
 }
 
-// A last panel that is at most half full gets a narrower tile.
+// A last panel that is at most half full gets a narrower tile, in the shapes that many rows use.
 LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, int rows) {
-  const size_t narrow = dtype == LW_F32 ? COLUMNS / 2 : 0;
+  const size_t narrow = dtype == LW_F32 || (dtype == LW_F16 && rows >= ROWS - 1) ? COLUMNS / 2 : 0;
   size_t panel = 0;
   for (; 4 * rows <= ROWS && (panel + 3) * COLUMNS < strip->columns; panel += 4)
     multiply_tile((tile_shape){dtype, rows, 4, VECTORS}, strip, panel);

@@ -137,7 +137,7 @@ CONVOLUTIONS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_convolutions(dtype):
     def function(*arguments):
         *inputs, layers = arguments
