@@ -123,10 +123,11 @@ test-simde: build/simde/build.ninja
 	$(CTEST) $(call ONLY,-L kernels)
 
 ARM_CPUS ?= max cortex-a76 cortex-a53
+ARM_TESTS = stored_models core_xnnpack core_xnnpack_special core_quantized_engines
 test-arm: build/arm/build.ninja
-	$(NINJA) $(or $(T),kernels_tests stored_models)
+	$(NINJA) $(or $(T),kernels_tests $(ARM_TESTS))
 	for cpu in $(ARM_CPUS); do \
-	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-R 'kernels_|stored_models') || exit; \
+	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-R '^(kernels_.*|$(subst $() ,|,$(ARM_TESTS)))$$') || exit; \
 	done
 
 test-old-x86: build/native/build.ninja
