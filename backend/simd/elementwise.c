@@ -166,9 +166,11 @@ static const float *execute(const program *p, const frame *f, const instruction 
 }
 
 static void next_block(const program *p, frame *f) {
-  if ((f->column += p->block_columns) < p->columns.count) return;
+  f->column += p->block_columns;
+  if (f->column < p->columns.count) return;
   f->column = 0;
-  if ((f->row += p->block_rows) < p->rows.count) return;
+  f->row += p->block_rows;
+  if (f->row < p->rows.count) return;
   f->row = 0;
   lw_cursor_next(&f->plane, &p->planes);
 }

@@ -108,8 +108,11 @@ const char *lw_simd_claim_elementwise(const lw_offer *offer, lw_claim *claim) {
   if (reason) return reason;
   if (!touches_floats(graph, offer->node)) return "bytes are faster left as bytes";
   chain c = {graph, {offer->node}, 1};
-  for (const lw_node *link; c.count < LW_MAX_CHAIN_NODES && (link = next_link(offer, &c));)
+  while (c.count < LW_MAX_CHAIN_NODES) {
+    const lw_node *link = next_link(offer, &c);
+    if (!link) break;
     c.nodes[c.count++] = link;
+  }
   while (!is_valid(&c)) c.count--;
 
   for (int32_t i = 0; i < c.count; i++) {
