@@ -5,8 +5,7 @@
 
 enum {
   PAIR = 2 * LW_LANES,
-  STEP = 32, // elements in a turn of the main loop: a cache line of 16-bit floats
-  PREFETCH_BYTES = 4096,
+  TEAM = 3,             // rows that share each load of the weight and the bias
   SUMMED_IN_F32 = 2048, // elements; longer rows add such blocks in float64
 };
 
@@ -75,57 +74,6 @@ LW_INLINE void add_row(lw_dtype dtype, const void *x, const void *addend, void *
   }
 }
 
-// A row's result, before weight and bias, is (x - shift) * scale + offset.
-typedef struct scaling {
-  const void *row;
-  void *out;
-  const float *weight, *bias;
-  float shift, scale, offset;
-} scaling;
-
-// What a loop knows of a scaling when it is compiled. The usual two have no shift.
-typedef enum form { NONE, ANY, WEIGHT_ONLY, WEIGHT_AND_BIAS } form;
-
-LW_INLINE vf32 scale_vector(form known, vf32 x, const scaling *s, size_t i, size_t count) {
-  const bool has_weight = known != ANY || s->weight;
-  const bool has_bias = known == ANY ? s->bias != NULL : known == WEIGHT_AND_BIAS;
-  if (known == ANY) x = vf32_sub(x, vf32_set(s->shift));
-  x = vf32_fma(x, vf32_set(s->scale), vf32_set(s->offset));
-  if (!has_weight) return has_bias ? vf32_add(x, vf32_load_upto(LW_F32, s->bias, i, count)) : x;
-  const vf32 weight = vf32_load_upto(LW_F32, s->weight, i, count);
-  return has_bias ? vf32_fma(x, weight, vf32_load_upto(LW_F32, s->bias, i, count))
-                  : vf32_mul(x, weight);
-}
-
-// In bf16 a tie rounds away from zero. That halves the cost of a store, and a result lands on a tie
-// only by the chance of its own last bit.
-LW_INLINE void scale_pair(lw_dtype dtype, form known, const scaling *s, size_t i) {
-  pair x = load_pair(dtype, s->row, i);
-  LW_UNROLL
-  for (int j = 0; j < 2; j++) x.at[j] = scale_vector(known, x.at[j], s, i + j * LW_LANES, LW_LANES);
-  if (dtype != LW_BF16) {
-    store_pair(dtype, s->out, i, x);
-    return;
-  }
-  const vi32 half = vi32_set(0x8000);
-  const vi32 bits =
-      vi32_interleave_high(vi32_add(vf32_bits(x.at[0]), half), vi32_add(vf32_bits(x.at[1]), half));
-  memcpy((uint16_t *)s->out + i, &bits, sizeof bits);
-}
-
-LW_INLINE void scale_from_as(lw_dtype dtype, const scaling *s, size_t i, size_t width) {
-  for (; i + PAIR <= width; i += PAIR) scale_pair(dtype, ANY, s, i);
-  for (; i < width; i += LW_LANES) {
-    const vf32 x = vf32_load_upto(dtype, s->row, i, width - i);
-    vf32_store_upto(dtype, s->out, i, scale_vector(ANY, x, s, i, width - i), width - i);
-  }
-}
-
-__attribute__((noinline)) static void scale_from(lw_dtype dtype, scaling s, size_t i,
-                                                 size_t width) {
-  LW_WITH_DTYPE(dtype, scale_from_as, &s, i, width);
-}
-
 typedef struct moments {
   double sum, squares;
 } moments;
@@ -133,7 +81,7 @@ typedef struct moments {
 __attribute__((noinline)) static moments measure_tail(lw_dtype dtype, const void *row, size_t width,
                                                       float shift) {
   vf32 sum = vf32_zero(), squares = vf32_zero();
-  for (size_t i = width / STEP * STEP; i < width; i += LW_LANES) {
+  for (size_t i = width / PAIR * PAIR; i < width; i += LW_LANES) {
     const vf32 x =
         vf32_keep_first(vf32_sub(vf32_load_upto(dtype, row, i, width - i), vf32_set(shift)),
                         width - i, vf32_zero());
@@ -143,51 +91,48 @@ __attribute__((noinline)) static moments measure_tail(lw_dtype dtype, const void
   return (moments){vf32_reduce_add(sum), vf32_reduce_add(squares)};
 }
 
-// It may lie past the tensor, which a prefetch allows and pointer arithmetic does not.
-LW_INLINE const void *ahead_of(lw_dtype dtype, const void *row, size_t i) {
-  return (const void *)((uintptr_t)row + i * lw_float_size(dtype) + PREFETCH_BYTES);
-}
-
-// Sums a row less `shift`, and its squares. Unless `known` is NONE, it scales the `other` row
-// in the same loop, so that loads, stores and arithmetic all overlap.
-LW_INLINE moments measure(lw_dtype dtype, const void *row, size_t width, float shift, form known,
-                          const scaling *other) {
-  moments total = width % STEP ? measure_tail(dtype, row, width, shift) : (moments){0, 0};
-  const size_t whole = width / STEP * STEP;
+// Sums each row less `shift`, and its squares. Only a row alone can be shifted.
+LW_INLINE void measure(lw_dtype dtype, const void *const *rows, int count, size_t width,
+                       float shift, moments *totals) {
+  for (int r = 0; r < count; r++)
+    totals[r] = width % PAIR ? measure_tail(dtype, rows[r], width, shift) : (moments){0, 0};
+  const size_t whole = width / PAIR * PAIR;
   for (size_t i = 0; i < whole;) {
-    vf32 sums[2] = {vf32_zero(), vf32_zero()}, squares[2] = {vf32_zero(), vf32_zero()};
-    for (const size_t end = LW_MIN(whole, i + SUMMED_IN_F32); i < end; i += STEP) {
+    vf32 sums[TEAM] = {0}, squares[TEAM][2] = {0};
+    for (const size_t end = LW_MIN(whole, i + SUMMED_IN_F32); i < end; i += PAIR) {
       LW_UNROLL
-      for (size_t at = 0; at < STEP; at += PAIR) {
-        const pair x = load_pair(dtype, row, i + at);
+      for (int r = 0; r < count; r++) {
+        pair x = load_pair(dtype, rows[r], i);
         LW_UNROLL
         for (int j = 0; j < 2; j++) {
-          const vf32 deviation = known == NONE ? vf32_sub(x.at[j], vf32_set(shift)) : x.at[j];
-          sums[j] = vf32_add(sums[j], deviation);
-          squares[j] = vf32_fma(deviation, deviation, squares[j]);
+          if (count == 1) x.at[j] = vf32_sub(x.at[j], vf32_set(shift));
+          squares[r][j] = vf32_fma(x.at[j], x.at[j], squares[r][j]);
         }
-        if (known == NONE) continue;
-        scale_pair(dtype, known, other, i + at);
-        if (at * lw_float_size(dtype) % 64 != 0) continue;
-        __builtin_prefetch(ahead_of(dtype, row, i + at), 0, 2);
-        __builtin_prefetch(ahead_of(dtype, other->out, i + at), 1, 2);
+        sums[r] = vf32_add(sums[r], vf32_add(x.at[0], x.at[1]));
       }
     }
-    total.sum += vf32_reduce_add(vf32_add(sums[0], sums[1]));
-    total.squares += vf32_reduce_add(vf32_add(squares[0], squares[1]));
+    LW_UNROLL
+    for (int r = 0; r < count; r++) {
+      totals[r].sum += vf32_reduce_add(sums[r]);
+      totals[r].squares += vf32_reduce_add(vf32_add(squares[r][0], squares[r][1]));
+    }
   }
-  if (known != NONE && whole < width) scale_from(dtype, *other, whole, width);
-  return total;
 }
 
 __attribute__((noinline)) static moments measure_alone(const lw_norm *job, const void *row,
                                                        float shift) {
-  return LW_WITH_DTYPE(job->dtype, measure, row, job->width, shift, NONE, NULL);
+  moments total;
+  LW_WITH_DTYPE(job->dtype, measure, &row, 1, job->width, shift, &total);
+  return total;
 }
 
+// A row's result, before weight and bias, is (x - shift) * scale + offset.
+typedef struct scaling {
+  float shift, scale, offset;
+} scaling;
+
 // `share` is one over the width.
-LW_INLINE scaling scaling_of(const lw_norm *job, const void *row, void *out, moments m,
-                             double share) {
+LW_INLINE scaling scaling_of(const lw_norm *job, const void *row, moments m, double share) {
   float shift = 0;
   if (!job->centered) m.sum = 0;
   // Where the variance would cancel to noise, it is measured again about the mean found so far.
@@ -198,38 +143,134 @@ LW_INLINE scaling scaling_of(const lw_norm *job, const void *row, void *out, mom
   }
   const double mean = m.sum * share, variance = m.squares * share - mean * mean;
   const float scale = 1.0f / sqrtf((variance < 0 ? 0.0f : (float)variance) + job->epsilon);
-  return (scaling){
-      row, out, job->weight, job->bias, shift, scale, job->centered ? (float)-mean * scale : -0.0f};
+  return (scaling){shift, scale, job->centered ? (float)-mean * scale : -0.0f};
 }
 
-// Each row is measured two turns early, which hides the latency of its root and division.
-LW_INLINE void normalize_as(lw_dtype dtype, const lw_norm *job) {
-  const double share = 1 / (double)job->width;
-  scaling waiting[2] = {0};
-  for (size_t index = 0; index < job->rows + 2; index++) {
-    scaling due = waiting[index % 2];
-    const bool overlaps = index < job->rows && due.shift == 0 && due.weight;
-    if (due.row && !overlaps) scale_from(dtype, due, 0, job->width);
-    if (index >= job->rows) continue;
-    const void *row = lw_row(job->x, dtype, index);
-    if (job->addend.data) {
-      add_row(dtype, row, lw_row(job->addend, dtype, index), lw_row(job->sum, dtype, index),
-              job->width);
-      row = lw_row(job->sum, dtype, index);
+// In bf16 a tie rounds away from zero. That halves the cost of a store, and a result lands on a tie
+// only by the chance of its own last bit.
+LW_INLINE void store_result(lw_dtype dtype, void *row, size_t i, pair x) {
+  if (dtype != LW_BF16) {
+    store_pair(dtype, row, i, x);
+    return;
+  }
+  const vi32 half = vi32_set(0x8000);
+  const vi32 bits =
+      vi32_interleave_high(vi32_add(vf32_bits(x.at[0]), half), vi32_add(vf32_bits(x.at[1]), half));
+  memcpy((uint16_t *)row + i, &bits, sizeof bits);
+}
+
+LW_INLINE pair pair_of(float x) { return (pair){{vf32_set(x), vf32_set(x)}}; }
+
+LW_INLINE vf32 load_or(const float *vector, float absent, size_t i, size_t count) {
+  return vector ? vf32_load_upto(LW_F32, vector, i, count) : vf32_set(absent);
+}
+
+// A missing weight is 1 and a missing bias is -0, which change nothing.
+LW_INLINE vf32 scale_vector(vf32 x, scaling s, bool shifted, vf32 weight, vf32 bias) {
+  if (shifted) x = vf32_sub(x, vf32_set(s.shift));
+  return vf32_fma(vf32_fma(x, vf32_set(s.scale), vf32_set(s.offset)), weight, bias);
+}
+
+// Rows are taken to be adjacent. If not, the address may lie outside the tensor, which does no
+// harm.
+LW_INLINE void prefetch(const void *rows, size_t offset) {
+  __builtin_prefetch((const void *)((uintptr_t)rows + offset), 0, 2);
+}
+
+// Does the whole pairs of rows from `index` on. Only a row alone can be shifted. Meanwhile it asks
+// for the next rows, so that memory works while the multipliers do.
+LW_INLINE void scale_pairs(lw_dtype dtype, const lw_norm *job, size_t index,
+                           const void *const *from, const scaling *scalings, int count,
+                           bool has_both) {
+  const float *weight = job->weight, *bias = job->bias;
+  const size_t width = job->width;
+  const void *rows[TEAM];
+  const size_t next = LW_MIN(index + count, job->rows - count);
+  const void *next_x = lw_row(job->x, dtype, next), *next_out = lw_row(job->out, dtype, next);
+  void *outs[TEAM];
+  scaling s[TEAM];
+  LW_UNROLL
+  for (int r = 0; r < count; r++) {
+    s[r] = scalings[r];
+    rows[r] = from[r];
+    outs[r] = lw_row(job->out, dtype, index + r);
+  }
+  for (size_t i = 0; i + PAIR <= width; i += PAIR) {
+    LW_UNROLL
+    for (size_t at = 0; at < count * PAIR * lw_float_size(dtype); at += 64) {
+      prefetch(next_x, count * i * lw_float_size(dtype) + at);
+      prefetch(next_out, count * i * lw_float_size(dtype) + at);
     }
-    moments m;
-    if (!overlaps) {
-      m = measure_alone(job, row, 0);
-    } else if (due.bias) {
-      m = measure(dtype, row, job->width, 0, WEIGHT_AND_BIAS, &due);
-    } else {
-      m = measure(dtype, row, job->width, 0, WEIGHT_ONLY, &due);
+    const pair w = has_both || weight ? load_pair(LW_F32, weight, i) : pair_of(1.0f);
+    const pair b = has_both || bias ? load_pair(LW_F32, bias, i) : pair_of(-0.0f);
+    LW_UNROLL
+    for (int r = 0; r < count; r++) {
+      pair x = load_pair(dtype, rows[r], i);
+      LW_UNROLL
+      for (int j = 0; j < 2; j++)
+        x.at[j] = scale_vector(x.at[j], s[r], count == 1, w.at[j], b.at[j]);
+      store_result(dtype, outs[r], i, x);
     }
-    waiting[index % 2] = scaling_of(job, row, lw_row(job->out, dtype, index), m, share);
   }
 }
 
-static void normalize(const lw_norm *job) { LW_WITH_DTYPE(job->dtype, normalize_as, job); }
+__attribute__((noinline)) static void scale_alone(const lw_norm *job, size_t index, const void *row,
+                                                  scaling s) {
+  LW_WITH_DTYPE(job->dtype, scale_pairs, job, index, &row, &s, 1, false);
+}
+
+// Compiled on its own, since it needs every register.
+__attribute__((noinline)) static void scale_team(const lw_norm *job, size_t index,
+                                                 const void *const *rows, const scaling *s) {
+  if (job->weight && job->bias) {
+    LW_WITH_DTYPE(job->dtype, scale_pairs, job, index, rows, s, TEAM, true);
+  } else {
+    LW_WITH_DTYPE(job->dtype, scale_pairs, job, index, rows, s, TEAM, false);
+  }
+}
+
+__attribute__((noinline)) static void scale_tail(const lw_norm *job, size_t index, const void *row,
+                                                 scaling s) {
+  for (size_t i = job->width / PAIR * PAIR; i < job->width; i += LW_LANES) {
+    const size_t count = job->width - i;
+    const vf32 x =
+        scale_vector(vf32_load_upto(job->dtype, row, i, count), s, true,
+                     load_or(job->weight, 1, i, count), load_or(job->bias, -0.0f, i, count));
+    vf32_store_upto(job->dtype, lw_row(job->out, job->dtype, index), i, x, count);
+  }
+}
+
+static const void *row_to_normalize(const lw_norm *job, size_t index) {
+  const lw_dtype dtype = job->dtype;
+  if (!job->addend.data) return lw_row(job->x, dtype, index);
+  void *sum = lw_row(job->sum, dtype, index);
+  LW_WITH_DTYPE(dtype, add_row, lw_row(job->x, dtype, index), lw_row(job->addend, dtype, index),
+                sum, job->width);
+  return sum;
+}
+
+// A row gets the same result in a team as alone, so it does not matter how threads divide them.
+static void normalize(const lw_norm *job) {
+  const double share = 1 / (double)job->width;
+  for (size_t index = 0; index < job->rows; index += TEAM) {
+    const size_t count = LW_MIN(TEAM, job->rows - index);
+    const void *rows[TEAM];
+    moments m[TEAM];
+    scaling s[TEAM];
+    for (size_t r = 0; r < count; r++) rows[r] = row_to_normalize(job, index + r);
+    if (count == TEAM) LW_WITH_DTYPE(job->dtype, measure, rows, TEAM, job->width, 0, m);
+    bool together = count == TEAM;
+    for (size_t r = 0; r < count; r++) {
+      s[r] = scaling_of(job, rows[r], count == TEAM ? m[r] : measure_alone(job, rows[r], 0), share);
+      together &= s[r].shift == 0;
+    }
+    if (together) scale_team(job, index, rows, s);
+    for (size_t r = 0; r < count; r++) {
+      if (!together) scale_alone(job, index + r, rows[r], s[r]);
+      if (job->width % PAIR) scale_tail(job, index + r, rows[r], s[r]);
+    }
+  }
+}
 
 const lw_norm_kernels LW_ISA_SYMBOL(lw_norm_kernels) = {
     .name = "norm_" LW_ISA_NAME, .arrange_vector = arrange_vector, .normalize = normalize};

@@ -72,8 +72,16 @@ static void check_norm(lw_norm job, const lw_tensor *weight, const lw_tensor *bi
   norm_kernels()->normalize(&job);
   for (size_t r = 0; r < ROWS; r++) check_norm_row(&job, r, weight, bias);
   const lw_rows apart = job.out;
+  // Again in place, with the rows divided as another thread count might.
+  lw_norm rest = job;
+  job.rows = 1;
   job.out = job.sum = job.x;
+  rest.rows = ROWS - 1;
+  rest.x.data = lw_row(job.x, job.dtype, 1);
+  rest.out = rest.sum = rest.x;
+  if (job.addend.data) rest.addend.data = lw_row(job.addend, job.dtype, 1);
   norm_kernels()->normalize(&job);
+  norm_kernels()->normalize(&rest);
   assert_memory_equal(apart.data, job.out.data, span(job.width) * lw_dtype_size(job.dtype));
   release_guarded();
 }
