@@ -52,9 +52,9 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
   case LW_BINARY_POW:
     REALS(pow(a, b));
   case LW_BINARY_MAX:
-    REALS((a < b) | (b != b) ? b : a);
+    REALS(((a < b) | (b != b)) ? b : a);
   case LW_BINARY_MIN:
-    REALS((a > b) | (b != b) ? b : a);
+    REALS(((a > b) | (b != b)) ? b : a);
   case LW_BINARY_ATAN2:
     REALS(atan2(a, b));
   case LW_BINARY_COPYSIGN:
