@@ -10,6 +10,7 @@ import importlib
 import itertools
 import pkgutil
 import random
+import types
 import unittest
 
 import pytest
@@ -29,7 +30,7 @@ LEFT_TO_THE_HOST = set()
 class Collector:
     """Stands in for the suite's runner, and keeps what a test asks it to run."""
 
-    _flow = None
+    _flow = types.SimpleNamespace(quantize=False)
 
     def __init__(self):
         self.cases = []
@@ -132,7 +133,7 @@ MODEL_TESTS = suite_tests(test_torchvision)
 def test_operator(file, name):
     cases = cases_of(operator_tests(file)[name])
     if not any(map(eager_accepts, cases)):
-        pytest.skip("the suite itself skips it")
+        pytest.skip("the suite skips it, or eager rejects it")
     if name in LEFT_TO_THE_HOST:
         pytest.skip("a shape depends on data")
     if not passes_as_a_whole(file):

@@ -236,9 +236,11 @@ def _embedding_bag(
     (count,), (bags, width) = indices.shape, t.shape
     starts = _count(t, count + 1, offsets)
     bag_of = apply(t, "sub", cut(t, t.node("scan", starts, fn="sum", axis=0), 0, 0, count), 1)
-    # One more bag collects what belongs to none.
+    # One more bag collects what belongs to none. Eager's mean counts the last bag to the very end.
+    counted = apply(t, "min", bag_of, t.size("max", bags - 1, 0))
     if padding is not None and padding >= 0:
-        bag_of = choose(t, apply(t, "eq", indices, padding), bags, bag_of, DType.I64)
+        is_padding = apply(t, "eq", indices, padding)
+        bag_of, counted = (choose(t, is_padding, bags, x, DType.I64) for x in (bag_of, counted))
     rows = widened(t, t.node("index", table, indices, axis=0))
     rows = rows if weights is None else apply(t, "mul", rows, along(t, weights, 0, 2))
     empty = filled(t, 0, rows.dtype, [bags + 1, width])
@@ -248,7 +250,7 @@ def _embedding_bag(
     else:
         result = t.node("index_put", empty, rows, bag_of, axis=0, fn="sum")
     if mode == 1:
-        sizes = apply(t, "max", _count(t, bags + 1, bag_of), 1)
+        sizes = apply(t, "max", _count(t, bags + 1, counted), 1)
         result = apply(t, "div", result, along(t, sizes, 0, 2))
     return [t.cast(cut(t, result, 0, 0, bags), t.dtype), None, None, None]
 

@@ -1,4 +1,4 @@
-"""Reductions, running reductions and sorting."""
+"""Reductions, running reductions, sorting and searching."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from lanewise._aten.operands import (
     widened,
 )
 from lanewise._aten.registry import translates
-from lanewise._aten.translator import Translator
+from lanewise._aten.translator import Operand, Translator
 from lanewise._graph import Dim, DType, Number, Value
 
 Dims: TypeAlias = Sequence[int] | int | None
@@ -177,3 +177,32 @@ def _median(t: Translator, x: Value) -> Value:
     if 0 in x.shape:
         return filled(t, math.nan, t.dtype, [])
     return _median_along(t, t.reshape(x, [product(x.shape)]), 0, keep=False)[0]
+
+
+@translates("aten.searchsorted.Tensor", "aten.searchsorted.Scalar")
+def _searchsorted(
+    t: Translator,
+    ordered: Value,
+    wanted: Operand,
+    narrow: bool,
+    right: bool,
+    side: str | None,
+    order: Value | None,
+) -> Value:
+    """A binary search, unrolled: each step settles one bit of the answer."""
+    axis, length = ordered.rank - 1, int(ordered.shape[-1])
+    ordered = ordered if order is None else t.node("gather", ordered, order, axis=axis)
+    keys = t.tensor(wanted, t.promoted(ordered, wanted))
+    keys = keys if axis else t.reshape(keys, [product(keys.shape)])
+    found = filled(t, 0, DType.I64, keys.shape)
+    for bit in reversed(range(length.bit_length())):
+        further = apply(t, "min", apply(t, "add", found, 1 << bit), length)
+        before = t.node("gather", ordered, apply(t, "sub", further, 1), axis=axis)
+        too_far = apply(t, "lt" if right or side == "right" else "le", keys, before)
+        found = choose(t, too_far, found, further, DType.I64)
+    return finish(t, found)
+
+
+@translates("aten.bucketize.Tensor", "aten.bucketize.Scalar")
+def _bucketize(t: Translator, x: Operand, boundaries: Value, narrow: bool, right: bool) -> Value:
+    return _searchsorted(t, boundaries, x, narrow, right, None, None)
