@@ -82,10 +82,12 @@ typedef vi32 dot_sum;
 LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
 
 // Given intrinsics, GCC regroups the additions, and spills the sums or copies them about.
+// NOLINTBEGIN(bugprone-macro-parentheses): an asm template must be a bare string.
 #define DOT_ADD(instructions)                                                                      \
   __asm__(instructions                                                                             \
           : [sum] "+x"(sum), [products] "=&x"(products)                                            \
           : [weights] "x"(weights), [input] "x"(input))
+// NOLINTEND(bugprone-macro-parentheses)
 
 LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
                           int slice) {
