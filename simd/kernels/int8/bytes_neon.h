@@ -60,10 +60,16 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
                           int slice) {
   (void)format;
   const int8x16_t input = vld1q_s8((const int8_t *)step);
-  if (slice == 0) return vdotq_laneq_s32(sum, as_s8(weights), input, 0);
-  if (slice == 1) return vdotq_laneq_s32(sum, as_s8(weights), input, 1);
-  if (slice == 2) return vdotq_laneq_s32(sum, as_s8(weights), input, 2);
-  return vdotq_laneq_s32(sum, as_s8(weights), input, 3);
+  // In order, or GCC starts many loads early and spills.
+  if (slice == 0)
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 1)
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 2)
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 3)
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[3]" : "+w"(sum) : "w"(weights), "w"(input));
+  return sum;
 }
 
 LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum; }
@@ -91,13 +97,16 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
                           int slice) {
   const int8x16_t x = as_s8(vld1q_dup_s32((const int32_t *)step + slice));
   const int8x16_t w = as_s8(weights);
-  if (format != LW_I4) {
-    return (dot_sum){vpadalq_s16(sum.low, vmull_s8(vget_low_s8(w), vget_low_s8(x))),
-                     vpadalq_s16(sum.high, vmull_high_s8(w, x))};
+  if (format == LW_I4) {
+    __asm__ volatile("smlal %0.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b"
+                     : "+&w"(sum.low), "+w"(sum.high)
+                     : "w"(w), "w"(x));
+    return sum;
   }
-  const int16x8_t low = vmlal_s8(vreinterpretq_s16_s32(sum.low), vget_low_s8(w), vget_low_s8(x));
-  const int16x8_t high = vmlal_high_s8(vreinterpretq_s16_s32(sum.high), w, x);
-  return (dot_sum){vreinterpretq_s32_s16(low), vreinterpretq_s32_s16(high)};
+  sum.low = vpadalq_s16(sum.low, vmull_s8(vget_low_s8(w), vget_low_s8(x)));
+  sum.high = vpadalq_s16(sum.high, vmull_high_s8(w, x));
+  __asm__ volatile("" : "+w"(sum.low), "+w"(sum.high)); // or GCC multiplies far ahead, and spills
+  return sum;
 }
 
 LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) {
