@@ -165,6 +165,10 @@ CHECK_executorch = test_executorch_suite.py
 check-opinfo check-graphs check-executorch: check-%: build
 	CHECK=full "$(BIN)/python" -m pytest tests/python/$(CHECK_$*) $(ARGS)
 
+# The slower cases that `make test` leaves out.
+check-slow: build
+	CHECK=full "$(BIN)/python" -m pytest -m full $(ARGS)
+
 operators-doc: build
 	"$(BIN)/python" docs/operators.py
 

@@ -156,6 +156,27 @@ static void memory_is_flat_over_changing_shapes(void **state) {
   }
 }
 
+static void a_repeated_shape_allocates_nothing(void **state) {
+  (void)state;
+  FOR_EACH_FIXTURE (whole) {
+    // A decoder's last two calls are one token each, at different positions.
+    const size_t last = whole->call_count - 1;
+    fixture before = *whole, after = *whole;
+    before.call_count = strcmp(whole->architecture, "decoder") == 0 ? last : last + 1;
+    after.call_count = 1;
+    after.calls[0] = whole->calls[last];
+    lw_model *model;
+    lw_error error;
+    outcome result;
+    assert_ok(whole, open_fixture(whole, "threads=1", &model, &error), error);
+    assert_ok(whole, play(&before, model, NULL, &result, &error), error);
+    const size_t attempts = heap.attempts;
+    assert_ok(whole, play(&after, model, NULL, &result, &error), error);
+    assert_int_equal(heap.attempts, attempts);
+    lw_model_destroy(model);
+  }
+}
+
 // The context outlives its models, so it must let go of their packed weights.
 static void memory_is_flat_over_loads(void **state) {
   (void)state;
@@ -184,6 +205,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(memory_is_flat_over_changing_shapes),
       cmocka_unit_test(memory_is_flat_over_loads),
+      cmocka_unit_test(a_repeated_shape_allocates_nothing),
       cmocka_unit_test(allocations_fail_with_threads),
       cmocka_unit_test(allocations_fail_in_our_kernels),
       cmocka_unit_test(allocations_fail_in_xnnpack),

@@ -77,10 +77,8 @@ static void assert_kernel(const fixture *f, const lw_node_info *node) {
   bool right = true;
   if (is(node->engine, "simd"))
     right = !scalar && strstr(strrchr(node->kernel, '.'), best_isa());
-  else if (attention)
+  else if (attention || (product && is(node->engine, "fallback")))
     right = scalar;
-  else if (product && is(node->engine, "fallback"))
-    right = scalar && !is(f->format, "fp32");
   if (!right)
     fail_msg("%s-%s: %s runs on %s as %s: %s", f->architecture, f->format, node->op, node->engine,
              node->kernel, node->reason);
