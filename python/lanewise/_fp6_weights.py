@@ -38,7 +38,7 @@ def _row_scales(weight: torch.Tensor, format: str) -> torch.Tensor:
 def _mx_scales(weight: torch.Tensor, format: str) -> torch.Tensor:
     padded = torch.nn.functional.pad(weight.abs(), (0, -weight.shape[1] % MX_BLOCK))
     exponents = padded.unflatten(1, (-1, MX_BLOCK)).amax(2).view(torch.int32) >> 23
-    return (exponents - _LARGEST_EXPONENT[format]).clamp(min=0).to(torch.uint8)
+    return torch.clamp(exponents - _LARGEST_EXPONENT[format], min=0).to(torch.uint8)
 
 
 _SCALINGS = {"row": _row_scales, "mx": _mx_scales}

@@ -99,7 +99,7 @@ def _as_numpy(x: Any) -> NDArray[Any]:
         x = (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy()
     if not isinstance(x, np.ndarray):
         raise TypeError(f"expected a NumPy array or a torch tensor, not {type(x).__name__}")
-    return np.require(x, requirements="CA")
+    return np.require(x, requirements=["C", "A"])
 
 
 def _as_bytes(x: Any, what: str) -> NDArray[Any]:
