@@ -18,6 +18,7 @@ from benchmarks.cases import (
 from benchmarks.results import Results
 
 _BIG_FOUR = (*TRANSFORMERS, "resnet")
+_PEERS = ("stock", "onnxruntime", "eager")
 _HALVES = ("fp16", "bf16")
 _QUANTIZED = ("8da8w", "8da4w", "int4", "fp6", "static-int8")
 _DECODER_PEERS = ("smollm2/8da4w/export_llm", "smollm2/q4_0/llama.cpp")
@@ -74,11 +75,18 @@ def _speedup(
             case.name
             for case in ALL
             if (case.model, case.format) == (model, format_name)
-            and (case.runtime == peer if peer else not case.is_ours)
+            and case.runtime in ([peer] if peer else _PEERS)
         ]
         return min(_ratio(name, f"{model}/{format_name}/{ours}", run) for name in peers)
 
     return combine([over_peers(model, name) for model in models for name in formats])
+
+
+def _lowering_over_stock(names: Sequence[str], run: Results) -> float:
+    return max(
+        _field_ratio("lowering_cpu_seconds", name, name.replace("lanewise", "stock"), run)
+        for name in names
+    )
 
 
 def _half_over_fp32(models: Sequence[str], run: Results) -> float:
@@ -151,6 +159,8 @@ def _transformers() -> Iterator[Target]:
     yield Target("Transformers in 8da8w: speed over ONNX Runtime's int8", speedup, 1.4)
     halves = partial(_half_over_fp32, TRANSFORMERS)
     yield Target("Transformers: worst time in fp16 or bf16 over fp32", halves, at_most=1.1)
+    lowering = partial(_lowering_over_stock, _ours(TRANSFORMERS, [*FLOATS, "8da8w", "8da4w"]))
+    yield Target("Transformers: worst lowering time over stock's", lowering, at_most=0.5)
     speedup = partial(_speedup, _BIG_FOUR, ["bf16"], "eager", ours="lanewise-compile")
     yield Target("torch.compile in bf16: speed over eager", speedup, 1.5)
 
@@ -184,8 +194,7 @@ def _decoder() -> Iterator[Target]:
     yield Target("SmolLM2 in fp32: greedy tokens equal to eager's", greedy, DECODE_TOKENS)
     label = "SmolLM2 in 8da4w: memory after loading, less the cache, over the file"
     yield Target(label, _decoder_memory, at_most=1.2)
-    plain = "smollm2-all-logits/8da4w/"
-    lowering = partial(_field_ratio, "lowering_cpu_seconds", plain + "lanewise", plain + "stock")
+    lowering = partial(_lowering_over_stock, ["smollm2-all-logits/8da4w/lanewise"])
     yield Target("SmolLM2: lowering time over stock's", lowering, at_most=0.5)
 
 
