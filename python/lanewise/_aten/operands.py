@@ -17,7 +17,7 @@ def at_least_1d(t: Translator, x: Value) -> Value:
 
 
 def product(dims: Sequence[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 def result_shape(t: Translator, index: int) -> list[Dim]:
