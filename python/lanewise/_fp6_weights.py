@@ -129,8 +129,20 @@ def _run_dequantized(
     return function(*map(plain, args), **{name: plain(x) for name, x in (kwargs or {}).items()})
 
 
+def _convert(
+    _function: object, _types: object, args: Sequence[Any], kwargs: dict[str, Any] | None
+) -> Fp6Tensor:
+    """Another float type changes only what the codes are expanded to."""
+    weight, kwargs = args[0], kwargs or {}
+    dtype = kwargs.get("dtype") or weight.dtype
+    fp6._float_type(dtype)
+    data, scale = (x.to(kwargs.get("device"), copy=True) for x in (weight.qdata, weight.scale))
+    return Fp6Tensor(data, scale, weight.format, weight.dims, dtype)
+
+
 _aten, _functional = torch.ops.aten, torch.nn.functional
 Fp6Tensor.implements([_aten.linear.default, _aten.embedding.default])(_run_dequantized)
+Fp6Tensor.implements(_aten._to_copy.default)(_convert)
 Fp6Tensor.implements_torch_function([_functional.linear, _functional.embedding])(_run_dequantized)
 torch.serialization.add_safe_globals([Fp6Tensor])
 

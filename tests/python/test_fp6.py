@@ -166,3 +166,11 @@ def test_int8_activations_cost_little_accuracy(scaling):
     lowered = lower(export(model, (x,)), int8_activations=True)
     lowered.assert_ran("linear", "simd", "e2m3.blocks")
     assert (lowered(x)[0] - model(x)).norm() < 0.01 * model(x).norm()
+
+
+def test_a_quantized_model_can_change_its_float_type():
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 8, bias=False)), torch.randn(3, 64)
+    quantize_(model, fp6.Fp6WeightOnlyConfig("e2m3"))
+    weight = model[0].weight.dequantize().bfloat16()
+    got = model.to(torch.bfloat16)(x.bfloat16())
+    assert torch.equal(got, torch.nn.functional.linear(x.bfloat16(), weight))
