@@ -12,6 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    SubclassGetAttrAOTInput,
+)
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
@@ -19,12 +23,12 @@ from torch.utils import _pytree as pytree
 from lanewise._aten.translator import example, is_assertion
 from lanewise._runtime import Model, Options, check_options
 from lanewise._torch.call import Call, order_of
-from lanewise._torch.functionalize import storage_of
+from lanewise._torch.functionalize import storage_of, views_up_to
 from lanewise._torch.plan import plan, warn
 from lanewise._torch.program import Weight
 from lanewise._torch.rebuild import rebuild
 from lanewise._torch.region import Region, RegionTranslator
-from lanewise._torch.watch import Watch
+from lanewise._torch.watch import Watch, hides_writes
 
 # A weight that changes before this many calls in a row becomes an ordinary input.
 _RESTLESS = 3
@@ -103,15 +107,28 @@ class _Graph:
                 return packed
             changes = packed.changes + 1
             if changes >= _RESTLESS:
-                self._weights = [p for i, p in enumerate(self._weights) if i not in changed]
-                self._packed.clear()
-                return self._find(arguments)
+                return self._stop_packing([self._weights[i] for i in changed], arguments)
         else:
+            if unwatchable := [p for p in self._weights if self._may_be_cache(p, arguments[p])]:
+                return self._stop_packing(unwatchable, arguments)
             forget = functools.partial(_forget, weakref.ref(self), key)
             for weight in weights:
                 weakref.finalize(weight.untyped_storage(), forget).atexit = False
         self._packed[key] = _Packed(self._compile(arguments), Watch(weights), changes)
         return self._packed[key]
+
+    def _may_be_cache(self, position: int, tensor: torch.Tensor) -> bool:
+        """Whether it is a buffer that other code could write without being noticed."""
+        source = self._placeholders[position].meta.get("desc")
+        fixed = isinstance(tensor, torch.nn.Parameter) or isinstance(
+            source, SubclassGetAttrAOTInput
+        )
+        return not fixed and hides_writes(tensor)
+
+    def _stop_packing(self, positions: list[int], arguments: list[Any]) -> _Packed:
+        self._weights = [position for position in self._weights if position not in positions]
+        self._packed.clear()
+        return self._find(arguments)
 
     def _compile(self, arguments: list[Any]) -> Callable[..., Any]:
         graph = self._module.graph
@@ -156,9 +173,11 @@ def _forget(owner: "weakref.ref[_Graph]", key: tuple[int, ...]) -> None:
 
 
 def _weight_positions(placeholders: Sequence[fx.Node]) -> list[int]:
-    """The inputs that are a module's parameters and buffers, of fixed shape, on the CPU."""
+    """The inputs that are a module's parameters and buffers, of fixed shape, and only read."""
     context = TracingContext.try_get()
-    static = context.fw_metadata.static_input_indices if context and context.fw_metadata else []
+    if not context or not (metadata := context.fw_metadata):
+        return []
+    static = [p for p in metadata.static_input_indices if not _is_written(placeholders[p])]
     examples = {position: example(placeholders[position]) for position in static}
     return [
         position
@@ -170,6 +189,13 @@ def _weight_positions(placeholders: Sequence[fx.Node]) -> list[int]:
     ]
 
 
+def _is_written(placeholder: fx.Node) -> bool:
+    """The graph returns the new contents of each input that it mutates."""
+    source = placeholder.meta.get("desc")
+    results = placeholder.graph.output_node().meta.get("desc", ())
+    return any(isinstance(r, InputMutationAOTOutput) and r.mutated_input == source for r in results)
+
+
 def _aliasing_views(graph: fx.Graph) -> set[fx.Node]:
     """The views by which a result shares memory with an input or another result, as it must."""
     results = graph.output_node().all_input_nodes
@@ -177,15 +203,6 @@ def _aliasing_views(graph: fx.Graph) -> set[fx.Node]:
     views = set()
     for node in results:
         storage = storage_of(node)
-        while storage is not None and visible.count(storage) > 1 and node.all_input_nodes:
-            source = node.all_input_nodes[0]
-            parts = pytree.tree_leaves(example(source))
-            if not any(_lies_in(part, storage) for part in parts):
-                break
-            views.add(node)
-            node = source
+        if storage is not None and visible.count(storage) > 1:
+            views.update(views_up_to(node))
     return views
-
-
-def _lies_in(value: object, storage: int) -> bool:
-    return isinstance(value, torch.Tensor) and value.untyped_storage()._cdata == storage

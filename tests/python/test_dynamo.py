@@ -163,3 +163,32 @@ def test_options(models):
     assert {node.engine for node in models[0]().nodes()} == {"fallback", "view"}
     with pytest.raises(RuntimeError, match="no option 'speed'"):
         compiled(torch.sin, options={"speed": 11})(torch.ones(1))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_cache_is_never_packed(models, mode):
+    with mode():
+        layer = nn.Linear(64, 64)
+        layer.register_buffer("cache", torch.zeros(512, 64))
+
+        def write(position, x):
+            return layer.cache.index_copy_(0, position, x).sum(0)
+
+        writer, reader = compiled(write), compiled(lambda: layer(layer.cache.sum(0)))
+        for count in range(1, 4):
+            total = writer(torch.tensor([count]), torch.ones(1, 64))
+            assert_close(total, torch.full((64,), float(count)))
+        assert len(models) == 1
+        for position in (5, 6):
+            layer.cache[position] = 1
+            assert_close(reader(), layer(layer.cache.sum(0)))
+
+
+@pytest.mark.filterwarnings("ignore:Lanewise leaves")
+def test_as_strided_on_the_host_sees_the_whole_storage():
+    def function(x):
+        gapped = (x * 2)[:, ::2].as_strided((2, 2), (1, 2))
+        return gapped + 1, (x * 3)[1:].as_strided((2, 2), (1, 2), 0) + 1
+
+    x = torch.arange(24.0).view(4, 6)
+    assert_close(compiled(function)(x), function(x))

@@ -100,6 +100,20 @@ def storage_of(node: fx.Node) -> int | None:
     return int(tensor.untyped_storage()._cdata)
 
 
+def views_up_to(node: fx.Node) -> list[fx.Node]:
+    """The chain of views that ends at the node, back to whatever made their storage."""
+    storage, views = storage_of(node), []
+    while node.all_input_nodes and any(
+        isinstance(part, torch.Tensor)
+        and part.layout == torch.strided
+        and part.untyped_storage()._cdata == storage
+        for part in pytree.tree_leaves(example(node.all_input_nodes[0]))
+    ):
+        views.append(node)
+        node = node.all_input_nodes[0]
+    return views
+
+
 def _geometry(node: fx.Node) -> str:
     tensor = example(node)
     return str((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))

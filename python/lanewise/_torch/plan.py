@@ -15,6 +15,7 @@ from lanewise._aten.symbols import Symbolic
 from lanewise._aten.translator import example, is_arithmetic, is_assertion, source_name
 from lanewise._inspect.method import Leftover
 from lanewise._inspect.table import counted
+from lanewise._torch.functionalize import views_up_to
 from lanewise._torch.program import Program, Weight
 from lanewise._torch.region import Refusal, Region, RegionTranslator, collapsed_region
 
@@ -162,6 +163,8 @@ def _spread(calls: list[fx.Node], host: set[fx.Node]) -> None:
                 host.add(sources[0])
             elif _is_bookkeeping(node) and any(source in host for source in sources):
                 host.add(node)
+            elif node in host and "as_strided" in operator_name(node.target):
+                host.update(views_up_to(sources[0]))  # it addresses their whole storage
         # The host computes the sizes that it uses, which spares a region from handing them out.
         for node in reversed(calls):
             if is_arithmetic(node) and any(user in host for user in node.users):

@@ -21,6 +21,11 @@ def _sample(tensor: torch.Tensor) -> memoryview:
     return words[:: (len(words) - 1) // (_SAMPLES - 1)]
 
 
+def hides_writes(tensor: torch.Tensor) -> bool:
+    """Whether an ordinary write to part of the tensor can escape a Watch."""
+    return tensor.is_inference() and tensor.nbytes > _WHOLE
+
+
 class Watch:
     """Torch counts writes, but not those through `.data`, so this samples the contents too."""
 
