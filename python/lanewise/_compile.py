@@ -38,7 +38,8 @@ class Compiled:
     """A callable with the exported module's signature. It keeps the module's mutable buffers."""
 
     def __init__(self, graph: Graph | StoredGraph, interface: _Interface, options: Options) -> None:
-        self._graph = graph
+        # A Graph borrows the module's memory, which may later change or move.
+        self._graph = StoredGraph(_runtime.store(graph)) if isinstance(graph, Graph) else graph
         self._interface = interface
         self._options = options
         self._call = Call(Model(graph, options), interface.orders)
@@ -60,7 +61,7 @@ class Compiled:
         return interface.out_spec.unflatten(results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file for lw_graph_load_file. Mutable buffers have their exported values."""
+        """Writes a file for lw_graph_load_file. Mutable buffers have their initial values."""
         _runtime.save(self._graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -158,3 +158,26 @@ def test_a_custom_operator_may_write_to_state(monkeypatch, route):
     monkeypatch.setitem(registry.TRANSLATIONS, "lanewise_tests.add_to", entry)
     module = Fn(lambda x, total: add_to(x, total) + total, total=nn.Buffer(torch.ones(3)))
     check(module, (torch.randn(3),), (torch.randn(3),), route=route)
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64).requires_grad_(False)
+        self.register_buffer("total", torch.zeros(64, 64))
+
+    def forward(self, x):
+        return self.total.add_(self.layer(x)) * 2
+
+
+def test_what_is_stored_ignores_later_changes_to_the_module(tmp_path):
+    module, x = Accumulator(), torch.randn(64, 64)
+    compiled = lanewise.compile(export(module, (x,)))
+    compiled.save(tmp_path / "before.lw")
+    expected = module(x)
+    module.layer.weight.add_(1)
+    compiled.save(tmp_path / "after.lw")
+    assert (tmp_path / "after.lw").read_bytes() == (tmp_path / "before.lw").read_bytes()
+    module.share_memory()
+    assert_close(pickle.loads(pickle.dumps(compiled))(x), expected)
+    assert_close(compiled(x), expected)
