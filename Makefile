@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
   $$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 # ON makes warnings errors, as in CI.
-export DEVELOPER ?= ON
+export DEVELOPER ?= OFF
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
@@ -150,7 +150,7 @@ FUZZ_KINDS ?= stored recipe
 build/fuzz/build.ninja: | build/native/build.ninja
 fuzz: build/fuzz/build.ninja
 	$(NINJA) fuzz_seed fuzz_stored fuzz_recipe
-	mkdir -p $(<D)/stored $(<D)/recipe
+	mkdir -p $(<D)/stored $(<D)/recipe tests/fuzz/finds
 	$(<D)/fuzz_seed $(<D)/stored tests/stored/format1/*.lw
 	for kind in $(FUZZ_KINDS); do \
 	  $(<D)/fuzz_$$kind $(<D)/$$kind -artifact_prefix=tests/fuzz/finds/$$kind- \

@@ -5,22 +5,20 @@
 #include "tests/fuzz/exercise.h"
 #include "tests/stored/fixtures.h"
 
-static void replay(const char *pattern, lw_status (*exercise)(const uint8_t *, size_t)) {
-  glob_t files;
-  if (glob(pattern, 0, NULL, &files) == GLOB_NOMATCH) return;
-  for (size_t i = 0; i < files.gl_pathc; i++) {
-    size_t bytes;
-    const void *data = map_file(files.gl_pathv[i], &bytes);
-    print_message("%s\n", files.gl_pathv[i]);
-    assert_in_range(exercise(data, bytes), LW_OK, LW_IO);
-  }
-  globfree(&files);
-}
-
 static void finds_stay_fixed(void **state) {
   (void)state;
-  replay("tests/fuzz/finds/stored-*", exercise_stored);
-  replay("tests/fuzz/finds/recipe-*", exercise_recipe);
+  glob_t files;
+  if (glob("tests/fuzz/finds/*", 0, NULL, &files) == GLOB_NOMATCH) skip();
+  for (size_t i = 0; i < files.gl_pathc; i++) {
+    const char *path = files.gl_pathv[i];
+    print_message("%s\n", path);
+    size_t bytes;
+    const void *data = map_file(path, &bytes);
+    assert_in_range(strstr(path, "/recipe-") ? exercise_recipe(data, bytes)
+                                             : exercise_stored(data, bytes),
+                    LW_OK, LW_IO);
+  }
+  globfree(&files);
 }
 
 static void every_truncation_is_refused(void **state) {
