@@ -16,6 +16,7 @@ from lanewise._graph import Graph
 from lanewise._library import Error, Status
 from lanewise._runtime import Model, Option, Options, StoredGraph
 from lanewise._torch.call import Call, Order, order_of
+from lanewise._torch.guards import Guard, guards_of
 from lanewise._torch.plan import plan
 from lanewise._torch.program import Program
 from lanewise._torch.region import Refusal, Region, RegionTranslator
@@ -32,6 +33,7 @@ class _Interface:
     numbers: list[int]  # the graph's outputs that are Python numbers
     written: list[int]  # the graph's inputs whose new contents follow the other outputs
     orders: list[Order]
+    guards: list[Guard]
 
 
 class Compiled:
@@ -42,7 +44,7 @@ class Compiled:
         self._graph = StoredGraph(_runtime.store(graph)) if isinstance(graph, Graph) else graph
         self._interface = interface
         self._options = options
-        self._call = Call(Model(graph, options), interface.orders)
+        self._call = Call(Model(graph, options), interface.orders, interface.guards)
         spec = interface.in_spec
         self._keywords = spec.child(1).context
         self._count = spec.num_leaves
@@ -129,13 +131,15 @@ def compile(exported: ExportedProgram, **options: Option) -> Compiled:
             Status.UNSUPPORTED,
         ) from None
     examples = [example(node) for node in outputs]
+    fixed_inputs = _fixed(program.inputs)
     interface = _Interface(
         exported.call_spec.in_spec,
         exported.call_spec.out_spec,
-        _fixed(program.inputs),
+        fixed_inputs,
         _fixed(program.outputs),
         [index for index, value in enumerate(examples) if isinstance(value, Symbolic)],
         written,
         [order_of(value) if isinstance(value, torch.Tensor) else None for value in examples],
+        guards_of(exported, fixed_inputs),
     )
     return Compiled(graph, interface, options)

@@ -181,3 +181,52 @@ def test_what_is_stored_ignores_later_changes_to_the_module(tmp_path):
     module.share_memory()
     assert_close(pickle.loads(pickle.dumps(compiled))(x), expected)
     assert_close(compiled(x), expected)
+
+
+def parity(x):
+    return x + 1 if x.shape[0] % 2 == 0 else x - 1
+
+
+@pytest.mark.parametrize(
+    "function, exported, good, bad",
+    [
+        (parity, [4], [6], [5]),
+        (lambda x, y: x + 1 if x.shape[0] > y.shape[0] else y - 1, [6, 3], [5, 4], [3, 6]),
+        (lambda x: x.split(4)[-1] + 1, [10], [11], [14]),
+        (lambda x: x.chunk(3)[-1] + 1, [9], [12], [4]),
+    ],
+)
+def test_shapes_that_break_an_assumption_of_export_are_refused(function, exported, good, bad):
+    exported, good, bad = ([torch.randn(n) for n in sizes] for sizes in (exported, good, bad))
+    compiled = lanewise.compile(export(function, exported, [{0: Dim.AUTO}] * len(exported)))
+    for run in (compiled, pickle.loads(pickle.dumps(compiled))):
+        for _ in range(2):
+            with pytest.raises(lanewise.Error, match=r"condition that .*inputs_0.size"):
+                run(*bad)
+        assert_close(run(*good), function(*good))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_assumptions_follow_nested_and_keyword_arguments(strict):
+    class Longer(nn.Module):
+        def forward(self, flag, pair, *, y):
+            return pair[1] + 1 if pair[1].shape[0] > y.shape[0] else pair[0]
+
+    a, b, c = torch.randn(2), torch.randn(6), torch.randn(3)
+    shapes = {"flag": None, "pair": [None, {0: Dim.AUTO}], "y": {0: Dim.AUTO}}
+    compiled = lanewise.compile(
+        torch.export.export(
+            Longer(), (True, [a, b]), {"y": c}, dynamic_shapes=shapes, strict=strict
+        )
+    )
+    assert_close(compiled(True, [a, c], y=a), c + 1)
+    with pytest.raises(lanewise.Error, match=r"pair\[1\].size\(\)\[0\] > y.size"):
+        compiled(True, [a, c], y=b)
+
+
+def test_named_dims_assume_only_their_range():
+    shapes = [{0: Dim("n", min=1, max=8)}]
+    compiled = lanewise.compile(export(lambda x: x + 1, [torch.randn(4)], shapes))
+    assert_close(compiled(torch.zeros(1)), torch.ones(1))
+    with pytest.raises(torch._dynamo.exc.UserError, match="Constraints violated"):
+        export(parity, [torch.randn(4)], shapes)

@@ -11,6 +11,7 @@ from lanewise._aten.translator import FROM_TORCH, TORCH_TYPES
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
 from lanewise._runtime import Model, describe
+from lanewise._torch.guards import Guard
 
 Order = Sequence[int] | None  # a tensor's axes from outermost to innermost; None is row-major
 
@@ -34,9 +35,10 @@ def _strides(dims: Sequence[int], order: Order) -> list[int]:
 class Call:
     """Describes its arguments again only when their shapes, strides or types change."""
 
-    def __init__(self, model: Model, orders: Sequence[Order]) -> None:
+    def __init__(self, model: Model, orders: Sequence[Order], guards: Sequence[Guard] = ()) -> None:
         self.model = model
         self._orders = orders
+        self._guards = guards
         self._ranks = [len(found.smallest) for found in model.inputs()]
         self._lock = threading.Lock()
         self._signature: object = None
@@ -76,6 +78,8 @@ class Call:
         for index, argument in enumerate(arguments):
             self._describe(index, argument)
         self._outputs = self.model.infer(self._inputs)
+        for guard in self._guards:
+            guard.check(arguments)
         self._output_views = list(self._outputs)
         self._results = []
         for view, order in zip(self._output_views, self._orders, strict=True):
