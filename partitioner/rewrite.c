@@ -160,7 +160,8 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
 }
 
 #define TIDYING                                                                                    \
-  lw_rewrite_views, lw_rewrite_quantized, lw_rewrite_codes, lw_rewrite_arithmetic, lw_rewrite_layout
+  lw_rewrite_views, lw_rewrite_quantized, lw_rewrite_codes, lw_rewrite_int8,                       \
+      lw_rewrite_arithmetic, lw_rewrite_layout
 
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
   static lw_rewrite_rule *const tidying[] = {TIDYING, NULL};

@@ -65,12 +65,15 @@ static inline const lw_node *lw_made_once_by(const lw_graph *graph, lw_value val
 // add axes.
 lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar);
 
+// Whether the node casts a constant int8 matrix to a type that products are written in.
+bool lw_widens_int8_weight(const lw_graph *graph, const lw_node *node);
+
 // Folds constants, removes repeated and unused nodes, and applies every rule below.
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
 
 // Each of these is offered every node with one output.
 lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized,
-    lw_rewrite_codes;
+    lw_rewrite_codes, lw_rewrite_int8;
 // These come once layouts have settled, when use counts are close.
 lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_decoder;

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch import nn
 from torchao.quantization import (
+    Int8DynamicActivationInt8WeightConfig,
     Int8DynamicActivationIntxWeightConfig,
+    Int8WeightOnlyConfig,
     IntxWeightOnlyConfig,
     MappingType,
     PerAxis,
@@ -72,6 +74,40 @@ def test_linear(dynamic, bits, depth, group, asymmetric, dtype):
     for x in inputs:
         torch.testing.assert_close(ours(x)[0], layer(x), **tolerances(dtype))
         torch.testing.assert_close(theirs(x)[0], layer(x), **tolerances(their_dtype))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "kernel"),
+    [
+        (Int8WeightOnlyConfig, "linear.int8"),
+        (Int8DynamicActivationInt8WeightConfig, "linear.int8.dynamic"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("shape", "columns", "dtype"),
+    [
+        ((19, 1024), 1024, torch.float32),
+        ((3, 5, 77), 37, torch.float32),
+        ((3, 64), 24, torch.bfloat16),
+    ],
+)
+def test_products_of_bare_int8_codes(scheme, kernel, shape, columns, dtype):
+    layer, x = nn.Linear(shape[-1], columns, dtype=dtype), torch.randn(shape, dtype=dtype)
+    quantize_(layer, scheme())
+    lowered = check(layer, (x,), (x[:1],), dynamic_shapes=ROWS, engines=OURS, **tolerances(dtype))
+    kernels = [step.kernel.rpartition(".")[0] for step in lowered.steps]
+    assert kernel in kernels
+    assert dtype != torch.float32 or len(kernels) == 1, kernels
+    check(layer, (x,), **tolerances(dtype))
+
+
+def test_int8_codes_that_are_cast_and_scaled_stay_quantized():
+    def function(x, q, scale):
+        return nn.functional.linear(x, q.float() * scale)
+
+    codes = torch.randint(-128, 128, (12, 64), dtype=torch.int8)
+    module = Fn(function, q=codes, scale=torch.randn(12, 1) / 999)
+    check(module, (torch.randn(3, 64),), engines=OURS).assert_ran("linear", "simd", "int8")
 
 
 class Block(nn.Module):
