@@ -24,6 +24,12 @@ def needs_torch(case: Case) -> bool:
     return case.runtime in (*IN_PYTORCH, "export_llm")
 
 
+def _as_numbers(tensor: Any) -> Any:
+    """NumPy has no bfloat16, so ExecuTorch gives it as its bits."""
+    array = np.asarray(tensor)
+    return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array
+
+
 def _executorch(case: Case, threads: int) -> Loader:
     os.environ["EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"] = "executorch"
     from executorch.extension.pybindings import portable_lib
@@ -40,7 +46,7 @@ def _executorch(case: Case, threads: int) -> Loader:
 
     def load() -> Runner:
         method = Runtime.get().load_program(cache.file(case)).load_method("forward")
-        return lambda *inputs: np.asarray(method.execute(inputs, clone_outputs=False)[0])
+        return lambda *inputs: _as_numbers(method.execute(inputs, clone_outputs=False)[0])
 
     return load
 

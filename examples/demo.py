@@ -117,15 +117,14 @@ def lower(exported: Any, partitioner: Any, path: Path) -> str:
 
 
 def run(path: Path, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, float]:
-    """The first output, and the median time of the calls that fit in two seconds."""
+    """The first output, and the median time of two seconds' calls, less the first of several."""
     method = Runtime.get().load_program(path).load_method("forward")
-    output = method.execute(inputs)[0]
     times: list[float] = []
     while sum(times) < 2:
         start = time.perf_counter()
-        method.execute(inputs)
+        output = method.execute(inputs)[0]
         times.append(time.perf_counter() - start)
-    return output, statistics.median(times)
+    return output, statistics.median(times[1:] or times)
 
 
 def compare(task: Task, folder: Path) -> None:
