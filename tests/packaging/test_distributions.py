@@ -29,7 +29,9 @@ def test_sdist_installs_and_runs(run, install, sdist, tmp_path):
 def test_git_url_installs_and_runs(run, install, tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    environment = install("from-git", f"git+{ROOT.as_uri()}")
+    # An older pip wants a host in a named requirement's URL.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")
+    environment = install("from-git", url)
     run(environment / "bin/python", JOB, "lanewise-first", tmp_path / "files")
 
 
