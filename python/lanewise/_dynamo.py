@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._export.utils import _special_op_to_preserve_cia
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     SubclassGetAttrAOTInput,
 )
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
+from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.utils import _pytree as pytree
 
 from lanewise._aten.translator import example, is_assertion
@@ -55,7 +57,17 @@ def backend(
         fw_compiler=lambda graph, _: make_boxed_func(graph.forward),
         inference_compiler=lambda graph, _: _Graph(graph, options),
     )
-    return compiler(module, inputs)
+    with _override_composite_implicit_decomp(
+        dict.fromkeys(_quantizers(), _special_op_to_preserve_cia)
+    ):
+        return compiler(module, inputs)
+
+
+def _quantizers() -> list[Any]:
+    """torchao's operators, if it is in use. Tracing would expand them into float arithmetic."""
+    names = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
+    library = torch.ops.torchao
+    return [getattr(library, name).default for name in names if hasattr(library, name)]
 
 
 def _needs_gradients(module: fx.GraphModule) -> bool:

@@ -65,9 +65,8 @@ def test_quantized_layers_beside_bf16_ones(models):
     quantize_(module, IntxWeightOnlyConfig(torch.int4, PerGroup(32)), lambda _, name: name == "0")
     assert_close(compiled(module)(x), module(x), rtol=0, atol=2e-2)
     (model,) = models
-    assert all(
-        node.fused or "linear" in node.kernel for node in model().nodes() if node.op == "dequantize"
-    )
+    (dequantize,) = (node for node in model().nodes() if node.op == "dequantize")
+    assert dequantize.fused
     assert len(model().inputs()) == 1
 
 
