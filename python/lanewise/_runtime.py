@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from lanewise import _library
 from lanewise._graph import FROM_NUMPY, NUMPY_TYPES, DType, Graph
-from lanewise._library import MAX_RANK, Error, Tensor, call, function
+from lanewise._library import MAX_RANK, Error, Status, Tensor, call, function
 
 Option: TypeAlias = bool | int | str | Sequence[str] | None
 Options: TypeAlias = Mapping[str, Option]
@@ -215,7 +215,10 @@ class Model:
             describe(tensor, FROM_NUMPY[array.dtype], array.shape)
             tensor.data = array.ctypes.data
         outputs = self.infer(inputs)
-        results = [np.empty(out.dims[: out.rank], NUMPY_TYPES[out.dtype]) for out in outputs]
+        try:
+            results = [np.empty(out.dims[: out.rank], NUMPY_TYPES[out.dtype]) for out in outputs]
+        except MemoryError as error:
+            raise Error(f"no memory for the outputs: {error}", Status.NO_MEMORY) from error
         for tensor, result in zip(outputs, results, strict=True):
             tensor.data = result.ctypes.data
         self.run(inputs, outputs)

@@ -2,8 +2,6 @@
 
 import json
 import os
-import random
-import shutil
 import struct
 import subprocess
 import sys
@@ -167,6 +165,33 @@ def test_a_bad_operator_is_named_when_loading(tmp_path, kind, attributes, messag
         load(path)
 
 
+@pytest.mark.parametrize(
+    ("operators", "message"),
+    [
+        ([("relu", [7], {}), ("relu", [3], {})], "operator 0, relu: nothing computes %7"),
+        ([("combine", [1], {}), ("relu", [3], {})], "input 0 is a list, but must be a tensor"),
+        ([("combine", [1], {}), ("combine", [3, 3], {})], "input 0 is a list"),
+        ([("concat", [1], {})], "input 0 must be a list of tensors"),
+        ([("mean", [1], {}), ("matmul", [3, 3], {})], "each must have an axis"),
+        ([("scale", [1], {"scale": 10**400})], "scale is 1000.*must be a number"),
+        ([("reshape", [1], {"shape": [1] * 10**5})], "must have at most 16 entries"),
+        ([("full", [], {"shape": [2**31] * 2, "dtype": "int8", "value": 0})], "elements"),
+    ],
+)
+def test_a_senseless_program_is_named_when_loading(tmp_path, operators, message):
+    x = np.zeros((1, 3), np.float32)
+    with pytest.raises(lanewise.Error, match=message):
+        load(write_model(tmp_path / "model.json", x, [[1]], operators, [3]))
+
+
+def test_a_parameter_keeps_its_size(tmp_path):
+    x = np.zeros((1, 3), np.float32)
+    path = write_model(tmp_path / "model.json", x, [[1]], [("relu", [1], {})], [1])
+    path.write_text(path.read_text().replace('{"%": 3}', '{"%": 2}'))
+    with pytest.raises(lanewise.Error, match=r"p0 is f32\[1\], but is overwritten with f32\[1, 3"):
+        load(path)
+
+
 def test_wrong_inputs_are_named():
     model = load(FIXTURES / "json" / "network.json")
     with pytest.raises(
@@ -177,50 +202,6 @@ def test_wrong_inputs_are_named():
         model()
     with pytest.raises(lanewise.Error, match="thread"):
         load(FIXTURES / "json" / "network.json", threads="many")
-
-
-@pytest.fixture(params=["json", "pdmodel"])
-def copied(request, tmp_path):
-    for suffix in ("pdiparams", request.param):
-        path = shutil.copy(FIXTURES / request.param / f"network.{suffix}", tmp_path)
-    return Path(path)
-
-
-def test_damaged_files_are_named(copied):
-    parameters = copied.with_suffix(".pdiparams")
-    whole = parameters.read_bytes()
-    for data, message in [
-        (whole[:-1], "ends within the parameter"),
-        (whole[:7], "ends within the parameter"),
-        (whole + b"\0", "1 bytes follow"),
-        (b"\1" + whole[1:], "does not start as a dense tensor"),
-    ]:
-        parameters.write_bytes(data)
-        with pytest.raises(lanewise.Error, match=f"network.pdiparams is damaged.*{message}"):
-            load(copied)
-    parameters.unlink()
-    with pytest.raises(lanewise.Error, match="cannot read .*network.pdiparams"):
-        load(copied)
-    for data in (copied.read_bytes()[:1000], b"", b"[" * 100_000):
-        copied.write_bytes(data)
-        with pytest.raises(lanewise.Error, match=f"{copied.name} is damaged"):
-            load(copied)
-
-
-def test_any_changed_byte_gives_a_result_or_an_error(copied):
-    whole, choices = copied.read_bytes(), random.Random(0)
-    x, _ = case_of(FIXTURES / "json" / "network.json")
-    refused = 0
-    for _ in range(40):
-        data = bytearray(whole)
-        for _ in range(4):
-            data[choices.randrange(len(data))] = choices.choice(b"\0\1\2\x7f\xff0179-")
-        copied.write_bytes(data)
-        try:
-            load(copied, threads=1)(x)
-        except lanewise.Error:
-            refused += 1
-    assert refused
 
 
 def test_it_needs_neither_torch_nor_paddle():

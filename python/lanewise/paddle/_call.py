@@ -1,5 +1,6 @@
 """What a translation sees of one operator: its operands and its checked attributes."""
 
+import reprlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise._graph import Graph, Value
-from lanewise._library import Error
+from lanewise._library import MAX_RANK, Error
 from lanewise.paddle._program import Operator
 
 # An array is known before the model runs: a parameter, or a shape that is being worked out.
@@ -26,16 +27,23 @@ class Call:
 
     graph: Graph
     operator: Operator
-    operands: list[Any]  # each an Operand, a list of them, or None
+    operands: list[Operand | list[Operand] | None]
     is_wanted: Callable[[int], bool]  # whether anything reads that output
 
     def has(self, position: int) -> bool:
         return position < len(self.operands) and self.operands[position] is not None
 
-    def operand(self, position: int) -> Any:
-        if not self.has(position):
-            raise BadOperator(f"its input {position} is missing")
-        return self.operands[position]
+    def operand(self, position: int) -> Operand:
+        found = self._given(position)
+        if isinstance(found, list):
+            raise BadOperator(f"its input {position} is a list, but must be a tensor")
+        return found
+
+    def operand_list(self, position: int) -> list[Operand]:
+        found = self._given(position)
+        if not isinstance(found, list) or not found:
+            raise BadOperator(f"its input {position} must be a list of tensors")
+        return found
 
     def as_value(self, operand: Operand) -> Value:
         return operand if isinstance(operand, Value) else self.graph.array(operand)
@@ -47,9 +55,8 @@ class Call:
         name = self._present(names)
         if name is None:
             return BadOperator(f"its attribute {names.split('|')[0]} {problem}")
-        return BadOperator(
-            f"its attribute {name} is {self.operator.attributes[name]!r}, but {problem}"
-        )
+        given = reprlib.repr(self.operator.attributes[name])
+        return BadOperator(f"its attribute {name} is {given}, but {problem}")
 
     def flag(self, names: str, default: bool) -> bool:
         return bool(self._get(names, default, None, "true or false", lambda v: v in (0, 1)))
@@ -58,10 +65,7 @@ class Call:
         return int(self._get(names, default, position, "an integer", _is_integer))
 
     def real(self, names: str, default: float | None = None, position: int | None = None) -> float:
-        found = self._get(
-            names, default, position, "a number", lambda v: isinstance(v, int | float)
-        )
-        return float(found)
+        return float(self._get(names, default, position, "a number", _is_real))
 
     def integers(
         self, names: str, default: list[int] | None = None, position: int | None = None
@@ -70,6 +74,8 @@ class Call:
             return _is_integer(found) or (isinstance(found, list) and all(map(_is_integer, found)))
 
         found = self._get(names, default, position, "a list of integers", fits)
+        if isinstance(found, list) and len(found) > MAX_RANK:
+            raise self.refuse(names, f"must have at most {MAX_RANK} entries")
         return found if isinstance(found, list) else [found]
 
     def choice(self, names: str, default: T, choices: Collection[T]) -> T:
@@ -82,6 +88,12 @@ class Call:
             raise self.refuse(names, f"must name one of {rank} axes")
         return axis % rank
 
+    def _given(self, position: int) -> Operand | list[Operand]:
+        found = self.operands[position] if position < len(self.operands) else None
+        if found is None:
+            raise BadOperator(f"its input {position} is missing")
+        return found
+
     def _present(self, names: str) -> str | None:
         return next((name for name in names.split("|") if name in self.operator.attributes), None)
 
@@ -90,11 +102,12 @@ class Call:
     ) -> Any:
         """An attribute may instead be the input at `position`, if that is known beforehand."""
         if position is not None and self.has(position):
-            operand = self.operands[position]
+            operand = self._given(position)
             parts = operand if isinstance(operand, list) else [operand]
-            if any(isinstance(part, Value) for part in parts):
+            arrays = [part for part in parts if isinstance(part, np.ndarray)]
+            if len(arrays) < len(parts):
                 raise self.refuse(names, "must not depend on the input's data")
-            items = [item for part in parts for item in np.ravel(part).tolist()]
+            items = [item for array in arrays for item in array.ravel().tolist()]
             found = items[0] if len(items) == 1 else items
         else:
             name = self._present(names)
@@ -107,7 +120,11 @@ class Call:
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
+    return type(value) is int and -(2**63) <= value < 2**63
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, float | bool) or _is_integer(value)
 
 
 # It returns its first output, or a tuple of its outputs in order.

@@ -1,9 +1,10 @@
 """Reads the .json format, which Paddle has written since 3.0."""
 
 import json
+import operator
 from typing import Any
 
-from lanewise.paddle._program import Operator, Program, Variable, dtype_named
+from lanewise.paddle._program import Operator, Program, Variable, dtype_named, in_order, reading
 
 _DTYPES = {
     "0.t_f32": "float32",
@@ -29,30 +30,38 @@ def _attribute(attribute: Any) -> Any:
 
 
 def _name(value: Any) -> str | None:
-    return f"%{int(value['%'])}" if value["%"] else None
+    return f"%{operator.index(value['%'])}" if value["%"] else None
 
 
 def _variable(name: Any, value: Any) -> Variable:
     kind, dims = value["TT"]["D"][:2]
     dtype = dtype_named(_DTYPES.get(kind["#"], kind["#"]))
-    return Variable(str(name), dtype, tuple(int(dim) for dim in dims))
+    return Variable(str(name), dtype, tuple(dims))
+
+
+def _add(program: Program, fetches: list[tuple[object, str]], entry: Any) -> None:
+    if entry["#"] == "p":
+        program.parameters[str(_name(entry["O"]))] = _variable(entry["A"][3], entry["O"])
+        return
+    name = entry["#"].split(".", 1)[-1]  # after the dialect's number
+    attributes = {item["N"]: _attribute(item["AT"]) for item in entry.get("A", [])}
+    inputs: list[str | list[str] | None] = [_name(value) for value in entry.get("I", [])]
+    outputs = [_name(value) for value in entry.get("O", [])]
+    if name in ("data", "feed"):
+        program.inputs[str(outputs[0])] = _variable(attributes["name"], entry["O"][0])
+    elif name == "fetch":
+        fetches.append((attributes["col"], str(inputs[0])))
+    else:  # a trailing underscore only says that it may work in place
+        program.operators.append(Operator(name, name.rstrip("_"), inputs, outputs, attributes))
 
 
 def read_json(data: bytes) -> Program:
-    program, fetches = Program(), {}
-    for entry in json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"]:
-        if entry["#"] == "p":
-            program.parameters[str(_name(entry["O"]))] = _variable(entry["A"][3], entry["O"])
-            continue
-        name = str(entry["#"]).split(".", 1)[-1]  # after the dialect's number
-        attributes = {item["N"]: _attribute(item["AT"]) for item in entry.get("A", [])}
-        inputs: list[str | list[str] | None] = [_name(value) for value in entry.get("I", [])]
-        outputs = [_name(value) for value in entry.get("O", [])]
-        if name in ("data", "feed"):
-            program.inputs[str(outputs[0])] = _variable(attributes["name"], entry["O"][0])
-        elif name == "fetch":
-            fetches[attributes["col"]] = str(inputs[0])
-        else:  # a trailing underscore only says that it may work in place
-            program.operators.append(Operator(name, name.rstrip("_"), inputs, outputs, attributes))
-    program.outputs = [name for _, name in sorted(fetches.items())]
+    with reading("its JSON"):
+        entries = list(json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"])
+    program = Program()
+    fetches: list[tuple[object, str]] = []
+    for index, entry in enumerate(entries):
+        with reading(f"entry {index} of its ops"):
+            _add(program, fetches, entry)
+    program.outputs = in_order(fetches, "outputs")
     return program

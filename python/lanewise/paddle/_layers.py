@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from lanewise._graph import DType, Value
+from lanewise._library import MAX_RANK
 from lanewise.paddle._call import BadOperator, Call, translates
 
 
@@ -118,6 +119,8 @@ def _scaled(call: Call, x: Value, factor: float, offset: float = 0) -> Value:
 @translates("matmul")
 def _matmul(call: Call) -> Value:
     g, x, y = call.graph, call.value(0), call.value(1)
+    if not (x.rank and y.rank):
+        raise BadOperator(f"its inputs are {x} and {y}, but each must have an axis")
 
     def matrix(operand: Value, names: str, as_vector: list[int]) -> Value:
         if operand.rank == 1:
@@ -136,8 +139,9 @@ def _matmul(call: Call) -> Value:
 
 def _binary(fn: str, call: Call) -> object:
     operands = call.operand(0), call.operand(1)
-    if fn != "div" and all(isinstance(o, np.ndarray) and o.dtype.kind == "i" for o in operands):
-        return np.asarray({"add": np.add, "sub": np.subtract, "mul": np.multiply}[fn](*operands))
+    sizes = [o for o in operands if isinstance(o, np.ndarray) and o.dtype.kind == "i"]
+    if fn != "div" and len(sizes) == 2 and np.broadcast(*sizes).size <= MAX_RANK:
+        return np.asarray({"add": np.add, "sub": np.subtract, "mul": np.multiply}[fn](*sizes))
     x, y = call.value(0), call.value(1)
     axis, spare = call.integer("axis", -1), abs(x.rank - y.rank)
     if not -1 <= axis <= spare:

@@ -1,30 +1,25 @@
-"""Loads a program, and builds a graph of it for each set of input shapes."""
+"""Loads a program, and keeps a model of it for each recent set of input shapes."""
 
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise._graph import FROM_NUMPY, Graph, Value
 from lanewise._library import Error, Status
-from lanewise._runtime import Model, Options
-from lanewise.paddle import _layers, _quantization, _shapes  # noqa: F401 (they register themselves)
-from lanewise.paddle._call import TRANSLATIONS, BadOperator, Call
+from lanewise._runtime import Model, Options, check_options
+from lanewise.paddle._call import BadOperator
 from lanewise.paddle._json import read_json
 from lanewise.paddle._parameters import read_parameters
 from lanewise.paddle._pdmodel import read_pdmodel
-from lanewise.paddle._program import Operator, Program
+from lanewise.paddle._translator import Shapes, Translator, unknown_operators
 
 T = TypeVar("T")
-Shapes = tuple[tuple[int, ...], ...]
 
 _READERS = {".json": read_json, ".pdmodel": read_pdmodel}
-# What walking over a structure that is not as expected can raise.
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _KEPT_MODELS = 8
 
 
@@ -33,60 +28,8 @@ def _read(path: Path, reader: Callable[[bytes], T]) -> T:
         return reader(path.read_bytes())
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}", Status.IO) from error
-    except _MALFORMED as error:
-        detail = error if isinstance(error, ValueError) else f"its structure is wrong ({error!r})"
-        raise Error(f"{path} is damaged, or not Paddle's: {detail}", Status.DAMAGED) from error
-
-
-class _Translator:
-    """Parameters in `carried` are inputs of the graph, after the model's own, and outputs too."""
-
-    def __init__(
-        self, program: Program, parameters: dict[str, Any], carried: Collection[str]
-    ) -> None:
-        self.graph = Graph()
-        self.program, self.carried = program, carried
-        self.values = dict(parameters)
-        self.wanted = program.read_names()
-
-    def translate(self, shapes: Shapes) -> Graph:
-        for (key, variable), shape in zip(self.program.inputs.items(), shapes, strict=True):
-            self.values[key] = self.graph.input(variable.name, FROM_NUMPY[variable.dtype], shape)
-        for key in self.carried:
-            array = self.values[key]
-            self.values[key] = self.graph.input(key, FROM_NUMPY[array.dtype], array.shape)
-        for index, operator in enumerate(self.program.operators):
-            self.graph.name = f"{operator.type}_{index}"
-            try:
-                self._add(operator)
-            except (Error, *_MALFORMED) as error:
-                kind = BadOperator if isinstance(error, BadOperator) else Error
-                status = error._status if isinstance(error, Error) else Status.INVALID
-                raise kind(f"operator {index}, {operator.type}: {error}", status) from error
-        for key in [*self.program.outputs, *self.carried]:
-            result = self._find(key)
-            if isinstance(result, list):
-                raise BadOperator(f"the output {key} is not a tensor")
-            self.graph.output(result if isinstance(result, Value) else self.graph.array(result))
-        return self.graph
-
-    def _find(self, key: str | list[str] | None) -> Any:
-        if isinstance(key, list):
-            return [self._find(item) for item in key]
-        if key is not None and key not in self.values:
-            raise BadOperator(f"nothing computes {key}")
-        return None if key is None else self.values[key]
-
-    def _add(self, operator: Operator) -> None:
-        def is_wanted(output: int) -> bool:
-            return not self.wanted.isdisjoint(operator.outputs[output : output + 1])
-
-        call = Call(self.graph, operator, [self._find(key) for key in operator.inputs], is_wanted)
-        result = TRANSLATIONS[operator.kind](call)
-        results = result if isinstance(result, tuple) else (result,)
-        for key, value in zip(operator.outputs, results, strict=False):
-            if key is not None and value is not None:
-                self.values[key] = value
+    except ValueError as error:
+        raise Error(f"{path} is damaged, or not Paddle's: {error}", Status.DAMAGED) from error
 
 
 class PaddleModel:
@@ -99,8 +42,7 @@ class PaddleModel:
             raise Error(
                 f"{path} is damaged, or not for inference: it has no output", Status.DAMAGED
             )
-        unknown = sorted({op.type for op in program.operators if op.kind not in TRANSLATIONS})
-        if unknown:
+        if unknown := unknown_operators(program):
             message = f"{path} has operators that Lanewise lacks: {', '.join(unknown)}"
             raise Error(f"{message}; docs/paddle.md lists those that it has", Status.UNSUPPORTED)
         self._parameters: dict[str, NDArray[Any]] = {}
@@ -135,9 +77,9 @@ class PaddleModel:
         if list(trial) == declared:
             self._model_for(trial)
             return
-        Model(Graph(), self._options)
+        check_options(self._options)
         try:
-            _Translator(self._program, self._parameters, []).translate(trial)
+            Translator(self._program, self._parameters, []).translate(trial)
         except BadOperator:
             raise
         except Error:
@@ -165,12 +107,8 @@ class PaddleModel:
         return found
 
     def _build(self, shapes: Shapes) -> tuple[Model, list[str]]:
-        translator = _Translator(self._program, self._parameters, [])
+        translator = Translator(self._program, self._parameters, [])
         graph = translator.translate(shapes)
-        # An observer that is still learning writes to parameters, for the next call to read.
-        carried = [
-            key for key, old in self._parameters.items() if translator.values[key] is not old
-        ]
-        if carried:
-            graph = _Translator(self._program, self._parameters, carried).translate(shapes)
+        if carried := translator.written():
+            graph = Translator(self._program, self._parameters, carried).translate(shapes)
         return Model(graph, self._options), carried

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lanewise.paddle._program import Operator, Program, Variable
+from lanewise.paddle._program import Operator, Program, Variable, in_order, reading
 from lanewise.paddle._protobuf import dtype_numbered, parse
 
 _OBSERVER = "InAccum InState"
@@ -52,13 +52,13 @@ _SCALAR = 16
 
 
 def _attribute(attribute: Any) -> Any:
-    """One of a type that no translation reads is returned as it is, and refused if one does."""
+    """One of a type that no translation reads becomes a mapping, and is refused if one does."""
     if attribute.type in _ATTRIBUTE_FIELDS:
         return getattr(attribute, _ATTRIBUTE_FIELDS[attribute.type])
     if attribute.type in _LIST_FIELDS:
         return list(getattr(attribute, _LIST_FIELDS[attribute.type]))
     fields = attribute.scalar.ListFields() if attribute.type == _SCALAR else []
-    return fields[0][1] if fields else attribute
+    return fields[0][1] if fields else {"type": attribute.type}
 
 
 def _take(slots: dict[str, list[str]], choices: str) -> Any:
@@ -94,14 +94,17 @@ def read_pdmodel(data: bytes) -> Program:
         raise ValueError("it has no block of operators")
     dense = {v.name: v for v in blocks[0].variables if v.type.HasField("dense")}
     program = Program(parameters={name: _variable(v) for name, v in dense.items() if v.persistable})
-    feeds, fetches = {}, {}
-    for operator in map(_operator, blocks[0].operators):
+    feeds, fetches = [], []
+    for index, message in enumerate(blocks[0].operators):
+        with reading(f"entry {index} of its ops"):
+            operator = _operator(message)
         if operator.kind == "feed":
-            feeds[operator.attributes["col"]] = str(operator.outputs[0])
+            feeds.append((operator.attributes.get("col"), str(operator.outputs[0])))
         elif operator.kind == "fetch":
-            fetches[operator.attributes["col"]] = str(operator.inputs[0])
+            fetches.append((operator.attributes.get("col"), str(operator.inputs[0])))
         else:
             program.operators.append(operator)
-    program.inputs = {name: _variable(dense[name]) for _, name in sorted(feeds.items())}
-    program.outputs = [name for _, name in sorted(fetches.items())]
+    inputs, program.outputs = in_order(feeds, "inputs"), in_order(fetches, "outputs")
+    with reading("its list of variables"):
+        program.inputs = {name: _variable(dense[name]) for name in inputs}
     return program

@@ -1,9 +1,14 @@
 """A Paddle program, in one form for both file formats."""
 
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from lanewise._library import MAX_RANK, MAX_SIZE
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,17 @@ class Variable:
     name: str
     dtype: np.dtype[Any]
     dims: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.isprintable()):
+            raise ValueError(f"the name {reprlib.repr(self.name)} is not text")
+        if len(self.dims) > MAX_RANK or not all(
+            type(dim) is int and abs(dim) <= MAX_SIZE for dim in self.dims
+        ):
+            raise ValueError(
+                f"{self.name} has the shape {reprlib.repr(list(self.dims))}, "
+                f"which is not up to {MAX_RANK} sizes"
+            )
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,29 @@ class Program:
         operands = (operand for operator in self.operators for operand in operator.inputs)
         groups = (item if isinstance(item, list) else [item] for item in operands if item)
         return set(self.outputs).union(*groups)
+
+
+@contextmanager
+def reading(place: str) -> Iterator[None]:
+    """Turns what a walk over an unexpected structure raises into a ValueError that says where."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{place} lacks {error}") from error
+    except (IndexError, TypeError, AttributeError) as error:
+        raise ValueError(f"{place} has a field of the wrong type or length") from error
+    except RecursionError as error:
+        raise ValueError(f"{place} is nested too deeply") from error
+    except ValueError as error:
+        raise ValueError(f"in {place}, {error}") from error
+
+
+def in_order(columns: list[tuple[object, str]], what: str) -> list[str]:
+    """The names of the inputs or outputs, each of which gives its own position."""
+    names = {column: name for column, name in columns if isinstance(column, int)}
+    if len(names) != len(columns):
+        raise ValueError(f"its {what} do not each have a col of their own")
+    return [names[column] for column in sorted(names)]
 
 
 def dtype_named(name: object) -> np.dtype[Any]:

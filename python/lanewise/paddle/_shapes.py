@@ -36,7 +36,7 @@ def _assign(call: Call) -> object:
 
 @translates("combine")
 def _combine(call: Call) -> object:
-    return call.operands
+    return [call.operand(position) for position in range(len(call.operands))]
 
 
 @translates("full")
@@ -44,9 +44,11 @@ def _full(call: Call) -> Operand:
     shape, dtype = call.integers("shape"), _dtype(call, "dtype")
     if min(shape, default=0) < 0:
         raise call.refuse("shape", "must have no negative size")
-    value = float(call.operator.attributes.get("str_value") or call.real("value"))
-    if math.prod(shape) <= MAX_RANK:
-        return np.full(shape, value, dtype)
+    text = call.operator.attributes.get("str_value")
+    value = float(text) if text and isinstance(text, str) else call.real("value")
+    if 0 < math.prod(shape) <= MAX_RANK:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.full(shape, value, dtype)
     return call.graph.broadcast(call.graph.tensor(value, FROM_NUMPY[dtype]), shape)
 
 
@@ -129,7 +131,7 @@ def _slice(call: Call) -> Operand:
         if isinstance(x, Value):
             x = call.graph.slice(x, axis, kept.start, len(kept))
         else:
-            x = x.take(kept, axis)
+            x = x[(slice(None),) * axis + (slice(start, end),)]
     dropped = call.integers("decrease_axis", [])
     return _reshaped(call, x, [dim for axis, dim in enumerate(_dims(x)) if axis not in dropped])
 
@@ -144,12 +146,15 @@ def _joined(call: Call, parts: list[Operand], axis: int) -> Operand:
 
 @translates("concat")
 def _concat(call: Call) -> Operand:
-    return _joined(call, call.operand(0), call.integer("axis", 0, 1))
+    return _joined(call, call.operand_list(0), call.integer("axis", 0, 1))
 
 
 @translates("stack")
 def _stack(call: Call) -> Operand:
-    dims = _dims(call.operand(0)[0])
+    parts = call.operand_list(0)
+    dims = _dims(parts[0])
+    if any(_dims(part) != dims for part in parts):
+        raise ValueError("its inputs differ in shape")
     axis = call.axis("axis", call.integer("axis", 0), len(dims) + 1)
     dims.insert(axis, 1)
-    return _joined(call, [_reshaped(call, part, dims) for part in call.operand(0)], axis)
+    return _joined(call, [_reshaped(call, part, dims) for part in parts], axis)
