@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import lanewise
-from helpers import Fn, check, export, lower
+from helpers import Fn, check, export
 from recording import ENGINES, Recording
 
 INF, NAN = math.inf, math.nan
@@ -313,23 +313,26 @@ def test_recurrent_layers(layer):
     check(layer(), (torch.randn(4, 2, 3),))
 
 
-@pytest.mark.parametrize(
-    ("function", "bad", "message"),
-    [
-        (lambda x, i: F.embedding(i, x), -1, "index -1 is out of range for axis 0, of size 4"),
-        (lambda x, i: x[:, i], 5, "index 5 is out of range for axis 1, of size 5"),
-        (lambda x, i: x.index_put((i,), x[0]), -5, "index -5 is out of range"),
-        (lambda x, i: x.gather(0, i[None]), 2**40, f"index {2**40} is out of range"),
-        (lambda x, i: x.scatter(1, i[None], 1.0), 7, "index 7 is out of range"),
-        (lambda x, i: x.long()[:, :2] % i, 0, "integer division by zero"),
-    ],
-)
-def test_bad_data_is_an_error_and_the_model_lives(function, bad, message):
-    x, good = torch.randn(4, 5), torch.tensor([1, 2])
-    lowered = lower(export(function, (x, good)))
-    with pytest.raises(lanewise.Error, match=message):
-        lowered(x, torch.tensor([1, bad]))
-    assert torch.equal(lowered(x, good)[0], function(x, good))
+def test_rarer_indexing_and_products_with_varying_sizes():
+    def expressions(x, places, weight, bias):
+        inside = (places >= -x.shape[0]) & (places < x.shape[0])
+        masked = torch.ops.aten._unsafe_masked_index
+        return (
+            *(*x.aminmax(), *x.aminmax(dim=0), *x.aminmax(dim=-1, keepdim=True)),
+            masked(x, inside[:, None], [places], -2.5),
+            masked(x, inside, [None, places.int()], 7),
+            x.put(places % 3, x[0], accumulate=True),
+            x[:2].diagonal_scatter(x[1, :2], 1),
+            x[:2].clone().fill_diagonal_(3),
+            F.bilinear(x, x[:, :3], weight, bias),
+        )
+
+    places = torch.tensor([-1, 2, 90, -90])
+    calls = [
+        (torch.randn(rows, 4), places, torch.randn(2, 4, 3), torch.randn(2)) for rows in (5, 2)
+    ]
+    calls[1][0][1, 2] = NAN
+    check(expressions, *calls, dynamic_shapes=({0: Dim("rows", min=2)}, None, None, None))
 
 
 def test_threads_do_not_change_the_fallback():

@@ -71,6 +71,20 @@ def _index(t: Translator, x: Value, indices: Sequence[Value | None]) -> Value:
     return t.node("index", t.permute(x, order), *given, axis=axis, wrap=True)
 
 
+@translates("aten._unsafe_masked_index")
+def _masked_index(
+    t: Translator, x: Value, mask: Value, indices: Sequence[Value | None], fill: Operand
+) -> Value:
+    """Indices may be out of range where the mask is false, so eager clamps them all."""
+    if 0 in x.shape:
+        return filled(t, fill, t.dtype, t.shape)
+    clamped = [
+        index and apply(t, "min", apply(t, "max", index, -length), length - 1)
+        for index, length in zip(indices, x.shape, strict=False)
+    ]
+    return choose(t, mask, _index(t, x, clamped), fill, t.dtype)
+
+
 def _without_leading_ones(t: Translator, x: Value) -> Value:
     shape = x.shape
     while shape[:1] == (1,):
@@ -122,6 +136,29 @@ def _put_slices(
 ) -> Value:
     axis, x, indices = axis_of(x, dim), at_least_1d(t, x), at_least_1d(t, indices)
     return finish(t, _put(t, "index_put", fn, x, values, indices, axis=axis, wrap=wrap))
+
+
+@translates("aten.put")
+def _put_flat(t: Translator, x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
+    x, indices, source = (t.reshape(v, [product(v.shape)]) for v in (x, indices, source))
+    return _put_slices(t, "sum" if accumulate else "replace", x, 0, indices, source, wrap=True)
+
+
+@translates("aten.as_strided_scatter")
+def _as_strided_scatter(t: Translator, x: Value, new: Value, *geometry: object) -> Value:
+    places = t.reshape(t.node("iota", size=product(x.shape)), x.shape)
+    return _put_flat(t, x, t.call("aten.as_strided", places, *geometry), new, accumulate=False)
+
+
+@translates("aten.diagonal_scatter")
+def _diagonal_scatter(
+    t: Translator, x: Value, new: Value, offset: int, first: int, second: int
+) -> Value:
+    axes = [axis_of(x, first), axis_of(x, second)]
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    places = [slice_indices(t, max(start, 0), new.shape[-1], 1) for start in (-offset, offset)]
+    result = _put(t, "index_put", "replace", t.permute(x, order), new, *places, axis=x.rank - 2)
+    return t.permute(result, inverse(order))
 
 
 @translates("aten.index_copy")

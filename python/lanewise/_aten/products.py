@@ -22,6 +22,15 @@ def _linear(t: Translator, x: Value, weight: Value, bias: Value | None) -> Value
     return apply(t, "add", t.reshape(t.node("linear", x, weight), t.shape), bias)
 
 
+@translates("aten.bilinear")
+def _bilinear(t: Translator, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, left, right = weight.shape
+    partial = t.node("linear", b, t.reshape(weight, [outputs * left, right]))
+    matrices = t.reshape(partial, [*b.shape[:-1], outputs, left])
+    result = _matmul(t, matrices, t.reshape(a, [*a.shape, 1]))
+    return result if bias is None else apply(t, "add", result, bias)
+
+
 def _product(t: Translator, a: Value, b: Value) -> Value:
     a = a if a.rank > 1 else t.reshape(a, [1, *a.shape])
     b = b if b.rank > 1 else t.reshape(b, [*b.shape, 1])

@@ -73,6 +73,11 @@ translates("aten.any", "aten.any.dim", "aten.any.dims")(functools.partial(_logic
 translates("aten.all", "aten.all.dim", "aten.all.dims")(functools.partial(_logical, "prod"))
 
 
+@translates("aten.aminmax")
+def _aminmax(t: Translator, x: Value, dim: int | None, keep: bool) -> list[Value]:
+    return [finish(t, reduce(t, fn, x, dim)) for fn in ("min", "max")]
+
+
 @translates("aten.var.correction")
 def _var(t: Translator, x: Value, dims: Dims, correction: Number | None, keep: bool) -> Value:
     return finish(t, reduce(t, "variance", x, dims, 1 if correction is None else correction))
