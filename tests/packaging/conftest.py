@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 DEVELOPER = f"-DLANEWISE_DEVELOPER={os.environ.get('DEVELOPER', 'OFF')}"
+NO_COMPILER = {"CC": "false", "CXX": "false"}
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +22,7 @@ def workspace(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run(workspace):
-    """Runs a command that must succeed, away from the checkout, and returns its output."""
+    """Runs a command away from the checkout, and gives its output, or its errors if it `fails`."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment["TMPDIR"] = str(workspace)
     if shutil.which("ccache"):
@@ -36,12 +37,12 @@ def run(workspace):
             "CMAKE_ARGS": DEVELOPER,
         }
 
-    def run(*command, **variables):
+    def run(*command, fails=False, **variables):
         done = subprocess.run(
             command, cwd=workspace, env=environment | variables, capture_output=True, text=True
         )
-        assert done.returncode == 0, f"{command}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
-        return done.stdout
+        assert done.returncode == fails, f"{command}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
+        return done.stderr if fails else done.stdout
 
     return run
 
@@ -80,14 +81,15 @@ def install(run, workspace):
 
 @pytest.fixture(scope="session")
 def wheel_environment(install, wheel):
-    return install("from-wheel", wheel.as_uri(), CC="false", CXX="false")
+    return install("from-wheel", wheel.as_uri(), **NO_COMPILER)
 
 
 @pytest.fixture(scope="session")
 def exported(run, workspace, wheel_environment):
     """The folder into which the installed wheel exported the files of job.py."""
     job = Path(__file__).with_name("job.py")
-    run(wheel_environment / "bin/python", job, "lanewise-first", workspace / "exported")
+    python = wheel_environment / "bin/python"
+    run(python, job, "lanewise-first", workspace / "exported", **NO_COMPILER)
     return workspace / "exported"
 
 

@@ -4,14 +4,34 @@ Lanewise, the stock backend and PyTorch each bring their own XNNPACK, and all ru
 The files that the C and C++ examples read are left in FOLDER.
 """
 
-import importlib
 import sys
 from pathlib import Path
 
 order, folder = sys.argv[1], Path(sys.argv[2])
-modules = ["lanewise.fp6", "lanewise.executorch", "executorch.runtime", "torch"]
-for module in {"lanewise-first": modules, "torch-first": modules[::-1]}[order]:
-    importlib.import_module(module)
+
+
+def use_lanewise():
+    """Importing the package does not load its library, but a call does."""
+    import numpy as np
+
+    from lanewise import fp6
+
+    assert fp6.encode(np.float32([1]), "e2m3").tolist() == [8]
+
+
+def use_torch():
+    from executorch.runtime import Runtime
+
+    assert Runtime.get().backend_registry.is_available("XnnpackBackend")
+
+
+first, second, absent = {
+    "lanewise-first": (use_lanewise, use_torch, "torch"),
+    "torch-first": (use_torch, use_lanewise, "lanewise"),
+}[order]
+first()
+assert absent not in sys.modules
+second()
 
 
 def main():
@@ -24,7 +44,6 @@ def main():
     from lanewise.executorch import LanewisePartitioner
 
     assert Path(lanewise.__file__).is_relative_to(sys.prefix)
-    assert "lanewise" in torch.compiler.list_backends()
 
     def run(name, model, x, partitioner):
         exported = torch.export.export(model, (x,))
@@ -47,6 +66,7 @@ def main():
 
     torch.testing.assert_close(run("stock", model, x, XnnpackPartitioner()), expected)
     torch.testing.assert_close(run("lanewise", model, x, LanewisePartitioner()), expected)
+    torch.testing.assert_close(torch.compile(model, backend="lanewise")(x), expected)
     narrow = run("bf16", model.bfloat16(), x.bfloat16(), LanewisePartitioner())
     assert (narrow - expected).norm() < 0.02 * expected.norm()
 

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -35,18 +36,31 @@ def test_git_url_installs_and_runs(run, install, tmp_path):
     run(environment / "bin/python", JOB, "lanewise-first", tmp_path / "files")
 
 
+def test_another_executorch_version_gets_a_message(run, wheel_environment, tmp_path):
+    (tmp_path / "executorch-1.5.0.dist-info").mkdir()
+    (tmp_path / "executorch-1.5.0.dist-info/METADATA").write_text(
+        "Name: executorch\nVersion: 1.5.0"
+    )
+    python = wheel_environment / "bin/python"
+    errors = run(python, "-c", "import lanewise.executorch", fails=True, PYTHONPATH=str(tmp_path))
+    assert "built for ExecuTorch 1.6, but 1.5.0 is installed" in errors
+
+
 def test_wheel_holds_the_licences(wheel):
+    pinned = set(re.findall(r"lw_pin\((\w+)", (ROOT / "third_party/pins.cmake").read_text()))
+    assert "xnnpack" in pinned
     with zipfile.ZipFile(wheel) as archive:
-        for name in ["xnnpack", "cpuinfo", "pthreadpool", "fxdiv", "xxhash"]:
+        for name in pinned - {"cmocka", "simde"}:  # those serve only the tests
             assert b"Copyright" in archive.read(f"lanewise/share/licenses/lanewise/{name}.txt")
 
 
 def test_libraries_name_no_folder_of_the_build(libraries, workspace):
-    for library in libraries.glob("liblanewise*"):
-        if library.suffix != ".a":
-            content = library.read_bytes()
-            assert bytes(workspace) not in content
-            assert b"/lanewise/sources/" not in content
+    shared = [library for library in libraries.glob("liblanewise*") if library.suffix != ".a"]
+    assert len(shared) == 2
+    for library in shared:
+        content = library.read_bytes()
+        assert bytes(workspace) not in content
+        assert b"/lanewise/sources/" not in content
 
 
 def global_names(library):

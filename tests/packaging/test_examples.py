@@ -46,3 +46,11 @@ def test_executorch_app_holds_both_backends(run, build, wheel_environment, expor
     ours, stock = output.splitlines()
     assert_matches_eager(ours, exported)
     assert_matches_eager(stock, exported)
+
+
+def test_cmake_names_the_executorch_that_it_needs(run, wheel_environment, tmp_path):
+    (packages,) = wheel_environment.glob("lib/python*/site-packages")
+    (tmp_path / "executorch-config.cmake").write_text("set(executorch_VERSION 1.60.0)")
+    options = [f"-DCMAKE_PREFIX_PATH={packages / 'lanewise'}", f"-Dexecutorch_DIR={tmp_path}"]
+    errors = run("cmake", "-S", EXAMPLES / "executorch", "-B", tmp_path, *options, fails=True)
+    assert "The plugin needs ExecuTorch 1.6" in errors
