@@ -4,9 +4,14 @@
     python examples/ray_data.py FOLDER_OF_IMAGES
 
 The model is exported and compiled once. Each worker unpickles it, and packs it for its own CPU.
+
+This turns Ray's usage statistics off. Even so, a cluster that Ray 2.61 starts asks the clouds'
+metadata addresses where it runs. It has no switch for that, but skips it if the file
+~/ray_bootstrap_config.yaml exists, which may hold just {}.
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +54,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1, help="for each worker")
     arguments = parser.parse_args()
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
     network = timm.create_model(arguments.model, pretrained=True)
     size = network.pretrained_cfg["input_size"][1:]
