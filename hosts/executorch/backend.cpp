@@ -36,11 +36,14 @@ struct Options {
   // A thread count that is no number goes to the model, which refuses it by name.
   void add(std::string_view word) {
     constexpr std::string_view prefix = "threads=";
-    const char *end = word.data() + word.size();
-    if (word.substr(0, prefix.size()) != prefix ||
-        std::from_chars(word.data() + prefix.size(), end, threads).ptr != end) {
-      model.append(word).append(" ");
+    if (word.substr(0, prefix.size()) == prefix) {
+      const char *end = word.data() + word.size();
+      const auto parsed = std::from_chars(word.data() + prefix.size(), end, threads);
+      if (parsed.ec == std::errc{} && parsed.ptr == end) {
+        return;
+      }
     }
+    model.append(word).append(" ");
   }
 };
 

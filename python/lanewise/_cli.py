@@ -7,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from lanewise._explain import explain
 from lanewise._inspect import inputs, profile, sources
 from lanewise._inspect.method import Delegate, Method
@@ -56,9 +54,7 @@ def _methods(arguments: argparse.Namespace) -> list[Method]:
 
 def _inputs(arguments: argparse.Namespace, delegate: Delegate, model: Model) -> inputs.Arguments:
     if arguments.inputs:
-        arrays = np.load(arguments.inputs)
-        many = not isinstance(arrays, np.ndarray)
-        return inputs.Arguments(model, list(arrays.values()) if many else [arrays])
+        return inputs.Arguments(model, inputs.from_file(arguments.inputs))
     if delegate.examples is not None and not arguments.shape:
         return inputs.Arguments(model, inputs.from_examples(delegate.examples, model.inputs()))
     return inputs.made_up(model, arguments.shape)

@@ -15,13 +15,14 @@ from lanewise._aten.translator import example
 from lanewise._graph import Graph
 from lanewise._library import Error, Status
 from lanewise._runtime import Model, Option, Options, StoredGraph
-from lanewise._torch.call import Call, Order, order_of
+from lanewise._torch.call import Call, Order, order_of, with_torchs_threads
 from lanewise._torch.guards import Guard, guards_of
 from lanewise._torch.plan import plan
 from lanewise._torch.program import Program
 from lanewise._torch.region import Refusal, Region, RegionTranslator
 
 
+# Users keep pickles, which name _Interface, Guard and _unpickle: their places and fields must stay.
 @dataclass(frozen=True)
 class _Interface:
     """How a Python call maps to the graph's inputs and outputs."""
@@ -44,7 +45,9 @@ class Compiled:
         self._graph = StoredGraph(_runtime.store(graph)) if isinstance(graph, Graph) else graph
         self._interface = interface
         self._options = options
-        self._call = Call(Model(graph, options), interface.orders, interface.guards)
+        self._call = Call(
+            Model(graph, with_torchs_threads(options)), interface.orders, interface.guards
+        )
         spec = interface.in_spec
         self._keywords = spec.child(1).context
         self._count = spec.num_leaves
@@ -82,13 +85,17 @@ class Compiled:
         if not (fixed := self._interface.fixed_inputs):
             return leaves
         for index, value in fixed.items():
-            if isinstance(leaves[index], torch.Tensor) or leaves[index] != value:
+            if isinstance(leaves[index], torch.Tensor) or not _same(leaves[index], value):
                 raise Error(f"argument {index} was exported as {value!r}, not {leaves[index]!r}")
         return [leaf for index, leaf in enumerate(leaves) if index not in fixed]
 
 
 def _unpickle(stored: bytes, interface: _Interface, options: Options) -> Compiled:
     return Compiled(StoredGraph(stored), interface, options)
+
+
+def _same(a: object, b: object) -> bool:
+    return a == b or (a != a and b != b)  # NaN
 
 
 def _varies(node: object) -> bool:

@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from lanewise._aten.translator import example, is_assertion
 from lanewise._runtime import Model, Options, check_options
-from lanewise._torch.call import Call, order_of
+from lanewise._torch.call import Call, order_of, with_torchs_threads
 from lanewise._torch.functionalize import storage_of, views_up_to
 from lanewise._torch.plan import plan, warn
 from lanewise._torch.program import Weight
@@ -155,7 +155,7 @@ class _Graph:
             warn(found.leftovers)
         regions = [Region.around(group, weights) for group in found.groups()]
         results = graph.output_node().args[0]
-        options = {"threads": torch.get_num_threads(), **self._options}
+        options = with_torchs_threads(self._options)
 
         def add_call(graph: fx.Graph, region: Region, inputs: list[fx.Node]) -> fx.Node:
             name = f"lanewise_{len(attributes)}"

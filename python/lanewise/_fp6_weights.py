@@ -89,6 +89,8 @@ def _describe(
 
 
 class Fp6Tensor(TorchAOBaseTensor):
+    """Checkpoints name this class, so its place and attributes must stay."""
+
     tensor_data_names = ["qdata", "scale"]  # noqa: RUF012
     tensor_attribute_names = ["format", "dims", "dtype"]  # noqa: RUF012
 

@@ -66,6 +66,10 @@ def test_bad_arguments_are_named(structured):
     assert_close(compiled(pair, True, **kwargs), expected)
 
 
+def test_a_fixed_argument_may_be_nan():
+    check(lambda x, fill: x.masked_fill(x > 0, fill), (torch.randn(5), math.nan))
+
+
 def test_inputs_may_have_any_strides():
     compiled = lanewise.compile(export(lambda x: x.t() + 1, (torch.randn(4, 6),)))
     for x in (torch.randn(6, 4).t(), torch.randn(9, 13)[1::2, 1::2], torch.randn(6).expand(4, 6)):
@@ -108,7 +112,9 @@ def test_arithmetic_on_sizes():
         return part * n / torch.sym_sqrt(rows), *counts, rows * n, rows / 2, rows > n
 
     calls = [(torch.randn(rows), n) for rows, n in [(12, 3), (9, 20), (31, 17)]]
-    check(forward, *calls, dynamic_shapes=({0: Dim.DYNAMIC}, Dim.DYNAMIC))
+    lowered = check(forward, *calls, dynamic_shapes=({0: Dim.DYNAMIC}, Dim.DYNAMIC))
+    with pytest.raises(lanewise.Error, match="does not fit in 64 bits"):
+        lowered(torch.randn(12), 2**64 + 3)
 
 
 def test_numbers_read_from_tensors():

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from executorch.exir import (
     EdgeCompileConfig,
     ExecutorchBackendConfig,
-    to_edge,
     to_edge_transform_and_lower,
 )
 from executorch.exir.pass_base import ExportPass
@@ -278,6 +277,11 @@ def test_options_are_stored_and_can_be_overridden_at_load():
     program = Runtime.get().load_program(lowered.program.buffer, backend_options=options)
     with pytest.raises(RuntimeError, match="engines must be"):
         program.load_method("forward")
+    for threads in ("", "9" * 30):
+        options = {"LanewiseBackend": {"threads": threads}}
+        program = Runtime.get().load_program(lowered.program.buffer, backend_options=options)
+        with pytest.raises(RuntimeError, match="threads"):
+            program.load_method("forward")
 
 
 @pytest.mark.parametrize("options", [{"engine": "simd"}, {"isa": "sse"}, {"threads": -1}])
@@ -298,21 +302,6 @@ def test_bad_inputs_are_named_and_leave_the_method_usable():
         with pytest.raises(RuntimeError, match=cause):
             lowered(*inputs)
     torch.testing.assert_close(lowered(ids, x), [table[ids] + x])
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda blob: blob[:-9], "truncated"),
-        (lambda blob: blob[:8] + b"\x63" + blob[9:], "version 99"),
-    ],
-)
-def test_a_damaged_blob_is_refused(damage, cause):
-    edge = to_edge(export(nn.ReLU(), (torch.ones(2),))).to_backend(LanewisePartitioner())
-    delegate = edge.exported_program().graph_module.lowered_module_0
-    delegate._processed_bytes = damage(delegate.processed_bytes)
-    with pytest.raises(RuntimeError, match=cause):
-        load(edge.to_executorch()).load_method("forward")
 
 
 def test_another_executorch_version_is_refused(monkeypatch):

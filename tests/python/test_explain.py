@@ -124,6 +124,7 @@ def test_info(command):
         ("explain absent.pte", "No such file"),
         ("explain net.lw --target mips", "mips"),
         ("profile net.lw --shape 17", "dimension 0"),
+        ("profile net.lw --inputs net.pte", "not a whole .npz"),
         ("profile net.pte --method decode", "forward"),
     ],
 )
@@ -135,3 +136,12 @@ def test_mistakes_get_one_clear_line(command, line, cause):
 def test_a_truncated_file_is_refused(command, files, name):
     (files / "cut").write_bytes((files / name).read_bytes()[:300])
     assert "lanewise: " in command("explain cut", status=1)
+    assert "not a whole .npz" in command("profile net.lw --inputs cut", status=1)
+
+
+def test_a_programs_damaged_notes_are_refused(files):
+    data = (files / "noisy.pte").read_bytes()
+    assert b'"remedy"' in data
+    (files / "changed").write_bytes(data.replace(b'"remedy"', b'"remedx"'))
+    with pytest.raises(lanewise.Error, match="not a whole ExecuTorch program"):
+        lanewise.explain(files / "changed")

@@ -49,7 +49,7 @@ class LanewisePartitioner(Partitioner):
         super().__init__()
         _runtime.check_options(options)
         self._options = options
-        self._host_buffers = frozenset(host_buffers)
+        self._host_buffers = {host_buffers} if isinstance(host_buffers, str) else set(host_buffers)
         self._whole: list[Any] = []
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:

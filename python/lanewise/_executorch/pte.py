@@ -47,10 +47,12 @@ class _NamedData:
 def read(program: bytes, data_files: Iterable[bytes] = ()) -> list[Method]:
     try:
         pte = deserialize_pte_binary(program)
-    except Exception as error:  # the parser fails in many ways
+        weights = _NamedData(pte.named_data, data_files).find
+        methods = [_method(pte.program, plan, weights) for plan in pte.program.execution_plan]
+    except Error:
+        raise
+    except Exception as error:  # the parser fails in many ways, and checks no index or text
         raise Error(f"not a whole ExecuTorch program: {error}", Status.DAMAGED) from error
-    weights = _NamedData(pte.named_data, data_files).find
-    methods = [_method(pte.program, plan, weights) for plan in pte.program.execution_plan]
     # Constant methods only hold a model's configuration.
     return [method for method in methods if method.delegates or method.leftovers] or methods
 

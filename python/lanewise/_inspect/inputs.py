@@ -1,7 +1,10 @@
 """Arguments on which to time a model."""
 
 import ctypes
+import zipfile
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,6 +47,15 @@ def _convert(array: Array, dtype: DType) -> Array:
     if dtype == DType.BF16:  # NumPy has no such type, and a timing needs no rounding
         return np.array(array.astype(np.float32).view(np.uint32) >> 16, np.uint16, order="C")
     return np.array(array, NUMPY_TYPES[dtype], order="C")
+
+
+def from_file(path: Path) -> list[Array]:
+    """The arrays of a .npz, or the one of a .npy."""
+    try:
+        found = np.load(path)
+        return [found] if isinstance(found, np.ndarray) else list(found.values())
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise Error(f"{path} is not a whole .npz or .npy file", Status.DAMAGED) from error
 
 
 def from_examples(examples: Sequence[Any], wanted: Sequence[Input]) -> list[Array]:

@@ -10,10 +10,17 @@ import torch
 from lanewise._aten.translator import FROM_TORCH, TORCH_TYPES
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
-from lanewise._runtime import Model, describe
+from lanewise._runtime import Model, Options, describe
 from lanewise._torch.guards import Guard
 
 Order = Sequence[int] | None  # a tensor's axes from outermost to innermost; None is row-major
+
+
+def with_torchs_threads(options: Options) -> Options:
+    """Fills in the thread count, unless the user has given one."""
+    if options.get("threads") is not None:
+        return options
+    return {**options, "threads": torch.get_num_threads()}
 
 
 def order_of(example: torch.Tensor) -> Order:
@@ -93,6 +100,8 @@ class Call:
         view = self._input_views[index]
         if isinstance(argument, int):
             self._integers[index] = argument
+            if self._integers[index] != argument:  # ctypes wraps it silently
+                raise Error(f"input {index} is {argument}, which does not fit in 64 bits")
             describe(view, DType.I64, [0, argument] if self._ranks[index] == 2 else [])
             view.data = ctypes.addressof(self._integers) + index * ctypes.sizeof(ctypes.c_int64)
         elif not isinstance(argument, torch.Tensor):

@@ -1,0 +1,85 @@
+"""The default thread count is the host's, and a child of fork keeps its parent's models."""
+
+import multiprocessing
+import pickle
+
+import psutil
+import pytest
+import torch
+from executorch.extension.pybindings import portable_lib
+from torch import nn
+from torch.testing import assert_close
+
+import lanewise
+from helpers import export, lower
+from lanewise import _runtime
+
+ODD_COUNT = 7  # no other test leaves a pool of this size
+
+
+@pytest.fixture
+def case():
+    return nn.Linear(256, 256).requires_grad_(False), torch.randn(256, 256)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """The thread count of each model that is made, while PyTorch has the odd count."""
+    found, make, before = [], _runtime.Model.__init__, torch.get_num_threads()
+
+    def record(model, *arguments):
+        make(model, *arguments)
+        found.append(int(model.context.describe()["threads"]))
+
+    monkeypatch.setattr(_runtime.Model, "__init__", record)
+    torch.set_num_threads(ODD_COUNT)
+    yield found
+    torch.set_num_threads(before)
+
+
+def test_torch_compile_follows_pytorch(counts):
+    torch.compile(lambda x: x + 1, backend="lanewise")(torch.ones(2))
+    assert counts == [ODD_COUNT]
+
+
+def test_lanewise_compile_follows_the_process_that_runs_it(counts):
+    exported = export(torch.relu, (torch.ones(2),))
+    default, chosen = (pickle.dumps(lanewise.compile(exported, threads=n)) for n in (None, 2))
+    torch.set_num_threads(1)
+    pickle.loads(default), pickle.loads(chosen)
+    assert counts == [ODD_COUNT, 2, 1, 2]
+
+
+def test_the_plugin_follows_executorchs_pool(case):
+    module, x = case
+    exported, before = export(module, (x,)), portable_lib._threadpool_get_thread_count()
+    expected = module(x)
+    portable_lib._unsafe_reset_threadpool(5)
+    try:
+        lowered = lower(exported, "executorch")
+        assert_close(lowered(x), [expected])
+        running = {thread.id for thread in psutil.Process().threads()}
+        del lowered
+        stopped = running - {thread.id for thread in psutil.Process().threads()}
+        assert len(stopped) == 5 - 1  # the caller is the fifth
+    finally:
+        portable_lib._unsafe_reset_threadpool(before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("route", ["compile", "executorch"])
+def test_a_child_of_fork_runs_what_its_parent_has_run(case, route):
+    module, x = case
+    lowered = lower(export(module, (x,)), route, threads=2)
+    expected = lowered(x)[0].numpy().copy()
+
+    def child():
+        torch.set_num_threads(1)  # as a data loader does, since OpenMP does not survive fork
+        assert (lowered(x)[0].numpy() == expected).all()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+    assert_close(lowered(x), [module(x)])
