@@ -115,8 +115,8 @@ test-asan: build/asan/build.ninja
 	$(CTEST) $(call ONLY,-L 'core|stored')
 
 test-tsan: build/tsan/build.ninja
-	$(NINJA) stored_threads
-	$(CTEST) -R stored_threads
+	$(NINJA) core_pool stored_threads
+	$(CTEST) -R 'core_pool|stored_threads'
 
 test-simde: build/simde/build.ninja
 	$(NINJA) $(or $(T),kernels_tests)

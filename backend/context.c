@@ -72,7 +72,9 @@ lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error
   if (context->threads > 1) {
     const pid_t process = getpid();
     if (context->pool_owner != process && !start_threads(context, process))
-      return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu threads", context->threads);
+      return lw_fail(error, LW_NO_MEMORY,
+                     "the system refuses the memory for %zu threads, or so many threads",
+                     context->threads);
   }
   scope->pool = context->pool;
   return LW_OK;

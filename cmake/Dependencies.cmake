@@ -83,7 +83,7 @@ set(LW_XNNPACK_IN_USE "${LW_PREFIX_xnnpack}" CACHE INTERNAL "For `make fuzz`")
 
 find_package(Threads REQUIRED)
 lw_import(cpuinfo "${LW_PREFIX_xnnpack}" cpuinfo)
-lw_import(xnnpack "${LW_PREFIX_xnnpack}" XNNPACK microkernels-prod pthreadpool cpuinfo)
+lw_import(xnnpack "${LW_PREFIX_xnnpack}" XNNPACK microkernels-prod cpuinfo)
 
 add_library(lw::xxhash INTERFACE IMPORTED)
 target_include_directories(lw::xxhash INTERFACE "${LW_SOURCE_xxhash}")

@@ -61,19 +61,6 @@ endif()
 add_executable(fuzz_seed EXCLUDE_FROM_ALL tests/fuzz/seed.c)
 target_link_libraries(fuzz_seed PRIVATE fuzz_helpers)
 
-if(LANEWISE_SANITIZE MATCHES thread)
-  # ThreadSanitizer must see how the pool hands over work. It does not model fences, so in this copy
-  # the relaxed operations that they order are ordered themselves.
-  set(sources portable-api.c memory.c pthreads.c)
-  list(TRANSFORM sources PREPEND "${LW_SOURCE_pthreadpool}/src/")
-  add_library(visible_pool OBJECT ${sources})
-  target_include_directories(visible_pool PRIVATE "${LW_SOURCE_fxdiv}/include")
-  target_compile_options(visible_pool PRIVATE -w -U__ATOMIC_RELAXED -D__ATOMIC_RELAXED=5
-    -DPTHREADPOOL_USE_FUTEX=0 -DPTHREADPOOL_USE_GCD=0)
-  target_link_libraries(visible_pool PRIVATE lanewise_settings lw::xnnpack)
-  target_link_libraries(stored_threads PRIVATE visible_pool)
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS benchmarks/kernels/*.c)
 add_executable(bench_kernels EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(bench_kernels PRIVATE lanewise_internal)
