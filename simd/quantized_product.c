@@ -18,6 +18,8 @@ enum {
   // Bytes that are worth a thread, and that keep the start of a stream from mattering.
   LEAST_SHARE = 16 << 10,
   LONG_STREAM = 192 << 10,
+  // Trimming pays if at most one input in so many is an outlier.
+  INPUTS_PER_OUTLIER = 20,
 };
 
 void lw_plan_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu) {
@@ -31,6 +33,15 @@ void lw_plan_codes(lw_packed_codes *codes, lw_activations activations, const lw_
 
 static const uint8_t *panel_of(const lw_packed_codes *codes, size_t index) {
   return (const uint8_t *)codes->panels + index * codes->layout.panel_bytes;
+}
+
+void lw_measure_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu) {
+  const lw_code_layout *layout = &codes->layout;
+  const lw_trimmed_kernels *kernels = lw_trimmed_kernels_for(cpu);
+  const bool suits = kernels && activations >= LW_SCALED_BY_ROW && layout->format == LW_I8 &&
+                     !layout->asymmetric && layout->groups == 1 &&
+                     layout->depth <= LW_MAX_TRIMMED_DEPTH;
+  codes->energy = suits ? kernels->energy(layout, codes->panels) : 0;
 }
 
 static void expand_codes(const lw_weights *weights, const lw_tile_kernels *kernels,
@@ -69,6 +80,22 @@ static size_t strip_columns(const lw_quantized_product *product) {
   return streams(product) ? STREAMED_STRIP : LW_STRIP;
 }
 
+static void plan_trimming(lw_quantized_product *product, const lw_cpu *cpu) {
+  lw_quantized_plan *plan = &product->plan;
+  if (streams(product)) return;
+  for (size_t i = 0; i < product->part_count; i++) {
+    if (!product->weights[i].energy) return;
+    plan->energy = LW_MAX(plan->energy, product->weights[i].energy);
+  }
+  plan->trimmed = lw_trimmed_kernels_for(cpu);
+  plan->row_outliers = product->weights[0].layout.depth / INPUTS_PER_OUTLIER;
+}
+
+static size_t row_outlier_bytes(const lw_quantized_plan *plan) {
+  if (!plan->trimmed) return 0;
+  return lw_round_up(sizeof(lw_outliers) + plan->row_outliers * sizeof(lw_outlier), LW_STEP);
+}
+
 static void plan_input(lw_quantized_product *product) {
   lw_quantized_plan *plan = &product->plan;
   const lw_code_layout *layout = &product->weights[0].layout;
@@ -78,8 +105,8 @@ static void plan_input(lw_quantized_product *product) {
   plan->step_bytes =
       LW_STEP * (floats ? sizeof(float) : plan->integer->style(layout->format).element_size);
   const size_t numbers = 3 * lw_layout_spans(layout) + 2;
-  plan->row_bytes =
-      lw_layout_steps(layout) * plan->step_bytes + lw_round_up(numbers * sizeof(float), LW_STEP);
+  plan->row_bytes = lw_layout_steps(layout) * plan->step_bytes +
+                    lw_round_up(numbers * sizeof(float), LW_STEP) + row_outlier_bytes(plan);
   plan->prepared_bytes = lw_round_up(padded_rows(product) * plan->row_bytes, LINE);
 }
 
@@ -114,6 +141,7 @@ void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu,
   *plan = (lw_quantized_plan){.quantize = lw_quantize_kernels_for(cpu),
                               .integer = lw_integer_kernels_for(cpu),
                               .epilogue = lw_epilogue_kernels_for(cpu)};
+  plan_trimming(product, cpu);
   plan_input(product);
   plan_pieces(product, cpu);
   for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++)
@@ -152,6 +180,21 @@ static inline lw_input_tile tile_at(const lw_quantized_product *product, const v
   };
 }
 
+// They end the tile's memory.
+static lw_outliers *outliers_of(const lw_quantized_plan *plan, const lw_input_tile *tile) {
+  return (lw_outliers *)((char *)tile->steps +
+                         tile->rows * (plan->row_bytes - row_outlier_bytes(plan)));
+}
+
+static bool is_trimmed(const lw_quantized_plan *plan, const lw_input_tile *tile) {
+  return plan->trimmed && outliers_of(plan, tile)->trimmed;
+}
+
+bool lw_tile_is_trimmed(const lw_quantized_product *product, size_t tile, const void *prepared) {
+  const lw_input_tile input = tile_at(product, prepared, tile);
+  return is_trimmed(&product->plan, &input);
+}
+
 // Gives the row's scale.
 static float choose_quantizer(const lw_quantized_product *product, const lw_input_row *row,
                               lw_quantizer *quantizer) {
@@ -168,7 +211,7 @@ static float choose_quantizer(const lw_quantized_product *product, const lw_inpu
   return (float)chosen.scale;
 }
 
-void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
+static void fill_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
   const lw_code_layout *layout = &product->weights[0].layout;
   const lw_input_tile to = tile_at(product, prepared, tile);
   const size_t row_bytes = layout->depth * lw_dtype_size(product->dtype);
@@ -188,6 +231,17 @@ void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, voi
       product->plan.quantize->quantize(layout, &row, &quantizer, &to);
     }
   }
+}
+
+void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
+  const lw_quantized_plan *plan = &product->plan;
+  fill_tile(product, tile, prepared);
+  if (!plan->trimmed) return;
+  const lw_input_tile to = tile_at(product, prepared, tile);
+  lw_outliers *outliers = outliers_of(plan, &to);
+  outliers->trimmed = plan->trimmed->trim(&product->weights[0].layout, &to, plan->energy,
+                                          to.rows * plan->row_outliers, outliers);
+  if (!outliers->trimmed) fill_tile(product, tile, prepared);
 }
 
 // Multiplying.
@@ -235,15 +289,41 @@ static void multiply_piece(const strip *s, size_t panel, lw_piece *piece) {
   const uintptr_t end = ahead + span_offset(layout, piece->count) + layout->header_bytes;
   float *sums = s->sums + panel * layout->width;
   for (size_t i = s->first_tile; i < s->end_tile; i++, sums += plan->tile_rows * LW_STRIP) {
+    const lw_input_tile tile = tile_at(s->product, s->prepared, i);
+    if (is_trimmed(plan, &tile)) continue;
     // The kernel always fetches something, so in the end it gets what is already there.
     piece->ahead = ahead < end ? ahead : (uintptr_t)s->unpacked;
     ahead += piece->count * layout->span_steps * LINE;
-    const lw_input_tile tile = tile_at(s->product, s->prepared, i);
+
     plan->integer->multiply(layout, &tile, piece, sums);
   }
 }
 
+// Returns whether that was every tile.
+static bool multiply_trimmed(const strip *s) {
+  const lw_quantized_plan *plan = &s->product->plan;
+  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const size_t bytes = s->panels * codes->layout.panel_bytes;
+  lw_trimmed_strip job = {
+      .layout = &codes->layout, .panels = panel_of(codes, s->panel), .count = s->panels};
+  size_t done = 0;
+  for (size_t i = s->first_tile; i < s->end_tile; i++) {
+    const lw_input_tile tile = tile_at(s->product, s->prepared, i);
+    if (!is_trimmed(plan, &tile)) continue;
+    // The first few tiles fetch the next strip, and the rest what is already there.
+    const size_t fetched = done++ * s->panels * lw_layout_steps(&codes->layout) * LINE;
+    job.ahead = (uintptr_t)job.panels + (fetched < bytes ? bytes + fetched : 0);
+    job.tile = &tile;
+    job.outliers = outliers_of(plan, &tile);
+    job.sums = s->sums + (i - s->first_tile) * plan->tile_rows * LW_STRIP;
+    plan->trimmed->multiply(&job);
+  }
+  return done == s->end_tile - s->first_tile;
+}
+
 static void multiply_strip(const strip *s) {
+  if (s->product->plan.trimmed && multiply_trimmed(s)) return;
+
   const lw_packed_codes *codes = &s->product->weights[s->part];
   const size_t spans = lw_layout_spans(&codes->layout), most = s->product->plan.piece_spans;
   for (size_t first = 0; first < spans; first += most) {

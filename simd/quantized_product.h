@@ -6,7 +6,7 @@
 #define LW_SIMD_QUANTIZED_PRODUCT_H
 
 #include "simd/product.h"
-#include "simd/quantized.h"
+#include "simd/trimmed.h"
 
 typedef enum lw_activations {
   LW_FLOAT_ACTIVATIONS,
@@ -20,10 +20,14 @@ typedef struct lw_packed_codes {
   lw_code_layout layout;
   const lw_weight_only_kernels *kernels;
   const void *panels;
+  int32_t energy; // from lw_measure_codes; zero rules out trimming
 } lw_packed_codes;
 
 // Completes the layout, as these activations need it on this CPU.
 void lw_plan_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu);
+
+// Once the panels are there, finds what simd/trimmed.h needs to know of them, if it can serve.
+void lw_measure_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu);
 
 // Describes codes that were planned for float activations to simd/product.h.
 void lw_use_codes(lw_product *product, size_t part, const lw_packed_codes *codes);
@@ -31,8 +35,10 @@ void lw_use_codes(lw_product *product, size_t part, const lw_packed_codes *codes
 typedef struct lw_quantized_plan {
   const lw_quantize_kernels *quantize;
   const lw_integer_kernels *integer;
+  const lw_trimmed_kernels *trimmed; // or NULL
   const lw_epilogue_kernels *epilogue;
-  size_t tile_rows, tiles, step_bytes, row_bytes;
+  int32_t energy; // the greatest among the parts
+  size_t tile_rows, tiles, step_bytes, row_bytes, row_outliers;
   size_t panels, row_blocks, column_blocks, piece_spans, unpacked_bytes;
   size_t tasks;
   size_t prepared_bytes, scratch_bytes; // the latter for each thread
@@ -63,5 +69,8 @@ void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu,
 void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, void *prepared);
 void lw_run_quantized_task(const lw_quantized_product *product, size_t task, const void *prepared,
                            void *scratch);
+
+// For tests: whether a prepared tile goes to simd/trimmed.h.
+bool lw_tile_is_trimmed(const lw_quantized_product *product, size_t tile, const void *prepared);
 
 #endif

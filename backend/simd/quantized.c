@@ -119,6 +119,7 @@ static lw_status prepare_linear(lw_step *step, lw_error *error) {
     lw_quantized_linear linear;
     lw_match_quantized_linear(step->scope->graph, detail->siblings.at[i].node, &linear);
     LW_TRY(pack_codes(step, &linear.weight, detail->activations, &product->weights[i], error));
+    lw_measure_codes(&product->weights[i], detail->activations, &step->scope->target.cpu);
     lw_use_codes(&state->floats, i, &product->weights[i]);
     if (!lw_input_is_dynamic(&linear.input)) continue;
     product->choose_scale = &linear.input.choose_scale->attrs;

@@ -62,14 +62,17 @@ LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
   return part ? _mm256_srli_epi16(quad, 8) : vi32_and(quad, _mm256_set1_epi16(0xFF));
 }
 
+// Of each four.
+LW_INLINE vi32 swap_middle_words(vi32 x) {
+  const int64_t order = 0x0706030205040100, next = order + 0x0808080808080808;
+  return _mm256_shuffle_epi8(x, _mm256_setr_epi64x(order, next, order, next));
+}
+
 LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
-  if (format == LW_I8) {
-    const int64_t evens_first = 0x0706030205040100, next = evens_first + 0x0808080808080808;
-    const vi32 order = _mm256_setr_epi64x(evens_first, next, evens_first, next);
-    _mm256_storeu_si256(step, _mm256_shuffle_epi8(narrowed_to_words(codes), order));
-  } else {
+  if (format == LW_I8)
+    bytes_store(step, swap_middle_words(narrowed_to_words(codes)));
+  else
     bytes_store_narrowed(step, codes);
-  }
 }
 
 // int4 splits it between the two 16-bit sums of a lane, which then end within +-30720.
@@ -89,14 +92,22 @@ LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
           : [weights] "x"(weights), [input] "x"(input))
 // NOLINTEND(bugprone-macro-parentheses)
 
+// AMD does the float broadcast in the load unit alone.
+LW_INLINE vi32 bytes_repeat_quad(const void *p) { return vf32_bits(_mm256_broadcast_ss(p)); }
+
+// Two 16-bit sums in each lane.
+LW_INLINE vi32 add_narrow_products(vi32 sum, vi32 weights, vi32 input) {
+  vi32 products;
+  DOT_ADD("vpmaddubsw %[input], %[weights], %[products]; vpaddw %[products], %[sum], %[sum]");
+  return sum;
+}
+
 LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
                           int slice) {
-  // AMD does the float broadcast in the load unit alone.
-  const vi32 input = vf32_bits(_mm256_broadcast_ss((const float *)step + slice));
+  const vi32 input = bytes_repeat_quad((const int32_t *)step + slice);
+  if (format == LW_I4) return add_narrow_products(sum, weights, input);
   vi32 products;
-  if (format == LW_I4) {
-    DOT_ADD("vpmaddubsw %[input], %[weights], %[products]; vpaddw %[products], %[sum], %[sum]");
-  } else if (format == LW_I8) {
+  if (format == LW_I8) {
     DOT_ADD("vpmaddwd %[input], %[weights], %[products]; vpaddd %[products], %[sum], %[sum]");
   } else {
     products = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, input), _mm256_set1_epi16(1));
