@@ -23,6 +23,7 @@ __attribute__((format(printf, 1, 2))) bool bench_case(const char *format, ...);
 // Aligned, padded memory that lasts until the next case: random bytes, or floats in [-1, 1].
 void *bench_bytes(size_t bytes);
 void *bench_floats(lw_dtype dtype, size_t count);
+float *bench_normal_floats(size_t count); // from the standard normal distribution
 
 // This CPU at each instruction set that it has, then NULL.
 const lw_cpu *bench_cpu(size_t index);
@@ -65,13 +66,14 @@ void bench_time_graph(lw_value output, bench_work work);
 // Ends the program with a message.
 __attribute__((noreturn, format(printf, 1, 2))) void bench_fail(const char *format, ...);
 
-typedef struct bench_timing {
-  double median, best; // seconds a call
-} bench_timing;
+// A job that runs at a ceiling, with all threads.
+typedef struct bench_yardstick {
+  void (*run)(void *user);
+  void *user;
+  double work; // operations or bytes
+} bench_yardstick;
 
-bench_timing bench_measure(void (*run)(void *user), void *user);
-
-// Operations or bytes a second, with all threads.
-double bench_ceiling_rate(const lw_cpu *cpu, bench_work work);
+// It lasts until the next call.
+bench_yardstick bench_yardstick_for(const lw_cpu *cpu, bench_work work);
 
 #endif

@@ -105,31 +105,30 @@ static void run_transfer(void *user) {
   pthreadpool_parallelize_1d(bench_pool(), transfer_share, user, bench_threads(), 0);
 }
 
-static double transfer_rate(size_t bytes, bool copies) {
+// Keeps the memory that `t` has if the size is the same.
+static bench_yardstick transfer_yardstick(transfer *t, size_t bytes, bool copies) {
   const size_t share = lw_round_up(LW_MAX(1, bytes / bench_threads()), 64);
   const size_t side = share * bench_threads(), moved = copies ? 2 * side : side;
-  // The gap keeps loads and stores from aliasing in the low bits of their addresses.
-  const size_t gap = lw_round_up(side, 4096) - side + 2048;
-  char *memory = lw_buffer_allocate(moved + gap);
-  if (!memory) bench_fail("out of memory");
-  memset(memory, 1, moved + gap);
-  transfer t = {memory, copies ? memory + side + gap : NULL, share};
-  const bench_timing timing = bench_measure(run_transfer, &t);
-  free(memory);
-  return (double)moved / timing.median;
+  if (t->share != share) {
+    // The gap keeps loads and stores from aliasing in the low bits of their addresses.
+    const size_t gap = lw_round_up(side, 4096) - side + 2048;
+    free(t->from);
+    char *memory = lw_buffer_allocate(moved + gap);
+    if (!memory) bench_fail("out of memory");
+    memset(memory, 1, moved + gap);
+    *t = (transfer){memory, copies ? memory + side + gap : NULL, share};
+  }
+  return (bench_yardstick){run_transfer, t, (double)moved};
 }
 
-double bench_ceiling_rate(const lw_cpu *cpu, bench_work work) {
-  static double peaks[LW_ISA_COUNT][2], read_rate;
-  if (work.ceiling == BENCH_MEMCPY) return transfer_rate((size_t)work.bytes / 2, true);
-  if (work.ceiling == BENCH_READ) {
-    if (read_rate == 0) read_rate = transfer_rate(READ_BYTES, false);
-    return read_rate;
-  }
-  double *rate = &peaks[cpu->isa][work.ceiling];
-  peak p = peak_of(cpu, work.ceiling);
-  if (*rate == 0) *rate = peak_operations(p) / bench_measure(run_peak, &p).best;
-  return *rate;
+bench_yardstick bench_yardstick_for(const lw_cpu *cpu, bench_work work) {
+  static transfer copying, reading;
+  static peak p;
+  if (work.ceiling == BENCH_MEMCPY)
+    return transfer_yardstick(&copying, (size_t)work.bytes / 2, true);
+  if (work.ceiling == BENCH_READ) return transfer_yardstick(&reading, READ_BYTES, false);
+  p = peak_of(cpu, work.ceiling);
+  return (bench_yardstick){run_peak, &p, peak_operations(p)};
 }
 
 BENCH_SUITE(ceiling) {

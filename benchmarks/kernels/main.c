@@ -1,6 +1,7 @@
 // Runs the suites and prints a table, or with --json an array of results.
 #include <cpuinfo.h>
 #include <getopt.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -94,6 +95,15 @@ void *bench_floats(lw_dtype dtype, size_t count) {
   return data;
 }
 
+float *bench_normal_floats(size_t count) {
+  float *data = bench_bytes(count * sizeof *data);
+  for (size_t i = 0; i < count; i++) {
+    const double radius = sqrt(-2 * log((random_bits() + 1.0) * 0x1p-32));
+    data[i] = (float)(radius * cos(acos(-1) * random_bits() * 0x1p-32));
+  }
+  return data;
+}
+
 static double time_calls(void (*run)(void *), void *user, size_t calls) {
   struct timespec start, end;
   clock_gettime(CLOCK_MONOTONIC, &start);
@@ -106,38 +116,60 @@ static int compare_doubles(const void *a, const void *b) {
   return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-bench_timing bench_measure(void (*run)(void *user), void *user) {
-  run(user);
-  size_t calls = 1;
-  while (time_calls(run, user, calls) < bench.seconds / SAMPLES / 2) calls *= 2;
-  double samples[SAMPLES], total = 0;
+typedef struct sampler {
+  void (*run)(void *user);
+  void *user;
+  size_t calls;
+  double samples[SAMPLES]; // seconds a call
+} sampler;
+
+static void calibrate(sampler *s, double seconds) {
+  s->run(s->user);
+  for (s->calls = 1; time_calls(s->run, s->user, s->calls) < seconds;) s->calls *= 2;
+}
+
+// The untimed call brings back what the other job pushed out of the caches.
+static double take_sample(sampler *s, size_t index) {
+  s->run(s->user);
+  const double seconds = time_calls(s->run, s->user, s->calls);
+  s->samples[index] = seconds / (double)s->calls;
+  return seconds;
+}
+
+// A shared machine's speed drifts, so the two take turns. Returns how many, with samples in order.
+static size_t alternate(sampler *job, sampler *yardstick) {
+  calibrate(job, bench.seconds / SAMPLES / 2);
+  calibrate(yardstick, bench.seconds / SAMPLES / 4);
   size_t count = 0;
-  while (count < 3 || (count < SAMPLES && total < bench.seconds)) {
-    samples[count] = time_calls(run, user, calls);
-    total += samples[count++];
+  for (double total = 0; count < 3 || (count < SAMPLES && total < bench.seconds); count++) {
+    take_sample(yardstick, count);
+    total += take_sample(job, count);
   }
-  qsort(samples, count, sizeof *samples, compare_doubles);
-  return (bench_timing){samples[count / 2] / (double)calls, samples[0] / (double)calls};
+  qsort(job->samples, count, sizeof *job->samples, compare_doubles);
+  qsort(yardstick->samples, count, sizeof *yardstick->samples, compare_doubles);
+  return count;
 }
 
 void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
                       void (*run)(void *user), void *user) {
   static const char *const ceilings[] = {"fp32", "int8", "read", "memcpy"};
-  const double ceiling = bench_ceiling_rate(cpu ? cpu : &bench.cpus[bench.cpu_count - 1], work);
-  const bench_timing timing = bench_measure(run, user);
-  const double operations = work.operations / timing.median, bytes = work.bytes / timing.median;
+  const bench_yardstick yardstick =
+      bench_yardstick_for(cpu ? cpu : &bench.cpus[bench.cpu_count - 1], work);
+  sampler job = {.run = run, .user = user}, peak = {.run = yardstick.run, .user = yardstick.user};
+  const size_t middle = alternate(&job, &peak) / 2;
+  const double seconds = job.samples[middle], ceiling = yardstick.work / peak.samples[middle];
+  const double operations = work.operations / seconds, bytes = work.bytes / seconds;
   const double share = (work.ceiling <= BENCH_INT8 ? operations : bytes) / ceiling;
   if (bench.json) {
     printf("%s\n  {\"case\": \"%s\", \"variant\": \"%s\", \"threads\": %zu, \"seconds\": %.6g, "
            "\"best_seconds\": %.6g, \"gops\": %.5g, \"gbps\": %.5g, \"ceiling\": \"%s\", "
            "\"ceiling_rate\": %.5g, \"share\": %.4f}",
-           bench.result_count > 0 ? "," : "", bench.case_name, variant, bench.threads,
-           timing.median, timing.best, operations * 1e-9, bytes * 1e-9, ceilings[work.ceiling],
-           ceiling * 1e-9, share);
+           bench.result_count > 0 ? "," : "", bench.case_name, variant, bench.threads, seconds,
+           job.samples[0], operations * 1e-9, bytes * 1e-9, ceilings[work.ceiling], ceiling * 1e-9,
+           share);
   } else {
     printf("%-46s %-10s %10.2f us %7.1f GOP/s %6.1f GB/s %4.0f%% of %s\n", bench.case_name, variant,
-           timing.median * 1e6, operations * 1e-9, bytes * 1e-9, share * 100,
-           ceilings[work.ceiling]);
+           seconds * 1e6, operations * 1e-9, bytes * 1e-9, share * 100, ceilings[work.ceiling]);
   }
   bench.result_count++;
   fflush(stdout);

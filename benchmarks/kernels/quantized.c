@@ -1,5 +1,7 @@
 // Quantized linear layers, with the quantizing of their input. As in a model, each call finds its
 // weights in memory and not in a cache.
+#include <math.h>
+
 #include "backend/step.h"
 #include "benchmarks/kernels/bench.h"
 #include "simd/quantized_product.h"
@@ -9,6 +11,7 @@ typedef struct scheme {
   lw_dtype format, scale_dtype;
   size_t group; // zero for a whole row
   lw_activations activations;
+  bool uniform; // the worst case for simd/trimmed.h; otherwise values are normally distributed
 } scheme;
 
 typedef struct layer {
@@ -42,19 +45,41 @@ static void run(void *user) {
   }
 }
 
-// Copies of one panel, since the values do not matter.
-static void make_weights(layer *l) {
-  const lw_code_layout *layout = &l->product.weights[0].layout;
-  const size_t blocks = layout->width * layout->groups;
-  const lw_tensor codes = {.data = bench_bytes(layout->width * layout->depth), layout->format};
+static float *values_for(const scheme *s, size_t count) {
+  return s->uniform ? bench_floats(LW_F32, count) : bench_normal_floats(count);
+}
+
+// Rounds each column to the whole range of int8. No other format's speed depends on its codes.
+static void *make_codes(const scheme *s, size_t columns, size_t depth) {
+  int8_t *codes = bench_bytes(columns * depth);
+  if (s->format != LW_I8) return codes;
+  const float *values = values_for(s, columns * depth);
+  for (size_t first = 0; first < columns * depth; first += depth) {
+    float largest = 0;
+    for (size_t i = first; i < first + depth; i++) largest = fmaxf(largest, fabsf(values[i]));
+    for (size_t i = first; i < first + depth; i++)
+      codes[i] = (int8_t)lrintf(values[i] / largest * INT8_MAX);
+  }
+  return codes;
+}
+
+static void make_weights(const scheme *s, layer *l, const lw_cpu *cpu) {
+  lw_packed_codes *packed = &l->product.weights[0];
+  const lw_code_layout *layout = &packed->layout;
+  lw_plan_codes(packed, s->activations, cpu);
+  const size_t blocks = layout->columns * layout->groups;
+  const lw_tensor codes = {.data = make_codes(s, layout->columns, layout->depth), layout->format};
   const lw_tensor scales = {.data = bench_floats(LW_F32, blocks), layout->scale_dtype};
   if (scales.dtype == LW_E8M0) memset(scales.data, 120, blocks);
   l->weight_bytes = layout->panels * layout->panel_bytes;
   l->copies = lw_divide_up(128 << 20, l->weight_bytes);
-  l->weights = bench_bytes(l->copies * l->weight_bytes);
-  lw_pack_code_panel(layout, &(lw_code_source){&codes, &scales, NULL, 1, 1}, 0, l->weights);
-  for (size_t i = 1; i < l->copies * layout->panels; i++)
-    memcpy(l->weights + i * layout->panel_bytes, l->weights, layout->panel_bytes);
+  packed->panels = l->weights = bench_bytes(l->copies * l->weight_bytes);
+  const lw_code_source source = {&codes, &scales, NULL, 1, 1};
+  for (size_t i = 0; i < layout->panels; i++)
+    lw_pack_code_panel(layout, &source, i, l->weights + i * layout->panel_bytes);
+  for (size_t i = 1; i < l->copies; i++)
+    memcpy(l->weights + i * l->weight_bytes, l->weights, l->weight_bytes);
+  lw_measure_codes(packed, s->activations, cpu);
 }
 
 static void plan(layer *l, const lw_cpu *cpu) {
@@ -88,7 +113,7 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
                              .choose_scale = &per_token,
                              .min = -128,
                              .max = 127,
-                             .input = bench_floats(LW_F32, rows * depth),
+                             .input = values_for(s, rows * depth),
                              .rows = rows,
                              .part_count = 1,
                              .weights = {{.layout = {.format = s->format,
@@ -100,8 +125,7 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
                                             .output = bench_floats(LW_F32, rows * columns)}}};
   const bench_ceiling arithmetic = s->activations == LW_FLOAT_ACTIVATIONS ? BENCH_FP32 : BENCH_INT8;
   for (size_t i = 0; bench_cpu(i); i++) {
-    lw_plan_codes(&l.product.weights[0], s->activations, bench_cpu(i));
-    make_weights(&l);
+    make_weights(s, &l, bench_cpu(i));
     plan(&l, bench_cpu(i));
     const bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
                              rows <= LW_STREAMED_ROWS ? BENCH_READ : arithmetic};
@@ -111,14 +135,15 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
 
 BENCH_SUITE(quantized) {
   static const scheme schemes[] = {
-      {"8da8w", LW_I8, LW_F32, 0, LW_SCALED_BY_ROW},
-      {"8da4w", LW_I4, LW_F32, 32, LW_SCALED_BY_ROW},
-      {"int8", LW_I8, LW_F32, 0, LW_FLOAT_ACTIVATIONS},
-      {"int4", LW_I4, LW_F32, 32, LW_FLOAT_ACTIVATIONS},
-      {"e2m3", LW_FP6_E2M3, LW_E8M0, 32, LW_FLOAT_ACTIVATIONS},
-      {"e3m2", LW_FP6_E3M2, LW_E8M0, 32, LW_FLOAT_ACTIVATIONS},
-      {"int4_blocks", LW_I4, LW_F32, 32, LW_SCALED_BY_BLOCK},
-      {"e2m3_blocks", LW_FP6_E2M3, LW_E8M0, 32, LW_SCALED_BY_BLOCK},
+      {"8da8w", LW_I8, LW_F32, 0, LW_SCALED_BY_ROW, false},
+      {"8da8w_uniform", LW_I8, LW_F32, 0, LW_SCALED_BY_ROW, true},
+      {"8da4w", LW_I4, LW_F32, 32, LW_SCALED_BY_ROW, false},
+      {"int8", LW_I8, LW_F32, 0, LW_FLOAT_ACTIVATIONS, false},
+      {"int4", LW_I4, LW_F32, 32, LW_FLOAT_ACTIVATIONS, false},
+      {"e2m3", LW_FP6_E2M3, LW_E8M0, 32, LW_FLOAT_ACTIVATIONS, false},
+      {"e3m2", LW_FP6_E3M2, LW_E8M0, 32, LW_FLOAT_ACTIVATIONS, false},
+      {"int4_blocks", LW_I4, LW_F32, 32, LW_SCALED_BY_BLOCK, false},
+      {"e2m3_blocks", LW_FP6_E2M3, LW_E8M0, 32, LW_SCALED_BY_BLOCK, false},
   };
   static const size_t shapes[][3] = {{1, 576, 1536},   {1, 2048, 2048},  {4, 2048, 2048},
                                      {128, 576, 1536}, {197, 3072, 768}, {128, 2048, 2048}};
