@@ -10,9 +10,9 @@ from pathlib import Path
 from lanewise._explain import explain
 from lanewise._inspect import inputs, profile, sources
 from lanewise._inspect.method import Delegate, Method
-from lanewise._inspect.table import counted, printable
 from lanewise._library import Error
 from lanewise._runtime import Context, Model, Options, option_text
+from lanewise._text import counted, printable
 
 _OPTIONS = {
     "threads": "how many threads to use",

@@ -9,12 +9,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from lanewise import _runtime
+from lanewise import _stored
+from lanewise._aten.nodes import example
 from lanewise._aten.symbols import Symbolic
-from lanewise._aten.translator import example
 from lanewise._graph import Graph
 from lanewise._library import Error, Status
-from lanewise._runtime import Model, Option, Options, StoredGraph
+from lanewise._runtime import Model, Option, Options
+from lanewise._stored import StoredGraph
 from lanewise._torch.call import Call, Order, order_of, with_torchs_threads
 from lanewise._torch.guards import Guard, guards_of
 from lanewise._torch.plan import plan
@@ -42,7 +43,7 @@ class Compiled:
 
     def __init__(self, graph: Graph | StoredGraph, interface: _Interface, options: Options) -> None:
         # A Graph borrows the module's memory, which may later change or move.
-        self._graph = StoredGraph(_runtime.store(graph)) if isinstance(graph, Graph) else graph
+        self._graph = StoredGraph(_stored.store(graph)) if isinstance(graph, Graph) else graph
         self._interface = interface
         self._options = options
         self._call = Call(
@@ -67,10 +68,10 @@ class Compiled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for lw_graph_load_file. Mutable buffers have their initial values."""
-        _runtime.save(self._graph, path)
+        _stored.save(self._graph, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_runtime.store(self._graph), self._interface, self._options)
+        return _unpickle, (_stored.store(self._graph), self._interface, self._options)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: Any = args

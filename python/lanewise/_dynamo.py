@@ -22,10 +22,10 @@ from torch._guards import TracingContext
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.utils import _pytree as pytree
 
-from lanewise._aten.translator import example, is_assertion
+from lanewise._aten.nodes import example, is_assertion
 from lanewise._runtime import Model, Options, check_options
+from lanewise._torch.aliasing import aliasing_views
 from lanewise._torch.call import Call, order_of, with_torchs_threads
-from lanewise._torch.functionalize import storage_of, views_up_to
 from lanewise._torch.plan import plan, warn
 from lanewise._torch.program import Weight
 from lanewise._torch.rebuild import rebuild
@@ -101,7 +101,7 @@ class _Graph:
         self._lock = threading.Lock()
         for node in module.graph.find_nodes(op="call_function", target=_CHECK_METADATA):
             module.graph.erase_node(node)
-        self._host = _aliasing_views(module.graph) | set(filter(is_assertion, module.graph.nodes))
+        self._host = aliasing_views(module.graph) | set(filter(is_assertion, module.graph.nodes))
         self._warned = False
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -206,15 +206,3 @@ def _is_written(placeholder: fx.Node) -> bool:
     source = placeholder.meta.get("desc")
     results = placeholder.graph.output_node().meta.get("desc", ())
     return any(isinstance(r, InputMutationAOTOutput) and r.mutated_input == source for r in results)
-
-
-def _aliasing_views(graph: fx.Graph) -> set[fx.Node]:
-    """The views by which a result shares memory with an input or another result, as it must."""
-    results = graph.output_node().all_input_nodes
-    visible = [storage_of(node) for node in (*graph.find_nodes(op="placeholder"), *results)]
-    views = set()
-    for node in results:
-        storage = storage_of(node)
-        if storage is not None and visible.count(storage) > 1:
-            views.update(views_up_to(node))
-    return views

@@ -8,8 +8,8 @@ from typing import Any
 
 from lanewise._inspect import sources
 from lanewise._inspect.method import Leftover, Method
-from lanewise._inspect.table import counted, printable, table
 from lanewise._runtime import Node, Option, Options
+from lanewise._text import counted, printable, table
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lanewise._graph import DType
 from lanewise._library import call
-from lanewise._runtime import _shared_context
+from lanewise._runtime import shared_context
 
 if TYPE_CHECKING:
     import torch
@@ -117,7 +117,7 @@ def _like(original: _Array, result: NDArray[Any]) -> _Array:
 
 
 def _convert(name: str, *arguments: NDArray[Any] | int) -> None:
-    context = _shared_context(None)
+    context = shared_context(None)
     words = [item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments]
     call(f"lw_fp6_{name}", context.handle, *words)
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lanewise._aten import registry
-from lanewise._aten.translator import FROM_TORCH
+from lanewise._aten.nodes import FROM_TORCH
 from lanewise._runtime import Model
 from lanewise._torch.call import Call
 from lanewise._torch.program import Weight

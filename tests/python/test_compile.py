@@ -89,7 +89,8 @@ def test_a_saved_graph_runs_without_torch(tmp_path):
     lanewise.compile(export(module, (torch.ones(3),))).save(tmp_path / "graph")
     script = """
 import sys, numpy
-from lanewise._runtime import Model, StoredGraph
+from lanewise._runtime import Model
+from lanewise._stored import StoredGraph
 print(*Model(StoredGraph(sys.argv[1]))(numpy.ones(3, "f"))[0])
 assert "torch" not in sys.modules
 """

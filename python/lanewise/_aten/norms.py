@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from lanewise._aten.nodes import TORCH_TYPES, dtype_of
 from lanewise._aten.operands import (
     along,
     apply,
@@ -22,7 +23,7 @@ from lanewise._aten.operands import (
 )
 from lanewise._aten.reductions import reduce, vector_norm
 from lanewise._aten.registry import Unsupported, translates
-from lanewise._aten.translator import TORCH_TYPES, Translator, dtype_of
+from lanewise._aten.translator import Translator
 from lanewise._graph import Dim, Value
 
 

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from lanewise._aten import Dim, DType, Translator, Unsupported, Value, translates
-from lanewise._aten.translator import TORCH_TYPES, dtype_of
+from lanewise._aten.nodes import TORCH_TYPES, dtype_of
 
 Block = list[int]  # an extent for each axis; zero is the whole axis
 

@@ -11,6 +11,16 @@ from torch.utils import _pytree as pytree
 
 from lanewise._aten import registry
 from lanewise._aten.decompose import decompose
+from lanewise._aten.nodes import (
+    READS,
+    TORCH_TYPES,
+    check_tensor,
+    dtype_of,
+    example,
+    is_arithmetic,
+    is_assertion,
+    source_name,
+)
 from lanewise._aten.registry import Unsupported
 from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, is_data
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
@@ -18,32 +28,8 @@ from lanewise._library import Error, Status
 
 Operand: TypeAlias = Value | Size | Number
 
-TORCH_TYPES = {
-    DType.F32: torch.float32,
-    DType.F16: torch.float16,
-    DType.BF16: torch.bfloat16,
-    DType.F64: torch.float64,
-    DType.I64: torch.int64,
-    DType.I32: torch.int32,
-    DType.I16: torch.int16,
-    DType.I8: torch.int8,
-    DType.U8: torch.uint8,
-    DType.BOOL: torch.bool,
-    DType.E8M0: torch.float8_e8m0fnu,
-}
-FROM_TORCH = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
-
 # Arguments that say where or how a tensor is stored, which is the library's business.
 _STORAGE = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order"}
-# Export's own checks. The library checks shapes and indices itself.
-_ASSERTIONS = {
-    "aten._assert_async",
-    "aten._assert_async.msg",
-    "aten._assert_scalar",
-    "aten._assert_tensor_metadata",
-    "aten.sym_constrain_range",
-    "aten.sym_constrain_range_for_size",
-}
 # A schema gives a default dtype as its position here.
 _SCALAR_TYPES = (
     torch.uint8,
@@ -55,48 +41,7 @@ _SCALAR_TYPES = (
     torch.float32,
     torch.float64,
 )
-_READS = {"aten.item", "aten._local_scalar_dense"}
 _CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
-
-
-def dtype_of(dtype: torch.dtype) -> DType:
-    if dtype not in FROM_TORCH:
-        raise Unsupported(f"Lanewise has no {dtype}", "use a real type of 8 to 64 bits")
-    return FROM_TORCH[dtype]
-
-
-def example(node: Any) -> Any:
-    """What torch recorded for a node: fake tensors and symbolic numbers."""
-    return node.meta.get("val")
-
-
-def is_assertion(node: fx.Node) -> bool:
-    return registry.operator_name(node.target) in _ASSERTIONS
-
-
-def is_arithmetic(node: fx.Node) -> bool:
-    """Whether the node is a number that follows from its symbolic expression alone."""
-    return (
-        node.op == "call_function"
-        and isinstance(example(node), Symbolic | Number)
-        and not node.meta.get("unbacked_bindings")
-        and registry.operator_name(node.target) not in _READS
-    )
-
-
-def source_name(node: fx.Node) -> str:
-    """Such as "encoder.layers.0.mlp/linear_3": the innermost module's path, then the node."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    # Dynamo also lists modules that it reached through a global.
-    path = next((path for path in reversed(paths) if not path.startswith("G[")), "")
-    path = path.removeprefix("L['self']").strip(".")
-    return f"{path}/{node.name}" if path else node.name
-
-
-def check_tensor(tensor: torch.Tensor) -> DType:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
-        raise Unsupported("a tensor is not a dense one on the CPU", "use dense CPU tensors")
-    return dtype_of(tensor.dtype)
 
 
 class Translator(Graph):
@@ -197,7 +142,7 @@ class Translator(Graph):
         if node.target is operator.getitem:
             source, index = node.args
             return self.operand(self.values[source][index])  # type: ignore[index]
-        if name in _READS:
+        if name in READS:
             return self._read(node)
         if name in _CONTROL_FLOW:
             raise Unsupported("control flow stays with the host", "use torch.where if you can")

@@ -10,7 +10,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.utils import is_same_node
 from torch.export import ExportedProgram
 
-from lanewise import _runtime
+from lanewise import _stored
 from lanewise._executorch.collapse import HOST_BUFFERS
 from lanewise._library import Error, Status
 from lanewise._torch.program import Program, Weight
@@ -120,5 +120,5 @@ def _store(region: Region, state_names: Mapping[str, str], shared: bool) -> Prep
     def keep_apart(key: str, data: bytes, address: int) -> None:
         store.add_named_data(key, data, _ALIGNMENT, files.get(address, usual))
 
-    stored = _runtime.store(graph, keep_apart)
+    stored = _stored.store(graph, keep_apart)
     return PreprocessResult(stored, data_store_output=store.get_named_data_store_output())

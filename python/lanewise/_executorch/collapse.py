@@ -23,7 +23,7 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from lanewise._aten.translator import example
+from lanewise._aten.nodes import example
 from lanewise._executorch.operator import add_call, is_channels_last
 from lanewise._torch.plan import plan, regions_of
 from lanewise._torch.program import Program, Weight

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from lanewise._aten.nodes import example
 from lanewise._aten.symbols import is_data
-from lanewise._aten.translator import example
 from lanewise._torch.region import COLLAPSED, Region
 
 _keys = itertools.count()

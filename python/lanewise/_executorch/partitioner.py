@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lanewise import _runtime
-from lanewise._aten.translator import example
+from lanewise._aten.nodes import example
 from lanewise._executorch.backend import LanewiseBackend
 from lanewise._executorch.collapse import ANCHOR, HOST_BUFFERS, collapse
 from lanewise._inspect.method import Leftover

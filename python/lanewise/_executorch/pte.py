@@ -11,7 +11,7 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 
 from lanewise._inspect.method import Delegate, Leftover, Method
 from lanewise._library import Error, Status
-from lanewise._runtime import StoredGraph, Weights
+from lanewise._stored import StoredGraph, Weights
 
 _BACKEND = "LanewiseBackend"
 _WRITE_BACK = Leftover(

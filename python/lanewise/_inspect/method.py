@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lanewise._graph import Graph
-from lanewise._runtime import Model, Options, StoredGraph
+from lanewise._runtime import Model, Options
+from lanewise._stored import StoredGraph
 
 
 @dataclass(frozen=True)

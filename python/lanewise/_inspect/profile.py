@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lanewise._inspect.inputs import Arguments
-from lanewise._inspect.table import counted, printable, table
 from lanewise._library import Event
 from lanewise._runtime import Model
+from lanewise._text import counted, printable, table
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from lanewise._inspect.method import Delegate, Method
 from lanewise._library import Error, Status
-from lanewise._runtime import StoredGraph
+from lanewise._stored import StoredGraph
 
 PathLike = str | os.PathLike[str]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lanewise._aten.translator import FROM_TORCH, TORCH_TYPES
+from lanewise._aten.nodes import FROM_TORCH, TORCH_TYPES
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
 from lanewise._runtime import Model, Options, describe

@@ -15,8 +15,9 @@ from torch import fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from lanewise._aten.nodes import example, is_assertion
 from lanewise._aten.registry import operator_name
-from lanewise._aten.translator import example, is_assertion
+from lanewise._torch.aliasing import storage_of
 
 _GIVE_BOOL = {"eq", "ne", "lt", "le", "gt", "ge"} | {
     f"logical_{name}" for name in ("and", "or", "xor", "not")
@@ -91,27 +92,6 @@ def _unwrap_subclasses(
             user.replace_all_uses_with(inner[attribute])
             graph.erase_node(user)
     return not any(is_traceable_wrapper_subclass(example(n)) for n in graph.nodes if n.users)
-
-
-def storage_of(node: fx.Node) -> int | None:
-    tensor = example(node)
-    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-        return None
-    return int(tensor.untyped_storage()._cdata)
-
-
-def views_up_to(node: fx.Node) -> list[fx.Node]:
-    """The chain of views that ends at the node, back to whatever made their storage."""
-    storage, views = storage_of(node), []
-    while node.all_input_nodes and any(
-        isinstance(part, torch.Tensor)
-        and part.layout == torch.strided
-        and part.untyped_storage()._cdata == storage
-        for part in pytree.tree_leaves(example(node.all_input_nodes[0]))
-    ):
-        views.append(node)
-        node = node.all_input_nodes[0]
-    return views
 
 
 def _geometry(node: fx.Node) -> str:

@@ -10,12 +10,12 @@ import torch
 from torch import fx
 
 from lanewise._aten import Number, Unsupported
+from lanewise._aten.nodes import example, is_arithmetic, is_assertion, source_name
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import Symbolic
-from lanewise._aten.translator import example, is_arithmetic, is_assertion, source_name
 from lanewise._inspect.method import Leftover
-from lanewise._inspect.table import counted
-from lanewise._torch.functionalize import views_up_to
+from lanewise._text import counted
+from lanewise._torch.aliasing import views_up_to
 from lanewise._torch.program import Program, Weight
 from lanewise._torch.region import Refusal, Region, RegionTranslator, collapsed_region
 

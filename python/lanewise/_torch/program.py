@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
-from lanewise._aten.translator import is_assertion
+from lanewise._aten.nodes import is_assertion
 from lanewise._library import Error, Status
 from lanewise._torch.functionalize import functionalize
 
@@ -30,12 +30,12 @@ class Weight:
         return f"{tensor.untyped_storage()._cdata}+{tensor.storage_offset()}{list(tensor.shape)}"
 
 
-def specs_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, InputSpec]:
+def _specs_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, InputSpec]:
     placeholders = graph.find_nodes(op="placeholder")
     return dict(zip(placeholders, exported.graph_signature.input_specs, strict=True))
 
 
-def weights_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, Weight]:
+def _weights_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, Weight]:
     """By placeholder of `graph`, which is the program's own or a copy."""
     tensors = {**exported.constants, **exported.state_dict}
     return {
@@ -45,7 +45,7 @@ def weights_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, Weig
             spec.kind == InputKind.BUFFER,
             node.meta.get("custom", {}).get("delegate_constant_tag"),
         )
-        for node, spec in specs_of(exported, graph).items()
+        for node, spec in _specs_of(exported, graph).items()
         if spec.target and isinstance(tensor := tensors.get(spec.target), torch.Tensor)
     }
 
@@ -56,8 +56,8 @@ class Program:
     def __init__(self, exported: ExportedProgram, graph: fx.Graph) -> None:
         self.exported = exported
         self.graph = graph
-        self.specs = specs_of(exported, graph)
-        self.weights = weights_of(exported, graph)
+        self.specs = _specs_of(exported, graph)
+        self.weights = _weights_of(exported, graph)
         self.inputs = [n for n, spec in self.specs.items() if spec.kind == InputKind.USER_INPUT]
         self.outputs: list[Any] = []
         self.writes: dict[fx.Node, fx.Node] = {}  # a placeholder's content after the call
@@ -125,7 +125,7 @@ class Program:
             for target, value in self.writes.items()
         }
         output.args = ((*self.writes.values(), *self.outputs),)
-        prune(self.graph)
+        _drop_unused(self.graph)
 
 
 _WRITES = (
@@ -135,7 +135,7 @@ _WRITES = (
 )
 
 
-def prune(graph: fx.Graph) -> None:
+def _drop_unused(graph: fx.Graph) -> None:
     """Drops assertions, and what nothing uses."""
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users:

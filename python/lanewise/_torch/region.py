@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from lanewise._aten import DType, Translator, Unsupported, Value
+from lanewise._aten.nodes import check_tensor, example
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import Symbolic, Symbols, bounds, is_data
-from lanewise._aten.translator import check_tensor, example
 from lanewise._torch.program import Weight
 
 # The operator that stands for a whole region in a host's graph. Its last argument is a key here.

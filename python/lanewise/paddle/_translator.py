@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lanewise._graph import FROM_NUMPY, DType, Graph, Value
-from lanewise._inspect.table import printable
 from lanewise._library import Error, Status
+from lanewise._text import printable
 from lanewise.paddle import _layers, _quantization, _shapes  # noqa: F401 (they register themselves)
 from lanewise.paddle._call import TRANSLATIONS, BadOperator, Call
 from lanewise.paddle._program import Operator, Program

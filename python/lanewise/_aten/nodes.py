@@ -1,0 +1,77 @@
+"""What torch records about an FX node, and its types in Lanewise's terms."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from lanewise._aten import registry
+from lanewise._aten.registry import Unsupported
+from lanewise._aten.symbols import Symbolic
+from lanewise._graph import DType, Number
+
+TORCH_TYPES = {
+    DType.F32: torch.float32,
+    DType.F16: torch.float16,
+    DType.BF16: torch.bfloat16,
+    DType.F64: torch.float64,
+    DType.I64: torch.int64,
+    DType.I32: torch.int32,
+    DType.I16: torch.int16,
+    DType.I8: torch.int8,
+    DType.U8: torch.uint8,
+    DType.BOOL: torch.bool,
+    DType.E8M0: torch.float8_e8m0fnu,
+}
+FROM_TORCH = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
+
+# Export's own checks. The library checks shapes and indices itself.
+_ASSERTIONS = {
+    "aten._assert_async",
+    "aten._assert_async.msg",
+    "aten._assert_scalar",
+    "aten._assert_tensor_metadata",
+    "aten.sym_constrain_range",
+    "aten.sym_constrain_range_for_size",
+}
+READS = {"aten.item", "aten._local_scalar_dense"}
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in FROM_TORCH:
+        raise Unsupported(f"Lanewise has no {dtype}", "use a real type of 8 to 64 bits")
+    return FROM_TORCH[dtype]
+
+
+def example(node: Any) -> Any:
+    """What torch recorded for a node: fake tensors and symbolic numbers."""
+    return node.meta.get("val")
+
+
+def is_assertion(node: fx.Node) -> bool:
+    return registry.operator_name(node.target) in _ASSERTIONS
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether the node is a number that follows from its symbolic expression alone."""
+    return (
+        node.op == "call_function"
+        and isinstance(example(node), Symbolic | Number)
+        and not node.meta.get("unbacked_bindings")
+        and registry.operator_name(node.target) not in READS
+    )
+
+
+def source_name(node: fx.Node) -> str:
+    """Such as "encoder.layers.0.mlp/linear_3": the innermost module's path, then the node."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    # Dynamo also lists modules that it reached through a global.
+    path = next((path for path in reversed(paths) if not path.startswith("G[")), "")
+    path = path.removeprefix("L['self']").strip(".")
+    return f"{path}/{node.name}" if path else node.name
+
+
+def check_tensor(tensor: torch.Tensor) -> DType:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
+        raise Unsupported("a tensor is not a dense one on the CPU", "use dense CPU tensors")
+    return dtype_of(tensor.dtype)

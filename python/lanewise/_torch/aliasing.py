@@ -1,0 +1,40 @@
+"""Which nodes of an FX graph share memory in eager PyTorch."""
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from lanewise._aten.nodes import example
+
+
+def storage_of(node: fx.Node) -> int | None:
+    tensor = example(node)
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return None
+    return int(tensor.untyped_storage()._cdata)
+
+
+def views_up_to(node: fx.Node) -> list[fx.Node]:
+    """The chain of views that ends at the node, back to whatever made their storage."""
+    storage, views = storage_of(node), []
+    while node.all_input_nodes and any(
+        isinstance(part, torch.Tensor)
+        and part.layout == torch.strided
+        and part.untyped_storage()._cdata == storage
+        for part in pytree.tree_leaves(example(node.all_input_nodes[0]))
+    ):
+        views.append(node)
+        node = node.all_input_nodes[0]
+    return views
+
+
+def aliasing_views(graph: fx.Graph) -> set[fx.Node]:
+    """The views by which a result shares memory with an input or another result, as it must."""
+    results = graph.output_node().all_input_nodes
+    visible = [storage_of(node) for node in (*graph.find_nodes(op="placeholder"), *results)]
+    views = set()
+    for node in results:
+        storage = storage_of(node)
+        if storage is not None and visible.count(storage) > 1:
+            views.update(views_up_to(node))
+    return views
