@@ -147,11 +147,16 @@ void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu,
   for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++)
     plan->panels += product->weights[i].layout.panels;
 
-  // Each row block unpacks the weights again, so rows are cut only where columns run out.
+  // Each row block unpacks the weights again, so rows are cut only where columns run out. Trimmed
+  // tiles need no unpacking, and prefer whole strips, which share the walk over the outliers.
+  const size_t least_panels = plan->trimmed ? LW_STRIP / product->weights[0].layout.width : 1;
+  const size_t most_blocks = lw_divide_up(plan->panels, least_panels);
+
   const size_t wanted = wanted_tasks(product, threads);
   const size_t needed = lw_divide_up(plan->tiles, MAX_BLOCK_ROWS / plan->tile_rows);
-  plan->row_blocks = LW_MAX(needed, LW_MIN(lw_divide_up(wanted, plan->panels), plan->tiles / 4));
-  plan->column_blocks = LW_MIN(lw_divide_up(wanted, plan->row_blocks), plan->panels);
+  plan->row_blocks = LW_MAX(needed, LW_MIN(lw_divide_up(wanted, most_blocks), plan->tiles / 4));
+  plan->column_blocks =
+      plan->trimmed ? most_blocks : LW_MIN(lw_divide_up(wanted, plan->row_blocks), most_blocks);
   plan->tasks = plan->row_blocks * plan->column_blocks;
   const size_t block_rows = lw_divide_up(plan->tiles, plan->row_blocks) * plan->tile_rows;
   plan->scratch_bytes = plan->unpacked_bytes + block_rows * strip_columns(product) * sizeof(float);

@@ -122,20 +122,23 @@ static void tiles_with_many_outliers_are_left_whole(void **state) {
 }
 
 // Equal weights and equal inputs make the bounds tight. Each row has one step of `level`, in runs
-// that fill a pair, a quad or all of it, on either side of each bound.
+// that fill a pair, a quad or all of it, on either side of each bound. With only one pair of
+// weights in each step, the bound on a pair is the first to be met.
 static void sums_at_the_bounds_do_not_overflow(void **state) {
   (void)state;
   static const int32_t weights[] = {127, -128, 64, 1};
   static const size_t runs[] = {1, 2, 4, 6, 16};
-  for (size_t i = 0; i < LW_COUNT_OF(weights) * LW_COUNT_OF(runs); i++) {
+  for (size_t i = 0; i < 2 * LW_COUNT_OF(weights) * LW_COUNT_OF(runs); i++) {
     const problem p = problem_of(511, 2, 512);
-    const int32_t weight = weights[i % LW_COUNT_OF(weights)];
+    const int32_t weight = weights[i / 2 % LW_COUNT_OF(weights)];
     memset(p.weights, weight, p.depth);
     memset(p.weights + p.depth, weight < 0 ? ~weight : -weight, p.depth);
+    for (size_t k = 0; i % 2 && k < p.columns * p.depth; k += LW_STEP)
+      memset(p.weights + k + 2, 0, LW_STEP - 2);
     for (size_t row = 0; row < p.rows; row++) {
       const int32_t level = (int32_t)row - 255;
       float *x = p.input + row * p.depth;
-      for (size_t k = 0; k < runs[i / LW_COUNT_OF(weights)]; k++) x[32 + k] = (float)level;
+      for (size_t k = 0; k < runs[i / 2 / LW_COUNT_OF(weights)]; k++) x[32 + k] = (float)level;
       x[0] = level < 0 ? -255.0F : 255.0F;
     }
     check(&p, 0, 1);
