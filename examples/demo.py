@@ -138,7 +138,7 @@ def compare(task: Task, folder: Path) -> None:
         output, our_time = run(ours, inputs)
     print("", *task.describe(output), "", lanewise.explain(ours), "", sep="\n", flush=True)
 
-    with step("Lowering for the stock XNNPACK backend, and running"):
+    with step("Lowering for the stock XNNPACK backend, and running, which can take a minute"):
         stock_split = lower(exported, XnnpackPartitioner(), stock)
         _, stock_time = run(stock, inputs)
     print(f"\nLanewise {our_time * 1e3:9.1f} ms   {our_split}")
