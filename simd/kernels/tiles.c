@@ -42,7 +42,7 @@ LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int step
                       step * COLUMNS + vector * LW_LANES);
 }
 
-LW_INLINE void add_step(tile_shape shape, tile *t, size_t k, int step) {
+LW_INLINE void add_step(tile_shape shape, tile *t, ptrdiff_t k, int step) {
   LW_UNROLL
   for (int p = 0; p < shape.panels; p++) {
     vf32 w[VECTORS];
@@ -60,7 +60,7 @@ LW_INLINE void add_step(tile_shape shape, tile *t, size_t k, int step) {
 }
 
 // LW_AHEAD_DEPTH steps. NEON loads them together, and multiplies by one lane at a time.
-LW_INLINE void add_steps(tile_shape shape, tile *t, size_t k) {
+LW_INLINE void add_steps(tile_shape shape, tile *t, ptrdiff_t k) {
 #ifdef LW_ISA_NEON
   vf32 x[ROWS];
   LW_UNROLL
@@ -131,9 +131,9 @@ LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t pan
   LW_UNROLL
   for (int i = 0; i < ROWS * VECTORS; i++) t.sums[i / VECTORS][i % VECTORS] = vf32_zero();
   for (size_t run = 0; run < strip->run_count; run++) {
-    size_t k = (size_t)strip->runs[run];
-    for (const size_t end = k + strip->run_length / LW_AHEAD_DEPTH * LW_AHEAD_DEPTH; k != end;
-         k += LW_AHEAD_DEPTH) {
+    ptrdiff_t k = strip->runs[run];
+    for (const ptrdiff_t end = k + (ptrdiff_t)(strip->run_length / LW_AHEAD_DEPTH * LW_AHEAD_DEPTH);
+         k != end; k += LW_AHEAD_DEPTH) {
       fetch(shape, ahead, t.panel_stride);
       ahead += strip->ahead_step;
       add_steps(shape, &t, k);
