@@ -2,11 +2,6 @@
 
 #include <cpuinfo.h>
 #include <time.h>
-#if defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__linux__)
-#include <sched.h>
-#endif
 
 #include "graph/tensor.h"
 
@@ -45,45 +40,6 @@ const char *lw_machine_name(void) {
   const char *name = cpuinfo_get_package(0)->name;
   return *name ? name : "unnamed";
 }
-
-#if defined(__APPLE__)
-
-size_t lw_machine_cores(void) {
-  int cores = 0;
-  size_t size = sizeof cores;
-  const bool known = sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, NULL, 0) == 0;
-  return known && cores > 0 ? (size_t)cores : cpuinfo_get_cores_count();
-}
-
-#elif defined(__linux__)
-
-static bool is_efficiency_core(const struct cpuinfo_core *core) {
-  return core->uarch == cpuinfo_uarch_cortex_a53 || core->uarch == cpuinfo_uarch_cortex_a55r0 ||
-         core->uarch == cpuinfo_uarch_cortex_a55 || core->uarch == cpuinfo_uarch_cortex_a510 ||
-         core->uarch == cpuinfo_uarch_icestorm || core->uarch == cpuinfo_uarch_blizzard;
-}
-
-size_t lw_machine_cores(void) {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpuinfo_get_cores_count();
-  size_t usable = 0;
-  size_t fast = 0;
-  for (uint32_t i = 0; i < cpuinfo_get_cores_count(); i++) {
-    const struct cpuinfo_core *core = cpuinfo_get_core(i);
-    bool mine = false;
-    for (uint32_t k = 0; k < core->processor_count; k++)
-      mine |= CPU_ISSET(cpuinfo_get_processor(core->processor_start + k)->linux_id, &allowed) != 0;
-    usable += mine;
-    fast += mine && !is_efficiency_core(core);
-  }
-  return fast ? fast : LW_MAX(usable, 1);
-}
-
-#else
-
-size_t lw_machine_cores(void) { return cpuinfo_get_cores_count(); }
-
-#endif
 
 uint64_t lw_machine_nanoseconds(void) {
   struct timespec now;

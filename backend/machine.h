@@ -1,4 +1,4 @@
-// What this machine has. All that depends on the operating system is here.
+// What this machine has.
 #ifndef LW_BACKEND_MACHINE_H
 #define LW_BACKEND_MACHINE_H
 
