@@ -63,13 +63,14 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
   lw_options parsed = context->options;
   LW_TRY(lw_options_parse(options, &parsed, error));
   lw_model *made = calloc(1, sizeof *made);
-  if (!made || pthread_mutex_init(&made->lock, NULL) != 0) {
+  if (!made || !lw_turns_init(&made->turns)) {
     free(made);
     return lw_no_memory(error);
   }
   atomic_fetch_add(&context->references, 1);
   made->loans.context = context;
   made->scope.loans = &made->loans;
+  made->scope.allowance = &made->allowance;
   made->scope.target = lw_options_target(&parsed, &context->cpu);
   made->runnable = parsed.target == LW_UNSET;
 
@@ -86,7 +87,7 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
 }
 
 void lw_model_destroy(lw_model *model) {
-  if (!model) return;
+  if (!model || lw_turns_are_orphaned(&model->turns)) return;
   for (size_t i = 0; i < model->step_count; i++) {
     lw_step *step = &model->steps[i];
     if (step->state && step->claim->runner->destroy) step->claim->runner->destroy(step);
@@ -98,9 +99,10 @@ void lw_model_destroy(lw_model *model) {
   lw_partition_free(&model->partition);
   lw_graph_destroy(model->graph);
   lw_arena_free(&model->arena);
+  lw_lookup_free(&model->allowance.counted);
   lw_weight_loans_end(&model->loans);
   lw_context_destroy(model->loans.context);
-  pthread_mutex_destroy(&model->lock);
+  lw_turns_destroy(&model->turns);
   free(model);
 }
 

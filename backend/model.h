@@ -2,8 +2,10 @@
 #ifndef LW_BACKEND_MODEL_H
 #define LW_BACKEND_MODEL_H
 
+#include "backend/allowance.h"
 #include "backend/context.h"
 #include "backend/plan.h"
+#include "backend/turns.h"
 #include "partitioner/partition.h"
 
 // What planning needs to know of a value, whatever the shapes.
@@ -15,12 +17,13 @@ typedef struct lw_role {
 } lw_role;
 
 struct lw_model {
-  pthread_mutex_t lock;
+  lw_turns turns;
   lw_arena arena;
   lw_graph *graph;
   lw_partition partition;
   lw_scope scope;
   lw_weight_loans loans;
+  lw_allowance allowance;
   bool runnable; // not if it was made for another CPU
 
   lw_step *steps; // a view's has no runner

@@ -90,17 +90,16 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
 lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t input_count,
                        const lw_tensor *outputs, size_t output_count, lw_error *error) {
   if (!model) return lw_null_argument(error);
-  pthread_mutex_lock(&model->lock);
+  LW_TRY(lw_turn_begin(&model->turns, error));
   const lw_status status = run(model, inputs, input_count, outputs, output_count, error);
-  pthread_mutex_unlock(&model->lock);
+  lw_turn_end(&model->turns);
   return status;
 }
 
 void lw_model_observe(lw_model *model, void (*observer)(void *user, const lw_event *event),
                       void *user) {
-  if (!model) return;
-  pthread_mutex_lock(&model->lock);
+  if (!model || lw_turn_begin(&model->turns, NULL) != LW_OK) return;
   model->observer = observer;
   model->observer_user = user;
-  pthread_mutex_unlock(&model->lock);
+  lw_turn_end(&model->turns);
 }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "backend/model.h"
+#include "graph/work.h"
 
 enum { UNBOUND = -1 };
 
@@ -127,6 +128,10 @@ lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count,
   LW_TRY(lw_sizes_evaluate(&graph->sizes, model->numbers, error));
   LW_TRY(check_each_input(model, check_bound_shape, inputs, error));
   for (size_t i = 0; i < graph->values.count; i++) LW_TRY(shape_value(model, (lw_value)i, error));
+  const double work = lw_graph_work(graph, model->numbers);
+  if (work > LW_MAX_WORK)
+    return lw_fail(error, LW_UNSUPPORTED, "a call may take at most %.2g operations, not %.2g",
+                   LW_MAX_WORK, work);
   model->shaped = true;
   return LW_OK;
 }
@@ -175,8 +180,8 @@ static lw_status infer(lw_model *model, const lw_tensor *inputs, size_t input_co
 lw_status lw_model_infer(lw_model *model, const lw_tensor *inputs, size_t input_count,
                          lw_tensor *outputs, size_t output_count, lw_error *error) {
   if (!model) return lw_null_argument(error);
-  pthread_mutex_lock(&model->lock);
+  LW_TRY(lw_turn_begin(&model->turns, error));
   const lw_status status = infer(model, inputs, input_count, outputs, output_count, error);
-  pthread_mutex_unlock(&model->lock);
+  lw_turn_end(&model->turns);
   return status;
 }

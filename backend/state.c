@@ -94,7 +94,7 @@ static lw_status check_sharing(const lw_model *model, const lw_model *other, lw_
 lw_status lw_model_share_state(lw_model *model, lw_model *other, lw_error *error) {
   if (!model || !other) return lw_null_argument(error);
   LW_TRY(check_sharing(model, other, error));
-  pthread_mutex_lock(&model->lock);
+  LW_TRY(lw_turn_begin(&model->turns, error));
   for (size_t i = 0; i < model->graph->states.count; i++) {
     const size_t found = find_namesake(other, state_at(model, i));
     if (found == other->graph->states.count) continue;
@@ -105,6 +105,6 @@ lw_status lw_model_share_state(lw_model *model, lw_model *other, lw_error *error
     model->state_buffers[i] = buffer;
   }
   model->plan.valid = false;
-  pthread_mutex_unlock(&model->lock);
+  lw_turn_end(&model->turns);
   return LW_OK;
 }

@@ -31,6 +31,7 @@ typedef struct lw_scope {
   lw_tensor *tensors;     // by value; every one has its dims, even if it is never stored
   void *xnnpack;          // that engine's own, released by lw_xnnpack_release
   struct lw_weight_loans *loans;
+  struct lw_allowance *allowance;
 } lw_scope;
 
 struct lw_step {

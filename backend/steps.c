@@ -1,11 +1,14 @@
 // Turns the partition's claims into steps, and finds what the steps ask of each value.
 #include "backend/model.h"
 
+// XNNPACK's planning is quadratic in the length of a subgraph.
+enum { MAX_JOINED = 1024 };
+
 static size_t run_length(const lw_partition *partition, size_t first) {
   const lw_claim *claims = partition->claims.at;
   size_t end = first + 1;
   while (claims[first].joins && end < partition->claims.count && claims[end].joins &&
-         claims[end].runner == claims[first].runner)
+         claims[end].runner == claims[first].runner && end - first < MAX_JOINED)
     end++;
   return end - first;
 }

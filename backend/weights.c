@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "backend/allowance.h"
 #include "backend/context.h"
 
 // Most weights are smaller than a huge page, so a large model's are packed side by side. The part
@@ -156,6 +157,7 @@ static lw_status find_or_pack(lw_scope *scope, const lw_packing *packing, const 
   const lw_key key = lw_packing_key(scope->graph, packing);
   LW_TRY(lw_packed_find(scope, key, packed, error));
   if (*packed) return LW_OK;
+  LW_TRY(lw_allowance_take(scope, packing->sources, packing->source_count, packing->bytes, error));
   lw_slab *slab;
   void *buffer = allocate_data(scope->loans, packing->bytes, &slab);
   if (!buffer) return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes", packing->bytes);

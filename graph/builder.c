@@ -129,6 +129,7 @@ lw_status lw_graph_add_constant(lw_graph *graph, lw_dtype dtype, int32_t rank, c
   }
   lw_constant constant = lw_constant_at(data, bytes);
   constant.owned = aligned;
+  graph->given_bytes += (double)bytes;
   return lw_graph_add_held(graph, &type, lw_graph_hold(graph, constant), value, error);
 }
 

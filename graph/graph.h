@@ -62,7 +62,8 @@ struct lw_graph {
   LW_ARRAY(lw_constant *) constants;
   lw_values inputs, outputs, states;
   lw_weight_source weights;
-  void *file; // owned bytes that constants may point into
+  double given_bytes; // of constants that the caller gave, or that the file embeds
+  void *file;         // owned bytes that constants may point into
 };
 
 static inline lw_value_info *lw_info(const lw_graph *graph, lw_value value) {

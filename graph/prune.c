@@ -57,6 +57,7 @@ lw_status lw_graph_clone(const lw_graph *graph, lw_graph **copy, lw_error *error
   LW_TRY(lw_graph_create(copy, error));
   lw_graph *to = *copy;
   to->weights = graph->weights;
+  to->given_bytes = graph->given_bytes;
   if (copy_sizes(graph, to) && copy_values(graph, to) && copy_nodes(graph, to) &&
       COPY_ARRAY(to->inputs, graph->inputs) && COPY_ARRAY(to->outputs, graph->outputs) &&
       COPY_ARRAY(to->states, graph->states))

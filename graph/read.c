@@ -120,6 +120,7 @@ static lw_status read_blob(decoder *d) {
   LW_TRY(check(d));
   if (kind == LW_BLOB_ZEROS) constant = lw_constant_zeros(constant.bytes);
   if (kind == LW_BLOB_EMBEDDED) LW_TRY(read_embedded(d, &constant));
+  if (kind == LW_BLOB_EMBEDDED) d->graph->given_bytes += (double)constant.bytes;
   lw_constant *held = lw_graph_hold(d->graph, constant);
   return held && LW_APPEND(d->blobs, held) ? LW_OK : lw_no_memory(d->error);
 }

@@ -3,6 +3,7 @@
 
 #include "graph/ops.h"
 #include "graph/views.h"
+#include "graph/work.h"
 #include "partitioner/rewrite_state.h"
 
 // A result larger than its inputs is folded only up to this size, which keeps files small.
@@ -76,10 +77,13 @@ static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
   if (lw_type_count(type) < 0 || lw_attrs_vary(node->op, &node->attrs)) return false;
   const size_t after = lw_dtype_bytes(type->dtype, (size_t)lw_type_count(type));
   // A widened weight must still be a constant, or no engine could pack it.
-  if (after <= (node->op == LW_OP_CAST && lw_is_float(type->dtype) ? 2 * before : before))
-    return true;
-  if (after > LW_MIN(MAX_GROWN_BYTES, rewriter->state->room)) return false;
-  rewriter->state->room -= after;
+  const bool grows =
+      after > (node->op == LW_OP_CAST && lw_is_float(type->dtype) ? 2 * before : before);
+  lw_rewrite_state *state = rewriter->state;
+  const double work = lw_node_work(graph, node, NULL);
+  if (work > state->work || (grows && after > LW_MIN(MAX_GROWN_BYTES, state->room))) return false;
+  state->work -= work;
+  if (grows) state->room -= after;
   return true;
 }
 

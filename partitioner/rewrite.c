@@ -174,7 +174,11 @@ lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) 
                                               NULL};
   static lw_rewrite_rule *const narrowing[] = {lw_rewrite_narrow_weights, lw_rewrite_layer_codes,
                                                NULL};
-  lw_rewrite_state state = {.evaluate = evaluate, .rules = tidying, .room = (size_t)256 << 20};
+  // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
+  lw_rewrite_state state = {.evaluate = evaluate,
+                            .rules = tidying,
+                            .room = (size_t)256 << 20,
+                            .work = 0x1p26 + 64 * graph->given_bytes};
   lw_rewriter rewriter = {graph, &state};
   LW_TRY(lw_graph_prune(graph, error));
   LW_TRY(run_pass(&rewriter, error));

@@ -13,6 +13,7 @@ typedef struct lw_rewrite_state {
   int depth;                     // of rules within rules
   size_t fuel;                   // nodes that rules may still build in this pass
   size_t room;                   // bytes that folding may still add
+  double work;                   // that folding may still do
   bool changed;
   bool no_memory;
 } lw_rewrite_state;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "backend/allowance.h"
 #include "backend/weights.h"
 #include "backend/xnnpack/claim.h"
 #include "backend/xnnpack/subgraph.h"
@@ -24,7 +25,7 @@ static size_t look_up(void *context, const struct xnn_weights_cache_look_up_key 
 static void *reserve_space(void *context, size_t bytes) {
   lw_xnn_cache *cache = context;
   free(cache->reserved);
-  cache->reserved = lw_buffer_allocate(bytes);
+  cache->reserved = !cache->admit || cache->admit(cache, bytes) ? lw_buffer_allocate(bytes) : NULL;
   return cache->reserved;
 }
 
@@ -94,23 +95,47 @@ static enum xnn_status pack_alone(const lw_graph *graph, const lw_claim *claim,
   return status;
 }
 
+// The cache for one layer whose packed weights will be kept.
+typedef struct packer {
+  lw_xnn_cache cache; // first, so that `admit` finds the rest
+  const lw_scope *scope;
+  const lw_claim *claim;
+  lw_status admission;
+  lw_error *error;
+} packer;
+
+static bool admit(lw_xnn_cache *cache, size_t bytes) {
+  packer *p = (packer *)cache;
+  p->admission = lw_allowance_take(p->scope, lw_xnn_job_of(p->claim)->weights.sources,
+                                   LW_XNN_SOURCE_COUNT, bytes, p->error);
+  return p->admission == LW_OK;
+}
+
+static lw_status stage_and_pack(packer *p) {
+  const lw_graph *graph = p->scope->graph;
+  const lw_xnn_job *job = lw_xnn_job_of(p->claim);
+  lw_xnn_staged *staged = &p->cache.entries->staged;
+  if (!lw_xnn_stage(graph, job, staged)) return lw_no_memory(p->error);
+  LW_TRY(lw_xnn_fill(graph, job, staged, p->error));
+  const enum xnn_status status = pack_alone(graph, p->claim, &p->cache);
+  LW_TRY(p->admission);
+  return lw_xnn_report(status, "pack it", p->error);
+}
+
 lw_status lw_xnn_pack(lw_step *step, const lw_claim *claim, const void **packed, lw_error *error) {
-  const lw_graph *graph = step->scope->graph;
-  const lw_xnn_job *job = lw_xnn_job_of(claim);
   const lw_key key = key_of(step, claim);
   LW_TRY(lw_packed_find(step->scope, key, packed, error));
   if (*packed) return LW_OK;
 
   lw_xnn_entry entry = {0};
-  lw_xnn_cache cache;
-  lw_xnn_cache_init(&cache, &entry, 1);
-  lw_status status = lw_xnn_stage(graph, job, &entry.staged) ? LW_OK : lw_no_memory(error);
-  if (status == LW_OK) status = lw_xnn_fill(graph, job, &entry.staged, error);
-  if (status == LW_OK) status = lw_xnn_report(pack_alone(graph, claim, &cache), "pack it", error);
+  packer p = {.scope = step->scope, .claim = claim, .error = error};
+  lw_xnn_cache_init(&p.cache, &entry, 1);
+  p.cache.admit = admit;
+  lw_status status = stage_and_pack(&p);
   if (status == LW_OK) {
-    status = lw_packed_add(step->scope, key, cache.reserved, packed, error);
-    cache.reserved = NULL;
+    status = lw_packed_add(step->scope, key, p.cache.reserved, packed, error);
+    p.cache.reserved = NULL;
   }
-  lw_xnn_cache_settle(&cache);
+  lw_xnn_cache_settle(&p.cache);
   return status;
 }

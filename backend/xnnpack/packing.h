@@ -18,7 +18,8 @@ typedef struct lw_xnn_cache {
   struct xnn_weights_cache_provider provider;
   lw_xnn_entry *entries;
   size_t count, cursor;
-  void *reserved; // where XNNPACK is packing
+  void *reserved;                                          // where XNNPACK is packing
+  bool (*admit)(struct lw_xnn_cache *cache, size_t bytes); // asked before reserving; may be NULL
 } lw_xnn_cache;
 
 // An entry without packed weights gets none: they are left in `reserved`.

@@ -95,7 +95,7 @@ static void threads_take_turns_on_one_model(void **state) {
 // The child inherits a pool whose threads are gone.
 static void a_forked_child_runs_old_and_new_models(void **state) {
   (void)state;
-#ifdef __SANITIZE_THREAD__
+#ifdef THREAD_SANITIZER
   skip(); // ThreadSanitizer does not let such a child start threads
 #endif
   FOR_EACH_FIXTURE (f) {
@@ -116,6 +116,44 @@ static void a_forked_child_runs_old_and_new_models(void **state) {
     assert_ok(f, play_rounds(&inherited, inherited.model), inherited.error);
     lw_model_destroy(inherited.model);
   }
+}
+
+typedef struct interruption {
+  job *job;
+  int child_status;
+} interruption;
+
+static void *fork_and_call(void *argument) {
+  interruption *it = argument;
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(120);
+    work(it->job);
+    lw_model_destroy(it->job->model);
+    _exit(it->job->status != LW_INVALID || !strstr(it->job->error.message, "forked"));
+  }
+  waitpid(child, &it->child_status, 0);
+  return NULL;
+}
+
+static void fork_on_another_thread(void *user, const lw_event *event) {
+  (void)event;
+  pthread_t thread;
+  if (((interruption *)user)->child_status != -1) return;
+  assert_int_equal(pthread_create(&thread, NULL, fork_and_call, user), 0);
+  pthread_join(thread, NULL);
+}
+
+// The call's thread does not exist in the child, so its turn there would never end.
+static void a_child_forked_during_a_call_gets_an_error(void **state) {
+  (void)state;
+  job j = job_for(fixture_named("cnn", "fp32"));
+  assert_ok(j.fixture, open_fixture(j.fixture, "threads=1", &j.model, &j.error), j.error);
+  interruption it = {&j, -1};
+  lw_model_observe(j.model, fork_on_another_thread, &it);
+  assert_ok(j.fixture, play_rounds(&j, j.model), j.error);
+  assert_int_equal(it.child_status, 0);
+  lw_model_destroy(j.model);
 }
 
 // Workers spin for a moment after a call, which on a busy machine can be a long moment.
@@ -159,6 +197,7 @@ int main(void) {
       cmocka_unit_test(eight_models_in_one_context),
       cmocka_unit_test(threads_take_turns_on_one_model),
       cmocka_unit_test(a_forked_child_runs_old_and_new_models),
+      cmocka_unit_test(a_child_forked_during_a_call_gets_an_error),
       cmocka_unit_test(an_idle_model_burns_no_cpu),
       cmocka_unit_test(the_default_thread_count_follows_affinity),
   };

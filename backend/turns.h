@@ -1,0 +1,26 @@
+// A lock that survives fork(): where its holder was left behind in the parent, it says so.
+#ifndef LW_BACKEND_TURNS_H
+#define LW_BACKEND_TURNS_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "graph/error.h"
+
+typedef struct lw_turns {
+  pthread_mutex_t lock;
+  _Atomic uint64_t queue; // a process id, above the number of its threads that hold or await `lock`
+} lw_turns;
+
+// False if out of memory.
+bool lw_turns_init(lw_turns *turns);
+void lw_turns_destroy(lw_turns *turns);
+
+// Whether this process was forked in mid-turn, so that what the lock guards may be half changed.
+bool lw_turns_are_orphaned(const lw_turns *turns);
+
+// Waits for this thread's turn. Fails only if the lock is orphaned.
+lw_status lw_turn_begin(lw_turns *turns, lw_error *error);
+void lw_turn_end(lw_turns *turns);
+
+#endif
