@@ -51,10 +51,12 @@ OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXE
   -DLANEWISE_TESTS=OFF
 OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
-OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
+# These flags reach XNNPACK's build too.
+ASAN_EVERYWHERE = -DCMAKE_C_FLAGS=-fsanitize=address -DCMAKE_CXX_FLAGS=-fsanitize=address
+OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined $(ASAN_EVERYWHERE)
 OPTIONS_tsan = -DLANEWISE_SANITIZE=thread
-OPTIONS_fuzz = -DLANEWISE_SANITIZE=fuzzer-no-link,address,undefined -DCMAKE_C_COMPILER=$(CLANG) \
-  -DLANEWISE_XNNPACK_PREFIX="$$(sed -n 's/^LW_XNNPACK_IN_USE:INTERNAL=//p' build/native/CMakeCache.txt)"
+OPTIONS_fuzz = -DLANEWISE_SANITIZE=fuzzer-no-link,address,undefined $(ASAN_EVERYWHERE) \
+  -DCMAKE_C_COMPILER=$(CLANG) -DCMAKE_CXX_COMPILER=$(subst clang,clang++,$(CLANG))
 
 ifneq ($(shell command -v ccache),)
 LAUNCHER := env;CCACHE_BASEDIR=$(CURDIR);CCACHE_NOHASHDIR=1;ccache
@@ -147,15 +149,17 @@ skipped:
 CLANG ?= clang
 FUZZ_SECONDS ?= 1800
 FUZZ_KINDS ?= stored recipe
-build/fuzz/build.ninja: | build/native/build.ninja
-fuzz: build/fuzz/build.ninja
-	$(NINJA) fuzz_seed fuzz_stored fuzz_recipe
-	mkdir -p $(<D)/stored $(<D)/recipe tests/fuzz/finds
+FUZZ_FLAGS_stored = -max_len=16384
+FUZZ_FLAGS_recipe = -max_len=33
+fuzz: $(addprefix fuzz-,$(FUZZ_KINDS))
+
+fuzz-%: build/fuzz/build.ninja
+	$(NINJA) fuzz_seed fuzz_$*
+	mkdir -p $(<D)/stored $(<D)/recipe
 	$(<D)/fuzz_seed $(<D)/stored tests/stored/format1/*.lw
-	for kind in $(FUZZ_KINDS); do \
-	  $(<D)/fuzz_$$kind $(<D)/$$kind -artifact_prefix=tests/fuzz/finds/$$kind- \
-	    -max_total_time=$(FUZZ_SECONDS) -timeout=30 -malloc_limit_mb=1000000 $(ARGS) || exit; \
-	done
+	ASAN_OPTIONS=$(ASAN_OPTIONS):max_allocation_size_mb=32 $(<D)/fuzz_$* $(<D)/$* $(FUZZ_FLAGS_$*) \
+	  -artifact_prefix=tests/fuzz/finds/$*- -max_total_time=$(FUZZ_SECONDS) -timeout=30 \
+	  -report_slow_units=30 -malloc_limit_mb=1000000 -print_final_stats=1 $(ARGS)
 
 # Outside checks in full. `make test` runs a seeded part of each.
 

@@ -2,10 +2,17 @@
 # more than the baseline CPU.
 
 # Inlined and unrolled, a kernel takes minutes to instrument or to emulate.
-set(compact -Dalways_inline=unused "$<IF:$<C_COMPILER_ID:GNU>,-Og,-O1$<SEMICOLON>-Wno-pass-failed>")
+set(compact -Dalways_inline=unused -Og)
+if(CMAKE_C_COMPILER_ID MATCHES Clang)
+  list(APPEND compact -Wno-pass-failed -mllvm -pragma-unroll-threshold=1)
+endif()
 set(optimize $<$<NOT:$<CONFIG:Debug>>:-O3>)
 if(LANEWISE_SANITIZE)
   set(optimize ${compact})
+endif()
+if(LANEWISE_SANITIZE MATCHES fuzzer)
+  # Reporting each comparison in an inner loop would take most of the fuzzer's time.
+  list(APPEND optimize -fno-sanitize-coverage=trace-cmp)
 endif()
 
 set(avx2 -mavx2 -mfma -mf16c)

@@ -8,7 +8,7 @@
 static void finds_stay_fixed(void **state) {
   (void)state;
   glob_t files;
-  if (glob("tests/fuzz/finds/*", 0, NULL, &files) == GLOB_NOMATCH) skip();
+  if (glob("tests/fuzz/finds/*", 0, NULL, &files) != 0) fail_msg("there are no finds to replay");
   for (size_t i = 0; i < files.gl_pathc; i++) {
     const char *path = files.gl_pathv[i];
     print_message("%s\n", path);
@@ -32,15 +32,30 @@ static void every_truncation_is_refused(void **state) {
   }
 }
 
+static stored_graph seed_of(const fixture *f) {
+  lw_graph *graph;
+  stored_graph seed;
+  assert_int_equal(lw_graph_load(f->stored, f->stored_bytes, NULL, &graph, NULL), LW_OK);
+  assert_int_equal(store_without_weights(graph, &seed), LW_OK);
+  lw_graph_destroy(graph);
+  return seed;
+}
+
+// Or the fuzzer's seeds would lead nowhere.
+static void models_run_on_made_up_weights(void **state) {
+  (void)state;
+  FOR_EACH_FIXTURE (f) {
+    stored_graph seed = seed_of(f);
+    assert_int_equal(exercise_stored(seed.data, seed.bytes), LW_OK);
+    free(seed.data);
+  }
+}
+
 static void changed_bytes_give_a_result_or_an_error(void **state) {
   (void)state;
   size_t ran = 0, refused = 0;
   FOR_EACH_FIXTURE (f) {
-    lw_graph *graph;
-    stored_graph seed;
-    assert_int_equal(lw_graph_load(f->stored, f->stored_bytes, NULL, &graph, NULL), LW_OK);
-    assert_int_equal(store_without_weights(graph, &seed), LW_OK);
-    lw_graph_destroy(graph);
+    stored_graph seed = seed_of(f);
     for (int round = 0; round < 40; round++) {
       uint8_t *byte = seed.data + random_bits() % seed.bytes, original = *byte;
       *byte ^= 1 << random_bits() % 8;
@@ -68,6 +83,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(finds_stay_fixed),
       cmocka_unit_test(every_truncation_is_refused),
+      cmocka_unit_test(models_run_on_made_up_weights),
       cmocka_unit_test(changed_bytes_give_a_result_or_an_error),
       cmocka_unit_test(odd_graphs_give_a_result_or_an_error),
   };

@@ -1,0 +1,108 @@
+// Calls a model of any inputs, in buffers that are exactly as long as the tensors.
+#include <stdlib.h>
+
+#include "backend/model.h"
+#include "graph/work.h"
+#include "tests/fuzz/exercise.h"
+
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, bytes) ((void)(data), (void)(bytes))
+#define ASAN_UNPOISON_MEMORY_REGION ASAN_POISON_MEMORY_REGION
+#endif
+
+enum { MAX_TENSORS = 48, MAX_WORK = 1 << 21 };
+
+typedef struct manner {
+  int64_t growth; // of each varying dimension, over its least
+  bool wild;      // the data is noise, not zeros, which are valid as indices
+  bool reversed;  // the first axis is the fastest in memory
+} manner;
+
+static lw_status give_data(lw_tensor *tensor, const manner *m) {
+  const size_t bytes = lw_tensor_bytes(tensor);
+  if (lw_tensor_count(tensor) > MAX_WORK) return LW_UNSUPPORTED;
+  uint8_t *data = tensor->data = calloc(bytes ? bytes : 1, 1);
+  if (!data) return LW_NO_MEMORY;
+  const uint32_t mask = tensor->dtype == LW_BOOL ? 1 : 0xFF;
+  for (size_t i = 0; m->wild && i < bytes; i++)
+    data[i] = (uint32_t)(i + 1) * 0x9E3779B1U >> 24 & mask;
+  tensor->strided = m->reversed;
+  for (int32_t axis = 0; axis < tensor->rank; axis++)
+    tensor->strides[axis] = (int64_t)lw_tensor_span(tensor, 0, axis);
+  return LW_OK;
+}
+
+// The arena is one allocation, so AddressSanitizer must be told which parts a step may touch.
+typedef struct fence {
+  const lw_model *model;
+  size_t next; // action
+} fence;
+
+static void open_block(const lw_plan *plan, int32_t index) {
+  if (index < 0 || plan->blocks[index].home != LW_IN_ARENA) return;
+  const lw_block *block = &plan->blocks[index];
+  ASAN_UNPOISON_MEMORY_REGION(block->data, block->bytes + (block->needs_slack ? LW_SLACK : 0));
+}
+
+static void fence_next_step(void *user, const lw_event *event) {
+  (void)event;
+  fence *f = user;
+  const lw_plan *plan = &f->model->plan;
+  if (f->next == plan->action_count) {
+    ASAN_UNPOISON_MEMORY_REGION(plan->arena, plan->arena_bytes + LW_SLACK);
+    return;
+  }
+  const lw_action *action = &plan->actions[f->next++];
+  const lw_step *step = action->step;
+  ASAN_POISON_MEMORY_REGION(plan->arena, plan->arena_bytes + LW_SLACK);
+  open_block(plan, action->scratch);
+  for (size_t i = 0; i < step->read_count; i++)
+    open_block(plan, plan->places[step->reads[i]].block);
+  for (size_t i = 0; i < step->write_count; i++)
+    open_block(plan, plan->places[step->writes[i]].block);
+}
+
+static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs) {
+  LW_TRY(lw_plan_call(model, inputs, outputs, NULL));
+  fence f = {.model = model};
+  fence_next_step(&f, NULL);
+  lw_model_observe(model, fence_next_step, &f);
+  const lw_status status = lw_model_run(model, inputs, lw_model_input_count(model), outputs,
+                                        lw_model_output_count(model), NULL);
+  lw_model_observe(model, NULL, NULL);
+  ASAN_UNPOISON_MEMORY_REGION(model->plan.arena, model->plan.arena_bytes + LW_SLACK);
+  return status;
+}
+
+static lw_status call(lw_model *model, const manner *m) {
+  const size_t input_count = lw_model_input_count(model);
+  const size_t output_count = lw_model_output_count(model), count = input_count + output_count;
+  if (count > MAX_TENSORS) return LW_UNSUPPORTED;
+  lw_tensor inputs[MAX_TENSORS] = {0}, *outputs = inputs + input_count, largest;
+  for (size_t i = 0; i < input_count; i++) {
+    LW_TRY(lw_model_describe_input(model, i, &inputs[i], &largest, NULL));
+    for (int32_t axis = 0; axis < largest.rank; axis++)
+      inputs[i].dims[axis] = LW_MIN(inputs[i].dims[axis] + m->growth, largest.dims[axis]);
+  }
+  LW_TRY(lw_model_infer(model, inputs, input_count, outputs, output_count, NULL));
+  if (lw_graph_work(model->graph, model->numbers) > MAX_WORK) return LW_UNSUPPORTED;
+  lw_status status = LW_OK;
+  for (size_t i = 0; i < count && status == LW_OK; i++) status = give_data(&inputs[i], m);
+  if (status == LW_OK) status = run_fenced(model, inputs, outputs);
+  for (size_t i = 0; i < count; i++) free(inputs[i].data);
+  return status;
+}
+
+lw_status exercise_model(lw_model *model) {
+  static const manner manners[] = {{3, false, false}, {0, true, false}, {18, true, true}};
+  for (size_t i = 0; i < lw_model_node_count(model); i++) {
+    lw_node_info info = {.size = sizeof info};
+    if (lw_model_describe_node(model, i, &info, NULL) != LW_OK) abort();
+  }
+  lw_status status = LW_UNSUPPORTED;
+  for (size_t i = 0; i < LW_COUNT_OF(manners); i++)
+    status = combine(status, call(model, &manners[i]));
+  return status;
+}

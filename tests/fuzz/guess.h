@@ -1,0 +1,32 @@
+// Guesses at the operands and attributes of a node, from a seed.
+#ifndef LW_TESTS_FUZZ_GUESS_H
+#define LW_TESTS_FUZZ_GUESS_H
+
+#include "graph/ops.h"
+
+typedef struct guess {
+  lw_graph *graph;
+  uint64_t random;
+  lw_size symbol;
+  lw_value latest; // the last node's result
+  lw_type first;   // the type of this node's first operand
+} guess;
+
+static inline int32_t below(guess *g, size_t limit) {
+  g->random = g->random * 6364136223846793005U + 1442695040888963407U;
+  return (int32_t)((g->random >> 33) % limit);
+}
+
+static inline bool one_in(guess *g, size_t odds) { return below(g, odds) == 0; }
+
+#define PICK(g, type, ...) ((type[]){__VA_ARGS__})[below(g, LW_COUNT_OF(((type[]){__VA_ARGS__})))]
+
+lw_size guess_size(guess *g);
+
+// Adds an input, a state or a constant, or takes an earlier result; and may quantize or stride it.
+lw_status guess_operand(guess *g, lw_op op, int32_t position, lw_value *value);
+
+// Replaces floats by their codes, dequantized, as exported models have them.
+lw_status round_to_codes(guess *g, lw_value *value);
+
+#endif

@@ -1,0 +1,35 @@
+// Finding the way in a stored graph that may be damaged.
+#ifndef LW_TESTS_FUZZ_LAYOUT_H
+#define LW_TESTS_FUZZ_LAYOUT_H
+
+#include "graph/stored.h"
+
+typedef struct __attribute__((packed)) blob_entry {
+  uint32_t kind;
+  uint64_t bytes;
+  lw_key key;
+} blob_entry;
+
+// Zero past the end.
+static inline uint32_t take_count(const uint8_t *data, size_t *at, size_t end) {
+  uint32_t count = 0;
+  if (*at + sizeof count <= end) memcpy(&count, data + *at, sizeof count);
+  *at += sizeof count;
+  return count;
+}
+
+static inline void skip_text(const uint8_t *data, size_t *at, size_t end) {
+  if (*at < end) *at += strnlen((const char *)data + *at, end - *at) + 1;
+}
+
+// The blob entries follow the varying sizes, each of which is a text and two numbers.
+static inline size_t find_blobs(const uint8_t *data, size_t end) {
+  size_t at = sizeof(lw_header);
+  for (uint32_t left = take_count(data, &at, end); left > 0 && at < end; left--) {
+    skip_text(data, &at, end);
+    at += 2 * sizeof(int64_t);
+  }
+  return at;
+}
+
+#endif
