@@ -31,67 +31,97 @@ void lw_lay_out_codes(lw_code_layout *layout, lw_code_style style) {
 
 // Packing.
 
-// Reads up to a step of codes: integers as int8, and FP6 as it is.
-static void read_codes(const lw_tensor *tensor, size_t first, size_t count, int8_t *codes) {
-  const uint8_t *bytes = tensor->data;
-  if (tensor->dtype == LW_I8 || tensor->dtype == LW_U8) {
-    const uint8_t flip = tensor->dtype == LW_U8 ? 0x80 : 0;
-    for (size_t i = 0; i < count; i++) codes[i] = (int8_t)(bytes[first + i] ^ flip);
-  } else if (tensor->dtype == LW_I4) {
-    for (size_t i = 0, at = first; i < count; i++, at++)
-      codes[i] = (int8_t)(((bytes[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8);
-  } else {
-    for (size_t i = 0; i < count; i++) codes[i] = (int8_t)lw_load_field(bytes, 6, first + i);
-  }
-}
-
-static int32_t sum_codes(lw_dtype format, const int8_t *codes) {
-  int32_t sum = 0;
-  if (!lw_is_fp6(format)) {
-    for (int i = 0; i < LW_STEP; i++) sum += codes[i];
-    return sum;
-  }
-  for (int i = 0; i < LW_STEP; i++)
-    sum += lw_fp6_units(format, (uint32_t)codes[i]) * (codes[i] & 32 ? -1 : 1);
-  return sum;
-}
-
+// This file is built for the baseline CPU, whose vectors the compiler finds by itself.
+typedef uint32_t quads __attribute__((vector_size(LW_STEP)));
+#define SPECIALIZED static inline __attribute__((always_inline))
 #define EACH_BYTE(byte) (0x01010101U * (byte))
 
-// `lane` is the column's place in the step's first plane.
-static void write_step(const lw_code_layout *layout, const int8_t *codes, uint8_t *lane) {
-  uint32_t quads[LW_QUADS];
-  memcpy(quads, codes, sizeof quads);
-  const size_t planes = lw_dtype_bits(layout->format) / 2;
-  for (size_t i = 0; i < planes; i++) {
-    // The bias is zero or the sign bit's weight, so adding it flips that bit.
-    uint32_t word = quads[i] ^ EACH_BYTE(layout->bias);
-    if (layout->format == LW_I4) {
-      word = (quads[2 * i] & EACH_BYTE(15)) | (quads[2 * i + 1] & EACH_BYTE(15)) << 4;
-      word ^= EACH_BYTE(layout->bias * 0x11);
-    } else if (lw_is_fp6(layout->format)) {
-      word = (quads[i] & EACH_BYTE(31)) | (quads[i] & EACH_BYTE(32)) << 2 |
-             (quads[FP6_PLANES] >> 2 * i & EACH_BYTE(3)) << 5;
-    }
-    memcpy(lane + i * layout->width * QUAD, &word, QUAD);
-  }
+// Moves four fields of `bits` each into the bytes of a lane, and drops what lies above them.
+SPECIALIZED quads spread(quads x, int bits) {
+  const uint32_t pair = (1U << 2 * bits) - 1, one = ((1U << bits) - 1) * 0x10001;
+  x = (x & pair) | (x >> 2 * bits & pair) << 16;
+  return (x & one) | (x >> bits & one) << 8;
 }
 
-// Returns the sum of the column's codes in the group.
-static int64_t pack_codes(const lw_code_layout *layout, const lw_tensor *tensor, size_t first,
-                          size_t count, uint8_t *lane) {
+// Up to a step of codes, then zeros. Each has a byte, with its sign not extended.
+SPECIALIZED quads read_codes(int bits, const void *data, size_t first, size_t count) {
+  quads x = {0};
+  const uint8_t *at = (const uint8_t *)data + first * bits / 8;
+  if (count < LW_STEP || first * bits % 8) {
+    for (size_t i = 0; i < count; i++)
+      x[i / QUAD] |= lw_load_field(data, bits, first + i) << i % QUAD * 8;
+    return x;
+  }
+  if (bits == 8) return memcpy(&x, at, sizeof x), x;
+  uint64_t low, high; // which overlap
+  memcpy(&low, at, sizeof low);
+  memcpy(&high, at + LW_STEP * bits / 8 - sizeof high, sizeof high);
+  high >>= 64 - 2 * QUAD * bits;
+  return spread((quads){(uint32_t)low, (uint32_t)(low >> QUAD * bits), (uint32_t)high,
+                        (uint32_t)(high >> QUAD * bits)},
+                bits);
+}
+
+// `values` has that of each FP6 code, in units.
+SPECIALIZED int32_t sum_codes(int bits, const int16_t *values, quads x) {
+  if (bits == 6) {
+    int32_t sum = 0;
+    uint8_t codes[LW_STEP];
+    memcpy(codes, &x, sizeof x);
+#pragma GCC unroll 16
+    for (int i = 0; i < LW_STEP; i++) sum += values[codes[i]];
+    return sum;
+  }
+  const int32_t sign = 1 << (bits - 1);
+  x ^= EACH_BYTE(sign);
+  x = (x & 0xFF00FF) + (x >> 8 & 0xFF00FF);
+  const uint32_t halves = x[0] + x[1] + x[2] + x[3];
+  return (int32_t)(halves * 0x10001 >> 16) - LW_STEP * sign;
+}
+
+// `lane` is the column's place in the step's first plane.
+SPECIALIZED void write_step(int bits, int32_t bias, quads x, uint8_t *lane, size_t plane_bytes) {
+  // The bias is zero or the sign bit's weight, so adding it flips that bit.
+  if (bits != 6) x ^= EACH_BYTE(bias);
+  if (bits == 4) x = (quads){x[0] | x[1] << 4, x[2] | x[3] << 4};
+  if (bits == 6) {
+    const quads last = {x[FP6_PLANES], x[FP6_PLANES] >> 2, x[FP6_PLANES] >> 4};
+    x = (x & EACH_BYTE(31)) | (x & EACH_BYTE(32)) << 2 | (last & EACH_BYTE(3)) << 5;
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < bits / 2; i++) memcpy(lane + i * plane_bytes, &(uint32_t){x[i]}, QUAD);
+}
+
+// One column's codes in one group.
+typedef struct run {
+  const lw_tensor *codes;
+  size_t first, count;
+  const int16_t *fp6_values;
+  uint8_t *lane;
+} run;
+
+SPECIALIZED int64_t pack_run_as(int bits, const lw_code_layout *layout, run r) {
+  static const uint32_t signs[LW_QUADS] = {EACH_BYTE(128), EACH_BYTE(128), EACH_BYTE(128),
+                                           EACH_BYTE(128)};
+  const size_t plane_bytes = layout->width * QUAD;
+  const int32_t bias = layout->bias;
+  const void *data = r.codes->data;
+  const bool is_unsigned = r.codes->dtype == LW_U8;
   int64_t sum = 0;
-  for (size_t done = 0; done < count; done += LW_STEP) {
-    int8_t codes[LW_STEP] = {0};
-    if (count - done >= LW_STEP)
-      read_codes(tensor, first + done, LW_STEP, codes);
-    else
-      read_codes(tensor, first + done, count - done, codes);
-    sum += sum_codes(layout->format, codes);
-    write_step(layout, codes, lane);
-    lane += lw_step_bytes(layout->format, layout->width);
+  for (size_t done = 0; done < r.count; done += LW_STEP, r.lane += bits / 2 * plane_bytes) {
+    const size_t count = LW_MIN(r.count - done, LW_STEP);
+    quads x = read_codes(bits, data, r.first + done, count);
+    if (bits == 8 && is_unsigned) x ^= read_codes(8, signs, 0, count);
+    sum += sum_codes(bits, r.fp6_values, x);
+    write_step(bits, bias, x, r.lane, plane_bytes);
   }
   return sum;
+}
+
+// Returns the sum of the codes.
+static int64_t pack_run(const lw_code_layout *layout, const run *r) {
+  if (layout->format == LW_I4) return pack_run_as(4, layout, *r);
+  return layout->format == LW_I8 ? pack_run_as(8, layout, *r) : pack_run_as(6, layout, *r);
 }
 
 static double pack_scale(const lw_code_layout *layout, const lw_code_source *source, size_t block,
@@ -99,16 +129,22 @@ static double pack_scale(const lw_code_layout *layout, const lw_code_source *sou
   const lw_tensor *scales = source->scales;
   if (layout->scale_dtype == LW_E8M0) {
     header[lane] = ((const uint8_t *)scales->data)[block];
-  } else {
-    const double scale = lw_load_code(scales->data, scales->dtype, (ptrdiff_t)block);
-    lw_store_f32(header, layout->scale_dtype, (ptrdiff_t)lane, (float)(scale / source->levels));
+    return lw_e8m0_to_f32(header[lane]);
   }
-  return lw_load_code(header, layout->scale_dtype, (ptrdiff_t)lane);
+  const float scale =
+      scales->dtype == layout->scale_dtype && source->levels == 1
+          ? lw_load_f32(scales->data, scales->dtype, (ptrdiff_t)block)
+          : (float)(lw_load_code(scales->data, scales->dtype, (ptrdiff_t)block) / source->levels);
+  lw_store_f32(header, layout->scale_dtype, (ptrdiff_t)lane, scale);
+  return scale;
 }
 
 void lw_pack_code_panel(const lw_code_layout *layout, const lw_code_source *source, size_t index,
                         void *panel) {
   memset(panel, 0, layout->panel_bytes);
+  int16_t fp6_values[64];
+  for (uint32_t code = 0; lw_is_fp6(layout->format) && code < LW_COUNT_OF(fp6_values); code++)
+    fp6_values[code] = (int16_t)(lw_fp6_units(layout->format, code) * (code & 32 ? -1 : 1));
   const size_t lanes = LW_MIN(layout->columns - index * layout->width, layout->width);
   for (size_t lane = 0; lane < lanes; lane++) {
     const size_t column = index * layout->width + lane;
@@ -118,12 +154,15 @@ void lw_pack_code_panel(const lw_code_layout *layout, const lw_code_source *sour
       uint8_t *header = (uint8_t *)lw_panel_group(layout, panel, group);
       int8_t zero = 0;
       if (layout->asymmetric) {
-        read_codes(source->zeros, first_block + group, 1, &zero);
+        const lw_tensor *zeros = source->zeros;
+        zero = (int8_t)(lw_load_code(zeros->data, zeros->dtype, (ptrdiff_t)(first_block + group)) +
+                        (zeros->dtype == LW_U8 ? INT8_MIN : 0));
         header[layout->scale_bytes + lane] = (uint8_t)zero;
       }
       const size_t count = LW_MIN(layout->depth - k, layout->group);
-      const int64_t sum = pack_codes(layout, source->codes, column * layout->depth + k, count,
-                                     header + layout->header_bytes + lane * QUAD);
+      const int64_t sum =
+          pack_run(layout, &(run){source->codes, column * layout->depth + k, count, fp6_values,
+                                  header + layout->header_bytes + lane * QUAD});
       total += (double)(sum - zero * (int64_t)count) *
                pack_scale(layout, source, first_block + group, header, lane);
     }

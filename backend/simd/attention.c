@@ -5,7 +5,7 @@
 
 enum {
   TASKS_PER_THREAD = 4,
-  LEAST_BATCH = 2, // tiles that share the cost of loading K and V
+  LEAST_BATCH = 2, // tiles that share the cost of loading K and V, unless threads would go short
   // How a few rows' keys are cut depends on these and never on the threads, so neither do the sums.
   WANTED_PARTS = 32,
   PART_KEYS = 80,
@@ -40,7 +40,9 @@ static size_t plan_tiles(attention *a, const lw_scope *scope) {
   const size_t cached = LW_MAX(2 * LEAST_BATCH, scope->target.cpu.l2_bytes / 2 / tile_bytes);
   const size_t for_threads =
       scope->threads > 1 ? lw_divide_up(TASKS_PER_THREAD * scope->threads, a->groups) : 1;
-  a->batches = LW_MAX(lw_divide_up(a->tiles, cached), LW_MIN(for_threads, a->tiles / LEAST_BATCH));
+  const bool plenty = a->groups * (a->tiles / LEAST_BATCH) >= TASKS_PER_THREAD * scope->threads;
+  const size_t most = plenty ? a->tiles / LEAST_BATCH : a->tiles;
+  a->batches = LW_MAX(lw_divide_up(a->tiles, cached), LW_MIN(for_threads, most));
   a->thread_bytes = a->kernels->tile_scratch_bytes(&a->job, lw_divide_up(a->tiles, a->batches));
   return scope->threads * a->thread_bytes;
 }
