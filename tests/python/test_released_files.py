@@ -1,0 +1,58 @@
+"""Files that release 0.1 wrote keep opening. Running this module writes such files to a folder."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from executorch.runtime import Runtime
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+from torchao.quantization import quantize_
+
+import lanewise
+import lanewise.executorch
+from helpers import Fn, export, lower
+from lanewise.fp6 import Fp6WeightOnlyConfig
+
+FILES = Path(__file__).with_name("release_0_1")
+# E2M3 holds these exactly, and they are enough to be stored apart from the graph.
+WEIGHT = torch.tensor([7.5, -1, 0.125, 2, 0]).repeat(64).view(10, 32)
+X = torch.arange(128.0).view(4, 32)
+
+
+def forward(x, weight):
+    return (x @ weight.T).relu() if x.shape[0] % 2 == 0 else x
+
+
+def write(folder):
+    exported = export(Fn(forward, weight=nn.Buffer(WEIGHT)), (X,), ({0: Dim.AUTO},))
+    (folder / "compiled.pickle").write_bytes(pickle.dumps(lanewise.compile(exported, threads=1)))
+    exported = export(Fn(forward, weight=nn.Buffer(WEIGHT)), (X,))
+    lower(exported, "executorch", threads=1).program.save(str(folder / "program.pte"))
+    layer = nn.Linear(32, 10, bias=False)
+    layer.weight.data = WEIGHT
+    quantize_(layer, Fp6WeightOnlyConfig("e2m3"))
+    torch.save(layer.state_dict(), folder / "fp6.pt")
+
+
+def test_a_pickle():
+    compiled = pickle.loads((FILES / "compiled.pickle").read_bytes())
+    assert_close(compiled(X[:2]), forward(X[:2], WEIGHT))
+    with pytest.raises(lanewise.Error, match="exported on the condition"):
+        compiled(X[:3])
+
+
+def test_an_executorch_program():
+    program = Runtime.get().load_program(FILES / "program.pte")
+    assert_close(program.load_method("forward").execute([X]), [forward(X, WEIGHT)])
+
+
+def test_an_fp6_checkpoint():
+    assert torch.equal(torch.load(FILES / "fp6.pt")["weight"].dequantize(), WEIGHT)
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
