@@ -3,7 +3,6 @@
 #include <pthreadpool.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "backend/machine.h"
 #include "graph/stored.h"
@@ -47,7 +46,7 @@ lw_status lw_context_create(const char *options, lw_context **context, lw_error 
 void lw_context_destroy(lw_context *context) {
   if (!context || atomic_fetch_sub(&context->references, 1) != 1) return;
   // An inherited pool has no threads to join, so a child of fork() abandons it.
-  if (context->pool_owner == getpid()) pthreadpool_destroy(context->pool);
+  if (context->pool_owner == lw_machine_process()) pthreadpool_destroy(context->pool);
   pthread_mutex_destroy(&context->lock);
   free(context);
 }
@@ -56,7 +55,7 @@ const char *lw_context_describe(const lw_context *context) {
   return context ? context->description : "";
 }
 
-static bool start_threads(lw_context *context, pid_t process) {
+static bool start_threads(lw_context *context, uint32_t process) {
   pthread_mutex_lock(&context->lock);
   if (context->pool_owner != process) {
     context->pool = pthreadpool_create(context->threads);
@@ -70,7 +69,7 @@ static bool start_threads(lw_context *context, pid_t process) {
 lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error *error) {
   scope->threads = context->threads;
   if (context->threads > 1) {
-    const pid_t process = getpid();
+    const uint32_t process = lw_machine_process();
     if (context->pool_owner != process && !start_threads(context, process))
       return lw_fail(error, LW_NO_MEMORY,
                      "the system refuses the memory for %zu threads, or so many threads",

@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/types.h>
 
 #include "backend/options.h"
 #include "backend/step.h"
@@ -20,7 +19,7 @@ struct lw_context {
 
   pthread_mutex_t lock; // for the rest
   struct pthreadpool *pool;
-  _Atomic pid_t pool_owner; // the process that has the pool's threads
+  _Atomic uint32_t pool_owner; // the process that has the pool's threads
   struct lw_weight *weights[LW_WEIGHT_BUCKETS];
 };
 

@@ -1,6 +1,7 @@
 #include "backend/machine.h"
 
 #include <cpuinfo.h>
+#include <pthread.h>
 #include <time.h>
 
 #include "graph/tensor.h"
@@ -11,8 +12,18 @@ static size_t share_of(const struct cpuinfo_cache *cache, size_t otherwise) {
   return cache->size / LW_MAX(cache->processor_count / threads_per_core, 1);
 }
 
+static uint32_t generation = 1; // changes only in a new child, which has one thread
+static bool watches_forks;
+
+static void count_fork(void) { generation++; }
+static void watch_forks(void) { watches_forks = pthread_atfork(NULL, NULL, count_fork) == 0; }
+
+uint32_t lw_machine_process(void) { return generation; }
+
 lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
   if (!cpuinfo_initialize()) return lw_fail(error, LW_UNSUPPORTED, "the CPU cannot be identified");
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (pthread_once(&once, watch_forks) != 0 || !watches_forks) return lw_no_memory(error);
   *cpu = (lw_cpu){.isa = LW_SCALAR};
 #if defined(__x86_64__)
   cpu->fp16 = cpuinfo_has_x86_avx2() && cpuinfo_has_x86_fma3() && cpuinfo_has_x86_f16c();

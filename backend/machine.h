@@ -14,4 +14,8 @@ size_t lw_machine_cores(void);
 
 uint64_t lw_machine_nanoseconds(void);
 
+// Differs between a process and any that it forks, and is never zero. Unlike getpid, it is not a
+// system call, which would cost more than a small model's step.
+uint32_t lw_machine_process(void);
+
 #endif

@@ -1,6 +1,6 @@
 #include "backend/turns.h"
 
-#include <unistd.h>
+#include "backend/machine.h"
 
 bool lw_turns_init(lw_turns *turns) {
   atomic_init(&turns->queue, 0);
@@ -14,11 +14,11 @@ static bool is_foreign(uint64_t queue, uint64_t process) {
 }
 
 bool lw_turns_are_orphaned(const lw_turns *turns) {
-  return is_foreign(turns->queue, (uint64_t)getpid());
+  return is_foreign(turns->queue, lw_machine_process());
 }
 
 lw_status lw_turn_begin(lw_turns *turns, lw_error *error) {
-  const uint64_t process = (uint64_t)getpid();
+  const uint64_t process = lw_machine_process();
   uint64_t queue = turns->queue;
   do {
     if (is_foreign(queue, process))

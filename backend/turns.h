@@ -9,7 +9,8 @@
 
 typedef struct lw_turns {
   pthread_mutex_t lock;
-  _Atomic uint64_t queue; // a process id, above the number of its threads that hold or await `lock`
+  _Atomic uint64_t
+      queue; // lw_machine_process, above the number of its threads that hold or await `lock`
 } lw_turns;
 
 // False if out of memory.
