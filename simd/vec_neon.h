@@ -66,6 +66,14 @@ LW_INLINE vf32 vf32_sub(vf32 a, vf32 b) { return vsubq_f32(a, b); }
 LW_INLINE vf32 vf32_mul(vf32 a, vf32 b) { return vmulq_f32(a, b); }
 LW_INLINE vf32 vf32_div(vf32 a, vf32 b) { return vdivq_f32(a, b); }
 LW_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return vfmaq_f32(c, a, b); }
+// a * b[lane] + c, in NEON only. Compilers keep these in order, and `c` in its register.
+LW_INLINE vf32 vf32_fma_lane(vf32 a, vf32 b, int lane, vf32 c) {
+  if (lane == 0) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(a), "w"(b));
+  if (lane == 1) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[1]" : "+w"(c) : "w"(a), "w"(b));
+  if (lane == 2) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[2]" : "+w"(c) : "w"(a), "w"(b));
+  if (lane == 3) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[3]" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+}
 LW_INLINE vf32 vf32_fnma(vf32 a, vf32 b, vf32 c) { return vfmsq_f32(c, a, b); }
 LW_INLINE vf32 vf32_sqrt(vf32 x) { return vsqrtq_f32(x); }
 LW_INLINE vf32 vf32_abs(vf32 x) { return vabsq_f32(x); }

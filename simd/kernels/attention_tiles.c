@@ -180,6 +180,16 @@ LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *
   }
 }
 
+LW_INLINE vf32 add_multiple(vf32 sum, vf32 x, float scalar) {
+#if defined(LW_ISA_NEON) && defined(__clang__)
+  // Clang would load the scalar into every lane, which takes a turn from the multipliers.
+  __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(x), "w"(scalar));
+  return sum;
+#else
+  return vf32_fma(x, vf32_set(scalar), sum);
+#endif
+}
+
 // sums[i] = the sum over n of scalars[i * across + n * along] * lines[n].
 LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, size_t along,
                               const line *lines, size_t count, line sums[STRIP]) {
@@ -203,9 +213,9 @@ LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, 
 #if defined(LW_ISA_NEON) && !defined(__clang__)
       if (i == STRIP / 2) __asm__ volatile(""); // or GCC loads all the scalars first, and spills
 #endif
-      const vf32 scalar = vf32_set(scalars[i * across + n * along]);
+      const float scalar = scalars[i * across + n * along];
       LW_UNROLL
-      for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_fma(x[j], scalar, sums[i].at[j]);
+      for (int j = 0; j < vectors; j++) sums[i].at[j] = add_multiple(sums[i].at[j], x[j], scalar);
     }
   }
 }

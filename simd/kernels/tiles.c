@@ -27,16 +27,6 @@ LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
 #endif
 }
 
-#ifdef LW_ISA_NEON
-LW_INLINE vf32 add_lane_product(vf32 sum, vf32 x, int lane, vf32 w) {
-  if (lane == 0) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(w), "w"(x));
-  if (lane == 1) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[1]" : "+w"(sum) : "w"(w), "w"(x));
-  if (lane == 2) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[2]" : "+w"(sum) : "w"(w), "w"(x));
-  if (lane == 3) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[3]" : "+w"(sum) : "w"(w), "w"(x));
-  return sum;
-}
-#endif
-
 LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int step, int vector) {
   return vf32_load_as(shape.dtype, t->weights + panel * t->panel_stride,
                       step * COLUMNS + vector * LW_LANES);
@@ -76,7 +66,7 @@ LW_INLINE void add_steps(tile_shape shape, tile *t, ptrdiff_t k) {
       for (int i = 0; i < shape.vectors * shape.rows; i++) {
         const int v = i / shape.rows, r = i % shape.rows;
         vf32 *sum = &t->sums[p * shape.rows + r][v];
-        *sum = add_lane_product(*sum, x[r], step, w[v]);
+        *sum = vf32_fma_lane(w[v], x[r], step, *sum);
       }
       fence();
     }

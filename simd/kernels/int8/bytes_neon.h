@@ -45,6 +45,13 @@ LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
   bytes_store_narrowed(step, codes);
 }
 
+// Without `volatile`, GCC starts many loads early and spills. With it, Clang repeats every load.
+#ifdef __clang__
+#define ORDERED __asm__
+#else
+#define ORDERED __asm__ volatile
+#endif
+
 #ifdef LW_ISA_DOT
 
 enum { DOT_TILE_ROWS = 8 };
@@ -60,15 +67,11 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
                           int slice) {
   (void)format;
   const int8x16_t input = vld1q_s8((const int8_t *)step);
-  // In order, or GCC starts many loads early and spills.
-  if (slice == 0)
-    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(input));
-  if (slice == 1)
-    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sum) : "w"(weights), "w"(input));
-  if (slice == 2)
-    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sum) : "w"(weights), "w"(input));
-  if (slice == 3)
-    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[3]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 0) ORDERED("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 1) ORDERED("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 2) ORDERED("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sum) : "w"(weights), "w"(input));
+  if (slice == 3) ORDERED("sdot %0.4s, %1.16b, %2.4b[3]" : "+w"(sum) : "w"(weights), "w"(input));
+
   return sum;
 }
 
@@ -98,14 +101,13 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
   const int8x16_t x = as_s8(vld1q_dup_s32((const int32_t *)step + slice));
   const int8x16_t w = as_s8(weights);
   if (format == LW_I4) {
-    __asm__ volatile("smlal %0.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b"
-                     : "+&w"(sum.low), "+w"(sum.high)
-                     : "w"(w), "w"(x));
+    ORDERED("smlal %0.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b" : "+&w"(sum.low),
+            "+w"(sum.high) : "w"(w), "w"(x));
     return sum;
   }
   sum.low = vpadalq_s16(sum.low, vmull_s8(vget_low_s8(w), vget_low_s8(x)));
   sum.high = vpadalq_s16(sum.high, vmull_high_s8(w, x));
-  __asm__ volatile("" : "+w"(sum.low), "+w"(sum.high)); // or GCC multiplies far ahead, and spills
+  ORDERED("" : "+w"(sum.low), "+w"(sum.high)); // or GCC multiplies far ahead, and spills
   return sum;
 }
 

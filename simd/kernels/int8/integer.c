@@ -160,7 +160,7 @@ LW_INLINE void stream_depth(shape s, const lw_streaming *job, cursor at, vf32 to
 
 LW_INLINE void stream_as(lw_dtype format, int rows, const lw_streaming *job) {
   // FP6 needs the registers for unpacking.
-  const int most = format == LW_FP6_E2M3 && LW_VECTOR_REGISTERS == 16 ? 2 : LW_STREAMED_ROWS;
+  const int most = format == LW_FP6_E2M3 && LW_LANES < 16 ? 2 : LW_STREAMED_ROWS;
   const shape s = {format, rows, LW_MAX(most / rows, 1), true};
   const size_t panel_bytes = job->layout->panel_bytes;
   for (size_t turn = 0; turn * s.panels < job->count; turn++) {

@@ -39,10 +39,9 @@ LW_INLINE vi32 raise_byte(vi32 quad, int byte) {
   return bytes_shuffle(quad, vi32_load(indices));
 }
 
-// The weight at position `k` of a step, times the gain, without its scale.
-LW_INLINE vf32 load_weight(lw_dtype format, bool asymmetric, const uint8_t *step, int k, int vector,
-                           vf32 gained_zero) {
-  const vi32 raised = raise_byte(load_quad(format, step, k / QUAD, vector), k % QUAD);
+// One weight of a quad, times the gain, without its scale.
+LW_INLINE vf32 weight_in(lw_dtype format, bool asymmetric, vi32 quad, int byte, vf32 gained_zero) {
+  const vi32 raised = raise_byte(quad, byte);
   if (format == LW_FP6_E3M2) {
     const vi32 bits = vi32_and(vi32_shift_right(raised, 3), vi32_set((int32_t)0x8FFFFFFF));
     return vf32_mul(vf32_of_bits(bits), vf32_set(0x1p100f));
@@ -95,27 +94,43 @@ typedef struct shape {
 // Where registers allow, even and odd positions are summed apart, to hide the latency.
 LW_INLINE int chains(shape s) { return LW_VECTOR_REGISTERS > 16 ? SUMS / (s.rows * s.panels) : 1; }
 
-// In order and in place, or GCC unpacks many weights before it uses any, and spills them.
-LW_INLINE vf32 add_product(vf32 sum, vf32 weight, vf32 x) {
+// A quad of one row's inputs. NEON holds them in a register, and multiplies by one lane at a time.
+// The products go in order and in place, or compilers unpack many weights first, and spill them.
+#ifdef LW_ISA_NEON
+typedef vf32 inputs;
+LW_INLINE inputs load_inputs(const float *at) { return vf32_load(at); }
+LW_INLINE vf32 add_product(vf32 sum, vf32 weight, inputs x, int k) {
+  return vf32_fma_lane(weight, x, k, sum);
+}
+#else
+typedef const float *inputs;
+LW_INLINE inputs load_inputs(const float *at) { return at; }
+LW_INLINE vf32 add_product(vf32 sum, vf32 weight, inputs x, int k) {
 #ifdef LW_ISA_AVX2
-  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weight), "x"(x));
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weight), "x"(vf32_set(x[k])));
   return sum;
 #else
-  return vf32_fma(weight, x, sum);
+  return vf32_fma(weight, vf32_set(x[k]), sum);
 #endif
 }
+#endif
 
 LW_INLINE void stream_quad(shape s, const uint8_t *step, int quad, const vf32 *zeros,
                            const float *input, vf32 sums[][VECTORS]) {
   const int cells = s.rows * s.panels;
+  const vi32 codes[VECTORS] = {load_quad(s.format, step, quad, 0),
+                               load_quad(s.format, step, quad, 1)};
+  inputs x[LW_STREAMED_ROWS];
+  LW_UNROLL
+  for (int row = 0; row < s.rows; row++) x[row] = load_inputs(&input[row * LW_STEP + quad * QUAD]);
   LW_UNROLL
   for (int i = 0; i < QUAD * VECTORS; i++) {
-    const int k = quad * QUAD + i / VECTORS, v = i % VECTORS;
-    const vf32 weight = load_weight(s.format, s.asymmetric, step, k, v, zeros[v]);
+    const int k = i / VECTORS, v = i % VECTORS;
+    const vf32 weight = weight_in(s.format, s.asymmetric, codes[v], k, zeros[v]);
     LW_UNROLL
     for (int row = 0; row < s.rows; row++) {
       vf32 *sum = &sums[k % chains(s) * cells + row][v];
-      *sum = add_product(*sum, weight, vf32_set(input[row * LW_STEP + k]));
+      *sum = add_product(*sum, weight, x[row], k);
     }
   }
 }
@@ -198,7 +213,8 @@ LW_INLINE void dequantize_step(lw_dtype format, bool asymmetric, const group_hea
   LW_UNROLL
   for (int i = 0; i < LW_STEP * VECTORS; i++) {
     const int k = i / VECTORS, v = i % VECTORS;
-    const vf32 weight = load_weight(format, asymmetric, step, k, v, header->zeros[v]);
+    const vi32 quad = load_quad(format, step, k / QUAD, v);
+    const vf32 weight = weight_in(format, asymmetric, quad, k % QUAD, header->zeros[v]);
     vf32_store(to + k * stride + (size_t)v * LW_LANES, vf32_mul(weight, header->scales[v]));
   }
 }
