@@ -3,10 +3,14 @@
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError
 
 from lanewise.paddle._program import dtype_named
+
+try:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+    from google.protobuf.message import DecodeError
+except ModuleNotFoundError:  # Python would only say that "google" is missing
+    raise ImportError("protobuf is missing: pip install 'lanewise[paddle]'") from None
 
 # Fields by number: a type, with [] if it repeats, and a name. Enumerations are read as int32.
 _MESSAGES = {
