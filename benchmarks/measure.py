@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -22,6 +23,8 @@ _TURNS = 7
 _PATIENCE = 2
 # A first call this long is taken as the only sample: warming up would not show in it.
 _SLOW_CALL_SECONDS = 3
+_LOADS = 3
+
 
 # Importing PyTorch takes seconds, so the workers that need it fork from a process that has.
 multiprocessing.set_forkserver_preload(["benchmarks.zoo", "benchmarks.formats"])
@@ -31,14 +34,24 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def _context(case: Case) -> Any:
+    return multiprocessing.get_context("forkserver" if runtimes.needs_torch(case) else "spawn")
+
+
+def _time_load(case: Case, threads: int) -> float:
+    with ProcessPoolExecutor(1, _context(case)) as process:
+        return process.submit(worker.time_load, case, threads).result()
+
+
 class _Contestant:
     def __init__(self, case: Case, threads: int) -> None:
         self.case = case
         self.result: Result = {"model": case.model, "format": case.format, "runtime": case.runtime}
         self.samples: dict[str, list[float]] = defaultdict(list)
         self.spent = 0.0
-        method = "forkserver" if runtimes.needs_torch(case) else "spawn"
-        context: Any = multiprocessing.get_context(method)
+        self.threads = threads
+        context = _context(case)
+
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=worker.serve, args=(case, threads, theirs))
         self.process.start()
@@ -60,6 +73,12 @@ class _Contestant:
         # Idle thread pools spin, and would take cores from the next case.
         psutil.Process(self.process.pid).suspend()
         return answer
+
+    def repeat_load(self) -> None:
+        """A first load mostly measures the disk, and a virtual machine's host finding memory."""
+        if "failure" not in self.result and self.case.runtime not in IN_PYTORCH:
+            loads = [_time_load(self.case, self.threads) for _ in range(_LOADS)]
+            self.result["load_seconds"] = float(np.median(loads))
 
     def take_turn(self, seconds: float) -> None:
         if "failure" in self.result or self.spent > _PATIENCE * seconds:
@@ -138,6 +157,7 @@ def measure(cases: Iterable[Case], threads: int, seconds: float) -> Iterator[lis
             for case in group:
                 progress(f"Checking {case.name}")
                 contestants.append(stack.enter_context(closing(_Contestant(case, threads))))
+                contestants[-1].repeat_load()
             progress(f"Timing {group[0].family}")
             for _ in range(_TURNS):
                 for contestant in contestants:

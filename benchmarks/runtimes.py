@@ -131,6 +131,7 @@ def _pytorch(case: Case, threads: int) -> Loader:
 
 
 def prepare(case: Case, threads: int) -> Loader:
+    cache.directory()  # finding it takes milliseconds the first time
     if case.runtime == "lanewise-1-thread":
         threads = 1
     os.environ["LANEWISE_THREADS"] = str(threads)

@@ -133,6 +133,15 @@ def _start(subject: _Model | _Decoder, threads: int) -> Result:
     return measured | subject.check()
 
 
+def time_load(case: Case, threads: int) -> float:
+    load = runtimes.prepare(case, threads)
+    start = time.perf_counter()
+    run = load()
+    seconds = time.perf_counter() - start
+    del run
+    return seconds
+
+
 def serve(case: Case, threads: int, connection: Connection) -> None:
     """Sends what it learnt on starting, then answers each span of seconds with timings."""
     subject = _Decoder(case) if case.is_decoder else _Model(case)
