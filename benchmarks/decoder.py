@@ -40,14 +40,15 @@ def _keep_last_logits(_module: Any, _inputs: Any, logits: Tensor) -> Tensor:
     return logits[:, -1]
 
 
-def export(decoder: Decoder, format_name: str) -> Any:
+def export(decoder: Decoder, format_name: str, int8_table: bool) -> Any:
     model = _load(formats.dtype(format_name))
     model.generation_config = transformers.GenerationConfig(
         use_cache=True, cache_implementation="static"
     )
     if format_name not in FLOATS:
         formats.quantize_linears(model, format_name)
-        formats.quantize_embeddings(model)
+        if int8_table:
+            formats.quantize_embeddings(model)
     if not decoder.all_logits:
         model.lm_head.register_forward_hook(_keep_last_logits)
     length = torch.export.Dim("length", min=1, max=PREFILL_TOKENS)

@@ -45,7 +45,8 @@ def _module(model: str, format_name: str) -> torch.nn.Module:
 
 def _exported(case: Case) -> Any:
     if case.is_decoder:
-        return decoder.export(DECODERS[case.model], case.format)
+        # The stock backend cannot lower a quantized table from a plain export.
+        return decoder.export(DECODERS[case.model], case.format, int8_table=case.is_ours)
     return torch.export.export(_module(case.model, case.format), zoo.inputs(case.model))
 
 
