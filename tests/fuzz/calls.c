@@ -12,13 +12,28 @@
 #define ASAN_UNPOISON_MEMORY_REGION ASAN_POISON_MEMORY_REGION
 #endif
 
-enum { MAX_TENSORS = 48, MAX_WORK = 1 << 21 };
+enum { MAX_TENSORS = 48, MAX_WORK = 1 << 20 };
+
+typedef enum content { ZEROS, NOISE, PLAUSIBLE } content;
 
 typedef struct manner {
   int64_t growth; // of each varying dimension, over its least
-  bool wild;      // the data is noise, not zeros, which are valid as indices
-  bool reversed;  // the first axis is the fastest in memory
+  content content;
+  bool reversed; // the first axis is the fastest in memory
 } manner;
+
+static uint32_t noise_at(size_t index) { return (uint32_t)(index + 1) * 0x9E3779B1U >> 24; }
+
+// Small floats with an outlier now and then, or integers that are valid as most indices.
+static void fill_plausibly(const lw_tensor *tensor) {
+  for (size_t i = 0, count = lw_tensor_count(tensor); i < count; i++) {
+    const float number = ((float)noise_at(i) - 128) / (i % 97 == 5 ? 4.0F : 128.0F);
+    if (lw_computes_in_f32(tensor->dtype))
+      lw_store_f32(tensor->data, tensor->dtype, (ptrdiff_t)i, number);
+    else
+      *(uint8_t *)lw_tensor_at(tensor, (int64_t)i) = number > 0;
+  }
+}
 
 static lw_status give_data(lw_tensor *tensor, const manner *m) {
   const size_t bytes = lw_tensor_bytes(tensor);
@@ -26,8 +41,8 @@ static lw_status give_data(lw_tensor *tensor, const manner *m) {
   uint8_t *data = tensor->data = calloc(bytes ? bytes : 1, 1);
   if (!data) return LW_NO_MEMORY;
   const uint32_t mask = tensor->dtype == LW_BOOL ? 1 : 0xFF;
-  for (size_t i = 0; m->wild && i < bytes; i++)
-    data[i] = (uint32_t)(i + 1) * 0x9E3779B1U >> 24 & mask;
+  for (size_t i = 0; m->content == NOISE && i < bytes; i++) data[i] = noise_at(i) & mask;
+  if (m->content == PLAUSIBLE) fill_plausibly(tensor);
   tensor->strided = m->reversed;
   for (int32_t axis = 0; axis < tensor->rank; axis++)
     tensor->strides[axis] = (int64_t)lw_tensor_span(tensor, 0, axis);
@@ -76,6 +91,15 @@ static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_t
   return status;
 }
 
+// Vector kernels may have more work: some are chosen only for large layers.
+static double cost_of(const lw_model *model) {
+  double cost = lw_graph_work(model->graph, model->numbers) / 16;
+  for (size_t i = 0; i < model->partition.claims.count; i++)
+    if (model->partition.tags.at[i].engine >= LW_FALLBACK)
+      cost += lw_node_work(model->graph, model->partition.claims.at[i].covered[0], model->numbers);
+  return cost;
+}
+
 static lw_status call(lw_model *model, const manner *m) {
   const size_t input_count = lw_model_input_count(model);
   const size_t output_count = lw_model_output_count(model), count = input_count + output_count;
@@ -87,7 +111,13 @@ static lw_status call(lw_model *model, const manner *m) {
       inputs[i].dims[axis] = LW_MIN(inputs[i].dims[axis] + m->growth, largest.dims[axis]);
   }
   LW_TRY(lw_model_infer(model, inputs, input_count, outputs, output_count, NULL));
-  if (lw_graph_work(model->graph, model->numbers) > MAX_WORK) return LW_UNSUPPORTED;
+  if (cost_of(model) > MAX_WORK) {
+#ifdef ALLOCATIONS_ARE_CAPPED
+    // Planning does the arithmetic on huge sizes.
+    (void)lw_plan_call(model, inputs, outputs, NULL);
+#endif
+    return LW_UNSUPPORTED;
+  }
   lw_status status = LW_OK;
   for (size_t i = 0; i < count && status == LW_OK; i++) status = give_data(&inputs[i], m);
   if (status == LW_OK) status = run_fenced(model, inputs, outputs);
@@ -96,7 +126,10 @@ static lw_status call(lw_model *model, const manner *m) {
 }
 
 lw_status exercise_model(lw_model *model) {
-  static const manner manners[] = {{3, false, false}, {0, true, false}, {18, true, true}};
+  static const manner manners[] = {{3, ZEROS, true},
+                                   {0, NOISE, false},
+                                   {INT64_C(1) << 31, ZEROS, false},
+                                   {18, PLAUSIBLE, false}};
   for (size_t i = 0; i < lw_model_node_count(model); i++) {
     lw_node_info info = {.size = sizeof info};
     if (lw_model_describe_node(model, i, &info, NULL) != LW_OK) abort();

@@ -1,9 +1,10 @@
 #include "tests/fuzz/exercise.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "backend/context.h"
+#include "backend/machine.h"
+#include "graph/stored.h"
 
 static bool append(void *user, const void *data, size_t bytes) {
   stored_graph *stored = user;
@@ -19,10 +20,10 @@ static bool drop_weight(void *user, const char *key, const void *data, size_t by
   return true;
 }
 
-lw_status store_without_weights(const lw_graph *graph, stored_graph *stored) {
+lw_status store_without_weights(const lw_graph *graph, bool simplified, stored_graph *stored) {
   *stored = (stored_graph){0};
   const lw_writer writer = {sizeof writer, stored, append, drop_weight};
-  return lw_graph_save(graph, &writer, NULL);
+  return (simplified ? lw_graph_save : lw_graph_write)(graph, &writer, NULL);
 }
 
 typedef struct setting {
@@ -35,7 +36,7 @@ static lw_status exercise_setting(const lw_graph *graph, const setting *s) {
   lw_context *context;
   LW_TRY(lw_context_create("threads=1", &context, NULL));
   context->threads = s->threads;
-  context->pool_owner = getpid();
+  context->pool_owner = lw_machine_process();
   context->cpu.arm |= s->as_on_arm;
   lw_model *model;
   lw_status status = lw_model_create(context, graph, s->options, &model, NULL);

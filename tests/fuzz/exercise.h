@@ -9,8 +9,9 @@ typedef struct stored_graph {
   size_t bytes;
 } stored_graph;
 
-// Stores the graph without its large constants, which would soak up the fuzzer's mutations.
-lw_status store_without_weights(const lw_graph *graph, stored_graph *stored);
+// Stores the graph without its large constants, which would soak up the fuzzer's mutations. Unless
+// it is `simplified` first, the rewrites meet it as it loads.
+lw_status store_without_weights(const lw_graph *graph, bool simplified, stored_graph *stored);
 
 // Changes one of the graph's sizes wherever it appears, and its constants' lengths to match.
 void resize_stored(uint8_t *data, size_t bytes, uint64_t seed);

@@ -1,7 +1,7 @@
 // Operands in the forms that engines look for, which chance alone would never arrange.
 #include "tests/fuzz/guess.h"
 
-enum { MAX_CONSTANT = 1 << 14 }; // elements
+enum { MAX_CONSTANT = 1 << 15 }; // elements
 
 lw_size guess_size(guess *g) {
   if (g->first.rank > 0 && one_in(g, 2)) return g->first.dims[below(g, g->first.rank)];
@@ -22,6 +22,13 @@ static lw_type guess_type(guess *g, bool is_first) {
     type.dims[axis] = twin >= 0 && !one_in(g, 4) ? g->first.dims[twin] : guess_size(g);
   }
   return type;
+}
+
+// Wide enough for the kernels that only large layers get.
+static lw_type guess_image_type(guess *g) {
+  const lw_dtype dtype = PICK(g, lw_dtype, LW_F32, LW_F16, LW_BF16);
+  const lw_size height = one_in(g, 2) ? g->symbol : 1 + below(g, 24);
+  return (lw_type){dtype, 4, {1 + one_in(g, 4), height, 1 + below(g, 24), 16 + below(g, 32)}};
 }
 
 static lw_type guess_filter_type(guess *g, lw_op op) {
@@ -147,8 +154,10 @@ lw_status guess_operand(guess *g, lw_op op, int32_t position, lw_value *value) {
     const lw_type type = guess_filter_type(g, op);
     return add_source(g, &type, 1 + one_in(g, 4), value);
   } else {
-    const lw_type type = guess_type(g, is_first);
-    LW_TRY(add_source(g, &type, is_first ? 8 : 2, value));
+    const bool is_image = is_first && op == LW_OP_CONV && one_in(g, 4);
+    const lw_type type = is_image ? guess_image_type(g) : guess_type(g, is_first);
+    const bool is_table = is_first && op == LW_OP_INDEX;
+    LW_TRY(add_source(g, &type, is_first && !is_table ? 8 : 2, value));
   }
   const bool is_float = lw_is_float(lw_dtype_of(g->graph, *value));
   return is_float && one_in(g, is_layer && is_first ? 2 : 8) ? round_to_codes(g, value) : LW_OK;

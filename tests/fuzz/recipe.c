@@ -127,7 +127,7 @@ static lw_op op_of(uint8_t byte) {
 static lw_status build(lw_graph *graph, const uint8_t *data, size_t bytes) {
   guess g = {.graph = graph, .latest = LW_NO_VALUE};
   lw_value anchor;
-  LW_TRY(lw_graph_add_symbol(graph, bytes % 2, 40, &g.symbol, NULL));
+  LW_TRY(lw_graph_add_symbol(graph, bytes % 2, bytes % 4 == 3 ? INT64_MAX : 40, &g.symbol, NULL));
   LW_TRY(lw_graph_add_input(graph, "anchor", LW_F32, 1, &g.symbol, &anchor, NULL));
   for (size_t i = 0; i < LW_MIN(bytes / 4, MAX_NODES); i++, data += 4) {
     g.random = data[1] | data[2] << 8 | data[3] << 16;
@@ -141,7 +141,7 @@ lw_status store_recipe(const uint8_t *data, size_t bytes, stored_graph *stored) 
   lw_graph *graph;
   LW_TRY(lw_graph_create(&graph, NULL));
   lw_status status = build(graph, data, bytes);
-  if (status == LW_OK) status = store_without_weights(graph, stored);
+  if (status == LW_OK) status = store_without_weights(graph, bytes % 4 < 2, stored);
   lw_graph_destroy(graph);
   return status;
 }

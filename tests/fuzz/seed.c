@@ -9,7 +9,7 @@
 static bool store_model(const char *path, stored_graph *seed) {
   lw_graph *graph;
   if (lw_graph_load_file(path, &graph, NULL) != LW_OK) return false;
-  const lw_status status = store_without_weights(graph, seed);
+  const lw_status status = store_without_weights(graph, true, seed);
   lw_graph_destroy(graph);
   return status == LW_OK;
 }

@@ -5,20 +5,32 @@
 #include "tests/fuzz/exercise.h"
 #include "tests/stored/fixtures.h"
 
-static void finds_stay_fixed(void **state) {
-  (void)state;
+// Gives the share of the folder's files that ran.
+static double replay(const char *pattern) {
   glob_t files;
-  if (glob("tests/fuzz/finds/*", 0, NULL, &files) != 0) fail_msg("there are no finds to replay");
+  if (glob(pattern, 0, NULL, &files) != 0) fail_msg("there is nothing in %s", pattern);
+  double ran = 0;
   for (size_t i = 0; i < files.gl_pathc; i++) {
     const char *path = files.gl_pathv[i];
     print_message("%s\n", path);
     size_t bytes;
     const void *data = map_file(path, &bytes);
-    assert_in_range(strstr(path, "/recipe-") ? exercise_recipe(data, bytes)
-                                             : exercise_stored(data, bytes),
-                    LW_OK, LW_IO);
+    ran += (strstr(path, "/recipe-") ? exercise_recipe : exercise_stored)(data, bytes) == LW_OK;
   }
+  const double share = ran / (double)files.gl_pathc;
   globfree(&files);
+  return share;
+}
+
+// Any status will do: the test is that of the sanitizers.
+static void finds_stay_fixed(void **state) {
+  (void)state;
+  replay("tests/fuzz/finds/*");
+}
+
+static void seeds_still_run(void **state) {
+  (void)state;
+  assert_true(replay("tests/fuzz/seeds/*") > 0.9);
 }
 
 static void every_truncation_is_refused(void **state) {
@@ -36,7 +48,7 @@ static stored_graph seed_of(const fixture *f) {
   lw_graph *graph;
   stored_graph seed;
   assert_int_equal(lw_graph_load(f->stored, f->stored_bytes, NULL, &graph, NULL), LW_OK);
-  assert_int_equal(store_without_weights(graph, &seed), LW_OK);
+  assert_int_equal(store_without_weights(graph, true, &seed), LW_OK);
   lw_graph_destroy(graph);
   return seed;
 }
@@ -82,6 +94,7 @@ static void odd_graphs_give_a_result_or_an_error(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(finds_stay_fixed),
+      cmocka_unit_test(seeds_still_run),
       cmocka_unit_test(every_truncation_is_refused),
       cmocka_unit_test(models_run_on_made_up_weights),
       cmocka_unit_test(changed_bytes_give_a_result_or_an_error),

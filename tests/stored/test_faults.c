@@ -1,6 +1,8 @@
-// The linker routes this program's allocations, XNNPACK's included, through the functions below.
+// The linker routes this program's allocations, XNNPACK's included, and its new threads through
+// the functions below.
 #include <errno.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "tests/fuzz/exercise.h"
@@ -16,6 +18,8 @@ void *__real_calloc(size_t count, size_t bytes);
 void *__real_realloc(void *block, size_t bytes);
 int __real_posix_memalign(void **block, size_t alignment, size_t bytes);
 void __real_free(void *block);
+int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attrs, void *(*start)(void *),
+                          void *argument);
 
 static bool refuse(void) { return ++heap.attempts == heap.doomed; }
 
@@ -56,6 +60,11 @@ void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
 }
 
 void __wrap_free(void *block) { __real_free(forget(block)); }
+
+int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attrs, void *(*start)(void *),
+                          void *argument) {
+  return refuse() ? EAGAIN : __real_pthread_create(thread, attrs, start, argument);
+}
 
 typedef lw_status scenario(const void *argument);
 
@@ -119,7 +128,7 @@ static void allocations_fail_in_xnnpack(void **state) {
 
 static void allocations_fail_with_threads(void **state) {
   (void)state;
-  fail_each_in_fixture(fixture_named("cnn", "int8"), "threads=2");
+  fail_each_in_fixture(fixture_named("cnn", "int8"), "threads=3");
 }
 
 enum { RECIPE_BYTES = 12 };
