@@ -26,6 +26,14 @@ static bool has_int8_dot(void) {
 #endif
 }
 
+static bool has_arm_fp16(void) {
+#if defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDHP;
+#else
+  return strcmp(best_isa(), "neon") == 0;
+#endif
+}
+
 static bool is(const char *text, const char *other) { return strcmp(text, other) == 0; }
 
 // Relative RMS error. The narrow types round each of about a dozen results, to 2^-11 and 2^-8. With
@@ -71,34 +79,80 @@ static void the_context_finds_this_cpu(void **state) {
   lw_context_destroy(context);
 }
 
-static void assert_kernel(const fixture *f, const lw_node_info *node) {
-  const bool scalar = is(best_isa(), "scalar"), attention = is(node->op, "attention");
-  const bool product = is(node->op, "linear") || is(node->op, "conv");
-  bool right = true;
-  if (is(node->engine, "simd"))
-    right = !scalar && strstr(strrchr(node->kernel, '.'), best_isa());
-  else if (attention || (product && is(node->engine, "fallback")))
-    right = scalar;
-  if (!right)
-    fail_msg("%s-%s: %s runs on %s as %s: %s", f->architecture, f->format, node->op, node->engine,
-             node->kernel, node->reason);
+// How the name of each format's linear kernel starts, and where XNNPACK has the layer by default.
+static const struct expectation {
+  const char *format, *ours, *xnnpack;
+  bool on_arm, without_vectors;
+} expectations[] = {
+    {"fp32", "linear.f32", "linear.f32", true, false},
+    {"fp16", "linear.f16", "linear.f16", true, false},
+    {"bf16", "linear.bf16", NULL, false, false},
+    {"int8", "linear.int8", "linear.q", true, true},
+    {"int4", "linear.int4.dynamic", "linear.qd8", true, true},
+    {"int4w", "linear.int4", "linear.f32_qc4w", true, false},
+    {"fp6", "linear.e2m3", NULL, false, false},
+};
+
+static bool runs_as(const lw_node_info *node, const char *engine, const char *start) {
+  return is(node->engine, engine) && strncmp(node->kernel, start, strlen(start)) == 0;
+}
+
+static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool with_xnnpack) {
+  const struct expectation *e = expectations;
+  while (!is(e->format, f->format)) e++;
+  const bool scalar = is(best_isa(), "scalar");
+  bool theirs = scalar ? e->without_vectors : is(best_isa(), "neon") && e->on_arm;
+  if (is(f->format, "fp16") && !has_arm_fp16()) theirs = false;
+  // XNNPACK takes weight-only int4 by channel, but not in groups.
+  if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
+  if (theirs && with_xnnpack) return runs_as(node, "xnnpack", e->xnnpack);
+  return scalar ? runs_as(node, "fallback", "linear") : runs_as(node, "simd", e->ours);
+}
+
+static bool is_expected(const fixture *f, const lw_node_info *node, bool with_xnnpack) {
+  const bool scalar = is(best_isa(), "scalar");
+  if (is(node->engine, "simd") && (scalar || !strstr(strrchr(node->kernel, '.'), best_isa())))
+    return false;
+  if (is(node->op, "linear")) return is_expected_linear(f, node, with_xnnpack);
+  if (is(node->op, "attention")) return is(node->engine, scalar ? "fallback" : "simd");
+  return !is(node->op, "conv") || scalar || !is(node->engine, "fallback");
+}
+
+enum { MAX_STEPS = 256 };
+
+static void note_step(void *ran, const lw_event *event) {
+  assert_in_range(event->step, 0, MAX_STEPS - 1);
+  ((bool *)ran)[event->step] = true;
+}
+
+static void assert_kernels(const fixture *f, bool with_xnnpack) {
+  lw_model *model;
+  lw_error error;
+  outcome result;
+  bool ran[MAX_STEPS] = {0};
+  assert_ok(f, open_fixture(f, with_xnnpack ? "" : "engines=simd,fallback", &model, &error), error);
+  lw_model_observe(model, note_step, ran);
+  assert_ok(f, play(f, model, NULL, &result, &error), error);
+  size_t linears = 0, others = 0;
+  for (size_t i = 0; i < lw_model_node_count(model); i++) {
+    lw_node_info node = {.size = sizeof node};
+    assert_ok(f, lw_model_describe_node(model, i, &node, &error), error);
+    if (!is_expected(f, &node, with_xnnpack))
+      fail_msg("%s-%s: %s runs on %s as %s: %s", f->architecture, f->format, node.op, node.engine,
+               node.kernel, node.reason);
+    assert_true(is(node.engine, "view") || ran[node.step]);
+    linears += is(node.op, "linear");
+    others += is(node.op, "attention") || is(node.op, "conv");
+  }
+  assert_true(linears > 0 && others > 0);
+  lw_model_destroy(model);
 }
 
 static void heavy_nodes_run_on_this_cpus_kernels(void **state) {
   (void)state;
   FOR_EACH_FIXTURE (f) {
-    lw_model *model;
-    lw_error error;
-    assert_ok(f, open_fixture(f, "threads=1", &model, &error), error);
-    size_t heavy = 0;
-    for (size_t i = 0; i < lw_model_node_count(model); i++) {
-      lw_node_info node = {.size = sizeof node};
-      assert_ok(f, lw_model_describe_node(model, i, &node, &error), error);
-      assert_kernel(f, &node);
-      heavy += is(node.op, "attention") || is(node.op, "conv");
-    }
-    assert_true(heavy > 0);
-    lw_model_destroy(model);
+    assert_kernels(f, true);
+    assert_kernels(f, false);
   }
 }
 

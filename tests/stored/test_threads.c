@@ -1,6 +1,7 @@
 // Models among threads and processes. `make test-tsan` runs this under ThreadSanitizer.
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -201,5 +202,8 @@ int main(void) {
       cmocka_unit_test(an_idle_model_burns_no_cpu),
       cmocka_unit_test(the_default_thread_count_follows_affinity),
   };
-  return cmocka_run_group_tests(tests, NULL, NULL);
+  const int failures = cmocka_run_group_tests_name("default engines", tests, NULL, NULL);
+  // On x86-64 the default leaves XNNPACK little to do.
+  setenv("LANEWISE_ENGINES", "xnnpack,fallback", 1);
+  return failures | cmocka_run_group_tests_name("XNNPACK", tests, NULL, NULL);
 }
