@@ -47,15 +47,16 @@ build/metadata: pyproject.toml $(ENVIRONMENT)
 # Each build/NAME is a CMake tree with the options OPTIONS_NAME.
 EXECUTORCH = -Dexecutorch_DIR="$(SITE_PACKAGES)/executorch/share/cmake"
 OPTIONS_native = -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/python/lanewise/lib" $(EXECUTORCH)
-OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXECUTORCH) \
-  -DLANEWISE_TESTS=OFF
+OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXECUTORCH)
 OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
+OPTIONS_arm-clang = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux-clang.cmake" \
+  -DLANEWISE_XNNPACK_PREFIX="$$(sed -n 's/^LW_XNNPACK_IN_USE:INTERNAL=//p' build/arm/CMakeCache.txt)"
 # These flags reach XNNPACK's build too.
-ASAN_EVERYWHERE = -DCMAKE_C_FLAGS=-fsanitize=address -DCMAKE_CXX_FLAGS=-fsanitize=address
-OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined $(ASAN_EVERYWHERE)
-OPTIONS_tsan = -DLANEWISE_SANITIZE=thread
-OPTIONS_fuzz = -DLANEWISE_SANITIZE=fuzzer-no-link,address,undefined $(ASAN_EVERYWHERE) \
+EVERYWHERE = -DCMAKE_C_FLAGS=-fsanitize=$(1) -DCMAKE_CXX_FLAGS=-fsanitize=$(1)
+OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined $(call EVERYWHERE,address)
+OPTIONS_tsan = -DLANEWISE_SANITIZE=thread $(call EVERYWHERE,thread)
+OPTIONS_fuzz = -DLANEWISE_SANITIZE=fuzzer-no-link,address,undefined $(call EVERYWHERE,address) \
   -DCMAKE_C_COMPILER=$(CLANG) -DCMAKE_CXX_COMPILER=$(subst clang,clang++,$(CLANG))
 
 ifneq ($(shell command -v ccache),)
@@ -81,9 +82,12 @@ bench: build/native/build.ninja build $(PEERS)
 	$(NINJA) bench_kernels
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
-# Links the library for Apple Silicon, and compiles the plugin, on any machine.
+neon-loops: | $(ENVIRONMENT)
+	"$(BIN)/python" -m benchmarks.neon $(ARGS)
+
+# Links the library and the C tests for Apple Silicon, and compiles the plugin, on any machine.
 macos: build/macos/build.ninja
-	$(NINJA) lanewise executorch_plugin
+	$(NINJA) lanewise executorch_plugin kernels_tests core_tests stored_tests
 
 build/macos/build.ninja: | build/zig
 build/zig: | $(ENVIRONMENT)
@@ -112,7 +116,9 @@ test-python: build
 test-packaging: | $(ENVIRONMENT)
 	"$(BIN)/python" -m pytest tests/packaging $(ARGS)
 
-test-asan: build/asan/build.ninja
+# ASAN_TREE=fuzz uses the fuzzers' build, which saves compiling it all again.
+ASAN_TREE ?= asan
+test-asan: build/$(ASAN_TREE)/build.ninja
 	$(NINJA) $(or $(T),core_tests stored_tests)
 	$(CTEST) $(call ONLY,-L 'core|stored')
 
@@ -132,6 +138,14 @@ test-arm: build/arm/build.ninja
 	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-R '^(kernels_.*|$(subst $() ,|,$(ARM_TESTS)))$$') || exit; \
 	done
 
+# Apple's compiler is Clang, for which the NEON kernels have branches of their own. Damaged graphs
+# take a minute under emulation, so they meet only this build, and one CPU.
+build/arm-clang/build.ninja: | build/arm/build.ninja
+test-arm-clang: build/arm-clang/build.ninja
+	$(NINJA) kernels_tests stored_models stored_damage
+	QEMU_CPU=max $(CTEST) -R '^kernels_|stored_models|stored_damage'
+	QEMU_CPU=cortex-a53 $(CTEST) -R '^kernels_|stored_models'
+
 test-old-x86: build/native/build.ninja
 	$(NINJA) stored_models
 	qemu-x86_64 -cpu Nehalem $(<D)/stored_models
@@ -148,15 +162,16 @@ skipped:
 
 CLANG ?= clang
 FUZZ_SECONDS ?= 1800
-FUZZ_KINDS ?= stored recipe
+FUZZ_KINDS ?= recipe stored
 FUZZ_FLAGS_stored = -max_len=16384
-FUZZ_FLAGS_recipe = -max_len=33
+FUZZ_FLAGS_recipe = -max_len=35
 fuzz: $(addprefix fuzz-,$(FUZZ_KINDS))
 
 fuzz-%: build/fuzz/build.ninja
 	$(NINJA) fuzz_seed fuzz_$*
 	mkdir -p $(<D)/stored $(<D)/recipe
-	$(<D)/fuzz_seed $(<D)/stored tests/stored/format1/*.lw
+	cp tests/fuzz/seeds/* $(<D)/stored
+	$(<D)/fuzz_seed $(<D)/stored tests/stored/format1/*.lw $$(find $(<D)/recipe -type f | head -n 500)
 	ASAN_OPTIONS=$(ASAN_OPTIONS):max_allocation_size_mb=32 $(<D)/fuzz_$* $(<D)/$* $(FUZZ_FLAGS_$*) \
 	  -artifact_prefix=tests/fuzz/finds/$*- -max_total_time=$(FUZZ_SECONDS) -timeout=30 \
 	  -report_slow_units=30 -malloc_limit_mb=1000000 -print_final_stats=1 $(ARGS)

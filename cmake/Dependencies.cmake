@@ -79,6 +79,8 @@ else()
     "-DPTHREADPOOL_SOURCE_DIR=${LW_SOURCE_pthreadpool}" "-DFXDIV_SOURCE_DIR=${LW_SOURCE_fxdiv}")
 endif()
 
+set(LW_XNNPACK_IN_USE "${LW_PREFIX_xnnpack}" CACHE INTERNAL "For another compiler's tree to share")
+
 find_package(Threads REQUIRED)
 lw_import(cpuinfo "${LW_PREFIX_xnnpack}" cpuinfo)
 lw_import(xnnpack "${LW_PREFIX_xnnpack}" XNNPACK microkernels-prod cpuinfo)
