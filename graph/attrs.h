@@ -1,5 +1,6 @@
 // The ops, what they mean, and their attributes. Kernels may include this: it knows nothing of
-// graphs. graph/ops.c gives the names; those are stored, never the numbers, so order is free.
+// graphs. graph/ops.c gives the names; those are stored, never the numbers. graph/ops.h tells views
+// and elementwise ops by their place in the list.
 //
 // "?" marks an optional input. Operands broadcast as in NumPy, but a dimension that varies between
 // calls never stretches. Axes are never negative. Images are channels-last, [N, spatial..., C],
