@@ -5,15 +5,16 @@ import json
 import platform
 import subprocess
 import sys
+from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 import cpuinfo
-import psutil
 
 from benchmarks import cache, cases, charts, measure, tables
 from benchmarks.results import Results
+from lanewise._runtime import Context
 
 _KERNELS, _FP6 = "kernels", "fp6-conversion"
 _PEERS = ("executorch", "onnxruntime", "torch", "llama-cpp-python")
@@ -29,7 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--quick", action="store_true", help="a few cases, in under five minutes")
     add("--list", action="store_true", help="print the cases' names and stop")
-    add("--threads", type=int, default=psutil.cpu_count(logical=False), help="for every runtime")
+    threads = int(Context("").describe()["threads"])
+    add("--threads", type=int, default=threads, help="for every runtime")
     add("--seconds", type=float, default=1.5, help="of timing for each model")
     add("--export-only", action="store_true", help="fill the cache and stop")
     add("--cached", action="store_true", help="export nothing: run what the cache holds")
@@ -42,8 +44,10 @@ def _parser() -> argparse.ArgumentParser:
 def _machine(threads: int) -> dict[str, Any]:
     cpu = cpuinfo.get_cpu_info()
     features = [name for name in ("avx2", "avx512f", "avx512vnni") if name in cpu.get("flags", [])]
+    kernels = Context("").describe()["kernels"]
     return {
         "cpu": f"{cpu['brand_raw']} ({', '.join([platform.machine(), *features])})",
+        "kernels": kernels,
         "system": platform.system(),
         "threads": threads,
         "versions": ", ".join(
@@ -63,18 +67,21 @@ def _publish(run: Results) -> None:
     charts.draw(run, page.parent)
 
 
-def _measure(options: argparse.Namespace, filters: list[str], run: Results) -> None:
+def _measure(
+    options: argparse.Namespace, filters: list[str], unexported: list[cases.Case], run: Results
+) -> None:
     kernels = [name.partition("/")[2] for name in filters if name.split("/")[0] == _KERNELS]
     if kernels:
         measure.progress("Timing the kernels")
         program = cache.ROOT / "build" / "native" / "bench_kernels"
-        run.kernels = _run_for_json(program, "--json", "--threads", options.threads, *kernels)
+        run.add_kernels(_run_for_json(program, "--json", "--threads", options.threads, *kernels))
     if _FP6 in filters:
         measure.progress("Timing FP6 conversion")
         module = "benchmarks.fp6"
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
+    run.add_models([asdict(case) | {"failure": "export failed"} for case in unexported])
     run.write(options.output / "results.json")
-    selected = filter(measure.is_cached, cases.select(filters))
+    selected = [c for c in cases.select(filters) if measure.is_cached(c) and c not in unexported]
     for results in measure.measure(selected, options.threads, options.seconds):
         run.add_models(results)
         run.write(options.output / "results.json")
@@ -100,17 +107,21 @@ def main() -> int:
         _publish(Results.read(saved))
         return 0
 
-    exported = options.cached or measure.export(cases.select(filters), options.threads)
-    if options.export_only or not exported:
-        return 0 if exported else 1
+    machine = _machine(options.threads)
+    run = Results.read(saved) if options.append else Results(machine)
+    if machine | run.machine != machine:
+        parser.error(f"the results at {saved} are from another set-up: {run.machine}")
+    unexported = [] if options.cached else measure.export(cases.select(filters), options.threads)
+    if options.export_only:
+        return bool(unexported)
     options.output.mkdir(parents=True, exist_ok=True)
-    run = Results.read(saved) if options.append else Results(_machine(options.threads))
-    _measure(options, filters, run)
+    _measure(options, filters, unexported, run)
     report = tables.report(run)
     (options.output / "results.md").write_text(report)
     charts.draw(run, options.output)
     print(f"{report}\nThe JSON, these tables and the charts are in {options.output}")
-    return any("failure" in r and r["runtime"].startswith("lanewise") for r in run.models)
+    ours_failed = any("failure" in r and r["runtime"].startswith("lanewise") for r in run.models)
+    return ours_failed or bool(unexported)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,17 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Raise this after a change to a model, its input or a format's recipe.
 _RECIPES = 1
+# Or this, after a change to how one runtime's files are made.
+_REVISIONS = {"onnxruntime": 1}
 _EXPORTERS = ("torch", "torchao", "transformers", "executorch")
 _SOURCES = ("python/lanewise/**/*.py", "graph/*.[ch]", "partitioner/*.[ch]")
-_SUFFIXES = {"reference": ".npz", "onnxruntime": ".onnx", "llama.cpp": ".gguf", "inductor": ".d"}
+_SUFFIXES = {
+    "reference": ".npz",
+    "onnxruntime": ".onnx",
+    "llama.cpp": ".gguf",
+    "inductor": ".d",
+    "module": ".pt",
+}
 
 
 @functools.cache
@@ -46,10 +54,14 @@ def file(case: Case) -> Path:
 
 def read_record(case: Case) -> dict[str, Any] | None:
     path = file(case).with_suffix(".json")
-    return json.loads(path.read_text()) if path.exists() and file(case).exists() else None
+    if not (path.exists() and file(case).exists()):
+        return None
+    record: dict[str, Any] = json.loads(path.read_text())
+    return record if record.get("revision") == _REVISIONS.get(case.runtime) else None
 
 
 def write_record(case: Case, record: dict[str, Any]) -> None:
+    record = {**record, "revision": _REVISIONS.get(case.runtime)}
     if case.is_ours:
         record = {**record, "source": source_digest()}
     file(case).with_suffix(".json").write_text(json.dumps(record))

@@ -19,8 +19,10 @@ DECODER_FORMATS = (
 PREFILL_TOKENS = 128
 DECODE_TOKENS = 64
 
-# These run the PyTorch module itself, so they have no exported file.
+# These run the PyTorch module itself.
 IN_PYTORCH = ("eager", "inductor", "lanewise-compile")
+# These run Lanewise's file on so many threads, whatever the others have.
+FIXED_THREADS = {"lanewise-1-thread": 1, "lanewise-2-threads": 2}
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,13 @@ class Case:
     @property
     def stored(self) -> "Case":
         """The case whose exported file this one runs."""
-        runtime = "lanewise" if self.runtime == "lanewise-1-thread" else self.runtime
+        runtime = "lanewise" if self.runtime in FIXED_THREADS else self.runtime
         return Case(self.model, self.format.removesuffix(INT8_ACTIVATIONS), runtime)
+
+    @property
+    def loaded(self) -> "Case":
+        """The same, but for PyTorch the case that holds the pickled module."""
+        return replace(self, runtime="module") if self.runtime in IN_PYTORCH else self.stored
 
     @property
     def reference(self) -> "Case":
@@ -99,7 +106,7 @@ ALL = (
     *_grid(["resnet"], ["static-int8"], ["lanewise", "stock"]),
     *_grid(DEPTHWISE, FLOATS, ["lanewise"]),
     *_grid(DEPTHWISE, ["fp32"], ["stock", "onnxruntime", "eager"]),
-    Case("vit", "fp32", "lanewise-1-thread"),
+    *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),
     *_grid(SCALED, ["fp32"], ["lanewise"]),
     *_grid(["smollm2"], DECODER_FORMATS, ["lanewise"]),

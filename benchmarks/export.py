@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from executorch.exir._serialize._program import deserialize_pte_binary
@@ -94,7 +95,11 @@ def _write_onnx(case: Case, path: Path) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     if case.format == "fp32":
-        program = torch.onnx.export(_exported(case), verbose=False)
+        module: Any = zoo.load(case.model, torch.float32)
+        if isinstance(module.inner, transformers.PreTrainedModel):
+            # The default exports with a search for NaN, which ONNX Runtime does not remove.
+            module.inner.set_attn_implementation("eager")
+        program = torch.onnx.export(module, zoo.inputs(case.model), verbose=False)
         assert program is not None
         program.save(path, external_data=False)
         return
@@ -106,7 +111,9 @@ def _write_onnx(case: Case, path: Path) -> None:
         onnx.save(model, path)
     else:
         quantization.quant_pre_process(cache.file(source), path, skip_symbolic_shape=True)
-        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"])
+        quantization.quantize_dynamic(
+            path, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
+        )
 
 
 def make(case: Case) -> None:
@@ -116,6 +123,8 @@ def make(case: Case) -> None:
         path = Path(folder) / target.name
         if case.runtime == "reference":
             _write_reference(case, path)
+        elif case.runtime == "module":
+            torch.save(zoo.load(case.model, formats.dtype(case.format)), path)
         elif case.runtime == "onnxruntime":
             _write_onnx(case, path)
         elif case.runtime == "llama.cpp":

@@ -5,17 +5,19 @@ import shutil
 import subprocess
 import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import psutil
 
 from benchmarks import cache, runtimes, worker
-from benchmarks.cases import FLOATS, IN_PYTORCH, Case
+from benchmarks.cases import FLOATS, Case
 from benchmarks.results import Result
 
 _TURNS = 7
@@ -46,7 +48,7 @@ def _time_load(case: Case, threads: int) -> float:
 class _Contestant:
     def __init__(self, case: Case, threads: int) -> None:
         self.case = case
-        self.result: Result = {"model": case.model, "format": case.format, "runtime": case.runtime}
+        self.result: Result = asdict(case)
         self.samples: dict[str, list[float]] = defaultdict(list)
         self.spent = 0.0
         self.threads = threads
@@ -76,9 +78,14 @@ class _Contestant:
 
     def repeat_load(self) -> None:
         """A first load mostly measures the disk, and a virtual machine's host finding memory."""
-        if "failure" not in self.result and self.case.runtime not in IN_PYTORCH:
+        if "failure" in self.result:
+            return
+        try:
             loads = [_time_load(self.case, self.threads) for _ in range(_LOADS)]
             self.result["load_seconds"] = float(np.median(loads))
+        except Exception:
+            traceback.print_exc()
+            self.result["failure"] = "did not load again"
 
     def take_turn(self, seconds: float) -> None:
         if "failure" in self.result or self.spent > _PATIENCE * seconds:
@@ -94,10 +101,8 @@ class _Contestant:
         if "failure" in self.result:
             return self.result
         timings = {name: _summarize(samples) for name, samples in self.samples.items()}
-        result = self.result | timings | (cache.read_record(self.case) or {})
-        if self.case.runtime not in IN_PYTORCH:
-            result["file_bytes"] = cache.file(self.case).stat().st_size
-        return result
+        size = {"file_bytes": cache.file(self.case.loaded).stat().st_size}
+        return self.result | timings | size | (cache.read_record(self.case) or {})
 
     def close(self) -> None:
         self.process.kill()
@@ -120,25 +125,25 @@ def _compile_from_cold(case: Case, threads: int) -> None:
 
 
 def _files(case: Case) -> list[Case]:
-    return [case.truth, case.reference, *([] if case.runtime in IN_PYTORCH else [case.stored])]
+    return [case.truth, case.reference, case.loaded]
 
 
 def is_cached(case: Case) -> bool:
     return all(map(cache.read_record, _files(case) + [case] * (case.runtime == "inductor")))
 
 
-def export(cases: Sequence[Case], threads: int) -> bool:
-    """Brings the cache up to date for the cases, and says whether that worked."""
+def export(cases: Sequence[Case], threads: int) -> list[Case]:
+    """Brings the cache up to date for the cases, and returns those for which that failed."""
     needed = dict.fromkeys(file for case in cases for file in _files(case))
     missing = [file.name for file in needed if not cache.is_current(file)]
     if missing:
         command = [sys.executable, "-m", "benchmarks.export", *missing]
-        if subprocess.run(command, cwd=cache.ROOT, check=False).returncode:
-            return False
-    for case in cases:
+        subprocess.run(command, cwd=cache.ROOT, check=False)
+    ready = [case for case in cases if all(map(cache.is_current, _files(case)))]
+    for case in ready:
         if case.runtime == "inductor" and not cache.read_record(case):
             _compile_from_cold(case, threads)
-    return True
+    return [case for case in cases if case not in ready or not is_cached(case)]
 
 
 def _groups(cases: Iterable[Case]) -> list[list[Case]]:

@@ -8,6 +8,10 @@ from typing import Any
 Result = dict[str, Any]
 
 
+class FailedError(Exception):
+    """A case was tried, and gave no figures."""
+
+
 @dataclass
 class Results:
     machine: dict[str, Any]
@@ -27,9 +31,17 @@ class Results:
         by_name = {name_of(result): result for result in [*self.models, *results]}
         self.models = list(by_name.values())
 
+    def add_kernels(self, results: list[Result]) -> None:
+        """Likewise."""
+        by_name = {(k["case"], k["variant"]): k for k in [*self.kernels, *results]}
+        self.kernels = list(by_name.values())
+
     def get(self, name: str) -> Result:
-        """The result of MODEL/FORMAT/RUNTIME. KeyError if it was not measured, or failed."""
-        return {name_of(r): r for r in self.models if "failure" not in r}[name]
+        """The result of MODEL/FORMAT/RUNTIME. KeyError if it was not tried."""
+        result = {name_of(r): r for r in self.models}[name]
+        if "failure" in result:
+            raise FailedError(name)
+        return result
 
     def seconds(self, name: str, phase: str = "call") -> float:
         return float(self.get(name)[phase]["median"])

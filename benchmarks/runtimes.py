@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import cache
-from benchmarks.cases import DECODERS, IN_PYTORCH, INT8_ACTIVATIONS, Case
+from benchmarks.cases import DECODERS, FIXED_THREADS, IN_PYTORCH, INT8_ACTIVATIONS, Case
 
 # A decoder takes tokens and their positions, and its output ends with the last position's logits.
 Runner = Callable[..., NDArray[Any]]
@@ -110,14 +110,12 @@ def _llama_cpp(case: Case, threads: int) -> Loader:
 def _pytorch(case: Case, threads: int) -> Loader:
     import torch
 
-    from benchmarks import formats, zoo
-
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.file(case))
 
     def load() -> Runner:
-        module: Any = zoo.load(case.model, formats.dtype(case.format))
+        module: Any = torch.load(cache.file(case.loaded), weights_only=False)
         for layer in module.modules():
             if isinstance(layer, torch.nn.Conv2d) and not case.is_ours:
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
@@ -132,8 +130,7 @@ def _pytorch(case: Case, threads: int) -> Loader:
 
 def prepare(case: Case, threads: int) -> Loader:
     cache.directory()  # finding it takes milliseconds the first time
-    if case.runtime == "lanewise-1-thread":
-        threads = 1
+    threads = FIXED_THREADS.get(case.runtime, threads)
     os.environ["LANEWISE_THREADS"] = str(threads)
     if case.format.endswith(INT8_ACTIVATIONS):
         os.environ["LANEWISE_INT8_ACTIVATIONS"] = "1"

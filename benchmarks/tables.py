@@ -1,5 +1,6 @@
 """Results as Markdown."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 
@@ -80,13 +81,16 @@ def in_order(run: Results, decoders: bool) -> list[Result]:
 
 
 def _machine(run: Results) -> str:
-    return "{cpu}, {threads} threads, {system}, with {versions}.".format(**run.machine)
+    return "{cpu}, {kernels} kernels, {threads} threads, {system}, with {versions}.".format(
+        **{"kernels": "its best"} | run.machine
+    )
 
 
 def _targets(run: Results) -> str:
     def row(target: targets.Target, value: float) -> list[str]:
         goal = f"≥ {target.at_least:g}" if target.at_least else f"≤ {target.at_most:g}"
-        return [target.label, _number(value), goal, "yes" if target.is_met(value) else "**no**"]
+        figure = "a case failed" if math.isnan(value) else _number(value)
+        return [target.label, figure, goal, "yes" if target.is_met(value) else "**no**"]
 
     return _table(["figure", "measured", "goal", "met"], (row(*t) for t in targets.evaluate(run)))
 

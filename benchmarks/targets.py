@@ -1,5 +1,6 @@
 """The project's goals, each a figure worked out from one run."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from benchmarks.cases import (
     PREFILL_TOKENS,
     TRANSFORMERS,
 )
-from benchmarks.results import Results
+from benchmarks.results import FailedError, Results
 
 _BIG_FOUR = (*TRANSFORMERS, "resnet")
 _PEERS = ("stock", "onnxruntime", "eager")
@@ -114,15 +115,13 @@ def _decoder_memory(run: Results) -> float:
     return float((result["loaded_bytes"] - result["cache_bytes"]) / result["file_bytes"])
 
 
-def _kernel_share(pattern: str, run: Results) -> float:
-    """The least share of its ceiling among the matching cases, each at its best instruction set."""
-    best: dict[str, float] = {}
-    for kernel in run.kernels:
-        if kernel["variant"] != "xnnpack" and re.fullmatch(pattern, kernel["case"]):
-            best[kernel["case"]] = max(best.get(kernel["case"], 0), kernel["share"])
-    if not best:
+def _kernel_share(pattern: str, isa: str, run: Results) -> float:
+    """The least share of its ceiling among the matching cases."""
+    kernels = (k for k in run.kernels if k["variant"] == isa and re.fullmatch(pattern, k["case"]))
+    shares = [float(kernel["share"]) for kernel in kernels]
+    if not shares:
         raise KeyError(pattern)
-    return min(best.values())
+    return min(shares)
 
 
 def _conversion_over_copy(job: str, run: Results) -> float:
@@ -199,8 +198,8 @@ def _decoder() -> Iterator[Target]:
 
 
 def _scaling() -> Iterator[Target]:
-    threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise")
-    yield Target("ViT: speed over one thread's", threads, 1.8)
+    threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise-2-threads")
+    yield Target("ViT: two threads' speed over one's", threads, 1.8)
     overhead = partial(_ratio, "add/fp32/lanewise", "add/fp32/stock")
     yield Target("One operator: time over stock's", overhead, at_most=1)
     for what in ("batch", "layers"):
@@ -236,18 +235,21 @@ def _kernels() -> Iterator[Target]:
             0.55,
         ),
     ):
-        yield Target(label, partial(_kernel_share, pattern), goal)
+        for isa in ("avx2", "avx512", "neon"):
+            yield Target(f"{label}, {isa}", partial(_kernel_share, pattern, isa), goal)
     for job in ("encode and pack", "unpack and decode"):
         ratio = partial(_conversion_over_copy, job)
         yield Target(f"FP6, {job}: time over a copy's", ratio, at_most=1.5)
 
 
 def evaluate(run: Results) -> Iterator[tuple[Target, float]]:
-    """Every target whose cases the run holds, with its figure."""
+    """Every target whose cases the run holds, with its figure, or NaN if one failed."""
     for group in (_correctness, _transformers, _cnns, _decoder, _scaling, _kernels):
         for target in group():
             try:
                 value = target.figure(run)
             except KeyError:
                 continue
+            except FailedError:
+                value = math.nan
             yield target, value

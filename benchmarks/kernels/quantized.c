@@ -1,6 +1,7 @@
 // Quantized linear layers, with the quantizing of their input. As in a model, each call finds its
 // weights in memory and not in a cache.
 #include <math.h>
+#include <xnnpack.h>
 
 #include "backend/step.h"
 #include "benchmarks/kernels/bench.h"
@@ -103,6 +104,58 @@ static void plan(layer *l, const lw_cpu *cpu) {
   l->floats.scratch = bench_bytes(bench_threads() * l->floats.plan.scratch_bytes);
 }
 
+// XNNPACK has the schemes that scale by row. Its speed does not depend on the values.
+
+enum { MAX_COPIES = 256 };
+
+typedef struct peer {
+  xnn_operator_t convert, layers[MAX_COPIES];
+  size_t copies, turn;
+} peer;
+
+static void run_xnnpack(void *user) {
+  peer *p = user;
+  xnn_run_operator(p->convert, bench_pool());
+  xnn_run_operator(p->layers[p->turn++ % p->copies], bench_pool());
+}
+
+static void time_xnnpack(const layer *l, bench_work work) {
+  const lw_code_layout *layout = &l->product.weights[0].layout;
+  const size_t rows = l->product.rows, depth = layout->depth, columns = layout->columns;
+  const size_t blocks = columns * layout->groups;
+  const lw_dtype scale_dtype = layout->format == LW_I8 ? LW_F32 : LW_BF16;
+  void *scales = bench_floats(scale_dtype, blocks), *output = l->product.epilogues[0].output;
+  for (size_t i = 0; i < blocks; i++) lw_store_f32(scales, scale_dtype, (ptrdiff_t)i, 1);
+  int8_t *codes = bench_bytes(rows * depth);
+  struct xnn_quantization_params *by_row =
+      bench_bytes((rows + XNN_EXTRA_QUANTIZATION_PARAMS) * sizeof *by_row);
+  const void *weights = bench_bytes(columns * depth);
+  peer p = {.copies = LW_MIN(l->copies, MAX_COPIES)};
+  bool failed =
+      xnn_create_convert_nc_f32_qd8(0, &p.convert) ||
+      xnn_reshape_convert_nc_f32_qd8(p.convert, rows, depth, depth, depth, bench_pool()) ||
+      xnn_setup_convert_nc_f32_qd8(p.convert, l->product.input, codes, by_row);
+  for (xnn_operator_t *op = p.layers; !failed && op < p.layers + p.copies; op++) {
+    if (layout->format == LW_I8) {
+      failed = xnn_create_fully_connected_nc_qd8_f32_qc8w(depth, columns, depth, columns, scales,
+                                                          weights, NULL, -INFINITY, INFINITY, 0,
+                                                          NULL, NULL, op) ||
+               xnn_reshape_fully_connected_nc_qd8_f32_qc8w(*op, rows, bench_pool()) ||
+               xnn_setup_fully_connected_nc_qd8_f32_qc8w(*op, codes, output, by_row);
+    } else {
+      failed = xnn_create_fully_connected_nc_qd8_f32_qb4w(depth, columns, depth, columns,
+                                                          layout->group, 8, scales, weights, NULL,
+                                                          -INFINITY, INFINITY, 0, NULL, NULL, op) ||
+               xnn_reshape_fully_connected_nc_qd8_f32_qb4w(*op, rows, bench_pool()) ||
+               xnn_setup_fully_connected_nc_qd8_f32_qb4w(*op, codes, output, by_row);
+    }
+  }
+  if (failed) bench_fail("XNNPACK refused a quantized layer");
+  bench_time(NULL, work, run_xnnpack, &p);
+  xnn_delete_operator(p.convert);
+  for (size_t i = 0; i < p.copies; i++) xnn_delete_operator(p.layers[i]);
+}
+
 static void time_layer(const scheme *s, size_t rows, size_t depth, size_t columns) {
   static const lw_attrs per_token = {.fn = LW_SCALE_ASYMMETRIC,
                                      .quantize = {.min = -128, .max = 127}};
@@ -124,13 +177,15 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
                              .epilogues = {{.activation = LW_NO_ACTIVATION,
                                             .output = bench_floats(LW_F32, rows * columns)}}};
   const bench_ceiling arithmetic = s->activations == LW_FLOAT_ACTIVATIONS ? BENCH_FP32 : BENCH_INT8;
+  bench_work work = {.operations = 2.0 * (double)(rows * depth * columns),
+                     .ceiling = rows <= LW_STREAMED_ROWS ? BENCH_READ : arithmetic};
   for (size_t i = 0; bench_cpu(i); i++) {
     make_weights(s, &l, bench_cpu(i));
     plan(&l, bench_cpu(i));
-    const bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
-                             rows <= LW_STREAMED_ROWS ? BENCH_READ : arithmetic};
+    work.bytes = (double)l.weight_bytes;
     bench_time(bench_cpu(i), work, run, &l);
   }
+  if (s->activations == LW_SCALED_BY_ROW) time_xnnpack(&l, work);
 }
 
 BENCH_SUITE(quantized) {

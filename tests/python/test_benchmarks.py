@@ -38,7 +38,17 @@ def test_a_goal_needs_all_of_its_cases():
     run.add_models([result("whisper/fp32/stock", 0.5)])
     assert figures(run) == {label: (pytest.approx(1), False)}
     run.add_models([result("whisper/fp32/lanewise", 0.1, failure="wrong output")])
+    assert figures(run)[label] == (pytest.approx(np.nan, nan_ok=True), False)
+    assert "a case failed" in tables.report(run)
+    del run.models[-2:]
     assert figures(run) == {}
+
+
+def test_each_instruction_set_has_its_own_goal():
+    run, case = Results(MACHINE), "quantized/8da4w/128x2048x2048"
+    for isa, share in (("avx2", 0.9), ("avx512", 0.8), ("avx2", 0.4), ("xnnpack", 0.1)):
+        run.add_kernels([{"case": case, "variant": isa, "share": share}])
+    assert list(figures(run).values()) == [(0.4, False), (0.8, True)]
 
 
 @pytest.mark.parametrize(("factor", "right"), [(1, True), (1.01, False), (np.nan, False)])
