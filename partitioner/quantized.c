@@ -69,6 +69,10 @@ static bool match_dynamic(const lw_graph *graph, lw_quantized_input *input) {
   const lw_quantize_attrs *chosen = &choose->attrs.quantize;
   if (codes->levels != 1 || input->dequantize->attrs.quantize.levels != 1) return false;
   if (codes->ties_away || chosen->min < codes->min || chosen->max > codes->max) return false;
+  // The kernels use the chosen zero point, so a graph may leave it out only if it is always zero.
+  const bool centred =
+      choose->attrs.fn == LW_SCALE_SYMMETRIC && (chosen->min + chosen->max + 1) / 2 == 0;
+  if (input->zero == LW_NO_VALUE && !centred) return false;
 
   input->kind = granularity(graph, choose);
   input->source = quantize->inputs[0];

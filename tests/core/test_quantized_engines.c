@@ -258,6 +258,38 @@ static void float_activations_with_quantized_weights(void **state) {
   }
 }
 
+// Without its zero point, a row is clamped where the chosen codes would not be.
+static void a_zero_point_that_is_left_out_is_zero(void **state) {
+  (void)state;
+  static const struct {
+    const char *fn;
+    lw_dtype dtype;
+    int min;
+  } cases[] = {{"asymmetric", LW_I8, -128}, {"symmetric", LW_U8, 0}, {"symmetric", LW_I8, -128}};
+  for (size_t i = 0; i < LW_COUNT_OF(cases) * ENGINE_CHOICES; i++) {
+    const size_t c = i / ENGINE_CHOICES;
+    const int min = cases[c].min, max = min + 255;
+    trial t = trial_begin(c);
+    lw_value x = trial_input(&t, LW_F32, "6,64");
+    const lw_value scale =
+        trial_node(&t, "choose_scale", x, NONE, NONE, "fn=%s block=1,0 min=%d max=%d dtype=%d",
+                   cases[c].fn, min, max, LW_F32);
+    x = trial_node(&t, "quantize", x, scale, NONE, "block=1,0 min=%d max=%d dtype=%d", min, max,
+                   cases[c].dtype);
+    x = trial_node(&t, "dequantize", x, scale, NONE, "block=1,0 dtype=%d", LW_F32);
+    const lw_value w = trial_node(&t, "dequantize", trial_constant(&t, LW_I8, -127, 127, "40,64"),
+                                  trial_scalar(&t, LW_F32, 2, 0.004), NONE, "dtype=%d", LW_F32);
+    trial_output(&t, trial_node(&t, "linear", x, w, NONE, " "));
+    trial_load(&t, engines[i % ENGINE_CHOICES]);
+    if (c == 2 && i % ENGINE_CHOICES != XNNPACK_ONLY && trial_ran_on(&t, "linear", "simd"))
+      assert_non_null(strstr(trial_info(&t, "linear").kernel, "dynamic"));
+    trial_fill(&t, 1);
+    for (int k = 0; k < 6 * 64; k++) ((float *)t.inputs[0].data)[k] += 0.7F;
+    trial_compare(&t, 1e-5, 0.01);
+    trial_end(&t);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(static_convolutions),
@@ -267,6 +299,7 @@ int main(void) {
       cmocka_unit_test(static_ops_without_weights),
       cmocka_unit_test(codes_may_be_read_under_another_scale),
       cmocka_unit_test(float_activations_with_quantized_weights),
+      cmocka_unit_test(a_zero_point_that_is_left_out_is_zero),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
