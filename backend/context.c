@@ -30,10 +30,7 @@ lw_status lw_context_create(const char *options, lw_context **context, lw_error 
   LW_TRY(lw_options_parse(options, &parsed, error));
   LW_TRY(lw_machine_detect(&cpu, error));
   lw_context *made = calloc(1, sizeof *made);
-  if (!made || pthread_mutex_init(&made->lock, NULL) != 0) {
-    free(made);
-    return lw_no_memory(error);
-  }
+  if (!made) return lw_no_memory(error);
   made->references = 1;
   made->options = parsed;
   made->cpu = cpu;
@@ -47,7 +44,6 @@ void lw_context_destroy(lw_context *context) {
   if (!context || atomic_fetch_sub(&context->references, 1) != 1) return;
   // An inherited pool has no threads to join, so a child of fork() abandons it.
   if (context->pool_owner == lw_machine_process()) pthreadpool_destroy(context->pool);
-  pthread_mutex_destroy(&context->lock);
   free(context);
 }
 
@@ -56,13 +52,13 @@ const char *lw_context_describe(const lw_context *context) {
 }
 
 static bool start_threads(lw_context *context, uint32_t process) {
-  pthread_mutex_lock(&context->lock);
+  lw_latch_close(&context->lock);
   if (context->pool_owner != process) {
     context->pool = pthreadpool_create(context->threads);
     if (context->pool) context->pool_owner = process;
   }
   const bool started = context->pool != NULL;
-  pthread_mutex_unlock(&context->lock);
+  lw_latch_open(&context->lock);
   return started;
 }
 

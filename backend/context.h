@@ -2,11 +2,11 @@
 #ifndef LW_BACKEND_CONTEXT_H
 #define LW_BACKEND_CONTEXT_H
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 #include "backend/options.h"
 #include "backend/step.h"
+#include "backend/turns.h"
 
 enum { LW_WEIGHT_BUCKETS = 1024 };
 
@@ -17,7 +17,7 @@ struct lw_context {
   size_t threads;
   char description[512];
 
-  pthread_mutex_t lock; // for the rest
+  lw_latch lock; // for the rest
   struct pthreadpool *pool;
   _Atomic uint32_t pool_owner; // the process that has the pool's threads
   struct lw_weight *weights[LW_WEIGHT_BUCKETS];

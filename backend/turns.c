@@ -1,5 +1,7 @@
 #include "backend/turns.h"
 
+#include <time.h>
+
 #include "backend/machine.h"
 
 bool lw_turns_init(lw_turns *turns) {
@@ -35,3 +37,12 @@ void lw_turn_end(lw_turns *turns) {
   pthread_mutex_unlock(&turns->lock);
   atomic_fetch_sub(&turns->queue, 1);
 }
+
+void lw_latch_close(lw_latch *latch) {
+  const uint32_t process = lw_machine_process();
+  // Sleeping, unlike yielding, lets a holder of lower priority finish.
+  while (atomic_exchange(latch, process) == process)
+    (void)nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
+}
+
+void lw_latch_open(lw_latch *latch) { atomic_store(latch, 0); }

@@ -1,4 +1,4 @@
-// A lock that survives fork(): where its holder was left behind in the parent, it says so.
+// Locks that survive fork(), which leaves their holders behind in the parent.
 #ifndef LW_BACKEND_TURNS_H
 #define LW_BACKEND_TURNS_H
 
@@ -7,6 +7,7 @@
 
 #include "graph/error.h"
 
+// For long work. In a child that was forked in mid-turn, it gives an error.
 typedef struct lw_turns {
   pthread_mutex_t lock;
   _Atomic uint64_t
@@ -23,5 +24,12 @@ bool lw_turns_are_orphaned(const lw_turns *turns);
 // Waits for this thread's turn. Fails only if the lock is orphaned.
 lw_status lw_turn_begin(lw_turns *turns, lw_error *error);
 void lw_turn_end(lw_turns *turns);
+
+// For a short change that leaves its data usable at every step. A child takes it over from its
+// holder. It starts as zero.
+typedef _Atomic uint32_t lw_latch; // the holder's process
+
+void lw_latch_close(lw_latch *latch);
+void lw_latch_open(lw_latch *latch);
 
 #endif

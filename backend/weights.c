@@ -62,7 +62,7 @@ static lw_weight **link_to(lw_context *context, lw_key key) {
 
 // Lends the weight with the key, which is `offered` if there is none yet. That may be NULL.
 static lw_weight *lend(lw_weight_loans *loans, lw_key key, lw_weight *offered) {
-  pthread_mutex_lock(&loans->context->lock);
+  lw_latch_close(&loans->context->lock);
   lw_weight **link = link_to(loans->context, key);
   if (!*link) *link = offered;
   lw_weight *weight = *link;
@@ -70,7 +70,7 @@ static lw_weight *lend(lw_weight_loans *loans, lw_key key, lw_weight *offered) {
     weight->loans++;
     loans->weights.at[loans->weights.count++] = weight;
   }
-  pthread_mutex_unlock(&loans->context->lock);
+  lw_latch_open(&loans->context->lock);
   return weight;
 }
 
@@ -104,7 +104,7 @@ lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **
 }
 
 void lw_weight_loans_end(lw_weight_loans *loans) {
-  pthread_mutex_lock(&loans->context->lock);
+  lw_latch_close(&loans->context->lock);
   for (size_t i = 0; i < loans->weights.count; i++) {
     lw_weight *weight = loans->weights.at[i];
     if (--weight->loans) continue;
@@ -112,7 +112,7 @@ void lw_weight_loans_end(lw_weight_loans *loans) {
     free_data(weight->data, weight->slab);
     free(weight);
   }
-  pthread_mutex_unlock(&loans->context->lock);
+  lw_latch_open(&loans->context->lock);
   free((void *)loans->weights.at);
   leave_slab(loans->slab);
 }

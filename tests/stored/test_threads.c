@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "graph/error.h"
+#include "backend/context.h"
 #include "tests/stored/fixtures.h"
 
 enum { THREADS = 8, ROUNDS = 5 };
@@ -119,6 +119,25 @@ static void a_forked_child_runs_old_and_new_models(void **state) {
   }
 }
 
+// As if another thread had been loading a model at the time.
+static void a_child_forked_while_the_context_was_locked_can_use_it(void **state) {
+  (void)state;
+  job j = job_for(fixture_named("cnn", "fp32"));
+  assert_int_equal(lw_context_create("threads=1", &j.context, NULL), LW_OK);
+  lw_latch_close(&j.context->lock);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(120);
+    work(&j);
+    _exit(j.status != LW_OK);
+  }
+  lw_latch_open(&j.context->lock);
+  int status;
+  assert_int_equal(waitpid(child, &status, 0), child);
+  assert_int_equal(status, 0);
+  lw_context_destroy(j.context);
+}
+
 typedef struct interruption {
   job *job;
   int child_status;
@@ -198,6 +217,7 @@ int main(void) {
       cmocka_unit_test(eight_models_in_one_context),
       cmocka_unit_test(threads_take_turns_on_one_model),
       cmocka_unit_test(a_forked_child_runs_old_and_new_models),
+      cmocka_unit_test(a_child_forked_while_the_context_was_locked_can_use_it),
       cmocka_unit_test(a_child_forked_during_a_call_gets_an_error),
       cmocka_unit_test(an_idle_model_burns_no_cpu),
       cmocka_unit_test(the_default_thread_count_follows_affinity),
