@@ -54,7 +54,7 @@ OPTIONS_arm-clang = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux-clang.
   -DLANEWISE_XNNPACK_PREFIX="$$(sed -n 's/^LW_XNNPACK_IN_USE:INTERNAL=//p' build/arm/CMakeCache.txt)"
 # These flags reach XNNPACK's build too.
 EVERYWHERE = -DCMAKE_C_FLAGS=-fsanitize=$(1) -DCMAKE_CXX_FLAGS=-fsanitize=$(1)
-OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined $(call EVERYWHERE,address)
+OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
 OPTIONS_tsan = -DLANEWISE_SANITIZE=thread $(call EVERYWHERE,thread)
 OPTIONS_fuzz = -DLANEWISE_SANITIZE=fuzzer-no-link,address,undefined $(call EVERYWHERE,address) \
   -DCMAKE_C_COMPILER=$(CLANG) -DCMAKE_CXX_COMPILER=$(subst clang,clang++,$(CLANG))
@@ -116,7 +116,7 @@ test-python: build
 test-packaging: | $(ENVIRONMENT)
 	"$(BIN)/python" -m pytest tests/packaging $(ARGS)
 
-# ASAN_TREE=fuzz uses the fuzzers' build, which saves compiling it all again.
+# ASAN_TREE=fuzz uses the fuzzers' build, where XNNPACK is instrumented too.
 ASAN_TREE ?= asan
 test-asan: build/$(ASAN_TREE)/build.ninja
 	$(NINJA) $(or $(T),core_tests stored_tests)
