@@ -32,6 +32,22 @@ static bool is_padded(const lw_xnn_window *window) {
   return window->before[0] || window->before[1] || window->after[0] || window->after[1];
 }
 
+// A strided, transposed convolution is run phase by phase, each from its own first pixel. XNNPACK
+// writes out of bounds if the result ends before one of those.
+static bool may_end_before_a_phase(const lw_graph *graph, const lw_node *node,
+                                   const lw_xnn_window *w) {
+  const lw_type *x = lw_type_of(graph, node->inputs[0]);
+  for (int32_t axis = 1; node->attrs.window.transposed && axis < x->rank - 1; axis++) {
+    const int32_t side = axis + 3 - x->rank;
+    const int64_t stride = w->stride[side];
+    const int64_t pixels = LW_MIN(LW_MAX(lw_size_min(&graph->sizes, x->dims[axis]), 1), INT32_MAX);
+    const int64_t least = (pixels - 1) * stride + (int64_t)(w->size[side] - 1) * w->dilation[side] +
+                          1 + w->extra[side] - w->before[side] - w->after[side];
+    if (stride <= w->size[side] && LW_MAX(least, 1) < stride - 1) return true;
+  }
+  return false;
+}
+
 const char *lw_xnn_take_window(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const lw_type *x = lw_type_of(offer->graph, node->inputs[0]);
@@ -45,6 +61,8 @@ const char *lw_xnn_take_window(const lw_offer *offer, lw_claim *claim) {
       return "the window is too large for XNNPACK";
     if (w.extra[side] >= w.stride[side]) return "XNNPACK needs less output padding than the stride";
   }
+  if (may_end_before_a_phase(offer->graph, node, &w))
+    return "XNNPACK's transposed convolution fails on a result shorter than its stride";
   // Only a subgraph's own inputs can be given another shape without a copy.
   lw_xnn_job_of(claim)->lifted = x->rank == 3;
   claim->joins &= x->rank == 4;

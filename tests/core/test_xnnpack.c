@@ -75,6 +75,7 @@ static void matrix_products_broadcast_and_transpose(void **state) {
 typedef struct geometry {
   char attrs[128], window[16];
   int taps;
+  bool too_short; // transposed, one pixel of the first axis gives too few for XNNPACK
 } geometry;
 
 // Random strides, dilations and padding that fit an image with sides of 9 or more.
@@ -88,6 +89,8 @@ static geometry pick_geometry(trial *t, int axes, bool transposed) {
     after[i] = trial_pick(t, transposed ? 1 - stride[i] : 0, size[i] / 2);
   }
   geometry g = {.taps = axes == 1 ? size[0] : size[0] * size[1]};
+  const int least = (size[0] - 1) * dilation[0] + 1 - before[0] - after[0];
+  g.too_short = transposed && stride[0] <= size[0] && least < stride[0] - 1 && stride[0] > 2;
   if (axes == 1) {
     snprintf(g.window, sizeof g.window, "%d", size[0]);
     snprintf(g.attrs, sizeof g.attrs, "stride=%d dilation=%d before=%d after=%d", stride[0],
@@ -121,12 +124,32 @@ static void convolutions(void **state) {
                  maybe_clamp(&t, trial_node(&t, "conv", x, w, bias, "%s groups=%d transposed=%d",
                                             g.attrs, groups, transposed)));
     trial_load(&t, ENGINES);
-    if (g.taps * in * out > 1) assert_on_xnnpack(&t, "conv");
+    if (g.taps * in * out > 1 && !g.too_short) assert_on_xnnpack(&t, "conv");
     for (int call = 0; call < 3; call++) {
       t.sizes[0] = (call + 1) % 3;
       t.sizes[1] = 9 + call % 2 * 3;
       compare_sum(&t, dtype, g.taps * in);
     }
+    trial_end(&t);
+  }
+}
+
+// With a stride of 4, XNNPACK is left the results of 3 pixels and more.
+static void transposed_convolutions_cropped_below_their_stride(void **state) {
+  (void)state;
+  for (int i = 0; i < 32; i++) {
+    const int before = i % 4, after = i / 4 % 4, length = 4 - before - after;
+    const bool tall = i < 16;
+    if (length < 1) continue;
+    trial t = trial_begin(i);
+    const lw_value x = trial_input(&t, LW_F32, "2,1,1,3");
+    const lw_value w = trial_constant(&t, LW_F32, -1, 1, "33,4,4,3");
+    trial_output(&t, trial_node(&t, "conv", x, w, NONE,
+                                "transposed=1 stride=4,4 before=%d,%d after=%d,%d", tall * before,
+                                !tall * before, tall * after, !tall * after));
+    trial_load(&t, ENGINES);
+    assert_int_equal(trial_ran_on(&t, "conv", "xnnpack"), length >= 3);
+    compare_sum(&t, LW_F32, 3);
     trial_end(&t);
   }
 }
@@ -327,6 +350,7 @@ int main(void) {
       cmocka_unit_test(linear_layers),
       cmocka_unit_test(matrix_products_broadcast_and_transpose),
       cmocka_unit_test(convolutions),
+      cmocka_unit_test(transposed_convolutions_cropped_below_their_stride),
       cmocka_unit_test(pooling),
       cmocka_unit_test(sums_and_means_over_any_axes),
       cmocka_unit_test(neighbours_form_one_subgraph),
