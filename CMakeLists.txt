@@ -70,7 +70,7 @@ target_link_libraries(core PRIVATE lanewise_settings lw::xnnpack lw::xxhash para
 string(SUBSTRING ${LW_PIN_xnnpack_COMMIT} 0 7 xnnpack_version)
 target_compile_definitions(core PRIVATE LW_VERSION="${PROJECT_VERSION}"
   LW_XNNPACK_VERSION="${xnnpack_version}")
-set(LW_OBJECTS $<TARGET_OBJECTS:core> $<TARGET_OBJECTS:parallel_loops>  ${LW_KERNEL_OBJECTS})
+set(LW_OBJECTS $<TARGET_OBJECTS:core> $<TARGET_OBJECTS:parallel_loops> ${LW_KERNEL_OBJECTS})
 
 add_library(lanewise SHARED ${LW_OBJECTS})
 target_link_libraries(lanewise PRIVATE lw::xnnpack lanewise_settings)

@@ -32,7 +32,10 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
       cpuinfo_has_x86_avx512dq() && cpuinfo_has_x86_avx512vl())
     cpu->isa = LW_AVX512;
   cpu->int8_dot = cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512vnni();
-  cpu->free_fp16_loads = cpuinfo_get_core(0)->vendor == cpuinfo_vendor_amd;
+  const bool amd = cpuinfo_get_core(0)->vendor == cpuinfo_vendor_amd;
+  cpu->free_fp16_loads = amd;
+  // Intel's CPUs have the instruction too, but it has not been timed on one.
+  cpu->bf16_pairs = amd && cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
   cpu->fp16_arithmetic = cpuinfo_has_x86_avx512fp16();
 #elif defined(__aarch64__)
   cpu->isa = LW_NEON;

@@ -130,6 +130,7 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
     chosen->isa = (lw_isa)options->isa;
     chosen->int8_dot = false;
   }
+  chosen->bf16_pairs &= chosen->isa == LW_AVX512;
   target.fp16_accumulation =
       options->fp16_accumulation == LW_UNSET ? chosen->arm : options->fp16_accumulation;
   return target;

@@ -16,7 +16,7 @@ typedef struct view {
 static ptrdiff_t divide_down(ptrdiff_t n, ptrdiff_t d) { return n / d - (n % d < 0); }
 
 static view view_of(const lw_convolution *conv) {
-  view v = {.conv = conv, .staged = conv->epilogue.dtype != LW_F32, .pixels = conv->images};
+  view v = {.conv = conv, .staged = lw_conv_input_dtype(conv) != LW_F32, .pixels = conv->images};
   for (int i = 0; i < LW_MAX_SPATIAL; i++) {
     const lw_conv_axis *a = &conv->axes[i];
     const ptrdiff_t reach = (a->taps - 1) * a->dilation;

@@ -40,7 +40,8 @@ static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->
 
 bool lw_winograd_pays(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
-  if (conv->transposed || conv->groups != 1 || conv->weights.expand) return false;
+  if (conv->transposed || conv->groups != 1 || conv->weights.expand || conv->weights.paired)
+    return false;
   if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
     return false;
   for (int i = 1; i < LW_MAX_SPATIAL; i++) {

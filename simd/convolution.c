@@ -17,7 +17,7 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float 
   memset(to, 0, begin * to_stride * sizeof *to);
   memset(to + end * to_stride, 0, (count - end) * to_stride * sizeof *to);
   if (begin == end) return;
-  const lw_dtype dtype = conv->epilogue.dtype;
+  const lw_dtype dtype = lw_conv_input_dtype(conv);
   offset += (start + begin) * last->input_stride;
   const bool joined = to_stride == pixels->channels && last->input_stride == (ptrdiff_t)to_stride;
   const size_t rows = joined ? 1 : end - begin;

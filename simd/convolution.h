@@ -34,6 +34,12 @@ typedef struct lw_convolution {
   lw_epilogue epilogue;
 } lw_convolution;
 
+// Paired weights suit only the direct method. The channels and the input's strides then count
+// pairs.
+static inline lw_dtype lw_conv_input_dtype(const lw_convolution *conv) {
+  return conv->weights.paired ? LW_F32 : conv->epilogue.dtype;
+}
+
 typedef struct lw_conv_method {
   const char *name;
   // Needs no data.

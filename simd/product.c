@@ -33,7 +33,7 @@ static size_t all_columns(const lw_product *product) {
 
 uint64_t lw_product_flops(const lw_product *product) {
   return 2 * (uint64_t)lw_loops_count(&product->batches) * lw_loops_count(&product->rows) *
-         all_columns(product) * depth_of(product);
+         all_columns(product) * depth_of(product) * (product->parts[0].weights.paired ? 2 : 1);
 }
 
 // This decides the order of the sums, so it must not depend on the threads.
@@ -96,7 +96,8 @@ void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
   const size_t width = plan->tiles->panel_columns, tile_rows = plan->tiles->tile_rows;
   const lw_weights *weights = &product->parts[0].weights;
   const lw_dtype dtype = weights->matrix.dtype;
-  const bool loads_freely = dtype == LW_F32 || (dtype == LW_F16 && cpu->free_fp16_loads);
+  const bool loads_freely =
+      dtype == LW_F32 || (dtype == LW_F16 && cpu->isa == LW_AVX2 && cpu->free_fp16_loads);
   plan->expands = weights->expand || (!loads_freely && plan->rows > WIDENING_STRIPS * tile_rows);
   plan_depth(product, cpu);
 
@@ -218,6 +219,7 @@ static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_
                     .run_count = run_count,
                     .run_length = run_length,
                     .panels = b->panels,
+                    .paired = b->part->weights.paired,
                     .columns = b->columns,
                     .sums_stride = plan->block_columns,
                     .accumulate = k > 0};

@@ -20,6 +20,9 @@ struct lw_weights {
   lw_matrix matrix;
   lw_expand *expand;
   const void *user;
+  // Packed bf16 weights for a CPU with `bf16_pairs`. They and the input are described as fp32 of
+  // half the depth, each element of which is a pair of neighbours.
+  bool paired;
 };
 
 // For weights that are a strided matrix.

@@ -20,6 +20,7 @@ typedef struct lw_strip {
 
   const void *panels;
   lw_dtype dtype;
+  bool paired;         // each float of the input and the panels is two bf16 steps of the depth
   size_t panel_stride; // in bytes
   size_t columns;
 

@@ -115,6 +115,27 @@ LW_INLINE vf32 vf32_round_as(lw_dtype dtype, vf32 x) {
   return dtype == LW_F16 ? vf32_from_f16(vf32_to_f16(x)) : vf32_from_bf16(vf32_to_bf16(x));
 }
 
+// Two bf16 neighbours in every lane. They may be only as aligned as one.
+LW_INLINE vf32 vf32_set_pair(const float *pair) {
+  float bits;
+  memcpy(&bits, (const char *)pair, sizeof bits);
+  return vf32_set(bits);
+}
+
+// Each lane of `a` and `b` holds two bf16 numbers. Adds the upper product, and then the lower.
+// Only a CPU with `bf16_pairs` may run this.
+LW_INLINE vf32 vf32_add_pairs(vf32 sum, vf32 a, vf32 b) {
+#if defined(LW_ISA_AVX512) && !defined(LW_SIMDE)
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  const vf32 upper = vf32_of_bits(vi32_set(-0x10000));
+  sum = vf32_fma(vf32_and(a, upper), vf32_and(b, upper), sum);
+  return vf32_fma(vf32_of_bits(vi32_shift_left(vf32_bits(a), 16)),
+                  vf32_of_bits(vi32_shift_left(vf32_bits(b), 16)), sum);
+#endif
+}
+
 // Replaces the lanes from `count` on with those of `fill`.
 LW_INLINE vf32 vf32_keep_first(vf32 x, size_t count, vf32 fill) {
   return count >= LW_LANES ? x : vf32_select(vmask_first(count), x, fill);

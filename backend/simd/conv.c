@@ -20,6 +20,10 @@ static bool is_depthwise(const lw_graph *graph, const lw_node *node) {
                             (size_t)weight->dims[0] / groups);
 }
 
+static bool is_paired(const lw_cpu *cpu, const lw_graph *graph, const lw_node *node) {
+  return !is_depthwise(graph, node) && lw_pairs_weight(cpu, graph, node->inputs[1]);
+}
+
 static bool may_use_winograd(const lw_graph *graph, const lw_node *node) {
   const lw_type *weight = lw_type_of(graph, node->inputs[1]);
   return lw_dim_from_end(weight, 2) == 3 && lw_dim_from_end(weight, 3) == 3;
@@ -31,8 +35,10 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_value weight = node->inputs[1];
   const size_t groups = is_depthwise(graph, node) ? 1 : (size_t)node->attrs.window.groups;
   lw_weights *weights = &((state *)step->state)->conv.weights;
-  if (lw_is_constant(graph, weight)) return lw_pack_panels(step, weight, groups, weights, error);
-  *weights = (lw_weights){lw_weight_matrix(graph, weight, groups), lw_expand_matrix, NULL};
+  const bool paired = is_paired(&step->scope->target.cpu, graph, node);
+  if (lw_is_constant(graph, weight))
+    return lw_pack_panels(step, weight, groups, paired, weights, error);
+  *weights = (lw_weights){lw_weight_matrix(graph, weight, groups), .expand = lw_expand_matrix};
   return LW_OK;
 }
 
@@ -40,10 +46,9 @@ static void run_tasks(const void *scope, size_t count, lw_task *task, void *user
   lw_parallel(scope, count, task, user);
 }
 
-static void describe_axes(const lw_step *step, lw_conv_axis *axes) {
+static void describe_axes(const lw_step *step, const lw_tensor *input, lw_conv_axis *axes) {
   const lw_node *node = lw_step_node(step);
   const lw_window_attrs *window = &node->attrs.window;
-  const lw_tensor *input = lw_step_tensor(step, node->inputs[0]);
   for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) {
     const int32_t own = i - (LW_MAX_SPATIAL - window->stride.count);
     axes[i] = (lw_conv_axis){.input = 1, .output = 1, .taps = 1, .stride = 1, .dilation = 1};
@@ -65,16 +70,17 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   const lw_tensor *input = lw_step_tensor(step, node->inputs[0]);
   state *s = step->state;
   lw_convolution *conv = &s->conv;
+  const lw_tensor view = lw_input_for(&conv->weights, input);
   *conv = (lw_convolution){.cpu = &scope->target.cpu,
                            .workers = {scope->threads, run_tasks, scope},
                            .images = (size_t)input->dims[0],
-                           .channels = (size_t)input->dims[input->rank - 1],
+                           .channels = (size_t)view.dims[view.rank - 1],
                            .groups = (size_t)node->attrs.window.groups,
-                           .image_stride = input->strides[0],
+                           .image_stride = view.strides[0],
                            .transposed = node->attrs.window.transposed,
                            .weights = conv->weights,
                            .epilogue = {.dtype = input->dtype}};
-  describe_axes(step, conv->axes);
+  describe_axes(step, &view, conv->axes);
   if (is_depthwise(scope->graph, node))
     s->method = &lw_conv_depthwise;
   else
@@ -125,11 +131,13 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = is_depthwise(offer->graph, node) ? LW_TYPED_NAME("depthwise", dtype)
                                                    : LW_TYPED_NAME("conv", dtype);
+  const bool paired = is_paired(&offer->target->cpu, offer->graph, node);
+  if (paired) claim->kernel = "conv.bf16.paired";
   *LW_DETAIL(claim, lw_fusion) = lw_claim_fusion(offer, claim);
   // Winograd's method may have to start again.
   if (!may_use_winograd(offer->graph, node))
     lw_claim_operand_in_place(claim, LW_DETAIL(claim, lw_fusion));
-  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+  lw_claim_read(claim, node->inputs[0], paired ? LW_NEED_DENSE : LW_NEED_ROWS);
   if (!lw_is_constant(offer->graph, node->inputs[1]))
     lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
   return NULL;

@@ -15,7 +15,8 @@ static lw_status pack_weights(lw_step *step, lw_error *error) {
   lw_product *product = step->state;
   for (int32_t i = 0; i < siblings->count; i++) {
     const lw_value weight = siblings->at[i].node->inputs[1];
-    LW_TRY(lw_pack_panels(step, weight, 1, &product->parts[i].weights, error));
+    const bool paired = lw_pairs_weight(&step->scope->target.cpu, step->scope->graph, weight);
+    LW_TRY(lw_pack_panels(step, weight, 1, paired, &product->parts[i].weights, error));
   }
   return LW_OK;
 }
@@ -62,11 +63,12 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   if (!lw_computes_in_f32(dtype)) return "the matrix kernels take only fp32, fp16 and bf16";
   const bool constant = has_constant_weight(offer, node);
   claim->runner = constant ? &packed : &unpacked;
-  claim->kernel = LW_TYPED_NAME("linear", dtype);
+  const bool paired = lw_pairs_weight(&offer->target->cpu, offer->graph, node->inputs[1]);
+  claim->kernel = paired ? "linear.bf16.paired" : LW_TYPED_NAME("linear", dtype);
   *LW_DETAIL(claim, lw_siblings) =
       lw_claim_siblings(offer, claim, constant ? has_constant_weight : NULL);
   lw_claim_operand_in_place(claim, LW_DETAIL(claim, lw_siblings)->at);
-  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+  lw_claim_read(claim, node->inputs[0], paired ? LW_NEED_DENSE : LW_NEED_ROWS);
   if (!constant) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   return NULL;
 }

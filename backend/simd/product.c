@@ -2,6 +2,21 @@
 
 #include "backend/weights.h"
 
+bool lw_pairs_weight(const lw_cpu *cpu, const lw_graph *graph, lw_value weight) {
+  const lw_type *type = lw_type_of(graph, weight);
+  return cpu->bf16_pairs && type->dtype == LW_BF16 && lw_is_constant(graph, weight) &&
+         lw_dim_from_end(type, 1) % 2 == 0;
+}
+
+lw_tensor lw_input_for(const lw_weights *weights, const lw_tensor *input) {
+  lw_tensor view = *input;
+  if (!weights->paired) return view;
+  view.dtype = LW_F32;
+  view.dims[view.rank - 1] /= 2;
+  lw_tensor_make_dense(&view);
+  return view;
+}
+
 lw_tensor lw_widened_layout(const lw_tensor *input) {
   lw_tensor layout = *input;
   if (input->dtype == LW_F32) return layout;
@@ -56,7 +71,8 @@ void lw_run_product(const lw_step *step, lw_product *product, const lw_tensor *i
 
 void lw_reshape_linears(lw_step *step, lw_product *product, const lw_siblings *siblings,
                         const lw_tensor *input) {
-  const lw_tensor layout = lw_widened_layout(input);
+  const lw_tensor view = lw_input_for(&product->parts[0].weights, input);
+  const lw_tensor layout = lw_widened_layout(&view);
   product->rows = (lw_loops){.operands = 2};
   for (int32_t axis = 0; axis < layout.rank - 1; axis++) {
     const size_t rows = lw_tensor_span(&layout, axis + 1, layout.rank - 1);
@@ -67,14 +83,15 @@ void lw_reshape_linears(lw_step *step, lw_product *product, const lw_siblings *s
   product->chained = siblings->gated;
   for (size_t i = 0; i < product->part_count; i++)
     product->parts[i].output_stride = product->parts[i].weights.matrix.columns;
-  lw_reshape_product(step, product, input);
+  lw_reshape_product(step, product, &view);
 }
 
 void lw_run_linears(const lw_step *step, lw_product *product, const lw_siblings *siblings,
                     const lw_tensor *input) {
   for (int32_t i = 0; i < siblings->count; i++)
     product->parts[i].epilogue = lw_fusion_epilogue(step, &siblings->at[i]);
-  lw_run_product(step, product, input);
+  const lw_tensor view = lw_input_for(&product->parts[0].weights, input);
+  lw_run_product(step, product, &view);
 }
 
 typedef struct packer {
@@ -111,10 +128,16 @@ lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups
                      depth};
 }
 
-lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weights *weights,
-                         lw_error *error) {
+lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, bool paired,
+                         lw_weights *weights, lw_error *error) {
   const lw_tile_kernels *kernels = lw_tile_kernels_for(&step->scope->target.cpu);
-  *weights = (lw_weights){.matrix = lw_weight_matrix(step->scope->graph, weight, groups)};
+  *weights = (lw_weights){.matrix = lw_weight_matrix(step->scope->graph, weight, groups),
+                          .paired = paired};
+  if (paired) {
+    weights->matrix.dtype = LW_F32;
+    weights->matrix.depth /= 2;
+    weights->matrix.column_stride /= 2;
+  }
   const size_t columns = weights->matrix.columns, depth = weights->matrix.depth;
   const packer p = {.scope = step->scope,
                     .kernels = kernels,
@@ -123,7 +146,7 @@ lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weigh
                     .panels = lw_divide_up(columns, kernels->panel_columns)};
   const lw_packing packing = {
       .layout = "panels",
-      .parameters = {(int64_t)kernels->panel_columns, (int64_t)groups},
+      .parameters = {(int64_t)kernels->panel_columns, (int64_t)groups, paired},
       .source_count = 1,
       .sources = {weight},
       .bytes = lw_dtype_bytes(p.matrix.dtype, groups * lw_packed_count(kernels, columns, depth)),

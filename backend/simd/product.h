@@ -7,6 +7,11 @@
 
 // A step's scratch holds each thread's share, and then the input if that must be widened to fp32.
 
+// Whether this weight of a linear layer or convolution is best packed in pairs.
+bool lw_pairs_weight(const lw_cpu *cpu, const lw_graph *graph, lw_value weight);
+// The input as these weights take it. For paired weights it must be dense.
+lw_tensor lw_input_for(const lw_weights *weights, const lw_tensor *input);
+
 // The tensor as the product will read it: itself if it is fp32, and otherwise a dense fp32 copy.
 lw_tensor lw_widened_layout(const lw_tensor *input);
 // Plans the product, and sets the step's scratch_bytes and flops.
@@ -25,8 +30,8 @@ void lw_run_linears(const lw_step *step, lw_product *product, const lw_siblings 
 // of the columns. This gives the first, without data.
 lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups);
 // Packs such a weight, which must be a constant.
-lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, lw_weights *weights,
-                         lw_error *error);
+lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, bool paired,
+                         lw_weights *weights, lw_error *error);
 
 // "name.f32", "name.f16" or "name.bf16".
 #define LW_TYPED_NAME(name, dtype)                                                                 \

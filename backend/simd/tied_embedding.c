@@ -3,7 +3,9 @@
 #include "backend/simd/product.h"
 
 static lw_status prepare(lw_step *step, lw_error *error) {
-  return lw_pack_panels(step, lw_step_node(step)->inputs[0], 1, step->state, error);
+  const lw_value table = lw_step_node(step)->inputs[0];
+  const bool paired = lw_pairs_weight(&step->scope->target.cpu, step->scope->graph, table);
+  return lw_pack_panels(step, table, 1, paired, step->state, error);
 }
 
 typedef struct lookup {
@@ -28,8 +30,9 @@ static void copy_rows(void *user, size_t thread, size_t task) {
     const size_t first = row / width * width * depth + row % width;
     if (l->table->dtype == LW_F32) {
       const uint32_t *from = (const uint32_t *)l->table->data + first;
-      uint32_t *to = (uint32_t *)l->output->data + i * depth;
-      for (size_t k = 0; k < depth; k++) to[k] = from[k * width];
+      char *to = (char *)l->output->data + i * depth * sizeof *from; // pairs may be misaligned
+      for (size_t k = 0; k < depth; k++)
+        memcpy(to + k * sizeof *from, from + k * width, sizeof *from);
     } else {
       const uint16_t *from = (const uint16_t *)l->table->data + first;
       uint16_t *to = (uint16_t *)l->output->data + i * depth;

@@ -1,6 +1,7 @@
 // Float convolutions with a bias and ReLU. The rate counts the direct method's operations, so
 // Winograd's can pass the ceiling.
 #include <math.h>
+#include <stdio.h>
 #include <xnnpack.h>
 
 #include "benchmarks/kernels/bench.h"
@@ -30,10 +31,10 @@ static void run_ours(void *user) {
 static void time_ours(layer *l, const lw_conv_method *method, bench_work work) {
   l->method = method;
   l->scratch = bench_bytes(method->scratch_bytes(&l->conv));
-  if (method == &lw_conv_winograd)
-    bench_time_named(method->name, l->conv.cpu, work, run_ours, l);
-  else
-    bench_time(l->conv.cpu, work, run_ours, l);
+  char variant[32];
+  snprintf(variant, sizeof variant, "%s%s", lw_isa_name(l->conv.cpu->isa),
+           method == &lw_conv_winograd ? " winograd" : "");
+  bench_time_named(variant, l->conv.cpu, work, run_ours, l);
 }
 
 static void run_xnnpack(void *user) { xnn_run_operator(user, bench_pool()); }
@@ -76,6 +77,15 @@ static lw_convolution convolution_of(lw_dtype dtype, const shape *s, size_t matr
                    .dtype = dtype}};
 }
 
+static layer in_pairs(layer l) {
+  l.conv.weights.paired = true;
+  l.conv.weights.matrix.dtype = LW_F32;
+  l.conv.weights.matrix.depth /= 2;
+  l.conv.channels /= 2;
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) l.conv.axes[i].input_stride /= 2;
+  return l;
+}
+
 static void time_layer(lw_dtype dtype, const shape *s) {
   if (!bench_case("%s/k%zus%zug%zu/%zux%zux%zu", lw_dtype_name(dtype), s->taps, s->stride,
                   s->groups, s->side, s->channels, s->columns))
@@ -88,8 +98,11 @@ static void time_layer(lw_dtype dtype, const shape *s) {
                            (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
                            BENCH_FP32};
   for (size_t i = 0; (l.conv.cpu = bench_cpu(i)); i++) {
-    time_ours(&l, depthwise ? &lw_conv_depthwise : &lw_conv_direct, work);
-    if (lw_winograd_pays(&l.conv)) time_ours(&l, &lw_conv_winograd, work);
+    const bool paired = l.conv.cpu->bf16_pairs && dtype == LW_BF16 && !depthwise &&
+                        s->channels / s->groups % 2 == 0;
+    layer own = paired ? in_pairs(l) : l;
+    time_ours(&own, depthwise ? &lw_conv_depthwise : &lw_conv_direct, work);
+    if (lw_winograd_pays(&own.conv)) time_ours(&own, &lw_conv_winograd, work);
   }
   if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);
 }

@@ -195,7 +195,8 @@ static void open_context(void) {
   if (cpu.isa == LW_AVX512) {
     bench.cpus[0] = cpu;
     bench.cpus[0].isa = LW_AVX2;
-    bench.cpus[bench.cpu_count++].int8_dot = false;
+    bench.cpus[0].int8_dot = bench.cpus[0].bf16_pairs = false;
+    bench.cpu_count++;
   }
   bench.cpus[bench.cpu_count++] = cpu;
 }

@@ -26,16 +26,20 @@ static void run_ours(void *user) {
 
 // Random weights need no packing.
 static void time_ours(layer *l, const lw_cpu *cpu, bench_work work) {
-  l->product = (lw_product){
-      .input = l->input,
-      .rows = {.operands = 2},
-      .run_length = l->depth,
-      .part_count = 1,
-      .parts = {
-          {.weights = {.matrix = {.dtype = l->dtype, .columns = l->columns, .depth = l->depth}},
-           .output_stride = l->columns,
-           .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
-  lw_loops_add(&l->product.rows, &(lw_loop){l->rows, {(ptrdiff_t)l->depth, 1}});
+  const bool paired = l->dtype == LW_BF16 && cpu->bf16_pairs;
+  const size_t depth = paired ? l->depth / 2 : l->depth;
+  l->product =
+      (lw_product){.input = paired ? bench_floats(LW_BF16, l->rows * l->depth) : l->input,
+                   .rows = {.operands = 2},
+                   .run_length = depth,
+                   .part_count = 1,
+                   .parts = {{.weights = {.matrix = {.dtype = paired ? LW_F32 : l->dtype,
+                                                     .columns = l->columns,
+                                                     .depth = depth},
+                                          .paired = paired},
+                              .output_stride = l->columns,
+                              .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
+  lw_loops_add(&l->product.rows, &(lw_loop){l->rows, {(ptrdiff_t)depth, 1}});
   lw_plan_product(&l->product, cpu, bench_threads());
   l->product.scratch = bench_bytes(bench_threads() * l->product.plan.scratch_bytes);
   bench_time(cpu, work, run_ours, l);
@@ -77,7 +81,8 @@ static void time_layer(lw_dtype dtype, size_t rows, size_t depth, size_t columns
   if (dtype == LW_F32) time_xnnpack(&l, work);
 }
 
-// Rows by depth by columns. The input and output are fp32 whatever the weights are.
+// Rows by depth by columns. The output is fp32, and so is the input unless bf16 goes in pairs,
+// which can pass the fp32 ceiling.
 BENCH_SUITE(linear) {
   static const size_t sizes[][3] = {{1, 576, 1536},    {1, 2048, 2048},  {4, 2048, 2048},
                                     {16, 2048, 2048},  {49, 2048, 512},  {128, 384, 384},

@@ -35,6 +35,15 @@ typedef struct workspace {
   coming next_keys, next_values;
 } workspace;
 
+// A pair of bf16 numbers is then moved as one fp32, and the scale waits until the scores are made.
+static bool is_paired(const lw_attention *job) {
+#ifdef LW_ISA_AVX512
+  return job->paired;
+#else
+  return (void)job, false;
+#endif
+}
+
 static size_t count_vectors(const lw_attention *job) {
   return lw_divide_up(lw_attention_group_rows(job), LW_LANES);
 }
@@ -52,7 +61,7 @@ static size_t tile_scratch_bytes(const lw_attention *job, size_t tiles) {
 
 static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) {
   workspace *w = scratch;
-  w->key_width = (size_t)job->k->dims[3];
+  w->key_width = (size_t)job->k->dims[3] / (is_paired(job) ? 2 : 1);
   w->value_width = (size_t)job->v->dims[3];
   // The extra line keeps a strip's keys in different cache sets.
   w->key_stride = padded_width(job->k) + PANEL;
@@ -96,9 +105,9 @@ LW_INLINE void store_square(lw_dtype dtype, void *const *rows, size_t column, co
   for (int i = 0; i < LW_LANES; i++) vf32_store_as(dtype, rows[i], column, square[i]);
 }
 
-static void load_queries(const lw_attention *job, tile *t) {
-  const lw_dtype dtype = job->q->dtype;
-  const size_t width = (size_t)job->q->dims[3];
+static void load_queries(const lw_attention *job, size_t width, tile *t) {
+  const bool paired = is_paired(job);
+  const lw_dtype dtype = paired ? LW_F32 : job->q->dtype;
   const vf32 scale = vf32_set(job->scale);
   line *const queries = t->queries;
   void *rows[TILE_ROWS];
@@ -117,7 +126,8 @@ static void load_queries(const lw_attention *job, tile *t) {
       }
       vf32_transpose(square);
       LW_UNROLL
-      for (int i = 0; i < LW_LANES; i++) queries[d + i].at[j] = vf32_mul(square[i], scale);
+      for (int i = 0; i < LW_LANES; i++)
+        queries[d + i].at[j] = paired ? square[i] : vf32_mul(square[i], scale);
     }
   }
 }
@@ -147,7 +157,6 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
     t->total.at[i] = vf32_zero();
   }
   memset(t->values, 0, padded_width(job->v) * sizeof(line));
-  load_queries(job, t);
 }
 
 // Each PANEL of columns goes `panel_step` after the last, and the last is filled up with zeros.
@@ -176,11 +185,15 @@ LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *
   }
   for (size_t i = 0; i < count; i++) {
     const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * key_step);
-    widen_row(dtype, k, key_width, to_keys + i * key_stride, PANEL);
+    if (dtype == LW_BF16 && is_paired(job))
+      widen_row(LW_F32, k, key_width, to_keys + i * key_stride, PANEL);
+    else
+      widen_row(dtype, k, key_width, to_keys + i * key_stride, PANEL);
   }
 }
 
-LW_INLINE vf32 add_multiple(vf32 sum, vf32 x, float scalar) {
+LW_INLINE vf32 add_multiple(bool paired, vf32 sum, vf32 x, float scalar) {
+  if (paired) return vf32_add_pairs(sum, x, vf32_set(scalar));
 #if defined(LW_ISA_NEON) && defined(__clang__)
   // Clang would load the scalar into every lane, which takes a turn from the multipliers.
   __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(x), "w"(scalar));
@@ -191,8 +204,8 @@ LW_INLINE vf32 add_multiple(vf32 sum, vf32 x, float scalar) {
 }
 
 // sums[i] = the sum over n of scalars[i * across + n * along] * lines[n].
-LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, size_t along,
-                              const line *lines, size_t count, line sums[STRIP]) {
+LW_INLINE void multiply_strip(int vectors, bool paired, const float *scalars, size_t across,
+                              size_t along, const line *lines, size_t count, line sums[STRIP]) {
   LW_UNROLL
   for (int i = 0; i < STRIP; i++) {
     LW_UNROLL
@@ -215,21 +228,25 @@ LW_INLINE void multiply_strip(int vectors, const float *scalars, size_t across, 
 #endif
       const float scalar = scalars[i * across + n * along];
       LW_UNROLL
-      for (int j = 0; j < vectors; j++) sums[i].at[j] = add_multiple(sums[i].at[j], x[j], scalar);
+      for (int j = 0; j < vectors; j++)
+        sums[i].at[j] = add_multiple(paired, sums[i].at[j], x[j], scalar);
     }
   }
 }
 
-LW_INLINE void score_keys(int vectors, const tile *t, size_t slot, size_t count, workspace *w) {
+LW_INLINE void score_keys(int vectors, bool paired, float scale, const tile *t, size_t slot,
+                          size_t count, workspace *w) {
   for (size_t key = 0; key < count; key += STRIP) {
     ask_for(&w->next_keys, STRIP / 2);
     line sums[STRIP];
-    multiply_strip(vectors, w->keys + (slot + key) * w->key_stride, w->key_stride, 1, t->queries,
-                   w->key_width, sums);
+    multiply_strip(vectors, paired, w->keys + (slot + key) * w->key_stride, w->key_stride, 1,
+                   t->queries, w->key_width, sums);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
-      for (int j = 0; j < vectors; j++) w->scores[key + i].at[j] = sums[i].at[j];
+      for (int j = 0; j < vectors; j++)
+        w->scores[key + i].at[j] =
+            paired ? vf32_mul(sums[i].at[j], vf32_set(scale)) : sums[i].at[j];
     }
   }
 }
@@ -239,8 +256,8 @@ LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const
   for (size_t d = 0; d < w->value_width; d += STRIP) {
     ask_for(&w->next_values, STRIP);
     line sums[STRIP], *values = t->values + d;
-    multiply_strip(vectors, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL, 1,
-                   PANEL, w->scores, count, sums);
+    multiply_strip(vectors, false, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL,
+                   1, PANEL, w->scores, count, sums);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
@@ -254,9 +271,18 @@ LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const
 __attribute__((noinline)) static void score_tile(int vectors, const tile *t, size_t slot,
                                                  size_t count, workspace *w) {
   if (vectors == TILE_VECTORS) {
-    score_keys(TILE_VECTORS, t, slot, count, w);
+    score_keys(TILE_VECTORS, false, 1, t, slot, count, w);
   } else {
-    score_keys(TILE_VECTORS - 1, t, slot, count, w);
+    score_keys(TILE_VECTORS - 1, false, 1, t, slot, count, w);
+  }
+}
+
+__attribute__((noinline)) static void score_paired_tile(int vectors, float scale, const tile *t,
+                                                        size_t slot, size_t count, workspace *w) {
+  if (vectors == TILE_VECTORS) {
+    score_keys(TILE_VECTORS, true, scale, t, slot, count, w);
+  } else {
+    score_keys(TILE_VECTORS - 1, true, scale, t, slot, count, w);
   }
 }
 
@@ -341,7 +367,10 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   const size_t count = end - first, slot = first % BLOCK_KEYS;
   const int vectors = vectors_of(t);
   if (t->has_mask && !load_tile_bias(job, vectors, t, first, count, w->bias)) return;
-  score_tile(vectors, t, slot, count, w);
+  if (is_paired(job))
+    score_paired_tile(vectors, job->scale, t, slot, count, w);
+  else
+    score_tile(vectors, t, slot, count, w);
   if (t->has_mask) {
     for (size_t key = 0; key < count; key++) {
       for (int j = 0; j < vectors; j++)
@@ -412,6 +441,7 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   for (size_t i = 0; i < tiles; i++) {
     tile *t = &w->tiles[i];
     start_tile(job, group, first_tile + i, t);
+    load_queries(job, w->key_width, t);
     if (t->any.begin < t->any.end)
       keys = (lw_key_range){LW_MIN(keys.begin, t->any.begin), LW_MAX(keys.end, t->any.end)};
   }

@@ -7,6 +7,7 @@
 // memory delivers several streams faster than one.
 typedef struct tile_shape {
   lw_dtype dtype;
+  bool paired;
   int rows, panels, vectors;
 } tile_shape;
 
@@ -40,10 +41,12 @@ LW_INLINE void add_step(tile_shape shape, tile *t, ptrdiff_t k, int step) {
     for (int v = 0; v < shape.vectors; v++) w[v] = load_weights(shape, t, p, step, v);
     LW_UNROLL
     for (int r = 0; r < shape.rows; r++) {
-      const vf32 x = vf32_set(t->rows[r][k + step]);
+      const float *input = t->rows[r] + k + step;
+      const vf32 x = shape.paired ? vf32_set_pair(input) : vf32_set(*input);
       vf32 *sums = t->sums[p * shape.rows + r];
       LW_UNROLL
-      for (int v = 0; v < shape.vectors; v++) sums[v] = add_product(sums[v], x, w[v]);
+      for (int v = 0; v < shape.vectors; v++)
+        sums[v] = shape.paired ? vf32_add_pairs(sums[v], x, w[v]) : add_product(sums[v], x, w[v]);
     }
   }
   fence();
@@ -142,25 +145,29 @@ LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t pan
 }
 
 // A last panel that is at most half full gets a narrower tile, in the shapes that many rows use.
-LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, int rows) {
+LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, bool paired, int rows) {
   const size_t narrow = dtype == LW_F32 || (dtype == LW_F16 && rows >= ROWS - 1) ? COLUMNS / 2 : 0;
   size_t panel = 0;
   for (; 4 * rows <= ROWS && (panel + 3) * COLUMNS < strip->columns; panel += 4)
-    multiply_tile((tile_shape){dtype, rows, 4, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, paired, rows, 4, VECTORS}, strip, panel);
   for (; 2 * rows <= ROWS && (panel + 1) * COLUMNS < strip->columns; panel += 2)
-    multiply_tile((tile_shape){dtype, rows, 2, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, paired, rows, 2, VECTORS}, strip, panel);
   for (; panel * COLUMNS + narrow < strip->columns; panel++)
-    multiply_tile((tile_shape){dtype, rows, 1, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, paired, rows, 1, VECTORS}, strip, panel);
   if (narrow && panel * COLUMNS < strip->columns)
-    multiply_tile((tile_shape){dtype, rows, 1, VECTORS / 2}, strip, panel);
+    multiply_tile((tile_shape){dtype, paired, rows, 1, VECTORS / 2}, strip, panel);
 }
 
 // A function for each shape, so that each has the registers to itself.
+#define DEFINE_SHAPE(name, dtype, paired, rows)                                                    \
+  static void multiply_##name##_##rows(const lw_strip *s) { multiply_rows(s, dtype, paired, rows); }
 #define DEFINE_ROWS(rows)                                                                          \
-  static void multiply_f32_##rows(const lw_strip *s) { multiply_rows(s, LW_F32, rows); }           \
-  static void multiply_f16_##rows(const lw_strip *s) { multiply_rows(s, LW_F16, rows); }           \
-  static void multiply_bf16_##rows(const lw_strip *s) { multiply_rows(s, LW_BF16, rows); }
+  DEFINE_SHAPE(f32, LW_F32, false, rows)                                                           \
+  DEFINE_SHAPE(f16, LW_F16, false, rows)                                                           \
+  DEFINE_SHAPE(bf16, LW_BF16, false, rows)
 #define LIST_ROWS(rows) {multiply_f32_##rows, multiply_f16_##rows, multiply_bf16_##rows},
+#define DEFINE_PAIRED(rows) DEFINE_SHAPE(paired, LW_F32, true, rows)
+#define LIST_PAIRED(rows) multiply_paired_##rows,
 
 #if defined(LW_ISA_AVX2)
 #define EACH_ROW_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
@@ -171,8 +178,18 @@ LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, int rows) {
 #endif
 
 EACH_ROW_COUNT(DEFINE_ROWS)
+#ifdef LW_ISA_AVX512
+EACH_ROW_COUNT(DEFINE_PAIRED)
+#endif
 
 static void multiply(const lw_strip *strip) {
+#ifdef LW_ISA_AVX512
+  static void (*const paired[ROWS])(const lw_strip *) = {EACH_ROW_COUNT(LIST_PAIRED)};
+  if (strip->paired) {
+    paired[strip->rows - 1](strip);
+    return;
+  }
+#endif
   static void (*const shapes[ROWS][3])(const lw_strip *) = {EACH_ROW_COUNT(LIST_ROWS)};
   shapes[strip->rows - 1][strip->dtype](strip);
 }
@@ -215,8 +232,12 @@ static void pack_elements(const lw_matrix *matrix, size_t column, size_t k, lw_d
   const size_t end = LW_MIN(column + LW_LANES, matrix->columns);
   for (; k < matrix->depth; k++) {
     float x[LW_LANES] = {0};
-    for (size_t i = column; i < end; i++)
-      x[i - column] = lw_load_f32(element(matrix, i, k), matrix->dtype, 0);
+    for (size_t i = column; i < end; i++) {
+      if (matrix->dtype == LW_F32) // perhaps a pair of bf16, and aligned as one
+        memcpy(&x[i - column], element(matrix, i, k), sizeof *x);
+      else
+        x[i - column] = lw_load_f32(element(matrix, i, k), matrix->dtype, 0);
+    }
     vf32_store_as(dtype, panel, k * COLUMNS + column, vf32_load(x));
   }
 }
@@ -266,6 +287,5 @@ const lw_tile_kernels LW_ISA_SYMBOL(lw_tile_kernels) = {.name = "tiles_" LW_ISA_
                                                         .tile_rows = ROWS,
                                                         .panel_columns = COLUMNS,
                                                         .multiply = multiply,
-
                                                         .pack = pack,
                                                         .widen = widen};

@@ -54,6 +54,14 @@ static bool can_run(const variant *v) {
 #endif
 }
 
+static bool can_pair(const variant *v) {
+#ifdef LW_SIMDE
+  return v->isa == LW_AVX512;
+#else
+  return v->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
+#endif
+}
+
 static void run_both_ways(void **state) {
   const struct CMUnitTest *test = *state;
   if (!can_run(current.variant)) skip();
@@ -70,6 +78,7 @@ static int run_variant(const variant *v, const struct CMUnitTest *tests, size_t 
   current.variant = v;
   current.cpu = (lw_cpu){.isa = v->isa,
                          .int8_dot = v->int8_dot,
+                         .bf16_pairs = can_pair(v),
                          .arm = v->isa == LW_NEON,
                          .l1_bytes = 32 << 10,
                          .l2_bytes = 512 << 10,

@@ -33,4 +33,13 @@ static inline lw_weights packed_weights(const lw_matrix *matrix, size_t groups) 
   return weights;
 }
 
+// The same for bf16 weights with an even and contiguous depth, packed in pairs.
+static inline lw_weights paired_weights(const lw_matrix *matrix, size_t groups) {
+  const lw_matrix pairs = {matrix->data,    LW_F32,           matrix->column_stride / 2, 1,
+                           matrix->columns, matrix->depth / 2};
+  lw_weights weights = packed_weights(&pairs, groups);
+  weights.paired = true;
+  return weights;
+}
+
 #endif

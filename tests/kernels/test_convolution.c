@@ -8,7 +8,7 @@ typedef struct problem {
   lw_dtype dtype;
   size_t images, groups, channels, columns; // the last two of one group
   lw_conv_axis axes[LW_MAX_SPATIAL];
-  bool transposed, unpacked;
+  bool transposed, unpacked, paired;
   bool real;    // rather than small integers
   float poison; // for one input element, if not zero
 } problem;
@@ -52,9 +52,9 @@ static ptrdiff_t source_of(const lw_convolution *conv, size_t pixel, size_t tap)
   return offset + (ptrdiff_t)pixel * conv->image_stride;
 }
 
-static void compare(const problem *p, const lw_convolution *conv, const void *weights,
+static void compare(const problem *p, const lw_convolution *conv, const lw_matrix *weights,
                     size_t count) {
-  const size_t columns = p->groups * p->columns, depth = conv->weights.matrix.depth;
+  const size_t columns = p->groups * p->columns, depth = weights->depth;
   for (size_t i = 0; i < count; i++) {
     const size_t column = i % columns, first = column / p->columns * p->channels;
     double sum = lw_load_f32(conv->epilogue.bias.data, p->dtype, column);
@@ -62,7 +62,7 @@ static void compare(const problem *p, const lw_convolution *conv, const void *we
       const ptrdiff_t source = source_of(conv, i / columns, tap);
       for (size_t c = 0; source >= 0 && c < p->channels; c++) {
         sum += (double)lw_load_f32(conv->input, p->dtype, source + first + c) *
-               lw_load_f32(weights, p->dtype, column * depth + tap * p->channels + c);
+               lw_load_f32(weights->data, p->dtype, column * depth + tap * p->channels + c);
       }
     }
     // A typical sum is sqrt(depth) / 3.
@@ -84,7 +84,13 @@ static void *random_array(const problem *p, size_t count) {
 static void run(const problem *p, lw_convolution *conv, size_t threads, size_t bytes) {
   conv->workers = (lw_workers){threads, run_tasks, &conv->workers};
   conv->epilogue.output = guarded(bytes);
-  p->method->run(conv, guarded(p->method->scratch_bytes(conv)));
+  lw_convolution seen = *conv;
+  if (p->paired) {
+    seen.channels /= 2;
+    seen.image_stride /= 2;
+    for (int i = 0; i < LW_MAX_SPATIAL; i++) seen.axes[i].input_stride /= 2;
+  }
+  p->method->run(&seen, guarded(p->method->scratch_bytes(&seen)));
 }
 
 static void check(problem p) {
@@ -94,7 +100,7 @@ static void check(problem p) {
                          .channels = p.groups * p.channels,
                          .groups = p.groups,
                          .transposed = p.transposed};
-  const size_t gap = random_bits() % 2, columns = p.groups * p.columns;
+  const size_t gap = p.paired ? 0 : random_bits() % 2, columns = p.groups * p.columns;
   size_t depth = p.channels, count = p.images * columns;
   conv.image_stride = conv.channels + gap;
   for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
@@ -110,13 +116,14 @@ static void check(problem p) {
   const size_t matrices = p.method == &lw_conv_depthwise ? 1 : p.groups;
   const lw_matrix w = {
       random_array(&p, columns * depth), p.dtype, depth, 1, columns / matrices, depth};
-  conv.weights =
-      p.unpacked ? (lw_weights){w, lw_expand_matrix, NULL} : packed_weights(&w, matrices);
+  conv.weights = p.unpacked ? (lw_weights){w, .expand = lw_expand_matrix}
+                 : p.paired ? paired_weights(&w, matrices)
+                            : packed_weights(&w, matrices);
   conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
   run(&p, &conv, 1, lw_dtype_bytes(p.dtype, count));
-  compare(&p, &conv, w.data, count);
+  compare(&p, &conv, &w, count);
   const void *alone = conv.epilogue.output;
   run(&p, &conv, 5, lw_dtype_bytes(p.dtype, count));
   assert_memory_equal(alone, conv.epilogue.output, lw_dtype_bytes(p.dtype, count));
@@ -154,6 +161,19 @@ static void transposed_is_exact(void **state) {
     p.transposed = true;
     p.axes[2].output += 6;
     p.axes[2].taps += i % 3;
+    check(p);
+  }
+}
+
+static void pairs_are_exact(void **state) {
+  (void)state;
+  for (int i = 0; test_cpu()->bf16_pairs && i < 40; i++) {
+    problem p = random_problem(&lw_conv_direct);
+    p.dtype = LW_BF16;
+    p.channels *= 2;
+    p.paired = true;
+    p.unpacked = false;
+    p.transposed = i % 2;
     check(p);
   }
 }
@@ -217,8 +237,11 @@ static void winograd_keeps_special_values_in_their_windows(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(any_window_is_exact), cmocka_unit_test(transposed_is_exact),
-      cmocka_unit_test(depthwise_is_exact), cmocka_unit_test(winograd_is_close),
+      cmocka_unit_test(any_window_is_exact),
+      cmocka_unit_test(transposed_is_exact),
+      cmocka_unit_test(pairs_are_exact),
+      cmocka_unit_test(depthwise_is_exact),
+      cmocka_unit_test(winograd_is_close),
       cmocka_unit_test(winograd_keeps_special_values_in_their_windows)};
   return RUN_KERNEL_TESTS(tests);
 }
