@@ -47,8 +47,9 @@ typedef struct lw_conv_method {
   void (*run)(const lw_convolution *conv, void *scratch);
 } lw_conv_method;
 
-// The matrix product over each window; a vector across groups; and Winograd's F(4x4, 3x3).
-extern const lw_conv_method lw_conv_direct, lw_conv_depthwise, lw_conv_winograd;
+// The matrix product over each window; Winograd's F(4x4, 3x3); a vector across groups; and the
+// same for the common depthwise windows, without a copy of the input.
+extern const lw_conv_method lw_conv_direct, lw_conv_winograd, lw_conv_depthwise, lw_conv_sliding;
 
 // By the channels and columns of one group. Narrow groups would leave most of a tile empty.
 static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t columns) {
@@ -56,6 +57,8 @@ static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t col
 }
 
 bool lw_winograd_pays(const lw_convolution *conv);
+// For a convolution that suits the depthwise method, and has its weights.
+bool lw_can_slide(const lw_convolution *conv);
 
 // Writes `count` pixels of the input as fp32, `to_stride` apart, from position `at` along the last
 // axis, with zeros for whatever lies outside. Takes `channels` channels from `channel` on.

@@ -14,6 +14,16 @@ enum { ROWS = 5, VECTORS = 4 };
 #endif
 enum { COLUMNS = VECTORS * LW_LANES };
 
+// In assembly, because GCC otherwise moves the sums from register to register, and spills some.
+LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
+#if defined(LW_ISA_NEON) || defined(LW_SIMDE)
+  return vf32_fma(x, w, sum);
+#else
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  return sum;
+#endif
+}
+
 // Keeps the compiler from hoisting the next step's loads, for which there are no registers.
 LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
 

@@ -82,7 +82,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                            .epilogue = {.dtype = input->dtype}};
   describe_axes(step, &view, conv->axes);
   if (is_depthwise(scope->graph, node))
-    s->method = &lw_conv_depthwise;
+    s->method = lw_can_slide(conv) ? &lw_conv_sliding : &lw_conv_depthwise;
   else
     s->method = lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_direct;
   step->scratch_bytes = s->method->scratch_bytes(conv);

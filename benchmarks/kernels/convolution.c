@@ -101,7 +101,8 @@ static void time_layer(lw_dtype dtype, const shape *s) {
     const bool paired = l.conv.cpu->bf16_pairs && dtype == LW_BF16 && !depthwise &&
                         s->channels / s->groups % 2 == 0;
     layer own = paired ? in_pairs(l) : l;
-    time_ours(&own, depthwise ? &lw_conv_depthwise : &lw_conv_direct, work);
+    const lw_conv_method *across = lw_can_slide(&own.conv) ? &lw_conv_sliding : &lw_conv_depthwise;
+    time_ours(&own, depthwise ? across : &lw_conv_direct, work);
     if (lw_winograd_pays(&own.conv)) time_ours(&own, &lw_conv_winograd, work);
   }
   if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);

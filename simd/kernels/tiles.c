@@ -18,16 +18,6 @@ typedef struct tile {
   vf32 sums[ROWS][VECTORS]; // the rows of each panel in turn
 } tile;
 
-// In assembly, because GCC otherwise moves the sums from register to register, and spills some.
-LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
-#if defined(LW_ISA_NEON) || defined(LW_SIMDE)
-  return vf32_fma(x, w, sum);
-#else
-  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
-  return sum;
-#endif
-}
-
 LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int step, int vector) {
   return vf32_load_as(shape.dtype, t->weights + panel * t->panel_stride,
                       step * COLUMNS + vector * LW_LANES);

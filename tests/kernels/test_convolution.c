@@ -113,7 +113,8 @@ static void check(problem p) {
   void *input = random_array(&p, p.images * conv.image_stride - gap);
   if (p.poison != 0) lw_store_f32(input, p.dtype, conv.axes[1].input_stride, p.poison);
   conv.input = input;
-  const size_t matrices = p.method == &lw_conv_depthwise ? 1 : p.groups;
+  const size_t matrices =
+      p.method == &lw_conv_depthwise || p.method == &lw_conv_sliding ? 1 : p.groups;
   const lw_matrix w = {
       random_array(&p, columns * depth), p.dtype, depth, 1, columns / matrices, depth};
   conv.weights = p.unpacked ? (lw_weights){w, .expand = lw_expand_matrix}
@@ -122,6 +123,7 @@ static void check(problem p) {
   conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
+  if (p.method == &lw_conv_sliding) assert_true(lw_can_slide(&conv));
   run(&p, &conv, 1, lw_dtype_bytes(p.dtype, count));
   compare(&p, &conv, &w, count);
   const void *alone = conv.epilogue.output;
@@ -201,6 +203,25 @@ static void depthwise_is_exact(void **state) {
                   .axes = {no_axis, no_axis, padded_axis(700, 4, 1)}});
 }
 
+static void sliding_is_exact(void **state) {
+  (void)state;
+  for (int i = 0; i < 72; i++) {
+    problem p = random_problem(&lw_conv_sliding);
+    p.dtype = float_dtypes[i % 3];
+    p.channels = p.columns = 1;
+    p.groups = random_between(2, i % 4 ? 40 : 150);
+    p.unpacked = false;
+    if (i % 4 == 0) p.axes[0] = no_axis;
+    p.axes[2] = (lw_conv_axis){.input = random_between(1, 40),
+                               .output = random_between(1, i % 5 ? 12 : 40),
+                               .taps = 3 + i / 3 % 3 * 2,
+                               .stride = 1 + i / 9 % 2,
+                               .dilation = 1,
+                               .before = random_between(0, i % 7 ? 3 : 30)};
+    check(p);
+  }
+}
+
 static problem winograd(lw_dtype dtype, ptrdiff_t height, ptrdiff_t width, size_t channels,
                         size_t columns) {
   return (problem){&lw_conv_winograd,
@@ -241,6 +262,7 @@ int main(void) {
       cmocka_unit_test(transposed_is_exact),
       cmocka_unit_test(pairs_are_exact),
       cmocka_unit_test(depthwise_is_exact),
+      cmocka_unit_test(sliding_is_exact),
       cmocka_unit_test(winograd_is_close),
       cmocka_unit_test(winograd_keeps_special_values_in_their_windows)};
   return RUN_KERNEL_TESTS(tests);
