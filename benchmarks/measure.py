@@ -20,7 +20,8 @@ from benchmarks import cache, runtimes, worker
 from benchmarks.cases import FLOATS, Case
 from benchmarks.results import Result
 
-_TURNS = 7
+# Many short turns, because a shared machine changes speed within seconds.
+_TURNS = 21
 # A case gets no more turns once it has had this many times its share of time.
 _PATIENCE = 2
 # A first call this long is taken as the only sample: warming up would not show in it.
