@@ -61,7 +61,7 @@ void lw_static_pack_channel(const lw_static_conv *conv, const lw_tensor *codes, 
 typedef struct workspace {
   int32_t *sums, *starts;
   const int8_t **taps; // a pointer for each tap of each row, if depthwise
-  int8_t *row;         // one row's codes, or, if depthwise, a pixel of padding
+  int8_t *row;         // each row's codes in a tile, or, if depthwise, a pixel of padding
   char *tiles;
   size_t bytes;
 } workspace;
@@ -79,7 +79,8 @@ static workspace workspace_of(const lw_static_conv *conv, void *scratch) {
   w.sums = take(&w.bytes, scratch, rows * LW_SUM_STRIP * sizeof(int32_t));
   w.starts = take(&w.bytes, scratch, rows * sizeof(int32_t));
   w.taps = (const int8_t **)take(&w.bytes, scratch, depthwise ? rows * depth * sizeof(void *) : 0);
-  w.row = take(&w.bytes, scratch, depthwise ? conv->groups : depth);
+  w.row =
+      take(&w.bytes, scratch, depthwise ? conv->groups : depth * conv->kernels->shape().tile_rows);
   w.tiles =
       take(&w.bytes, scratch, depthwise ? 0 : rows * depth * conv->kernels->shape().operand_size);
   return w;
@@ -200,14 +201,19 @@ typedef struct block {
 static void prepare_tiles(const lw_static_conv *conv, const block *b, const workspace *w) {
   const lw_static_shape shape = conv->kernels->shape();
   const size_t steps = lw_divide_up(conv->depth, LW_STEP), row_bytes = LW_STEP * shape.operand_size;
-  memset(w->row + conv->depth, 0, steps * LW_STEP - conv->depth);
+  for (size_t row = 0; row < shape.tile_rows; row++)
+    memset(w->row + row * steps * LW_STEP + conv->depth, 0, steps * LW_STEP - conv->depth);
   position p = position_of(conv, b->row);
   for (size_t first = 0; first < b->rows; first += shape.tile_rows) {
     const size_t rows = LW_MIN(b->rows - first, shape.tile_rows);
     char *tile = w->tiles + first * steps * row_bytes;
+    // Reading a row straight after gathering it would wait for its small stores.
+    const int8_t *codes[LW_MAX_STATIC_ROWS];
     for (size_t row = 0; row < rows; row++, advance(conv, &p))
-      w->starts[first + row] = conv->kernels->store_row(gather(conv, &p, b->group, w->row), steps,
-                                                        tile + row * row_bytes, rows * row_bytes);
+      codes[row] = gather(conv, &p, b->group, w->row + row * steps * LW_STEP);
+    for (size_t row = 0; row < rows; row++)
+      w->starts[first + row] =
+          conv->kernels->store_row(codes[row], steps, tile + row * row_bytes, rows * row_bytes);
   }
 }
 

@@ -5,7 +5,10 @@
 #include "simd/codes.h"
 #include "simd/dispatch.h"
 
-enum { LW_SUM_STRIP = 64 }; // the int32s from one row of sums to the next
+enum {
+  LW_SUM_STRIP = 64,       // the int32s from one row of sums to the next
+  LW_MAX_STATIC_ROWS = 12, // in a tile
+};
 
 // How sums become results. All bounds are numbers, and hold an int8 result within its range.
 //

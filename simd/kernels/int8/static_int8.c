@@ -8,7 +8,16 @@ LW_INLINE void store_codes(void *to, const vi32 *codes) { dot_store_input(LW_I4,
 
 static int32_t store_row(const int8_t *codes, size_t steps, void *row, size_t step_bytes) {
   vi32 total = vi32_set(0);
-  for (size_t step = 0; step < steps; step++) {
+  size_t step = 0;
+#ifdef LW_ISA_VNNI
+  for (; step + VECTOR_BYTES / LW_STEP <= steps; step += VECTOR_BYTES / LW_STEP) {
+    total = _mm512_dpbusd_epi32(total, bytes_set(1), bytes_load(codes + step * LW_STEP));
+    LW_UNROLL
+    for (size_t i = 0; i < VECTOR_BYTES / LW_STEP; i++)
+      memcpy((char *)row + (step + i) * step_bytes, codes + (step + i) * LW_STEP, LW_STEP);
+  }
+#endif
+  for (; step < steps; step++) {
     vi32 wide[STEP_VECTORS];
     LW_UNROLL
     for (size_t i = 0; i < STEP_VECTORS; i++) {
@@ -59,6 +68,8 @@ LW_INLINE void multiply_rows(int rows, const lw_static_tile *tile) {
 
 // Widening weights in the loop takes a register that 16 cannot spare.
 enum { TILE_ROWS = DOT_TILE_ROWS - (LW_VECTOR_REGISTERS == 16) };
+
+_Static_assert((int)TILE_ROWS <= LW_MAX_STATIC_ROWS, "the driver lists a tile's rows");
 
 static void multiply(const lw_static_tile *tile) {
 #define MULTIPLY(count)                                                                            \
@@ -129,14 +140,21 @@ LW_INLINE void finish_step(const lw_static_ending *e, const lw_static_patch *pat
   const vf32 shift = vf32_set(e->shift);
   const vf32 last_low = vf32_set(e->last_low), last_high = vf32_set(e->last_high);
   const lw_static_patch p = *patch;
+  vi32 offsets[STEP_VECTORS];
+  vf32 gains[STEP_VECTORS], shifts[STEP_VECTORS];
+  LW_UNROLL
+  for (size_t i = 0; i < STEP_VECTORS; i++) {
+    offsets[i] = vi32_load(p.offsets + column + i * LW_LANES);
+    gains[i] = vf32_load(p.gains + column + i * LW_LANES);
+    shifts[i] = vf32_load(p.shifts + column + i * LW_LANES);
+  }
   for (size_t row = 0; row < p.rows; row++) {
     vf32 y[STEP_VECTORS];
     LW_UNROLL
     for (size_t i = 0; i < STEP_VECTORS; i++) {
       const size_t c = column + i * LW_LANES;
-      const vi32 sum =
-          vi32_add(vi32_load(p.sums + row * LW_SUM_STRIP + c), vi32_load(p.offsets + c));
-      y[i] = vf32_fma(vf32_from_i32(sum), vf32_load(p.gains + c), vf32_load(p.shifts + c));
+      const vi32 sum = vi32_add(vi32_load(p.sums + row * LW_SUM_STRIP + c), offsets[i]);
+      y[i] = vf32_fma(vf32_from_i32(sum), gains[i], shifts[i]);
       y[i] = vf32_clamp(y[i], low, high);
       if (!has_residual) continue;
       const vf32 other = load_vector(residual_dtype, residual, row * stride + i * LW_LANES);
