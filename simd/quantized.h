@@ -83,7 +83,17 @@ typedef struct lw_integer_kernels {
   // Adds a piece's products to one panel's sums. The first piece starts them; the last ends them.
   void (*multiply)(const lw_code_layout *layout, const lw_input_tile *tile, const lw_piece *piece,
                    float *sums);
+  // The same for a piece that is the whole panel, read where it lies. See lw_sums_whole_depth.
+  void (*multiply_whole)(const lw_code_layout *layout, const lw_input_tile *tile,
+                         const lw_piece *piece, float *sums);
 } lw_integer_kernels;
+
+// With one scale for each row of the input, int8 weights that need no unpacking and have one scale
+// for each column can be summed to the end in 32 bits.
+static inline bool lw_sums_whole_depth(const lw_code_layout *layout, size_t element_size) {
+  return layout->format == LW_I8 && element_size == 1 && layout->groups == 1 &&
+         !layout->asymmetric && layout->depth <= 1 << 16;
+}
 
 // An unpacked span is its scales and zero points as floats, and then its weights.
 static inline size_t lw_unpacked_span_bytes(const lw_code_layout *layout, size_t element_size) {

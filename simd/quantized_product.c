@@ -115,6 +115,10 @@ static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
   const lw_code_layout *layout = &product->weights[0].layout;
   const size_t spans = lw_layout_spans(layout);
   const size_t span_bytes = lw_unpacked_span_bytes(layout, plan->step_bytes / LW_STEP);
+  plan->whole = product->activations >= LW_SCALED_BY_ROW &&
+                lw_sums_whole_depth(layout, plan->step_bytes / LW_STEP);
+  plan->piece_spans = spans;
+  if (plan->whole) return;
   // The second-level cache feeds the kernels well enough, and long pieces read the input in order.
   const size_t most = LW_MAX(2 * cpu->l1_bytes / span_bytes, 1);
   plan->piece_spans = lw_divide_up(spans, lw_divide_up(spans, most));
@@ -289,7 +293,7 @@ static uintptr_t next_piece(const strip *s, size_t panel, const lw_piece *piece)
 static void multiply_piece(const strip *s, size_t panel, lw_piece *piece) {
   const lw_quantized_plan *plan = &s->product->plan;
   const lw_code_layout *layout = &s->product->weights[s->part].layout;
-  plan->integer->unpack(layout, piece);
+  if (!plan->whole) plan->integer->unpack(layout, piece);
   uintptr_t ahead = next_piece(s, panel, piece);
   const uintptr_t end = ahead + span_offset(layout, piece->count) + layout->header_bytes;
   float *sums = s->sums + panel * layout->width;
@@ -297,10 +301,10 @@ static void multiply_piece(const strip *s, size_t panel, lw_piece *piece) {
     const lw_input_tile tile = tile_at(s->product, s->prepared, i);
     if (is_trimmed(plan, &tile)) continue;
     // The kernel always fetches something, so in the end it gets what is already there.
-    piece->ahead = ahead < end ? ahead : (uintptr_t)s->unpacked;
+    piece->ahead = ahead < end ? ahead : (uintptr_t)tile.steps;
     ahead += piece->count * layout->span_steps * LINE;
-
-    plan->integer->multiply(layout, &tile, piece, sums);
+    (plan->whole ? plan->integer->multiply_whole : plan->integer->multiply)(layout, &tile, piece,
+                                                                            sums);
   }
 }
 

@@ -42,6 +42,7 @@ typedef struct lw_quantized_plan {
   size_t panels, row_blocks, column_blocks, piece_spans, unpacked_bytes;
   size_t tasks;
   size_t prepared_bytes, scratch_bytes; // the latter for each thread
+  bool whole;                           // a piece is a whole panel, and is not unpacked
 } lw_quantized_plan;
 
 // One input times the weights of each part. The parts agree in format, depth and group.

@@ -239,6 +239,27 @@ static void extreme_codes_do_not_saturate(void **state) {
   }
 }
 
+// Every height of tile, over several spans, and then the deepest sum with the largest codes.
+static void int8_by_column_is_summed_whole(void **state) {
+  (void)state;
+  const lw_attrs attrs = asymmetric_int8(LW_F32);
+  for (size_t rows = 13; rows <= 25; rows++) {
+    const bool deepest = rows == 25;
+    const size_t depth = deepest ? 1 << 16 : 1030;
+    const shape s = {deepest ? 5 : rows, deepest ? 2 : 35, depth, depth};
+    const lw_tensor input = GUARDED_TENSOR(LW_F32, s.rows, s.depth);
+    fill_uniform(input.data, LW_F32, s.rows * s.depth, deepest ? 1 : -3, 1);
+    matrix m;
+    do m = random_matrix(s, LW_I8, LW_SCALED_BY_ROW, deepest);
+    while (m.packed.layout.asymmetric);
+    lw_quantized_product product = product_of(&m, LW_SCALED_BY_ROW, &attrs, &input);
+    run_product(&product, 1);
+    assert_int_equal(product.plan.whole, test_cpu()->isa != LW_AVX2);
+    check_part(&product, 0, &m);
+    release_guarded();
+  }
+}
+
 static void nan_spoils_only_its_row(void **state) {
   (void)state;
   const shape s = {3, 5, 70, 32};
@@ -308,6 +329,7 @@ int main(void) {
       cmocka_unit_test(activations_scaled_by_row),
       cmocka_unit_test(activations_scaled_by_block),
       cmocka_unit_test(extreme_codes_do_not_saturate),
+      cmocka_unit_test(int8_by_column_is_summed_whole),
       cmocka_unit_test(nan_spoils_only_its_row),
       cmocka_unit_test(parts_are_the_same_on_any_threads),
       cmocka_unit_test(columns_unpack_from_every_layout),

@@ -100,13 +100,17 @@ LW_INLINE vf32 add_scaled(int extras, const lw_input_tile *tile, size_t index, v
 }
 
 // A panel starts with its columns' sums, by which the row's zero point counts.
+LW_INLINE vf32 finish_by_row(const lw_input_tile *tile, size_t row, const void *panel,
+                             size_t vector, vf32 total) {
+  const vf32 weights = vf32_load((const float *)panel + vector * LW_LANES);
+  total = vf32_fnma(vf32_set(tile->row_zeros[row]), weights, total);
+  return vf32_mul(total, vf32_set(tile->row_scales[row]));
+}
+
 LW_INLINE vf32 finish_total(const lw_input_tile *tile, size_t row, const void *panel, size_t vector,
                             vf32 total) {
-  if (!tile->scales) {
-    const vf32 weights = vf32_load((const float *)panel + vector * LW_LANES);
-    total = vf32_fnma(vf32_set(tile->row_zeros[row]), weights, total);
-  }
-  return vf32_mul(total, vf32_set(tile->row_scales[row]));
+  if (tile->scales) return vf32_mul(total, vf32_set(tile->row_scales[row]));
+  return finish_by_row(tile, row, panel, vector, total);
 }
 
 // Few rows. Up to four sums of each vector: one row of four panels, two of two, or four of one.
@@ -294,6 +298,26 @@ LW_INLINE void multiply_rows(int rows, const lw_code_layout *layout, const lw_in
     multiply_as(LW_I8, rows, layout, tile, piece, sums);
 }
 
+LW_INLINE void multiply_whole_rows(int rows, const lw_code_layout *layout,
+                                   const lw_input_tile *shared_tile, const lw_piece *piece,
+                                   float *totals) {
+  if (rows > DOT_TILE_ROWS || dot_element_size(LW_I8) != 1) return;
+  const lw_input_tile tile = *shared_tile;
+  const uint8_t *group = lw_panel_group(layout, piece->panel, 0);
+  int32_t starts[DOT_TILE_ROWS] = {0};
+  for (size_t span = 0; span < layout->group_spans; span++) {
+    for (int row = 0; row < rows; row++) starts[row] += tile.starts[span * rows + row];
+  }
+  cursor at = {{group + layout->header_bytes}, tile.steps, 0, piece->ahead};
+  dot_sum sums[DOT_TILE_ROWS][VECTORS];
+  multiply_span((shape){LW_I8, rows, 1, false}, lw_layout_steps(layout), starts, &at, sums);
+  // Through memory, or GCC spills the sums in every step to make room for what follows.
+  LW_UNROLL
+  for (size_t i = 0; i < (size_t)rows * VECTORS; i++)
+    vf32_store(totals + i / VECTORS * LW_STRIP + i % VECTORS * LW_LANES,
+               vf32_from_i32(dot_end(LW_I8, sums[i / VECTORS][i % VECTORS])));
+}
+
 // Each count of rows has a function of its own: in one with all the others, GCC allocates its
 // registers badly.
 #define EACH_TILE_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
@@ -301,7 +325,12 @@ LW_INLINE void multiply_rows(int rows, const lw_code_layout *layout, const lw_in
   static void multiply_##rows(const lw_code_layout *layout, const lw_input_tile *tile,             \
                               const lw_piece *piece, float *sums) {                                \
     multiply_rows(rows, layout, tile, piece, sums);                                                \
+  }                                                                                                \
+  static void multiply_whole_##rows(const lw_code_layout *layout, const lw_input_tile *tile,       \
+                                    const lw_piece *piece, float *sums) {                          \
+    multiply_whole_rows(rows, layout, tile, piece, sums);                                          \
   }
+#define NAME_MULTIPLY_WHOLE(rows) multiply_whole_##rows,
 #define NAME_MULTIPLY(rows) multiply_##rows,
 EACH_TILE_COUNT(DEFINE_MULTIPLY)
 
@@ -321,10 +350,27 @@ static void multiply(const lw_code_layout *layout, const lw_input_tile *tile, co
   }
 }
 
+static void multiply_whole(const lw_code_layout *layout, const lw_input_tile *tile,
+                           const lw_piece *piece, float *sums) {
+  static __typeof__(multiply) *const by_rows[] = {EACH_TILE_COUNT(NAME_MULTIPLY_WHOLE)};
+  by_rows[tile->rows - 1](layout, tile, piece, sums);
+  const lw_input_tile input = *tile;
+  const void *panel = piece->panel;
+  const group_header header = load_header(layout, lw_panel_group(layout, panel, 0));
+  for (size_t row = 0; row < input.rows; row++) {
+    for (size_t v = 0; v < VECTORS; v++) {
+      float *total = sums + row * LW_STRIP + v * LW_LANES;
+      vf32_store(total, finish_by_row(&input, row, panel, v,
+                                      vf32_mul(vf32_load(total), header.scales[v])));
+    }
+  }
+}
+
 const lw_integer_kernels LW_ISA_SYMBOL(lw_integer_kernels) = {
     .name = "integer_" LW_ISA_NAME,
     .tile_rows = DOT_TILE_ROWS,
     .style = style,
     .stream = {stream_one, stream_two, stream_four},
     .unpack = unpack,
-    .multiply = multiply};
+    .multiply = multiply,
+    .multiply_whole = multiply_whole};
