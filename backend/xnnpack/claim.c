@@ -29,11 +29,23 @@ void lw_xnn_add_input(lw_claim *claim, lw_value value) {
   job->inputs[job->input_count++] = (lw_xnn_port){.value = value};
 }
 
-const char *lw_xnn_choose_precision(const lw_offer *offer, lw_claim *claim, const char *flaw) {
-  const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
+static const char *check_float(lw_dtype dtype) {
   if (dtype == LW_BF16) return "XNNPACK has no bfloat16 arithmetic";
   if (dtype == LW_F64) return "XNNPACK has no float64 arithmetic";
-  if (!lw_is_float(dtype)) return "XNNPACK has no such arithmetic on integers or booleans";
+  return lw_is_float(dtype) ? NULL : "XNNPACK has no such arithmetic on integers or booleans";
+}
+
+// The subgraph takes any other type for one of these, and XNNPACK would then misjudge its size.
+static const char *check_port(const lw_graph *graph, const lw_xnn_port *port) {
+  const lw_dtype dtype = lw_dtype_of(graph, port->value);
+  if (port->scale == 0) return check_float(dtype);
+  return dtype == LW_I8 ? NULL : "XNNPACK's codes must be int8";
+}
+
+const char *lw_xnn_choose_precision(const lw_offer *offer, lw_claim *claim, const char *flaw) {
+  const char *reason = check_float(lw_dtype_of(offer->graph, offer->node->inputs[0]));
+  if (!reason) reason = check_float(lw_dtype_of(offer->graph, offer->node->outputs[0]));
+  if (reason) return reason;
   if (lw_dtype_of(offer->graph, offer->node->outputs[0]) == LW_F32) return NULL;
   if (!offer->target->cpu.fp16) flaw = "XNNPACK has no fp16 kernels for this CPU";
   if (flaw && lw_xnn_has_rival(offer->target)) return flaw;
@@ -99,6 +111,8 @@ static const char *attempt(lw_claim_function *claimer, const lw_offer *offer, lw
   lw_xnn_job *job = lw_xnn_job_of(&draft);
   *job = (lw_xnn_job){.output.value = offer->node->outputs[0], .min = -INFINITY, .max = INFINITY};
   const char *reason = claimer(offer, &draft);
+  for (int32_t i = 0; !reason && i <= job->input_count; i++)
+    reason = check_port(offer->graph, i < job->input_count ? &job->inputs[i] : &job->output);
   if (reason) return reason;
   for (int32_t i = 0; i < job->input_count; i++)
     lw_claim_read(&draft, job->inputs[i].value, LW_NEED_SLACK);

@@ -326,6 +326,23 @@ static void no_sum_is_kept_in_fp16_when_that_is_off(void **state) {
   trial_end(&t);
 }
 
+static void an_fp32_number_may_come_before_or_after_a_narrow_tensor(void **state) {
+  (void)state;
+  static const char *const engines[] = {"engines=xnnpack,fallback", ""};
+  for (int i = 0; i < 8; i++) {
+    trial t = trial_begin(0);
+    const lw_dtype dtype = i % 2 ? LW_BF16 : LW_F16;
+    const lw_value operands[] = {trial_scalar(&t, LW_F32, 0, 1.5), trial_input(&t, dtype, "103")};
+    const int first = i / 2 % 2;
+    trial_output(&t, trial_node(&t, "binary", operands[first], operands[!first], NONE, "fn=sub"));
+    trial_load(&t, engines[i / 4]);
+    if (dtype == LW_BF16) assert_false(trial_ran_on(&t, "binary.sub", "xnnpack"));
+    trial_fill(&t, 4);
+    trial_compare(&t, 0, 0);
+    trial_end(&t);
+  }
+}
+
 static void refusals_give_their_reason(void **state) {
   (void)state;
   static const struct {
@@ -359,6 +376,7 @@ int main(void) {
       cmocka_unit_test(a_broadcast_operand_is_not_overwritten_when_shapes_change),
       cmocka_unit_test(a_second_clamp_leaves_the_padding_alone),
       cmocka_unit_test(no_sum_is_kept_in_fp16_when_that_is_off),
+      cmocka_unit_test(an_fp32_number_may_come_before_or_after_a_narrow_tensor),
       cmocka_unit_test(refusals_give_their_reason),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
