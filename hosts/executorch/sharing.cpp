@@ -1,5 +1,7 @@
 #include "hosts/executorch/sharing.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -28,6 +30,12 @@ Registry &registry() {
   return *instance;
 }
 
+// Otherwise a forked child could inherit the lock from a thread that it does not have.
+void lock_registry() { registry().lock.lock(); }
+void unlock_registry() { registry().lock.unlock(); }
+[[maybe_unused]] const int fork_watch =
+    pthread_atfork(lock_registry, unlock_registry, unlock_registry);
+
 size_t first_free_instance(const void *program, const std::string &place) {
   std::set<size_t> taken;
   for (const Member &member : registry().members) {
@@ -45,20 +53,20 @@ size_t first_free_instance(const void *program, const std::string &place) {
 } // namespace
 
 lw_status share_context(int64_t threads, std::shared_ptr<lw_context> &context, lw_error *error) {
+  // Made outside the lock, because the first context registers fork handlers of its own.
+  lw_context *created = nullptr;
+  const std::string options = "threads=" + std::to_string(threads);
+  if (const lw_status status = lw_context_create(options.c_str(), &created, error)) {
+    return status;
+  }
+  const std::shared_ptr<lw_context> fresh(created, lw_context_destroy);
   const std::scoped_lock guard(registry().lock);
   std::weak_ptr<lw_context> &known = registry().contexts[threads];
   context = known.lock();
-  if (context) {
-    return LW_OK;
+  if (!context) {
+    known = context = fresh;
   }
-  lw_context *created = nullptr;
-  const std::string options = "threads=" + std::to_string(threads);
-  const lw_status status = lw_context_create(options.c_str(), &created, error);
-  if (status == LW_OK) {
-    context.reset(created, lw_context_destroy);
-    known = context;
-  }
-  return status;
+  return LW_OK;
 }
 
 lw_status join_program(const void *program, const std::string &place, lw_model *model,
