@@ -17,6 +17,7 @@ from benchmarks.results import Results
 from lanewise._runtime import Context
 
 _KERNELS, _FP6 = "kernels", "fp6-conversion"
+_FEATURES = ("avx2", "avx512f", "avx512vnni", "avx512_bf16")
 _PEERS = ("executorch", "onnxruntime", "torch", "llama-cpp-python")
 
 
@@ -43,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _machine(threads: int) -> dict[str, Any]:
     cpu = cpuinfo.get_cpu_info()
-    features = [name for name in ("avx2", "avx512f", "avx512vnni") if name in cpu.get("flags", [])]
+    features = [name for name in _FEATURES if name in cpu.get("flags", [])]
     kernels = Context("").describe()["kernels"]
     return {
         "cpu": f"{cpu['brand_raw']} ({', '.join([platform.machine(), *features])})",
@@ -109,7 +110,7 @@ def main() -> int:
 
     machine = _machine(options.threads)
     run = Results.read(saved) if options.append else Results(machine)
-    if machine | run.machine != machine:
+    if run.machine != machine:
         parser.error(f"the results at {saved} are from another set-up: {run.machine}")
     unexported = [] if options.cached else measure.export(cases.select(filters), options.threads)
     if options.export_only:

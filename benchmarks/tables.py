@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from benchmarks import targets
 from benchmarks.cases import ALL, DECODE_TOKENS, DECODERS, PREFILL_TOKENS
@@ -81,9 +82,8 @@ def in_order(run: Results, decoders: bool) -> list[Result]:
 
 
 def _machine(run: Results) -> str:
-    return "{cpu}, {kernels} kernels, {threads} threads, {system}, with {versions}.".format(
-        **{"kernels": "its best"} | run.machine
-    )
+    template = "{cpu}, {kernels} kernels, {threads} threads, {system}, with {versions}."
+    return template.format(**run.machine)
 
 
 def _targets(run: Results) -> str:
@@ -164,8 +164,17 @@ def report(run: Results) -> str:
     return "\n\n".join(filter(None, (section(run) for section in _SECTIONS.values()))) + "\n"
 
 
+# Of some four hundred, the kernels that take most of a model's time.
+_PUBLISHED_KERNELS = re.compile(
+    "ceiling/|attention/(float32|bfloat16)/(plain|causal)|conv/float32|linear/float32"
+    "|linear/.*16/(1x2048|197x768)|quantized/.*x2048x2048|rows/layer_norm/.*/4096"
+    "|rows/(softmax|gelu|add)/float32/197"
+)
+
+
 def fill(page: str, run: Results) -> str:
     """Rewrites what stands between each `<!-- NAME -->` and `<!-- end -->` in the page."""
+    run = replace(run, kernels=[k for k in run.kernels if _PUBLISHED_KERNELS.match(k["case"])])
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->",
         lambda match: f"<!-- {match[1]} -->\n{_SECTIONS[match[1]](run)}\n<!-- end -->",

@@ -6,7 +6,13 @@ import pytest
 from benchmarks import cache, cases, charts, tables, targets, worker
 from benchmarks.results import Results
 
-MACHINE = {"cpu": "A CPU", "threads": 2, "system": "Linux", "versions": "torch 2"}
+MACHINE = {
+    "cpu": "A CPU",
+    "kernels": "avx2",
+    "threads": 2,
+    "system": "Linux",
+    "versions": "torch 2",
+}
 
 
 def result(name, seconds, **more):
