@@ -164,7 +164,8 @@ CLANG ?= clang
 FUZZ_SECONDS ?= 1800
 FUZZ_KINDS ?= recipe stored
 FUZZ_FLAGS_stored = -max_len=16384
-FUZZ_FLAGS_recipe = -max_len=35
+# Left to grow by itself, a recipe stays at one node for most of a run, and meets no fusion.
+FUZZ_FLAGS_recipe = -max_len=35 -len_control=0
 fuzz: $(addprefix fuzz-,$(FUZZ_KINDS))
 
 fuzz-%: build/fuzz/build.ninja
