@@ -115,8 +115,9 @@ static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
   const lw_code_layout *layout = &product->weights[0].layout;
   const size_t spans = lw_layout_spans(layout);
   const size_t span_bytes = lw_unpacked_span_bytes(layout, plan->step_bytes / LW_STEP);
-  plan->whole = product->activations >= LW_SCALED_BY_ROW &&
-                lw_sums_whole_depth(layout, plan->step_bytes / LW_STEP);
+  plan->whole = product->activations >= LW_SCALED_BY_ROW;
+  for (size_t i = 0; i < product->part_count; i++) // only some may have zero points
+    plan->whole &= lw_sums_whole_depth(&product->weights[i].layout, plan->step_bytes / LW_STEP);
   plan->piece_spans = spans;
   if (plan->whole) return;
   // The second-level cache feeds the kernels well enough, and long pieces read the input in order.

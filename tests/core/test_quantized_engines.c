@@ -258,6 +258,28 @@ static void float_activations_with_quantized_weights(void **state) {
   }
 }
 
+static void siblings_may_differ_in_having_zero_points(void **state) {
+  (void)state;
+  for (int i = 0; i < 2 * ENGINE_CHOICES; i++) {
+    trial t = trial_begin(0);
+    const lw_value x = per_token(&t, trial_input(&t, LW_F32, "a,48"));
+    for (int sibling = 0; sibling < 2; sibling++) {
+      const lw_value codes = trial_constant(&t, LW_I8, -127, 127, "20,48");
+      const lw_value scales = trial_constant(&t, LW_F32, 0.002, 0.004, "20,1");
+      const lw_value zeros = sibling == i % 2 ? trial_constant(&t, LW_I8, 20, 60, "20,1") : NONE;
+      const lw_value w =
+          trial_node(&t, "dequantize", codes, scales, zeros, "dtype=%d block=1,0", LW_F32);
+      trial_output(&t, trial_node(&t, "linear", x, w, NONE, " "));
+    }
+    trial_load(&t, engines[i / 2]);
+    for (t.sizes[0] = 1; t.sizes[0] < 14; t.sizes[0] += 12) {
+      trial_fill(&t, 1);
+      trial_compare(&t, 1e-5, 0.01);
+    }
+    trial_end(&t);
+  }
+}
+
 // Without its zero point, a row is clamped where the chosen codes would not be.
 static void a_zero_point_that_is_left_out_is_zero(void **state) {
   (void)state;
@@ -299,6 +321,7 @@ int main(void) {
       cmocka_unit_test(static_ops_without_weights),
       cmocka_unit_test(codes_may_be_read_under_another_scale),
       cmocka_unit_test(float_activations_with_quantized_weights),
+      cmocka_unit_test(siblings_may_differ_in_having_zero_points),
       cmocka_unit_test(a_zero_point_that_is_left_out_is_zero),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
