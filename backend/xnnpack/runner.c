@@ -14,8 +14,9 @@ typedef struct engine {
 
 // What a runtime assumes of a job's shapes. When that changes, it is made again.
 typedef uint8_t posture;
-// XNNPACK mishandles empty tensors, so a job without results is left out. The other bits tell which
-// operands are as large as the result: it may plan to overwrite those, and then keeps that plan.
+// XNNPACK mishandles empty tensors, so a job without results is left out, as is whatever only it
+// reads. The other bits tell which operands are as large as the result: it may plan to overwrite
+// those, and then keeps that plan.
 enum { LEFT_OUT = 1 << LW_XNN_MAX_INPUTS };
 
 typedef struct runner_state {
@@ -125,6 +126,20 @@ static size_t count_of(const lw_step *step, lw_value value) {
   return lw_tensor_count(lw_step_tensor(step, value));
 }
 
+// XNNPACK drops an unread node for itself, and then aborts on the node before it.
+static bool is_needed(const lw_step *step, size_t index) {
+  const runner_state *state = step->state;
+  const lw_value value = lw_xnn_job_of(&step->claim[index])->output.value;
+  if (is_written(step, value)) return true;
+  for (size_t later = index + 1; later < step->claim_count; later++) {
+    if (state->postures[later] & LEFT_OUT) continue;
+    const lw_xnn_job *job = lw_xnn_job_of(&step->claim[later]);
+    for (int32_t i = 0; i < job->input_count; i++)
+      if (job->inputs[i].value == value) return true;
+  }
+  return false;
+}
+
 static posture posture_of(const lw_step *step, const lw_claim *claim) {
   const lw_graph *graph = step->scope->graph;
   const lw_xnn_job *job = lw_xnn_job_of(claim);
@@ -188,8 +203,8 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   runner_state *state = step->state;
   bool stale = state->pool != step->scope->pool;
   step->flops = 0;
-  for (size_t i = 0; i < step->claim_count; i++) {
-    const posture now = posture_of(step, &step->claim[i]);
+  for (size_t i = step->claim_count; i-- > 0;) {
+    const posture now = is_needed(step, i) ? posture_of(step, &step->claim[i]) : LEFT_OUT;
     stale |= now != state->postures[i];
     state->postures[i] = now;
     step->flops += flops_of(step, &step->claim[i]);

@@ -251,6 +251,27 @@ static void a_child_process_makes_its_runtimes_again(void **state) {
   trial_end(&t);
 }
 
+static void a_chain_may_feed_only_an_empty_result(void **state) {
+  (void)state;
+  trial t = trial_begin(0);
+  const lw_value x = trial_input(&t, LW_F32, "5"), rows = trial_input(&t, LW_F32, "a,5");
+  lw_value y = trial_node(&t, "unary", x, NONE, NONE, "fn=abs");
+  const lw_value kept = trial_node(&t, "binary", y, x, NONE, "fn=add");
+  y = trial_node(&t, "unary", y, NONE, NONE, "fn=square");
+  y = trial_node(&t, "unary", y, NONE, NONE, "fn=floor");
+  y = trial_node(&t, "binary", rows, y, NONE, "fn=mul");
+  trial_output(&t, kept);
+  trial_output(&t, y);
+  trial_load(&t, ENGINES);
+  assert_int_equal(trial_steps_on(&t, "xnnpack"), 1);
+  for (int call = 0; call < 4; call++) {
+    t.sizes[0] = call % 2 * 3;
+    trial_fill(&t, 4);
+    trial_compare(&t, 0, 0);
+  }
+  trial_end(&t);
+}
+
 static void one_branch_may_be_empty_while_the_workspace_moves(void **state) {
   (void)state;
   trial t = trial_begin(2);
@@ -372,6 +393,7 @@ int main(void) {
       cmocka_unit_test(sums_and_means_over_any_axes),
       cmocka_unit_test(neighbours_form_one_subgraph),
       cmocka_unit_test(a_child_process_makes_its_runtimes_again),
+      cmocka_unit_test(a_chain_may_feed_only_an_empty_result),
       cmocka_unit_test(one_branch_may_be_empty_while_the_workspace_moves),
       cmocka_unit_test(a_broadcast_operand_is_not_overwritten_when_shapes_change),
       cmocka_unit_test(a_second_clamp_leaves_the_padding_alone),
