@@ -71,9 +71,10 @@ void lw_block_multiply(lw_block *block, const lw_lines *left, const lw_lines *ri
   }
 }
 
-void lw_add_bias(const lw_tensor *bias, size_t first, size_t count, lw_wide *sums) {
+void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *sums) {
   if (!bias) return;
   lw_wide values[LW_CHUNK];
   lw_wide_load(bias, (ptrdiff_t)first * bias->strides[0], bias->strides[0], count, values);
-  lw_wide_binary(LW_BINARY_ADD, bias->dtype, count, sums, values);
+  lw_wide_convert(bias->dtype, dtype, count, values);
+  lw_wide_binary(LW_BINARY_ADD, dtype, count, sums, values);
 }

@@ -29,7 +29,7 @@ lw_lines lw_lines_of(const lw_tensor *tensor, ptrdiff_t offset, int32_t axis, si
 // Sets sums[i][j] to the dot product of left line i and right line j.
 void lw_block_multiply(lw_block *block, const lw_lines *left, const lw_lines *right, size_t depth);
 
-// Adds a bias, which may be NULL, from its element `first` on, to a row of sums.
-void lw_add_bias(const lw_tensor *bias, size_t first, size_t count, lw_wide *sums);
+// Adds a bias, which may be NULL, from its element `first` on, to a row of sums of `dtype`.
+void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *sums);
 
 #endif

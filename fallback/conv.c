@@ -77,7 +77,7 @@ static void convolve_block(const lw_call *call, size_t item, lw_block *block) {
                           .line_stride = weight->strides[0]};
   lw_block_multiply(block, &left, &right, lw_tensor_span(weight, 1, weight->rank));
   for (size_t i = 0; i < left.count; i++) {
-    lw_add_bias(lw_optional_input(call, 2), filter, right.count, block->sums[i]);
+    lw_add_bias(lw_optional_input(call, 2), out->dtype, filter, right.count, block->sums[i]);
     lw_wide_store(out, (ptrdiff_t)((p.first_pixel + i) * lw_channels(out) + filter), right.count,
                   block->sums[i]);
   }
@@ -97,7 +97,7 @@ static void convolve_depthwise(const lw_call *call, size_t pixel) {
       lw_wide_load(weight, lw_pixel_offset(weight, &tap, 0), weight->strides[0], count, weights);
       lw_wide_multiply_add(x->dtype, count, sums, values, weights);
     } while (lw_next_in_box(tap.at, weight->dims + 1, lw_spatial_rank(x)));
-    lw_add_bias(lw_optional_input(call, 2), channel, count, sums);
+    lw_add_bias(lw_optional_input(call, 2), out->dtype, channel, count, sums);
     lw_wide_store(out, (ptrdiff_t)(pixel * lw_channels(out) + channel), count, sums);
   }
 }

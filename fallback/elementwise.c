@@ -11,32 +11,13 @@ static lw_work plan_elements(const lw_call *call) {
   return (lw_work){.items = count, .cycles = count * (call->op == LW_OP_UNARY ? 12 : 4)};
 }
 
-// C leaves a float that does not fit undefined. This gives what eager PyTorch does on x86-64.
-static inline int64_t truncate_real(double x, bool through_int64) {
-  if (through_int64) return x > -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;
-  return x > -0x1p31 && x < 0x1p31 ? (int32_t)x : INT32_MIN;
-}
-
-static void convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
-  if (lw_is_float(from) == lw_is_float(to)) return;
-  if (to == LW_BOOL)
-    for (size_t i = 0; i < count; i++) x[i].whole = x[i].real != 0;
-  else if (to == LW_F64)
-    for (size_t i = 0; i < count; i++) x[i].real = (double)x[i].whole;
-  else if (lw_is_float(to))
-    for (size_t i = 0; i < count; i++) x[i].real = (float)x[i].whole;
-  else
-    for (size_t i = 0; i < count; i++)
-      x[i].whole = truncate_real(x[i].real, to == LW_I64 || to == LW_U8);
-}
-
 // Leaves the result in the first operand.
 static void compute(const lw_call *call, size_t count, chunk *operands) {
   const lw_dtype dtype = call->inputs[0]->dtype;
   lw_wide *x = operands[0];
   switch (call->op) {
   case LW_OP_CAST:
-    convert(dtype, call->outputs[0]->dtype, count, x);
+    lw_wide_convert(dtype, call->outputs[0]->dtype, count, x);
     break;
   case LW_OP_UNARY:
     lw_wide_unary(call->attrs, dtype, count, x);

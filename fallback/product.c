@@ -62,7 +62,7 @@ static void run_product(const lw_call *call, size_t begin, size_t end, void *scr
     }
     lw_block_multiply(block, &left, &right, p.depth);
     for (size_t i = 0; i < left.count; i++) {
-      lw_add_bias(lw_optional_input(call, 2), column, right.count, block->sums[i]);
+      lw_add_bias(lw_optional_input(call, 2), out->dtype, column, right.count, block->sums[i]);
       lw_wide_store(out, (ptrdiff_t)((matrix * p.rows + row + i) * p.columns + column), right.count,
                     block->sums[i]);
     }

@@ -103,3 +103,22 @@ void lw_wide_multiply_add(lw_dtype dtype, size_t count, lw_wide *restrict sums, 
   else
     for (size_t i = 0; i < count; i++) sums[i].bits += a[i].bits * b[i].bits;
 }
+
+// C leaves a float that does not fit undefined. This gives what eager PyTorch does on x86-64.
+static inline int64_t truncate_real(double x, bool through_int64) {
+  if (through_int64) return x > -0x1p63 && x < 0x1p63 ? (int64_t)x : INT64_MIN;
+  return x > -0x1p31 && x < 0x1p31 ? (int32_t)x : INT32_MIN;
+}
+
+void lw_wide_convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
+  if (lw_is_float(from) == lw_is_float(to)) return;
+  if (to == LW_BOOL)
+    for (size_t i = 0; i < count; i++) x[i].whole = x[i].real != 0;
+  else if (to == LW_F64)
+    for (size_t i = 0; i < count; i++) x[i].real = (double)x[i].whole;
+  else if (lw_is_float(to))
+    for (size_t i = 0; i < count; i++) x[i].real = (float)x[i].whole;
+  else
+    for (size_t i = 0; i < count; i++)
+      x[i].whole = truncate_real(x[i].real, to == LW_I64 || to == LW_U8);
+}

@@ -26,6 +26,9 @@ void lw_wide_store(const lw_tensor *tensor, ptrdiff_t offset, size_t count,
 void lw_wide_read(lw_walk *walk, const lw_tensor *tensor, ptrdiff_t base, size_t count,
                   lw_wide *to);
 
+// As a cast does, but for the narrowing that a store will do.
+void lw_wide_convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x);
+
 static inline lw_wide lw_wide_number(lw_dtype dtype, int number) {
   return lw_is_float(dtype) ? (lw_wide){.real = number} : (lw_wide){.whole = number};
 }

@@ -39,6 +39,26 @@ static void integers_are_not_divided_by_zero(void **state) {
   }
 }
 
+static void an_integer_layer_casts_its_fp32_bias(void **state) {
+  (void)state;
+  for (int conv = 0; conv < 2; conv++) {
+    lw_graph *g = sketch_graph();
+    const int64_t dims[] = {1, 1, 2}, weights[] = {3, 4};
+    const float bias = -2.75F;
+    const int32_t rank = conv ? 3 : 2;
+    lw_value w, x = sketch_input(g, LW_I64, rank, dims + 3 - rank);
+    SUCCEEDS(
+        lw_graph_add_constant(g, LW_I64, rank, dims + 3 - rank, weights, 16, &w, &sketch_error));
+    x = sketch_node(g, conv ? "conv" : "linear", VALUES(x, w, sketch_constant(g, &bias, DIMS(1))),
+                    NO_ATTRS);
+    sketch_output(g, as_float(g, x));
+    lw_model *model = sketch_model(g, NULL);
+    const lw_tensor input = sketch_tensor(ARRAY(int64_t, 10, 100), LW_I64, rank, dims + 3 - rank);
+    GIVES(model, &input, 1, 428);
+    lw_model_destroy(model);
+  }
+}
+
 // Each gives one element, which is 30 for the index 2.
 static lw_value look_up(lw_graph *g, const char *how, lw_value index) {
   static const float table[] = {10, 20, 30}, ten = 10;
@@ -79,6 +99,7 @@ static void indices_are_checked(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(integers_are_not_divided_by_zero),
+      cmocka_unit_test(an_integer_layer_casts_its_fp32_bias),
       cmocka_unit_test(indices_are_checked),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
