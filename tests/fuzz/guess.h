@@ -28,5 +28,7 @@ lw_status guess_operand(guess *g, lw_op op, int32_t position, lw_value *value);
 
 // Replaces floats by their codes, dequantized, as exported models have them.
 lw_status round_to_codes(guess *g, lw_value *value);
+// Multiplies a linear layer's result by that of a second one on the same input.
+lw_status add_sibling(guess *g, lw_value input, lw_value weight, lw_value *result);
 
 #endif

@@ -33,7 +33,7 @@ static lw_type guess_image_type(guess *g) {
 
 static lw_type guess_filter_type(guess *g, lw_op op) {
   lw_type type = {.dtype = g->first.dtype, .rank = op == LW_OP_CONV ? LW_MAX(g->first.rank, 2) : 2};
-  const lw_size side = PICK(g, lw_size, 1, 3, 3, 2, 5), depth = lw_dim_from_end(&g->first, 1);
+  const lw_size side = PICK(g, lw_size, 1, 3, 3, 2, 5, 7), depth = lw_dim_from_end(&g->first, 1);
   type.dims[0] = guess_size(g);
   for (int32_t axis = 1; axis < type.rank - 1; axis++)
     type.dims[axis] = one_in(g, 8) ? guess_size(g) : side;
@@ -113,6 +113,25 @@ lw_status round_to_codes(guess *g, lw_value *value) {
   LW_TRY(emit(g, LW_OP_QUANTIZE, inputs, 3, &attrs, &inputs[0]));
   attrs.dtype = type.dtype;
   return emit(g, LW_OP_DEQUANTIZE, inputs, 3, &attrs, value);
+}
+
+lw_status add_sibling(guess *g, lw_value input, lw_value weight, lw_value *result) {
+  const lw_node *codes = lw_made_by(g->graph, weight, LW_OP_DEQUANTIZE);
+  if (codes) { // the same, but with zero points if it has none, and the reverse
+    lw_value inputs[3] = {codes->inputs[0], codes->inputs[1]};
+    lw_type zeros = *lw_type_of(g->graph, inputs[1]);
+    zeros.dtype = LW_I8;
+    LW_TRY(add_constant(g, &zeros, false, &inputs[2]));
+    LW_TRY(emit(g, LW_OP_DEQUANTIZE, inputs, 2 + (codes->inputs[2] == LW_NO_VALUE), &codes->attrs,
+                &weight));
+  } else {
+    const lw_type type = *lw_type_of(g->graph, weight);
+    LW_TRY(add_constant(g, &type, true, &weight));
+  }
+  lw_value both[2] = {*result};
+  LW_TRY(emit(g, LW_OP_LINEAR, (lw_value[]){input, weight}, 2, &(lw_attrs){0}, &both[1]));
+  if (one_in(g, 2)) LW_TRY(emit(g, LW_OP_UNARY, both, 1, &(lw_attrs){.fn = LW_UNARY_SILU}, both));
+  return emit(g, LW_OP_BINARY, both, 2, &(lw_attrs){.fn = LW_BINARY_MUL}, result);
 }
 
 static lw_status add_input(guess *g, const lw_type *type, lw_value *value) {

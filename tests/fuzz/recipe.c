@@ -84,6 +84,7 @@ static lw_status guess_node(guess *g, lw_op op, lw_value *first, lw_value *resul
                            listing.count, outputs, output_count, NULL));
   *first = inputs[0];
   *result = outputs[below(g, output_count)];
+  if (op == LW_OP_LINEAR && one_in(g, 3)) LW_TRY(add_sibling(g, inputs[0], inputs[1], result));
   const bool takes_codes = lw_made_by(g->graph, inputs[0], LW_OP_DEQUANTIZE) &&
                            lw_is_float(lw_dtype_of(g->graph, *result));
   return takes_codes && one_in(g, 2) ? round_to_codes(g, result) : LW_OK;
