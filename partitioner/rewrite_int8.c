@@ -122,9 +122,42 @@ static lw_value scale_flattened_columns(lw_rewriter *rewriter, lw_value sums, lw
   return scaled < 0 ? scaled : lw_emit_like(rewriter, reshape, &scaled);
 }
 
+// The operand of a cast from `from` to `to`, or LW_NO_VALUE.
+static lw_value before_cast(const lw_graph *graph, lw_value value, lw_dtype from, lw_dtype to) {
+  const lw_node *cast = lw_made_by(graph, value, LW_OP_CAST);
+  const bool matches =
+      cast && cast->attrs.dtype == to && lw_dtype_of(graph, cast->inputs[0]) == from;
+  return matches ? cast->inputs[0] : LW_NO_VALUE;
+}
+
+static lw_value beside_128(const lw_graph *graph, lw_value value, lw_binary fn) {
+  double scalar;
+  const lw_value other = lw_beside_scalar(graph, value, fn, &scalar);
+  return other != LW_NO_VALUE && scalar == 128 ? other : LW_NO_VALUE;
+}
+
+// matmul(int32(uint8(a + 128)), b) - sum(b) * 128 is matmul(a, b), if `a` holds int8 codes. torchao
+// writes it so when it is traced on a CPU with VNNI.
+static lw_value remove_shift(lw_rewriter *rewriter, const lw_node *difference) {
+  const lw_graph *graph = rewriter->graph;
+  const lw_node *matmul = lw_made_by(graph, difference->inputs[0], LW_OP_MATMUL);
+  const lw_node *sum = lw_made_by_fn(graph, beside_128(graph, difference->inputs[1], LW_BINARY_MUL),
+                                     LW_OP_REDUCE, LW_REDUCE_SUM);
+  if (!matmul || !sum || sum->inputs[0] != matmul->inputs[1] ||
+      lw_type_of(graph, sum->inputs[0])->rank != 2 || sum->attrs.reduce.axes.count != 1 ||
+      sum->attrs.reduce.axes.at[0] != 0)
+    return LW_NO_VALUE;
+  const lw_value bytes = before_cast(graph, matmul->inputs[0], LW_U8, LW_I32);
+  const lw_value a = beside_128(graph, before_cast(graph, bytes, LW_I32, LW_U8), LW_BINARY_ADD);
+  if (before_cast(graph, a, LW_I8, LW_I32) == LW_NO_VALUE) return LW_NO_VALUE;
+  return lw_emit_like(rewriter, matmul, (lw_value[]){a, matmul->inputs[1]});
+}
+
 lw_value lw_rewrite_int8(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
+  if (type->dtype == LW_I32 && node->op == LW_OP_BINARY && node->attrs.fn == LW_BINARY_SUB)
+    return remove_shift(rewriter, node);
   if (!lw_computes_in_f32(type->dtype)) return LW_NO_VALUE;
   if (lw_widens_int8_weight(graph, node))
     return emit_unscaled(rewriter, node->inputs[0], type->dtype);

@@ -77,10 +77,11 @@ def test_linear(dynamic, bits, depth, group, asymmetric, dtype):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "kernel"),
+    ("scheme", "vnni", "kernel"),
     [
-        (Int8WeightOnlyConfig, "linear.int8"),
-        (Int8DynamicActivationInt8WeightConfig, "linear.int8.dynamic"),
+        (Int8WeightOnlyConfig, False, "linear.int8"),
+        (Int8DynamicActivationInt8WeightConfig, False, "linear.int8.dynamic"),
+        (Int8DynamicActivationInt8WeightConfig, True, "linear.int8.dynamic"),
     ],
 )
 @pytest.mark.parametrize(
@@ -91,7 +92,11 @@ def test_linear(dynamic, bits, depth, group, asymmetric, dtype):
         ((3, 64), 24, torch.bfloat16),
     ],
 )
-def test_products_of_bare_int8_codes(scheme, kernel, shape, columns, dtype):
+def test_products_of_bare_int8_codes(scheme, vnni, kernel, shape, columns, dtype, monkeypatch):
+    # torchao writes the product in one of two ways, by the CPU that it finds.
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: vnni)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it saturates without VNNI
     layer, x = nn.Linear(shape[-1], columns, dtype=dtype), torch.randn(shape, dtype=dtype)
     quantize_(layer, scheme())
     lowered = check(layer, (x,), (x[:1],), dynamic_shapes=ROWS, engines=OURS, **tolerances(dtype))
