@@ -9,12 +9,12 @@ enum {
   MAX_EXPANDED_DEPTH = 512,
   LINE = 64,
   // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
-  LEAST_TASK = 1 << 18,
+  LEAST_TASK = 1 << 16,
   ROWS_PER_FETCH = 8,
   // Up to this many strips, each widens 16-bit weights as it loads them.
   WIDENING_STRIPS = 4,
   // A shallower tile is over before its part of the output could arrive.
-  FETCHING_DEPTH = 32,
+  FETCHING_DEPTH = 8,
   // For a single strip: the panels in a block, and how many bytes ahead to fetch for each row.
   STREAMED_PANELS = 16,
   STREAM_LEAD = 256,

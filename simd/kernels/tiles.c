@@ -84,8 +84,11 @@ LW_INLINE void fetch_targets(tile_shape shape, const lw_strip *strip, size_t pan
   LW_UNROLL
   for (int r = 0; r < shape.rows; r++) {
     const size_t at = (strip->target_offsets[r] + panel * COLUMNS) * strip->target_size;
-    __builtin_prefetch((const void *)(strip->targets[0] + at), 1);
-    __builtin_prefetch((const void *)(strip->targets[1] + at), 0);
+    LW_UNROLL
+    for (size_t line = 0; line < shape.vectors * sizeof(vf32); line += 64) {
+    __builtin_prefetch((const void *)(strip->targets[0] + at + line), 1);
+    __builtin_prefetch((const void *)(strip->targets[1] + at + line), 0);
+    }
   }
 }
 
