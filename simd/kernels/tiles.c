@@ -86,8 +86,8 @@ LW_INLINE void fetch_targets(tile_shape shape, const lw_strip *strip, size_t pan
     const size_t at = (strip->target_offsets[r] + panel * COLUMNS) * strip->target_size;
     LW_UNROLL
     for (size_t line = 0; line < shape.vectors * sizeof(vf32); line += 64) {
-    __builtin_prefetch((const void *)(strip->targets[0] + at + line), 1);
-    __builtin_prefetch((const void *)(strip->targets[1] + at + line), 0);
+      __builtin_prefetch((const void *)(strip->targets[0] + at + line), 1);
+      __builtin_prefetch((const void *)(strip->targets[1] + at + line), 0);
     }
   }
 }
