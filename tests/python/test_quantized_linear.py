@@ -26,6 +26,13 @@ OURS = "simd,fallback"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
+@pytest.fixture
+def without_onednn():
+    """Its int8 products saturate on a CPU without VNNI."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        yield
+
+
 def config(dynamic, bits, group=0, asymmetric=False):
     dtype, granularity = getattr(torch, f"int{bits}"), PerGroup(group) if group else PerAxis(0)
     mapping = MappingType.ASYMMETRIC if asymmetric else MappingType.SYMMETRIC
@@ -92,11 +99,11 @@ def test_linear(dynamic, bits, depth, group, asymmetric, dtype):
         ((3, 64), 24, torch.bfloat16),
     ],
 )
+@pytest.mark.usefixtures("without_onednn")
 def test_products_of_bare_int8_codes(scheme, vnni, kernel, shape, columns, dtype, monkeypatch):
     # torchao writes the product in one of two ways, by the CPU that it finds.
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: vnni)
     monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it saturates without VNNI
     layer, x = nn.Linear(shape[-1], columns, dtype=dtype), torch.randn(shape, dtype=dtype)
     quantize_(layer, scheme())
     lowered = check(layer, (x,), (x[:1],), dynamic_shapes=ROWS, engines=OURS, **tolerances(dtype))
