@@ -25,6 +25,14 @@ struct lw_weights {
   bool paired;
 };
 
+// A bf16 matrix whose depth is even and contiguous, described in pairs.
+static inline lw_weights lw_paired_weights(lw_matrix matrix) {
+  matrix.dtype = LW_F32;
+  matrix.depth /= 2;
+  matrix.column_stride /= 2;
+  return (lw_weights){.matrix = matrix, .paired = true};
+}
+
 // For weights that are a strided matrix.
 lw_expand lw_expand_matrix;
 

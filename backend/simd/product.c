@@ -131,13 +131,8 @@ lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups
 lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, bool paired,
                          lw_weights *weights, lw_error *error) {
   const lw_tile_kernels *kernels = lw_tile_kernels_for(&step->scope->target.cpu);
-  *weights = (lw_weights){.matrix = lw_weight_matrix(step->scope->graph, weight, groups),
-                          .paired = paired};
-  if (paired) {
-    weights->matrix.dtype = LW_F32;
-    weights->matrix.depth /= 2;
-    weights->matrix.column_stride /= 2;
-  }
+  *weights = (lw_weights){.matrix = lw_weight_matrix(step->scope->graph, weight, groups)};
+  if (paired) *weights = lw_paired_weights(weights->matrix);
   const size_t columns = weights->matrix.columns, depth = weights->matrix.depth;
   const packer p = {.scope = step->scope,
                     .kernels = kernels,

@@ -78,9 +78,7 @@ static lw_convolution convolution_of(lw_dtype dtype, const shape *s, size_t matr
 }
 
 static layer in_pairs(layer l) {
-  l.conv.weights.paired = true;
-  l.conv.weights.matrix.dtype = LW_F32;
-  l.conv.weights.matrix.depth /= 2;
+  l.conv.weights = lw_paired_weights(l.conv.weights.matrix);
   l.conv.channels /= 2;
   for (int i = 0; i < LW_MAX_SPATIAL; i++) l.conv.axes[i].input_stride /= 2;
   return l;

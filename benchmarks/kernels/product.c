@@ -27,16 +27,15 @@ static void run_ours(void *user) {
 // Random weights need no packing.
 static void time_ours(layer *l, const lw_cpu *cpu, bench_work work) {
   const bool paired = l->dtype == LW_BF16 && cpu->bf16_pairs;
-  const size_t depth = paired ? l->depth / 2 : l->depth;
+  lw_weights weights = {.matrix = {.dtype = l->dtype, .columns = l->columns, .depth = l->depth}};
+  if (paired) weights = lw_paired_weights(weights.matrix);
+  const size_t depth = weights.matrix.depth;
   l->product =
       (lw_product){.input = paired ? bench_floats(LW_BF16, l->rows * l->depth) : l->input,
                    .rows = {.operands = 2},
                    .run_length = depth,
                    .part_count = 1,
-                   .parts = {{.weights = {.matrix = {.dtype = paired ? LW_F32 : l->dtype,
-                                                     .columns = l->columns,
-                                                     .depth = depth},
-                                          .paired = paired},
+                   .parts = {{.weights = weights,
                               .output_stride = l->columns,
                               .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
   lw_loops_add(&l->product.rows, &(lw_loop){l->rows, {(ptrdiff_t)depth, 1}});

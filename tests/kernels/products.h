@@ -35,10 +35,8 @@ static inline lw_weights packed_weights(const lw_matrix *matrix, size_t groups) 
 
 // The same for bf16 weights with an even and contiguous depth, packed in pairs.
 static inline lw_weights paired_weights(const lw_matrix *matrix, size_t groups) {
-  const lw_matrix pairs = {matrix->data,    LW_F32,           matrix->column_stride / 2, 1,
-                           matrix->columns, matrix->depth / 2};
-  lw_weights weights = packed_weights(&pairs, groups);
-  weights.paired = true;
+  lw_weights weights = lw_paired_weights(*matrix);
+  weights.matrix = packed_weights(&weights.matrix, groups).matrix;
   return weights;
 }
 
