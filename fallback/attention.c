@@ -42,8 +42,12 @@ static void add_mask(const lw_call *call, const queries *q, size_t query, lw_wid
     const int64_t count = LW_MIN(keys - at, LW_CHUNK);
     lw_wide values[LW_CHUNK];
     lw_wide_load(&mask, start + at * mask.strides[3], mask.strides[3], (size_t)count, values);
+    // A hidden score is replaced, even NaN, as by the `where` that such a mask may come from.
     for (int64_t i = 0; i < count; i++)
-      row[at + i].real += mask.dtype != LW_BOOL ? values[i].real : values[i].whole ? 0 : -INFINITY;
+      if (mask.dtype != LW_BOOL)
+        row[at + i].real += values[i].real;
+      else if (!values[i].whole)
+        row[at + i].real = -INFINITY;
   }
   // In fp32 a mask near the least number swallows the score, so a row of them weighs keys evenly.
   if (call->inputs[0]->dtype != LW_F64)

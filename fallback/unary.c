@@ -17,10 +17,10 @@
   }                                                                                                \
   return
 
-// Keeps NaN, and gives `high` if the bounds cross.
+// Keeps NaN, in a bound too, and gives `high` if the bounds cross.
 static inline double clamp(double x, double low, double high) {
-  const double raised = x < low ? low : x;
-  return raised > high ? high : raised;
+  const double raised = x < low || isnan(low) ? low : x;
+  return raised > high || isnan(high) ? high : raised;
 }
 
 static inline double gelu_tanh(double x) {

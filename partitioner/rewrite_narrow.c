@@ -24,7 +24,7 @@ static void *convert(const lw_tensor *from, lw_dtype dtype) {
     const double value = lw_load_code(from->data, from->dtype, (ptrdiff_t)i);
     if (lw_is_float(dtype))
       lw_store_f32(to, dtype, (ptrdiff_t)i, (float)value);
-    else if (dtype == LW_I8)
+    else if (dtype != LW_I4)
       to[i] = (uint8_t)(int32_t)value;
     else if (i % 2 == 0)
       to[i / 2] = (int32_t)value & 15;

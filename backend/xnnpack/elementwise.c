@@ -13,7 +13,10 @@ typedef struct unary_function {
 // Functions that are left out have xnn_unary_convert, which is zero.
 static const unary_function unary_functions[LW_UNARY_COUNT] = {
     [LW_UNARY_ABS] = {.op = xnn_unary_abs, .exact = true, .by_table = true},
-    [LW_UNARY_NEG] = {.op = xnn_unary_negate, .exact = true, .by_table = true},
+    [LW_UNARY_NEG] = {.op = xnn_unary_negate,
+                      .exact = true,
+                      .by_table = true,
+                      .x86_flaw = "on x86-64, XNNPACK's negation of zero is +0"},
     [LW_UNARY_SQUARE] = {.op = xnn_unary_square, .exact = true, .by_table = true},
     [LW_UNARY_CLAMP] = {.op = xnn_unary_clamp, .exact = true, .by_table = true},
     [LW_UNARY_FLOOR] = {.op = xnn_unary_floor, .exact = true},

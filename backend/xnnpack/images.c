@@ -98,12 +98,24 @@ static const char *check_conv_kernel(const lw_offer *offer) {
   return lw_xnn_check_clamp(offer);
 }
 
+// Its depthwise kernels have 3, 4, 9 or 25 taps. A smaller window is made up to one of those with
+// pixels from outside it, times zero, which turns an infinity there into NaN.
+static bool reads_outside_window(const lw_graph *graph, const lw_node *node) {
+  const lw_type *filter = lw_type_of(graph, node->inputs[1]);
+  const int64_t groups = node->attrs.window.groups, taps = lw_type_count(filter) / groups;
+  const bool depthwise = lw_dim_from_end(filter, 1) == 1 && filter->dims[0] == groups;
+  return depthwise && !node->attrs.window.transposed && taps < 25 && taps != 3 && taps != 4 &&
+         taps != 9;
+}
+
 const char *lw_xnn_claim_conv(const lw_offer *offer, lw_claim *claim) {
   const char *reason = lw_xnn_choose_precision(offer, claim, lw_xnn_fp16_clamp_flaw(offer));
   if (!reason) reason = lw_xnn_take_float_weights(offer, claim);
   if (!reason) reason = lw_xnn_take_window(offer, claim);
   if (!reason) reason = check_conv_kernel(offer);
   if (reason) return reason;
+  if (reads_outside_window(offer->graph, offer->node))
+    return "XNNPACK's depthwise kernel would spread NaN beyond a window of this size";
   lw_xnn_job *job = lw_xnn_job_of(claim);
   job->weights.format = LW_XNN_F32; // the only floats that XNNPACK takes here; it narrows them
   job->define = define_conv;

@@ -124,7 +124,8 @@ static void convolutions(void **state) {
                  maybe_clamp(&t, trial_node(&t, "conv", x, w, bias, "%s groups=%d transposed=%d",
                                             g.attrs, groups, transposed)));
     trial_load(&t, ENGINES);
-    if (g.taps * in * out > 1 && !g.too_short) assert_on_xnnpack(&t, "conv");
+    const bool fills_kernel = g.taps == 3 || g.taps == 4 || g.taps == 9 || g.taps >= 25;
+    if ((in * out > 1 || fills_kernel) && !g.too_short) assert_on_xnnpack(&t, "conv");
     for (int call = 0; call < 3; call++) {
       t.sizes[0] = (call + 1) % 3;
       t.sizes[1] = 9 + call % 2 * 3;

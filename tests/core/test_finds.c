@@ -1,0 +1,126 @@
+// Wrong answers that the differential fuzzer found, each with its right value.
+#include <math.h>
+
+#include "tests/core/sketch.h"
+
+#define REAL(key, x) {.name = (key), .reals = ARRAY(double, x), .count = 1}
+
+static const char *const engines[] = {"engines=fallback", "engines=xnnpack,fallback", ""};
+static const float ones[] = {1, 1, 1, 1};
+
+#define FOR_EACH_ENGINE(options)                                                                   \
+  for (const char *const *options = engines; options < engines + LW_COUNT_OF(engines); options++)
+
+#define CONSTANT(graph, dtype, array, ...) constant(graph, dtype, array, sizeof(array), __VA_ARGS__)
+
+static lw_value constant(lw_graph *graph, lw_dtype dtype, const void *data, size_t bytes,
+                         int32_t rank, const int64_t *dims) {
+  lw_value value;
+  SUCCEEDS(lw_graph_add_constant(graph, dtype, rank, dims, data, bytes, &value, &sketch_error));
+  return value;
+}
+
+// Runs a graph of one input and one fp32 output, and requires these bits, or any NaN for NaN.
+#define ANSWERS(graph, output, options, input, ...)                                                \
+  answers(graph, output, options, input, ARRAY(float, __VA_ARGS__), COUNT(float, __VA_ARGS__))
+
+static void answers(lw_graph *graph, lw_value output, const char *options, lw_tensor input,
+                    const float *wanted, size_t count) {
+  sketch_output(graph, output);
+  lw_model *model = sketch_model(graph, options);
+  lw_tensor result;
+  float got[64];
+  SUCCEEDS(lw_model_infer(model, &input, 1, &result, 1, &sketch_error));
+  assert_int_equal(lw_tensor_count(&result), count);
+  result.data = got;
+  SUCCEEDS(lw_model_run(model, &input, 1, &result, 1, &sketch_error));
+  for (size_t i = 0; i < count; i++)
+    if (isnan(wanted[i]) ? !isnan(got[i]) : lw_f32_bits(got[i]) != lw_f32_bits(wanted[i]))
+      fail_msg("with '%s', element %zu is %g, not %g", options, i, got[i], wanted[i]);
+  lw_model_destroy(model);
+}
+
+static void uint8_weights_keep_their_wide_zero_points(void **state) {
+  (void)state;
+  static const uint8_t codes[] = {200, 0, 255, 130, 9, 140};
+  static const int32_t zeros[] = {1, 128, 7};
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value weight = sketch_node(graph, "dequantize",
+                                        VALUES(CONSTANT(graph, LW_U8, codes, DIMS(3, 2)),
+                                               sketch_constant(graph, ones, DIMS(3, 1)),
+                                               CONSTANT(graph, LW_I32, zeros, DIMS(3, 1))),
+                                        ATTRS(INTS("dtype", LW_F32), INTS("block", 1, 0)));
+    const lw_value x = sketch_input(graph, LW_F32, DIMS(1, 2));
+    ANSWERS(graph, sketch_node(graph, "linear", VALUES(x, weight), NO_ATTRS), *options,
+            sketch_tensor(ARRAY(float, 1, 2), LW_F32, DIMS(1, 2)), 197, 131, 268);
+  }
+}
+
+static void a_bound_of_nan_clamps_to_nan(void **state) {
+  (void)state;
+  FOR_EACH_ENGINE(options)
+  for (int upper = 0; upper < 2; upper++) {
+    lw_graph *graph = sketch_graph();
+    const lw_value y = sketch_node(
+        graph, "unary", VALUES(sketch_input(graph, LW_F32, DIMS(2))),
+        ATTRS(FN("clamp"), REAL("alpha", upper ? 0 : NAN), REAL("beta", upper ? NAN : 6)));
+    ANSWERS(graph, y, *options, sketch_tensor(ARRAY(float, -1, 1), LW_F32, DIMS(2)), NAN, NAN);
+  }
+}
+
+static void negation_changes_the_sign_of_zero(void **state) {
+  (void)state;
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value x = sketch_input(graph, LW_F32, DIMS(3));
+    ANSWERS(graph, sketch_node(graph, "unary", VALUES(x), ATTRS(FN("neg"))), *options,
+            sketch_tensor(ARRAY(float, 0, -0.0F, 2), LW_F32, DIMS(3)), -0.0F, 0, -2);
+  }
+}
+
+static void a_depthwise_window_sees_only_its_own_pixels(void **state) {
+  (void)state;
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value y = sketch_node(graph, "conv",
+                                   VALUES(sketch_input(graph, LW_F32, DIMS(1, 4, 2)),
+                                          sketch_constant(graph, ones, DIMS(2, 2, 1))),
+                                   ATTRS(INTS("groups", 2)));
+    float x[] = {1, 2, 3, 4, INFINITY, NAN, 5, 6};
+    ANSWERS(graph, y, *options, sketch_tensor(x, LW_F32, DIMS(1, 4, 2)), 4, 6, INFINITY, NAN,
+            INFINITY, NAN);
+  }
+}
+
+static void where_hides_a_score_of_nan_from_attention(void **state) {
+  (void)state;
+  static const bool shown[] = {true, false};
+  static const float keys[] = {1, NAN, 2, NAN}, values[] = {3, 4, 5, 6}, hidden = -INFINITY;
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value queries = sketch_input(graph, LW_F32, DIMS(1, 1, 2));
+    const lw_value computed_keys =
+        sketch_binary(graph, "add", sketch_constant(graph, keys, DIMS(1, 2, 2)), queries);
+    lw_value y = sketch_node(graph, "matmul", VALUES(queries, computed_keys), NO_ATTRS);
+    y = sketch_node(graph, "where",
+                    VALUES(CONSTANT(graph, LW_BOOL, shown, DIMS(2)), y,
+                           sketch_constant(graph, &hidden, 0, NULL)),
+                    NO_ATTRS);
+    y = sketch_node(graph, "softmax", VALUES(y), NO_ATTRS);
+    y = sketch_node(graph, "matmul", VALUES(y, sketch_constant(graph, values, DIMS(1, 2, 2))),
+                    NO_ATTRS);
+    ANSWERS(graph, y, *options, sketch_tensor(ARRAY(float, 1, 1), LW_F32, DIMS(1, 1, 2)), 3, 4);
+  }
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(uint8_weights_keep_their_wide_zero_points),
+      cmocka_unit_test(a_bound_of_nan_clamps_to_nan),
+      cmocka_unit_test(negation_changes_the_sign_of_zero),
+      cmocka_unit_test(a_depthwise_window_sees_only_its_own_pixels),
+      cmocka_unit_test(where_hides_a_score_of_nan_from_attention),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
