@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "graph/ops.h"
+
 // A product, a scale, a shift, an operand and an activation.
 enum { MAX_CHAIN = 5 };
 
@@ -34,10 +36,18 @@ static lw_value next_operand(const chain *c, lw_binary fn, const lw_node **node)
   return lw_other_operand(*node, c->fusion.output);
 }
 
+// Whether no arithmetic leads to the value, so that siblings that read it cannot form a cycle.
+static bool is_given(const lw_graph *graph, lw_value value) {
+  const lw_node *producer = lw_info(graph, value)->producer;
+  while (producer && lw_op_is_view(producer->op))
+    producer = lw_info(graph, producer->inputs[0])->producer;
+  return !producer;
+}
+
 static bool is_by_column(const chain *c, lw_value value) {
   const lw_graph *graph = c->offer->graph;
   if (value == LW_NO_VALUE || value == c->fusion.output) return false;
-  if (!c->alone && !lw_is_constant(graph, value)) return false;
+  if (!c->alone && !is_given(graph, value)) return false;
   const lw_type *type = lw_type_of(graph, value);
   return lw_type_count(type) == 1 || lw_is_per_channel(type, lw_type_of(graph, c->fusion.output));
 }
@@ -127,15 +137,15 @@ void lw_claim_operand_in_place(lw_claim *claim, const lw_fusion *fusion) {
                     operand != fusion->shift;
 }
 
-static bool has_fixed_bias(const lw_graph *graph, const lw_node *node) {
-  return bias_of(node) == LW_NO_VALUE || lw_is_constant(graph, bias_of(node));
+static bool has_given_bias(const lw_graph *graph, const lw_node *node) {
+  return bias_of(node) == LW_NO_VALUE || is_given(graph, bias_of(node));
 }
 
 // Fills `chains`, the offered node's first, and returns how many there are.
 static int32_t match_siblings(const lw_offer *offer, lw_sibling_test *test, chain *chains) {
   const lw_value input = offer->node->inputs[0];
   int32_t count = 1;
-  if (!test || !has_fixed_bias(offer->graph, offer->node)) return count;
+  if (!test || !has_given_bias(offer->graph, offer->node)) return count;
   chains[0] = match(offer, offer->node, false);
   size_t cursor = 0;
   while (count < LW_MAX_SIBLINGS) {
@@ -143,7 +153,7 @@ static int32_t match_siblings(const lw_offer *offer, lw_sibling_test *test, chai
     if (!node) break;
     bool fits = node->op == LW_OP_LINEAR && node->inputs[0] == input;
     for (int32_t i = 0; i < count; i++) fits = fits && chains[i].fusion.node != node;
-    if (fits && has_fixed_bias(offer->graph, node) && test(offer, node))
+    if (fits && has_given_bias(offer->graph, node) && test(offer, node))
       chains[count++] = match(offer, node, false);
   }
   return count;

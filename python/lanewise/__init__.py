@@ -8,13 +8,14 @@ from lanewise._library import Error
 if TYPE_CHECKING:
     from lanewise._compile import compile
     from lanewise._explain import explain
+    from lanewise._profile import profile
 
-__all__ = ["Error", "compile", "explain"]
+__all__ = ["Error", "compile", "explain", "profile"]
 
 
 def __getattr__(name: str) -> object:
     # Importing the package must not import torch, which some front ends do without.
-    if name in ("compile", "explain"):
+    if name in ("compile", "explain", "profile"):
         return getattr(importlib.import_module(f"lanewise._{name}"), name)
     if name in ("executorch", "fp6", "paddle"):
         return importlib.import_module(f"lanewise.{name}")

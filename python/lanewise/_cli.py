@@ -1,6 +1,7 @@
 """The `lanewise` command."""
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import sys
@@ -11,8 +12,9 @@ from lanewise._explain import explain
 from lanewise._inspect import inputs, profile, sources
 from lanewise._inspect.method import Delegate, Method
 from lanewise._library import Error
+from lanewise._profile import time_methods, usual_arguments
 from lanewise._runtime import Context, Model, Options, option_text
-from lanewise._text import counted, printable
+from lanewise._text import printable
 
 _OPTIONS = {
     "threads": "how many threads to use",
@@ -55,27 +57,18 @@ def _methods(arguments: argparse.Namespace) -> list[Method]:
 def _inputs(arguments: argparse.Namespace, delegate: Delegate, model: Model) -> inputs.Arguments:
     if arguments.inputs:
         return inputs.Arguments(model, inputs.from_file(arguments.inputs))
-    if delegate.examples is not None and not arguments.shape:
-        return inputs.Arguments(model, inputs.from_examples(delegate.examples, model.inputs()))
-    return inputs.made_up(model, arguments.shape)
+    if arguments.shape:
+        return inputs.made_up(model, arguments.shape)
+    return usual_arguments(delegate, model)
 
 
 def _profile(arguments: argparse.Namespace) -> str:
-    methods, profiles = _methods(arguments), []
-    for method in methods:
-        for index, delegate in enumerate(method.delegates):
-            name = f"{method.name}[{index}]" if len(method.delegates) > 1 else method.name
-            model = delegate.model(_options(arguments))
-            given = _inputs(arguments, delegate, model)
-            profiles.append(profile.measure(name, model, given, arguments.runs))
+    given = functools.partial(_inputs, arguments)
+    methods, options = _methods(arguments), _options(arguments)
+    found = time_methods(methods, given, arguments.runs, arguments.top, options)
     if arguments.trace:
-        arguments.trace.write_text(json.dumps(profile.trace(profiles)))
-    left = sum(len(method.leftovers) for method in methods)
-    if arguments.json:
-        delegates = [found.to_dict() for found in profiles]
-        return json.dumps({"delegates": delegates, "host_operators": left}, indent=2)
-    parts = ["\n".join(found.lines(arguments.top)) for found in profiles]
-    return "\n\n".join(parts + [f"Not timed: {counted(left, 'host operator')}."] * (left > 0))
+        arguments.trace.write_text(json.dumps(profile.trace(found._profiles)))
+    return found.to_json() if arguments.json else str(found)
 
 
 def _info(arguments: argparse.Namespace) -> str:

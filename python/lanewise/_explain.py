@@ -17,6 +17,7 @@ class _Explained:
     name: str
     delegates: list[list[Node]]
     leftovers: list[Leftover]
+    note: str
 
     def steps(self) -> list[dict[str, Any]]:
         """One for each node that starts a step, with the nodes that were fused into it."""
@@ -55,6 +56,7 @@ class Explanation:
                 "delegate_calls": len(method.delegates),
                 "host_operators": list(map(dataclasses.asdict, method.leftovers)),
                 "nodes": method.steps(),
+                "note": method.note,
             }
             for method in self._methods
         ]
@@ -64,6 +66,7 @@ class Explanation:
         calls = counted(len(method.delegates), "delegate call")
         left = counted(len(method.leftovers), "host operator")
         lines = [f"{printable(method.name)}: {calls}, {left}; kernels for {self._target}"]
+        lines += [f"  {method.note}", ""] if method.note else []
         steps = method.steps()
         if steps:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
@@ -111,7 +114,7 @@ def _leftover_lines(leftovers: list[Leftover], each: bool) -> list[str]:
 
 def _explain(method: Method, options: Options) -> _Explained:
     nodes = [delegate.model(options).nodes() for delegate in method.delegates]
-    return _Explained(method.name, nodes, method.leftovers)
+    return _Explained(method.name, nodes, method.leftovers, method.note)
 
 
 def explain(
@@ -123,6 +126,8 @@ def explain(
     **options: Option,
 ) -> Explanation:
     """Explains an ExportedProgram, a lowered or compiled one, or a .pt2, .pte or saved graph.
+
+    For a result of torch.compile, it explains each graph that has run.
 
     `target` is scalar, avx2, avx512 or neon; the default is this CPU. With `nodes`, the text lists
     every node. `data` is a .pte's data file. `options` are those of the C API.

@@ -1,4 +1,5 @@
 import os
+import weakref
 
 import pytest
 import torch
@@ -16,6 +17,24 @@ def _seed():
 @pytest.fixture(params=[*ROUTES[:2], pytest.param("edge", marks=pytest.mark.full)])
 def route(request):
     return request.param
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """Weak references to the models that torch.compile builds, from a reset, without gradients."""
+    from lanewise import _runtime
+
+    made = []
+
+    def record(*arguments):
+        model = _runtime.Model(*arguments)
+        made.append(weakref.ref(model))
+        return model
+
+    monkeypatch.setattr("lanewise._dynamo.build.Model", record)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield made
 
 
 def pytest_configure(config):

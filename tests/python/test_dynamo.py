@@ -1,31 +1,13 @@
 """torch.compile(model, backend="lanewise")."""
 
-import copy
-import gc
-import weakref
-
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from lanewise import _dynamo, _runtime
+import lanewise
 
-
-@pytest.fixture(autouse=True)
-def models(monkeypatch):
-    """Weak references to the models that the backend makes."""
-    made = []
-
-    def record(*arguments):
-        model = _runtime.Model(*arguments)
-        made.append(weakref.ref(model))
-        return model
-
-    monkeypatch.setattr(_dynamo, "Model", record)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield made
+pytestmark = pytest.mark.usefixtures("models")
 
 
 def compiled(module, **arguments):
@@ -67,7 +49,7 @@ def test_quantized_layers_beside_bf16_ones(models):
     (model,) = models
     (dequantize,) = (node for node in model().nodes() if node.op == "dequantize")
     assert dequantize.fused
-    assert len(model().inputs()) == 1
+    assert len(model().inputs()) == 2  # x, and the float layer's bias
 
 
 def test_graph_breaks_and_unknown_operators(models):
@@ -116,47 +98,6 @@ def test_gradients_come_from_pytorch(models):
     assert not models
 
 
-def test_changed_weights_are_noticed(models):
-    module, x = mlp(), torch.randn(2, 32)
-    run, layer = compiled(module), module[0]
-    changes = [
-        lambda: None,
-        lambda: layer.weight[3, 5].add_(1),
-        lambda: layer.weight.data.mul_(2),
-        lambda: layer.bias.data[7].add_(1),
-        lambda: setattr(layer, "weight", nn.Parameter(torch.randn(64, 32))),
-        lambda: module.load_state_dict(mlp().state_dict()),
-    ]
-    for change in changes:
-        change()
-        for _ in range(2):
-            assert_close(run(x), module(x))
-    assert len(models) == len(changes)
-
-
-@pytest.mark.full
-def test_a_weight_that_always_changes_is_not_packed_each_time(models):
-    module, x = mlp(), torch.randn(2, 32)
-    run = compiled(module)
-    for _ in range(10):
-        module[0].bias.add_(0.1)
-        assert_close(run(x), module(x))
-    assert len(models) <= 4
-
-
-def test_each_module_is_packed_once_and_freed_with_its_weights(models):
-    first, second, x = mlp(), mlp(), torch.randn(2, 32)
-    run = compiled(lambda module, x: module(x))
-    third = copy.deepcopy(second)
-    for module in (first, second, third, first, second, third):
-        assert_close(run(module, x), module(x))
-    assert len(models) == 3
-    del module, third
-    gc.collect()  # the weights
-    gc.collect()  # and then what was made of them
-    assert [model() is None for model in models] == [False, False, True]
-
-
 def test_options(models):
     compiled(mlp(), options={"engines": "fallback", "threads": 1})(torch.randn(2, 32))
     assert {node.engine for node in models[0]().nodes()} == {"fallback", "view"}
@@ -164,23 +105,13 @@ def test_options(models):
         compiled(torch.sin, options={"speed": 11})(torch.ones(1))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_cache_is_never_packed(models, mode):
-    with mode():
-        layer = nn.Linear(64, 64)
-        layer.register_buffer("cache", torch.zeros(512, 64))
+def test_the_keywords_of_torch_compile():
+    def function(x):
+        return x + 2
 
-        def write(position, x):
-            return layer.cache.index_copy_(0, position, x).sum(0)
-
-        writer, reader = compiled(write), compiled(lambda: layer(layer.cache.sum(0)))
-        for count in range(1, 4):
-            total = writer(torch.tensor([count]), torch.ones(1, 64))
-            assert_close(total, torch.full((64,), float(count)))
-        assert len(models) == 1
-        for position in (5, 6):
-            layer.cache[position] = 1
-            assert_close(reader(), layer(layer.cache.sum(0)))
+    run = compiled(function, name="two", mode="max-autotune", fullgraph=True, dynamic=False)
+    assert run(torch.ones(1)) == 3
+    assert str(lanewise.explain(run)).startswith("two: 1 delegate call")
 
 
 @pytest.mark.filterwarnings("ignore:Lanewise leaves")

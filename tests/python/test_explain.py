@@ -112,6 +112,18 @@ def test_the_profile_takes_inputs_and_writes_a_trace(command, files):
     assert second["ts"] == pytest.approx(first["ts"] + first["dur"])
 
 
+def test_python_profiles_a_program_too():
+    (profile,) = json.loads(lanewise.profile(exported(), runs=1).to_json())["delegates"]
+    assert profile["inputs"] == ["i64[6]"] and linear(profile["nodes"])
+    with pytest.raises(TypeError, match="only a result of torch.compile takes arguments"):
+        lanewise.profile(exported(), (torch.arange(3),))
+
+
+def test_a_state_dict_is_named_for_what_it_is(command, files):
+    torch.save(Net().state_dict(), files / "weights.pt")
+    assert "is a state dict" in command("explain weights.pt", status=1)
+
+
 def test_info(command):
     facts = command("info --json --isa scalar --threads 1")
     assert facts["torch"] == torch.__version__.partition("+")[0]

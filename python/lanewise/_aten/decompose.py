@@ -13,6 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lanewise._aten.registry import Unsupported
 
@@ -46,6 +47,8 @@ def decompose(
         dispatch_functionalize(call, FunctionalTensorMode()), _allow_non_fake_inputs=True
     )
     with contextlib.ExitStack() as stack:
+        # torch.compile makes a graph's first call under a mode, which would sit above the tracer's.
+        stack.enter_context(_disable_current_modes())
         for context in (enable_python_dispatcher(), torch.no_grad(), mode):
             stack.enter_context(context or contextlib.nullcontext())
         if mode and mode.shape_env:

@@ -27,6 +27,7 @@ class Delegate:
     graph: Graph | StoredGraph
     options: Options = field(default_factory=dict)  # those stored with it
     examples: list[Any] | None = None  # the torch tensors that it was exported with
+    shapes: list[list[int]] = field(default_factory=list)  # of its inputs when it last ran
 
     def model(self, options: Options) -> Model:
         given = {name: value for name, value in options.items() if value is not None}
@@ -38,3 +39,4 @@ class Method:
     name: str
     delegates: list[Delegate]
     leftovers: list[Leftover]
+    note: str = ""  # why none of it ran in Lanewise

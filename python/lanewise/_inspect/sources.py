@@ -1,7 +1,10 @@
 """Reads the methods of a program, a .pt2, a .pte or a saved graph. Each imports only its needs."""
 
+import contextlib
 import importlib.util
 import os
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +32,32 @@ def read(source: Any, data: PathLike | None = None) -> list[Method]:
     return [Method("forward", [Delegate(StoredGraph(path))], [])]
 
 
+def read_call(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Method]:
+    """Calls a result of torch.compile, and gives what ran, with that call's data as examples."""
+    from lanewise._dynamo import build, history
+
+    if not any(history.contexts(source)):
+        raise TypeError(
+            f"only a result of torch.compile takes arguments here, not {type(source).__name__}"
+        )
+    with build.keeping_arguments(), history.afresh(source):
+        source(*args, **kwargs)
+        return history.methods(source)
+
+
+def _is_pickle(path: Path) -> bool:
+    """Whether torch.save wrote it."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.partition("/")[2] == "data.pkl" for name in archive.namelist())
+    return False
+
+
 def _load_exported(path: Path) -> object:
+    if _is_pickle(path):
+        raise Error(
+            f"{path} is a state dict or a model from torch.save or torch.jit.save, not an exported "
+            "program. Export the model with torch.export.export, and use torch.export.save."
+        )
     import torch
 
     if importlib.util.find_spec("torchao"):
@@ -44,17 +72,23 @@ def _from_object(source: Any) -> list[Method]:
     from torch.export import ExportedProgram
 
     from lanewise._compile import Compiled
+    from lanewise._dynamo import history
 
     if isinstance(source, ExportedProgram):
         return [_from_exported(source)]
     if isinstance(source, Compiled):
         return [Method("forward", [Delegate(source._graph, source._options)], [])]
+    if any(history.contexts(source)):
+        return history.methods(source)
     if hasattr(source, "executorch_program"):
         from lanewise._executorch import pte
 
         files = getattr(source, "_tensor_data", None) or {}
         return pte.read(source.buffer, map(bytes, files.values()))
-    raise TypeError(f"expected an exported program or a file's path, not {type(source).__name__}")
+    raise TypeError(
+        "expected an exported program, a result of torch.compile or a file's path, "
+        f"not {type(source).__name__}"
+    )
 
 
 def _from_exported(exported: Any) -> Method:

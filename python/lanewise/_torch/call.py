@@ -1,12 +1,12 @@
 """Runs a model on torch tensors, where they lie."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from lanewise import _locks
 from lanewise._aten.nodes import FROM_TORCH, TORCH_TYPES
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
@@ -47,29 +47,33 @@ class Call:
         self._orders = orders
         self._guards = guards
         self._ranks = [len(found.smallest) for found in model.inputs()]
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
         self._signature: object = None
         self._inputs = (Tensor * model.input_count)()
         self._input_views = list(self._inputs)
         self._integers = (ctypes.c_int64 * model.input_count)()
 
-    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    def __call__(
+        self, arguments: Sequence[Any], weights: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        """`weights` are the last inputs. They are described again only when they move."""
         try:
             addresses = [a.data_ptr() if isinstance(a, torch.Tensor) else None for a in arguments]
-            signature = [
+            signature: list[object] = [
                 (a.shape, a.stride(), a.dtype, a.is_cpu, a.is_neg())
                 if isinstance(a, torch.Tensor)
                 else (type(a), a)
                 for a in arguments
             ]
+            signature += map(torch.Tensor.data_ptr, weights)
         except RuntimeError as error:
             raise Error("inputs must be dense tensors") from error
         with self._lock:
             if signature != self._signature:
                 self._signature = None
-                self._prepare(arguments)
+                self._prepare([*arguments, *weights])
                 self._signature = signature
-            for view, address in zip(self._input_views, addresses, strict=True):
+            for view, address in zip(self._input_views, addresses, strict=False):
                 if address is not None:
                     view.data = address
             results = [
@@ -80,6 +84,12 @@ class Call:
                 view.data = result.data_ptr()
             self.model.run(self._inputs, self._outputs)
         return results
+
+    def shapes(self) -> list[list[int]]:
+        """Of the inputs in the last call, or none if they were refused."""
+        with self._lock:
+            views = self._input_views if self._signature is not None else []
+            return [view.dims[: view.rank] for view in views]
 
     def _prepare(self, arguments: Sequence[Any]) -> None:
         for index, argument in enumerate(arguments):
@@ -115,3 +125,4 @@ class Call:
         else:
             strides = None if argument.is_contiguous() else argument.stride()
             describe(view, FROM_TORCH[argument.dtype], argument.shape, strides)
+            view.data = argument.data_ptr()

@@ -41,7 +41,7 @@ def plan(
 ) -> Plan:
     """With `integer_results`, a region may hand the host integers as well as tensors."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    refusals = _probe(graph, weights)
+    refusals = probe(graph, weights, RegionTranslator())
     host = {node for node in calls if node in refusals or not wanted(node)}
     while True:
         _spread(calls, host)
@@ -112,9 +112,10 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     return _is_item(node) or is_arithmetic(node) or is_assertion(node)
 
 
-def _probe(graph: fx.Graph, weights: Mapping[fx.Node, Weight]) -> dict[fx.Node, Unsupported]:
+def probe(
+    graph: fx.Graph, weights: Mapping[fx.Node, Weight], translator: RegionTranslator
+) -> dict[fx.Node, Unsupported]:
     """Translates all that it can. What the host would compute becomes an input."""
-    translator = RegionTranslator()
     refusals: dict[fx.Node, Unsupported] = {}
 
     def declared(name: str, value: object) -> object:

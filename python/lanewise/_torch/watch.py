@@ -1,12 +1,30 @@
 """Notices when weights that a model has packed are changed."""
 
 import ctypes
-from collections.abc import Sequence
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-_WHOLE = 4096  # bytes: smaller weights are compared in full
+# Weights up to these sizes in bytes are compared in full.
+_WHOLE = 4096
+_WHOLE_VECTOR = 1 << 20
 _SAMPLES = 16
+
+# When each watched storage was last written by an optimizer or a state dict.
+_written: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
+_clock = itertools.count(1)
+_last_write = 0
+
+
+def _is_compared_whole(tensor: torch.Tensor) -> bool:
+    is_vector = tensor.dim() == 1 and tensor.is_floating_point()
+    return tensor.nbytes <= (_WHOLE_VECTOR if is_vector else _WHOLE)
 
 
 def _sample(tensor: torch.Tensor) -> memoryview:
@@ -15,7 +33,7 @@ def _sample(tensor: torch.Tensor) -> memoryview:
         (dim - 1) * stride for dim, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
     size = (span + 1) * tensor.element_size() if tensor.numel() else 0
-    if size <= _WHOLE:
+    if size <= _WHOLE or _is_compared_whole(tensor):
         return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()))
     words = memoryview((ctypes.c_uint64 * (size // 8)).from_address(tensor.data_ptr()))
     return words[:: (len(words) - 1) // (_SAMPLES - 1)]
@@ -23,26 +41,80 @@ def _sample(tensor: torch.Tensor) -> memoryview:
 
 def hides_writes(tensor: torch.Tensor) -> bool:
     """Whether an ordinary write to part of the tensor can escape a Watch."""
-    return tensor.is_inference() and tensor.nbytes > _WHOLE
+    return tensor.is_inference() and not _is_compared_whole(tensor)
 
 
 class Watch:
-    """Torch counts writes, but not those through `.data`, so this samples the contents too."""
+    """Torch counts most writes. For the rest, this samples the contents, and listens."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        if tensors:
+            _listen()
+        for tensor in tensors:
+            _written.setdefault(tensor.untyped_storage(), 0)
+        self._unwritten_at = _last_write
         self._samples = [_sample(tensor) for tensor in tensors]
         self._counted = [not tensor.is_inference() for tensor in tensors]
         self._marks = self._mark(tensors)
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         """Which of the tensors differ. They must lie where the first ones did."""
-        marks = self._mark(tensors)
-        if marks == self._marks:
+        marks, now = self._mark(tensors), _last_write
+        if marks == self._marks and now == self._unwritten_at:
             return []
-        return [index for index, mark in enumerate(marks) if mark != self._marks[index]]
+        found = [
+            index
+            for index, (tensor, mark) in enumerate(zip(tensors, marks, strict=True))
+            if mark != self._marks[index]
+            or _written.get(tensor.untyped_storage(), 0) > self._unwritten_at
+        ]
+        if not found:
+            self._unwritten_at = now
+        return found
 
     def _mark(self, tensors: Sequence[torch.Tensor]) -> list[tuple[int, bytes]]:
         return [
             (counted and tensor._version, sample.tobytes())
             for tensor, counted, sample in zip(tensors, self._counted, self._samples, strict=True)
         ]
+
+
+def _report(tensors: Iterable[torch.Tensor]) -> None:
+    global _last_write
+    for tensor in tensors:
+        if is_traceable_wrapper_subclass(tensor):
+            parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            _report(part for part in parts if isinstance(part, torch.Tensor))
+        elif not torch.nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor):
+            storage = tensor.untyped_storage()
+            if storage in _written:
+                _written[storage] = _last_write = next(_clock)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    # A compiled step counts its writes.
+    if not torch.compiler.is_compiling() and _written:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        _report(p for p in parameters if p.requires_grad or p.grad is not None)
+
+
+@functools.cache
+def _listen() -> None:
+    """Torch counts no write by a fused optimizer, nor to an inference tensor or a subclass's parts.
+
+    It has no global hook for loading, and a hook on a module would end up in the module's pickles.
+    """
+    register_optimizer_step_post_hook(_after_step)
+    load = torch.nn.Module._load_from_state_dict
+
+    @functools.wraps(load)
+    def load_and_report(
+        self: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            load(self, state_dict, prefix, *args, **kwargs)
+        finally:
+            own = [*self._parameters.items(), *self._buffers.items()]
+            _report(t for name, t in own if t is not None and prefix + name in state_dict)
+
+    torch.nn.Module._load_from_state_dict = load_and_report  # type: ignore[method-assign]

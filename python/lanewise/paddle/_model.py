@@ -1,7 +1,6 @@
 """Loads a program, and keeps a model of it for each recent set of input shapes."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lanewise import _locks
 from lanewise._library import Error, Status
 from lanewise._runtime import Model, Options, check_options
 from lanewise.paddle._call import BadOperator
@@ -53,7 +53,7 @@ class PaddleModel:
             )
         self._options = options
         self._models: dict[Shapes, tuple[Model, list[str]]] = {}
-        self._lock = threading.Lock()
+        self._lock = _locks.lock()
         self._check()
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
@@ -63,8 +63,11 @@ class PaddleModel:
             model, carried = self._model_for(tuple(array.shape for array in inputs))
             results = model(*inputs, *(self._parameters[key] for key in carried))
             count = len(self._program.outputs)
-            for key, result in zip(carried, results[count:], strict=True):
-                self._parameters[key] = result.reshape(self._parameters[key].shape)
+            # All at once, so that a child of fork finds the state of one call.
+            self._parameters |= {
+                key: result.reshape(self._parameters[key].shape)
+                for key, result in zip(carried, results[count:], strict=True)
+            }
         return results[:count]
 
     def _check(self) -> None:

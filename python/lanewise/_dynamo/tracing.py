@@ -1,0 +1,103 @@
+"""Has torch.compile hand over the operators that torch.export does, and not their parts."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C import DispatchKey
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.variables import UserFunctionVariable
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._export.utils import (
+    _get_decomp_for_cia,
+    _is_preservable_cia_op,
+    _special_op_to_preserve_cia,
+)
+from torch._functorch import predispatch
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.nn.modules.transformer import _detect_is_causal_mask
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from lanewise._aten.registry import TRANSLATIONS
+from lanewise._dynamo import history
+
+# Their schemas do not say that one may return its input, and that the other may write.
+_IMPURE = {"aten.type_as", "aten.instance_norm"}
+
+
+@contextlib.contextmanager
+def whole_operators(graph: fx.Graph) -> Iterator[None]:
+    """Keeps tracing from expanding the composite operators that have a translation."""
+    # No tensor shows that it has a forward derivative.
+    is_dual = bool(graph.find_nodes(op="call_function", target=predispatch._enter_dual_level))
+    kept = [op for op in _translated_composites() if not (is_dual and op.namespace == "aten")]
+    expansions = {op: _get_decomp_for_cia(op) for op in kept}
+    with _override_composite_implicit_decomp(
+        dict.fromkeys(expansions, _special_op_to_preserve_cia)
+    ):
+        for op, expand in expansions.items():
+            if op.namespace == "aten":
+                op.py_kernels[DispatchKey.AutogradCPU] = functools.partial(_trace, op, expand)
+        yield
+
+
+def _translated_composites() -> Iterator[Any]:
+    for full_name in TRANSLATIONS.keys() - _IMPURE:
+        namespace, name, *overload = full_name.split(".")
+        packet = getattr(getattr(torch.ops, namespace), name, None)  # torchao may not be in use
+        op = getattr(packet, overload[0] if overload else "default", None)
+        if op is not None and _is_preservable_cia_op(op):
+            yield op
+
+
+def _trace(op: Any, expand: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Derivatives, autocast and tensor subclasses may be defined only on an operator's parts."""
+    tensors = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+    if (
+        (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        # Autocast is off by now if it knows the operator itself. It leaves resizing alone.
+        or (torch.is_autocast_enabled("cpu") and "upsample" not in op.name())
+        or any(map(is_traceable_wrapper_subclass, tensors))
+    ):
+        return expand(*args, **kwargs)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args, **kwargs)
+
+
+def _stated_causality(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    """It is only a hint, and the mask is applied without it."""
+    return is_causal is True
+
+
+class TorchLayers:
+    """Keeps Dynamo from giving up on torch's own layers, while it traces for `backend` alone.
+
+    It would not enter nn.LSTM and its kin, and would stop where a Transformer reads its mask.
+    """
+
+    def __init__(self, backend: object) -> None:
+        self._backend = backend
+        self._patches = contextlib.ExitStack()
+
+    def install(self) -> None:
+        if self._start not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(self._start)
+            callback_handler.register_end_callback(self._end)
+
+    def _start(self, _: object) -> None:
+        context = history.running_context()
+        wrapper = context and innermost_backend(context.callback)
+        if getattr(wrapper, "compiler_fn", None) is not self._backend:
+            return
+        self._patches.enter_context(torch._dynamo.config.patch(allow_rnn=True))
+        stand_ins, key = VariableBuilder._id_dispatch(), id(_detect_is_causal_mask)
+        stand_ins[key] = lambda *_: UserFunctionVariable(_stated_causality)  # type: ignore[arg-type]
+        self._patches.callback(stand_ins.pop, key)
+
+    def _end(self, _: object) -> None:
+        self._patches.close()
