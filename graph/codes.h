@@ -79,6 +79,18 @@ static inline double lw_rounded_as(lw_dtype dtype, double value) {
   return dtype == LW_F32 ? (float)value : value;
 }
 
+// Whether `count` floats, `stride` apart, are whole numbers or short binary fractions, and not all
+// zero. Such weights count or blur rather than having been learned, and sum whole numbers exactly.
+static inline bool lw_are_round(const void *data, lw_dtype dtype, size_t count, size_t stride) {
+  bool any = false;
+  for (size_t i = 0; i < count; i++) {
+    const double steps = lw_load_f32(data, dtype, (ptrdiff_t)(i * stride)) * 0x1p12;
+    if (steps != floor(steps)) return false;
+    any |= steps != 0;
+  }
+  return any;
+}
+
 // The type in which PyTorch combines two float types.
 static inline lw_dtype lw_promoted(lw_dtype a, lw_dtype b) {
   if (a == b) return a;

@@ -29,7 +29,9 @@ static const lw_node *score_product(const lw_graph *graph, lw_value scores, doub
     unscaled = lw_beside_scalar(graph, scores, LW_BINARY_DIV, &scalar);
     *scale = unscaled < 0 ? 1 : 1 / scalar;
   }
-  if (!lw_used_once(graph, scores) || !isnormal((float)*scale) || *scale < 0) return NULL;
+  // Kernels may scale the queries instead.
+  if (!lw_used_once(graph, scores) || !(*scale >= 1 / LW_MODERATE && *scale <= LW_MODERATE))
+    return NULL;
   return lw_made_once_by(graph, unscaled < 0 ? scores : peel(graph, unscaled), LW_OP_MATMUL);
 }
 
@@ -98,13 +100,18 @@ static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
       !pairs_matrices(graph, node) || lw_size_min(&graph->sizes, lw_dim_from_end(shape, 1)) < 1 ||
       lw_size_min(&graph->sizes, lw_dim_from_end(shape, 3)) < 1)
     return LW_NO_VALUE;
+  // Scores that are made in fp32 may not fit the values' type.
+  const bool wide = lw_dtype_of(graph, parts.product->outputs[0]) == LW_F32;
+  const lw_value values = lw_emit_cast(rewriter, node->inputs[1], wide ? LW_F32 : result->dtype);
+  if (values < 0) return values;
   const lw_value inputs[] = {by_heads(rewriter, parts.product->inputs[0], shape, false),
                              by_heads(rewriter, parts.product->inputs[1], shape, true),
-                             by_heads(rewriter, node->inputs[1], shape, false),
+                             by_heads(rewriter, values, shape, false),
                              parts.mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts.mask)
                                               : parts.mask};
   const lw_attrs attrs = {.attention = {.scale = parts.scale, .empty_is_nan = true}};
-  const lw_value attended = lw_emit(rewriter, LW_OP_ATTENTION, inputs, 4, &attrs);
+  const lw_value attended =
+      lw_emit_cast(rewriter, lw_emit(rewriter, LW_OP_ATTENTION, inputs, 4, &attrs), result->dtype);
   return lw_emit_reshape(rewriter, lw_emit_permute(rewriter, attended, &swap_heads_and_rows),
                          result->rank, result->dims);
 }

@@ -1,6 +1,7 @@
 // Constant folding, and keeping one copy of each constant.
 #include <stdlib.h>
 
+#include "graph/codes.h"
 #include "graph/ops.h"
 #include "graph/views.h"
 #include "graph/work.h"
@@ -11,6 +12,15 @@ enum { MAX_GROWN_BYTES = 1 << 20 };
 
 const void *lw_constant_data(const lw_graph *graph, lw_value value) {
   return lw_is_constant(graph, value) ? lw_info(graph, value)->constant->data : NULL;
+}
+
+bool lw_is_within(const lw_graph *graph, lw_value value, double limit) {
+  const void *data = lw_constant_data(graph, value);
+  if (!data) return false;
+  const lw_type *type = lw_type_of(graph, value);
+  for (ptrdiff_t i = 0, count = lw_type_count(type); i < count; i++)
+    if (!(fabs(lw_load_code(data, type->dtype, i)) <= limit)) return false;
+  return true;
 }
 
 lw_value lw_intern_constant(lw_rewriter *rewriter, lw_value constant) {

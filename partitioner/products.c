@@ -1,5 +1,8 @@
 // Rules that gather into a linear layer or a convolution what belongs to it: its weight's layout,
 // its bias, its padding, and the batch norm after it.
+#include <float.h>
+
+#include "graph/codes.h"
 #include "partitioner/rewrite.h"
 
 static bool is_weight(const lw_graph *graph, lw_value value) {
@@ -39,6 +42,12 @@ static lw_value reshape_before_linear(lw_rewriter *rewriter, const lw_node *node
   return lw_emit_like(rewriter, linear, (lw_value[]){x, linear->inputs[1], linear->inputs[2]});
 }
 
+static bool is_finite_weight(const lw_graph *graph, lw_value value) {
+  const lw_node *dequantize = lw_made_by(graph, value, LW_OP_DEQUANTIZE);
+  return is_weight(graph, value) &&
+         lw_is_within(graph, dequantize ? dequantize->inputs[1] : value, DBL_MAX);
+}
+
 static lw_value pad_within_conv(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   // The first layer's padding comes before the change to channels-last.
@@ -62,6 +71,8 @@ static lw_value pad_within_conv(lw_rewriter *rewriter, const lw_node *node) {
     conv.attrs.window.before.at[axis - 1] += before;
     conv.attrs.window.after.at[axis - 1] += after;
   }
+  // An engine may skip a layer's own padding, but zero times infinity is NaN.
+  if (!is_finite_weight(graph, node->inputs[1])) return LW_NO_VALUE;
   const lw_value x = permute ? lw_emit_like(rewriter, permute, pad->inputs) : pad->inputs[0];
   return lw_emit_like(rewriter, &conv, (lw_value[]){x, node->inputs[1], node->inputs[2]});
 }
@@ -116,22 +127,50 @@ static lw_value fold_into(lw_rewriter *rewriter, const lw_node *layer, lw_value 
   return lw_emit_like(rewriter, layer, (lw_value[]){layer->inputs[0], weight, bias});
 }
 
-// Scaling 16-bit weights would round them a second time, and scaling shared ones would store them
-// twice. Engines apply such scales to the sums instead.
-static bool can_scale_weight(const lw_graph *graph, const lw_node *layer) {
-  const lw_value weight = layer->inputs[1];
-  return lw_dtype_of(graph, weight) == LW_F32 && lw_constant_data(graph, weight) &&
-         lw_used_once(graph, weight);
+// Whether each weight that is a normal number stays one, or is multiplied by zero.
+static bool stays_in_range(const float *weights, size_t count, float scale) {
+  bool stays = true;
+  for (size_t i = 0; i < count; i++)
+    stays &= fabsf(weights[i]) < FLT_MIN || isnormal(weights[i] * scale) ||
+             (scale == 0 && isfinite(weights[i]));
+  return stays;
+}
+
+// Engines apply to the sums whatever scale is not folded. Folding would round 16-bit weights a
+// second time, store shared ones twice, and make round ones sum whole numbers inexactly.
+static bool can_scale(const lw_graph *graph, const lw_node *layer, lw_value scale) {
+  const lw_value weight = layer->inputs[1], bias = layer->inputs[2];
+  const float *weights = lw_constant_data(graph, weight);
+  if (lw_dtype_of(graph, weight) != LW_F32 || !weights || !lw_used_once(graph, weight) ||
+      !lw_is_within(graph, scale, LW_MODERATE) ||
+      (bias != LW_NO_VALUE && !lw_is_within(graph, bias, LW_MODERATE)))
+    return false;
+  const lw_type *type = lw_type_of(graph, weight);
+  const float *scales = lw_constant_data(graph, scale);
+  for (int64_t row = 0; row < type->dims[0]; row++) {
+    const size_t depth = (size_t)(lw_type_count(type) / type->dims[0]);
+    const float *own = weights + (size_t)row * depth;
+    if (lw_are_round(own, LW_F32, depth, 1) || !stays_in_range(own, depth, scales[row]))
+      return false;
+  }
+  return true;
+}
+
+static bool can_shift(const lw_graph *graph, const lw_node *layer, lw_value shift) {
+  const lw_value bias = layer->inputs[2];
+  return bias == LW_NO_VALUE ||
+         (lw_is_within(graph, bias, LW_MODERATE) && lw_is_within(graph, shift, LW_MODERATE));
 }
 
 static lw_value fold_affine(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_node *layer = layer_behind(graph, node->inputs[0]);
-  if (!layer || !can_scale_weight(graph, layer) ||
-      !is_channel_constant(graph, node->inputs[1], node->inputs[0]) ||
-      !is_channel_constant(graph, node->inputs[2], node->inputs[0]))
+  const lw_value scale = node->inputs[1], shift = node->inputs[2];
+  if (!layer || !is_channel_constant(graph, scale, node->inputs[0]) ||
+      !is_channel_constant(graph, shift, node->inputs[0]) || !can_shift(graph, layer, shift) ||
+      !can_scale(graph, layer, scale))
     return LW_NO_VALUE;
-  return fold_into(rewriter, layer, node->inputs[1], node->inputs[2]);
+  return fold_into(rewriter, layer, scale, shift);
 }
 
 // A frozen batch norm is written out as a product and a sum.
@@ -155,10 +194,11 @@ static lw_value fold_binary(lw_rewriter *rewriter, const lw_node *node) {
     const lw_value constant = node->inputs[1 - side];
     if (!is_channel_constant(graph, constant, x)) continue;
     const lw_node *layer = layer_behind(graph, x);
-    if (node->attrs.fn == LW_BINARY_ADD)
-      return layer ? fold_into(rewriter, layer, LW_NO_VALUE, constant)
-                   : scale_and_shift_as_affine(rewriter, x, constant);
-    if (node->attrs.fn == LW_BINARY_MUL && layer && can_scale_weight(graph, layer))
+    if (node->attrs.fn == LW_BINARY_ADD && !layer)
+      return scale_and_shift_as_affine(rewriter, x, constant);
+    if (node->attrs.fn == LW_BINARY_ADD && can_shift(graph, layer, constant))
+      return fold_into(rewriter, layer, LW_NO_VALUE, constant);
+    if (node->attrs.fn == LW_BINARY_MUL && layer && can_scale(graph, layer, constant))
       return fold_into(rewriter, layer, constant, LW_NO_VALUE);
   }
   return LW_NO_VALUE;

@@ -49,6 +49,13 @@ lw_value lw_emit_constant(lw_rewriter *rewriter, const lw_type *type, void *buff
 // ones may be, but by then the rules have already been applied once.
 const void *lw_constant_data(const lw_graph *graph, lw_value value);
 
+// Whether the value is a constant in memory whose elements all lie within `limit` of zero.
+bool lw_is_within(const lw_graph *graph, lw_value value, double limit);
+
+// A constant moves across a sum only up to this size. A larger one could overflow terms that would
+// have cancelled, or swallow them.
+#define LW_MODERATE 0x1p16
+
 // Whether at most one thing uses the value. It may say no too often.
 static inline bool lw_used_once(const lw_graph *graph, lw_value value) {
   return lw_info(graph, value)->uses <= 1;

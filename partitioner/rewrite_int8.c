@@ -40,11 +40,16 @@ static lw_value unscaled_codes(const lw_graph *graph, lw_value value) {
   return unscaled ? weight.codes : LW_NO_VALUE;
 }
 
+// Engines scale either the codes or their sums, so neither may overflow, not even in fp16.
+static bool can_scale_codes(const lw_graph *graph, lw_value scale) {
+  return lw_is_within(graph, scale, lw_dtype_of(graph, scale) == LW_F32 ? LW_MODERATE : 0x1p8);
+}
+
 // codes * scale
 static lw_value scale_codes(lw_rewriter *rewriter, lw_value weight, lw_value scale) {
   const lw_graph *graph = rewriter->graph;
   const lw_value codes = unscaled_codes(graph, weight);
-  if (codes == LW_NO_VALUE || !lw_constant_data(graph, scale)) return LW_NO_VALUE;
+  if (codes == LW_NO_VALUE || !can_scale_codes(graph, scale)) return LW_NO_VALUE;
   return emit_weight(rewriter, codes, lw_emit_with_rank(rewriter, scale, 2),
                      lw_dtype_of(graph, weight));
 }
@@ -57,7 +62,7 @@ static lw_value scale_columns(lw_rewriter *rewriter, lw_value sums, lw_value sca
       !lw_is_per_channel(lw_type_of(graph, scale), lw_type_of(graph, sums)))
     return LW_NO_VALUE;
   const lw_value codes = unscaled_codes(graph, linear->inputs[1]);
-  if (codes == LW_NO_VALUE) return LW_NO_VALUE;
+  if (codes == LW_NO_VALUE || !can_scale_codes(graph, scale)) return LW_NO_VALUE;
   const lw_size column[] = {lw_type_count(lw_type_of(graph, scale)), 1};
   const lw_value weight = emit_weight(rewriter, codes, lw_emit_reshape(rewriter, scale, 2, column),
                                       lw_dtype_of(graph, linear->inputs[1]));

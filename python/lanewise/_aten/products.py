@@ -9,7 +9,7 @@ from lanewise._aten.reductions import vector_norm
 from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.translator import Operand, Translator
 from lanewise._aten.views import interleave
-from lanewise._graph import Dim, Value
+from lanewise._graph import Dim, DType, Value
 
 _SWAP_HEADS_AND_SEQUENCE = (0, 2, 1, 3)
 
@@ -31,24 +31,25 @@ def _bilinear(t: Translator, a: Value, b: Value, weight: Value, bias: Value | No
     return result if bias is None else apply(t, "add", result, bias)
 
 
-def _product(t: Translator, a: Value, b: Value) -> Value:
+def _product(t: Translator, a: Value, b: Value, dtype: DType) -> Value:
     a = a if a.rank > 1 else t.reshape(a, [1, *a.shape])
     b = b if b.rank > 1 else t.reshape(b, [*b.shape, 1])
-    return t.node("matmul", t.cast(a, t.dtype), t.cast(b, t.dtype))
+    return t.reshape(t.node("matmul", t.cast(a, dtype), t.cast(b, dtype)), t.shape)
 
 
 @translates(
     "aten.matmul", "aten.mm", "aten.bmm", "aten.mv", "aten.dot", "aten.vdot", "aten._int_mm"
 )
 def _matmul(t: Translator, a: Value, b: Value) -> Value:
-    return t.reshape(_product(t, a, b), t.shape)
+    return _product(t, a, b, t.dtype)
 
 
 @translates("aten.addmm", "aten.baddbmm", "aten.addmv")
 def _add_product(
     t: Translator, x: Value, a: Value, b: Value, beta: Operand, alpha: Operand
 ) -> Value:
-    result = _matmul(t, a, b)
+    # A product may fit fp16 only once it is scaled.
+    result = _product(t, a, b, DType.F32 if alpha != 1 and t.dtype == DType.F16 else t.dtype)
     if alpha != 1 or beta not in (0, 1):
         result, x = widened(t, result), widened(t, x)
     result = scaled(t, result, alpha)
@@ -82,6 +83,8 @@ def _attention(
         scale = max(q.shape[-1], 1) ** -0.5
     if not isinstance(scale, int | float):
         factor = t.unary("rsqrt", widened(t, q.shape[-1])) if scale is None else widened(t, scale)
+        if scale is not None and q.dtype == DType.F16:  # the scaled queries may not fit it
+            q, k, v = (widened(t, x) for x in (q, k, v))
         q, scale = t.binary("mul", q, factor), 1
     batch, heads = t.shape[:-3], (1, *t.shape)[-3]
     q, k, v = (_as_heads(t, x, batch) for x in (q, k, v))
@@ -92,7 +95,7 @@ def _attention(
         mask = _as_heads(t, mask, batch, stretch=False)
     inputs = [t.permute(x, _SWAP_HEADS_AND_SEQUENCE) for x in (q, k, v)]
     result = t.node("attention", *inputs, mask, scale=scale, causal=causal)
-    return t.reshape(t.permute(result, _SWAP_HEADS_AND_SEQUENCE), t.shape)
+    return finish(t, t.permute(result, _SWAP_HEADS_AND_SEQUENCE))
 
 
 @translates("aten._scaled_dot_product_flash_attention_for_cpu")
