@@ -61,7 +61,8 @@ add_library(parallel_loops OBJECT "${folder}/portable-api.c" "${folder}/fastpath
 target_include_directories(parallel_loops SYSTEM PUBLIC "${folder}" "${LW_SOURCE_fxdiv}/include")
 target_compile_definitions(parallel_loops PUBLIC PTHREADPOOL_USE_FUTEX=0 PTHREADPOOL_USE_GCD=0
   PTHREADPOOL_USE_FASTPATH=1)
-target_compile_options(parallel_loops PRIVATE -w -ffunction-sections)
+target_compile_options(parallel_loops PRIVATE -w -ffunction-sections
+  -include backend/subnormals.h)
 target_link_libraries(parallel_loops PRIVATE lanewise_settings lw::xnnpack)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS graph/*.c partitioner/*.c backend/*.c)

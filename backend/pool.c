@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <threadpool-object.h>
-#include <threadpool-utils.h>
 
 #include "backend/machine.h"
+#include "backend/subnormals.h"
 
 enum {
   LINE = 128,
