@@ -28,6 +28,7 @@ static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool 
                        .kernel = claim->kernel ? claim->kernel : "",
                        .reason = tag->reason,
                        .step = step};
+  if (model->steps[step].kernel) info.kernel = model->steps[step].kernel;
   if (tag->engine == LW_SIMD)
     info.kernel = dotted(model, info.kernel, lw_isa_name(model->scope.target.cpu.isa));
   if (!info.kernel) return false;

@@ -14,8 +14,7 @@ static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *err
   model->scope.graph = model->graph;
   LW_TRY(lw_mark_boundary(model->graph, error));
   LW_TRY(lw_partition_graph(model->graph, &model->scope.target, engines, &model->partition, error));
-  LW_TRY(lw_form_steps(model, error));
-  return lw_list_nodes(model, error);
+  return lw_form_steps(model, error);
 }
 
 static lw_status make_tensors(lw_model *model, lw_error *error) {
@@ -77,6 +76,7 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
   lw_status status = partition(made, graph, error);
   if (status == LW_OK) status = make_tensors(made, error);
   if (status == LW_OK && made->runnable) status = prepare(made, error);
+  if (status == LW_OK) status = lw_list_nodes(made, error);
   if (status != LW_OK) {
     lw_model_destroy(made);
     return status;

@@ -2,11 +2,8 @@
 
 #include <stdlib.h>
 
-const lw_options lw_default_options = {.engines = (1 << LW_VIEW) - 1,
-                                       .isa = LW_UNSET,
-                                       .target = LW_UNSET,
-                                       .fp16_accumulation = LW_UNSET,
-                                       .fusion = 1};
+const lw_options lw_default_options = {
+    .engines = (1 << LW_VIEW) - 1, .isa = LW_UNSET, .target = LW_UNSET, .winograd = 1, .fusion = 1};
 
 const char *const lw_engine_names[LW_VIEW + 1] = {"xnnpack", "simd", "fallback", "view"};
 
@@ -76,6 +73,7 @@ static const option known[] = {
     OPTION(isa, "LANEWISE_ISA", parse_isa, isas),
     OPTION(fp16_accumulation, "LANEWISE_FP16_ACCUMULATION", parse_flag, flags),
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
+    OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
     OPTION(fusion, "LANEWISE_FUSION", parse_flag, flags),
     OPTION(target, NULL, parse_isa, isas),
 };
@@ -101,7 +99,7 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
     if (which == end)
       return lw_fail(error, LW_INVALID,
                      "there is no option '%.*s'; there are threads, engines, isa, "
-                     "fp16_accumulation, int8_activations, fusion and target",
+                     "fp16_accumulation, int8_activations, winograd, fusion and target",
                      (int)LW_MIN(name.length, 100), name.text);
     LW_TRY(set(which, which->name, value, options, error));
   }
@@ -116,7 +114,9 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
 lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
   lw_target target = {.cpu = *cpu,
                       .engines = (uint32_t)options->engines,
+                      .fp16_accumulation = options->fp16_accumulation,
                       .int8_activations = options->int8_activations,
+                      .winograd = options->winograd,
                       .fusion = options->fusion};
   lw_cpu *chosen = &target.cpu;
   if (options->target != LW_UNSET) { // a typical CPU of that kind: for NEON, Apple Silicon
@@ -131,7 +131,5 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
     chosen->int8_dot = false;
   }
   chosen->bf16_pairs &= chosen->isa == LW_AVX512;
-  target.fp16_accumulation =
-      options->fp16_accumulation == LW_UNSET ? chosen->arm : options->fp16_accumulation;
   return target;
 }

@@ -41,6 +41,7 @@ struct lw_step {
   // The values that cross the step's edge, each once.
   const lw_value *reads, *writes;
   size_t read_count, write_count;
+  const char *kernel; // set by a `prepare` that finds the claim's kernel unfit for the weights
   void *state;
   size_t scratch_bytes;
   void *scratch;                // aligned, uninitialized, and this step's only while it runs
@@ -57,7 +58,7 @@ static inline const lw_node *lw_step_node(const lw_step *step) { return step->cl
 typedef void lw_task(void *user, size_t thread, size_t index);
 
 // Equals `for (i = 0; i < count; i++) task(user, thread, i)`, with thread < scope->threads. Idle
-// threads steal tasks, and a single task runs on the caller. Subnormals are flushed meanwhile.
+// threads steal tasks, and a single task runs on the caller. fp32 subnormals are flushed.
 void lw_parallel(const lw_scope *scope, size_t count, lw_task *task, void *user);
 // The same, but keeping subnormals.
 void lw_parallel_exact(const lw_scope *scope, size_t count, lw_task *task, void *user);

@@ -18,7 +18,7 @@ typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engin
 typedef struct lw_target {
   lw_cpu cpu;
   uint32_t engines; // a bit for each lw_engine_id
-  bool fp16_accumulation, int8_activations;
+  bool fp16_accumulation, int8_activations, winograd;
   bool fusion; // off, no node offers a user to cover
 } lw_target;
 
@@ -40,7 +40,8 @@ typedef struct lw_claim {
   bool joins;    // forms one step with neighbouring claims that join and have the same runner
   bool in_place; // writes[0] may share memory with reads[0], if they are of one size
   bool insists;  // XNNPACK only: it should have the node even if simd can run it
-  bool defers;   // simd only: XNNPACK should have the node if it can run it
+  const char *concedes; // XNNPACK only: why simd should have the node if it can run it
+  bool defers;          // simd only: XNNPACK should have the node if it can run it
 
   // Fill these through the functions below. covered[0] is the node that was offered.
   int32_t covered_count, seen_count, read_count, write_count;
@@ -85,6 +86,10 @@ const lw_node *lw_next_free_user(const lw_offer *offer, lw_value value, size_t *
 const lw_node *lw_free_user(const lw_offer *offer, lw_value value, lw_op op);
 // The node that makes the value's one and only use, if it can still be covered, or NULL.
 const lw_node *lw_sole_user(const lw_offer *offer, lw_value value);
+
+// Whether the model compares, rounds or ranks the value, or what it becomes short of the next
+// product. Its last bit can then change an answer outright.
+bool lw_is_decisive(const lw_offer *offer, lw_value value);
 
 // Fills the claim, which already covers the offered node, and returns NULL; or returns why not, as
 // static text.

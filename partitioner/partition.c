@@ -60,7 +60,10 @@ static bool start_tagging(const lw_graph *graph, lw_arena *arena, lw_tagging *ta
   tagging->taken = lw_arena_allocate(arena, graph->nodes.count, sizeof(bool));
   tagging->written = lw_arena_allocate(arena, values, sizeof(bool));
   tagging->wanted = lw_arena_allocate(arena, values, sizeof(bool));
-  if (!first || !tagging->taken || !tagging->written || !tagging->wanted) return false;
+  tagging->decisive = lw_arena_allocate(arena, values, sizeof(bool));
+  if (!first || !tagging->taken || !tagging->written || !tagging->wanted || !tagging->decisive)
+    return false;
+  lw_mark_decisive(graph, tagging->decisive);
   // A counting sort: each entry starts at its range's end, and is counted down to its start.
   for (size_t i = 0; i < graph->nodes.count; i++)
     for (int32_t k = 0; k < graph->nodes.at[i]->input_count; k++)
@@ -109,6 +112,8 @@ static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engin
   for (int id = 0; id < LW_VIEW; id++)
     refusals[id] = offer->target->engines >> id & 1 ? ask(engines[id], offer, &claims[id])
                                                     : "the `engines` option leaves it out";
+  if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD])
+    refusals[LW_XNNPACK] = claims[LW_XNNPACK].concedes;
   if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD] && !claims[LW_SIMD].defers &&
       !claims[LW_XNNPACK].insists)
     refusals[LW_XNNPACK] = "our kernel is faster on this instruction set";

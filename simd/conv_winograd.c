@@ -2,10 +2,10 @@
 // transformed piece by piece inside the cache: stored that way they would be four to eight times
 // the size, and fetching them would cost more than the transform does.
 //
-// The transforms would spread an infinity or a NaN over a whole tile, so a call that meets one
-// starts again with the direct method.
-#include <stdatomic.h>
-
+// The transforms spread the rounding error of a tile's largest values, or an infinity or a NaN,
+// over the whole tile. So each row of a tile is checked, and done again directly if that could
+// show.
+#include "graph/codes.h"
 #include "simd/convolution.h"
 #include "simd/winograd.h"
 
@@ -33,7 +33,6 @@ typedef struct plan {
   // The round at hand.
   size_t first, count, input_tasks;
   float *input, *scratch;
-  atomic_bool overflowed;
 } plan;
 
 static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, OUTPUT); }
@@ -54,6 +53,36 @@ bool lw_winograd_pays(const lw_convolution *conv) {
   return (POINTS * tiles + 150) * channels * columns + 400 * tiles * (channels + columns) +
              4000 * tiles * columns / 16 <
          direct * channels * columns;
+}
+
+// Whether all but an eighth of a column's nonzero weights are below 2^-10 of its largest.
+// Wherever that one meets a zero, its rounding error would show beside their sum.
+static bool is_dominated(const void *column, lw_dtype dtype, size_t depth, size_t stride,
+                         float largest) {
+  size_t nonzero = 0, peers = 0;
+  for (size_t k = 0; k < depth && peers * 8 < depth; k++) {
+    const float magnitude = fabsf(lw_load_f32(column, dtype, (ptrdiff_t)(k * stride)));
+    nonzero += magnitude != 0;
+    peers += magnitude > largest * 0x1p-10F;
+  }
+  return peers * 8 < nonzero && peers * 8 < depth;
+}
+
+bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels) {
+  const size_t width = lw_tile_kernels_for(cpu)->panel_columns, size = lw_dtype_size(panels->dtype);
+  float largest[LW_MAX_PANEL_COLUMNS], overall = 0, dominant = 0;
+  for (size_t i = 0; i < panels->columns; i++) {
+    const size_t lane = i % width;
+    const char *column = (const char *)panels->data + ((i - lane) * panels->depth + lane) * size;
+    if (lane == 0)
+      lw_winograd_kernels_for(cpu)->find_largest(column, panels->dtype, panels->depth, largest);
+    if (lw_are_round(column, panels->dtype, panels->depth, width)) return false;
+    overall = fmaxf(overall, largest[lane]);
+    if (is_dominated(column, panels->dtype, panels->depth, width, largest[lane]))
+      dominant = fmaxf(dominant, largest[lane]);
+  }
+  // Training leaves dead columns, whose tiny weights may be spread in any way.
+  return dominant <= overall * 0x1p-10F;
 }
 
 // An odd number of cache lines, so that what lies this far apart does not compete for one set.
@@ -83,8 +112,9 @@ static void make_plan(const lw_convolution *conv, plan *p) {
   p->point_stride = odd_lines(p->round_tiles * p->block_depth);
   p->input_floats = lw_divide_up(conv->channels, p->block_depth) * POINTS * p->point_stride;
   p->sums_stride = odd_lines(p->block_tiles * p->block_columns);
-  p->thread_floats =
-      POINTS * p->sums_stride + (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns;
+  p->thread_floats = POINTS * p->sums_stride +
+                     (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns +
+                     lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS);
 }
 
 typedef struct place {
@@ -128,7 +158,7 @@ static void input_task(void *user, size_t thread, size_t index) {
 // A task's tiles, counted within the round, and its panel of columns.
 typedef struct block {
   size_t first, count, column, columns;
-  float *sums, *weights, *pixels;
+  float *sums, *weights, *pixels, *windows;
   ptrdiff_t offsets[MAX_BLOCK_TILES];
 } block;
 
@@ -173,14 +203,50 @@ static void multiply_points(const plan *p, const block *b, size_t channel, size_
   }
 }
 
-static bool finish_tile(const plan *p, const block *b, size_t tile) {
+// One row of the tile at `at` by the direct method, for the panel at `column` of the block.
+static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, size_t column) {
+  const lw_convolution *conv = p->conv;
+  const lw_matrix *matrix = &conv->weights.matrix;
+  const ptrdiff_t channels = (ptrdiff_t)conv->channels;
+  ptrdiff_t runs[3], offsets[OUTPUT];
+  for (ptrdiff_t i = 0; i < 3; i++) {
+    const lw_pixels line = {
+        .image = (size_t)at.image,
+        .at = {0, at.y + row + i - conv->axes[1].before, at.x - conv->axes[2].before},
+        .count = SIDE,
+        .channels = conv->channels};
+    runs[i] = i * SIDE * channels;
+    lw_stage_pixels(conv, &line, b->windows + runs[i], conv->channels);
+  }
+  for (ptrdiff_t x = 0; x < OUTPUT; x++) offsets[x] = x * channels;
+  const char *panel = (const char *)matrix->data +
+                      (b->column + column) * matrix->depth * lw_dtype_size(matrix->dtype);
+  p->tiles->multiply(&(lw_strip){.input = b->windows,
+                                 .offsets = offsets,
+                                 .runs = runs,
+                                 .rows = OUTPUT,
+                                 .run_count = 3,
+                                 .run_length = 3 * conv->channels,
+                                 .panels = panel,
+                                 .dtype = matrix->dtype,
+                                 .columns = p->tiles->panel_columns,
+                                 .sums = b->pixels + row * OUTPUT * p->block_columns + column,
+                                 .sums_stride = p->block_columns,
+                                 .ahead = (uintptr_t)panel});
+}
+
+static void finish_tile(const plan *p, const block *b, size_t tile) {
   const lw_convolution *conv = p->conv;
   const size_t width = p->block_columns;
-  if (!p->kernels->transform_output(b->sums + tile * width, p->sums_stride, width, b->pixels))
-    return false;
   const place at = place_of(p, p->first + b->first + tile);
   const ptrdiff_t height = conv->axes[1].output, length = conv->axes[2].output;
   const ptrdiff_t down = LW_MIN(height - at.y, OUTPUT), across = LW_MIN(length - at.x, OUTPUT);
+  for (size_t i = 0; i < b->columns; i += p->tiles->panel_columns) {
+    const unsigned doubtful = p->kernels->transform_output(
+        b->sums + tile * width + i, p->sums_stride, across, b->pixels + i, width);
+    for (ptrdiff_t y = 0; doubtful && y < down; y++)
+      if (doubtful >> y & 1) redo_row(p, b, at, y, i);
+  }
   ptrdiff_t offsets[OUTPUT * OUTPUT];
   for (ptrdiff_t i = 0; i < OUTPUT * OUTPUT; i++) {
     offsets[i] = ((at.image * height + at.y + i / OUTPUT) * length + at.x + i % OUTPUT) *
@@ -196,11 +262,10 @@ static bool finish_tile(const plan *p, const block *b, size_t tile) {
                           b->columns};
     lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &sums);
   }
-  return true;
 }
 
 static void output_task(void *user, size_t thread, size_t index) {
-  plan *p = user;
+  const plan *p = user;
   const size_t width = p->block_columns, channels = p->conv->channels;
   block b;
   b.first = index / p->column_blocks * p->block_tiles;
@@ -210,20 +275,17 @@ static void output_task(void *user, size_t thread, size_t index) {
   b.sums = p->scratch + thread * p->thread_floats;
   b.weights = b.sums + POINTS * p->sums_stride;
   b.pixels = b.weights + SIDE * p->block_depth * width;
+  b.windows = b.pixels + OUTPUT * OUTPUT * width;
   for (size_t i = 0; i < b.count; i++) b.offsets[i] = (ptrdiff_t)((b.first + i) * p->block_depth);
   for (size_t channel = 0; channel < channels; channel += p->block_depth)
     multiply_points(p, &b, channel, LW_MIN(channels - channel, p->block_depth));
-  for (size_t tile = 0; tile < b.count; tile++) {
-    if (!finish_tile(p, &b, tile)) p->overflowed = true;
-  }
+  for (size_t tile = 0; tile < b.count; tile++) finish_tile(p, &b, tile);
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
   plan p;
   make_plan(conv, &p);
-  const size_t floats = p.input_floats + conv->workers.threads * p.thread_floats;
-  const size_t direct = lw_conv_direct.scratch_bytes(conv);
-  return LW_MAX(floats * sizeof(float), direct);
+  return (p.input_floats + conv->workers.threads * p.thread_floats) * sizeof(float);
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
@@ -232,14 +294,13 @@ static void run(const lw_convolution *conv, void *scratch) {
   make_plan(conv, &p);
   p.input = scratch;
   p.scratch = p.input + p.input_floats;
-  for (; p.first < p.all_tiles && !p.overflowed; p.first += p.count) {
+  for (; p.first < p.all_tiles; p.first += p.count) {
     p.count = LW_MIN(p.all_tiles - p.first, p.round_tiles);
     p.input_tasks = LW_MIN(p.count, TASKS_PER_THREAD * workers->threads);
     workers->run(workers->pool, p.input_tasks, input_task, &p);
     workers->run(workers->pool, lw_divide_up(p.count, p.block_tiles) * p.column_blocks, output_task,
                  &p);
   }
-  if (p.overflowed) lw_conv_direct.run(conv, scratch);
 }
 
 const lw_conv_method lw_conv_winograd = {"winograd", scratch_bytes, run};

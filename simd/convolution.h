@@ -56,7 +56,11 @@ static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t col
   return groups > 1 && (channels == 1 || ((columns == 2 || columns == 4) && channels <= columns));
 }
 
+// By the shapes alone.
 bool lw_winograd_pays(const lw_convolution *conv);
+// Whether packed weights keep its rounding error out of sight. Those that sum whole numbers exactly
+// do not, nor do those with a few far larger than the rest.
+bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels);
 // For a convolution that suits the depthwise method, and has its weights.
 bool lw_can_slide(const lw_convolution *conv);
 

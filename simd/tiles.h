@@ -9,7 +9,7 @@
 #include "lanewise.h"
 #include "simd/dispatch.h"
 
-enum { LW_MAX_TILE_ROWS = 8 };
+enum { LW_MAX_TILE_ROWS = 8, LW_MAX_PANEL_COLUMNS = 32 };
 
 // A few rows times some panels. Row r's depth is `run_count` runs of `run_length` floats, of which
 // run i starts at input[offsets[r] + runs[i]].

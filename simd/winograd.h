@@ -19,9 +19,13 @@ typedef struct lw_winograd_kernels {
   // points of one row, to[point * count + i].
   void (*transform_weights)(const void *taps, lw_dtype dtype, size_t tap_stride, size_t count,
                             size_t row, float *to);
-  // From from[point * stride + column] to to[pixel * columns + column]. `columns` is a multiple of
-  // a panel's width. False if a result is not finite.
-  bool (*transform_output)(const float *from, size_t stride, size_t columns, float *to);
+  // For one panel's columns, from from[point * stride + column] to to[pixel * to_stride + column].
+  // Returns a bit for each row of the tile that the direct method must do again, judging only by
+  // the first `across` pixels of each.
+  unsigned (*transform_output)(const float *from, size_t stride, size_t across, float *to,
+                               size_t to_stride);
+  // The largest magnitude in each column of a panel.
+  void (*find_largest)(const void *panel, lw_dtype dtype, size_t depth, float *largest);
 } lw_winograd_kernels;
 
 LW_KERNEL_FAMILY(lw_winograd_kernels)

@@ -8,9 +8,15 @@
 // The kernels copy the padded input, and run each phase of a transposed convolution on its own.
 enum { MAX_PADDING = 1 << 20, MAX_WINDOW = 1 << 24, MAX_PHASES = 1 << 12 };
 
+typedef struct detail {
+  lw_fusion fusion;
+  bool winograd; // unless the weights, or a call's shapes, speak against it
+} detail;
+
 typedef struct state {
   lw_convolution conv;
   const lw_conv_method *method;
+  bool winograd; // likewise, now that the weights are known
 } state;
 
 static bool is_depthwise(const lw_graph *graph, const lw_node *node) {
@@ -24,21 +30,22 @@ static bool is_paired(const lw_cpu *cpu, const lw_graph *graph, const lw_node *n
   return !is_depthwise(graph, node) && lw_pairs_weight(cpu, graph, node->inputs[1]);
 }
 
-static bool may_use_winograd(const lw_graph *graph, const lw_node *node) {
-  const lw_type *weight = lw_type_of(graph, node->inputs[1]);
-  return lw_dim_from_end(weight, 2) == 3 && lw_dim_from_end(weight, 3) == 3;
-}
-
 static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_graph *graph = step->scope->graph;
   const lw_node *node = lw_step_node(step);
   const lw_value weight = node->inputs[1];
   const size_t groups = is_depthwise(graph, node) ? 1 : (size_t)node->attrs.window.groups;
-  lw_weights *weights = &((state *)step->state)->conv.weights;
-  const bool paired = is_paired(&step->scope->target.cpu, graph, node);
-  if (lw_is_constant(graph, weight))
-    return lw_pack_panels(step, weight, groups, paired, weights, error);
-  *weights = (lw_weights){lw_weight_matrix(graph, weight, groups), .expand = lw_expand_matrix};
+  const lw_cpu *cpu = &step->scope->target.cpu;
+  state *s = step->state;
+  lw_weights *weights = &s->conv.weights;
+  if (!lw_is_constant(graph, weight)) {
+    *weights = (lw_weights){lw_weight_matrix(graph, weight, groups), .expand = lw_expand_matrix};
+    return LW_OK;
+  }
+  LW_TRY(lw_pack_panels(step, weight, groups, is_paired(cpu, graph, node), weights, error));
+  if (!LW_DETAIL(step->claim, const detail)->winograd) return LW_OK;
+  s->winograd = lw_winograd_suits(cpu, &weights->matrix);
+  if (!s->winograd) step->kernel = LW_TYPED_NAME("conv", weights->matrix.dtype);
   return LW_OK;
 }
 
@@ -46,16 +53,16 @@ static void run_tasks(const void *scope, size_t count, lw_task *task, void *user
   lw_parallel(scope, count, task, user);
 }
 
-static void describe_axes(const lw_step *step, const lw_tensor *input, lw_conv_axis *axes) {
-  const lw_node *node = lw_step_node(step);
+static void describe_axes(const lw_node *node, const lw_tensor *input, const lw_size *weight_dims,
+                          const lw_tensor *output, lw_conv_axis *axes) {
   const lw_window_attrs *window = &node->attrs.window;
   for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) {
     const int32_t own = i - (LW_MAX_SPATIAL - window->stride.count);
     axes[i] = (lw_conv_axis){.input = 1, .output = 1, .taps = 1, .stride = 1, .dilation = 1};
     if (own < 0) continue;
     axes[i] = (lw_conv_axis){.input = input->dims[own + 1],
-                             .output = lw_step_tensor(step, node->outputs[0])->dims[own + 1],
-                             .taps = lw_step_tensor(step, node->inputs[1])->dims[own + 1],
+                             .output = output->dims[own + 1],
+                             .taps = weight_dims[own + 1],
                              .stride = window->stride.at[own],
                              .dilation = window->dilation.at[own],
                              .before = window->before.at[own],
@@ -80,11 +87,12 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                            .transposed = node->attrs.window.transposed,
                            .weights = conv->weights,
                            .epilogue = {.dtype = input->dtype}};
-  describe_axes(step, &view, conv->axes);
+  describe_axes(node, &view, lw_step_tensor(step, node->inputs[1])->dims,
+                lw_step_tensor(step, node->outputs[0]), conv->axes);
   if (is_depthwise(scope->graph, node))
     s->method = lw_can_slide(conv) ? &lw_conv_sliding : &lw_conv_depthwise;
   else
-    s->method = lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_direct;
+    s->method = s->winograd && lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_direct;
   step->scratch_bytes = s->method->scratch_bytes(conv);
   const lw_tensor *pixels = conv->transposed ? input : lw_step_tensor(step, node->outputs[0]);
   step->flops = 2 * (uint64_t)lw_tensor_span(pixels, 0, pixels->rank - 1) *
@@ -99,7 +107,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   s->conv.input = lw_step_tensor(step, node->inputs[0])->data;
   if (s->conv.weights.expand)
     s->conv.weights.matrix.data = lw_step_tensor(step, node->inputs[1])->data;
-  s->conv.epilogue = lw_fusion_epilogue(step, LW_DETAIL(step->claim, const lw_fusion));
+  s->conv.epilogue = lw_fusion_epilogue(step, &LW_DETAIL(step->claim, const detail)->fusion);
   s->method->run(&s->conv, step->scratch);
   return LW_OK;
 }
@@ -122,6 +130,35 @@ static const char *refusal(const lw_graph *graph, const lw_node *node) {
   return phases > MAX_PHASES ? "the transposed stride is too large" : NULL;
 }
 
+// The value's largest shape, as far as that bears on the choice of a method.
+static lw_tensor largest_shape(const lw_graph *graph, lw_value value) {
+  const lw_type *type = lw_type_of(graph, value);
+  lw_tensor shape = {.rank = type->rank};
+  for (int32_t axis = 0; axis < type->rank; axis++) {
+    const lw_size dim = type->dims[axis];
+    shape.dims[axis] = lw_size_is_fixed(dim) ? dim : LW_MIN(lw_size_max(&graph->sizes, dim), 1024);
+  }
+  return shape;
+}
+
+static bool may_use_winograd(const lw_offer *offer) {
+  const lw_graph *graph = offer->graph;
+  const lw_node *node = offer->node;
+  if (!offer->target->winograd || !lw_is_constant(graph, node->inputs[1]) ||
+      lw_is_decisive(offer, node->outputs[0]))
+    return false;
+  const lw_tensor input = largest_shape(graph, node->inputs[0]);
+  const lw_tensor output = largest_shape(graph, node->outputs[0]);
+  lw_convolution conv = {.images = (size_t)input.dims[0],
+                         .channels = (size_t)input.dims[input.rank - 1],
+                         .groups = (size_t)node->attrs.window.groups,
+                         .transposed = node->attrs.window.transposed,
+                         .weights = {.matrix = lw_weight_matrix(graph, node->inputs[1], 1),
+                                     .paired = is_paired(&offer->target->cpu, graph, node)}};
+  describe_axes(node, &input, lw_type_of(graph, node->inputs[1])->dims, &output, conv.axes);
+  return lw_winograd_pays(&conv);
+}
+
 const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   static const lw_runner runner = {sizeof(state), prepare, reshape, run, NULL};
   const lw_node *node = offer->node;
@@ -133,10 +170,14 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
                                                    : LW_TYPED_NAME("conv", dtype);
   const bool paired = is_paired(&offer->target->cpu, offer->graph, node);
   if (paired) claim->kernel = "conv.bf16.paired";
-  *LW_DETAIL(claim, lw_fusion) = lw_claim_fusion(offer, claim);
-  // Winograd's method may have to start again.
-  if (!may_use_winograd(offer->graph, node))
-    lw_claim_operand_in_place(claim, LW_DETAIL(claim, lw_fusion));
+  detail *own = LW_DETAIL(claim, detail);
+  own->winograd = may_use_winograd(offer);
+  if (own->winograd)
+    claim->kernel = dtype == LW_F32   ? "conv.f32.winograd"
+                    : dtype == LW_F16 ? "conv.f16.winograd"
+                                      : "conv.bf16.winograd";
+  own->fusion = lw_claim_fusion(offer, claim);
+  lw_claim_operand_in_place(claim, &own->fusion);
   lw_claim_read(claim, node->inputs[0], paired ? LW_NEED_DENSE : LW_NEED_ROWS);
   if (!lw_is_constant(offer->graph, node->inputs[1]))
     lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);

@@ -48,7 +48,7 @@ const char *lw_xnn_choose_precision(const lw_offer *offer, lw_claim *claim, cons
   if (reason) return reason;
   if (lw_dtype_of(offer->graph, offer->node->outputs[0]) == LW_F32) return NULL;
   if (!offer->target->cpu.fp16) flaw = "XNNPACK has no fp16 kernels for this CPU";
-  if (flaw && lw_xnn_has_rival(offer->target)) return flaw;
+  claim->concedes = flaw;
   lw_xnn_job_of(claim)->widened = flaw != NULL;
   return NULL;
 }
@@ -67,6 +67,11 @@ const char *lw_xnn_check_clamp(const lw_offer *offer) {
   // On x86-64, XNNPACK runs fp16 exactly where it finds AVX2.
   if (offer->target->cpu.arm || offer->target->cpu.fp16) return NULL;
   return "without AVX2, XNNPACK's kernel turns NaN into a number";
+}
+
+const char *lw_xnn_check_average(const lw_offer *offer) {
+  if (!lw_is_decisive(offer, offer->node->outputs[0])) return NULL;
+  return "XNNPACK multiplies by a rounded reciprocal, and the model compares or rounds the result";
 }
 
 bool lw_xnn_take_bounds(lw_xnn_job *job, const lw_node *clamp) {

@@ -20,13 +20,16 @@ enum { LW_XNN_LEAST_X86_CHANNELS = 32 };
 void lw_xnn_add_input(lw_claim *claim, lw_value value);
 
 // Settles whether a float node runs in its own type. `flaw`, unless NULL, says why XNNPACK's fp16
-// kernel will not do. The job is then widened to fp32, unless our own kernels are there to take it.
+// kernel will not do. The job is then widened to fp32, unless our own kernels take the node.
 const char *lw_xnn_choose_precision(const lw_offer *offer, lw_claim *claim, const char *flaw);
 // The flaws of any fp16 arithmetic, and of the fp16 kernels that end in a clamp.
 const char *lw_xnn_fp16_flaw(const lw_offer *offer);
 const char *lw_xnn_fp16_clamp_flaw(const lw_offer *offer);
 // Why XNNPACK's fp32 kernels that end in a clamp would be wrong on the target.
 const char *lw_xnn_check_clamp(const lw_offer *offer);
+
+// Why XNNPACK's mean or average will not do for the offered node.
+const char *lw_xnn_check_average(const lw_offer *offer);
 
 static inline bool lw_xnn_has_rival(const lw_target *target) {
   return (target->engines & 1U << LW_SIMD) && target->cpu.isa != LW_SCALAR;

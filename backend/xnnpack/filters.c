@@ -9,6 +9,11 @@
 // A sum of this many products of codes, and a bias below the limit, fit in int32.
 enum { MAX_INT8_DEPTH = 1 << 15, MAX_INT8_BIAS = 1 << 29 };
 
+// A graph without its data gets the benefit of the doubt.
+static bool is_only_explained(const lw_graph *graph, const lw_xnn_job *job) {
+  return lw_info(graph, job->weights.sources[LW_XNN_FILTER])->constant->residence == LW_ABSENT;
+}
+
 static const char *take_filter_and_bias(const lw_offer *offer, lw_claim *claim, lw_value filter) {
   const lw_graph *graph = offer->graph;
   lw_xnn_weights *weights = &lw_xnn_job_of(claim)->weights;
@@ -27,16 +32,33 @@ static const char *take_filter_and_bias(const lw_offer *offer, lw_claim *claim, 
   return NULL;
 }
 
-// Folds a batch norm into the weights. Export leaves that to each engine when they have 16 bits.
+// Whether fp32 holds the product of each gain with any fp16 weight and input.
+static bool gains_fit(const lw_graph *graph, const lw_xnn_job *job) {
+  if (is_only_explained(graph, job)) return true;
+  lw_xnn_sources sources;
+  bool fit = lw_xnn_borrow(graph, job, LW_XNN_GAIN, &sources, NULL) == LW_OK;
+  for (size_t i = 0; fit && i < sources.at[LW_XNN_GAIN].count; i++) {
+    const float gain = fabsf(((const float *)sources.at[LW_XNN_GAIN].data)[i]);
+    fit = gain == 0 || (gain >= 0x1p-60F && gain <= 0x1p60F);
+  }
+  lw_xnn_return(graph, &sources);
+  return fit;
+}
+
+// Folds a batch norm into fp16 weights that are packed as fp32, and so not rounded to fp16 again.
+// Export has already folded into fp32 weights whatever is safe to fold.
 static void cover_affine(const lw_offer *offer, lw_claim *claim) {
   const lw_graph *graph = offer->graph;
   lw_xnn_job *job = lw_xnn_job_of(claim);
   const lw_node *user = lw_sole_user(offer, job->output.value);
-  if (!lw_is_channel_affine(graph, user)) return;
+  if (!job->widened || !lw_is_channel_affine(graph, user)) return;
+  lw_xnn_job folded = *job;
+  folded.weights.sources[LW_XNN_GAIN] = user->inputs[1];
+  folded.weights.sources[LW_XNN_SHIFT] = user->inputs[2];
+  folded.output.value = user->outputs[0];
+  if (!gains_fit(graph, &folded)) return;
   lw_claim_cover(claim, user);
-  job->weights.sources[LW_XNN_GAIN] = user->inputs[1];
-  job->weights.sources[LW_XNN_SHIFT] = user->inputs[2];
-  job->output.value = user->outputs[0];
+  *job = folded;
 }
 
 const char *lw_xnn_take_float_weights(const lw_offer *offer, lw_claim *claim) {
@@ -90,10 +112,8 @@ static const char *check_values(const lw_xnn_sources *sources) {
   return NULL;
 }
 
-// A graph without its data is only being explained, and gets the benefit of the doubt.
 static const char *check_scales(const lw_graph *graph, const lw_xnn_job *job) {
-  if (lw_info(graph, job->weights.sources[LW_XNN_FILTER])->constant->residence == LW_ABSENT)
-    return NULL;
+  if (is_only_explained(graph, job)) return NULL;
   lw_xnn_sources sources;
   const char *reason = lw_xnn_borrow(graph, job, LW_XNN_FILTER_SCALE, &sources, NULL) == LW_OK
                            ? check_values(&sources)

@@ -180,6 +180,7 @@ const char *lw_xnn_claim_pool(const lw_offer *offer, lw_claim *claim) {
   const bool average = offer->node->attrs.fn == LW_POOL_AVERAGE;
   const char *reason = take_pool(offer, claim);
   if (!reason && !offer->target->cpu.arm) reason = "on x86-64, XNNPACK's pooling drops NaN";
+  if (!reason && average) reason = lw_xnn_check_average(offer);
   if (!reason)
     reason = lw_xnn_choose_precision(
         offer, claim, average ? "XNNPACK would sum in fp16" : lw_xnn_fp16_flaw(offer));

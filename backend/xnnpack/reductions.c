@@ -32,6 +32,7 @@ static const char *take_reduce(const lw_offer *offer, lw_claim *claim) {
 
 const char *lw_xnn_claim_reduce(const lw_offer *offer, lw_claim *claim) {
   const char *reason = take_reduce(offer, claim);
+  if (!reason && offer->node->attrs.fn == LW_REDUCE_MEAN) reason = lw_xnn_check_average(offer);
   if (!reason) reason = lw_xnn_choose_precision(offer, claim, NULL); // fp16 is summed in fp32
   lw_xnn_add_input(claim, offer->node->inputs[0]);
   claim->kernel = LW_XNN_KERNEL(offer, claim, "reduce");

@@ -22,6 +22,7 @@ _OPTIONS = {
     "isa": "a ceiling on Lanewise's own kernels: scalar, avx2, avx512 or neon",
     "fp16_accumulation": "0 or 1: whether sums may be kept in fp16",
     "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
+    "winograd": "0 to run every convolution by the direct method",
     "fusion": "0 to run each node by itself",
 }
 

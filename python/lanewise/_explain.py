@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,13 @@ from lanewise._inspect import sources
 from lanewise._inspect.method import Leftover, Method
 from lanewise._runtime import Node, Option, Options
 from lanewise._text import counted, printable, table
+
+# By the kernel's name. Only XNNPACK's names lack an instruction set at the end.
+_TRADES = (
+    (r"conv\.\w+\.winograd", "winograd: 3x3 convolutions round by tiles"),
+    (r"linear\.\w+\.blocks", "int8_activations: inputs are rounded to int8, in blocks"),
+    (r"(linear|matmul|conv)\.f16$", "fp16_accumulation: sums are kept in fp16"),
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Explanation:
         steps = method.steps()
         if steps:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
+        lines += _trades(steps)
         if steps and self._with_nodes:
             header = ("step", "op", "engine", "kernel", "source", "why not XNNPACK", "fused")
             lines += [*table(header, map(_row, steps), numbers=1), ""]
@@ -88,6 +97,15 @@ def _by_engine(steps: list[dict[str, Any]]) -> list[tuple[int, str, str]]:
         for engine in ("xnnpack", "simd", "fallback", "(fused)", "view")
         if (counts := ops[engine])
     ]
+
+
+def _trades(steps: list[dict[str, Any]]) -> list[str]:
+    """A line for each option that trades accuracy for speed in some step."""
+    counts = Counter(
+        text for step in steps for kernels, text in _TRADES if re.match(kernels, step["kernel"])
+    )
+    lines = [f"  {counted(count, 'step')} with {text}" for text, count in counts.items()]
+    return [*lines, ""] if lines else []
 
 
 def _row(step: dict[str, Any]) -> list[object]:

@@ -329,7 +329,7 @@ static void a_second_clamp_leaves_the_padding_alone(void **state) {
 }
 
 // Kept in fp16, these sums would stop growing at 2048 terms.
-static void no_sum_is_kept_in_fp16_when_that_is_off(void **state) {
+static void no_sum_is_kept_in_fp16_by_default(void **state) {
   (void)state;
   trial t = trial_begin(5);
   const lw_value x =
@@ -341,7 +341,7 @@ static void no_sum_is_kept_in_fp16_when_that_is_off(void **state) {
                               "stride=1,1000"));
   trial_output(&t, trial_node(&t, "reduce", row, NONE, NONE, "fn=sum axes=1"));
   trial_output(&t, trial_node(&t, "softmax", row, NONE, NONE, " "));
-  trial_load(&t, ENGINES " fp16_accumulation=0");
+  trial_load(&t, ENGINES);
   assert_int_equal(trial_steps_on(&t, "fallback"), 0);
   trial_fill(&t, 1);
   trial_compare(&t, 0x1p-10, 0);
@@ -398,7 +398,7 @@ int main(void) {
       cmocka_unit_test(one_branch_may_be_empty_while_the_workspace_moves),
       cmocka_unit_test(a_broadcast_operand_is_not_overwritten_when_shapes_change),
       cmocka_unit_test(a_second_clamp_leaves_the_padding_alone),
-      cmocka_unit_test(no_sum_is_kept_in_fp16_when_that_is_off),
+      cmocka_unit_test(no_sum_is_kept_in_fp16_by_default),
       cmocka_unit_test(an_fp32_number_may_come_before_or_after_a_narrow_tensor),
       cmocka_unit_test(refusals_give_their_reason),
   };

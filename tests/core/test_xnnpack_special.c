@@ -26,10 +26,9 @@ static void put(const trial *t, size_t input, size_t index, float value) {
   lw_store_f32(t->inputs[input].data, t->inputs[input].dtype, (ptrdiff_t)index, value);
 }
 
-// fp16 arithmetic flushes subnormals on Arm.
 static void compare(trial *t, lw_dtype dtype, double absolute) {
   if (dtype == LW_F16)
-    trial_compare(t, 0x1p-10, absolute * 0x1p12 + 0x1p-14);
+    trial_compare(t, 0x1p-10, absolute * 0x1p12 + 0x1p-20);
   else
     trial_compare(t, 2e-6, absolute + 1e-37);
 }
@@ -159,12 +158,65 @@ static void softmax_of_masked_and_huge_scores(void **state) {
   trial_end(&t);
 }
 
+// Every product and every result is subnormal in fp16, and exact.
+static void fp16_subnormals_are_kept(void **state) {
+  (void)state;
+  static const char *const choices[] = {"", "engines=xnnpack,fallback", "fp16_accumulation=1",
+                                        "engines=xnnpack,fallback fp16_accumulation=1"};
+  for (size_t i = 0; i < 2 * LW_COUNT_OF(choices); i++) {
+    trial t = trial_begin(i % 2); // on one thread, and on two
+    const lw_value x = trial_input(&t, LW_F16, "64,32");
+    const lw_value w = trial_constant(&t, LW_F16, 0x1p-11, 0x1p-11, "64,32");
+    trial_output(&t, trial_node(&t, "linear", x, w, NONE, " "));
+    trial_output(&t, trial_node(&t, "unary", x, NONE, NONE, "fn=square"));
+    trial_load(&t, choices[i / 2]);
+    assert_int_equal(trial_steps_on(&t, "fallback"), 0);
+    trial_fill(&t, 1);
+    for (size_t at = 0; at < 64 * 32; at++) put(&t, 0, at, (float)trial_pick(&t, 1, 3) * 0x1p-10F);
+    trial_compare(&t, 0, 0);
+    trial_end(&t);
+  }
+}
+
+// In fp16, a weight of 1 times this gain is 1 again, but a sum of 3 times it is more than 3.
+static void a_gain_is_not_rounded_into_fp16_weights(void **state) {
+  (void)state;
+  for (int variant = 1; variant <= 2; variant++) {
+    trial t = trial_begin(0);
+    const lw_value x = trial_input(&t, LW_F16, "1,32");
+    lw_value y = trial_node(&t, "linear", x, trial_constant(&t, LW_F16, 1, 1, "32,32"), NONE, " ");
+    y = trial_node(&t, "affine", y, trial_constant(&t, LW_F32, 1.0004, 1.0004, "32"),
+                   trial_constant(&t, LW_F32, 0, 0, "32"), " ");
+    assert_int_equal(load(&t, variant, y), 1);
+    for (size_t at = 0; at < 32; at++) put(&t, 0, at, at < 3);
+    trial_compare(&t, 0, 0);
+    trial_end(&t);
+  }
+}
+
+// 41 and 55 times their rounded reciprocals are less than one.
+static void an_average_that_is_rounded_is_exact(void **state) {
+  (void)state;
+  trial t = trial_begin(0);
+  const lw_value x = trial_input(&t, LW_F32, "1,5,41,8");
+  const lw_value mean = trial_node(&t, "reduce", x, NONE, NONE, "fn=mean axes=2");
+  const lw_value pool = trial_node(&t, "pool", x, NONE, NONE, "fn=average window=5,11");
+  trial_output(&t, trial_node(&t, "unary", mean, NONE, NONE, "fn=floor"));
+  load(&t, 0, trial_node(&t, "unary", pool, NONE, NONE, "fn=floor"));
+  for (size_t at = 0; at < 5 * 41 * 8; at++) put(&t, 0, at, 1);
+  trial_compare(&t, 0, 0);
+  trial_end(&t);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(unary_functions),
       cmocka_unit_test(binary_functions),
       cmocka_unit_test(layers_with_and_without_a_clamp),
       cmocka_unit_test(softmax_of_masked_and_huge_scores),
+      cmocka_unit_test(fp16_subnormals_are_kept),
+      cmocka_unit_test(a_gain_is_not_rounded_into_fp16_weights),
+      cmocka_unit_test(an_average_that_is_rounded_is_exact),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

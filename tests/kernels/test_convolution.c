@@ -11,6 +11,7 @@ typedef struct problem {
   bool transposed, unpacked, paired;
   bool real;    // rather than small integers
   float poison; // for one input element, if not zero
+  bool hole;    // the input is zero from its fourth row and column on
 } problem;
 
 static const lw_conv_axis no_axis = {1, 1, 1, 1, 1, 0, 0};
@@ -58,15 +59,18 @@ static void compare(const problem *p, const lw_convolution *conv, const lw_matri
   for (size_t i = 0; i < count; i++) {
     const size_t column = i % columns, first = column / p->columns * p->channels;
     double sum = lw_load_f32(conv->epilogue.bias.data, p->dtype, column);
+    double energy = 0;
     for (size_t tap = 0; tap < depth / p->channels; tap++) {
       const ptrdiff_t source = source_of(conv, i / columns, tap);
       for (size_t c = 0; source >= 0 && c < p->channels; c++) {
-        sum += (double)lw_load_f32(conv->input, p->dtype, source + first + c) *
-               lw_load_f32(weights->data, p->dtype, column * depth + tap * p->channels + c);
+        const double x = lw_load_f32(conv->input, p->dtype, source + first + c);
+        sum += x * lw_load_f32(weights->data, p->dtype, column * depth + tap * p->channels + c);
+        energy += x * x;
       }
     }
-    // A typical sum is sqrt(depth) / 3.
-    assert_element(conv->epilogue.output, p->dtype, i, sum, p->real ? sqrt(depth) * 4e-6 : 0,
+    // A typical sum is sqrt(depth) / 3. Only a poison in the window itself may add to the error.
+    const double size = energy == 0 ? 0 : sqrt(isfinite(energy) ? fmax(depth, energy) : depth);
+    assert_element(conv->epilogue.output, p->dtype, i, sum, p->real ? size * 4e-6 : 0,
                    "%s, %s, %zu groups of %zu to %zu", p->method->name, lw_dtype_name(p->dtype),
                    p->groups, p->channels, p->columns);
   }
@@ -111,7 +115,15 @@ static void check(problem p) {
     count *= p.axes[i].output;
   }
   void *input = random_array(&p, p.images * conv.image_stride - gap);
-  if (p.poison != 0) lw_store_f32(input, p.dtype, conv.axes[1].input_stride, p.poison);
+  const lw_conv_axis *down = &conv.axes[1], *across = &conv.axes[2];
+  if (p.poison != 0) {
+    const ptrdiff_t y = random_between(0, (int32_t)down->input - 1);
+    const ptrdiff_t x = random_between(0, (int32_t)across->input - 1);
+    lw_store_f32(input, p.dtype, y * down->input_stride + x * across->input_stride, p.poison);
+  }
+  for (ptrdiff_t y = 3; p.hole && y < down->input; y++)
+    for (ptrdiff_t i = 3 * across->input_stride; i < down->input_stride - (ptrdiff_t)gap; i++)
+      lw_store_f32(input, p.dtype, y * down->input_stride + i, 0);
   conv.input = input;
   const size_t matrices =
       p.method == &lw_conv_depthwise || p.method == &lw_conv_sliding ? 1 : p.groups;
@@ -123,6 +135,7 @@ static void check(problem p) {
   conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
+  if (p.hole) memset((void *)conv.epilogue.bias.data, 0, lw_dtype_bytes(p.dtype, columns));
   if (p.method == &lw_conv_sliding) assert_true(lw_can_slide(&conv));
   run(&p, &conv, 1, lw_dtype_bytes(p.dtype, count));
   compare(&p, &conv, &w, count);
@@ -247,23 +260,71 @@ static void winograd_is_close(void **state) {
   check(winograd(LW_F32, 43, 41, 2, 3));
 }
 
-static void winograd_keeps_special_values_in_their_windows(void **state) {
+static void winograd_keeps_outliers_in_their_windows(void **state) {
   (void)state;
-  problem p = winograd(LW_F32, 8, 8, 8, 8);
-  p.poison = INFINITY;
-  check(p);
-  p.poison = NAN;
-  check(p);
+  static const float poisons[] = {INFINITY, NAN, 1e20F, -1e8F, 1e6F, 1e4F};
+  for (size_t i = 0; i < 6 * LW_COUNT_OF(poisons); i++) {
+    problem p = winograd(float_dtypes[i % 3], 9, 10, 8, i % 2 ? 8 : 35);
+    p.poison = poisons[i / 6];
+    check(p);
+  }
+}
+
+static void winograd_sums_zeros_to_zero(void **state) {
+  (void)state;
+  for (size_t i = 0; i < 9; i++) {
+    problem p = winograd(float_dtypes[i % 3], 5 + i / 3, 9 - i / 3 * 2, 9, 35);
+    p.hole = true;
+    check(p);
+  }
+}
+
+static void winograd_trusts_ordinary_tiles(void **state) {
+  (void)state;
+  enum { TILES = 200 };
+  const size_t width = lw_tile_kernels_for(test_cpu())->panel_columns;
+  float *points = guarded(LW_WINOGRAD_POINTS * width * sizeof *points);
+  float *pixels = guarded(LW_WINOGRAD_OUTPUT * LW_WINOGRAD_OUTPUT * width * sizeof *pixels);
+  int doubted = 0;
+  for (size_t i = 0; i < TILES; i++) {
+    fill_uniform(points, LW_F32, LW_WINOGRAD_POINTS * width, -1, 1);
+    doubted += lw_winograd_kernels_for(test_cpu())
+                   ->transform_output(points, width, 1 + i % 4, pixels, width) != 0;
+  }
+  assert_in_range(doubted, 0, TILES / 50);
+  release_guarded();
+}
+
+static void winograd_suits_only_learned_weights(void **state) {
+  (void)state;
+  enum { COLUMNS = 37, DEPTH = 9 * 16, LAST = (COLUMNS - 1) * DEPTH };
+  enum { LEARNED, DEAD, WHOLE, DOMINATED, KINDS };
+  for (size_t i = 0; i < 3 * KINDS; i++) {
+    const lw_dtype dtype = float_dtypes[i % 3];
+    const size_t kind = i / 3;
+    char *data = guarded(lw_dtype_bytes(dtype, COLUMNS * DEPTH));
+    char *last = data + lw_dtype_bytes(dtype, LAST);
+    fill_uniform(data, dtype, COLUMNS * DEPTH, -0.03F, 0.03F);
+    if (kind == DEAD) fill_integers(last, dtype, DEPTH, 0, 0);
+    if (kind == WHOLE) fill_integers(last, dtype, DEPTH, -3, 3);
+    if (kind == DOMINATED) lw_store_f32(last, dtype, DEPTH - 1, -1000);
+    const lw_weights weights =
+        packed_weights(&(lw_matrix){data, dtype, DEPTH, 1, COLUMNS, DEPTH}, 1);
+    assert_int_equal(lw_winograd_suits(test_cpu(), &weights.matrix), kind <= DEAD);
+    release_guarded();
+  }
 }
 
 int main(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(any_window_is_exact),
-      cmocka_unit_test(transposed_is_exact),
-      cmocka_unit_test(pairs_are_exact),
-      cmocka_unit_test(depthwise_is_exact),
-      cmocka_unit_test(sliding_is_exact),
-      cmocka_unit_test(winograd_is_close),
-      cmocka_unit_test(winograd_keeps_special_values_in_their_windows)};
+  const struct CMUnitTest tests[] = {cmocka_unit_test(any_window_is_exact),
+                                     cmocka_unit_test(transposed_is_exact),
+                                     cmocka_unit_test(pairs_are_exact),
+                                     cmocka_unit_test(depthwise_is_exact),
+                                     cmocka_unit_test(sliding_is_exact),
+                                     cmocka_unit_test(winograd_is_close),
+                                     cmocka_unit_test(winograd_keeps_outliers_in_their_windows),
+                                     cmocka_unit_test(winograd_sums_zeros_to_zero),
+                                     cmocka_unit_test(winograd_trusts_ordinary_tiles),
+                                     cmocka_unit_test(winograd_suits_only_learned_weights)};
   return RUN_KERNEL_TESTS(tests);
 }

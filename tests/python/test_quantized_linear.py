@@ -19,6 +19,7 @@ from torchao.quantization.quant_primitives import (
     quantize_affine,
 )
 
+import lanewise
 from helpers import Fn, check, export, lower
 
 ROWS = ({0: torch.export.Dim("rows", min=1, max=64)},)
@@ -147,6 +148,7 @@ def test_int8_activations_follow_each_block(bits, group, asymmetric):
     x[:, 32:] /= 1000
     lowered = lower(export(layer, (x,)), int8_activations=True, engines=OURS)
     lowered.assert_ran("linear", "simd", ".blocks")
+    assert "1 step with int8_activations" in str(lanewise.explain(lowered.program))
     small = x.clone()
     small[:, :32] = 0
     # One scale for the whole row would round the small part away.

@@ -26,14 +26,6 @@ static bool has_int8_dot(void) {
 #endif
 }
 
-static bool has_arm_fp16(void) {
-#if defined(__aarch64__) && defined(__linux__)
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDHP;
-#else
-  return strcmp(best_isa(), "neon") == 0;
-#endif
-}
-
 static bool is(const char *text, const char *other) { return strcmp(text, other) == 0; }
 
 // Relative RMS error. The narrow types round each of about a dozen results, to 2^-11 and 2^-8. With
@@ -63,7 +55,7 @@ static void answers_match_eager(void **state) {
     assert_right(f, "threads=1 engines=fallback", NULL);
     assert_right(f, "threads=1 engines=simd,fallback", NULL);
     assert_right(f, "threads=1 engines=xnnpack,fallback", NULL);
-    assert_right(f, "threads=1 int8_activations=1 fp16_accumulation=0", NULL);
+    assert_right(f, "threads=1 int8_activations=1 fp16_accumulation=1", NULL);
   }
 }
 
@@ -85,7 +77,7 @@ static const struct expectation {
   bool on_arm, without_vectors;
 } expectations[] = {
     {"fp32", "linear.f32", "linear.f32", true, false},
-    {"fp16", "linear.f16", "linear.f16", true, false},
+    {"fp16", "linear.f16", NULL, false, false},
     {"bf16", "linear.bf16", NULL, false, false},
     {"int8", "linear.int8", "linear.q", true, true},
     {"int4", "linear.int4.dynamic", "linear.qd8", true, true},
@@ -102,7 +94,6 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
   while (!is(e->format, f->format)) e++;
   const bool scalar = is(best_isa(), "scalar");
   bool theirs = scalar ? e->without_vectors : is(best_isa(), "neon") && e->on_arm;
-  if (is(f->format, "fp16") && !has_arm_fp16()) theirs = false;
   // XNNPACK takes weight-only int4 by channel, but not in groups.
   if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
   if (theirs && with_xnnpack) return runs_as(node, "xnnpack", e->xnnpack);

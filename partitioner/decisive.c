@@ -1,0 +1,53 @@
+// Finds the values whose last bit matters, so that engines keep inexact shortcuts away from them.
+#include "partitioner/tagging.h"
+
+// Whether the node's result jumps at some value of a float input.
+static bool decides(const lw_node *node) {
+  const int32_t fn = node->attrs.fn;
+  switch (node->op) {
+  case LW_OP_CAST:
+    return !lw_is_float(node->attrs.dtype);
+  case LW_OP_UNARY:
+    return fn == LW_UNARY_SIGN || fn == LW_UNARY_FLOOR || fn == LW_UNARY_CEIL ||
+           fn == LW_UNARY_ROUND || fn == LW_UNARY_TRUNC;
+  case LW_OP_BINARY:
+    return fn >= LW_BINARY_EQ || fn == LW_BINARY_DIV_FLOOR || fn == LW_BINARY_DIV_TRUNC ||
+           fn == LW_BINARY_REMAINDER || fn == LW_BINARY_FMOD || fn == LW_BINARY_COPYSIGN ||
+           fn == LW_BINARY_ATAN2;
+  case LW_OP_REDUCE:
+    return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
+  case LW_OP_POOL:
+  case LW_OP_ADAPTIVE_POOL:
+    return fn == LW_POOL_ARGMAX;
+  case LW_OP_SORT:
+  case LW_OP_BITCAST:
+    return true;
+  default:
+    return false;
+  }
+}
+
+// A product's own rounding drowns that of its inputs. Were it otherwise, a classifier's final
+// argmax would make every value decisive. So does a quantizer's, for which a neighbouring code is
+// as good.
+static bool drowns_rounding(lw_op op) {
+  return op == LW_OP_LINEAR || op == LW_OP_MATMUL || op == LW_OP_CONV || op == LW_OP_ATTENTION ||
+         op == LW_OP_QUANTIZE;
+}
+
+void lw_mark_decisive(const lw_graph *graph, bool *decisive) {
+  for (size_t i = graph->nodes.count; i-- > 0;) {
+    const lw_node *node = graph->nodes.at[i];
+    bool matters = decides(node);
+    for (int32_t k = 0; k < node->output_count && !drowns_rounding(node->op); k++)
+      matters |= decisive[node->outputs[k]];
+    for (int32_t k = 0; k < node->input_count && matters; k++) {
+      const lw_value input = node->inputs[k];
+      if (input != LW_NO_VALUE && lw_is_float(lw_dtype_of(graph, input))) decisive[input] = true;
+    }
+  }
+}
+
+bool lw_is_decisive(const lw_offer *offer, lw_value value) {
+  return offer->tagging->decisive[value];
+}
