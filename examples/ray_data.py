@@ -1,19 +1,21 @@
-"""Batch inference on Ray Data, on this machine or on the cluster that RAY_ADDRESS names.
+"""Batch inference on Ray Data, on a running cluster that --address or RAY_ADDRESS names.
 
     pip install 'ray[data]' timm
-    python examples/ray_data.py FOLDER_OF_IMAGES
+    python examples/ray_data.py FOLDER_OF_IMAGES --address HOST:PORT
 
 The model is exported and compiled once. Each worker unpickles it, and packs it for its own CPU.
 
-This turns Ray's usage statistics off. Even so, a cluster that Ray 2.61 starts asks the clouds'
-metadata addresses where it runs. It has no switch for that, but skips it if the file
-~/ray_bootstrap_config.yaml exists, which may hold just {}.
+This never starts a cluster. As one starts, Ray 2.61 asks the clouds' metadata addresses where it
+runs, even with usage statistics and the dashboard off, and it has no switch for that.
 """
 
 import argparse
 import os
 from collections.abc import Callable
 from typing import Any
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 import ray
 import timm
@@ -53,8 +55,18 @@ def main() -> None:
     parser.add_argument("--model", default="resnet50.a1_in1k", help="a timm model's name")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1, help="for each worker")
+    parser.add_argument(
+        "--address", default=os.environ.get("RAY_ADDRESS"), help="the cluster's, or auto"
+    )
     arguments = parser.parse_args()
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Ray takes "local" as an order to start a cluster, and lets RAY_ADDRESS override "auto".
+    if arguments.address in (None, "", "local"):
+        parser.error(
+            "name a running cluster with --address or RAY_ADDRESS. This example starts none, "
+            "because Ray would then probe the clouds' metadata addresses."
+        )
+    os.environ["RAY_ADDRESS"] = arguments.address
+    ray.init(address=arguments.address)
 
     network = timm.create_model(arguments.model, pretrained=True)
     size = network.pretrained_cfg["input_size"][1:]
