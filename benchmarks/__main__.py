@@ -21,6 +21,12 @@ _FEATURES = ("avx2", "avx512f", "avx512vnni", "avx512_bf16")
 _PEERS = ("executorch", "onnxruntime", "torch", "llama-cpp-python")
 
 
+def _checkout(folder: str) -> str:
+    if folder and not any(Path(folder).glob("python/lanewise/lib/liblanewise_executorch.*")):
+        raise argparse.ArgumentTypeError(f"{folder} is not a checkout in which `make` has run")
+    return folder and str(Path(folder).resolve())
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -34,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     threads = int(Context("").describe()["threads"])
     add("--threads", type=int, default=threads, help="for every runtime")
     add("--seconds", type=float, default=1.5, help="of timing for each model")
+    add("--baseline", type=_checkout, default="", help="another built checkout, to compare with")
     add("--export-only", action="store_true", help="fill the cache and stop")
     add("--cached", action="store_true", help="export nothing: run what the cache holds")
     add("--output", type=Path, default=cache.ROOT / "build" / "bench", help="the results' folder")
@@ -63,9 +70,9 @@ def _run_for_json(*command: object) -> Any:
 
 
 def _publish(run: Results) -> None:
-    page = cache.ROOT / "docs" / "performance.md"
-    page.write_text(tables.fill(page.read_text(), run))
-    charts.draw(run, page.parent)
+    for page in (cache.ROOT / "README.md", cache.ROOT / "docs" / "performance.md"):
+        page.write_text(tables.fill(page.read_text(), run))
+    charts.draw(run, cache.ROOT / "docs")
 
 
 def _measure(
@@ -82,7 +89,8 @@ def _measure(
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
     run.add_models([asdict(case) | {"failure": "export failed"} for case in unexported])
     run.write(options.output / "results.json")
-    selected = [c for c in cases.select(filters) if measure.is_cached(c) and c not in unexported]
+    selected = cases.select(filters, options.baseline)
+    selected = [case for case in selected if measure.is_cached(case) and case not in unexported]
     for results in measure.measure(selected, options.threads, options.seconds):
         run.add_models(results)
         run.write(options.output / "results.json")
@@ -112,7 +120,8 @@ def main() -> int:
     run = Results.read(saved) if options.append else Results(machine)
     if run.machine != machine:
         parser.error(f"the results at {saved} are from another set-up: {run.machine}")
-    unexported = [] if options.cached else measure.export(cases.select(filters), options.threads)
+    selected = cases.select(filters, options.baseline)
+    unexported = [] if options.cached else measure.export(selected, options.threads)
     if options.export_only:
         return bool(unexported)
     options.output.mkdir(parents=True, exist_ok=True)

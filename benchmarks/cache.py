@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # Raise this after a change to a model, its input or a format's recipe.
 _RECIPES = 1
 # Or this, after a change to how one runtime's files are made.
-_REVISIONS = {"onnxruntime": 1}
+_REVISIONS = {"onnxruntime": 1, "stock": 1, "inductor": 1}
 _EXPORTERS = ("torch", "torchao", "transformers", "executorch")
 _SOURCES = ("python/lanewise/**/*.py", "graph/*.[ch]", "partitioner/*.[ch]")
 _SUFFIXES = {
@@ -24,6 +24,7 @@ _SUFFIXES = {
     "llama.cpp": ".gguf",
     "inductor": ".d",
     "module": ".pt",
+    "trace": ".pt2",
 }
 
 
@@ -37,19 +38,24 @@ def directory() -> Path:
     return path
 
 
+def checkout(case: Case) -> Path:
+    return Path(case.baseline or ROOT)
+
+
 @functools.cache
-def source_digest() -> str:
+def source_digest(root: Path) -> str:
     """Changes whenever Lanewise might export a different file."""
     digest = hashlib.sha256()
     for pattern in _SOURCES:
-        for source in sorted(ROOT.glob(pattern)):
+        for source in sorted(root.glob(pattern)):
             digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def file(case: Case) -> Path:
     suffix = _SUFFIXES.get(case.runtime, ".pte")
-    return directory() / (case.stored.name.replace("/", "_") + suffix)
+    prefix = "baseline_" if case.baseline else ""
+    return directory() / (prefix + case.stored.name.replace("/", "_") + suffix)
 
 
 def read_record(case: Case) -> dict[str, Any] | None:
@@ -63,10 +69,12 @@ def read_record(case: Case) -> dict[str, Any] | None:
 def write_record(case: Case, record: dict[str, Any]) -> None:
     record = {**record, "revision": _REVISIONS.get(case.runtime)}
     if case.is_ours:
-        record = {**record, "source": source_digest()}
+        record = {**record, "source": source_digest(checkout(case))}
     file(case).with_suffix(".json").write_text(json.dumps(record))
 
 
 def is_current(case: Case) -> bool:
     record = read_record(case)
-    return record is not None and (not case.is_ours or record["source"] == source_digest())
+    if record is None:
+        return False
+    return not case.is_ours or record["source"] == source_digest(checkout(case))

@@ -44,10 +44,15 @@ class Case:
     model: str
     format: str
     runtime: str
+    baseline: str = ""  # the folder of another checkout, whose Lanewise runs in place of this one
 
     @property
     def name(self) -> str:
         return f"{self.model}/{self.format}/{self.runtime}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in the baseline" if self.baseline else self.name
 
     @property
     def family(self) -> str:
@@ -71,19 +76,26 @@ class Case:
     def stored(self) -> "Case":
         """The case whose exported file this one runs."""
         runtime = "lanewise" if self.runtime in FIXED_THREADS else self.runtime
-        return Case(self.model, self.format.removesuffix(INT8_ACTIVATIONS), runtime)
+        return replace(self, format=self.format.removesuffix(INT8_ACTIVATIONS), runtime=runtime)
 
     @property
     def loaded(self) -> "Case":
         """The same, but for PyTorch the case that holds the pickled module."""
-        return replace(self, runtime="module") if self.runtime in IN_PYTORCH else self.stored
+        if self.runtime in IN_PYTORCH:
+            return Case(self.model, self.format, "module")
+        return self.stored
+
+    @property
+    def traced(self) -> "Case":
+        """The case that holds a decoder's exported program, which takes a minute to trace."""
+        return Case(self.model, self.stored.format, "trace")
 
     @property
     def reference(self) -> "Case":
         """The case that holds the inputs, and eager PyTorch's answer in the same format."""
         if self.is_decoder:
             return Case(self.family, "fp32", "reference")
-        return replace(self.stored, runtime="reference")
+        return Case(self.model, self.stored.format, "reference")
 
     @property
     def truth(self) -> "Case":
@@ -124,11 +136,20 @@ QUICK = (
 )
 
 
-def select(filters: Sequence[str]) -> list[Case]:
-    """The cases that match any filter: words between slashes, with commas between choices."""
+def select(filters: Sequence[str], baseline: str = "") -> list[Case]:
+    """The cases that match any filter: words between slashes, with commas between choices.
+
+    With a baseline, each of Lanewise's cases is followed by the same case in that checkout.
+    """
 
     def matches(case: Case, pattern: str) -> bool:
         words = {case.model, case.format, case.runtime}
         return all(words & set(choices.split(",")) for choices in pattern.split("/"))
 
-    return [case for case in ALL if any(matches(case, pattern) for pattern in filters)]
+    selected = []
+    for case in ALL:
+        if any(matches(case, pattern) for pattern in filters):
+            selected.append(case)
+            if baseline and case.is_ours:
+                selected.append(replace(case, baseline=baseline))
+    return selected

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
 
-from benchmarks import formats, zoo
+from benchmarks import formats, stock, zoo
 from benchmarks.cases import DECODE_TOKENS, DECODER_NAME, FLOATS, PREFILL_TOKENS, Decoder
 
 # Divergence is averaged over this many positions after the prompt.
@@ -40,14 +40,16 @@ def _keep_last_logits(_module: Any, _inputs: Any, logits: Tensor) -> Tensor:
     return logits[:, -1]
 
 
-def export(decoder: Decoder, format_name: str, int8_table: bool) -> Any:
+def export(decoder: Decoder, format_name: str, for_stock: bool = False) -> Any:
     model = _load(formats.dtype(format_name))
+    if for_stock:
+        model = stock.adapt(model)
     model.generation_config = transformers.GenerationConfig(
         use_cache=True, cache_implementation="static"
     )
     if format_name not in FLOATS:
         formats.quantize_linears(model, format_name)
-        if int8_table:
+        if not for_stock:  # which cannot lower a quantized table from a plain export
             formats.quantize_embeddings(model)
     if not decoder.all_logits:
         model.lm_head.register_forward_hook(_keep_last_logits)

@@ -1,7 +1,9 @@
 """Makes the files that the cache lacks: `python -m benchmarks.export MODEL/FORMAT/RUNTIME ...`."""
 
+import argparse
 import functools
 import gc
+import importlib
 import sys
 import tempfile
 import time
@@ -15,12 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.schema import DelegateCall, KernelCall
 
-from benchmarks import cache, decoder, formats, zoo
+from benchmarks import cache, decoder, formats, stock, zoo
 from benchmarks.cases import DECODERS, FLOATS, Case
 
 Record = dict[str, Any]
@@ -44,11 +45,34 @@ def _module(model: str, format_name: str) -> torch.nn.Module:
     return module
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Tracing a decoder makes so many objects that collecting them meanwhile slows it badly."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+    gc.collect()
+
+
 def _exported(case: Case) -> Any:
+    if case.is_decoder and case.is_ours:
+        importlib.import_module("lanewise.fp6")  # for the tensors and operators of its traces
+        if not cache.read_record(case.traced):
+            make(case.traced)
+        return torch.export.load(cache.file(case.traced))
     if case.is_decoder:
-        # The stock backend cannot lower a quantized table from a plain export.
-        return decoder.export(DECODERS[case.model], case.format, int8_table=case.is_ours)
-    return torch.export.export(_module(case.model, case.format), zoo.inputs(case.model))
+        return decoder.export(DECODERS[case.model], case.format, for_stock=True)
+    module = _module(case.model, case.format)
+    if not case.is_ours:
+        module = stock.adapt(module)
+    return torch.export.export(module, zoo.inputs(case.model))
+
+
+def _write_trace(case: Case, path: Path) -> None:
+    with _no_collection():
+        torch.export.save(decoder.export(DECODERS[case.model], case.format), path)
 
 
 def _write_reference(case: Case, path: Path) -> None:
@@ -61,20 +85,13 @@ def _write_reference(case: Case, path: Path) -> None:
 
 
 def _write_pte(case: Case, path: Path, record: Record) -> None:
-    partitioner = XnnpackPartitioner
-    if case.is_ours:
-        from lanewise.executorch import LanewisePartitioner
+    from lanewise.executorch import LanewisePartitioner
 
-        partitioner = LanewisePartitioner
-    # Tracing a decoder makes so many objects that collecting them meanwhile slows it badly.
-    gc.disable()
-    try:
+    with _no_collection():
         exported = _exported(case)
-    finally:
-        gc.enable()
-    gc.collect()
+    options = {"partitioner": [LanewisePartitioner()]} if case.is_ours else stock.lowering_options()
     with _stopwatch(record, "lowering"):
-        program = to_edge_transform_and_lower(exported, partitioner=[partitioner()]).to_executorch()
+        program = to_edge_transform_and_lower(exported, **options).to_executorch()
     with path.open("wb") as stream:
         program.write_to_file(stream)
 
@@ -125,6 +142,8 @@ def make(case: Case) -> None:
             _write_reference(case, path)
         elif case.runtime == "module":
             torch.save(zoo.load(case.model, formats.dtype(case.format)), path)
+        elif case.runtime == "trace":
+            _write_trace(case, path)
         elif case.runtime == "onnxruntime":
             _write_onnx(case, path)
         elif case.runtime == "llama.cpp":
@@ -141,14 +160,16 @@ def make(case: Case) -> None:
     cache.write_record(case, record)
 
 
-def main(names: list[str]) -> int:
+def main(names: list[str], baseline: str) -> int:
     # Threads that spin while they wait would add to the CPU time of lowering.
     torch.set_num_threads(1)
+    gc.freeze()
     failures = 0
     for number, name in enumerate(names, 1):
-        print(f"Exporting {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
+        case = replace(Case(*name.split("/")), baseline=baseline)
+        print(f"Exporting {case.label} ({number} of {len(names)})", file=sys.stderr, flush=True)
         try:
-            make(Case(*name.split("/")))
+            make(case)
         except Exception:
             traceback.print_exc()
             failures += 1
@@ -156,4 +177,7 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]) > 0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--baseline", default="", help="the checkout that PYTHONPATH leads to")
+    sys.exit(main(**vars(parser.parse_args())) > 0)

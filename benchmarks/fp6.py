@@ -32,26 +32,24 @@ def main(threads: int) -> None:
     codes = fp6.encode(x, "e3m2")
     packed = fp6.pack(codes)
 
+    # torchao has no packing, so these convert a code a byte. Uncompiled, they take seconds.
+    their_encode = torch.compile(lambda: _f32_to_floatx_unpacked(x, 3, 2))
+    their_decode = torch.compile(lambda: _floatx_unpacked_to_f32(codes, 3, 2))
+    decoded = fp6.decode(fp6.unpack(packed), "e3m2")
+    if not (torch.equal(their_encode(), codes) and torch.equal(their_decode(), decoded)):
+        sys.exit("the conversions disagree with torchao's")
+
     # Each job allocates its result. NumPy's copy gets huge pages, as ours do; torch's may not.
-    quick: dict[tuple[str, str], Callable[[], object]] = {
+    jobs: dict[tuple[str, str], Callable[[], object]] = {
         ("copy", "torch"): x.clone,
         ("copy", "numpy"): x.numpy().copy,
         ("encode and pack", "lanewise"): lambda: fp6.pack(fp6.encode(x, "e3m2")),
         ("unpack and decode", "lanewise"): lambda: fp6.decode(fp6.unpack(packed), "e3m2"),
+        ("encode and pack", "torchao"): their_encode,
+        ("unpack and decode", "torchao"): their_decode,
     }
-    rounds = [{key: seconds(job) for key, job in quick.items()} for _ in range(ROUNDS)]
-    times = {key: statistics.median(taken[key] for taken in rounds) for key in quick}
-
-    # torchao has no packing, so these convert a code a byte. They take seconds, and run once.
-    results: list[torch.Tensor] = []
-    times["encode and pack", "torchao"] = seconds(
-        lambda: results.append(_f32_to_floatx_unpacked(x, 3, 2))
-    )
-    times["unpack and decode", "torchao"] = seconds(
-        lambda: results.append(_floatx_unpacked_to_f32(codes, 3, 2))
-    )
-    if not all(map(torch.equal, results, (codes, fp6.decode(fp6.unpack(packed), "e3m2")))):
-        sys.exit("the conversions disagree with torchao's")
+    rounds = [{key: seconds(job) for key, job in jobs.items()} for _ in range(ROUNDS)]
+    times = {key: statistics.median(taken[key] for taken in rounds) for key in jobs}
     rows = [{"job": job, "runtime": who, "seconds": taken} for (job, who), taken in times.items()]
     print(json.dumps(rows, indent=2))
 

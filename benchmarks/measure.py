@@ -1,6 +1,7 @@
 """Times cases in turn, each in its own process, with the others stopped."""
 
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,7 @@ class _Contestant:
     def __init__(self, case: Case, threads: int) -> None:
         self.case = case
         self.result: Result = asdict(case)
-        self.samples: dict[str, list[float]] = defaultdict(list)
+        self.turns: dict[str, list[list[float]]] = defaultdict(list)  # each phase's samples
         self.spent = 0.0
         self.threads = threads
         context = _context(case)
@@ -64,7 +65,7 @@ class _Contestant:
             self.result["failure"] = "wrong output"
         first_call = self.result.get("first_call_seconds", 0)
         if first_call > _SLOW_CALL_SECONDS and not (case.is_decoder or case.is_compiled):
-            self.samples["call"].append(first_call)
+            self.turns["call"].append([first_call])
             self.spent = np.inf
 
     def _receive(self) -> dict[str, Any]:
@@ -95,13 +96,13 @@ class _Contestant:
         psutil.Process(self.process.pid).resume()
         self.connection.send(seconds / _TURNS)
         for name, samples in self._receive().items():
-            self.samples[name] += samples
+            self.turns[name].append(samples)
         self.spent += time.perf_counter() - start
 
     def summary(self) -> Result:
         if "failure" in self.result:
             return self.result
-        timings = {name: _summarize(samples) for name, samples in self.samples.items()}
+        timings = {name: _summarize(turns) for name, turns in self.turns.items()}
         size = {"file_bytes": cache.file(self.case.loaded).stat().st_size}
         return self.result | timings | size | (cache.read_record(self.case) or {})
 
@@ -110,9 +111,15 @@ class _Contestant:
         self.process.join()
 
 
-def _summarize(samples: Sequence[float]) -> dict[str, float]:
+def _summarize(turns: Sequence[Sequence[float]]) -> dict[str, Any]:
+    samples = np.concatenate(turns)
     low, median, high = np.percentile(samples, [25, 50, 75])
-    return {"median": median, "spread": (high - low) / median, "samples": len(samples)}
+    return {
+        "median": median,
+        "spread": (high - low) / median,
+        "samples": len(samples),
+        "turns": [np.median(turn) for turn in turns],
+    }
 
 
 def _compile_from_cold(case: Case, threads: int) -> None:
@@ -136,10 +143,13 @@ def is_cached(case: Case) -> bool:
 def export(cases: Sequence[Case], threads: int) -> list[Case]:
     """Brings the cache up to date for the cases, and returns those for which that failed."""
     needed = dict.fromkeys(file for case in cases for file in _files(case))
-    missing = [file.name for file in needed if not cache.is_current(file)]
-    if missing:
-        command = [sys.executable, "-m", "benchmarks.export", *missing]
-        subprocess.run(command, cwd=cache.ROOT, check=False)
+    missing = [file for file in needed if not cache.is_current(file)]
+    for baseline in sorted({file.baseline for file in missing}):
+        files = [file for file in missing if file.baseline == baseline]
+        command = [sys.executable, "-m", "benchmarks.export", f"--baseline={baseline}"]
+        environment = os.environ | {"PYTHONPATH": str(cache.checkout(files[0]) / "python")}
+        command += [file.name for file in files]
+        subprocess.run(command, cwd=cache.ROOT, env=environment, check=False)
     ready = [case for case in cases if all(map(cache.is_current, _files(case)))]
     for case in ready:
         if case.runtime == "inductor" and not cache.read_record(case):
@@ -161,7 +171,7 @@ def measure(cases: Iterable[Case], threads: int, seconds: float) -> Iterator[lis
         with ExitStack() as stack:
             contestants = []
             for case in group:
-                progress(f"Checking {case.name}")
+                progress(f"Checking {case.label}")
                 contestants.append(stack.enter_context(closing(_Contestant(case, threads))))
                 contestants[-1].repeat_load()
             progress(f"Timing {group[0].family}")

@@ -18,6 +18,7 @@ class Results:
     models: list[Result] = field(default_factory=list)
     kernels: list[Result] = field(default_factory=list)
     fp6_conversion: list[Result] = field(default_factory=list)
+    baseline: list[Result] = field(default_factory=list)  # Lanewise's cases in another checkout
 
     @classmethod
     def read(cls, path: Path) -> "Results":
@@ -28,8 +29,9 @@ class Results:
 
     def add_models(self, results: list[Result]) -> None:
         """They replace earlier results of the same cases."""
-        by_name = {name_of(result): result for result in [*self.models, *results]}
-        self.models = list(by_name.values())
+        for kept, of_baseline in ((self.models, False), (self.baseline, True)):
+            new = [result for result in results if bool(result.get("baseline")) == of_baseline]
+            kept[:] = {name_of(result): result for result in [*kept, *new]}.values()
 
     def add_kernels(self, results: list[Result]) -> None:
         """Likewise."""

@@ -5,6 +5,7 @@ A function here imports its runtime and returns a loader, so that imports stay o
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def _executorch(case: Case, threads: int) -> Loader:
 
     if case.is_ours:
         # The plugin alone, as in an application: its Python module would bring in PyTorch.
-        libraries = cache.ROOT / "python" / "lanewise" / "lib"
+        libraries = cache.checkout(case) / "python" / "lanewise" / "lib"
         ctypes.CDLL(str(next(libraries.glob("liblanewise_executorch.*"))))
     else:
         libraries = Path(portable_lib.__file__).parents[2] / "lib"
@@ -107,6 +108,14 @@ def _llama_cpp(case: Case, threads: int) -> Loader:
     return load
 
 
+def with_inductor(module: Any) -> Any:
+    import torch._inductor.config
+
+    # As an option of torch.compile, this comes after Dynamo has made the weights ordinary inputs.
+    torch._inductor.config.freezing = True
+    return torch.compile(module, options={"max_autotune": True, "compile_threads": 1})
+
+
 def _pytorch(case: Case, threads: int) -> Loader:
     import torch
 
@@ -120,15 +129,18 @@ def _pytorch(case: Case, threads: int) -> Loader:
             if isinstance(layer, torch.nn.Conv2d) and not case.is_ours:
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
         if case.runtime == "inductor":
-            module = torch.compile(module, options={"freezing": True, "compile_threads": 1})
+            module = with_inductor(module)
         elif case.is_ours:
             module = torch.compile(module, backend="lanewise")
+        else:
+            module = torch.inference_mode()(module)
         return lambda *inputs: module(*map(torch.from_numpy, inputs)).numpy()
 
     return load
 
 
 def prepare(case: Case, threads: int) -> Loader:
+    sys.path.insert(0, str(cache.checkout(case) / "python"))
     cache.directory()  # finding it takes milliseconds the first time
     threads = FIXED_THREADS.get(case.runtime, threads)
     os.environ["LANEWISE_THREADS"] = str(threads)

@@ -4,10 +4,13 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from statistics import geometric_mean
+
+import numpy as np
 
 from benchmarks import targets
-from benchmarks.cases import ALL, DECODE_TOKENS, DECODERS, PREFILL_TOKENS
-from benchmarks.results import Result, Results, name_of
+from benchmarks.cases import ALL, DECODE_TOKENS, DECODERS, FLOATS, PREFILL_TOKENS, TRANSFORMERS
+from benchmarks.results import FailedError, Result, Results, name_of
 
 Column = tuple[str, Callable[[Result], str]]
 
@@ -149,6 +152,70 @@ def _fp6_conversion(run: Results) -> str:
     return _columns(columns, run.fp6_conversion)
 
 
+def _baseline(run: Results) -> str:
+    """The two take each turn one after the other, so a turn's ratio is free of slower drift."""
+    ours = {name_of(result): result for result in run.models}
+    rows = []
+    for theirs in run.baseline:
+        name = name_of(theirs)
+        failures = [r["failure"] for r in (ours.get(name, {}), theirs) if "failure" in r]
+        if failures:
+            rows.append([name, "", failures[0], "", "", ""])
+            continue
+        for phase in ("call", "prefill", "decode"):
+            if phase in theirs and name in ours:
+                pairs = zip(ours[name][phase]["turns"], theirs[phase]["turns"], strict=False)
+                ratios = [new / old for new, old in pairs]
+                low, median, high = np.percentile(ratios, [25, 50, 75])
+                times = f"{median:.2f}", f"{low:.2f} to {high:.2f}", str(len(ratios))
+                load = ours[name]["load_seconds"] / theirs["load_seconds"]
+                rows.append([name, phase, *times, f"{load:.2f}"])
+    head = ["case", "phase", "time over the baseline's", "quartiles", "turns", "load time over its"]
+    return _table(head, rows)
+
+
+_HEADLINE_PEERS = {
+    "stock ExecuTorch": ("stock", "export_llm"),
+    "ONNX Runtime": ("onnxruntime",),
+    "eager PyTorch": ("eager",),
+    "llama.cpp": ("llama.cpp",),
+}
+_HEADLINES = (
+    *((f"transformers, {name}", TRANSFORMERS, name, "call") for name in FLOATS),
+    ("transformers, int8", TRANSFORMERS, "8da8w", "call"),
+    ("ResNet-50, fp32", ["resnet"], "fp32", "call"),
+    ("MobileNetV3, fp32", ["mobilenet"], "fp32", "call"),
+    ("SmolLM2-135M at 4 bits, prefill", ["smollm2"], "8da4w", "prefill"),
+    ("SmolLM2-135M at 4 bits, decode", ["smollm2"], "8da4w", "decode"),
+)
+
+
+def _headlines(run: Results) -> str:
+    """A peer that is slow in a 16-bit type gets its time in fp32, which its users would pick."""
+
+    def speedup(model: str, format_name: str, phase: str, runtimes: Sequence[str]) -> float:
+        formats = {format_name, "fp32" if format_name in FLOATS else "q4_0"}
+        peers = [c for c in ALL if c.model == model and c.runtime in runtimes]
+        times = [run.seconds(case.name, phase) for case in peers if case.format in formats]
+        if not times:
+            raise KeyError(model)
+        return min(times) / run.seconds(f"{model}/{format_name}/lanewise", phase)
+
+    def cell(models: Sequence[str], format_name: str, phase: str, runtimes: Sequence[str]) -> str:
+        try:
+            return f"{geometric_mean(speedup(m, format_name, phase, runtimes) for m in models):.2f}"
+        except KeyError:
+            return ""
+        except FailedError:
+            return "a case failed"
+
+    rows = (
+        [label, *(cell(models, name, phase, runtimes) for runtimes in _HEADLINE_PEERS.values())]
+        for label, models, name, phase in _HEADLINES
+    )
+    return _table(["model", *_HEADLINE_PEERS], (row for row in rows if any(row[1:])))
+
+
 _SECTIONS = {
     "machine": _machine,
     "kernels": _kernels,
@@ -157,6 +224,8 @@ _SECTIONS = {
     "times": _times,
     "decoders": _decoders,
     "targets": _targets,
+    "headlines": _headlines,
+    "baseline": _baseline,
 }
 
 

@@ -126,7 +126,7 @@ def _kernel_share(pattern: str, isa: str, run: Results) -> float:
 
 def _conversion_over_copy(job: str, run: Results) -> float:
     seconds = {(r["job"], r["runtime"]): r["seconds"] for r in run.fp6_conversion}
-    return float(seconds[job, "lanewise"] / seconds["copy", "torch"])
+    return float(seconds[job, "lanewise"] / min(seconds["copy", "torch"], seconds["copy", "numpy"]))
 
 
 def _correctness() -> Iterator[Target]:

@@ -1,6 +1,9 @@
 import os
 import weakref
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
 import pytest
 import torch
 

@@ -80,3 +80,43 @@ def test_the_docs_are_filled_from_saved_results(tmp_path):
     assert tables.fill(page, run) == page
     charts.draw(run, tmp_path)
     assert "whisper fp32" in (tmp_path / "speedups.svg").read_text()
+
+
+def test_a_headline_gives_a_peer_the_better_of_its_16_bit_and_fp32_times():
+    run = transformers_beside_stock()
+    for model, stock in (("minilm", 0.5), ("vit", 100), ("whisper", 100)):
+        run.add_models(
+            [result(f"{model}/bf16/lanewise", 0.5), result(f"{model}/bf16/stock", stock)]
+        )
+    page = tables.fill((cache.ROOT / "README.md").read_text(), run)
+    assert "| transformers, fp32 | 2.00 " in page
+    assert f"| transformers, bf16 | {(1 * 4 * 8) ** (1 / 3):.2f} " in page
+
+
+def test_a_baseline_has_its_own_files_and_shares_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "directory", lambda: tmp_path)
+    ours, theirs, peer = cases.select(["add"], str(tmp_path))
+    assert (ours.baseline, theirs.runtime, peer.runtime) == ("", "lanewise", "stock")
+    assert cache.file(ours) != cache.file(theirs)
+    assert (ours.reference, ours.traced) == (theirs.reference, theirs.traced)
+    for case in (ours, theirs):
+        cache.file(case).touch()
+        cache.write_record(case, {})
+    (tmp_path / "graph").mkdir()
+    (tmp_path / "graph" / "write.c").write_text("changed")
+    cache.source_digest.cache_clear()
+    assert (cache.is_current(ours), cache.is_current(theirs)) == (True, False)
+
+
+def test_a_baseline_is_compared_turn_by_turn():
+    def timed(turns, **more):
+        row = result("add/fp32/lanewise", np.median(turns), load_seconds=1, **more)
+        row["call"]["turns"] = turns
+        return row
+
+    run = Results(MACHINE)
+    run.add_models([timed([1.1, 2.2, 3.3, 1.1]), timed([1, 2, 3], baseline="/old")])
+    assert len(run.models) == 1
+    assert "| add/fp32/lanewise | call  | 1.10 " in tables.report(run)
+    run.add_models([timed([1], baseline="/old", failure="wrong output")])
+    assert "wrong output" in tables.report(run)
