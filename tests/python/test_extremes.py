@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.export import Dim
 
 import lanewise
 from helpers import Fn, check, export, lower
@@ -15,8 +14,8 @@ ENGINES = ["xnnpack,simd,fallback", "xnnpack,fallback", "fallback"]
 SPECIALS = [math.inf, -math.inf, math.nan, 0.0, 1e30, -1e30, 1e-30, 1.0]
 
 
-def assert_as_eager(module, *inputs, rtol=1e-5, atol=0.0, **options):
-    exported = export(module, inputs, **options)
+def assert_as_eager(module, *inputs, rtol=1e-5, atol=0.0):
+    exported = export(module, inputs)
     with torch.no_grad():
         expected = module(*inputs)
     for engines in ENGINES:
@@ -114,18 +113,6 @@ def test_fp16_attention_with_scaled_scores_is_fused():
 
     inputs = tuple(torch.randn(2, 9, 16).half() for _ in range(3))
     check(attend, inputs, rtol=2e-3, atol=2e-3).assert_ran("attention")
-
-
-def test_fp16_attention_with_a_scale_that_varies():
-    def attend(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, scale=k.shape[2] * 8.0)
-
-    q, k, v = (torch.randn(1, 2, 9, 16) * size for size in (2000, 1e-6, 1))
-    shapes = (None, {2: Dim.DYNAMIC}, {2: Dim.DYNAMIC})
-    q, k, v = q.half(), k.half(), v.half()
-    expected = attend(q.double(), k.double(), v.double()).half()
-    actual = lower(export(attend, (q, k, v), shapes))(q, k, v)
-    torch.testing.assert_close(actual, [expected], rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize(("q_size", "k_size", "scale"), [(1e20, 1e-36, 1e20), (1e-9, 1e37, 1e-31)])

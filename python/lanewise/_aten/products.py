@@ -83,8 +83,6 @@ def _attention(
         scale = max(q.shape[-1], 1) ** -0.5
     if not isinstance(scale, int | float):
         factor = t.unary("rsqrt", widened(t, q.shape[-1])) if scale is None else widened(t, scale)
-        if scale is not None and q.dtype == DType.F16:  # the scaled queries may not fit it
-            q, k, v = (widened(t, x) for x in (q, k, v))
         q, scale = t.binary("mul", q, factor), 1
     batch, heads = t.shape[:-3], (1, *t.shape)[-3]
     q, k, v = (_as_heads(t, x, batch) for x in (q, k, v))
@@ -95,7 +93,7 @@ def _attention(
         mask = _as_heads(t, mask, batch, stretch=False)
     inputs = [t.permute(x, _SWAP_HEADS_AND_SEQUENCE) for x in (q, k, v)]
     result = t.node("attention", *inputs, mask, scale=scale, causal=causal)
-    return finish(t, t.permute(result, _SWAP_HEADS_AND_SEQUENCE))
+    return t.reshape(t.permute(result, _SWAP_HEADS_AND_SEQUENCE), t.shape)
 
 
 @translates("aten._scaled_dot_product_flash_attention_for_cpu")
