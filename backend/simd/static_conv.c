@@ -150,19 +150,32 @@ static void cover(lw_claim *claim, layer *l, const lw_node *node) {
   l->output = node->outputs[0];
 }
 
+static const lw_node *clamp_after(const lw_offer *offer, lw_value value) {
+  const lw_node *node = sole_user(offer, value, LW_OP_UNARY);
+  const bool clamps =
+      node && node->attrs.fn == LW_UNARY_CLAMP && node->attrs.unary.alpha <= node->attrs.unary.beta;
+  return clamps ? node : NULL;
+}
+
+// The static quantize that follows the value, or a clamp of it; or NULL.
+static const lw_node *quantize_after(const lw_offer *offer, lw_value value, lw_coding *coding) {
+  const lw_node *clamp = clamp_after(offer, value);
+  const lw_node *node = sole_user(offer, clamp ? clamp->outputs[0] : value, LW_OP_QUANTIZE);
+  return node && !lw_match_coding(offer->graph, node, coding) ? node : NULL;
+}
+
 // Covers a clamp and then a quantize, where they follow.
 static stage cover_stage(const lw_offer *offer, lw_claim *claim, layer *l) {
   stage s = {.factor = 1, .low = -INFINITY, .high = INFINITY};
-  const lw_node *clamp = sole_user(offer, l->output, LW_OP_UNARY);
-  if (clamp && clamp->attrs.fn == LW_UNARY_CLAMP &&
-      clamp->attrs.unary.alpha <= clamp->attrs.unary.beta) {
+  lw_coding coding;
+  const lw_node *clamp = clamp_after(offer, l->output);
+  const lw_node *quantize = quantize_after(offer, l->output, &coding);
+  if (clamp) {
     cover(claim, l, clamp);
     s.low = (float)clamp->attrs.unary.alpha;
     s.high = (float)clamp->attrs.unary.beta;
   }
-  const lw_node *quantize = sole_user(offer, l->output, LW_OP_QUANTIZE);
-  lw_coding coding;
-  if (!quantize || lw_match_coding(offer->graph, quantize, &coding)) return s;
+  if (!quantize) return s;
   cover(claim, l, quantize);
   const double factor = (double)coding.levels / coding.scale;
   const double min = (double)quantize->attrs.quantize.min,
@@ -194,10 +207,13 @@ static void cover_residual(const lw_offer *offer, lw_claim *claim, layer *l) {
   if (!add || add->attrs.fn != LW_BINARY_ADD) return;
   const lw_value other = lw_other_operand(add, own);
   if (!lw_same_dims(lw_type_of(graph, other), lw_type_of(graph, own))) return;
+  const lw_node *other_decoder = decoder_of(graph, other, &theirs);
+  // The kernel scales codes and zero points apart, so in floats 0 + 0 would not be zero.
+  if ((mine.zero || theirs.zero) && !quantize_after(offer, add->outputs[0], &(lw_coding){0}))
+    return;
 
   if (decoder) cover(claim, l, decoder);
   cover(claim, l, add);
-  const lw_node *other_decoder = decoder_of(graph, other, &theirs);
   lw_claim_see_through(claim, other_decoder);
   l->residual = other_decoder ? other_decoder->inputs[0] : other;
   const stage last = cover_stage(offer, claim, l);
@@ -211,9 +227,22 @@ static void cover_residual(const lw_offer *offer, lw_claim *claim, layer *l) {
   l->ending.residual_dtype = lw_dtype_of(graph, l->residual);
 }
 
+// A gain multiplies the sum and the bias apart, so an infinite one would make NaN of a zero bias.
+// A graph without its data is only being explained.
+static bool are_finite(const lw_graph *graph, lw_value gains) {
+  if (lw_info(graph, gains)->constant->residence == LW_ABSENT) return true;
+  const void *data;
+  if (lw_graph_acquire(graph, gains, &data, NULL) != LW_OK) return false;
+  bool finite = true;
+  for (int64_t i = 0, count = lw_type_count(lw_type_of(graph, gains)); i < count; i++)
+    finite &= isfinite(((const float *)data)[i]) != 0;
+  lw_graph_release(graph, gains, data);
+  return finite;
+}
+
 static void cover_ending(const lw_offer *offer, lw_claim *claim, layer *l) {
   const lw_node *affine = lw_sole_user(offer, l->output);
-  if (lw_is_channel_affine(offer->graph, affine)) {
+  if (lw_is_channel_affine(offer->graph, affine) && are_finite(offer->graph, affine->inputs[1])) {
     cover(claim, l, affine);
     l->sources[GAIN] = affine->inputs[1];
     l->sources[SHIFT] = affine->inputs[2];

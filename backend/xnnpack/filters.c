@@ -101,6 +101,8 @@ static const char *check_values(const lw_xnn_sources *sources) {
       return "XNNPACK needs scales that are positive and normal";
   }
   const lw_xnn_job *job = sources->job;
+  for (size_t i = 0; i < sources->channels; i++)
+    if (isnan(lw_xnn_bias(sources, i))) return "XNNPACK would turn a bias of NaN into a number";
   for (size_t i = 0; job->weights.scales_bias && i < sources->channels; i++)
     if (!(fabs(lw_xnn_bias(sources, i)) < 0x1p100)) return "XNNPACK's bias would overflow";
   for (size_t i = 0; job->inputs[0].scale != 0 && i < sources->channels; i++) {

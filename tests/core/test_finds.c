@@ -114,6 +114,96 @@ static void where_hides_a_score_of_nan_from_attention(void **state) {
   }
 }
 
+static void a_window_that_misses_the_image_averages_to_zero(void **state) {
+  (void)state;
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value y =
+        sketch_node(graph, "pool", VALUES(sketch_input(graph, LW_F32, DIMS(1, 2, 1))),
+                    ATTRS(FN("average"), INTS("window", 2), INTS("dilation", 3), INTS("before", 2),
+                          INTS("after", 2)));
+    ANSWERS(graph, y, *options, sketch_tensor(ARRAY(float, 5, 7), LW_F32, DIMS(1, 2, 1)), 7, 0, 5);
+  }
+}
+
+// Scales and zero points of rank 2.
+static lw_value through_int8(lw_graph *graph, lw_value x, const float *scale, const int8_t *zero) {
+  const lw_value coding[] = {sketch_constant(graph, scale, DIMS(1, 1)),
+                             constant(graph, LW_I8, zero, 1, DIMS(1, 1))};
+  const lw_value codes =
+      sketch_node(graph, "quantize", VALUES(x, coding[0], coding[1]),
+                  ATTRS(INTS("dtype", LW_I8), INTS("min", INT8_MIN), INTS("max", INT8_MAX)));
+  return sketch_node(graph, "dequantize", VALUES(codes, coding[0], coding[1]),
+                     ATTRS(INTS("dtype", LW_F32)));
+}
+
+static const float scales[] = {0.0273F, 0.0281F};
+static const int8_t zero_points[] = {-11, 6};
+
+static lw_value int8_layer(lw_graph *graph, lw_value x) {
+  static const int8_t codes[] = {100, -90, 80, 70};
+  const lw_value weight = sketch_node(
+      graph, "dequantize",
+      VALUES(CONSTANT(graph, LW_I8, codes, DIMS(2, 2)), sketch_constant(graph, scales, DIMS(1, 1))),
+      ATTRS(INTS("dtype", LW_F32)));
+  return sketch_node(graph, "linear", VALUES(x, weight), NO_ATTRS);
+}
+
+static void int8_zeros_add_up_to_zero(void **state) {
+  (void)state;
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value x =
+        through_int8(graph, sketch_input(graph, LW_F32, DIMS(1, 2)), scales, zero_points);
+    const lw_value y = through_int8(graph, int8_layer(graph, x), scales + 1, zero_points + 1);
+    ANSWERS(graph, sketch_binary(graph, "add", y, x), *options,
+            sketch_tensor(ARRAY(float, 0, 0), LW_F32, DIMS(1, 2)), 0, 0);
+  }
+}
+
+static void an_int8_layer_times_infinity_is_infinite(void **state) {
+  (void)state;
+  static const float gains[] = {INFINITY, -INFINITY};
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value x =
+        through_int8(graph, sketch_input(graph, LW_F32, DIMS(1, 2)), scales, zero_points);
+    const lw_value y =
+        sketch_node(graph, "affine",
+                    VALUES(int8_layer(graph, x), sketch_constant(graph, gains, DIMS(2)),
+                           sketch_constant(graph, ones, DIMS(2))),
+                    NO_ATTRS);
+    ANSWERS(graph, y, *options, sketch_tensor(ARRAY(float, 1, 0), LW_F32, DIMS(1, 2)), INFINITY,
+            -INFINITY);
+  }
+}
+
+static void a_dynamic_layer_keeps_a_bias_of_nan(void **state) {
+  (void)state;
+  static const int8_t codes[] = {1, 2, 3, 4};
+  static const float bias[] = {NAN, 2};
+  const lw_attr coding[] = {INTS("dtype", LW_I8), INTS("min", INT8_MIN), INTS("max", INT8_MAX)};
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    lw_value x = sketch_input(graph, LW_F32, DIMS(1, 2)), chosen[2];
+    SUCCEEDS(lw_graph_add_node(
+        graph, "choose_scale", NULL, VALUES(x),
+        ATTRS(FN("asymmetric"), INTS("dtype", LW_F32), INTS("block", 1, 0), coding[1], coding[2]),
+        chosen, 2, &sketch_error));
+    x = sketch_node(graph, "quantize", VALUES(x, chosen[0], chosen[1]),
+                    ATTRS(INTS("block", 1, 0), coding[0], coding[1], coding[2]));
+    x = sketch_node(graph, "dequantize", VALUES(x, chosen[0], chosen[1]),
+                    ATTRS(INTS("block", 1, 0), INTS("dtype", LW_F32)));
+    const lw_value weight = sketch_node(
+        graph, "dequantize",
+        VALUES(CONSTANT(graph, LW_I8, codes, DIMS(2, 2)), sketch_constant(graph, ones, DIMS(1, 1))),
+        ATTRS(INTS("dtype", LW_F32)));
+    x = sketch_node(graph, "linear", VALUES(x, weight, sketch_constant(graph, bias, DIMS(2))),
+                    NO_ATTRS);
+    ANSWERS(graph, x, *options, sketch_tensor(ARRAY(float, 255, 0), LW_F32, DIMS(1, 2)), NAN, 767);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(uint8_weights_keep_their_wide_zero_points),
@@ -121,6 +211,10 @@ int main(void) {
       cmocka_unit_test(negation_changes_the_sign_of_zero),
       cmocka_unit_test(a_depthwise_window_sees_only_its_own_pixels),
       cmocka_unit_test(where_hides_a_score_of_nan_from_attention),
+      cmocka_unit_test(a_window_that_misses_the_image_averages_to_zero),
+      cmocka_unit_test(int8_zeros_add_up_to_zero),
+      cmocka_unit_test(an_int8_layer_times_infinity_is_infinite),
+      cmocka_unit_test(a_dynamic_layer_keeps_a_bias_of_nan),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
