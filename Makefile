@@ -131,7 +131,7 @@ test-simde: build/simde/build.ninja
 	$(CTEST) $(call ONLY,-L kernels)
 
 ARM_CPUS ?= max cortex-a76 cortex-a53
-ARM_TESTS = stored_models core_xnnpack core_xnnpack_special core_quantized_engines
+ARM_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines
 test-arm: build/arm/build.ninja
 	$(NINJA) $(or $(T),kernels_tests $(ARM_TESTS))
 	for cpu in $(ARM_CPUS); do \
@@ -176,6 +176,11 @@ fuzz-%: build/fuzz/build.ninja
 	ASAN_OPTIONS=$(ASAN_OPTIONS):max_allocation_size_mb=32 $(<D)/fuzz_$* $(<D)/$* $(FUZZ_FLAGS_$*) \
 	  -artifact_prefix=tests/fuzz/finds/$*- -max_total_time=$(FUZZ_SECONDS) -timeout=30 \
 	  -report_slow_units=30 -malloc_limit_mb=1000000 -print_final_stats=1 $(ARGS)
+
+# The differential fuzzer. ARGS is the first seed and their number, or one seed to print.
+fuzz-answers: build/native/build.ninja
+	$(NINJA) fuzz_answers
+	$(<D)/fuzz_answers $(or $(ARGS),0 1000000)
 
 # Outside checks in full. `make test` runs a seeded part of each.
 

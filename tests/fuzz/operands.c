@@ -51,26 +51,29 @@ static double count_of(const lw_type *type) {
   return count;
 }
 
-// Bytes of 0x3C are a modest number in every float type.
-static lw_status add_constant(guess *g, const lw_type *type, bool zeros, lw_value *value) {
+const void *modest_bytes(void) {
   static uint64_t modest[MAX_CONSTANT + 8];
   if (!modest[0]) memset(modest, 0x3C, sizeof modest);
+  return modest;
+}
+
+lw_status add_constant(guess *g, const lw_type *type, bool zeros, lw_value *value) {
   const double count = count_of(type);
   if (count < 0 || count > (zeros ? (double)LW_MAX_ELEMENTS : MAX_CONSTANT)) return LW_INVALID;
   const size_t bytes = lw_dtype_bytes(type->dtype, (size_t)count);
-  lw_constant constant = zeros ? lw_constant_zeros(bytes) : lw_constant_at(modest, bytes);
+  lw_constant constant = zeros ? lw_constant_zeros(bytes) : lw_constant_at(modest_bytes(), bytes);
   return lw_graph_add_held(g->graph, type, lw_graph_hold(g->graph, constant), value, NULL);
 }
 
-static lw_status emit(guess *g, lw_op op, const lw_value *inputs, size_t count,
-                      const lw_attrs *attrs, lw_value *value) {
+lw_status emit(guess *g, lw_op op, const lw_value *inputs, size_t count, const lw_attrs *attrs,
+               lw_value *value) {
   lw_node *node;
   LW_TRY(lw_graph_make_node(g->graph, op, "helper", inputs, count, attrs, &node, NULL));
   *value = node->outputs[0];
   return lw_graph_append(g->graph, node, NULL);
 }
 
-static lw_status add_quantized_weight(guess *g, const lw_type *type, lw_value *value) {
+lw_status add_quantized_weight(guess *g, const lw_type *type, lw_value *value) {
   lw_type codes = *type, scales = *type;
   lw_attrs attrs = {.dtype = type->dtype, .quantize = {.block.count = type->rank, .levels = 1}};
   if (count_of(type) < 0) return LW_INVALID;
@@ -153,7 +156,7 @@ static lw_status add_view(guess *g, const lw_type *type, lw_value *value) {
   return emit(g, repeats ? LW_OP_BROADCAST : LW_OP_SLICE, value, 1, &attrs, value);
 }
 
-static lw_status add_source(guess *g, const lw_type *type, size_t constant_odds, lw_value *value) {
+lw_status add_source(guess *g, const lw_type *type, size_t constant_odds, lw_value *value) {
   if (one_in(g, constant_odds)) {
     const bool quantized = lw_is_float(type->dtype) && one_in(g, type->rank < 2 ? 8 : 2);
     if (quantized) return add_quantized_weight(g, type, value);

@@ -1,5 +1,5 @@
-// A recipe is four bytes a node: its op, and a seed for guessing operands and attributes until the
-// op's rule accepts them. The guesses come from the op table, so a new op needs nothing here.
+// A recipe is four bytes a step: its op or idiom, and a seed for guessing operands and attributes
+// until the rules accept them. The guesses come from the op table, so a new op needs nothing here.
 #include <math.h>
 
 #include "tests/fuzz/exercise.h"
@@ -100,11 +100,21 @@ static void roll_back(lw_graph *graph, const lw_graph *before) {
   graph->sizes.guards.count = before->sizes.guards.count;
 }
 
-static lw_status add_node(guess *g, lw_op op) {
+// A quarter of the bytes name idioms, and as many name the ops with the most kernels and fusions.
+static lw_status guess_step(guess *g, uint8_t byte, lw_value *first, lw_value *result) {
+  static const lw_op common[] = {LW_OP_LINEAR, LW_OP_LINEAR, LW_OP_CONV,  LW_OP_CONV,
+                                 LW_OP_BINARY, LW_OP_BINARY, LW_OP_UNARY, LW_OP_ATTENTION};
+  if (byte >= FIRST_IDIOM) return guess_idiom(g, byte, first, result);
+  const lw_op op =
+      byte < 128 ? (lw_op)(1 + byte % (LW_OP_COUNT - 1)) : common[byte % LW_COUNT_OF(common)];
+  return guess_node(g, op, first, result);
+}
+
+static lw_status add_step(guess *g, uint8_t byte) {
   const lw_graph before = *g->graph;
   for (int attempt = 0; attempt < MAX_GUESSES; attempt++) {
     lw_value first, result;
-    const lw_status status = guess_node(g, op, &first, &result);
+    const lw_status status = guess_step(g, byte, &first, &result);
     if (status == LW_NO_MEMORY) return status;
     if (status != LW_OK) {
       roll_back(g->graph, &before);
@@ -118,21 +128,14 @@ static lw_status add_node(guess *g, lw_op op) {
   return LW_OK;
 }
 
-// Half of the bytes name the ops that have the most kernels and fusions.
-static lw_op op_of(uint8_t byte) {
-  static const lw_op common[] = {LW_OP_LINEAR, LW_OP_LINEAR, LW_OP_CONV,  LW_OP_CONV,
-                                 LW_OP_BINARY, LW_OP_BINARY, LW_OP_UNARY, LW_OP_ATTENTION};
-  return byte < 128 ? (lw_op)(1 + byte % (LW_OP_COUNT - 1)) : common[byte % LW_COUNT_OF(common)];
-}
-
-static lw_status build(lw_graph *graph, const uint8_t *data, size_t bytes) {
+lw_status build_recipe(lw_graph *graph, const uint8_t *data, size_t bytes) {
   guess g = {.graph = graph, .latest = LW_NO_VALUE};
   lw_value anchor;
   LW_TRY(lw_graph_add_symbol(graph, bytes % 2, bytes % 4 == 3 ? INT64_MAX : 40, &g.symbol, NULL));
   LW_TRY(lw_graph_add_input(graph, "anchor", LW_F32, 1, &g.symbol, &anchor, NULL));
   for (size_t i = 0; i < LW_MIN(bytes / 4, MAX_NODES); i++, data += 4) {
     g.random = data[1] | data[2] << 8 | data[3] << 16;
-    LW_TRY(add_node(&g, op_of(data[0])));
+    LW_TRY(add_step(&g, data[0]));
   }
   return lw_graph_add_output(graph, g.latest, NULL);
 }
@@ -141,7 +144,7 @@ lw_status store_recipe(const uint8_t *data, size_t bytes, stored_graph *stored) 
   *stored = (stored_graph){0};
   lw_graph *graph;
   LW_TRY(lw_graph_create(&graph, NULL));
-  lw_status status = build(graph, data, bytes);
+  lw_status status = build_recipe(graph, data, bytes);
   if (status == LW_OK) status = store_without_weights(graph, bytes % 4 < 2, stored);
   lw_graph_destroy(graph);
   return status;

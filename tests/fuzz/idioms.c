@@ -1,0 +1,323 @@
+// Runs of nodes as models write them, for the rewrites and fusions that chance would never meet.
+// Now and then one is a near miss, which must be left as it is.
+#include <math.h>
+
+#include "tests/fuzz/guess.h"
+
+// After a failure every call gives LW_NO_VALUE, so an idiom is written without checks.
+typedef struct writer {
+  guess *g;
+  lw_status status;
+  lw_dtype dtype;
+  lw_value first;
+} writer;
+
+static lw_type type_of(const writer *w, lw_value x) {
+  return w->status == LW_OK ? *lw_type_of(w->g->graph, x) : (lw_type){w->dtype, 4, {1, 1, 1, 1}};
+}
+
+static lw_size width_of(const writer *w, lw_value x) {
+  const lw_type type = type_of(w, x);
+  return lw_dim_from_end(&type, 1);
+}
+
+#define ATTEMPT(w, call) ((w)->status == LW_OK && ((w)->status = (call)) == LW_OK)
+
+static lw_value node(writer *w, lw_op op, lw_value a, lw_value b, lw_value c, lw_attrs attrs) {
+  lw_value result;
+  const size_t count = 1 + (b != LW_NO_VALUE) + (c != LW_NO_VALUE);
+  return ATTEMPT(w, emit(w->g, op, (lw_value[]){a, b, c}, count, &attrs, &result)) ? result
+                                                                                   : LW_NO_VALUE;
+}
+
+static lw_value view(writer *w, lw_op op, lw_value x, lw_attrs attrs) {
+  return node(w, op, x, LW_NO_VALUE, LW_NO_VALUE, attrs);
+}
+
+static lw_value unary(writer *w, lw_unary fn, lw_value x) {
+  return view(w, LW_OP_UNARY, x, (lw_attrs){.fn = fn, .unary = {0, INFINITY}});
+}
+
+static lw_value binary(writer *w, lw_binary fn, lw_value a, lw_value b) {
+  const bool swaps = (fn == LW_BINARY_ADD || fn == LW_BINARY_MUL) && one_in(w->g, 2);
+  return node(w, LW_OP_BINARY, swaps ? b : a, swaps ? a : b, LW_NO_VALUE, (lw_attrs){.fn = fn});
+}
+
+static lw_value times(writer *w, lw_value a, lw_value b) { return binary(w, LW_BINARY_MUL, a, b); }
+static lw_value plus(writer *w, lw_value a, lw_value b) { return binary(w, LW_BINARY_ADD, a, b); }
+
+static lw_value cast(writer *w, lw_value x, lw_dtype dtype) {
+  return view(w, LW_OP_CAST, x, (lw_attrs){.dtype = dtype});
+}
+
+static lw_value permute(writer *w, lw_value x, lw_list order) {
+  return view(w, LW_OP_PERMUTE, x, (lw_attrs){.order = order});
+}
+
+static lw_value slice(writer *w, lw_value x, int32_t axis, lw_size start, lw_size length) {
+  return view(w, LW_OP_SLICE, x, (lw_attrs){.axis = axis, .slice = {start, length, 1}});
+}
+
+static lw_value number(writer *w, double x) {
+  lw_graph *graph = w->g->graph;
+  float *data = lw_arena_allocate(&graph->arena, 1, sizeof *data);
+  if (data) *data = (float)(one_in(w->g, 32) ? x * PICK(w->g, double, -1, 0, 1.001) : x);
+  lw_value value;
+  return ATTEMPT(w, data ? lw_graph_add_constant(graph, LW_F32, 0, NULL, data, sizeof *data, &value,
+                                                 NULL)
+                         : LW_NO_MEMORY)
+             ? value
+             : LW_NO_VALUE;
+}
+
+static lw_value constant(writer *w, lw_type type) {
+  lw_value value;
+  return ATTEMPT(w, add_constant(w->g, &type, false, &value)) ? value : LW_NO_VALUE;
+}
+
+static lw_value source(writer *w, lw_type type) {
+  lw_value value;
+  return ATTEMPT(w, add_source(w->g, &type, 16, &value)) ? value : LW_NO_VALUE;
+}
+
+static lw_value weight(writer *w, lw_type type) {
+  lw_value value;
+  if (!one_in(w->g, 3)) return constant(w, type);
+  return ATTEMPT(w, add_quantized_weight(w->g, &type, &value)) ? value : LW_NO_VALUE;
+}
+
+// Symmetric int8 or int4 with a scale for each row, or for each 32 of a matrix's weights.
+static lw_value usual_codes(writer *w, lw_type type) {
+  const bool grouped = type.rank == 2 && type.dims[1] % 32 == 0 && one_in(w->g, 2);
+  lw_attrs attrs = {.dtype = type.dtype,
+                    .quantize = {{type.rank, {1, grouped ? 32 : 0}}, .levels = 1}};
+  lw_type scales = {grouped && one_in(w->g, 2) ? LW_BF16 : LW_F32,
+                    type.rank,
+                    {type.dims[0], grouped ? type.dims[1] / 32 : 1, 1, 1}};
+  type.dtype = type.rank == 2 && one_in(w->g, 2) ? LW_I4 : LW_I8;
+  const lw_value codes = constant(w, type);
+  return node(w, LW_OP_DEQUANTIZE, codes, constant(w, scales), LW_NO_VALUE, attrs);
+}
+
+static lw_value as_codes(writer *w, lw_value x) {
+  return ATTEMPT(w, round_to_codes(w->g, &x)) ? x : LW_NO_VALUE;
+}
+
+static lw_value per_channel(writer *w, lw_value x, lw_dtype dtype) {
+  return constant(w, (lw_type){dtype, 1, {width_of(w, x)}});
+}
+
+static lw_size length(const writer *w) {
+  return PICK(w->g, lw_size, 1, 2, 5, 9, w->g->symbol, w->g->symbol);
+}
+
+static lw_size width(const writer *w) {
+  return PICK(w->g, lw_size, 2, 6, 8, 16, 32, 34, 64, 64, 160);
+}
+
+// The latest result if it suits, or else something new of that type.
+static lw_value start(writer *w, lw_type type) {
+  const lw_value latest = w->g->latest;
+  const lw_type *old = latest == LW_NO_VALUE ? NULL : lw_type_of(w->g->graph, latest);
+  const bool suits =
+      old && lw_computes_in_f32(old->dtype) && (type.rank == 4 ? old->rank == 4 : old->rank > 0);
+  if (suits && !one_in(w->g, 4)) {
+    w->dtype = old->dtype;
+    return w->first = latest;
+  }
+  return w->first = source(w, type);
+}
+
+static lw_value tokens(writer *w) {
+  return start(w, (lw_type){w->dtype, 3, {1 + one_in(w->g, 4), length(w), width(w)}});
+}
+
+static lw_value reduce_rows(writer *w, lw_reduce fn, lw_value x) {
+  const lw_attrs attrs = {.fn = fn, .reduce = {{1, {type_of(w, x).rank - 1}}, one_in(w->g, 16)}};
+  return view(w, LW_OP_REDUCE, x, attrs);
+}
+
+static lw_value norm(writer *w) {
+  lw_value x = tokens(w);
+  if (one_in(w->g, 3)) x = plus(w, x, source(w, type_of(w, x)));
+  const bool widens = one_in(w->g, 2), centres = one_in(w->g, 2);
+  if (widens) x = cast(w, x, LW_F32);
+  const lw_value centred =
+      centres ? binary(w, LW_BINARY_SUB, x, reduce_rows(w, LW_REDUCE_MEAN, x)) : x;
+  lw_value spread = centres && one_in(w->g, 2)
+                        ? reduce_rows(w, LW_REDUCE_VARIANCE, x)
+                        : reduce_rows(w, LW_REDUCE_MEAN, times(w, centred, centred));
+  spread = plus(w, spread, number(w, 1e-5));
+  x = one_in(w->g, 2) ? times(w, centred, unary(w, LW_UNARY_RSQRT, spread))
+                      : binary(w, LW_BINARY_DIV, centred, unary(w, LW_UNARY_SQRT, spread));
+  if (widens) x = cast(w, x, w->dtype);
+  if (!one_in(w->g, 4)) x = times(w, x, per_channel(w, x, w->dtype));
+  return one_in(w->g, 2) ? plus(w, x, per_channel(w, x, w->dtype)) : x;
+}
+
+static lw_value activate(writer *w, lw_value x) {
+  const int32_t form = below(w->g, 8);
+  if (form < 4)
+    return unary(w,
+                 PICK(w->g, lw_unary, LW_UNARY_CLAMP, LW_UNARY_CLAMP, LW_UNARY_GELU,
+                      LW_UNARY_GELU_TANH, LW_UNARY_SILU, LW_UNARY_SIGMOID, LW_UNARY_TANH,
+                      LW_UNARY_HARDSWISH, LW_UNARY_HARDSIGMOID, LW_UNARY_LEAKY_RELU),
+                 x);
+  if (form < 6)
+    return times(w, x, unary(w, form == 4 ? LW_UNARY_SIGMOID : LW_UNARY_HARDSIGMOID, x));
+  lw_value curve;
+  if (form == 6) {
+    curve = unary(w, LW_UNARY_ERF, binary(w, LW_BINARY_DIV, x, number(w, M_SQRT2)));
+  } else {
+    curve = binary(w, LW_BINARY_POW, x, number(w, 3));
+    curve = plus(w, x, times(w, curve, number(w, 0.044715)));
+    curve = unary(w, LW_UNARY_TANH, times(w, curve, number(w, sqrt(2 / M_PI))));
+  }
+  curve = plus(w, curve, number(w, 1));
+  return times(w, times(w, x, number(w, 0.5)), curve);
+}
+
+static lw_value activation(writer *w) { return activate(w, tokens(w)); }
+
+// What follows a layer: a batch norm in some form, a residual sum, an activation, a comparison.
+static lw_value finish_layer(writer *w, lw_value x, bool quantized) {
+  const int32_t form = below(w->g, 8);
+  if (form == 0) {
+    const lw_value scale = per_channel(w, x, LW_F32);
+    x = node(w, LW_OP_AFFINE, x, scale, per_channel(w, x, LW_F32), (lw_attrs){0});
+  }
+  if (form == 1 || form == 2) x = times(w, x, per_channel(w, x, w->dtype));
+  if (form == 2 || form == 3) x = plus(w, x, per_channel(w, x, w->dtype));
+  if (form == 4 && one_in(w->g, 2))
+    return one_in(w->g, 2) ? binary(w, LW_BINARY_GT, x, number(w, 0)) : unary(w, LW_UNARY_FLOOR, x);
+  if (one_in(w->g, 4)) {
+    const lw_value other = source(w, type_of(w, x));
+    x = quantized ? plus(w, as_codes(w, x), as_codes(w, other)) : plus(w, x, other);
+  }
+  if (one_in(w->g, 2)) x = activate(w, x);
+  return quantized && one_in(w->g, 2) ? as_codes(w, x) : x;
+}
+
+static lw_value linear_layer(writer *w) {
+  lw_value x = tokens(w);
+  const bool quantized = one_in(w->g, 3);
+  if (quantized) x = as_codes(w, x);
+  const lw_size columns = one_in(w->g, 2) ? 1 + below(w->g, 8) : width(w);
+  const lw_type type = {w->dtype, 2, {columns, width_of(w, x)}};
+  const lw_value matrix = quantized && !one_in(w->g, 4) ? usual_codes(w, type) : weight(w, type);
+  if (one_in(w->g, 4)) {
+    x = node(w, LW_OP_MATMUL, x, permute(w, matrix, (lw_list){2, {1, 0}}), LW_NO_VALUE,
+             (lw_attrs){0});
+  } else {
+    const lw_value bias =
+        one_in(w->g, 2) ? constant(w, (lw_type){w->dtype, 1, {columns}}) : LW_NO_VALUE;
+    x = node(w, LW_OP_LINEAR, x, matrix, bias, (lw_attrs){0});
+  }
+  x = finish_layer(w, x, quantized);
+  return one_in(w->g, 6) ? slice(w, x, below(w->g, 2), 0, 1) : x;
+}
+
+// A table of tokens, which may also be the last layer's weight.
+static lw_value embedding(writer *w) {
+  const lw_value table = weight(w, (lw_type){w->dtype, 2, {3 + below(w->g, 20), width(w)}});
+  const lw_value ids = source(w, (lw_type){LW_I64, 2, {1, length(w)}});
+  const lw_value x = node(w, LW_OP_INDEX, table, ids, LW_NO_VALUE, (lw_attrs){0});
+  return one_in(w->g, 2) ? node(w, LW_OP_LINEAR, x, table, LW_NO_VALUE, (lw_attrs){0}) : x;
+}
+
+static const lw_list to_channels_last = {4, {0, 2, 3, 1}}, to_channels_first = {4, {0, 3, 1, 2}};
+
+static lw_value convolve(writer *w, lw_value x, lw_value filter, int64_t stride, int64_t padding,
+                         int64_t groups) {
+  const lw_attrs attrs = {.window = {.stride = {2, {stride, stride}},
+                                     .before = {2, {padding, padding}},
+                                     .after = {2, {padding, padding}},
+                                     .groups = groups}};
+  const lw_type bias = {w->dtype, 1, {type_of(w, filter).dims[0]}};
+  return node(w, LW_OP_CONV, x, filter, one_in(w->g, 2) ? constant(w, bias) : LW_NO_VALUE, attrs);
+}
+
+// About the least for which Winograd's method is chosen.
+static lw_value wide_conv_layer(writer *w) {
+  const lw_size height = one_in(w->g, 3) ? w->g->symbol : 7 + below(w->g, 6);
+  const lw_size channels = PICK(w->g, lw_size, 24, 32, 35);
+  const lw_value x = source(w, (lw_type){w->dtype, 4, {1, height, 8 + below(w->g, 5), channels}});
+  const lw_value filter =
+      constant(w, (lw_type){w->dtype, 4, {PICK(w->g, lw_size, 32, 37), 3, 3, channels}});
+  return finish_layer(w, convolve(w, x, filter, 1, !one_in(w->g, 4), 1), false);
+}
+
+static lw_value conv_layer(writer *w) {
+  guess *g = w->g;
+  const lw_size height = one_in(g, 2) ? g->symbol : 3 + below(g, 6), side = 3 + below(g, 6);
+  lw_value x = start(w, (lw_type){w->dtype, 4, {1, height, side, PICK(g, lw_size, 3, 4, 8, 24)}});
+  const bool quantized = one_in(g, 3), depthwise = one_in(g, 4), pads_first = one_in(g, 4);
+  const lw_size channels = width_of(w, x), taps = PICK(g, lw_size, 3, 3, 3, 1, 5);
+  if (pads_first)
+    x = view(w, LW_OP_PAD, x, (lw_attrs){.pad = {{4, {0, 1, 0, 0}}, {4, {0, 1, 2, 0}}}});
+  if (quantized) x = as_codes(w, x);
+  const lw_size filters = depthwise ? channels : PICK(g, lw_size, 4, 16, 32);
+  const lw_type type = {w->dtype, 4, {filters, taps, taps, depthwise ? 1 : channels}};
+  const lw_value filter = quantized ? usual_codes(w, type) : constant(w, type);
+  const int64_t stride = 1 + one_in(g, 4), padding = one_in(g, 4) ? 0 : taps / 2;
+  x = finish_layer(w, convolve(w, x, filter, stride, padding, depthwise ? channels : 1), quantized);
+  if (!one_in(g, 4)) return x;
+  x = activate(w, permute(w, x, to_channels_first));
+  return one_in(g, 2) ? permute(w, x, to_channels_last) : x;
+}
+
+static lw_value rotate(writer *w, lw_value x) {
+  const lw_type type = type_of(w, x);
+  const lw_size half = type.dims[3] / 2;
+  const lw_type table = {w->dtype, 2, {type.dims[2], type.dims[3]}};
+  const lw_value second = unary(w, LW_UNARY_NEG, slice(w, x, 3, half, half));
+  const lw_value turned =
+      node(w, LW_OP_CONCAT, second, slice(w, x, 3, 0, half), LW_NO_VALUE, (lw_attrs){.axis = 3});
+  const lw_value straight = times(w, x, source(w, table));
+  return plus(w, straight, times(w, turned, source(w, table)));
+}
+
+// Keys or values [1, 2, keys, features], whose two heads may be one that is repeated.
+static lw_value heads(writer *w, lw_size keys, lw_size features, bool shared) {
+  const lw_value x = source(w, (lw_type){w->dtype, 4, {1, 2 - shared, keys, features}});
+  return view(w, LW_OP_BROADCAST, x, (lw_attrs){.shape = {4, {1, 2, keys, features}}});
+}
+
+static lw_value mask_scores(writer *w, lw_value scores, lw_size queries, lw_size keys) {
+  const lw_size rows = one_in(w->g, 2) ? queries : 1;
+  if (one_in(w->g, 3)) return plus(w, scores, source(w, (lw_type){w->dtype, 2, {rows, keys}}));
+  const lw_value shown = source(w, (lw_type){LW_BOOL, 2, {rows, keys}});
+  const lw_value hidden = cast(w, number(w, one_in(w->g, 4) ? -65504 : -INFINITY), w->dtype);
+  if (one_in(w->g, 2)) return node(w, LW_OP_WHERE, shown, scores, hidden, (lw_attrs){0});
+  const lw_value zero = cast(w, number(w, 0), w->dtype);
+  return plus(w, scores, node(w, LW_OP_WHERE, shown, zero, hidden, (lw_attrs){0}));
+}
+
+static lw_value attention(writer *w) {
+  const lw_size queries = length(w), features = PICK(w->g, lw_size, 2, 8, 16, 18);
+  const lw_size keys = one_in(w->g, 8) ? 70 : length(w);
+  const bool shared = one_in(w->g, 2);
+  lw_value x = source(w, (lw_type){w->dtype, 4, {1, 2, queries, features}});
+  if (one_in(w->g, 3)) x = rotate(w, x);
+  if (one_in(w->g, 4)) x = times(w, x, number(w, 0.25));
+  const lw_value turned = permute(w, heads(w, keys, features, shared), (lw_list){4, {0, 1, 3, 2}});
+  x = node(w, LW_OP_MATMUL, x, turned, LW_NO_VALUE, (lw_attrs){0});
+  const lw_binary scaling = PICK(w->g, lw_binary, LW_BINARY_MUL, LW_BINARY_DIV);
+  if (!one_in(w->g, 4)) x = binary(w, scaling, x, number(w, 0.7));
+  if (!one_in(w->g, 3)) x = mask_scores(w, x, queries, keys);
+  if (one_in(w->g, 2)) x = cast(w, x, LW_F32);
+  x = cast(w, view(w, LW_OP_SOFTMAX, x, (lw_attrs){0}), w->dtype);
+  x = node(w, LW_OP_MATMUL, x, heads(w, keys, features, shared), LW_NO_VALUE, (lw_attrs){0});
+  return one_in(w->g, 6) ? slice(w, x, 2, 0, 1) : x;
+}
+
+lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
+  static lw_value (*const idioms[])(writer *) = {
+      norm,         norm,         activation,   attention,       attention,    embedding,
+      conv_layer,   conv_layer,   conv_layer,   wide_conv_layer, linear_layer, linear_layer,
+      linear_layer, linear_layer, linear_layer, linear_layer};
+  writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
+  *result = idioms[which % LW_COUNT_OF(idioms)](&w);
+  *first = w.first;
+  return w.status;
+}
