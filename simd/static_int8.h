@@ -13,9 +13,12 @@ enum {
 // How sums become results. All bounds are numbers, and hold an int8 result within its range.
 //
 //   y = clamp((sum + offsets[c]) * gains[c] + shifts[c], low, high), rounded if `rounds`
-//   y = clamp(y * gain + residual * residual_gain + shift, last_low, last_high), with a residual
+// and then, with a residual,
+//   y = (y - zero) * gain + (residual - residual_zero) * residual_gain + shift
+//   y = clamp(y, last_low, last_high)
 typedef struct lw_static_ending {
   float low, high;
+  float zero, residual_zero; // these cost time, unless both are zero
   float gain, residual_gain, shift, last_low, last_high;
   bool rounds;
   lw_dtype residual_dtype, dtype; // int8 or fp32

@@ -150,32 +150,19 @@ static void cover(lw_claim *claim, layer *l, const lw_node *node) {
   l->output = node->outputs[0];
 }
 
-static const lw_node *clamp_after(const lw_offer *offer, lw_value value) {
-  const lw_node *node = sole_user(offer, value, LW_OP_UNARY);
-  const bool clamps =
-      node && node->attrs.fn == LW_UNARY_CLAMP && node->attrs.unary.alpha <= node->attrs.unary.beta;
-  return clamps ? node : NULL;
-}
-
-// The static quantize that follows the value, or a clamp of it; or NULL.
-static const lw_node *quantize_after(const lw_offer *offer, lw_value value, lw_coding *coding) {
-  const lw_node *clamp = clamp_after(offer, value);
-  const lw_node *node = sole_user(offer, clamp ? clamp->outputs[0] : value, LW_OP_QUANTIZE);
-  return node && !lw_match_coding(offer->graph, node, coding) ? node : NULL;
-}
-
 // Covers a clamp and then a quantize, where they follow.
 static stage cover_stage(const lw_offer *offer, lw_claim *claim, layer *l) {
   stage s = {.factor = 1, .low = -INFINITY, .high = INFINITY};
-  lw_coding coding;
-  const lw_node *clamp = clamp_after(offer, l->output);
-  const lw_node *quantize = quantize_after(offer, l->output, &coding);
-  if (clamp) {
+  const lw_node *clamp = sole_user(offer, l->output, LW_OP_UNARY);
+  if (clamp && clamp->attrs.fn == LW_UNARY_CLAMP &&
+      clamp->attrs.unary.alpha <= clamp->attrs.unary.beta) {
     cover(claim, l, clamp);
     s.low = (float)clamp->attrs.unary.alpha;
     s.high = (float)clamp->attrs.unary.beta;
   }
-  if (!quantize) return s;
+  const lw_node *quantize = sole_user(offer, l->output, LW_OP_QUANTIZE);
+  lw_coding coding;
+  if (!quantize || lw_match_coding(offer->graph, quantize, &coding)) return s;
   cover(claim, l, quantize);
   const double factor = (double)coding.levels / coding.scale;
   const double min = (double)quantize->attrs.quantize.min,
@@ -207,13 +194,10 @@ static void cover_residual(const lw_offer *offer, lw_claim *claim, layer *l) {
   if (!add || add->attrs.fn != LW_BINARY_ADD) return;
   const lw_value other = lw_other_operand(add, own);
   if (!lw_same_dims(lw_type_of(graph, other), lw_type_of(graph, own))) return;
-  const lw_node *other_decoder = decoder_of(graph, other, &theirs);
-  // The kernel scales codes and zero points apart, so in floats 0 + 0 would not be zero.
-  if ((mine.zero || theirs.zero) && !quantize_after(offer, add->outputs[0], &(lw_coding){0}))
-    return;
 
   if (decoder) cover(claim, l, decoder);
   cover(claim, l, add);
+  const lw_node *other_decoder = decoder_of(graph, other, &theirs);
   lw_claim_see_through(claim, other_decoder);
   l->residual = other_decoder ? other_decoder->inputs[0] : other;
   const stage last = cover_stage(offer, claim, l);
@@ -221,7 +205,12 @@ static void cover_residual(const lw_offer *offer, lw_claim *claim, layer *l) {
   const double residual_gain = lw_coding_step(&theirs) * last.factor;
   l->ending.gain = (float)gain;
   l->ending.residual_gain = (float)residual_gain;
-  l->ending.shift = (float)(last.zero - mine.zero * gain - theirs.zero * residual_gain);
+  if (last.quantized) {
+    l->ending.shift = (float)(last.zero - mine.zero * gain - theirs.zero * residual_gain);
+  } else { // with no rounding to follow, that shift would leave 0 + 0 a little off zero
+    l->ending.zero = (float)mine.zero;
+    l->ending.residual_zero = (float)theirs.zero;
+  }
   l->ending.last_low = last.low;
   l->ending.last_high = last.high;
   l->ending.residual_dtype = lw_dtype_of(graph, l->residual);

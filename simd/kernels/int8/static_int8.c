@@ -130,13 +130,16 @@ LW_INLINE void store_step(lw_dtype dtype, void *to, const vf32 *y) {
   if (dtype == LW_I8) store_codes(to, codes);
 }
 
+typedef enum residual_kind { NO_RESIDUAL, RESIDUAL, RESIDUAL_WITH_ZEROS } residual_kind;
+
 // One step of columns, from `column` on, of every row. The pointers are to that column.
 LW_INLINE void finish_step(const lw_static_ending *e, const lw_static_patch *patch, size_t column,
-                           bool has_residual, const void *residual, void *output, size_t stride) {
+                           residual_kind kind, const void *residual, void *output, size_t stride) {
   const lw_dtype residual_dtype = e->residual_dtype, dtype = e->dtype;
   const bool rounds = e->rounds;
   const vf32 low = vf32_set(e->low), high = vf32_set(e->high);
   const vf32 gain = vf32_set(e->gain), residual_gain = vf32_set(e->residual_gain);
+  const vf32 zero = vf32_set(e->zero), residual_zero = vf32_set(e->residual_zero);
   const vf32 shift = vf32_set(e->shift);
   const vf32 last_low = vf32_set(e->last_low), last_high = vf32_set(e->last_high);
   const lw_static_patch p = *patch;
@@ -156,10 +159,14 @@ LW_INLINE void finish_step(const lw_static_ending *e, const lw_static_patch *pat
       const vi32 sum = vi32_add(vi32_load(p.sums + row * LW_SUM_STRIP + c), offsets[i]);
       y[i] = vf32_fma(vf32_from_i32(sum), gains[i], shifts[i]);
       y[i] = vf32_clamp(y[i], low, high);
-      if (!has_residual) continue;
-      const vf32 other = load_vector(residual_dtype, residual, row * stride + i * LW_LANES);
-      y[i] =
-          vf32_fma(rounds ? vf32_round(y[i]) : y[i], gain, vf32_fma(other, residual_gain, shift));
+      if (kind == NO_RESIDUAL) continue;
+      vf32 other = load_vector(residual_dtype, residual, row * stride + i * LW_LANES);
+      if (rounds) y[i] = vf32_round(y[i]);
+      if (kind == RESIDUAL_WITH_ZEROS) {
+        y[i] = vf32_sub(y[i], zero);
+        other = vf32_sub(other, residual_zero);
+      }
+      y[i] = vf32_fma(y[i], gain, vf32_fma(other, residual_gain, shift));
       y[i] = vf32_clamp(y[i], last_low, last_high);
     }
     if (dtype == LW_I8)
@@ -180,21 +187,26 @@ static void finish_tail(const lw_static_ending *ending, const lw_static_patch *p
   for (size_t row = 0; row < patch->rows; row++, one.sums += LW_SUM_STRIP) {
     const size_t at = row * patch->stride + column;
     if (patch->residual) memcpy(residual, (const char *)patch->residual + at * in, count * in);
-    finish_step(ending, &one, column, patch->residual != NULL, residual, output, 0);
+    finish_step(ending, &one, column, patch->residual ? RESIDUAL_WITH_ZEROS : NO_RESIDUAL, residual,
+                output, 0);
     memcpy((char *)patch->output + at * out, output, count * out);
   }
 }
 
 static void finish(const lw_static_ending *ending, const lw_static_patch *patch) {
+  const bool has_zeros = ending->zero != 0 || ending->residual_zero != 0;
   size_t column = 0;
   for (; column + LW_STEP <= patch->columns; column += LW_STEP) {
     void *output = (char *)patch->output + column * lw_dtype_size(ending->dtype);
     const size_t offset = column * lw_dtype_size(ending->residual_dtype);
-    if (patch->residual)
-      finish_step(ending, patch, column, true, (const char *)patch->residual + offset, output,
-                  patch->stride);
+    if (!patch->residual)
+      finish_step(ending, patch, column, NO_RESIDUAL, NULL, output, patch->stride);
+    else if (has_zeros)
+      finish_step(ending, patch, column, RESIDUAL_WITH_ZEROS,
+                  (const char *)patch->residual + offset, output, patch->stride);
     else
-      finish_step(ending, patch, column, false, NULL, output, patch->stride);
+      finish_step(ending, patch, column, RESIDUAL, (const char *)patch->residual + offset, output,
+                  patch->stride);
   }
   if (column < patch->columns) finish_tail(ending, patch, column);
 }
