@@ -3,6 +3,7 @@
 
 #include "backend/model.h"
 #include "graph/ops.h"
+#include "graph/sized.h"
 
 static const char *dotted(lw_model *model, const char *first, const char *second) {
   const size_t size = strlen(first) + strlen(second) + 2;
@@ -65,9 +66,6 @@ size_t lw_model_node_count(const lw_model *model) { return model ? model->nodes.
 lw_status lw_model_describe_node(const lw_model *model, size_t index, lw_node_info *info,
                                  lw_error *error) {
   if (!model || !info) return lw_null_argument(error);
-  if (info->size < sizeof *info)
-    return lw_fail(error, LW_INVALID, "set the info's size to sizeof(lw_node_info)");
   if (index >= model->nodes.count) return lw_fail(error, LW_INVALID, "there is no node %zu", index);
-  *info = model->nodes.at[index];
-  return LW_OK;
+  return LW_COPY_SIZED(info, &model->nodes.at[index], info->size, lw_node_info, fused, error);
 }

@@ -4,6 +4,7 @@
 
 #include "backend/model.h"
 #include "fallback/fallback.h"
+#include "graph/sized.h"
 #include "graph/stored.h"
 #include "partitioner/rewrite.h"
 
@@ -28,35 +29,38 @@ lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *e
 
 lw_status lw_graph_save(const lw_graph *graph, const lw_writer *writer, lw_error *error) {
   if (!graph || !writer) return lw_null_argument(error);
-  if (writer->size < sizeof *writer)
-    return lw_fail(error, LW_INVALID, "set the writer's size to sizeof(lw_writer)");
-  if (!writer->write) return lw_null_argument(error);
+  lw_writer whole = {0};
+  LW_TRY(LW_COPY_SIZED(&whole, writer, writer->size, lw_writer, write_weight, error));
+  if (!whole.write) return lw_null_argument(error);
   lw_graph *simplified;
   LW_TRY(lw_simplified_copy(graph, &simplified, error));
-  const lw_status status = lw_graph_write(simplified, writer, error);
+  const lw_status status = lw_graph_write(simplified, &whole, error);
   lw_graph_destroy(simplified);
   return status;
 }
 
-typedef struct lazy_file {
-  const char *path;
-  FILE *file; // opened by the first write, so that a graph that cannot be saved spoils no file
-  int cause;
-} lazy_file;
+typedef struct open_file {
+  FILE *file;
+  int cause; // of a failed write
+} open_file;
 
 static bool write_to_file(void *user, const void *data, size_t bytes) {
-  lazy_file *to = user;
-  if (!to->file) to->file = fopen(to->path, "wb");
-  if (to->file && fwrite(data, 1, bytes, to->file) == bytes) return true;
+  open_file *to = user;
+  if (fwrite(data, 1, bytes, to->file) == bytes) return true;
   to->cause = errno;
   return false;
 }
 
-lw_status lw_graph_save_file(const lw_graph *graph, const char *path, lw_error *error) {
-  if (!path) return lw_null_argument(error);
-  lazy_file to = {.path = path};
+static lw_status save_to(FILE *file, const void *graph, lw_error *error) {
+  open_file to = {file, 0};
   const lw_writer writer = {.size = sizeof writer, .user = &to, .write = write_to_file};
   const lw_status status = lw_graph_save(graph, &writer, error);
-  if (to.file && fclose(to.file) != 0 && !to.cause) to.cause = errno;
-  return to.cause ? lw_fail(error, LW_IO, "%s: %s", path, strerror(to.cause)) : status;
+  return to.cause ? lw_fail(error, LW_IO, "%s", strerror(to.cause)) : status;
+}
+
+lw_status lw_graph_save_file(const lw_graph *graph, const char *path, lw_error *error) {
+  if (!graph || !path) return lw_null_argument(error);
+  const lw_status status = lw_file_replace(path, save_to, graph, error);
+  if (status == LW_IO) lw_error_prefix(error, "%s", path);
+  return status;
 }

@@ -59,7 +59,12 @@ static lw_status bind(lw_model *model, const lw_type *type, const lw_tensor *inp
   LW_TRY(check_type(type, input, error));
   for (int32_t axis = 0; axis < type->rank; axis++) {
     const lw_size size = type->dims[axis];
-    LW_TRY(check_dim(input, axis, lw_size_min(sizes, size), lw_size_max(sizes, size), error));
+    if (check_dim(input, axis, lw_size_min(sizes, size), lw_size_max(sizes, size), error) !=
+        LW_OK) {
+      lw_error_append(error, "; to run this size, export or build the model again with %s",
+                      lw_size_is_fixed(size) ? "that dimension dynamic" : "a range that holds it");
+      return LW_INVALID;
+    }
     if (!is_symbol(sizes, size)) continue;
     int64_t *number = &model->numbers[lw_size_index(size)];
     if (*number == UNBOUND) *number = input->dims[axis];
@@ -117,6 +122,18 @@ static lw_status check_count(const char *what, const void *tensors, size_t count
   return count && !tensors ? lw_null_argument(error) : LW_OK;
 }
 
+static lw_status evaluate_sizes(lw_model *model, const lw_tensor *inputs, lw_error *error) {
+  if (lw_sizes_evaluate(&model->graph->sizes, model->numbers, error) == LW_OK) return LW_OK;
+  lw_error_append(error, ". The input shapes are");
+  for (size_t i = 0; i < model->graph->inputs.count; i++) {
+    lw_error_append(error, "%s [", i ? "," : "");
+    for (int32_t axis = 0; axis < inputs[i].rank; axis++)
+      lw_error_append(error, "%s%" PRId64, axis ? ", " : "", inputs[i].dims[axis]);
+    lw_error_append(error, "]");
+  }
+  return LW_INVALID;
+}
+
 lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error) {
   const lw_graph *graph = model->graph;
   LW_TRY(check_count("inputs", inputs, count, graph->inputs.count, error));
@@ -125,7 +142,7 @@ lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count,
   model->shaped = model->plan.valid = false;
   unbind(model);
   LW_TRY(check_each_input(model, bind, inputs, error));
-  LW_TRY(lw_sizes_evaluate(&graph->sizes, model->numbers, error));
+  LW_TRY(evaluate_sizes(model, inputs, error));
   LW_TRY(check_each_input(model, check_bound_shape, inputs, error));
   for (size_t i = 0; i < graph->values.count; i++) LW_TRY(shape_value(model, (lw_value)i, error));
   const double work = lw_graph_work(graph, model->numbers);

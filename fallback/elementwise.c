@@ -55,24 +55,37 @@ static void run_elements(const lw_call *call, size_t begin, size_t end, void *sc
   }
 }
 
+// The position of the first zero among whole numbers or bools, or -1.
+static ptrdiff_t find_zero(const lw_tensor *tensor) {
+  lw_walk walk;
+  lw_walk_start(&walk, tensor, LW_ALL_AXES, 0);
+  for (size_t at = 0, total = lw_tensor_count(tensor); at < total; at += LW_CHUNK) {
+    const size_t count = LW_MIN(total - at, LW_CHUNK);
+    chunk values;
+    lw_wide_read(&walk, tensor, 0, count, values);
+    for (size_t i = 0; i < count; i++)
+      if (values[i].whole == 0) return (ptrdiff_t)(at + i);
+  }
+  return -1;
+}
+
 static lw_status check_divisors(const lw_call *call, lw_error *error) {
   const lw_tensor *divisors = call->inputs[1];
   const lw_binary fn = call->attrs->fn;
   const bool divides = fn == LW_BINARY_DIV_FLOOR || fn == LW_BINARY_DIV_TRUNC ||
                        fn == LW_BINARY_REMAINDER || fn == LW_BINARY_FMOD;
-  if (!divides || lw_is_float(divisors->dtype)) return LW_OK;
-  lw_walk walk;
-  lw_walk_start(&walk, divisors, LW_ALL_AXES, 0);
-  for (size_t at = 0, total = lw_tensor_count(divisors); at < total; at += LW_CHUNK) {
-    const size_t count = LW_MIN(total - at, LW_CHUNK);
-    chunk values;
-    lw_wide_read(&walk, divisors, 0, count, values);
-    for (size_t i = 0; i < count; i++)
-      if (values[i].whole == 0)
-        return lw_fail(error, LW_BAD_DATA, "integer division by zero (element %zu of the divisor)",
-                       at + i);
-  }
-  return LW_OK;
+  const ptrdiff_t zero = divides && !lw_is_float(divisors->dtype) ? find_zero(divisors) : -1;
+  if (zero < 0) return LW_OK;
+  return lw_fail(error, LW_BAD_DATA, "integer division by zero (element %td of the divisor)", zero);
+}
+
+static lw_status check_condition(const lw_call *call, lw_error *error) {
+  return find_zero(call->inputs[0]) < 0 ? LW_OK : lw_fail(error, LW_BAD_DATA, "it does not hold");
+}
+
+static void run_assert(const lw_call *call, size_t begin, size_t end, void *scratch) {
+  (void)scratch;
+  memset((char *)call->outputs[0]->data + begin, true, end - begin);
 }
 
 static void run_iota(const lw_call *call, size_t begin, size_t end, void *scratch) {
@@ -86,3 +99,5 @@ const lw_fallback lw_fallback_elementwise = {.plan = plan_elements, .run = run_e
 const lw_fallback lw_fallback_binary = {
     .plan = plan_elements, .run = run_elements, .check = check_divisors};
 const lw_fallback lw_fallback_iota = {.plan = plan_elements, .run = run_iota};
+const lw_fallback lw_fallback_assert = {
+    .plan = plan_elements, .run = run_assert, .check = check_condition};

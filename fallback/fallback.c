@@ -35,6 +35,7 @@ const lw_fallback *lw_fallback_of(lw_op op) {
       [LW_OP_QUANTIZE] = &lw_fallback_quantize,
       [LW_OP_DEQUANTIZE] = &lw_fallback_dequantize,
       [LW_OP_CHOOSE_SCALE] = &lw_fallback_choose_scale,
+      [LW_OP_ASSERT] = &lw_fallback_assert,
   };
   return table[op];
 }

@@ -24,10 +24,14 @@ static mapping mapping_of(const lw_call *call, int32_t i) {
   mapping m = {.from = call->inputs[0]->dims[i + 1],
                .to = call->outputs[0]->dims[i + 1],
                .precision = call->inputs[0]->dtype == LW_F64 ? LW_F64 : LW_F32};
+  int64_t sides = 0;
+  for (int32_t k = 0; k < attrs->shape.count; k++) sides += call->outputs[0]->dims[k + 1];
+  const bool snaps = sides <= attrs->snap_up_to && (m.to == m.from || m.to == 2 * m.from);
+  const double scale = snaps ? 0 : attrs->scales.at[i];
   if (attrs->align_corners)
     m.step = m.to > 1 ? (double)(m.from - 1) / (double)(m.to - 1) : 0;
   else
-    m.step = attrs->scales.at[i] ? 1 / attrs->scales.at[i] : (double)m.from / (double)m.to;
+    m.step = scale ? 1 / scale : (double)m.from / (double)m.to;
   m.step = lw_rounded_as(m.precision, m.step);
   return m;
 }

@@ -66,6 +66,10 @@ typedef enum lw_op {
   LW_OP_DEQUANTIZE,   // (q, scale, zero?) (q - zero) * scale / levels; q may be whole floats
   LW_OP_CHOOSE_SCALE, // (x; fn, block, min, max, epsilon, dtype) -> scale of dtype, int32 zero
 
+  // (condition) -> true, of rank 0; LW_BAD_DATA, with the node's name as the message, unless every
+  // element is true. It runs although nothing reads its result.
+  LW_OP_ASSERT,
+
   LW_OP_COUNT
 } lw_op;
 
@@ -235,6 +239,8 @@ typedef struct lw_resample_attrs {
   lw_spatial_list shape;   // sizes
   lw_spatial_reals scales; // torch's scale factors; zero, or left out, means result over input
   bool align_corners, antialias;
+  // If the result's sides add up to no more than this, one that stays or doubles ignores its scale.
+  int64_t snap_up_to;
 } lw_resample_attrs;
 
 typedef struct lw_quantize_attrs {
@@ -280,8 +286,9 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     } sort;
     struct {
       double scale;
-      bool causal;       // query i sees keys 0 to i
-      bool empty_is_nan; // a query that sees no key gives NaN, as a plain softmax does, not zeros
+      bool causal; // query i sees keys 0 to i
+      bool
+          empty_is_nan; // a query whose keys are all hidden gives NaN, as a softmax does, not zeros
     } attention;
     struct {
       lw_list before, after;

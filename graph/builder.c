@@ -40,7 +40,7 @@ lw_status lw_graph_add_symbol(lw_graph *graph, int64_t min, int64_t max, lw_size
 lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size b, lw_size *size,
                             lw_error *error) {
   if (!graph || !op || !size) return lw_null_argument(error);
-  if (!lw_size_is_valid(&graph->sizes, a) || !lw_size_is_valid(&graph->sizes, b))
+  if (!lw_size_is_operand(&graph->sizes, a) || !lw_size_is_operand(&graph->sizes, b))
     return lw_fail(error, LW_INVALID, "an operand is not a size of this graph");
   for (int known = LW_SIZE_ADD; known < LW_SIZE_OP_COUNT; known++) {
     if (strcmp(op, lw_size_op_names[known]) != 0) continue;

@@ -39,6 +39,7 @@ typedef struct lw_constant {
   lw_residence residence;
   const void *data;
   void *owned; // to free with the constant
+  bool mapped; // `data` lies in the graph's file
   size_t bytes;
   lw_key key;
   int32_t mark; // for whichever pass is running

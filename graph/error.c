@@ -12,6 +12,15 @@ void lw_error_set(lw_error *error, const char *format, ...) {
   va_end(arguments);
 }
 
+void lw_error_append(lw_error *error, const char *format, ...) {
+  if (!error) return;
+  const size_t length = strlen(error->message);
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(error->message + length, sizeof error->message - length, format, arguments);
+  va_end(arguments);
+}
+
 void lw_error_prefix(lw_error *error, const char *format, ...) {
   if (!error) return;
   // A long name must not push the cause out of the message.

@@ -18,6 +18,9 @@ LW_PRINTF(2, 3) void lw_error_set(lw_error *error, const char *format, ...);
 // Puts context, and a colon, before the message.
 LW_PRINTF(2, 3) void lw_error_prefix(lw_error *error, const char *format, ...);
 
+// Adds to the message's end, as far as there is room.
+LW_PRINTF(2, 3) void lw_error_append(lw_error *error, const char *format, ...);
+
 // Sets the message and yields `status`. A macro, so that static analysis sees the status.
 #define lw_fail(error, status, ...) (lw_error_set(error, __VA_ARGS__), (lw_status)(status))
 

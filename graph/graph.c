@@ -29,7 +29,7 @@ void lw_graph_destroy(lw_graph *graph) {
   free(graph->inputs.at);
   free(graph->outputs.at);
   free(graph->states.at);
-  free(graph->file);
+  lw_file_unmap(&graph->file);
   lw_arena_free(&graph->arena);
   free(graph);
 }
@@ -138,6 +138,7 @@ lw_status lw_graph_acquire(const lw_graph *graph, lw_value value, const void **d
 void lw_graph_release(const lw_graph *graph, lw_value value, const void *data) {
   if (!data) return;
   const lw_constant *constant = lw_info(graph, value)->constant;
+  if (constant->mapped) lw_file_drop_pages(data, constant->bytes);
   if (constant->residence == LW_ZEROS) free((void *)data);
   if (constant->residence == LW_EXTERNAL && graph->weights.release)
     graph->weights.release(graph->weights.user, lw_key_name(constant->key).text, data);

@@ -5,6 +5,7 @@
 #include "graph/attrs.h"
 #include "graph/constant.h"
 #include "graph/error.h"
+#include "graph/file.h"
 #include "graph/memory.h"
 #include "graph/sizes.h"
 #include "graph/tensor.h"
@@ -62,8 +63,8 @@ struct lw_graph {
   LW_ARRAY(lw_constant *) constants;
   lw_values inputs, outputs, states;
   lw_weight_source weights;
-  double given_bytes; // of constants that the caller gave, or that the file embeds
-  void *file;         // owned bytes that constants may point into
+  double given_bytes;  // of constants that the caller gave, or that the file embeds
+  lw_mapped_file file; // which constants may point into
 };
 
 static inline lw_value_info *lw_info(const lw_graph *graph, lw_value value) {
@@ -142,6 +143,12 @@ lw_status lw_graph_add_held(lw_graph *graph, const lw_type *type, lw_constant *c
 // A copy in the arena, cut to the limit. NULL counts as empty, and comes back if out of memory.
 const char *lw_graph_name(lw_graph *graph, const char *name);
 
+// Points the guard at the graph's own copies of its texts. False if out of memory.
+bool lw_graph_own_texts(lw_graph *graph, lw_guard *guard);
+
+// Adds a guard on sizes, whose relation is the one named.
+lw_status lw_graph_require(lw_graph *graph, const char *relation, lw_guard guard, lw_error *error);
+
 // Checks a node and makes its outputs, but leaves it out of the graph's order. `name` is not
 // copied.
 lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const lw_value *inputs,
@@ -152,7 +159,7 @@ lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error);
 // The copy borrows the original's constants.
 lw_status lw_graph_clone(const lw_graph *graph, lw_graph **copy, lw_error *error);
 
-// Drops what no output needs, renumbers the values, and counts their uses.
+// Drops what no output or assertion needs, renumbers the values, and counts their uses.
 lw_status lw_graph_prune(lw_graph *graph, lw_error *error);
 
 // Frees or forgets every constant's bytes.

@@ -88,7 +88,8 @@ const lw_op_spec lw_ops[LW_OP_COUNT] = {
                         .attrs = ATTRS(FN, LIST("shape", SIZE, resample.shape, true),
                                        LIST("scales", REAL, resample.scales, false),
                                        OPTIONAL("align_corners", FLAG, resample.align_corners, 0),
-                                       OPTIONAL("antialias", FLAG, resample.antialias, 0))},
+                                       OPTIONAL("antialias", FLAG, resample.antialias, 0),
+                                       OPTIONAL("snap_up_to", INT, resample.snap_up_to, 0))},
     [LW_OP_ATTENTION] = {"attention", 3, 1, .dtypes = LW_FLOATS, .rule = lw_rule_attention,
                          .attrs = ATTRS(REQUIRED("scale", REAL, attention.scale),
                                         OPTIONAL("causal", FLAG, attention.causal, 0),
@@ -123,4 +124,6 @@ const lw_op_spec lw_ops[LW_OP_COUNT] = {
                             .rule = lw_rule_choose_scale,
                             .attrs = ATTRS(FN, DTYPE, BLOCK, CODE_RANGE,
                                            OPTIONAL("epsilon", REAL, quantize.epsilon, 0))},
+
+    [LW_OP_ASSERT] = {"assert", 1, .dtypes = 1 << LW_BOOL, .rule = lw_rule_assert},
 };

@@ -46,14 +46,14 @@ static bool copy_sizes(const lw_graph *graph, lw_graph *copy) {
   lw_sizes *sizes = &copy->sizes;
   if (!COPY_ARRAY(sizes->expressions, graph->sizes.expressions)) return false;
   if (!COPY_ARRAY(sizes->guards, graph->sizes.guards)) return false;
-  for (size_t i = 0; i < sizes->guards.count; i++) {
-    sizes->guards.at[i].node = lw_graph_name(copy, sizes->guards.at[i].node);
-    if (!sizes->guards.at[i].node) return false;
-  }
+  for (size_t i = 0; i < sizes->guards.count; i++)
+    if (!lw_graph_own_texts(copy, &sizes->guards.at[i])) return false;
   return true;
 }
 
 lw_status lw_graph_clone(const lw_graph *graph, lw_graph **copy, lw_error *error) {
+  *copy = NULL;
+  LW_TRY(lw_file_check_unchanged(&graph->file, error));
   LW_TRY(lw_graph_create(copy, error));
   lw_graph *to = *copy;
   to->weights = graph->weights;
@@ -72,6 +72,7 @@ static void use(const lw_graph *graph, lw_value value) {
 }
 
 static bool is_needed(const lw_graph *graph, const lw_node *node) {
+  if (node->op == LW_OP_ASSERT) return true;
   for (int32_t k = 0; k < node->output_count; k++)
     if (lw_info(graph, node->outputs[k])->uses) return true;
   return false;

@@ -1,18 +1,18 @@
 // Reads the stored form. The bytes are untrusted: all that they describe goes through the builder.
-#include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "graph/ops.h"
+#include "graph/sized.h"
 #include "graph/stored.h"
 
 typedef struct decoder {
   lw_graph *graph;
   const char *file;
-  size_t at, structure_end, blobs_end, total_bytes;
-  // Set by a read past the structure or by a reference to nothing. Reads then give zeros.
+  bool mapped;
+  size_t at, end; // of the section at hand
+  size_t blobs_end, total_bytes;
+  // Set by a read past the section or by a reference to nothing. Reads then give zeros.
   bool malformed;
   LW_ARRAY(lw_size) sizes;
   LW_ARRAY(lw_constant *) blobs;
@@ -21,7 +21,7 @@ typedef struct decoder {
 } decoder;
 
 static void get(decoder *d, void *data, size_t bytes) {
-  d->malformed |= bytes > d->structure_end - d->at;
+  d->malformed |= bytes > d->end - d->at;
   if (d->malformed) {
     memset(data, 0, bytes);
     return;
@@ -45,7 +45,7 @@ static int64_t get_i64(decoder *d) {
 
 static const char *get_text(decoder *d) {
   const char *text = d->file + d->at;
-  const char *end = memchr(text, 0, d->structure_end - d->at);
+  const char *end = memchr(text, 0, d->end - d->at);
   d->malformed |= !end;
   if (d->malformed) return "";
   d->at += (size_t)(end - text) + 1;
@@ -95,6 +95,17 @@ static lw_status read_size(decoder *d) {
   return LW_APPEND(d->sizes, size) ? LW_OK : lw_no_memory(d->error);
 }
 
+static lw_status read_guard(decoder *d) {
+  const char *relation = get_text(d);
+  lw_guard guard = {.a = get_size(d)};
+  guard.b = get_size(d);
+  guard.what = get_text(d);
+  guard.node = get_text(d);
+  if (!*guard.node) guard.node = NULL;
+  LW_TRY(check(d));
+  return lw_graph_require(d->graph, relation, guard, d->error);
+}
+
 static lw_status read_embedded(decoder *d, lw_constant *constant) {
   const size_t bytes = constant->bytes;
   const size_t start = lw_blob_start(d->blobs_end, bytes);
@@ -105,6 +116,8 @@ static lw_status read_embedded(decoder *d, lw_constant *constant) {
   *constant = lw_constant_at(d->file + start, bytes);
   if (!lw_key_equal(constant->key, stored_key))
     return lw_fail(d->error, LW_DAMAGED, "the constant at byte %zu is damaged", start);
+  constant->mapped = d->mapped && bytes;
+  if (constant->mapped) lw_file_drop_pages(constant->data, bytes);
   if ((uintptr_t)constant->data % 8 == 0) return LW_OK;
   constant->owned = lw_buffer_allocate(bytes);
   if (!constant->owned) return lw_no_memory(d->error);
@@ -203,29 +216,79 @@ static lw_status read_output(decoder *d) {
   return lw_graph_add_output(d->graph, value, d->error);
 }
 
-static lw_status read_each(decoder *d, const char *what, size_t limit,
-                           lw_status (*read_one)(decoder *)) {
-  const size_t count = get_up_to(d, UINT32_MAX);
-  if (count > limit)
-    return lw_fail(d->error, LW_UNSUPPORTED, "a graph may have at most %zu %s", limit, what);
-  for (size_t i = 0; i < count; i++) LW_TRY(read_one(d));
-  return check(d);
-}
-
-static lw_status read_structure(decoder *d) {
-  LW_TRY(read_each(d, "varying sizes", LW_MAX_EXPRESSIONS, read_size));
-  LW_TRY(read_each(d, "constants", LW_MAX_VALUES, read_blob));
-  LW_TRY(read_each(d, "inputs", LW_MAX_VALUES, read_input));
-  LW_TRY(read_each(d, "constants", LW_MAX_VALUES, read_constant));
-  LW_TRY(read_each(d, "states", LW_MAX_VALUES, read_state));
-  LW_TRY(read_each(d, "nodes", LW_MAX_NODES, read_node));
+static lw_status read_updates(decoder *d) {
   for (size_t i = 0; i < d->graph->states.count; i++) {
     const lw_value update = get_value(d);
     if (update != LW_NO_VALUE)
       LW_TRY(lw_graph_update_state(d->graph, d->graph->states.at[i], update, d->error));
   }
-  LW_TRY(read_each(d, "outputs", LW_MAX_VALUES, read_output));
-  d->malformed |= d->at != d->structure_end || d->blobs_end != d->total_bytes;
+  return LW_OK;
+}
+
+typedef struct section {
+  const char *tag;
+  lw_status (*read)(decoder *);
+  size_t limit;   // on the entries that follow a count; zero if `read` takes the whole section
+  uint64_t since; // the version that brought it
+} section;
+
+// In the order that they must have.
+static const section sections[] = {
+    {"sizes", read_size, LW_MAX_EXPRESSIONS, 1},    {"guards", read_guard, LW_MAX_VALUES, 2},
+    {"blobs", read_blob, LW_MAX_VALUES, 1},         {"inputs", read_input, LW_MAX_VALUES, 1},
+    {"constants", read_constant, LW_MAX_VALUES, 1}, {"states", read_state, LW_MAX_VALUES, 1},
+    {"nodes", read_node, LW_MAX_NODES, 1},          {"updates", read_updates, 0, 1},
+    {"outputs", read_output, LW_MAX_VALUES, 1},
+};
+
+static lw_status read_section(decoder *d, const section *s) {
+  const size_t count = s->limit ? get_up_to(d, UINT32_MAX) : 1;
+  if (s->limit && count > s->limit)
+    return lw_fail(d->error, LW_UNSUPPORTED, "a graph may have at most %zu %s", s->limit, s->tag);
+  for (size_t i = 0; i < count; i++) LW_TRY(s->read(d));
+  return check(d);
+}
+
+// Version 1 has its sections one after another, with nothing to mark them.
+static lw_status read_untagged(decoder *d) {
+  for (size_t i = 0; i < LW_COUNT_OF(sections); i++)
+    if (sections[i].since == 1) LW_TRY(read_section(d, &sections[i]));
+  return LW_OK;
+}
+
+static const section *find_section(const lw_section_header *header) {
+  for (size_t i = 0; i < LW_COUNT_OF(sections); i++)
+    if (strncmp(sections[i].tag, header->tag, sizeof header->tag) == 0) return &sections[i];
+  return NULL;
+}
+
+static lw_status read_tagged(decoder *d) {
+  const section *earliest = sections;
+  for (const size_t end = d->end; d->at < end; d->end = end) {
+    lw_section_header header;
+    get(d, &header, sizeof header);
+    const section *known = find_section(&header);
+    d->malformed |= header.bytes > end - d->at || (known && known < earliest);
+    LW_TRY(check(d));
+    d->end = d->at + header.bytes;
+    if (known) {
+      LW_TRY(read_section(d, known));
+      d->malformed |= d->at != d->end;
+      earliest = known + 1;
+    } else if (header.needed) {
+      return lw_fail(d->error, LW_NEWER_FORMAT,
+                     "the graph has a section '%.*s', which this library does not know: "
+                     "upgrade Lanewise, or export again with this release",
+                     (int)sizeof header.tag, header.tag);
+    }
+    d->at = d->end;
+  }
+  return LW_OK;
+}
+
+static lw_status read_structure(decoder *d, uint64_t version) {
+  LW_TRY(version == 1 ? read_untagged(d) : read_tagged(d));
+  d->malformed |= d->at != d->end || d->blobs_end != d->total_bytes;
   return check(d);
 }
 
@@ -251,20 +314,18 @@ static lw_status read_header(const char *data, size_t bytes, lw_header *header, 
   return LW_OK;
 }
 
-lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *weights,
-                        lw_graph **graph, lw_error *error) {
-  if (!graph || (bytes && !data)) return lw_null_argument(error);
-  *graph = NULL;
-  if (weights && weights->size < sizeof *weights)
-    return lw_fail(error, LW_INVALID, "set the weight source's size to sizeof(lw_weight_source)");
+static lw_status load(const void *data, size_t bytes, bool mapped, lw_graph **graph,
+                      lw_error *error) {
   lw_header header;
   LW_TRY(read_header(data, bytes, &header, error));
-  decoder d = {
-      .file = data, .at = sizeof header, .total_bytes = header.total_bytes, .error = error};
-  d.structure_end = d.blobs_end = sizeof header + header.structure_bytes;
+  decoder d = {.file = data,
+               .mapped = mapped,
+               .at = sizeof header,
+               .total_bytes = header.total_bytes,
+               .error = error};
+  d.end = d.blobs_end = sizeof header + header.structure_bytes;
   LW_TRY(lw_graph_create(&d.graph, error));
-  if (weights) d.graph->weights = *weights;
-  const lw_status status = read_structure(&d);
+  const lw_status status = read_structure(&d, header.version);
   free(d.sizes.at);
   free((void *)d.blobs.at);
   free(d.values.at);
@@ -275,31 +336,29 @@ lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *
   return status == LW_INVALID ? LW_DAMAGED : status;
 }
 
-static lw_status read_file(FILE *file, void **data, size_t *bytes, lw_error *error) {
-  struct stat about;
-  if (fstat(fileno(file), &about) != 0 || !S_ISREG(about.st_mode))
-    return lw_fail(error, LW_IO, "it is not a regular file");
-  *data = lw_buffer_allocate((size_t)about.st_size);
-  if (!*data) return lw_no_memory(error);
-  *bytes = fread(*data, 1, (size_t)about.st_size, file);
-  return ferror(file) ? lw_fail(error, LW_IO, "%s", strerror(errno)) : LW_OK;
+lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *weights,
+                        lw_graph **graph, lw_error *error) {
+  if (!graph || (bytes && !data)) return lw_null_argument(error);
+  *graph = NULL;
+  lw_weight_source source = {0};
+  if (weights)
+    LW_TRY(LW_COPY_SIZED(&source, weights, weights->size, lw_weight_source, release, error));
+  LW_TRY(load(data, bytes, false, graph, error));
+  (*graph)->weights = source;
+  return LW_OK;
 }
 
 lw_status lw_graph_load_file(const char *path, lw_graph **graph, lw_error *error) {
   if (!path || !graph) return lw_null_argument(error);
   *graph = NULL;
-  FILE *file = fopen(path, "rb");
-  if (!file) return lw_fail(error, LW_IO, "%s: %s", path, strerror(errno));
-  void *data = NULL;
-  size_t bytes = 0;
-  lw_status status = read_file(file, &data, &bytes, error);
-  (void)fclose(file);
-  if (status == LW_OK) status = lw_graph_load(data, bytes, NULL, graph, error);
+  lw_mapped_file file;
+  lw_status status = lw_file_map(path, &file, error);
+  if (status == LW_OK) status = load(file.data, file.bytes, true, graph, error);
   if (status == LW_OK) {
-    (*graph)->file = data;
+    (*graph)->file = file;
     return LW_OK;
   }
-  free(data);
+  lw_file_unmap(&file);
   lw_error_prefix(error, "%s", path);
   return status;
 }

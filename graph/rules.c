@@ -3,11 +3,11 @@
 #include <inttypes.h>
 
 lw_status lw_require_equal(lw_rule *rule, lw_size a, lw_size b, const char *what) {
-  return lw_sizes_require(rule->sizes, (lw_guard){a, b, true, what, rule->name}, rule->error);
+  return lw_sizes_require(rule->sizes, (lw_guard){a, b, LW_EQUAL, what, rule->name}, rule->error);
 }
 
 lw_status lw_require_at_most(lw_rule *rule, lw_size a, lw_size b, const char *what) {
-  return lw_sizes_require(rule->sizes, (lw_guard){a, b, false, what, rule->name}, rule->error);
+  return lw_sizes_require(rule->sizes, (lw_guard){a, b, LW_AT_MOST, what, rule->name}, rule->error);
 }
 
 lw_status lw_require_dtypes(lw_rule *rule, int32_t input, uint32_t dtypes) {

@@ -66,7 +66,7 @@ lw_rule_function lw_rule_identity, lw_rule_reshape, lw_rule_permute, lw_rule_sli
 lw_rule_function lw_rule_cast, lw_rule_unary, lw_rule_binary, lw_rule_where, lw_rule_affine,
     lw_rule_reduce, lw_rule_scan, lw_rule_sort, lw_rule_softmax, lw_rule_norm, lw_rule_linear,
     lw_rule_matmul, lw_rule_attention, lw_rule_rope, lw_rule_quantize, lw_rule_dequantize,
-    lw_rule_choose_scale;
+    lw_rule_choose_scale, lw_rule_assert;
 // rules_image.c
 lw_rule_function lw_rule_conv, lw_rule_pool, lw_rule_adaptive_pool, lw_rule_resample;
 

@@ -119,9 +119,11 @@ lw_status lw_rule_attention(lw_rule *rule) {
   LW_TRY(lw_require_equal(rule, k[3], q[3], "queries and keys must share a head size"));
   for (int32_t axis = 0; axis < 3; axis++)
     LW_TRY(lw_require_equal(rule, v[axis], k[axis], "there must be one value for each key"));
-  LW_TRY(lw_require_at_most(rule, 1, k[2], "attention needs at least one head"));
-  LW_TRY(lw_require_equal(rule, lw_size_apply(rule->sizes, LW_SIZE_MOD, q[2], k[2]), 0,
-                          "the key heads must divide the query heads"));
+  if (q[2] != k[2]) {
+    LW_TRY(lw_require_at_most(rule, 1, k[2], "attention needs at least one head"));
+    LW_TRY(lw_require_equal(rule, lw_size_apply(rule->sizes, LW_SIZE_MOD, q[2], k[2]), 0,
+                            "the key heads must divide the query heads"));
+  }
   rule->out[0].dims[3] = v[3];
   LW_TRY(lw_require_dtypes(rule, 3, LW_FLOATS | 1 << LW_BOOL));
   const lw_type scores = {.rank = 4, .dims = {q[0], q[2], q[1], k[1]}};
@@ -202,4 +204,9 @@ lw_status lw_rule_choose_scale(lw_rule *rule) {
   rule->out[1] = rule->out[0];
   rule->out[1].dtype = LW_I32;
   return take_dtype(rule, LW_FLOATS);
+}
+
+lw_status lw_rule_assert(lw_rule *rule) {
+  rule->out[0] = (lw_type){.dtype = LW_BOOL};
+  return LW_OK;
 }

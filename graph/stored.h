@@ -8,7 +8,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "numbers are stored as they are in memory");
 
 #define LW_MAGIC "LANEWISE"
-enum { LW_FORMAT_VERSION = 1 };
+enum { LW_FORMAT_VERSION = 2 };
 
 typedef struct lw_header {
   char magic[8];
@@ -17,6 +17,13 @@ typedef struct lw_header {
   uint64_t structure_bytes; // these follow the header, and embedded constants follow them
   lw_key structure_key;
 } lw_header;
+
+// Starts each section of the structure, from version 2 on.
+typedef struct lw_section_header {
+  char tag[12];    // padded with zeros
+  uint32_t needed; // not zero if a reader that does not know the tag must refuse the file
+  uint64_t bytes;  // that follow
+} lw_section_header;
 
 typedef enum lw_stored_blob { LW_BLOB_EMBEDDED, LW_BLOB_EXTERNAL, LW_BLOB_ZEROS } lw_stored_blob;
 typedef enum lw_stored_attr { LW_STORED_TEXT, LW_STORED_INTS, LW_STORED_REALS } lw_stored_attr;

@@ -69,7 +69,7 @@ static lw_status find_blob(encoder *e, lw_value value, lw_error *error) {
   return lw_no_memory(error);
 }
 
-static void put_sizes_and_blobs(encoder *e) {
+static void put_sizes(encoder *e) {
   const lw_sizes *sizes = &e->graph->sizes;
   put_u32(e, sizes->expressions.count);
   for (size_t i = 0; i < sizes->expressions.count; i++) {
@@ -77,6 +77,39 @@ static void put_sizes_and_blobs(encoder *e) {
     put_i64(e, sizes->expressions.at[i].a);
     put_i64(e, sizes->expressions.at[i].b);
   }
+}
+
+static bool repeats(const lw_guard *guards, const lw_lookup *earlier, size_t index, uint64_t hash) {
+  int32_t found;
+  for (int32_t cursor = 0; lw_lookup_next(earlier, hash, &cursor, &found);)
+    if (lw_same_guard(&guards[found], &guards[index])) return true;
+  return false;
+}
+
+// Those of the ops' rules too, since simplification may have removed the nodes that had them.
+static void put_guards(encoder *e) {
+  const lw_sizes *sizes = &e->graph->sizes;
+  lw_lookup distinct = {0};
+  e->no_memory |= !lw_lookup_init(&distinct, sizes->guards.count);
+  for (size_t i = 0; i < sizes->guards.count && !e->no_memory; i++) {
+    const uint64_t hash = lw_hash_mix(lw_hash_mix(0, (uint64_t)sizes->guards.at[i].a),
+                                      (uint64_t)sizes->guards.at[i].b);
+    if (!repeats(sizes->guards.at, &distinct, i, hash))
+      e->no_memory |= !lw_lookup_add(&distinct, hash, (int32_t)i);
+  }
+  put_u32(e, distinct.entries.count);
+  for (size_t i = 0; i < distinct.entries.count; i++) {
+    const lw_guard *guard = &sizes->guards.at[distinct.entries.at[i].item];
+    put_text(e, lw_relation_names[guard->relation]);
+    put_i64(e, guard->a);
+    put_i64(e, guard->b);
+    put_text(e, guard->what);
+    put_text(e, guard->node ? guard->node : "");
+  }
+  lw_lookup_free(&distinct);
+}
+
+static void put_blobs(encoder *e) {
   put_u32(e, e->blobs.count);
   for (size_t i = 0; i < e->blobs.count; i++) {
     const lw_constant *constant = constant_of(e, e->blobs.at[i].value);
@@ -86,13 +119,17 @@ static void put_sizes_and_blobs(encoder *e) {
   }
 }
 
-static void put_sources(encoder *e) {
+static void put_inputs(encoder *e) {
   const lw_graph *graph = e->graph;
   put_u32(e, graph->inputs.count);
   for (size_t i = 0; i < graph->inputs.count; i++) {
     put_text(e, lw_info(graph, graph->inputs.at[i])->name);
     define(e, graph->inputs.at[i]);
   }
+}
+
+static void put_constants(encoder *e) {
+  const lw_graph *graph = e->graph;
   size_t constants = 0;
   for (size_t i = 0; i < graph->values.count; i++) constants += lw_is_constant(graph, (lw_value)i);
   put_u32(e, constants);
@@ -101,6 +138,10 @@ static void put_sources(encoder *e) {
     define(e, value);
     put_u32(e, (size_t)e->blob_of[value]);
   }
+}
+
+static void put_states(encoder *e) {
+  const lw_graph *graph = e->graph;
   put_u32(e, graph->states.count);
   for (size_t i = 0; i < graph->states.count; i++) {
     put_text(e, lw_info(graph, graph->states.at[i])->name);
@@ -135,18 +176,44 @@ static void put_node(encoder *e, const lw_node *node) {
   for (int32_t i = 0; i < node->output_count; i++) e->numbers[node->outputs[i]] = e->defined++;
 }
 
+static void put_nodes(encoder *e) {
+  put_u32(e, e->graph->nodes.count);
+  for (size_t i = 0; i < e->graph->nodes.count; i++) put_node(e, e->graph->nodes.at[i]);
+}
+
+static void put_updates(encoder *e) {
+  for (size_t i = 0; i < e->graph->states.count; i++)
+    put_value(e, lw_info(e->graph, e->graph->states.at[i])->update);
+}
+
+static void put_outputs(encoder *e) {
+  put_u32(e, e->graph->outputs.count);
+  for (size_t i = 0; i < e->graph->outputs.count; i++) put_value(e, e->graph->outputs.at[i]);
+}
+
+static void put_section(encoder *e, const char *tag, void (*put_content)(encoder *)) {
+  lw_section_header header = {.needed = 1};
+  const size_t start = e->bytes.count;
+  put(e, &header, sizeof header);
+  put_content(e);
+  if (e->no_memory) return;
+  memcpy(header.tag, tag, strlen(tag) + 1);
+  header.bytes = e->bytes.count - start - sizeof header;
+  memcpy(e->bytes.at + start, &header, sizeof header);
+}
+
 static lw_status encode_structure(encoder *e, lw_error *error) {
-  const lw_graph *graph = e->graph;
-  for (lw_value value = 0; value < (lw_value)graph->values.count; value++)
+  for (lw_value value = 0; value < (lw_value)e->graph->values.count; value++)
     if (constant_of(e, value)) LW_TRY(find_blob(e, value, error));
-  put_sizes_and_blobs(e);
-  put_sources(e);
-  put_u32(e, graph->nodes.count);
-  for (size_t i = 0; i < graph->nodes.count; i++) put_node(e, graph->nodes.at[i]);
-  for (size_t i = 0; i < graph->states.count; i++)
-    put_value(e, lw_info(graph, graph->states.at[i])->update);
-  put_u32(e, graph->outputs.count);
-  for (size_t i = 0; i < graph->outputs.count; i++) put_value(e, graph->outputs.at[i]);
+  put_section(e, "sizes", put_sizes);
+  put_section(e, "guards", put_guards);
+  put_section(e, "blobs", put_blobs);
+  put_section(e, "inputs", put_inputs);
+  put_section(e, "constants", put_constants);
+  put_section(e, "states", put_states);
+  put_section(e, "nodes", put_nodes);
+  put_section(e, "updates", put_updates);
+  put_section(e, "outputs", put_outputs);
   return e->no_memory ? lw_no_memory(error) : LW_OK;
 }
 

@@ -90,9 +90,18 @@ LW_API void lw_graph_destroy(lw_graph *graph);
 LW_API lw_status lw_graph_add_symbol(lw_graph *graph, int64_t min, int64_t max, lw_size *size,
                                      lw_error *error);
 
-// `op` is add, sub, mul, div (rounding down), mod (with the divisor's sign), min or max.
+// `op` is add, sub, mul, div (rounding down), mod (with the divisor's sign), min, max or less (1 or
+// 0). true_div, pow and ldexp (a * 2^b) give a float64, which serves only as a further operand, and
+// follows Python's rules. floor and round (ties to even) make a size of `a` again; `b` is then 0.
 LW_API lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size b,
                                    lw_size *size, lw_error *error);
+
+// A condition that each call must meet, or it fails with `text`, which should say what was assumed
+// and what to change. `relation` is eq, ne or le between the sizes `a` and `b`, and a failure is
+// LW_INVALID. Or it is all: `a` is an lw_value of bools that must all be true, `b` is 0, and a
+// failure is LW_BAD_DATA.
+LW_API lw_status lw_graph_add_guard(lw_graph *graph, const char *relation, lw_size a, lw_size b,
+                                    const char *text, lw_error *error);
 
 LW_API lw_status lw_graph_add_input(lw_graph *graph, const char *name, lw_dtype dtype, int32_t rank,
                                     const lw_size *dims, lw_value *value, lw_error *error);
@@ -147,11 +156,13 @@ typedef struct lw_weight_source {
 
 // Simplifies a copy of the graph and stores it, in a form that suits every CPU.
 LW_API lw_status lw_graph_save(const lw_graph *graph, const lw_writer *writer, lw_error *error);
+// The new file takes the old one's place only once it is whole and on disk.
 LW_API lw_status lw_graph_save_file(const lw_graph *graph, const char *path, lw_error *error);
 
 // `data`, and whatever `weights` (or NULL) refers to, are borrowed until the graph is destroyed.
 LW_API lw_status lw_graph_load(const void *data, size_t bytes, const lw_weight_source *weights,
                                lw_graph **graph, lw_error *error);
+// Maps the file. Until the graph is destroyed it may be deleted or replaced, but not written to.
 LW_API lw_status lw_graph_load_file(const char *path, lw_graph **graph, lw_error *error);
 
 // Running. Options are NULL or words such as "threads=4 isa=avx2 engines=xnnpack,fallback". An

@@ -97,8 +97,7 @@ static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
   const lw_type *shape = lw_type_of(graph, scores);
   const score_parts parts = take_scores_apart(graph, scores);
   if (!parts.product || shape->rank > 4 || !pairs_matrices(graph, parts.product) ||
-      !pairs_matrices(graph, node) || lw_size_min(&graph->sizes, lw_dim_from_end(shape, 1)) < 1 ||
-      lw_size_min(&graph->sizes, lw_dim_from_end(shape, 3)) < 1)
+      !pairs_matrices(graph, node))
     return LW_NO_VALUE;
   // Scores that are made in fp32 may not fit the values' type.
   const bool wide = lw_dtype_of(graph, parts.product->outputs[0]) == LW_F32;

@@ -69,6 +69,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                           .scale = (float)node->attrs.attention.scale,
                           .causal = node->attrs.attention.causal,
                           .empty_is_nan = node->attrs.attention.empty_is_nan};
+  a->job.empty_is_nan &= a->job.k->dims[1] > 0;
   a->job.paired = lw_attention_pairs(&step->scope->target.cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);

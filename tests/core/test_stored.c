@@ -129,11 +129,66 @@ static void damage_is_named(void **state) {
   assert_null(graph);
 }
 
+// Puts a section of three bytes before the others, as a later release might.
+static void add_section(store *s, uint32_t needed) {
+  const lw_section_header section = {"future", needed, 3};
+  const size_t added = sizeof section + section.bytes;
+  lw_header header;
+  memcpy(&header, s->bytes, sizeof header);
+  char *structure = s->bytes + sizeof header;
+  memmove(structure + added, structure, header.structure_bytes);
+  memcpy(structure, &section, sizeof section);
+  header.structure_bytes += added;
+  header.structure_key = lw_key_of(structure, header.structure_bytes);
+  s->size = header.total_bytes += added;
+  memcpy(s->bytes, &header, sizeof header);
+}
+
+static void an_unknown_section_is_skipped_unless_it_is_needed(void **state) {
+  (void)state;
+  store s = {0};
+  save(&s, true);
+  const lw_weight_source source = {sizeof source, &s, acquire, release};
+  lw_graph *graph;
+  add_section(&s, 0);
+  SUCCEEDS(lw_graph_load(s.bytes, s.size, &source, &graph, &sketch_error));
+  check_and_destroy(sketch_model(graph, NULL));
+  add_section(&s, 1);
+  FAILS(lw_graph_load(s.bytes, s.size, &source, &graph, &sketch_error), LW_NEWER_FORMAT,
+        "'future'");
+}
+
+static void a_callers_struct_may_be_longer_but_not_shorter(void **state) {
+  (void)state;
+  store s = {0};
+  save(&s, true);
+  struct {
+    lw_weight_source known;
+    void *later;
+  } source = {{sizeof source, &s, acquire, release}, NULL};
+  lw_graph *graph;
+  SUCCEEDS(lw_graph_load(s.bytes, s.size, &source.known, &graph, &sketch_error));
+  lw_model *model = sketch_model(graph, NULL);
+  struct {
+    lw_node_info known;
+    int later;
+  } info = {{.size = sizeof info}, 7};
+  SUCCEEDS(lw_model_describe_node(model, 0, &info.known, &sketch_error));
+  assert_true(info.known.size == sizeof info && info.later == 7 && *info.known.op);
+  info.known.size = offsetof(lw_node_info, fused);
+  FAILS(lw_model_describe_node(model, 0, &info.known, &sketch_error), LW_INVALID, "lw_node_info");
+  check_and_destroy(model);
+  source.known.size = offsetof(lw_weight_source, release);
+  FAILS(lw_graph_load(s.bytes, s.size, &source.known, &graph, &sketch_error), LW_INVALID, "size");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_graph_comes_back_from_any_address),
       cmocka_unit_test(weights_kept_apart_are_fetched_once_and_released),
       cmocka_unit_test(damage_is_named),
+      cmocka_unit_test(an_unknown_section_is_skipped_unless_it_is_needed),
+      cmocka_unit_test(a_callers_struct_may_be_longer_but_not_shorter),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -22,12 +22,24 @@ static inline void skip_text(const uint8_t *data, size_t *at, size_t end) {
   if (*at < end) *at += strnlen((const char *)data + *at, end - *at) + 1;
 }
 
-// The blob entries follow the varying sizes, each of which is a text and two numbers.
+static inline bool has_tags(const uint8_t *data) { return data[offsetof(lw_header, version)] > 1; }
+
+// Enters the next section, which is a list, and gives its count.
+static inline uint32_t enter_list(const uint8_t *data, size_t *at, size_t end) {
+  if (has_tags(data)) *at += sizeof(lw_section_header);
+  return take_count(data, at, end);
+}
+
+// The blobs follow the varying sizes and the guards. Both have a text and two numbers, and a guard
+// has two more texts.
 static inline size_t find_blobs(const uint8_t *data, size_t end) {
   size_t at = sizeof(lw_header);
-  for (uint32_t left = take_count(data, &at, end); left > 0 && at < end; left--) {
-    skip_text(data, &at, end);
-    at += 2 * sizeof(int64_t);
+  for (int guards = 0; guards <= has_tags(data); guards++) {
+    for (uint32_t left = enter_list(data, &at, end); left > 0 && at < end; left--) {
+      skip_text(data, &at, end);
+      at += 2 * sizeof(int64_t);
+      for (int text = 0; text < 2 * guards; text++) skip_text(data, &at, end);
+    }
   }
   return at;
 }

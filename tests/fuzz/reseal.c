@@ -53,7 +53,7 @@ lw_status reseal(const uint8_t *data, size_t bytes, sealed_graph *sealed) {
   memcpy(out, data, end);
 
   size_t at = find_blobs(data, end), from = old_end, to = end;
-  for (uint32_t left = take_count(data, &at, end); left > 0 && at + sizeof(blob_entry) <= end;
+  for (uint32_t left = enter_list(data, &at, end); left > 0 && at + sizeof(blob_entry) <= end;
        left--, at += sizeof(blob_entry)) {
     blob_entry *blob = (blob_entry *)(out + at);
     if (blob->kind == LW_BLOB_EXTERNAL && status == LW_OK) status = make_up_weight(sealed, blob);

@@ -21,10 +21,10 @@ static uint64_t take_type(const uint8_t *data, size_t *at, size_t end) {
 static void fit_blobs_to_types(uint8_t *data, size_t end) {
   enum { INPUTS, CONSTANTS, STATES };
   size_t at = find_blobs(data, end);
-  const size_t blob_count = take_count(data, &at, end), blobs = at;
+  const size_t blob_count = enter_list(data, &at, end), blobs = at;
   at += blob_count * sizeof(blob_entry);
   for (int list = INPUTS; list <= STATES; list++) {
-    for (uint32_t left = take_count(data, &at, end); left > 0 && at < end; left--) {
+    for (uint32_t left = enter_list(data, &at, end); left > 0 && at < end; left--) {
       if (list != CONSTANTS) skip_text(data, &at, end);
       const uint64_t bytes = take_type(data, &at, end);
       const size_t index = list == INPUTS ? SIZE_MAX : take_count(data, &at, end);
