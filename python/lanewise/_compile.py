@@ -16,9 +16,10 @@ from lanewise._graph import Graph
 from lanewise._library import Error, Status
 from lanewise._runtime import Model, Option, Options
 from lanewise._stored import StoredGraph
+from lanewise._torch.assumptions import assumptions_of, warn_of_fixed_lengths
 from lanewise._torch.call import Call, Order, order_of, with_torchs_threads
-from lanewise._torch.guards import Guard, guards_of
-from lanewise._torch.plan import plan
+from lanewise._torch.guards import Guard
+from lanewise._torch.plan import drop_costly_assertions, plan
 from lanewise._torch.program import Program
 from lanewise._torch.region import Refusal, Region, RegionTranslator
 
@@ -35,7 +36,7 @@ class _Interface:
     numbers: list[int]  # the graph's outputs that are Python numbers
     written: list[int]  # the graph's inputs whose new contents follow the other outputs
     orders: list[Order]
-    guards: list[Guard]
+    guards: list[Guard]  # only with a graph of format 1
 
 
 class Compiled:
@@ -117,7 +118,10 @@ def compile(exported: ExportedProgram, **options: Option) -> Compiled:
         raise TypeError(
             f"expected the result of torch.export.export, not {type(exported).__name__}"
         )
+    assumptions = assumptions_of(exported)
+    warn_of_fixed_lengths(exported)
     program = Program.from_aten(exported)
+    drop_costly_assertions(program)
     inputs = list(filter(_varies, program.inputs))
     results = list(filter(_varies, program.outputs))
     written = [index for index, node in enumerate(inputs) if node in program.writes]
@@ -130,7 +134,7 @@ def compile(exported: ExportedProgram, **options: Option) -> Compiled:
         {node: value for node, value in program.writes.items() if node in program.weights},
     )
     try:
-        graph = RegionTranslator().build(region)
+        graph = RegionTranslator(assumptions=assumptions, hosted=False).build(region)
     except Refusal as refusal:
         causes = list(map(str, plan(program.graph, program.weights).leftovers)) or [str(refusal)]
         raise Error(
@@ -139,15 +143,14 @@ def compile(exported: ExportedProgram, **options: Option) -> Compiled:
             Status.UNSUPPORTED,
         ) from None
     examples = [example(node) for node in outputs]
-    fixed_inputs = _fixed(program.inputs)
     interface = _Interface(
         exported.call_spec.in_spec,
         exported.call_spec.out_spec,
-        fixed_inputs,
+        _fixed(program.inputs),
         _fixed(program.outputs),
         [index for index, value in enumerate(examples) if isinstance(value, Symbolic)],
         written,
         [order_of(value) if isinstance(value, torch.Tensor) else None for value in examples],
-        guards_of(exported, fixed_inputs),
+        [],
     )
     return Compiled(graph, interface, options)

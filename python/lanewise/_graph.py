@@ -171,10 +171,19 @@ class Graph:
         return self._dim(size.value)
 
     def size(self, op: str, a: Dim, b: Dim) -> Dim:
-        """Applies add, sub, mul, div, mod, min or max to sizes."""
+        """Applies one of lw_graph_add_size's operations."""
         size = c_int64()
         call("lw_graph_add_size", self.handle, op.encode(), _handle(a), _handle(b), byref(size))
         return self._dim(size.value)
+
+    def require(self, relation: str, a: Dim, b: Dim, text: str) -> None:
+        """Has a call fail with `text` unless the sizes are related by eq, ne or le."""
+        arguments = relation.encode(), _handle(a), _handle(b), text.encode(errors="replace")
+        call("lw_graph_add_guard", self.handle, *arguments)
+
+    def require_all(self, condition: Value, text: str) -> None:
+        """Has a call fail with `text` unless no element is zero."""
+        self.require("all", self.cast(condition, DType.BOOL).id, 0, text)
 
     def input(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Value:
         id = self._add("lw_graph_add_input", name.encode(), dtype, len(shape), _handles(shape))

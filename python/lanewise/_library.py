@@ -124,6 +124,7 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_graph_create": (_P,),
     "lw_graph_add_symbol": (_P, c_int64, c_int64, _P),
     "lw_graph_add_size": (_P, c_char_p, c_int64, c_int64, _P),
+    "lw_graph_add_guard": (_P, c_char_p, c_int64, c_int64, c_char_p),
     "lw_graph_add_input": (_P, c_char_p, c_int, c_int32, _P, _P),
     "lw_graph_add_constant": (_P, c_int, c_int32, _P, _P, c_size_t, _P),
     "lw_graph_add_state": (_P, c_char_p, c_int32, _P),

@@ -1,8 +1,11 @@
 """Runs a module through one of Lanewise's routes, and compares it with eager PyTorch."""
 
+import contextlib
 import copy
+import re
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -145,3 +148,12 @@ def check(
         actual = lowered(*_cloned(inputs))
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
     return lowered
+
+
+@contextlib.contextmanager
+def refusal(route, words, capfd):
+    """Expects a call to fail with these words, which ExecuTorch logs rather than raises."""
+    with pytest.raises(RuntimeError) as failure:
+        yield
+    logged = "".join(re.findall(r"Lanewise: (.*)", capfd.readouterr().err))
+    assert re.search(words, str(failure.value) if route == "compile" else logged)

@@ -127,7 +127,7 @@ def test_numbers_read_from_tensors():
 
     calls = [(torch.randn(10), torch.tensor(at), torch.randn(())) for at in (1, 6, 0)]
     lowered = check(forward, *calls)
-    with pytest.raises(lanewise.Error, match="index"):
+    with pytest.raises(lanewise.Error, match="assertion .* <= 6"):
         lowered(torch.randn(10), torch.tensor(7), torch.ones(()))
 
 

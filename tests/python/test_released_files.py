@@ -1,4 +1,4 @@
-"""Files that release 0.1 wrote keep opening. Running this module writes such files to a folder."""
+"""Files of each stored format keep opening. Running this module writes such files to a folder."""
 
 import pickle
 import sys
@@ -18,6 +18,7 @@ from helpers import Fn, export, lower
 from lanewise.fp6 import Fp6WeightOnlyConfig
 
 FILES = Path(__file__).with_name("release_0_1")
+FORMAT_2 = Path(__file__).with_name("format_2")
 # E2M3 holds these exactly, and they are enough to be stored apart from the graph.
 WEIGHT = torch.tensor([7.5, -1, 0.125, 2, 0]).repeat(64).view(10, 32)
 X = torch.arange(128.0).view(4, 32)
@@ -27,7 +28,14 @@ def forward(x, weight):
     return (x @ weight.T).relu() if x.shape[0] % 2 == 0 else x
 
 
+def guarded(x):
+    torch._assert_async((x >= 0).all(), "nothing may be negative")
+    return x[: torch.sym_int(x.shape[0] * 0.7)] * 2 if x.shape[0] % 2 == 0 else x
+
+
 def write(folder):
+    exported = export(guarded, (X,), ({0: Dim.AUTO},))
+    (folder / "guarded.pickle").write_bytes(pickle.dumps(lanewise.compile(exported, threads=1)))
     exported = export(Fn(forward, weight=nn.Buffer(WEIGHT)), (X,), ({0: Dim.AUTO},))
     (folder / "compiled.pickle").write_bytes(pickle.dumps(lanewise.compile(exported, threads=1)))
     exported = export(Fn(forward, weight=nn.Buffer(WEIGHT)), (X,))
@@ -43,6 +51,15 @@ def test_a_pickle():
     assert_close(compiled(X[:2]), forward(X[:2], WEIGHT))
     with pytest.raises(lanewise.Error, match="exported on the condition"):
         compiled(X[:3])
+
+
+def test_a_pickle_whose_graph_has_guards():
+    compiled, x = pickle.loads((FORMAT_2 / "guarded.pickle").read_bytes()), torch.ones(90, 32)
+    assert_close(compiled(x), guarded(x))
+    with pytest.raises(lanewise.Error, match="exported on the condition"):
+        compiled(x[:5])
+    with pytest.raises(lanewise.Error, match="nothing may be negative"):
+        compiled(-x)
 
 
 def test_an_executorch_program():

@@ -7,14 +7,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from lanewise._aten.nodes import is_channels_last
 from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.translator import Operand, Translator
 from lanewise._aten.views import cut, join
 from lanewise._graph import Dim, Value
 
 _SPATIAL_RANKS = (1, 2, 3)
-# Up to this height plus width, eager's nearest resize ignores a scale that keeps or doubles a side.
-_SMALL_IMAGE = 128
 
 
 def _channels_last(t: Translator, x: Value, rank: int) -> Value:
@@ -196,6 +198,18 @@ for _n in _SPATIAL_RANKS:
     )
 
 
+def _snapping_limit(image: torch.Tensor) -> int:
+    """Only one of eager's kernels for nearest ignores a scale that keeps or doubles a side.
+
+    It takes channels-last images of four channels or more, and 2-D results of up to this height
+    plus width.
+    """
+    layout = torch.channels_last if image.dim() == 4 else torch.channels_last_3d
+    if is_channels_last(image, layout) and optimization_hint(image.shape[1]) > 3:
+        return 2**31 - 1
+    return 128 if image.dim() == 4 else 0
+
+
 def _resample(
     fn: str, antialias: bool, t: Translator, x: Value, shape: object, *arguments: Any
 ) -> Value:
@@ -206,11 +220,9 @@ def _resample(
     align_corners, *scales = (False, *arguments) if fn.startswith("nearest") else arguments
     scales = scales[0] if isinstance(scales[0], list) else scales
     scales = [scale or 0 for scale in scales] if any(scales) else [0] * rank
-    area = sum(sides)
-    if fn == "nearest" and rank == 2 and isinstance(area, int) and area <= _SMALL_IMAGE:
-        regular = [new in (old, 2 * old) for old, new in zip(x.shape[2:], sides, strict=True)]
-        scales = [0 if ignored else scale for ignored, scale in zip(regular, scales, strict=True)]
     attributes = {"scales": scales, "align_corners": align_corners, "antialias": antialias}
+    if fn == "nearest":
+        attributes["snap_up_to"] = _snapping_limit(t.examples[0])
     image = _channels_last(t, x, rank)
     return _channels_first(t, t.node("resample", image, fn=fn, shape=sides, **attributes))
 

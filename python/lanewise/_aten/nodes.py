@@ -25,15 +25,14 @@ TORCH_TYPES = {
 }
 FROM_TORCH = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
 
-# Export's own checks. The library checks shapes and indices itself.
-_ASSERTIONS = {
-    "aten._assert_async",
-    "aten._assert_async.msg",
+_TENSOR_ASSERTIONS = {"aten._assert_async", "aten._assert_async.msg"}
+_NUMBER_ASSERTIONS = {
     "aten._assert_scalar",
-    "aten._assert_tensor_metadata",
     "aten.sym_constrain_range",
     "aten.sym_constrain_range_for_size",
 }
+# The last is about types, which are the same in every call.
+_ASSERTIONS = {*_TENSOR_ASSERTIONS, *_NUMBER_ASSERTIONS, "aten._assert_tensor_metadata"}
 READS = {"aten.item", "aten._local_scalar_dense"}
 
 
@@ -50,6 +49,14 @@ def example(node: Any) -> Any:
 
 def is_assertion(node: fx.Node) -> bool:
     return registry.operator_name(node.target) in _ASSERTIONS
+
+
+def asserts_tensor(node: fx.Node) -> bool:
+    return registry.operator_name(node.target) in _TENSOR_ASSERTIONS
+
+
+def asserts_numbers(node: fx.Node) -> bool:
+    return registry.operator_name(node.target) in _NUMBER_ASSERTIONS
 
 
 def is_arithmetic(node: fx.Node) -> bool:
@@ -75,3 +82,13 @@ def check_tensor(tensor: torch.Tensor) -> DType:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_nested:
         raise Unsupported("a tensor is not a dense one on the CPU", "use dense CPU tensors")
     return dtype_of(tensor.dtype)
+
+
+def is_channels_last(value: object, layout: torch.memory_format = torch.channels_last) -> bool:
+    """Whether torch's example is laid out so, and is not row-major as well."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    strides = [s if isinstance(s, int) else s.node.hint or 0 for s in value.stride()]
+    sizes = [s if isinstance(s, int) else s.node.hint or 0 for s in value.shape]
+    probe = torch.empty_strided(sizes, strides, device="meta")
+    return probe.is_contiguous(memory_format=layout) and not probe.is_contiguous()

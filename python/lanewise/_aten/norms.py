@@ -17,7 +17,6 @@ from lanewise._aten.operands import (
     finish,
     inverse,
     product,
-    result_shape,
     widened,
     working_type,
 )
@@ -60,7 +59,7 @@ def _statistics(t: Translator, rows: Value, epsilon: float) -> list[Value]:
     rows = widened(t, rows)
     spread = t.unary("rsqrt", apply(t, "add", reduce(t, "variance", rows, -1), epsilon))
     return [
-        t.reshape(t.cast(part, dtype_of(t.results[index].dtype)), result_shape(t, index))
+        t.reshape(t.cast(part, dtype_of(t.results[index].dtype)), t.shape_of(index))
         for index, part in enumerate((reduce(t, "mean", rows, -1), spread), 1)
     ]
 

@@ -20,10 +20,6 @@ def product(dims: Sequence[Dim]) -> Dim:
     return math.prod(dims)
 
 
-def result_shape(t: Translator, index: int) -> list[Dim]:
-    return [t.symbols.dim(dim) for dim in t.results[index].shape]
-
-
 def finish(t: Translator, x: Value) -> Value:
     """`x` in the type and shape of the operator's first result."""
     return t.reshape(t.cast(x, t.dtype), t.shape)

@@ -1,6 +1,8 @@
 """Turns torch's symbolic numbers into sizes, or into tensors of rank 0 if they are more."""
 
 import functools
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -8,29 +10,24 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.numbers import int_oo
 
+from lanewise._aten import sizes
 from lanewise._aten.registry import Unsupported
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
 from lanewise._library import MAX_SIZE
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
-# By the name of the sympy function.
-_SIZE_OPS = {
-    "Add": "add",
-    "Mul": "mul",
-    "FloorDiv": "div",
-    "CleanDiv": "div",
-    "Mod": "mod",
-    "PythonMod": "mod",
-    "Min": "min",
-    "Max": "max",
-}
+# The library's functions of tensors, by the name of the sympy function.
 _BINARY = {
-    **_SIZE_OPS,
+    "Add": "add",
+    "Sub": "sub",
+    "Mul": "mul",
     "FloorDiv": "div_floor",
     "CleanDiv": "div_floor",
     "Mod": "remainder",
     "PythonMod": "remainder",
+    "Min": "min",
+    "Max": "max",
     "IntTrueDiv": "div",
     "FloatTrueDiv": "div",
     "Pow": "pow",
@@ -46,7 +43,16 @@ _BINARY = {
     "GreaterThan": "ge",
 }
 _ROUNDINGS = {"FloorToInt": "floor", "CeilToInt": "ceil", "TruncToInt": "trunc"}
-_UNARY = {**_ROUNDINGS, "RoundToInt": "round", "TruncToFloat": "trunc", "Abs": "abs", "Not": "not"}
+_UNARY = {**_ROUNDINGS, "RoundToInt": "round", "TruncToFloat": "trunc", "Abs": "abs", "Neg": "neg"}
+# A guard's relation, whether the operands change places, and what is added to the first.
+_RELATIONS = {
+    "Equality": ("eq", False, 0),
+    "Unequality": ("ne", False, 0),
+    "LessThan": ("le", False, 0),
+    "StrictLessThan": ("le", False, 1),
+    "GreaterThan": ("le", True, 0),
+    "StrictGreaterThan": ("le", True, 1),
+}
 
 
 def depends_on_data() -> Unsupported:
@@ -61,6 +67,10 @@ def is_data(number: object) -> bool:
     return isinstance(number, Symbolic) and bool(free_unbacked_symbols(number))
 
 
+def expression_of(size: int | torch.SymInt | sympy.Expr) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+
+
 def bounds(size: torch.SymInt) -> tuple[int, int]:
     """The least and greatest value that torch allows, as far as a size can go."""
     node: Any = size.node
@@ -72,8 +82,10 @@ def bounds(size: torch.SymInt) -> tuple[int, int]:
 class Symbols:
     """What each expression stands for in one graph. The same expression gives the same size."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, least: Mapping[sympy.Symbol, int] | None = None) -> None:
+        """`least` replaces torch's bounds, since it traces a size as if it were at least 2."""
         self._graph = graph
+        self._least = least or {}
         self.sizes: dict[sympy.Expr, Dim] = {}
         self.data: dict[sympy.Symbol, Value] = {}  # numbers that were read from tensors
 
@@ -87,12 +99,33 @@ class Symbols:
             return bool(expression)
         return self._value(expression)
 
-    def dim(self, dim: int | torch.SymInt) -> Dim:
+    def dim(self, dim: int | torch.SymInt | sympy.Expr) -> Dim:
         if isinstance(dim, int):
             return dim
-        if (size := self.find(dim.node.expr)) is None:
-            raise self.obstacle(dim.node.expr)
+        if (size := self.find(expression_of(dim))) is None:
+            raise self.obstacle(expression_of(dim))
         return size
+
+    def may_be_small(self, symbol: sympy.Symbol) -> bool:
+        return self._least.get(symbol, 2) < 2
+
+    def require(self, condition: sympy.Expr, text: str) -> None:
+        """Adds a guard, which is on sizes if it can be, and otherwise on data."""
+        graph, name, terms = self._graph, type(condition).__name__, condition.args
+        operands = [self.find(term) for term in terms] if name in _RELATIONS else [None]
+        if None not in operands and not any(map(sizes.is_real, terms)):
+            relation, swapped, margin = _RELATIONS[name]
+            a, b = map(self.dim, terms[::-1] if swapped else terms)
+            graph.require(relation, a + margin, b, text)
+        elif (truth := self.find(condition)) is not None:
+            graph.require("ne", truth, 0, text)
+        else:
+            graph.require_all(self._value(condition), text)
+
+    def equate(self, expression: sympy.Expr, size: Dim, text: str) -> None:
+        """Has `expression` stand for `size` from now on, or else requires that they are equal."""
+        if expression.is_Integer or self.sizes.setdefault(expression, size) != size:
+            self._graph.require("eq", self.dim(expression), size, text)
 
     def declare(self, dim: int | torch.SymInt) -> Dim:
         """The size of an input's dimension, which is a new symbol unless it follows from others."""
@@ -102,8 +135,8 @@ class Symbols:
             raise depends_on_data()
         if (size := self.find(dim.node.expr)) is None:
             low, high = bounds(dim)
-            # Torch traces a size as if it were at least 2, but lets it be 0 or 1.
-            size = self._graph.symbol(low if low > 2 and dim.node.expr.is_Symbol else 0, high)
+            low = self._least.get(dim.node.expr, low) if dim.node.expr.is_Symbol else 0
+            size = self._graph.symbol(max(low, 0), high)
             self._bind(dim.node.expr, size)
         return size
 
@@ -132,14 +165,22 @@ class Symbols:
         if free_unbacked_symbols(expression):
             return depends_on_data()
         return Unsupported(
-            f"the size {expression} is not integer arithmetic on the inputs' sizes",
-            "compute sizes with +, -, *, // and %, or export with a fixed shape",
+            f"the size {expression} is not plain arithmetic on the inputs' sizes",
+            "compute sizes with +, -, *, /, //, %, ** and rounding, or export with a fixed shape",
         )
 
     def find(self, expression: sympy.Expr) -> Dim | None:
-        """The size that `expression` is, if it is one."""
+        """The size that `expression` is, if it is one. A float gives a real, and a truth 1 or 0."""
         if expression.is_Integer:
             return int(expression)
+        if expression is sympy.true or expression is sympy.false:
+            return int(bool(expression))
+        if expression.is_Float:  # not kept, since it may compare equal to an integer
+            return (
+                sizes.real(self._graph, number)
+                if math.isfinite(number := float(expression))
+                else None
+            )
         if expression not in self.sizes:
             if (size := self._derive(expression)) is None:
                 return None
@@ -148,66 +189,74 @@ class Symbols:
 
     def _derive(self, expression: sympy.Expr) -> Dim | None:
         name, terms = type(expression).__name__, expression.args
-        if name in _ROUNDINGS:
-            return self._round(_ROUNDINGS[name], terms[0])
-        if name in ("Pow", "PowByNatural") and terms[1].is_Integer and terms[1] > 0:
+        if name in _ROUNDINGS and (fraction := self._fraction(terms[0])):
+            top, bottom = fraction
+            floor, ceil = top // bottom, -(-top // bottom)
+            if name == "TruncToInt":
+                return sizes.towards_zero(self._graph, floor, ceil)
+            return floor if name == "FloorToInt" else ceil
+        is_power = (
+            name in ("Pow", "PowByNatural")
+            and terms[1].is_Integer
+            and 0 < terms[1] <= sizes.MOST_FACTORS
+        )
+        if is_power and not sizes.is_real(terms[0]):
             name, terms = "Mul", [terms[0]] * int(terms[1])
-        if name not in _SIZE_OPS:
+        if name not in sizes.FUNCTIONS:
             return None
-        sizes = [size for term in terms if (size := self.find(term)) is not None]
-        if len(sizes) < len(terms):
-            return None
-        return functools.reduce(functools.partial(self._graph.size, _SIZE_OPS[name]), sizes)
-
-    def _round(self, rounding: str, expression: sympy.Expr) -> Dim | None:
-        if (fraction := self._fraction(expression)) is None:
-            return None
-        top, bottom = fraction
-        if rounding == "floor":
-            return top // bottom
-        up = -(-top // bottom)
-        if rounding == "ceil":
-            return up
-        return self._graph.size("max", top // bottom, 0) + self._graph.size("min", up, 0)
+        operands = [self.find(term) for term in terms]
+        return None if None in operands else sizes.FUNCTIONS[name](self._graph, *operands)
 
     def _fraction(self, expression: sympy.Expr) -> tuple[Dim, Dim] | None:
-        """A float as one size over another, where rounding either gives the same integer."""
+        """One product or quotient of exact floats, which rounds to the same integer as a fraction.
+
+        As a fraction, int(2.0 * n) is known to be the same size as 2 * n.
+        """
         name, terms = type(expression).__name__, expression.args
-        if name == "ToFloat":
-            size = self.find(terms[0])
-            return None if size is None else (size, 1)
-        if expression.is_Float:
-            top, bottom = float(expression).as_integer_ratio()
-            return (top, bottom) if max(abs(top), bottom) <= 1 << 16 else None
-        if name == "IntTrueDiv":
-            a, b = map(self.find, terms)
-            return None if a is None or b is None else (a, b)
-        if name not in ("Mul", "FloatTrueDiv") or len(terms) != 2:
+        if name not in ("Mul", "IntTrueDiv", "FloatTrueDiv") or len(terms) != 2:
             return None
-        left, right = map(self._fraction, terms)
+        left, right = map(self._exact, terms)
         if left is None or right is None:
             return None
         right = right if name == "Mul" else (right[1], right[0])
         return left[0] * right[0], left[1] * right[1]
 
+    def _exact(self, term: sympy.Expr) -> tuple[Dim, Dim] | None:
+        if term.is_Float:
+            top, bottom = float(term).as_integer_ratio()
+            return (top, bottom) if max(abs(top), bottom) <= 1 << 16 else None
+        term = term.args[0] if type(term).__name__ == "ToFloat" else term
+        size = None if sizes.is_real(term) else self.find(term)
+        return None if size is None else (size, 1)
+
     def _value(self, expression: Any) -> Value:
         graph, name = self._graph, type(expression).__name__
         if expression in self.data:
             return self.data[expression]
-        if (size := self.find(expression)) is not None:
-            return graph.tensor(size, DType.I64)
+        is_truth = name in _RELATIONS or name in ("And", "Or", "Not") or expression.is_Boolean
+        if (is_truth or not sizes.is_real(expression)) and (
+            size := self.find(expression)
+        ) is not None:
+            return graph.tensor(size, DType.BOOL if is_truth else DType.I64)
         if expression.is_Number:
             return graph.tensor(float(expression), DType.F64)
         terms = [self._value(term) for term in expression.args]
+        if name in ("And", "Or", "Not"):
+            terms = [graph.cast(term, DType.BOOL) for term in terms]
+        if name == "Not":
+            return graph.unary("not", terms[0])
         if name == "ToFloat":
             return graph.cast(terms[0], DType.F64)
         if name.startswith("OpaqueUnaryFn_"):
             return graph.unary(name.partition("_")[2], graph.cast(terms[0], DType.F64))
         if name in _UNARY:
-            result = graph.unary(_UNARY[name], terms[0])
+            is_whole = name.endswith("ToInt") and not terms[0].dtype.is_float
+            result = terms[0] if is_whole else graph.unary(_UNARY[name], terms[0])
             return graph.cast(result, DType.I64) if name.endswith("ToInt") else result
         if name not in _BINARY:
             raise self.obstacle(expression)
-        if name == "IntTrueDiv" or any(term.dtype.is_float for term in terms):
+        if name.endswith("TrueDiv") or any(term.dtype.is_float for term in terms):
             terms = [graph.cast(term, DType.F64) for term in terms]
+        elif any(term.dtype == DType.I64 for term in terms):
+            terms = [graph.cast(term, DType.I64) for term in terms]
         return functools.reduce(functools.partial(graph.binary, _BINARY[name]), terms)

@@ -4,16 +4,19 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
-from lanewise._aten import registry
+from lanewise._aten import assertions, expressions, registry
 from lanewise._aten.decompose import decompose
 from lanewise._aten.nodes import (
     READS,
     TORCH_TYPES,
+    asserts_numbers,
+    asserts_tensor,
     check_tensor,
     dtype_of,
     example,
@@ -22,7 +25,8 @@ from lanewise._aten.nodes import (
     source_name,
 )
 from lanewise._aten.registry import Unsupported
-from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, is_data
+from lanewise._aten.short_slices import Shapes
+from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, expression_of, is_data
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
 from lanewise._library import Error, Status
 
@@ -54,6 +58,8 @@ class Translator(Graph):
         # Of the operator being translated: its arguments and results as torch's fake tensors.
         self.examples: list[Any] = []
         self.results: list[Any] = []
+        self.current: fx.Node | None = None
+        self.true_shapes: dict[fx.Node, Shapes] = {}  # where torch's may be wrong
         self._data: dict[Value, torch.Tensor] = {}
         self._mutations: dict[Value, Value] = {}
         self._expanding: list[str] = []
@@ -66,7 +72,30 @@ class Translator(Graph):
     @property
     def shape(self) -> list[Dim]:
         """Of the operator's first result."""
-        return [self.symbols.dim(dim) for dim in self.results[0].shape]
+        return self.shape_of(0)
+
+    def shape_of(self, result: int) -> list[Dim]:
+        return list(map(self.symbols.dim, self._traced_shape(result)))
+
+    def claim_length(self, axis: int, length: Dim) -> None:
+        """Gives an axis's true length in the result, which torch may not know at small sizes."""
+        dim = expression_of(self._traced_shape(0)[axis])
+        if not isinstance(dim, sympy.Dummy):
+            self.symbols.dim(dim)
+        self.symbols.equate(
+            dim, length, self.too_small(f"has the length {self.results[0].shape[axis]}")
+        )
+
+    def too_small(self, assumption: str) -> str:
+        """The error for a call in which what torch traced for this operator is not so."""
+        return (
+            f"export assumed that '{self.name[-200:]}' {assumption}, which is not so at these "
+            "sizes. Pass larger inputs, or export again for these shapes as fixed ones"
+        )
+
+    def _traced_shape(self, result: int) -> Sequence[Any]:
+        shapes = self.true_shapes.get(self.current)  # type: ignore[arg-type]
+        return shapes[result] if shapes else self.results[result].shape
 
     def promoted(self, a: Operand, b: Operand) -> DType:
         """The type in which torch would combine the two."""
@@ -110,12 +139,16 @@ class Translator(Graph):
 
     def translate(self, node: fx.Node) -> None:
         """Adds a call_function node, whose inputs are in `values`, or raises Unsupported."""
-        if is_arithmetic(node) or is_assertion(node):
-            return
         if not self._expanding:
             self.name = source_name(node)
         try:
-            self.values[node] = self._dispatch(node)
+            if is_arithmetic(node):
+                self._round_as_written(node)
+            elif is_assertion(node):
+                self._assert(node)
+            else:
+                self.current = node
+                self.values[node] = self._dispatch(node)
         except Error as error:
             if error._status == Status.NO_MEMORY:
                 raise
@@ -136,6 +169,34 @@ class Translator(Graph):
         if isinstance(argument, complex):
             raise Unsupported("Lanewise has no complex numbers", "use real tensors")
         return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+
+    def _as_written(self, argument: object) -> sympy.Expr:
+        def leaf(node: fx.Node) -> sympy.Expr | None:
+            if (value := self.values.get(node)) is None or not isinstance(value, Value):
+                return expression_of(example(node)) if isinstance(value, Size) else None
+            symbol = sympy.Dummy()
+            self.symbols.data[symbol] = value
+            return symbol
+
+        return expressions.of_node(argument, leaf)
+
+    def _round_as_written(self, node: fx.Node) -> None:
+        """Torch's expression for the number may have its floats regrouped."""
+        number = example(node)
+        if isinstance(number, torch.SymInt) and (expressions.function_of(node) or "").endswith(
+            "ToInt"
+        ):
+            size = self.symbols.find(self._as_written(node))
+            if size is not None:
+                self.symbols.equate(number.node.expr, size, self.too_small(f"is {number}"))
+
+    def _assert(self, node: fx.Node) -> None:
+        if asserts_numbers(node):
+            condition, wording = assertions.condition_of(node, self._as_written)
+            self.symbols.require(condition, assertions.failure(self.name, wording))
+        elif asserts_tensor(node):
+            wording = str(node.args[1]) if len(node.args) > 1 else "a condition is false"
+            self.require_all(self.operand(node.args[0]), assertions.failure(self.name, wording))
 
     def _dispatch(self, node: fx.Node) -> Any:
         name = registry.operator_name(node.target)
@@ -160,7 +221,7 @@ class Translator(Graph):
             )
         if result is NotImplemented:
             result = self._expand(target, node)
-        return self._checked(result, example(node))
+        return self._checked(result, example(node), node not in self.true_shapes)
 
     def _apply(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         self.results = pytree.tree_leaves(result)
@@ -188,7 +249,7 @@ class Translator(Graph):
         number, x = example(node), self.operand(node.args[0])
         wide = DType.F64 if x.dtype.is_float else DType.BOOL if x.dtype == DType.BOOL else DType.I64
         value = self.cast(self.reshape(x, []), wide)
-        if isinstance(number, Symbolic):
+        if is_data(number):  # unless an assertion has told torch what it is
             self.symbols.data[number.node.expr] = value
         return value
 
@@ -226,12 +287,22 @@ class Translator(Graph):
             leaf for leaf in pytree.tree_leaves((node.args, node.kwargs)) if _is_tensor(leaf)
         ]
         placeholders = module.graph.find_nodes(op="placeholder")
-        self.values.update(zip(placeholders, map(self.operand, sources), strict=False))
+        self.values.update(zip(placeholders, map(self._as_traced, sources), strict=False))
         self._expanding.append(name)
         try:
             return self._inline(module)
         finally:
             self._expanding.pop()
+
+    def _as_traced(self, node: fx.Node) -> Any:
+        """The node's value in the shape that torch gave it, which an expansion relies on."""
+        value = self.operand(node)
+        if node not in self.true_shapes:
+            return value
+        traced = list(map(self.symbols.dim, example(node).shape))
+        for ours, theirs in zip(value.shape, traced, strict=True):
+            self.require("eq", ours, theirs, self.too_small("reads no slice that is cut short"))
+        return self.reshape(value, traced)
 
     def _inline(self, module: fx.GraphModule) -> Any:
         module.graph.eliminate_dead_code()
@@ -248,15 +319,17 @@ class Translator(Graph):
                     raise Unsupported(f"it needs {name}: {error.reason}", error.remedy) from error
         return self.operand(module.graph.output_node().args[0])
 
-    def _checked(self, result: Any, expected: Any) -> Any:
+    def _checked(self, result: Any, expected: Any, as_traced: bool = True) -> Any:
         """Refuses a result whose type or shape is not torch's. A part that is None is refused."""
         if isinstance(expected, list | tuple):
             missing = Unsupported("Lanewise does not compute this result of the operator")
             return [
-                missing if part is None and wanted is not None else self._checked(part, wanted)
+                missing
+                if part is None and wanted is not None
+                else self._checked(part, wanted, as_traced)
                 for part, wanted in zip(result, expected, strict=True)
             ]
-        if not isinstance(expected, torch.Tensor):
+        if not isinstance(expected, torch.Tensor) or not as_traced:
             return result
         if (
             result.dtype != dtype_of(expected.dtype)

@@ -3,8 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+import torch
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
+from lanewise._aten.nodes import example, is_assertion
 from lanewise._aten.operands import (
     apply,
     axis_of,
@@ -13,10 +16,9 @@ from lanewise._aten.operands import (
     from_start,
     positions,
     product,
-    result_shape,
     scaled,
 )
-from lanewise._aten.registry import Unsupported, translates
+from lanewise._aten.registry import Unsupported, operator_name, translates
 from lanewise._aten.translator import Translator
 from lanewise._graph import Dim, Size, Value
 
@@ -26,10 +28,35 @@ _MAX_INPUTS = 64
 @translates(
     *("aten.view", "aten._unsafe_view", "aten.reshape", "aten._reshape_alias", "aten.view_as"),
     *("aten.reshape_as", "aten.flatten.using_ints", "aten.unflatten.int", "aten.unsqueeze"),
-    *("aten.squeeze", "aten.squeeze.dim", "aten.squeeze.dims"),
     *("prims.squeeze", "prims.split_dim", "prims.collapse_view", "prims.view_of"),
 )
 def _reshape(t: Translator, x: Value, *_: object) -> Value:
+    return t.reshape(x, t.shape)
+
+
+def _ignores_leading_axes(node: fx.Node) -> bool:
+    """Whether all that comes of the tensor is the same if it lacks leading axes of one element."""
+
+    def ignores(user: fx.Node) -> bool:
+        name = operator_name(user.target).removesuffix("_copy")
+        if name in ("aten.view", "aten.reshape", "aten._unsafe_view") or is_assertion(user):
+            return True
+        is_elementwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
+        is_layer = name == "aten.linear" and user.args[0] is node and example(node).dim() > 1
+        return (is_elementwise or is_layer) and _ignores_leading_axes(user)
+
+    return all(map(ignores, node.users))
+
+
+@translates("aten.squeeze", "aten.squeeze.dim", "aten.squeeze.dims")
+def _squeeze(t: Translator, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    """Torch keeps a varying axis, where eager would drop it in a call that makes it 1."""
+    dims = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    for axis in [axis_of(x, dim) for dim in dims if x.rank]:
+        if isinstance(length := x.shape[axis], Size):
+            leads = all(dim == 1 for dim in x.shape[:axis])
+            if not (leads and t.current and _ignores_leading_axes(t.current)):
+                t.require("ne", length, 1, t.too_small(f"keeps axis {axis}"))
     return t.reshape(x, t.shape)
 
 
@@ -80,11 +107,32 @@ def slice_indices(t: Translator, start: Dim | Value, count: Dim, step: Dim) -> V
     return steps if start == 0 else apply(t, "add", steps, start)
 
 
+def _slice_end(t: Translator, end: Dim | None, length: Dim) -> Dim:
+    if isinstance(end, Size):
+        return t.size("min", from_start(t, end, length), length)
+    if end is None or end >= 1 << 40:
+        return length
+    return length + max(end, -(1 << 40)) if end < 0 else t.size("min", end, length)
+
+
 @translates("aten.slice.Tensor", data_ints=True)
 def _slice(
-    t: Translator, x: Value, dim: int, start: Dim | Value | None, end: object, step: Dim
+    t: Translator,
+    x: Value,
+    dim: int,
+    start: Dim | Value | None,
+    end: Dim | Value | None,
+    step: Dim,
 ) -> Value:
     axis = axis_of(x, dim)
+    if not isinstance(start, Value) and not isinstance(end, Value):
+        span = _slice_end(t, end, x.shape[axis]) - slice_start(t, start, x.shape[axis])
+        step = min(step, 1 << 40) if isinstance(step, int) else step
+        t.claim_length(axis, (t.size("max", span, 0) + step - 1) // step)
+    return _take_slice(t, x, axis, start, step)
+
+
+def _take_slice(t: Translator, x: Value, axis: int, start: Dim | Value | None, step: Dim) -> Value:
     length = t.shape[axis]
     if not isinstance(start, Value):
         start = slice_start(t, start, x.shape[axis])
@@ -95,7 +143,7 @@ def _slice(
 
 @translates("aten.narrow", data_ints=True)
 def _narrow(t: Translator, x: Value, dim: int, start: Dim | Value, length: object) -> Value:
-    return _slice(t, x, dim, start, None, 1)
+    return _take_slice(t, x, axis_of(x, dim), start, 1)
 
 
 @translates("aten.select.int", data_ints=True)
@@ -107,15 +155,24 @@ def _select(t: Translator, x: Value, dim: int, index: Dim | Value) -> Value:
     return t.reshape(one, x.shape[:axis] + x.shape[axis + 1 :])
 
 
-@translates("aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes", "aten.chunk")
+@translates("aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes")
 def _split(t: Translator, x: Value, sizes: object, dim: int) -> list[Value]:
     axis = axis_of(x, dim)
     parts: list[Value] = []
     start: Dim = 0
     for index in range(len(t.results)):
-        length = result_shape(t, index)[axis]
+        length = t.shape_of(index)[axis]
         parts.append(cut(t, x, axis, start, length))
         start += length
+    return parts
+
+
+@translates("aten.chunk")
+def _chunk(t: Translator, x: Value, count: int, dim: int) -> list[Value]:
+    """An axis that is too short gives fewer parts, unless it is empty."""
+    parts, axis = _split(t, x, count, dim), axis_of(x, dim)
+    least = t.size("min", x.shape[axis], 1)
+    t.require("le", least, parts[-1].shape[axis], t.too_small(f"has {len(parts)} parts"))
     return parts
 
 
@@ -212,6 +269,7 @@ def _as_strided(
 def _unfold(t: Translator, x: Value, dim: int, size: int, step: int) -> Value:
     axis, strides = axis_of(x, dim), _dense_strides(x)
     within = strides[axis] if x.rank else 1
+    t.require("le", size, x.shape[axis] if x.rank else 1, t.too_small("has room for a window"))
     strides = [stride * step if i == axis else stride for i, stride in enumerate(strides)]
     return t.node("restride", x, shape=t.shape, strides=[*strides, within])
 

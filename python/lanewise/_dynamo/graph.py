@@ -15,7 +15,7 @@ from torch._functorch._aot_autograd.descriptors import (
 from torch._guards import TracingContext
 
 from lanewise import _locks
-from lanewise._aten.nodes import example, is_assertion
+from lanewise._aten.nodes import example
 from lanewise._dynamo import history, packing
 from lanewise._dynamo.build import Build
 from lanewise._runtime import Options
@@ -59,7 +59,7 @@ class CompiledGraph:
         self._placeholders = module.graph.find_nodes(op="placeholder")
         for node in module.graph.find_nodes(op="call_function", target=_CHECK_METADATA):
             module.graph.erase_node(node)
-        self._host = aliasing_views(module.graph) | set(filter(is_assertion, module.graph.nodes))
+        self._host = aliasing_views(module.graph)
         self._weights = _weight_positions(self._placeholders) if packs else []
         self._restless: set[int] = set()
         self._packed: list[int] | None = None  # chosen in the first call

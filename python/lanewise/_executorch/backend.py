@@ -11,8 +11,9 @@ from executorch.exir.backend.utils import is_same_node
 from torch.export import ExportedProgram
 
 from lanewise import _stored
-from lanewise._executorch.collapse import HOST_BUFFERS
+from lanewise._executorch.collapse import ASSUMPTIONS, HOST_BUFFERS
 from lanewise._library import Error, Status
+from lanewise._torch.assumptions import Assumptions, assumptions_of
 from lanewise._torch.program import Program, Weight
 from lanewise._torch.region import Refusal, Region, RegionTranslator
 
@@ -47,7 +48,19 @@ class LanewiseBackend(BackendDetails):
 def _lower(methods: Mapping[str, list[ExportedProgram]]) -> dict[str, list[PreprocessResult]]:
     regions = {name: list(map(_region, programs)) for name, programs in methods.items()}
     names, shared = _state_names(regions)
-    return {name: [_store(r, names, shared) for r in group] for name, group in regions.items()}
+    return {
+        name: [
+            _store(region, _assumptions(exported), names, shared)
+            for region, exported in zip(regions[name], programs, strict=True)
+        ]
+        for name, programs in methods.items()
+    }
+
+
+def _assumptions(exported: ExportedProgram) -> Assumptions:
+    """Those that the partitioner passed on; without one, this is the whole program."""
+    notes = (node.meta[ASSUMPTIONS] for node in exported.graph.nodes if ASSUMPTIONS in node.meta)
+    return next(notes, None) or assumptions_of(exported)
 
 
 def _region(exported: ExportedProgram) -> Region:
@@ -101,9 +114,11 @@ def _check_host_buffers(methods: Mapping[str, list[Region]], written: Mapping[st
         )
 
 
-def _store(region: Region, state_names: Mapping[str, str], shared: bool) -> PreprocessResult:
+def _store(
+    region: Region, assumptions: Assumptions, state_names: Mapping[str, str], shared: bool
+) -> PreprocessResult:
     try:
-        graph = RegionTranslator(state_names).build(region)
+        graph = RegionTranslator(state_names, assumptions).build(region)
     except Refusal as refusal:
         raise Error(f"Lanewise cannot run {refusal}", Status.UNSUPPORTED) from None
     weights = [weight for part in region.nested() for weight in part.weights.values()]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     ConstantArgument,
@@ -23,15 +24,17 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from lanewise._aten.nodes import example
-from lanewise._executorch.operator import add_call, is_channels_last
-from lanewise._torch.plan import plan, regions_of
+from lanewise._aten.nodes import FROM_TORCH, example, is_channels_last
+from lanewise._executorch.operator import add_call
+from lanewise._torch.assumptions import Assumptions, symbols_told_by
+from lanewise._torch.plan import drop_costly_assertions, plan, regions_of
 from lanewise._torch.program import Program, Weight
 from lanewise._torch.rebuild import rebuild
 from lanewise._torch.region import Region
 
 # Metadata on the buffers that a method leaves to the host: identity, name, and whether it writes.
 HOST_BUFFERS = "lanewise_host_buffers"
+ASSUMPTIONS = "lanewise_assumptions"  # metadata on a node of each delegate
 ANCHOR = "lanewise_anchor"  # starts the name of a buffer that must stay with the host
 
 _WRITE_KINDS = {
@@ -42,11 +45,16 @@ _WRITE_KINDS = {
 
 
 def collapse(
-    exported: ExportedProgram, host_buffers: Collection[str], wanted: Callable[[fx.Node], bool]
+    exported: ExportedProgram,
+    assumptions: Assumptions,
+    host_buffers: Collection[str],
+    wanted: Callable[[fx.Node], bool],
 ) -> ExportedProgram:
     program = Program.from_aten(exported)
+    drop_costly_assertions(program)
     found = plan(program.graph, program.constants(host_buffers), wanted=wanted)
     regions = regions_of(program, found, host_buffers)
+    _show_sizes(program, regions, assumptions)
     for region in regions:
         if not region.outputs:
             _anchor(program, region)
@@ -75,14 +83,24 @@ def collapse(
     return _exported(program, graph, {node: twins[node] for node in placeholders}, list(writes))
 
 
+def _show_sizes(program: Program, regions: list[Region], assumptions: Assumptions) -> None:
+    """Gives the first region the inputs that it needs to check what no region otherwise could."""
+    unseen = assumptions.unseen_by(region.inputs for region in regions)
+    needed = set().union(*(condition.free_symbols for condition in unseen))
+    for node in program.inputs if regions else ():
+        is_plain = getattr(example(node), "dtype", torch.int64) in FROM_TORCH
+        if is_plain and needed & symbols_told_by(node) and node not in regions[0].inputs:
+            regions[0].inputs.append(node)
+
+
 def _anchor(program: Program, region: Region) -> None:
-    """Has a region that only updates state also write a buffer, or it would be dropped as dead."""
+    """Has a region with no result also write a buffer, or it would be dropped as dead."""
     graph, tensor = program.graph, torch.zeros(1)
     with graph.inserting_before():
         buffer = graph.placeholder(ANCHOR)
     with graph.inserting_before(graph.output_node()):
         content = graph.call_function(torch.ops.aten.clone.default, (buffer,))
-    mode = example(next(iter(region.updates))).fake_mode
+    mode: Any = detect_fake_mode(list(map(example, graph.nodes)))
     buffer.meta["val"] = content.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
     name = buffer.name
     program.specs[buffer] = InputSpec(InputKind.BUFFER, TensorArgument(buffer.name), name, True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lanewise._aten.nodes import example
+from lanewise._aten.nodes import example, is_channels_last
 from lanewise._aten.symbols import is_data
 from lanewise._torch.region import COLLAPSED, Region
 
@@ -55,15 +55,6 @@ def add_call(
     with example(region.outputs[0]).fake_mode:
         call.meta["val"] = _padded(_empty_outputs, _result_count(collapsed))(collapsed)
     return call
-
-
-def is_channels_last(value: object) -> bool:
-    if not isinstance(value, torch.Tensor) or value.dim() != 4:
-        return False
-    strides = [s if isinstance(s, int) else s.node.hint or 0 for s in value.stride()]
-    sizes = [s if isinstance(s, int) else s.node.hint or 0 for s in value.shape]
-    probe = torch.empty_strided(sizes, strides, device="meta")
-    return probe.is_contiguous(memory_format=torch.channels_last) and not probe.is_contiguous()
 
 
 def _empty_outputs(region: CollapsedRegion) -> list[torch.Tensor]:

@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import json
+import warnings
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -19,11 +21,18 @@ from torch.utils import _pytree as pytree
 from lanewise import _runtime
 from lanewise._aten.nodes import example
 from lanewise._executorch.backend import LanewiseBackend
-from lanewise._executorch.collapse import ANCHOR, HOST_BUFFERS, collapse
+from lanewise._executorch.collapse import ANCHOR, ASSUMPTIONS, HOST_BUFFERS, collapse
 from lanewise._inspect.method import Leftover
 from lanewise._runtime import Option
+from lanewise._torch.assumptions import (
+    Assumptions,
+    assumptions_of,
+    shape_environment,
+    warn_of_fixed_lengths,
+)
 from lanewise._torch.plan import plan, warn
 from lanewise._torch.program import Program
+from lanewise._torch.region import Region, collapsed_region
 
 _TAG = "delegation_tag"
 _aten = torch.ops.aten
@@ -36,6 +45,8 @@ _WHOLE = (
     _aten.hardswish.default,
     _aten.hardsigmoid.default,
 )
+# By shape environment, which a program keeps through ExecuTorch's passes, unlike its guards.
+_EXPORTED: "weakref.WeakKeyDictionary[Any, Assumptions]" = weakref.WeakKeyDictionary()
 
 
 class LanewisePartitioner(Partitioner):
@@ -53,12 +64,16 @@ class LanewisePartitioner(Partitioner):
         self._whole: list[Any] = []
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        assumed = assumptions_of(exported_program)
+        if environment := shape_environment(exported_program):
+            _EXPORTED[environment] = assumed
+        warn_of_fixed_lengths(exported_program)
         if self._goes_first():
             self._whole = []
-            return collapse(exported_program, self._host_buffers, lambda node: True)
+            return collapse(exported_program, assumed, self._host_buffers, lambda node: True)
         # Others must see the operators, except those whose scalars ExecuTorch would round.
         if any(map(_is_float64, exported_program.graph.nodes)):
-            exported_program = collapse(exported_program, self._host_buffers, _is_float64)
+            exported_program = collapse(exported_program, assumed, self._host_buffers, _is_float64)
         program = Program.from_aten(exported_program)
         refused = {left.op for left in plan(program.graph, program.constants()).leftovers}
         self._whole = [op for op in _WHOLE if str(op).removesuffix(".default") not in refused]
@@ -75,6 +90,8 @@ class LanewisePartitioner(Partitioner):
         ]
         leftovers = [leftover for found in plans for leftover in found.leftovers]
         groups = [group for found in plans for group in found.groups()]
+        groups = [group for group in groups if Region.around(group, {}).outputs]
+        _pass_on_assumptions(exported_program, groups)
         earlier = len(program.graph.find_nodes(op="get_attr"))
         tags = {}
         for index, group in enumerate(groups):
@@ -127,6 +144,29 @@ class LanewisePartitioner(Partitioner):
             if kept and node.op == "call_function" and _TAG in node.meta:
                 node.meta[HOST_BUFFERS] = kept
                 break
+
+
+def _pass_on_assumptions(exported: ExportedProgram, groups: list[list[fx.Node]]) -> None:
+    """Each delegate checks the conditions whose sizes it sees."""
+    environment = shape_environment(exported)
+    assumed = _EXPORTED.get(environment) if environment else None
+    is_decomposed = any(
+        hasattr(node.target, "_schema") and not collapsed_region(node)
+        for group in groups
+        for node in group
+    )
+    if assumed is None or is_decomposed:  # decompositions may have assumed more
+        assumed = assumptions_of(exported) | (assumed or Assumptions())
+    for group in groups:
+        group[0].meta[ASSUMPTIONS] = assumed
+    unseen = assumed.unseen_by(Region.around(group, {}).inputs for group in groups)
+    if groups and unseen:
+        condition = assumed.conditions[unseen[0]].partition(". ")[0]
+        warnings.warn(
+            f"No delegate sees the sizes in this condition, so nothing checks it: {condition}. "
+            "Lower with to_edge_transform_and_lower, and LanewisePartitioner first.",
+            stacklevel=2,
+        )
 
 
 def _bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:

@@ -94,16 +94,19 @@ def _from_object(source: Any) -> list[Method]:
 def _from_exported(exported: Any) -> Method:
     from torch.utils import _pytree as pytree
 
-    from lanewise._torch.plan import plan, regions_of
+    from lanewise._torch.assumptions import assumptions_of
+    from lanewise._torch.plan import drop_costly_assertions, plan, regions_of
     from lanewise._torch.program import Program
     from lanewise._torch.region import RegionTranslator
 
+    assumptions = assumptions_of(exported)
     program = Program.from_aten(exported)
+    drop_costly_assertions(program)
     found = plan(program.graph, program.constants())
     examples = dict(zip(program.inputs, pytree.tree_leaves(exported.example_inputs), strict=False))
     delegates = []
     for region in regions_of(program, found):
         known = [examples[node] for node in region.inputs if node in examples]
-        graph = RegionTranslator().build(region)
+        graph = RegionTranslator(assumptions=assumptions).build(region)
         delegates.append(Delegate(graph, {}, known if len(known) == len(region.inputs) else None))
     return Method("forward", delegates, found.leftovers)

@@ -10,13 +10,13 @@ import torch
 from torch import fx
 
 from lanewise._aten import Number, Unsupported
-from lanewise._aten.nodes import example, is_arithmetic, is_assertion, source_name
+from lanewise._aten.nodes import asserts_tensor, example, is_arithmetic, is_assertion, source_name
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import Symbolic
 from lanewise._inspect.method import Leftover
 from lanewise._text import counted
 from lanewise._torch.aliasing import views_up_to
-from lanewise._torch.program import Program, Weight
+from lanewise._torch.program import Program, Weight, drop_unused
 from lanewise._torch.region import Refusal, Region, RegionTranslator, collapsed_region
 
 _LISTED = 8  # kinds of leftover in a warning
@@ -71,6 +71,33 @@ def plan(
         return found
 
 
+def drop_costly_assertions(program: Program) -> None:
+    """Drops, with a warning, those that need an operator which only a host has, for themselves."""
+    graph = program.graph
+    if not (asserted := list(filter(is_assertion, graph.nodes))):
+        return
+    needed = _behind([graph.output_node()])
+    refusals = probe(graph, program.weights, RegionTranslator())
+    for node in asserted:
+        if causes := sorted((_behind([node]) - needed) & refusals.keys()):
+            warnings.warn(
+                f"Lanewise cannot check the assertion {source_name(node)}, and leaves it out: it "
+                f"needs {operator_name(causes[0].target)}, and {refusals[causes[0]].reason}",
+                stacklevel=2,
+            )
+            graph.erase_node(node)
+    drop_unused(graph)
+
+
+def _behind(waiting: list[fx.Node]) -> set[fx.Node]:
+    found = set(waiting)
+    while waiting:
+        sources = set(waiting.pop().all_input_nodes) - found
+        found |= sources
+        waiting += sources
+    return found
+
+
 def regions_of(program: Program, found: Plan, host_buffers: Collection[str] = ()) -> list[Region]:
     """A region owns a mutable buffer if it alone reads and writes it."""
     constants, regions = program.constants(host_buffers), []
@@ -109,7 +136,9 @@ def _is_delegate(node: fx.Node) -> bool:
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
-    return _is_item(node) or is_arithmetic(node) or is_assertion(node)
+    return (
+        _is_item(node) or is_arithmetic(node) or (is_assertion(node) and not asserts_tensor(node))
+    )
 
 
 def probe(

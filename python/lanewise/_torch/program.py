@@ -9,7 +9,16 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
-from lanewise._aten.nodes import is_assertion
+from lanewise._aten.nodes import (
+    READS,
+    asserts_numbers,
+    asserts_tensor,
+    example,
+    is_arithmetic,
+    is_assertion,
+)
+from lanewise._aten.registry import operator_name
+from lanewise._aten.symbols import is_data
 from lanewise._library import Error, Status
 from lanewise._torch.functionalize import functionalize
 
@@ -105,7 +114,7 @@ class Program:
         return True
 
     def _prune(self) -> None:
-        """Drops assertions and dead nodes, and makes each returned or written weight a node."""
+        """Drops dead nodes, and makes each returned or written weight a node."""
         output = self.graph.output_node()
 
         def computed(result: Any) -> Any:
@@ -125,7 +134,10 @@ class Program:
             for target, value in self.writes.items()
         }
         output.args = ((*self.writes.values(), *self.outputs),)
-        _drop_unused(self.graph)
+        for node in list(filter(is_assertion, self.graph.nodes)):
+            if not asserts_tensor(node) and not (asserts_numbers(node) and _isolate(node)):
+                self.graph.erase_node(node)
+        drop_unused(self.graph)
 
 
 _WRITES = (
@@ -135,12 +147,47 @@ _WRITES = (
 )
 
 
-def _drop_unused(graph: fx.Graph) -> None:
-    """Drops assertions, and what nothing uses."""
+def _isolate(assertion: fx.Node) -> bool:
+    """Gives an assertion about numbers read from tensors its own copy of their arithmetic.
+
+    It can then stay in a region while the host reads the same numbers. Any other assertion gives
+    False: it is among the assumptions on sizes, or about a shape that only the host knows.
+    """
+    chain, waiting = set(), [*assertion.all_input_nodes]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(example(node), torch.Tensor) or node in chain:
+            continue
+        if node.op == "placeholder" or (_is_size(node) and not is_data(example(node))):
+            continue
+        if _is_size(node) or not (is_arithmetic(node) or operator_name(node.target) in READS):
+            return False
+        chain.add(node)
+        waiting += node.all_input_nodes
+    if not any(operator_name(node.target) in READS for node in chain):
+        return False
+    copies: dict[fx.Node, fx.Node] = {}
+    with assertion.graph.inserting_before(assertion):
+        for node in sorted(chain):
+            copies[node] = assertion.graph.node_copy(node, lambda n: copies.get(n, n))
+            copies[node].meta.pop("unbacked_bindings", None)
+    assertion.args = fx.node.map_arg(assertion.args, lambda n: copies.get(n, n))
+    return True
+
+
+def _is_size(node: fx.Node) -> bool:
+    return operator_name(node.target).startswith("aten.sym_")
+
+
+def drop_unused(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users:
             reads_scalar = bool(node.meta.get("unbacked_bindings"))
-            if node.op == "get_attr" or is_assertion(node) or reads_scalar or not node.is_impure():
+            if (
+                node.op == "get_attr"
+                or reads_scalar
+                or not (node.is_impure() or is_assertion(node))
+            ):
                 graph.erase_node(node)
 
 

@@ -11,7 +11,9 @@ from torch import fx
 from lanewise._aten import DType, Translator, Unsupported, Value
 from lanewise._aten.nodes import check_tensor, example
 from lanewise._aten.registry import operator_name
+from lanewise._aten.short_slices import true_shapes
 from lanewise._aten.symbols import Symbolic, Symbols, bounds, is_data
+from lanewise._torch.assumptions import Assumptions
 from lanewise._torch.program import Weight
 
 # The operator that stands for a whole region in a host's graph. Its last argument is a key here.
@@ -75,20 +77,43 @@ class Refusal(Exception):
 
 
 class RegionTranslator(Translator):
-    """`state_names` names, by identity, the weights that another graph writes or reads too."""
+    """`state_names` names, by identity, the weights that another graph writes or reads too.
 
-    def __init__(self, state_names: Mapping[str, str] | None = None) -> None:
+    A host expects each result to have the shape that was traced. With none, it may be shorter.
+    """
+
+    def __init__(
+        self,
+        state_names: Mapping[str, str] | None = None,
+        assumptions: Assumptions | None = None,
+        *,
+        hosted: bool = True,
+    ) -> None:
         super().__init__()
         self._state_names = state_names or {}
+        self._assumptions = assumptions or Assumptions()
+        self._hosted = hosted
+        self.symbols = Symbols(self, self._assumptions.least)
         self._states: dict[str, Value] = {}
 
     def build(self, region: Region) -> "RegionTranslator":
         """Makes the region the whole graph, or raises Refusal."""
+        # With the plain symbols first, a size such as n * m is checked against them.
+        for value in map(example, region.inputs):
+            for dim in (
+                value.shape if isinstance(value, torch.Tensor) and not value.is_nested else ()
+            ):
+                if isinstance(dim, torch.SymInt) and dim.node.expr.is_Symbol and not is_data(dim):
+                    self.symbols.declare(dim)
         for node in region.inputs:
             try:
                 self.values[node] = self.declare(node.name, example(node))
             except Unsupported as cause:
                 raise Refusal(next(n for n in region.nodes if n in node.users), cause) from cause
+        known = self.symbols.sizes.keys() | self.symbols.data.keys()
+        for condition, text in self._assumptions.conditions.items():
+            if condition.free_symbols <= known:
+                self.symbols.require(condition, text)
         for node, result in zip(region.outputs, self._emit(region), strict=True):
             dtype = _NUMBER_TYPES.get(type(example(node)), DType.I64)
             self.output(result if isinstance(result, Value) else self.tensor(result, dtype))
@@ -119,7 +144,7 @@ class RegionTranslator(Translator):
             return super().translate(node)
         tensors, sizes = self.operand(node.args[:2])
         # The region's symbols are tied to this graph's by position, not by name.
-        outer, self.symbols = self.symbols, Symbols(self)
+        outer, self.symbols = self.symbols, Symbols(self, self._assumptions.least)
         for formal, argument in zip(region.inputs, (*tensors, *sizes), strict=True):
             self.values[formal] = argument
             self.symbols.match(example(formal), argument)
@@ -134,6 +159,10 @@ class RegionTranslator(Translator):
                 self.values[node] = self._weight(weight, node in region.updates)
             except Unsupported as cause:
                 self.values[node] = cause  # for its user to raise
+        results = [*region.outputs, *region.updates.values()]
+        self.true_shapes |= true_shapes(
+            region.nodes, self.symbols.may_be_small, results, self._hosted
+        )
         for node in region.nodes:
             try:
                 self.translate(node)
