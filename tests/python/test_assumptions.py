@@ -105,6 +105,12 @@ def test_conditions_of_each_form(condition, good, bad):
         lowered(*vectors(*bad))
 
 
+def test_a_guard_may_hold_a_number_that_no_size_reaches():
+    exported = export(torch.relu, vectors(4), ({0: Dim.AUTO},))
+    exported._guards_code = [f"L['inputs'][0].size()[0] {test} {2**63 - 1}" for test in ("!=", "<")]
+    assert lanewise.compile(exported)(torch.ones(5)).sum() == 5
+
+
 def test_a_size_that_is_a_product_of_later_ones_is_checked():
     def forward(x, y):
         return x.sum() + y.sum() if x.shape[0] == y.numel() else x.sum()

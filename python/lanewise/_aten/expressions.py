@@ -52,6 +52,7 @@ _FUNCTIONS = {
 }
 
 
+@functools.lru_cache(1 << 12, typed=True)  # guards repeat their parts over and over
 def call(function: str, *arguments: sympy.Expr | int) -> sympy.Expr:
     return sympy.Function(function)(*arguments)
 
@@ -103,8 +104,10 @@ def of_text(tree: ast.expr, leaves: Mapping[str, sympy.Expr]) -> sympy.Expr:
             name, arguments = "IfExp", [test, body, otherwise]
         case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments):
             pass
+        case ast.Name(name):
+            return leaves[name]
         case _:
-            return leaves[ast.unparse(tree)]
+            raise KeyError(tree)
     if name == "round" and len(arguments) > 1:
         raise KeyError(name)
     return call(_FUNCTIONS[name], *(of_text(argument, leaves) for argument in arguments))

@@ -112,10 +112,10 @@ class Symbols:
     def require(self, condition: sympy.Expr, text: str) -> None:
         """Adds a guard, which is on sizes if it can be, and otherwise on data."""
         graph, name, terms = self._graph, type(condition).__name__, condition.args
-        operands = [self.find(term) for term in terms] if name in _RELATIONS else [None]
-        if None not in operands and not any(map(sizes.is_real, terms)):
+        operands = self._operands(condition) if name in _RELATIONS else None
+        if operands and not any(map(sizes.is_real, terms)):
             relation, swapped, margin = _RELATIONS[name]
-            a, b = map(self.dim, terms[::-1] if swapped else terms)
+            a, b = operands[::-1] if swapped else operands
             graph.require(relation, a + margin, b, text)
         elif (truth := self.find(condition)) is not None:
             graph.require("ne", truth, 0, text)
@@ -200,12 +200,19 @@ class Symbols:
             and terms[1].is_Integer
             and 0 < terms[1] <= sizes.MOST_FACTORS
         )
-        if is_power and not sizes.is_real(terms[0]):
-            name, terms = "Mul", [terms[0]] * int(terms[1])
-        if name not in sizes.FUNCTIONS:
+        if name not in sizes.FUNCTIONS or (operands := self._operands(expression)) is None:
             return None
-        operands = [self.find(term) for term in terms]
-        return None if None in operands else sizes.FUNCTIONS[name](self._graph, *operands)
+        if is_power and not sizes.is_real(terms[0]):
+            name, operands = "Mul", operands[:1] * int(terms[1])
+        return sizes.FUNCTIONS[name](self._graph, *operands)
+
+    def _operands(self, expression: sympy.Expr) -> list[Dim] | None:
+        found = [size for term in expression.args if (size := self.find(term)) is not None]
+        if type(expression).__name__ in (*_RELATIONS, "Min", "Max"):
+            # Torch compares sizes with 2^63 - 1, which is more than the library takes.
+            limit = MAX_SIZE // 2
+            found = [max(-limit, min(n, limit)) if isinstance(n, int) else n for n in found]
+        return found if len(found) == len(expression.args) else None
 
     def _fraction(self, expression: sympy.Expr) -> tuple[Dim, Dim] | None:
         """One product or quotient of exact floats, which rounds to the same integer as a fraction.

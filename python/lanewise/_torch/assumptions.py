@@ -1,6 +1,7 @@
 """What torch.export assumed about the inputs' sizes: their ranges, its guards and assertions."""
 
 import ast
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import expression_of
 
 _LONGEST = 250  # of a condition in a message, which must leave room for the remedy
+# Such as L['x']['key'].field.size()[0]. The group is what follows the variable.
+_SOURCE = re.compile(r"""L\['\w+'\]((?:\[(?:'[^']*'|"[^"]*"|[^]]*)\]|\.\w+(?:\(\))?)*)""")
 _RECURRENT = {"aten.lstm.input", "aten.gru.input", "aten.rnn_tanh.input", "aten.rnn_relu.input"}
 
 
@@ -193,27 +196,27 @@ def _written_guards(
     exported: ExportedProgram, leaves: Mapping[str, tuple[str, sympy.Expr]]
 ) -> Iterator[tuple[sympy.Expr, str]]:
     """Unlike the shape environment, this text survives torch.export.save."""
+    sizes = {f"_{index}_": size for index, (_, size) in enumerate(leaves.values())}
+    words = {f"_{index}_": name for index, (name, _) in enumerate(leaves.values())}
+    variables = dict(zip(leaves, sizes, strict=True))
+
+    def variable(source: re.Match[str]) -> str:
+        return variables.get(source[0]) or variables.get(f"L[**]{source[1]}", source[0])
+
     for code in dict.fromkeys(exported._guards_code):
         if ".stride()" in code or ".storage_offset()" in code:  # no result depends on these
             continue
-        tree = ast.parse(code, mode="eval").body
-        text, sizes = ast.unparse(tree), {}
-        for part in map(ast.unparse, filter(_is_subscript, ast.walk(tree))):
-            if leaf := leaves.get(part) or leaves.get(f"L[**]{part[part.find(']') + 1 :]}"):
-                text, sizes[part] = text.replace(part, leaf[0]), leaf[1]
+        tree = ast.parse(_SOURCE.sub(variable, code), mode="eval").body
+        text = re.sub(r"\b_\d+_\b", lambda found: words[found[0]], ast.unparse(tree))
         try:
             condition = expressions.of_text(tree, sizes)
         except KeyError:
             warnings.warn(f"Lanewise cannot check the export's condition {text}", stacklevel=2)
             continue
         # Torch leaves these out for a named Dim, but not for the n behind a Dim such as 10 * n.
-        is_of_derived = condition.free_symbols.isdisjoint(size for _, size in leaves.values())
+        is_of_derived = condition.free_symbols.isdisjoint(sizes.values())
         if not (is_of_derived and code.endswith((" != 0", " != 1", " >= 2"))):
             yield condition, text
-
-
-def _is_subscript(tree: ast.AST) -> bool:
-    return isinstance(tree, ast.Subscript)
 
 
 def _unwritten_guards(
