@@ -24,7 +24,6 @@ _SUFFIXES = {
     "llama.cpp": ".gguf",
     "inductor": ".d",
     "module": ".pt",
-    "trace": ".pt2",
 }
 
 

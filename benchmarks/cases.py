@@ -86,11 +86,6 @@ class Case:
         return self.stored
 
     @property
-    def traced(self) -> "Case":
-        """The case that holds a decoder's exported program, which takes a minute to trace."""
-        return Case(self.model, self.stored.format, "trace")
-
-    @property
     def reference(self) -> "Case":
         """The case that holds the inputs, and eager PyTorch's answer in the same format."""
         if self.is_decoder:

@@ -40,7 +40,7 @@ def _keep_last_logits(_module: Any, _inputs: Any, logits: Tensor) -> Tensor:
     return logits[:, -1]
 
 
-def export(decoder: Decoder, format_name: str, for_stock: bool = False) -> Any:
+def export(decoder: Decoder, format_name: str, for_stock: bool) -> Any:
     model = _load(formats.dtype(format_name))
     if for_stock:
         model = stock.adapt(model)

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import gc
-import importlib
 import sys
 import tempfile
 import time
@@ -45,34 +44,13 @@ def _module(model: str, format_name: str) -> torch.nn.Module:
     return module
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Tracing a decoder makes so many objects that collecting them meanwhile slows it badly."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-    gc.collect()
-
-
 def _exported(case: Case) -> Any:
-    if case.is_decoder and case.is_ours:
-        importlib.import_module("lanewise.fp6")  # for the tensors and operators of its traces
-        if not cache.read_record(case.traced):
-            make(case.traced)
-        return torch.export.load(cache.file(case.traced))
     if case.is_decoder:
-        return decoder.export(DECODERS[case.model], case.format, for_stock=True)
+        return decoder.export(DECODERS[case.model], case.format, for_stock=not case.is_ours)
     module = _module(case.model, case.format)
     if not case.is_ours:
         module = stock.adapt(module)
     return torch.export.export(module, zoo.inputs(case.model))
-
-
-def _write_trace(case: Case, path: Path) -> None:
-    with _no_collection():
-        torch.export.save(decoder.export(DECODERS[case.model], case.format), path)
 
 
 def _write_reference(case: Case, path: Path) -> None:
@@ -84,12 +62,23 @@ def _write_reference(case: Case, path: Path) -> None:
     np.savez(path, *(x.numpy() for x in inputs), output=output.detach().numpy())
 
 
-def _write_pte(case: Case, path: Path, record: Record) -> None:
+def _lowering_options(case: Case) -> dict[str, Any]:
+    if not case.is_ours:
+        return stock.lowering_options()
     from lanewise.executorch import LanewisePartitioner
 
-    with _no_collection():
+    return {"partitioner": [LanewisePartitioner()]}
+
+
+def _write_pte(case: Case, path: Path, record: Record) -> None:
+    options = _lowering_options(case)
+    # Tracing a decoder makes so many objects that collecting them meanwhile slows it badly.
+    gc.disable()
+    try:
         exported = _exported(case)
-    options = {"partitioner": [LanewisePartitioner()]} if case.is_ours else stock.lowering_options()
+    finally:
+        gc.enable()
+    gc.collect()
     with _stopwatch(record, "lowering"):
         program = to_edge_transform_and_lower(exported, **options).to_executorch()
     with path.open("wb") as stream:
@@ -142,8 +131,6 @@ def make(case: Case) -> None:
             _write_reference(case, path)
         elif case.runtime == "module":
             torch.save(zoo.load(case.model, formats.dtype(case.format)), path)
-        elif case.runtime == "trace":
-            _write_trace(case, path)
         elif case.runtime == "onnxruntime":
             _write_onnx(case, path)
         elif case.runtime == "llama.cpp":

@@ -98,7 +98,7 @@ def test_a_baseline_has_its_own_files_and_shares_the_rest(tmp_path, monkeypatch)
     ours, theirs, peer = cases.select(["add"], str(tmp_path))
     assert (ours.baseline, theirs.runtime, peer.runtime) == ("", "lanewise", "stock")
     assert cache.file(ours) != cache.file(theirs)
-    assert (ours.reference, ours.traced) == (theirs.reference, theirs.traced)
+    assert ours.reference == theirs.reference
     for case in (ours, theirs):
         cache.file(case).touch()
         cache.write_record(case, {})
