@@ -2,6 +2,19 @@
 #include "graph/ops.h"
 #include "partitioner/rewrite.h"
 
+// Whether the node could meet a zero divisor that its own empty result would never have read.
+static bool may_divide_nothing(const lw_graph *graph, const lw_node *node) {
+  const lw_type *type = lw_type_of(graph, node->outputs[0]);
+  if (node->op != LW_OP_BINARY || !lw_is_integer(type->dtype) ||
+      node->attrs.fn < LW_BINARY_DIV_FLOOR || node->attrs.fn > LW_BINARY_FMOD)
+    return false;
+  double divisor;
+  if (lw_scalar_of(graph, node->inputs[1], &divisor) && divisor != 0) return false;
+  for (int32_t axis = 0; axis < type->rank; axis++)
+    if (lw_size_min(&graph->sizes, type->dims[axis]) < 1) return true;
+  return false;
+}
+
 // Repeating comes after the op instead, where it is often not needed at all.
 static lw_value hoist_above_broadcasts(lw_rewriter *rewriter, const lw_node *node) {
   lw_value inputs[3];
@@ -12,7 +25,7 @@ static lw_value hoist_above_broadcasts(lw_rewriter *rewriter, const lw_node *nod
     inputs[i] = broadcast ? broadcast->inputs[0] : node->inputs[i];
     any |= broadcast != NULL;
   }
-  if (!any) return LW_NO_VALUE;
+  if (!any || may_divide_nothing(rewriter->graph, node)) return LW_NO_VALUE;
   return lw_emit_broadcast(rewriter, lw_emit_like(rewriter, node, inputs),
                            lw_type_of(rewriter->graph, node->outputs[0]));
 }

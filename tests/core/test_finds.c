@@ -204,6 +204,17 @@ static void a_dynamic_layer_keeps_a_bias_of_nan(void **state) {
   }
 }
 
+static void an_empty_quotient_divides_by_nothing(void **state) {
+  (void)state;
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value x = sketch_input(graph, LW_I64, DIMS(2, 1));
+    const lw_value none = sketch_node(graph, "broadcast", VALUES(x), ATTRS(INTS("shape", 2, 0)));
+    const lw_value y = sketch_binary(graph, "div_floor", x, none);
+    answers(graph, y, *options, sketch_tensor(ARRAY(int64_t, 0, 1), LW_I64, DIMS(2, 1)), NULL, 0);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(uint8_weights_keep_their_wide_zero_points),
@@ -215,6 +226,7 @@ int main(void) {
       cmocka_unit_test(int8_zeros_add_up_to_zero),
       cmocka_unit_test(an_int8_layer_times_infinity_is_infinite),
       cmocka_unit_test(a_dynamic_layer_keeps_a_bias_of_nan),
+      cmocka_unit_test(an_empty_quotient_divides_by_nothing),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
