@@ -39,6 +39,8 @@ UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted"} | {
 }
 # Among equal values, eager may return the position of any.
 ANY_TIE = {"topk", "kthvalue", "median"}
+# So may these, but they can be asked for the stable order, which is Lanewise's.
+SORTS = {"sort", "argsort"}
 # The limits that docs/operators.md lists for operators that have a translation.
 KNOWN_LIMITS = (
     "Lanewise has no torch.",
@@ -68,6 +70,10 @@ def in_float64(info, arguments):
     return tensors_of(info.op(*args, **kwargs))
 
 
+def stable_order(x, dim=-1, descending=False, stable=None):
+    return x.argsort(dim=dim, descending=descending, stable=True)
+
+
 def agrees(actual, expected, slack=0):
     if not actual.is_floating_point():
         return torch.equal(actual, expected)
@@ -77,6 +83,8 @@ def agrees(actual, expected, slack=0):
 
 def compare(info, arguments, actual, expected):
     assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
+    if info.name in SORTS:
+        expected = [*expected[:-1], stable_order(*arguments[0], **arguments[1])]
     for index, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
         if agrees(ours, eager) or (index == 1 and info.name in ANY_TIE):
             continue
