@@ -48,7 +48,7 @@ void bound_quantize(const site *s) {
 static history history_of_codes(const site *s) {
   const bounded *scales = s->in[1];
   history past = {.terms = 1, .is_codes = true};
-  past.is_static = scales->count == 1 && is_all_certain(scales);
+  past.has_one_scale = scales->count == 1;
   const bool is_grouped =
       s->in[0]->plain.dtype == LW_I4 && scales->plain.rank == 2 && scales->plain.dims[1] > 1;
   for (size_t i = 0; i < scales->count; i++) {

@@ -15,6 +15,10 @@ static range bound_unary(const site *s, lw_dtype dtype, range x) {
   if (fn == LW_UNARY_CLAMP || fn == LW_UNARY_LEAKY_RELU) r = with_either_zero(r);
   if (fn < LW_UNARY_RSQRT || fn == LW_UNARY_LEAKY_RELU) return settled(r, dtype, BY_STEEPNESS);
 
+  // Softplus counts on its threshold to keep the exponential finite.
+  if (fn == LW_UNARY_SOFTPLUS && !(s->attrs.unary.beta < log(a.huge)) &&
+      most(x) * fabs(s->attrs.unary.alpha) > log(a.huge) - 1)
+    return any_value(BY_OVERFLOW);
   // These round a product of the operand before they go on.
   if (fn == LW_UNARY_ELU || fn == LW_UNARY_SOFTPLUS)
     r = range_unary(&s->attrs, dtype, widened(x, 2 * a.unit, a.tiny));
@@ -123,6 +127,9 @@ static history history_after(const site *s) {
     past.mass = fmax(past.mass, s->in[k]->past.mass);
     past.hides_keys |= fn == LW_BINARY_ADD && may_be_mask(s->in[k]);
   }
+  for (size_t k = 0; past.hides_keys && s->op == LW_OP_BINARY && k < 2; k++)
+    for (size_t i = 0; s->in[k]->past.terms && i < s->in[k]->count; i++)
+      past.hides_infinity |= !is_finite(s->in[k]->ranges[i]);
   return past;
 }
 

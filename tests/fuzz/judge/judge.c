@@ -182,6 +182,7 @@ static bounding *rule_of(lw_op op, int32_t fn) {
     return bound_dequantize;
   case LW_OP_CHOOSE_SCALE:
     return bound_choose_scale;
+  case LW_OP_ASSERT:
   case LW_OP_IOTA:
   case LW_OP_SIZE:
   case LW_OP_COUNT:
@@ -216,6 +217,7 @@ static void bound(judge *j, const site *s) {
     allow_everything(s->out[0], inherited_cause(s));
     return;
   }
+  if (s->op == LW_OP_ASSERT) j->may_fail |= !is_all_certain(s->in[0]);
   const bool is_real = lw_is_float(s->dtype);
   if (s->op == LW_OP_BINARY && !is_real && s->attrs.fn >= LW_BINARY_DIV_FLOOR &&
       s->attrs.fn <= LW_BINARY_FMOD)

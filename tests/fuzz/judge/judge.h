@@ -13,9 +13,10 @@ typedef struct history {
   double mass;          // of that sum, at the most
   bool is_codes;        // dequantized, so kernels may sum its codes and scale the sum
   double step;          // of those codes, at the most
-  bool is_static;       // they have one scale, which is certain
+  bool has_one_scale;   // for all of them
   bool has_fine_groups; // they are int4 in groups, with scales that bf16 does not hold
   bool hides_keys;      // it is masked scores, or their softmax
+  bool hides_infinity;  // and some of the scores were not finite before a mask was added
 } history;
 
 typedef struct bounded {
@@ -29,7 +30,7 @@ typedef struct judge {
   const lw_graph *graph;
   lw_arena arena;
   bounded *values;
-  bool may_fail;        // an index or a divisor of the latest call was uncertain
+  bool may_fail;        // an index, a divisor or an assertion of the latest call was uncertain
   lw_value stray_value; // the first whose plain result left its own ranges, or LW_NO_VALUE
   size_t stray_element;
 } judge;

@@ -78,7 +78,7 @@ static void add_if_inside(points *p, range r, double x) {
 }
 
 static void find_points(points *p, range r) {
-  static const double edges[] = {-DBL_MAX, -1, -0.0, 0.0, 1, DBL_MAX};
+  static const double edges[] = {-DBL_MAX, -1, -DBL_TRUE_MIN, -0.0, 0.0, DBL_TRUE_MIN, 1, DBL_MAX};
   p->count = 0;
   if (r.nan) p->at[p->count++].real = NAN;
   if (r.nan) p->at[p->count++].real = -NAN;

@@ -55,6 +55,7 @@ void bound_softmax(const site *s) {
   const size_t width = (size_t)out->plain.dims[out->plain.rank - 1];
   memcpy(out->ranges, s->in[0]->ranges, out->count * sizeof(range));
   s->out[0]->past.hides_keys = s->in[0]->past.hides_keys;
+  s->out[0]->past.hides_infinity = s->in[0]->past.hides_infinity;
   for (size_t at = 0; at < out->count; at += width)
     softmax(out->ranges + at, width, s->attrs.log, s->dtype);
   for (size_t i = 0; i < out->count; i++)
@@ -182,15 +183,19 @@ static range score(const site *s, const query *q, int64_t key) {
 static void attend(const site *s, const query *q, range *weights, bool *hidden) {
   const int64_t keys = s->in[KEY]->plain.dims[SEQUENCE], width = s->out[0]->plain.dims[FEATURE];
   range *out = features(s, s->out[0], q, q->position);
-  bool is_empty = true, skips = false;
+  bool is_empty = true, skips = false, hides_by_number = false, has_infinity = false;
   for (int64_t key = 0; key < keys; key++) {
     const range mask = mask_at(s, q, key), raw = score(s, q, key);
     hidden[key] = may_hide(s, mask);
     skips |= hidden[key] && !is_finite(raw);
+    hides_by_number |= hidden[key] && is_finite(mask);
+    has_infinity |= !is_finite(raw);
     weights[key] = rounded(plus(raw, mask), s->dtype, BY_CANCELLATION);
     hidden[key] |= weights[key].low == -INFINITY;
     is_empty &= !weights[key].nan && weights[key].high == -INFINITY;
   }
+  // The lowest number hides a key, although it would outweigh scores of -inf.
+  skips |= hides_by_number && has_infinity;
   softmax(weights, (size_t)keys, false, s->dtype);
   if (is_empty && !s->attrs.attention.empty_is_nan) fill(weights, (size_t)keys, exactly(0));
   for (int64_t i = 0; i < width; i++) {

@@ -99,32 +99,37 @@ static double error_of_codes(const site *s, size_t index, double mass) {
   const history *x = &s->in[0]->past, *weight = &s->in[1]->past;
   double error = rounds_group_scales(s) ? storage_of(LW_BF16).unit * mass : 0;
   // The bias may be rounded to a step of the integer sums.
-  if (x->is_static) error += x->step * weight->step / 2;
+  if (x->has_one_scale) error += x->step * weight->step / 2;
   if (s->op == LW_OP_CONV) return error;
-  // The zero point, which the row's extent bounds, may be taken off after the sums are scaled.
+  // The zero point, which the extent of the codes bounds, may be taken off after the sums are
+  // scaled.
   const lw_tensor *out = &s->out[0]->plain;
   const size_t depth = (size_t)terms_of(s), row = index / (size_t)out->dims[out->rank - 1];
-  double extent = 0;
+  double extent = x->has_one_scale && isfinite(x->step) ? 256 * x->step : 0;
   for (size_t i = row * depth; i < LW_MIN((row + 1) * depth, s->in[0]->count); i++)
     if (is_finite(s->in[0]->ranges[i])) extent = LW_MAX(extent, most(s->in[0]->ranges[i]));
   return error + 2 * arithmetic_of(s->dtype).unit * extent * (double)depth * 128 * weight->step;
 }
 
-// Winograd's method is held to the direct one's bound, except beside an outlier, where
-// docs/kernels.md gives it more. This is that share of the mass.
+static bool has_outlier(const bounded *b) {
+  double greatest = 0, total = 0;
+  for (size_t i = 0; i < b->count; i++) {
+    if (!is_finite(b->ranges[i])) continue;
+    greatest = LW_MAX(greatest, most(b->ranges[i]));
+    total += most(b->ranges[i]);
+  }
+  return greatest * (double)b->count > 16 * total;
+}
+
+// Winograd's method is held to the direct one's bound, except beside an outlier that is too mild
+// for it to notice. This is the share of a window's mass that docs/kernels.md then allows.
 static double winograd_allowance(const site *s) {
   const lw_tensor *filter = s->op == LW_OP_CONV ? &s->in[1]->plain : NULL;
   if (!filter || s->is_compared || s->attrs.window.groups > 1 || filter->rank < 4 ||
       filter->dims[filter->rank - 2] != 3 || filter->dims[filter->rank - 3] != 3 ||
       filter->dims[filter->rank - 1] < 8)
     return 0;
-  double greatest = 0, total = 0;
-  for (size_t i = 0; i < s->in[0]->count; i++) {
-    if (!is_finite(s->in[0]->ranges[i])) continue;
-    greatest = LW_MAX(greatest, most(s->in[0]->ranges[i]));
-    total += most(s->in[0]->ranges[i]);
-  }
-  return greatest * (double)s->in[0]->count > 16 * total ? 5e-5 : 0;
+  return has_outlier(s->in[0]) || has_outlier(s->in[1]) ? 5e-4 : 0;
 }
 
 // Puts round to the result's type at each write. Front ends widen 16-bit operands first.
@@ -141,7 +146,7 @@ void bound_sum(const site *s) {
   const double *centres = evaluate_with(s, 0, midpoint, &v);
   const double *outer = evaluate_with(s, 0, outer_magnitude, &v);
   const double *inner = v.uncertain ? evaluate_with(s, 0, inner_magnitude, &v) : outer;
-  const double terms = out->past.terms = terms_of(s);
+  const double terms = out->past.terms = fmax(terms_of(s), 1);
   const double winograd = winograd_allowance(s);
   const cause own = rounds_group_scales(s) ? BY_GROUP_SCALE
                     : winograd             ? BY_WINOGRAD
@@ -161,7 +166,7 @@ void bound_sum(const site *s) {
         is_exact ? 0
                  : fmax(sum_error(a, terms, mass), winograd * mass) + error_of_codes(s, i, mass);
     range r = with_either_zero(widened(exactly(centres[i]), 0, spread + error));
-    if (skips_keys && !isfinite(centres[i]))
+    if (skips_keys && (!isfinite(centres[i]) || s->in[0]->past.hides_infinity))
       r = any_value(BY_SKIPPED_TERM);
     else if (isnan(centres[i]) && (!v.uncertain || isnan(inner[i])))
       r = exactly(NAN);
