@@ -2,7 +2,11 @@
 
 import contextlib
 import copy
+import json
+import multiprocessing
 import re
+import threading
+from collections import Counter
 from dataclasses import dataclass, field
 
 import pytest
@@ -10,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import lanewise
+from lanewise._runtime import Model
 
 # "compile" is by far the quickest. "edge" is to_edge().to_backend(), which sees Core ATen.
 ROUTES = ("compile", "executorch", "edge")
@@ -114,6 +119,43 @@ def lower(exported, route="compile", compile_config=None, **options):
         return [node for delegate in delegates for node in delegate.model({}).nodes()]
 
     return Lowered(run, describe, *instructions(manager), manager)
+
+
+def kernels(source):
+    """Counts the steps that do arithmetic, of a source that leaves nothing to the host."""
+    methods = json.loads(lanewise.explain(source).to_json())["methods"]
+    assert [left for method in methods for left in method["host_operators"]] == []
+    nodes = [node for method in methods for node in method["nodes"] if node["engine"] != "view"]
+    return Counter((node["op"], node["engine"], node["kernel"]) for node in nodes)
+
+
+def fork_during(monkeypatch, stage, call):
+    """The exit code of a child that makes the call while a thread's is at a method of Model."""
+    method, arrived, forked = getattr(Model, stage), threading.Event(), threading.Event()
+
+    def pause(*arguments):
+        if not arrived.is_set():
+            arrived.set()
+            forked.wait()
+        return method(*arguments)
+
+    def child():
+        torch.set_num_threads(1)  # OpenMP does not survive fork
+        call()
+
+    monkeypatch.setattr(Model, stage, pause)
+    caller = threading.Thread(target=call)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    caller.start()
+    try:
+        assert arrived.wait(60)
+        process.start()
+    finally:
+        forked.set()
+        caller.join()
+    process.join(60)
+    process.kill()
+    return process.exitcode
 
 
 def _cloned(inputs):

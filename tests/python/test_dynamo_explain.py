@@ -67,6 +67,7 @@ def test_each_way_to_compile(wrap):
     run(IDS)
     (method,) = explained(run)
     assert ops(method) == ["index", "linear"] and not method["note"]
+    assert "layer" in [node["module"] for node in method["nodes"]]
     (profile,) = profiled(run)["delegates"]
     assert ops(profile) == ["index", "linear"] and profile["inputs"][0] == "i64[6]"
     # It shares Dynamo's graph with the first.

@@ -1,8 +1,5 @@
 """torch.compile takes what torch.export takes, and runs it on the same kernels."""
 
-import json
-from collections import Counter
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +15,7 @@ from torchao.quantization import (
 )
 
 import lanewise
-from helpers import Fn, export
+from helpers import Fn, export, kernels
 
 pytestmark = [
     pytest.mark.usefixtures("models"),
@@ -26,14 +23,6 @@ pytestmark = [
 ]
 
 IMAGE, TOKENS, ROWS = (2, 8, 6, 6), (2, 5, 32), (6, 32)
-
-
-def kernels(source):
-    """The steps that do arithmetic."""
-    methods = json.loads(lanewise.explain(source).to_json())["methods"]
-    assert all(method["delegate_calls"] == 1 and not method["host_operators"] for method in methods)
-    nodes = [node for method in methods for node in method["nodes"] if node["engine"] != "view"]
-    return Counter((node["op"], node["engine"], node["kernel"]) for node in nodes)
 
 
 def check_against_export(module, inputs, tolerance=2e-5, **options):
@@ -68,18 +57,21 @@ class Projections(nn.Module):
 
 
 class WrittenOut(nn.Module):
-    """GPT-2's layers, a layer scale, an offset norm weight and a mask in a buffer."""
+    """GPT-2's layers, a layer scale, an offset norm weight, a mask and Swin's position bias."""
 
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(32, 32) / 6)
         self.bias, self.scale, self.gain = (nn.Parameter(torch.randn(32)) for _ in range(3))
         self.register_buffer("mask", torch.ones(1, 64, 64).tril())
+        self.table = nn.Parameter(torch.randn(9))
+        self.register_buffer("offsets", torch.arange(25) % 9)
 
     def forward(self, x):
         x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + self.gain)
         y = F.gelu(torch.addmm(self.bias, x.view(-1, 32), self.weight).view(x.shape))
-        scores = (y @ x.mT / 6).masked_fill(self.mask[:, :5, :5] == 0, -torch.inf)
+        scores = y @ x.mT / 6 + self.table[self.offsets].view(5, 5)
+        scores = scores.masked_fill(self.mask[:, :5, :5] == 0, -torch.inf)
         return x + (scores.softmax(-1) @ y @ self.weight) * self.scale
 
 
@@ -171,6 +163,18 @@ def test_functions(name):
     check_against_export(function, [torch.randn(shape) for shape in shapes])
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_of_dynamic_shapes(models, name):
+    function, *shapes = FUNCTIONS[name]
+    inputs = [torch.randn(shape) for shape in shapes]
+    for x in inputs:
+        torch._dynamo.mark_static(x, 1)  # channels
+    run = torch.compile(Fn(function), backend="lanewise", fullgraph=True, dynamic=True)
+    assert_close(run(*inputs), function(*inputs), rtol=2e-5, atol=2e-5)
+    assert len(models) == 1
+
+
 @pytest.mark.parametrize("name", MODULES)
 def test_modules(name):
     make, *shapes = MODULES[name]
@@ -207,6 +211,13 @@ def test_resizing_stays_whole_in_other_modes(mode):
     with mode():
         assert_close(run(x), module(x), rtol=0, atol=2e-2)
     assert {op.partition(".")[0] for op, *_ in kernels(run)} - {"cast"} == {"conv", "resample"}
+
+
+def test_distances_between_many_rows_are_a_product():
+    """The differences of all pairs would take 128 times the result's memory."""
+    run, a, b = torch.compile(torch.cdist, backend="lanewise"), *torch.randn(2, 3, 40, 128)
+    assert_close(run(a, b[0]).double(), torch.cdist(a.double(), b[0].double()), rtol=1e-5, atol=0)
+    assert "matmul" in [op for op, *_ in kernels(run)]
 
 
 def test_derivatives_within_an_inference_graph():

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import lanewise
+from helpers import fork_during
 from lanewise.paddle import load
 from lanewise.paddle._protobuf import parse
 
@@ -60,6 +61,14 @@ def test_quantized_models_match_paddle_within_two_steps(path, engines):
         layers = [node for node in nodes_of(model) if node.op in ("conv", "linear", "matmul")]
         assert layers
         assert [n for n in layers if "int8" not in n.kernel and "qs8" not in n.kernel] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_call_gets_its_answer(monkeypatch):
+    path = min(FIXTURES.glob("json/*.json"))
+    model, x = load(path, threads=1), case_of(path)[0]
+    expected = model(x)
+    assert fork_during(monkeypatch, "run", lambda: np.testing.assert_equal(model(x), expected)) == 0
 
 
 def write_model(path, x, parameters, operators, outputs):

@@ -211,3 +211,16 @@ def test_separate_buffers_of_one_name_stay_separate():
         edge = to_edge_transform_and_lower(programs, partitioner=[LanewisePartitioner()])
     run = runner(edge.to_executorch())
     assert (run("a", 1.0)[0], run("b", 1.0)[0]) == (2, 2)
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+def test_a_written_buffer_that_overlaps_another_is_refused(in_block):
+    def function(x, head, tail):
+        with torch.set_grad_enabled(not in_block):
+            head.add_(x)
+        return tail * 2
+
+    whole = torch.zeros(6)
+    module = Fn(function, head=torch.nn.Buffer(whole[:4]), tail=torch.nn.Buffer(whole[2:]))
+    with pytest.raises(lanewise.Error, match="head and tail share memory"):
+        lanewise.compile(export(module, (torch.ones(4),)))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lanewise
-from helpers import export, lower
+from helpers import export, fork_during, lower
 from lanewise import _runtime
 
 ODD_COUNT = 7  # no other test leaves a pool of this size
@@ -83,3 +83,19 @@ def test_a_child_of_fork_runs_what_its_parent_has_run(case, route):
     process.kill()
     assert process.exitcode == 0
     assert_close(lowered(x), [module(x)])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("route", "stage"), [("compile", "run"), ("dynamo", "run"), ("dynamo", "__init__")]
+)
+def test_a_child_forked_during_a_call_gets_its_answer(case, route, stage, monkeypatch):
+    module, x = case
+    if route == "compile":
+        run = lanewise.compile(export(module, (x,)), threads=1)
+    else:
+        run = torch.compile(module, backend="lanewise", options={"threads": 1})
+    run(x)
+    module.weight.mul_(2 if stage == "__init__" else 1)  # so that the call builds again
+    expected = module(x)
+    assert fork_during(monkeypatch, stage, lambda: assert_close(run(x), expected)) == 0

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lanewise._aten import autocast
 from lanewise._aten.registry import Unsupported
 
 
@@ -40,6 +41,8 @@ def decompose(
         remaining = iter(traced)
         filled = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         positional, named = pytree.tree_unflatten(filled, structure)
+        if dtype := autocast.operand_type(operator, positional, result):
+            positional, named = autocast.cast((positional, named), dtype)
         return function(*positional, **named)
 
     mode = detect_fake_mode([*tensors, *pytree.tree_leaves(result)])
@@ -51,6 +54,8 @@ def decompose(
         stack.enter_context(_disable_current_modes())
         for context in (enable_python_dispatcher(), torch.no_grad(), mode):
             stack.enter_context(context or contextlib.nullcontext())
+        lowered = autocast.lowered_type(tensors, result) if operator._can_decompose() else None
+        stack.enter_context(torch.autocast("cpu", lowered, bool(lowered), cache_enabled=False))
         if mode and mode.shape_env:
             # A guard would make the expansion right for some sizes only.
             stack.enter_context(mode.shape_env.error_on_new_guards())

@@ -1,5 +1,6 @@
 """What torch records about an FX node, and its types in Lanewise's terms."""
 
+import re
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ def source_name(node: fx.Node) -> str:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     # Dynamo also lists modules that it reached through a global.
     path = next((path for path in reversed(paths) if not path.startswith("G[")), "")
-    path = path.removeprefix("L['self']").strip(".")
+    path = re.sub(r"^L\['\w+'\](\[\d+\])?", "", path).strip(".")  # Dynamo's name for the root
     return f"{path}/{node.name}" if path else node.name
 
 

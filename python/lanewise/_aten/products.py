@@ -1,17 +1,22 @@
 """Matrix products, attention and distances."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lanewise._aten.operands import apply, finish, product, scaled, widened
-from lanewise._aten.reductions import vector_norm
+from lanewise._aten.reductions import reduce, vector_norm
 from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.translator import Operand, Translator
-from lanewise._aten.views import interleave
+from lanewise._aten.views import interleave, transpose
 from lanewise._graph import Dim, DType, Value
 
 _SWAP_HEADS_AND_SEQUENCE = (0, 2, 1, 3)
+# Of torch.cdist.
+_FEW_ROWS = 25
+_ALWAYS_BY_PRODUCT = 1
 
 
 @translates("aten.linear")
@@ -110,8 +115,21 @@ def _flash_attention(
     return [_attention(t, q, k, v, mask, dropout, causal, scale, grouped=True), None]
 
 
+@translates("aten._euclidean_dist")
+def _distances_by_product(t: Translator, a: Value, b: Value) -> Value:
+    a, b = widened(t, a), widened(t, b)
+    rows, columns = (reduce(t, "sum", t.binary("mul", x, x), -1) for x in (a, b))
+    products = apply(t, "mul", t.node("matmul", a, transpose(t, b, -1, -2)), -2)
+    squares = t.binary("add", t.binary("add", products, rows), transpose(t, columns, -1, -2))
+    return finish(t, t.unary("sqrt", t.unary("clamp", squares, alpha=0, beta=math.inf)))
+
+
 @translates("aten._cdist_forward", "aten.cdist")
-def _cdist(t: Translator, a: Value, b: Value, order: float, mode: object) -> Value:
+def _cdist(t: Translator, a: Value, b: Value, order: float, mode: int | None) -> Value:
+    # Where eager uses a product. Elsewhere it is exact for rows that are nearly equal.
+    is_large = any(statically_known_true(x.shape[-2] > _FEW_ROWS) for x in t.examples[:2])
+    if order == 2 and (mode == _ALWAYS_BY_PRODUCT or (not mode and is_large)):
+        return _distances_by_product(t, a, b)
     rows = t.reshape(widened(t, a), [*a.shape[:-1], 1, a.shape[-1]])
     columns = t.reshape(widened(t, b), [*b.shape[:-2], 1, *b.shape[-2:]])
     return finish(t, vector_norm(t, t.binary("sub", rows, columns), order, -1))

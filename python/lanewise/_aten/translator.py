@@ -10,7 +10,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
-from lanewise._aten import assertions, expressions, registry
+from lanewise._aten import assertions, autocast, expressions, registry
 from lanewise._aten.decompose import decompose
 from lanewise._aten.nodes import (
     READS,
@@ -152,7 +152,9 @@ class Translator(Graph):
         except Error as error:
             if error._status == Status.NO_MEMORY:
                 raise
-            raise Unsupported(str(error)) from error
+            lowered = autocast.lowered_type(fx.node.map_arg(node.args, example), example(node))
+            remedy = autocast.REMEDY if lowered else registry.REWRITE
+            raise Unsupported(str(error), remedy) from error
 
     def operand(self, argument: Any) -> Any:
         """An FX argument as translations see it."""
@@ -243,7 +245,12 @@ class Translator(Graph):
                 _require_sizes(argument)
             arguments.append(argument)
             self.examples.append(fx.node.map_arg(given, example))
+        if dtype := autocast.operand_type(target, self.examples, self.results):
+            arguments = pytree.tree_map_only(Value, lambda x: self._autocast(x, dtype), arguments)
         return translation.function(self, *arguments)
+
+    def _autocast(self, x: Value, dtype: torch.dtype) -> Value:
+        return self.cast(x, dtype_of(dtype)) if x.dtype.is_half or x.dtype == DType.F32 else x
 
     def _read(self, node: fx.Node) -> Operand:
         number, x = example(node), self.operand(node.args[0])
@@ -339,9 +346,10 @@ class Translator(Graph):
                 for ours, theirs in zip(result.shape, expected.shape, strict=True)
             )
         ):
+            lowered = result.dtype == DType.F32 and dtype_of(expected.dtype).is_half
             raise Unsupported(
                 f"its translation gives {result}, but torch {expected.dtype}{list(expected.shape)}",
-                "please report this as a fault in Lanewise",
+                autocast.REMEDY if lowered else "please report this as a fault in Lanewise",
             )
         for ours, theirs in zip(result.shape, expected.shape, strict=True):
             if isinstance(theirs, torch.SymInt):

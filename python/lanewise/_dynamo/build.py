@@ -65,7 +65,9 @@ class Build:
 
         placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
         rebuilt, _ = rebuild(placeholders, found, regions, add_call, results)
-        self.run: Callable[..., Any] = fx.GraphModule(attributes, rebuilt).forward
+        code = fx.GraphModule(attributes, rebuilt)
+        vars(code).update(code.named_children())  # spares each call nn.Module's slow look-up
+        self.run: Callable[..., Any] = code.forward
 
     def method(self) -> Method:
         note = "" if self._regions else "None of it ran in Lanewise."

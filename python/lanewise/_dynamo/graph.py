@@ -78,12 +78,12 @@ class CompiledGraph:
     def _find(self, arguments: list[Any]) -> Build:
         if self._packed is None:
             self._packed = self._choose(arguments)
-        weights = [arguments[position] for position in self._packed]
-        key = tuple([weight.data_ptr() for weight in weights])
+        weights = list(map(arguments.__getitem__, self._packed))
+        key = tuple(map(torch.Tensor.data_ptr, weights))
         use, changed = self._latest, []
         if found := self._builds.get(key):
             build, use = found
-            if not (changed := use.watch.changed(weights)):
+            if not (weights and (changed := use.watch.changed(weights))):
                 use.calls += 1
                 return build
         elif use:

@@ -70,7 +70,8 @@ class Callers:
                 return
             frame = sys._getframe(self._depth)
         if (context := frame.f_locals.get("self")) is not None:
-            _ran.setdefault(context, {})[self._graph] = weakref.ref(code)
+            graphs = _ran.get(context) or _ran.setdefault(context, {})
+            graphs[self._graph] = weakref.ref(code)
 
 
 def contexts(source: object) -> Iterator[Any]:

@@ -47,7 +47,7 @@ def _is_vector(shape: Sequence[object]) -> bool:
 
 
 def _is_fixed_table(buffers: Iterable[fx.Node]) -> bool:
-    """Whether they look like a norm's statistics, or a mask or index of pairs of positions."""
+    """Whether they look like a norm's statistics, or a mask over pairs of positions."""
     shapes = [example(node).shape for node in buffers]
     statistics = len(shapes) > 1 and all(len(shape) == 1 for shape in shapes)
     return statistics or all(len(shape) > 1 and shape[-1] == shape[-2] > 1 for shape in shapes)
@@ -66,6 +66,7 @@ class _Uses(RegionTranslator):
         self._needed: set[fx.Node] = set()
         self._tables: set[fx.Node] = set()
         self._foldable: set[_Sources] = set()
+        self._spread: set[_Sources] = set()  # a table, and an index with more entries than it
         # By value: the weights that a constant is computed from.
         self._sources: dict[int, _Sources] = {}
         self._repeated: dict[int, Value] = {}  # what a broadcast is of
@@ -77,7 +78,7 @@ class _Uses(RegionTranslator):
         found = set(self._needed)
         foldable = [sources for sources in self._foldable if not sources & self._tables]
         for sources in foldable:
-            if _is_fixed_table(sources & self._buffers):
+            if sources in self._spread or _is_fixed_table(sources & self._buffers):
                 found |= sources
         return found.union(*(s for s in foldable if s & self._buffers <= found))
 
@@ -110,6 +111,8 @@ class _Uses(RegionTranslator):
             self._sources.update(dict.fromkeys((result.id for result in results), joined))
             if op not in _VIEWS:
                 self._foldable.add(joined)
+            if op == "index" and _count(results[0]) > _count(given[0]):
+                self._spread.add(joined)
         if op in _QUANTIZERS:
             self._need(*given[op == "quantize" :])
         elif op in ("linear", "conv", "matmul"):
@@ -157,6 +160,10 @@ class _Uses(RegionTranslator):
     def _need(self, *values: Value) -> None:
         for value in values:
             self._needed |= self._sources_of(value) or set()
+
+
+def _count(constant: Value) -> int:
+    return math.prod(map(int, constant.shape))
 
 
 def _has_fixed_shape(value: Value) -> bool:

@@ -28,6 +28,23 @@ def views_up_to(node: fx.Node) -> list[fx.Node]:
     return views
 
 
+def overlapping_writes(module: fx.GraphModule) -> list[fx.Node]:
+    """Some placeholders that are different views of one storage, which the graph writes to."""
+    written = (
+        storage_of(node)
+        for part in module.modules()
+        if isinstance(part, fx.GraphModule)
+        for node in part.graph.nodes
+        if hasattr(node.target, "_schema") and node.target._schema.is_mutable
+    )
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for storage in dict.fromkeys(filter(None, written)):
+        views = {id(example(n)): n for n in placeholders if storage_of(n) == storage}
+        if len(views) > 1:
+            return list(views.values())
+    return []
+
+
 def aliasing_views(graph: fx.Graph) -> set[fx.Node]:
     """The views by which a result shares memory with an input or another result, as it must."""
     results = graph.output_node().all_input_nodes

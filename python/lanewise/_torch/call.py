@@ -57,15 +57,18 @@ class Call:
         self, arguments: Sequence[Any], weights: Sequence[torch.Tensor] = ()
     ) -> list[torch.Tensor]:
         """`weights` are the last inputs. They are described again only when they move."""
+        # Plain loops, because this is most of a small model's time.
+        addresses, results = [], []
+        signature: list[object] = []
         try:
-            addresses = [a.data_ptr() if isinstance(a, torch.Tensor) else None for a in arguments]
-            signature: list[object] = [
-                (a.shape, a.stride(), a.dtype, a.is_cpu, a.is_neg())
-                if isinstance(a, torch.Tensor)
-                else (type(a), a)
-                for a in arguments
-            ]
-            signature += map(torch.Tensor.data_ptr, weights)
+            for index, a in enumerate(arguments):
+                if isinstance(a, torch.Tensor):
+                    addresses.append((index, a.data_ptr()))
+                    signature.append((a.shape, a.stride(), a.dtype, a.is_cpu, a.is_neg()))
+                else:
+                    signature.append((type(a), a))
+            if weights:
+                signature += map(torch.Tensor.data_ptr, weights)
         except RuntimeError as error:
             raise Error("inputs must be dense tensors") from error
         with self._lock:
@@ -73,15 +76,12 @@ class Call:
                 self._signature = None
                 self._prepare([*arguments, *weights])
                 self._signature = signature
-            for view, address in zip(self._input_views, addresses, strict=False):
-                if address is not None:
-                    view.data = address
-            results = [
-                torch.empty_strided(dims, strides, dtype=dtype, device="cpu")
-                for dims, strides, dtype in self._results
-            ]
-            for view, result in zip(self._output_views, results, strict=True):
+            for index, address in addresses:
+                self._input_views[index].data = address
+            for view, allocate, dims, strides in self._results:
+                result = allocate(dims, strides)
                 view.data = result.data_ptr()
+                results.append(result)
             self.model.run(self._inputs, self._outputs)
         return results
 
@@ -97,14 +97,14 @@ class Call:
         self._outputs = self.model.infer(self._inputs)
         for guard in self._guards:
             guard.check(arguments)
-        self._output_views = list(self._outputs)
         self._results = []
-        for view, order in zip(self._output_views, self._orders, strict=True):
+        for view, order in zip(self._outputs, self._orders, strict=True):
             dims = view.dims[: view.rank]
             strides = _strides(dims, order)
             if order:
                 describe(view, view.dtype, dims, strides)
-            self._results.append((dims, strides, TORCH_TYPES[view.dtype]))
+            blank = torch.empty(0, dtype=TORCH_TYPES[view.dtype], device="cpu")
+            self._results.append((view, blank.new_empty_strided, dims, strides))
 
     def _describe(self, index: int, argument: object) -> None:
         view = self._input_views[index]

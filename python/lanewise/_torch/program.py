@@ -20,6 +20,7 @@ from lanewise._aten.nodes import (
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import is_data
 from lanewise._library import Error, Status
+from lanewise._torch.aliasing import overlapping_writes
 from lanewise._torch.functionalize import functionalize
 
 
@@ -86,6 +87,7 @@ class Program:
                 exported = exported.run_decompositions({})
             except Exception:
                 _refuse_written_constants(exported)
+                _refuse_overlapping_writes(exported)
                 raise
             program = cls(exported, _copy(exported))
         program._prune()
@@ -205,6 +207,18 @@ def _refuse_written_constants(exported: ExportedProgram) -> None:
                 "constant. Register it as a buffer, or export with strict=True.",
                 Status.UNSUPPORTED,
             )
+
+
+def _refuse_overlapping_writes(exported: ExportedProgram) -> None:
+    """Nor these."""
+    if views := overlapping_writes(exported.graph_module):
+        specs = _specs_of(exported, exported.graph)
+        names = " and ".join(specs[node].target or node.name for node in views)
+        raise Error(
+            f"{names} share memory, and the program writes to it. Give each its own memory with "
+            "clone(), or keep one tensor and slice it in forward.",
+            Status.UNSUPPORTED,
+        )
 
 
 def _copy(exported: ExportedProgram) -> fx.Graph:

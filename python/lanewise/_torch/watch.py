@@ -53,8 +53,7 @@ class Watch:
         for tensor in tensors:
             _written.setdefault(tensor.untyped_storage(), 0)
         self._unwritten_at = _last_write
-        self._samples = [_sample(tensor) for tensor in tensors]
-        self._counted = [not tensor.is_inference() for tensor in tensors]
+        self._probes = [(i, not t.is_inference(), _sample(t)) for i, t in enumerate(tensors)]
         self._marks = self._mark(tensors)
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -74,8 +73,8 @@ class Watch:
 
     def _mark(self, tensors: Sequence[torch.Tensor]) -> list[tuple[int, bytes]]:
         return [
-            (counted and tensor._version, sample.tobytes())
-            for tensor, counted, sample in zip(tensors, self._counted, self._samples, strict=True)
+            (counted and tensors[index]._version, sample.tobytes())
+            for index, counted, sample in self._probes
         ]
 
 
