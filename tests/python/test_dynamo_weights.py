@@ -112,6 +112,19 @@ def test_an_optimizer_step_is_noticed(models, kind, arguments):
         assert len(models) == builds
 
 
+def test_a_compiled_optimizer_step_is_noticed(models):
+    module, x = nn.Linear(64, 64), torch.randn(2, 64)
+    module.weight.grad = torch.zeros(64, 64)
+    module.weight.grad[UNSAMPLED] = 1
+    optimizer = torch.optim.Adam([module.weight], lr=1.0, fused=True)
+    run, step = compiled(module), torch.compile(optimizer.step, backend="aot_eager")
+    for builds in (1, 2, 3):
+        for _ in range(3):
+            check(run, module, x)
+        assert len(models) == builds
+        step()
+
+
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_loading_a_state_dict_is_noticed(mode, assign):

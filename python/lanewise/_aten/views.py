@@ -82,6 +82,24 @@ def transpose(t: Translator, x: Value, first: int, second: int) -> Value:
     return t.permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
 
 
+def _shuffled(t: Translator, x: Value, parts: Sequence[Dim], order: Sequence[int]) -> Value:
+    """Splits the last three axes into five, and joins them in another order."""
+    batch = x.rank - 3
+    split = t.reshape(x, [*x.shape[:batch], *parts])
+    return t.reshape(t.permute(split, [*range(batch), *(batch + i for i in order)]), t.shape)
+
+
+@translates("aten.pixel_shuffle")
+def _pixel_shuffle(t: Translator, x: Value, factor: int) -> Value:
+    return _shuffled(t, x, [t.shape[-3], factor, factor, *x.shape[-2:]], (0, 3, 1, 4, 2))
+
+
+@translates("aten.pixel_unshuffle")
+def _pixel_unshuffle(t: Translator, x: Value, factor: int) -> Value:
+    height, width = t.shape[-2:]
+    return _shuffled(t, x, [x.shape[-3], height, factor, width, factor], (0, 2, 4, 1, 3))
+
+
 @translates("aten.t", "aten.numpy_T")
 def _reverse_axes(t: Translator, x: Value) -> Value:
     return t.permute(x, range(x.rank)[::-1])

@@ -16,10 +16,14 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
+from torch._dynamo.eval_frame import _TorchDynamoContext
 
 from lanewise._inspect.method import Method
 
-_WRAPPER = "compile_wrapper"
+_WRAPPER = {
+    code.co_name: code
+    for code in filter(inspect.iscode, _TorchDynamoContext.__call__.__code__.co_consts)
+}.get("compile_wrapper")
 _NOTHING_RAN = (
     "Nothing has run in Lanewise. Call the compiled model first, with backend='lanewise'. "
     "Methods such as generate() and encode() bypass torch.compile(model): use "
@@ -42,14 +46,14 @@ def _wrapper_depth() -> int:
     """How far above the caller the nearest wrapper's frame is, or 0."""
     frame: FrameType | None = sys._getframe(1)
     depth = 0
-    while frame and frame.f_code.co_name != _WRAPPER:
+    while frame and frame.f_code is not _WRAPPER:
         frame, depth = frame.f_back, depth + 1
     return depth if frame else 0
 
 
 def running_context() -> Any:
     depth = _wrapper_depth()
-    return sys._getframe(depth).f_locals.get("self") if depth else None
+    return sys._getframe(depth).f_locals["self"] if depth else None
 
 
 class Callers:
@@ -64,14 +68,14 @@ class Callers:
             frame = sys._getframe(self._depth)
         except ValueError:
             frame = sys._getframe()
-        if frame.f_code.co_name != _WRAPPER:
+        if frame.f_code is not _WRAPPER:
             self._depth = _wrapper_depth()
             if not self._depth:
                 return
             frame = sys._getframe(self._depth)
-        if (context := frame.f_locals.get("self")) is not None:
-            graphs = _ran.get(context) or _ran.setdefault(context, {})
-            graphs[self._graph] = weakref.ref(code)
+        context = frame.f_locals["self"]
+        graphs = _ran.get(context) or _ran.setdefault(context, {})
+        graphs[self._graph] = weakref.ref(code)
 
 
 def contexts(source: object) -> Iterator[Any]:
@@ -81,12 +85,12 @@ def contexts(source: object) -> Iterator[Any]:
         candidates = [
             attribute
             for module in source.modules()
-            for attribute in (*vars(module).values(), type(module).forward)
+            for attribute in (*vars(module).values(), inspect.getattr_static(module, "forward"))
         ]
     for candidate in candidates:
         function = candidate.__func__ if inspect.ismethod(candidate) else candidate
         while inspect.isfunction(function):
-            if function.__code__.co_name == _WRAPPER:
+            if function.__code__ is _WRAPPER:
                 yield inspect.getclosurevars(function).nonlocals["self"]
             function = getattr(function, "__wrapped__", None)
 

@@ -20,6 +20,9 @@ _SAMPLES = 16
 _written: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
 _clock = itertools.count(1)
 _last_write = 0
+# A step under torch.compile can say no more than that it happened, without breaking its graph.
+_has_traced_step = False
+_last_traced_step = 0
 
 
 def _is_compared_whole(tensor: torch.Tensor) -> bool:
@@ -52,13 +55,13 @@ class Watch:
             _listen()
         for tensor in tensors:
             _written.setdefault(tensor.untyped_storage(), 0)
-        self._unwritten_at = _last_write
+        self._unwritten_at = _now()
         self._probes = [(i, not t.is_inference(), _sample(t)) for i, t in enumerate(tensors)]
         self._marks = self._mark(tensors)
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         """Which of the tensors differ. They must lie where the first ones did."""
-        marks, now = self._mark(tensors), _last_write
+        marks, now = self._mark(tensors), _now()
         if marks == self._marks and now == self._unwritten_at:
             return []
         found = [
@@ -66,6 +69,7 @@ class Watch:
             for index, (tensor, mark) in enumerate(zip(tensors, marks, strict=True))
             if mark != self._marks[index]
             or _written.get(tensor.untyped_storage(), 0) > self._unwritten_at
+            or (tensor.requires_grad and _last_traced_step > self._unwritten_at)
         ]
         if not found:
             self._unwritten_at = now
@@ -76,6 +80,15 @@ class Watch:
             (counted and tensors[index]._version, sample.tobytes())
             for index, counted, sample in self._probes
         ]
+
+
+def _now() -> int:
+    """When the last write was reported."""
+    global _has_traced_step, _last_traced_step, _last_write
+    if _has_traced_step:
+        _last_traced_step = _last_write = next(_clock)
+        _has_traced_step = False
+    return _last_write
 
 
 def _report(tensors: Iterable[torch.Tensor]) -> None:
@@ -91,8 +104,10 @@ def _report(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    # A compiled step counts its writes.
-    if not torch.compiler.is_compiling() and _written:
+    global _has_traced_step
+    if torch.compiler.is_compiling():
+        _has_traced_step = True
+    elif _written:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         _report(p for p in parameters if p.requires_grad or p.grad is not None)
 
