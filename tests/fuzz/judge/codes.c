@@ -32,7 +32,7 @@ void bound_quantize(const site *s) {
     range inverse = held_as(dtype, range_binary(LW_BINARY_DIV, LW_F64, exactly(1), scale));
     inverse = held_as(dtype, range_binary(LW_BINARY_MUL, LW_F64, exactly(attrs->levels), inverse));
     range scaled = held_as(dtype, range_binary(LW_BINARY_MUL, LW_F64, x, inverse));
-    if (scaled.nan || !is_finite(inverse)) {
+    if (scaled.nan || !is_finite(scale) || !is_finite(inverse)) {
       s->out[0]->ranges[i] = every_value_of(s->dtype, BY_NO_CODE);
     } else if (!is_certain(x) || !is_certain(scale) || !is_certain(zero)) {
       scaled = widened(scaled, 4 * arithmetic_of(dtype).unit, 0);
