@@ -5,21 +5,24 @@
 #include <stdlib.h>
 
 #include "backend/machine.h"
+#include "backend/quota.h"
 #include "graph/stored.h"
 
 const char *lw_version(void) { return LW_VERSION; }
 
-static void describe(lw_context *context) {
+static void describe(lw_context *context, size_t quota) {
   const lw_target target = lw_options_target(&context->options, &context->cpu);
   const lw_cpu *cpu = &target.cpu;
+  char cpus[24] = "none";
+  if (quota) (void)snprintf(cpus, sizeof cpus, "%zu", quota);
   (void)snprintf(context->description, sizeof context->description,
                  "lanewise: %s\nformat: %d\nxnnpack: %s\ncpu: %s\nkernels: %s\n"
-                 "int8 dot product: %s\nfp16 accumulation: %s\nthreads: %zu\n"
+                 "int8 dot product: %s\nfp16 accumulation: %s\nthreads: %zu\ncpu quota: %s\n"
                  "cache per core: %zu KiB, %zu KiB, %zu KiB\n",
                  LW_VERSION, LW_FORMAT_VERSION, LW_XNNPACK_VERSION, lw_machine_name(),
                  lw_isa_name(cpu->isa), cpu->int8_dot ? "yes" : "no",
-                 target.fp16_accumulation ? "on" : "off", context->threads, cpu->l1_bytes >> 10,
-                 cpu->l2_bytes >> 10, cpu->l3_bytes >> 10);
+                 target.fp16_accumulation ? "on" : "off", context->threads, cpus,
+                 cpu->l1_bytes >> 10, cpu->l2_bytes >> 10, cpu->l3_bytes >> 10);
 }
 
 lw_status lw_context_create(const char *options, lw_context **context, lw_error *error) {
@@ -34,8 +37,11 @@ lw_status lw_context_create(const char *options, lw_context **context, lw_error 
   made->references = 1;
   made->options = parsed;
   made->cpu = cpu;
+  // Spinning workers would use up a quota early in each period, and then all be stopped.
+  const size_t quota = lw_cpu_quota("");
   made->threads = parsed.threads ? (size_t)parsed.threads : lw_machine_cores();
-  describe(made);
+  if (!parsed.threads && quota) made->threads = LW_MIN(made->threads, quota);
+  describe(made, quota);
   *context = made;
   return LW_OK;
 }

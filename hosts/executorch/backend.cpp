@@ -3,6 +3,7 @@
 #include <executorch/runtime/kernel/thread_parallel_interface.h>
 #include <executorch/runtime/platform/log.h>
 
+#include <algorithm>
 #include <charconv>
 #include <memory>
 #include <new>
@@ -29,8 +30,24 @@ std::string_view find_spec(CompileSpecs specs, std::string_view key) {
   return {};
 }
 
+// The size of ExecuTorch's pool, which takes no account of a CPU quota, capped by that.
+int64_t default_threads() {
+  const int64_t pool = executorch::extension::get_thread_count();
+  lw_context *context = nullptr;
+  if (lw_context_create(nullptr, &context, nullptr) != LW_OK) {
+    return pool; // The delegate's own context fails likewise, and says why.
+  }
+  constexpr std::string_view name = "\ncpu quota: ";
+  const std::string_view facts = lw_context_describe(context);
+  const std::string_view text = facts.substr(facts.find(name) + name.size());
+  int64_t quota = pool; // which "none" leaves as it is
+  std::from_chars(text.data(), text.data() + text.size(), quota);
+  lw_context_destroy(context);
+  return std::min(pool, quota);
+}
+
 struct Options {
-  int64_t threads = executorch::extension::get_thread_count();
+  int64_t threads = default_threads();
   std::string model;
 
   // A thread count that is no number goes to the model, which refuses it by name.

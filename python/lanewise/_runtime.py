@@ -49,6 +49,12 @@ def check_options(options: Options) -> None:
     Context(f"{option_text(options)} threads=1")
 
 
+def within_cpu_quota(threads: int) -> int:
+    """A host's thread count, capped by the CPU quota that the process is under."""
+    quota = Context("").describe()["cpu quota"]
+    return threads if quota == "none" else min(threads, int(quota))
+
+
 # Models with one thread count share a pool, because two spinning pools starve each other.
 _contexts: weakref.WeakValueDictionary[tuple[object, ...], Context] = weakref.WeakValueDictionary()
 

@@ -18,12 +18,20 @@ ODD_COUNT = 7  # no other test leaves a pool of this size
 
 
 @pytest.fixture
+def quota(monkeypatch):
+    """Sets the CPU quota that the library is seen to report, which is at first none."""
+    describe, facts = _runtime.Context.describe, {"cpu quota": "none"}
+    monkeypatch.setattr(_runtime.Context, "describe", lambda context: describe(context) | facts)
+    return lambda cpus: facts.update({"cpu quota": str(cpus)})
+
+
+@pytest.fixture
 def case():
     return nn.Linear(256, 256).requires_grad_(False), torch.randn(256, 256)
 
 
 @pytest.fixture
-def counts(monkeypatch):
+def counts(monkeypatch, quota):
     """The thread count of each model that is made, while PyTorch has the odd count."""
     found, make, before = [], _runtime.Model.__init__, torch.get_num_threads()
 
@@ -50,6 +58,14 @@ def test_lanewise_compile_follows_the_process_that_runs_it(counts):
     assert counts == [ODD_COUNT, 2, 1, 2]
 
 
+def test_a_cpu_quota_caps_only_the_default(counts, quota):
+    exported = export(torch.relu, (torch.ones(2),))
+    for cpus, threads in ((3, None), (ODD_COUNT + 1, None), (3, 4)):
+        quota(cpus)
+        lanewise.compile(exported, threads=threads)
+    assert counts == [3, ODD_COUNT, 4]
+
+
 def test_the_plugin_follows_executorchs_pool(case):
     module, x = case
     exported, before = export(module, (x,)), portable_lib._threadpool_get_thread_count()
@@ -61,7 +77,7 @@ def test_the_plugin_follows_executorchs_pool(case):
         running = {thread.id for thread in psutil.Process().threads()}
         del lowered
         stopped = running - {thread.id for thread in psutil.Process().threads()}
-        assert len(stopped) == 5 - 1  # the caller is the fifth
+        assert len(stopped) == _runtime.within_cpu_quota(5) - 1  # the caller is the other
     finally:
         portable_lib._unsafe_reset_threadpool(before)
 

@@ -10,7 +10,7 @@ from lanewise import _locks
 from lanewise._aten.nodes import FROM_TORCH, TORCH_TYPES
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
-from lanewise._runtime import Model, Options, describe
+from lanewise._runtime import Model, Options, describe, within_cpu_quota
 from lanewise._torch.guards import Guard
 
 Order = Sequence[int] | None  # a tensor's axes from outermost to innermost; None is row-major
@@ -20,7 +20,7 @@ def with_torchs_threads(options: Options) -> Options:
     """Fills in the thread count, unless the user has given one."""
     if options.get("threads") is not None:
         return options
-    return {**options, "threads": torch.get_num_threads()}
+    return {**options, "threads": within_cpu_quota(torch.get_num_threads())}
 
 
 def order_of(example: torch.Tensor) -> Order:
