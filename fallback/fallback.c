@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "fallback/walk.h"
+#include "graph/assert.h"
 
 const lw_fallback *lw_fallback_of(lw_op op) {
   static const lw_fallback *const table[LW_OP_COUNT] = {
@@ -45,6 +46,7 @@ lw_status lw_fallback_evaluate(const lw_call *call, lw_error *error) {
   if (!fallback) return lw_fail(error, LW_UNSUPPORTED, "a view has nothing to evaluate");
   const lw_tensor *out = call->outputs[0];
   if (lw_tensor_count(out) == 0) return LW_OK;
+  LW_ASSERT(lw_call_is_runnable(call));
   if (fallback->check) LW_TRY(fallback->check(call, error));
   const lw_work work = fallback->plan(call);
   void *scratch = NULL;

@@ -16,6 +16,11 @@ typedef struct lw_call {
   const lw_tensor *const *outputs;
 } lw_call;
 
+// Whether the first output is dense and not empty, as each lw_fallback takes for granted.
+static inline bool lw_call_is_runnable(const lw_call *call) {
+  return lw_tensor_count(call->outputs[0]) > 0 && lw_tensor_is_dense(call->outputs[0]);
+}
+
 // Does the whole call on this thread. It allocates any scratch memory itself.
 lw_status lw_fallback_evaluate(const lw_call *call, lw_error *error);
 

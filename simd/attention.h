@@ -21,6 +21,16 @@ typedef struct lw_attention {
   bool paired; // tiles multiply Q and K as pairs of bf16
 } lw_attention;
 
+static inline bool lw_attention_is_valid(const lw_attention *job) {
+  const lw_tensor *const tensors[] = {job->q, job->k, job->v, job->out};
+  for (size_t i = 0; i < LW_COUNT_OF(tensors); i++) {
+    const lw_tensor *t = tensors[i];
+    if (t->rank != 4 || !lw_computes_in_f32(t->dtype)) return false;
+    if (lw_tensor_count(t) && t->dims[3] > 1 && t->strides[3] != 1) return false;
+  }
+  return job->q->dims[2] % job->k->dims[2] == 0 && (!job->mask || job->mask->dtype != LW_F64);
+}
+
 static inline bool lw_attention_pairs(const lw_cpu *cpu, lw_dtype dtype, int64_t key_width) {
   return cpu->bf16_pairs && dtype == LW_BF16 && key_width % 2 == 0;
 }

@@ -1,5 +1,6 @@
 #include "simd/codes.h"
 
+#include "graph/assert.h"
 #include "graph/codes.h"
 
 enum { QUAD = LW_STEP / LW_QUADS, FP6_PLANES = 3 };
@@ -141,6 +142,7 @@ static double pack_scale(const lw_code_layout *layout, const lw_code_source *sou
 
 void lw_pack_code_panel(const lw_code_layout *layout, const lw_code_source *source, size_t index,
                         void *panel) {
+  LW_ASSERT(index < layout->panels && (source->zeros || !layout->asymmetric));
   memset(panel, 0, layout->panel_bytes);
   int16_t fp6_values[64];
   for (uint32_t code = 0; lw_is_fp6(layout->format) && code < LW_COUNT_OF(fp6_values); code++)
@@ -193,6 +195,7 @@ static void read_step(const lw_code_layout *layout, const uint8_t *lane, float *
 
 void lw_unpack_column(const lw_code_layout *layout, const void *packed, size_t column,
                       lw_dtype dtype, void *output) {
+  LW_ASSERT(column < layout->columns && lw_computes_in_f32(dtype));
   const uint8_t *panel = (const uint8_t *)packed + column / layout->width * layout->panel_bytes;
   const size_t lane = column % layout->width;
   for (size_t group = 0; group < layout->groups; group++) {

@@ -3,6 +3,7 @@
 // copy a pixel has a plane for each channel of a group, in which every column finds its own input.
 #include <stdlib.h>
 
+#include "graph/assert.h"
 #include "simd/convolution.h"
 #include "simd/depthwise.h"
 
@@ -256,6 +257,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
+  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.paired);
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     plan p = plan_of(conv, i);
     p.scratch = scratch;

@@ -1,5 +1,6 @@
 // Convolution as a matrix product whose rows are windows. Padding and widening happen in one copy
 // of the input, after which every window has the same shape and the tiles need no edge cases.
+#include "graph/assert.h"
 #include "simd/convolution.h"
 
 enum { STAGING_TASK = 1 << 14 }; // elements
@@ -121,6 +122,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
+  LW_ASSERT(lw_conv_is_valid(conv));
   const lw_workers *workers = &conv->workers;
   view v = view_of(conv);
   v.copy = scratch;

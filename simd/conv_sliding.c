@@ -1,5 +1,6 @@
 // Depthwise convolution that reads the input where it lies. A window slides along the last axis, so
 // that each load serves all the outputs that it reaches.
+#include "graph/assert.h"
 #include "simd/convolution.h"
 #include "simd/depthwise.h"
 
@@ -106,6 +107,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
+  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.paired && lw_can_slide(conv));
   plan p = plan_of(conv);
   p.scratch = scratch;
   conv->workers.run(conv->workers.pool, p.tasks, run_task, &p);

@@ -5,6 +5,7 @@
 // The transforms spread the rounding error of a tile's largest values, or an infinity or a NaN,
 // over the whole tile. So each row of a tile is checked, and done again directly if that could
 // show.
+#include "graph/assert.h"
 #include "graph/codes.h"
 #include "simd/convolution.h"
 #include "simd/winograd.h"
@@ -37,7 +38,7 @@ typedef struct plan {
 
 static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, OUTPUT); }
 
-bool lw_winograd_pays(const lw_convolution *conv) {
+static bool fits(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
   if (conv->transposed || conv->groups != 1 || conv->weights.expand || conv->weights.paired)
     return false;
@@ -46,6 +47,12 @@ bool lw_winograd_pays(const lw_convolution *conv) {
   for (int i = 1; i < LW_MAX_SPATIAL; i++) {
     if (axes[i].taps != 3 || axes[i].stride != 1 || axes[i].dilation != 1) return false;
   }
+  return true;
+}
+
+bool lw_winograd_pays(const lw_convolution *conv) {
+  if (!fits(conv)) return false;
+  const lw_conv_axis *axes = conv->axes;
   // In multiply-adds, with what the transforms cost in the same time.
   const double channels = (double)conv->channels, columns = (double)conv->weights.matrix.columns;
   const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));
@@ -289,6 +296,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
+  LW_ASSERT(lw_conv_is_valid(conv) && fits(conv));
   const lw_workers *workers = &conv->workers;
   plan p;
   make_plan(conv, &p);

@@ -34,6 +34,15 @@ typedef struct lw_convolution {
   lw_epilogue epilogue;
 } lw_convolution;
 
+static inline bool lw_conv_is_valid(const lw_convolution *conv) {
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) {
+    const lw_conv_axis *axis = &conv->axes[i];
+    if (axis->output < 1 || axis->stride < 1 || axis->dilation < 1) return false;
+  }
+  return conv->images && conv->groups && conv->channels % conv->groups == 0 &&
+         lw_computes_in_f32(conv->epilogue.dtype);
+}
+
 // Paired weights suit only the direct method. The channels and the input's strides then count
 // pairs.
 static inline lw_dtype lw_conv_input_dtype(const lw_convolution *conv) {

@@ -3,6 +3,8 @@
 // next.
 #include "simd/product.h"
 
+#include "graph/assert.h"
+
 enum {
   MAX_BLOCK_ROWS = 256,
   MAX_BLOCK_RUNS = 64,
@@ -89,6 +91,8 @@ static bool halve_blocks(lw_product *product, size_t least_panels) {
 }
 
 void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
+  LW_ASSERT(product->part_count >= 1 && product->part_count <= LW_MAX_PARTS);
+  LW_ASSERT(lw_loops_count(&product->rows) >= 1 && lw_loops_count(&product->batches) >= 1);
   lw_product_plan *plan = &product->plan;
   *plan = (lw_product_plan){.tiles = lw_tile_kernels_for(cpu),
                             .epilogue = lw_epilogue_kernels_for(cpu),
@@ -301,6 +305,7 @@ static void run_block(const lw_product *product, size_t thread, size_t index) {
 
 void lw_product_task(void *user, size_t thread, size_t task) {
   const lw_product *product = user;
+  LW_ASSERT(task < product->plan.tasks);
   const size_t blocks = product->plan.blocks, tasks = product->plan.tasks;
   const size_t end = lw_piece_begin(blocks, tasks, task + 1);
   for (size_t i = lw_piece_begin(blocks, tasks, task); i < end; i++) run_block(product, thread, i);

@@ -3,6 +3,7 @@
 // rows across that, and meanwhile fetches the next piece.
 #include "simd/quantized_product.h"
 
+#include "graph/assert.h"
 #include "graph/scales.h"
 
 enum {
@@ -142,6 +143,9 @@ static size_t wanted_tasks(const lw_quantized_product *product, size_t threads) 
 }
 
 void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu, size_t threads) {
+  LW_ASSERT(product->part_count >= 1 && product->part_count <= LW_MAX_PARTS);
+  LW_ASSERT(product->rows >= 1 && lw_computes_in_f32(product->dtype));
+  LW_ASSERT(product->activations != LW_FLOAT_ACTIVATIONS || product->rows <= LW_STREAMED_ROWS);
   lw_quantized_plan *plan = &product->plan;
   *plan = (lw_quantized_plan){.quantize = lw_quantize_kernels_for(cpu),
                               .integer = lw_integer_kernels_for(cpu),
@@ -244,6 +248,7 @@ static void fill_tile(const lw_quantized_product *product, size_t tile, void *pr
 }
 
 void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
+  LW_ASSERT(tile < product->plan.tiles);
   const lw_quantized_plan *plan = &product->plan;
   fill_tile(product, tile, prepared);
   if (!plan->trimmed) return;
@@ -371,6 +376,7 @@ static size_t block_begin(size_t total, size_t blocks, size_t index) {
 
 void lw_run_quantized_task(const lw_quantized_product *product, size_t task, const void *prepared,
                            void *scratch) {
+  LW_ASSERT(task < product->plan.tasks);
   const lw_quantized_plan *plan = &product->plan;
   const size_t row_block = task / plan->column_blocks, column_block = task % plan->column_blocks;
   strip s = {.product = product,

@@ -1,5 +1,6 @@
 #include "simd/static_conv.h"
 
+#include "graph/assert.h"
 #include "graph/codes.h"
 
 enum { LINE = 64, MOST_TILES = 10, FEWEST_TILES = 4, TASKS_PER_THREAD = 4, DEPTHWISE_ROWS = 32 };
@@ -34,6 +35,8 @@ static int32_t code_at(const lw_tensor *codes, size_t index) {
 
 void lw_static_pack_channel(const lw_static_conv *conv, const lw_tensor *codes, size_t channel,
                             float gain, float shift, void *packed) {
+  LW_ASSERT((codes->dtype == LW_I8 || codes->dtype == LW_I4) &&
+            channel < conv->groups * conv->outputs);
   const record r = record_of(conv);
   const lw_static_shape shape = conv->kernels->shape();
   const bool depthwise = lw_static_is_depthwise(conv);
@@ -87,6 +90,7 @@ static workspace workspace_of(const lw_static_conv *conv, void *scratch) {
 }
 
 void lw_plan_static_conv(lw_static_conv *conv, const lw_cpu *cpu, size_t threads) {
+  LW_ASSERT(conv->depth <= LW_MAX_STATIC_DEPTH);
   const lw_static_shape shape = conv->kernels->shape();
   const bool depthwise = lw_static_is_depthwise(conv);
   const size_t groups = depthwise ? 1 : conv->groups;
@@ -268,6 +272,7 @@ static block block_of(const lw_static_conv *conv, size_t task) {
 }
 
 void lw_run_static_conv(const lw_static_conv *conv, size_t task, void *scratch) {
+  LW_ASSERT(task < conv->tasks);
   const bool depthwise = lw_static_is_depthwise(conv);
   const block b = block_of(conv, task);
   const workspace w = workspace_of(conv, scratch);

@@ -1,6 +1,7 @@
 // The fallback engine: it takes any one node, and shares the node's items among threads.
 #include "backend/engines.h"
 #include "fallback/fallback.h"
+#include "graph/assert.h"
 #include "graph/ops.h"
 
 typedef struct state {
@@ -41,6 +42,7 @@ static void run_task(void *user, size_t thread, size_t index) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   const state *s = step->state;
+  LW_ASSERT(lw_call_is_runnable(&s->call));
   if (s->fallback->check) LW_TRY(s->fallback->check(&s->call, error));
   if (s->fallback->updates && s->outputs[0]->data != s->inputs[0]->data)
     lw_copy_run(step->scope, s->inputs[0], s->outputs[0]);

@@ -1,5 +1,6 @@
 // Attention for a few rows, with lanes along the head dimension. K and V come in blocks that stay
 // in the first-level cache, and up to three rows share each load from those.
+#include "graph/assert.h"
 #include "simd/elementwise.h"
 #include "simd/kernels/attention_parts.h"
 
@@ -206,6 +207,8 @@ static void start_partial(const lw_attention *job, const place *at, float *parti
 
 void lw_attend_rows(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
                     lw_key_range keys, float *partials, float *scratch) {
+  LW_ASSERT(lw_attention_is_valid(job));
+  LW_ASSERT(first % lw_attention_group_rows(job) + count <= lw_attention_group_rows(job));
   const size_t floats = lw_partial_floats(job);
   const place group = place_of(job, first);
   team t;

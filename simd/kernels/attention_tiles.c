@@ -1,5 +1,6 @@
 // Attention for many rows, a row to a lane. Queries, scores and results are all held transposed, so
 // both products broadcast K and V as they are, and the softmax never crosses lanes.
+#include "graph/assert.h"
 #include "simd/kernels/attention_parts.h"
 
 enum {
@@ -436,6 +437,8 @@ static void finish_tile(const lw_attention *job, const tile *t, float *partial) 
 // Blocks start at fixed keys, so that a tile's sums do not depend on its neighbours.
 static void attend_tiles(const lw_attention *job, size_t group, size_t first_tile, size_t tiles,
                          void *scratch) {
+  LW_ASSERT(lw_attention_is_valid(job) && group < lw_attention_groups(job));
+  LW_ASSERT(first_tile + tiles <= count_tiles(job));
   workspace *w = lay_out(job, tiles, scratch);
   lw_key_range keys = {SIZE_MAX, 0};
   for (size_t i = 0; i < tiles; i++) {

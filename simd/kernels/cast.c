@@ -1,3 +1,4 @@
+#include "graph/assert.h"
 #include "graph/tensor.h"
 #include "simd/kernels/map.h"
 
@@ -44,6 +45,8 @@ LW_INLINE void widen_as(lw_dtype dtype, lw_block from, float *to) {
 }
 
 static void widen(const lw_block *from, float *to) {
+  LW_ASSERT(lw_computes_in_f32(from->dtype) || from->dtype == LW_I8 || from->dtype == LW_U8 ||
+            from->dtype == LW_BOOL);
   if (from->dtype <= LW_BF16) LW_WITH_DTYPE(from->dtype, widen_as, *from, to);
   if (from->dtype == LW_I8) widen_as(LW_I8, *from, to);
   if (from->dtype == LW_U8) widen_as(LW_U8, *from, to);
@@ -62,6 +65,7 @@ static void narrow_truths(const float *restrict from, uint8_t *restrict to, size
 }
 
 static void narrow(lw_dtype dtype, const float *from, void *to, size_t count) {
+  LW_ASSERT(lw_computes_in_f32(dtype) || dtype == LW_BOOL);
   if (dtype == LW_BOOL) {
     narrow_truths(from, to, count);
   } else {
@@ -81,6 +85,7 @@ MAP_KERNEL(round_to_bf16, 1, nearest_bf16(x[0]))
 MAP_KERNEL(round_to_truth, 1, falsehood(vf32_eq(x[0], vf32_zero())))
 
 static void round_to(lw_dtype dtype, const float *from, float *to, size_t count) {
+  LW_ASSERT(lw_is_half(dtype) || dtype == LW_BOOL);
   const lw_map job = {.operands = {from}, .result = to, .count = count};
   if (dtype == LW_F16) round_to_f16(&job);
   if (dtype == LW_BF16) round_to_bf16(&job);

@@ -1,4 +1,5 @@
 #include "simd/depthwise.h"
+#include "graph/assert.h"
 
 #include "graph/tensor.h"
 #include "simd/vec_tile.h"
@@ -147,6 +148,8 @@ LW_INLINE void slide_as(lw_dtype dtype, int taps, int stride, const lw_sliding *
 EACH_WINDOW(DEFINE_SLIDE)
 
 static void slide(const lw_sliding *job) {
+  LW_ASSERT(job->taps == 3 || job->taps == 5 || job->taps == 7);
+  LW_ASSERT(job->stride == 1 || job->stride == 2);
   static __typeof__(slide) *const by_window[] = {EACH_WINDOW(NAME_SLIDE)};
   by_window[job->taps - 3 + job->stride - 1](job);
 }

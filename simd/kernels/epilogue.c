@@ -1,5 +1,7 @@
 #include "simd/epilogue.h"
 
+#include "graph/assert.h"
+#include "graph/tensor.h"
 #include "simd/vec_math.h"
 
 // Vectors that go through the arithmetic side by side.
@@ -129,6 +131,8 @@ LW_INLINE void finish_clamped(const lw_epilogue *epilogue, const lw_sums *sums, 
 }
 
 static void finish(const lw_epilogue *epilogue, const lw_sums *sums) {
+  LW_ASSERT(lw_computes_in_f32(epilogue->dtype) && lw_is_activation(epilogue->activation.fn));
+  LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->operand);
   const variant as = {epilogue->dtype, epilogue->activation.fn, epilogue->combine};
   if (as.fn == LW_UNARY_CLAMP && as.combine <= LW_ADD_BEFORE) {
     if (as.dtype == LW_F32)

@@ -1,5 +1,6 @@
 #include <math.h>
 
+#include "graph/assert.h"
 #include "simd/rows.h"
 #include "simd/vec.h"
 
@@ -57,6 +58,7 @@ LW_INLINE void arrange_from(lw_dtype from, lw_dtype dtype, const void *vector, s
 }
 
 static void arrange_vector(lw_dtype dtype, const lw_tensor *vector, float *arranged) {
+  LW_ASSERT(lw_computes_in_f32(dtype) && lw_computes_in_f32(vector->dtype));
   LW_WITH_DTYPE(vector->dtype, arrange_from, dtype, vector->data, lw_tensor_count(vector),
                 arranged);
 }
@@ -251,6 +253,8 @@ static const void *row_to_normalize(const lw_norm *job, size_t index) {
 
 // A row gets the same result in a team as alone, so it does not matter how threads divide them.
 static void normalize(const lw_norm *job) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype));
+  LW_ASSERT(!job->addend.data || job->sum.data);
   const double share = 1 / (double)job->width;
   for (size_t index = 0; index < job->rows; index += TEAM) {
     const size_t count = LW_MIN(TEAM, job->rows - index);

@@ -1,4 +1,5 @@
 #include "simd/reduce.h"
+#include "graph/assert.h"
 
 #include "simd/elementwise.h"
 #include "simd/vec_math.h"
@@ -249,6 +250,7 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
 // In batches small enough that a second pass finds them in the cache.
 static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride, size_t count,
                         void *out) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
   const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, 1 + 4096 / (job->run.count + 1));
   const size_t result_bytes =
       gives_positions(job->fn) ? sizeof(int64_t) : lw_float_size(job->dtype);
@@ -259,6 +261,8 @@ static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride
 }
 
 static void reduce_columns(const lw_reduction *job, const void *x, size_t count, void *out) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
+  LW_ASSERT(count <= LW_MAX_REDUCED_COLUMNS);
   reduce_batch(job, x, false, 0, count, out);
 }
 

@@ -1,3 +1,4 @@
+#include "graph/assert.h"
 #include "simd/rows.h"
 #include "simd/vec.h"
 
@@ -45,7 +46,11 @@ LW_INLINE void rotate_as(lw_dtype dtype, const lw_rope *job) {
   }
 }
 
-static void rotate(const lw_rope *job) { LW_WITH_DTYPE(job->dtype, rotate_as, job); }
+static void rotate(const lw_rope *job) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype));
+  LW_ASSERT(job->width % 2 == 0);
+  LW_WITH_DTYPE(job->dtype, rotate_as, job);
+}
 
 const lw_rope_kernels LW_ISA_SYMBOL(lw_rope_kernels) = {.name = "rope_" LW_ISA_NAME,
                                                         .rotate = rotate};

@@ -1,3 +1,4 @@
+#include "graph/assert.h"
 #include "simd/rows.h"
 #include "simd/vec_math.h"
 
@@ -70,7 +71,11 @@ LW_INLINE void softmax_as(lw_dtype dtype, const lw_softmax *job) {
   }
 }
 
-static void softmax(const lw_softmax *job) { LW_WITH_DTYPE(job->dtype, softmax_as, job); }
+static void softmax(const lw_softmax *job) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype));
+  LW_ASSERT(job->dtype == LW_F32 || job->scratch);
+  LW_WITH_DTYPE(job->dtype, softmax_as, job);
+}
 
 const lw_softmax_kernels LW_ISA_SYMBOL(lw_softmax_kernels) = {.name = "softmax_" LW_ISA_NAME,
                                                               .softmax = softmax};

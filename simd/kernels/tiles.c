@@ -1,4 +1,5 @@
 #include "simd/tiles.h"
+#include "graph/assert.h"
 
 #include "graph/tensor.h"
 #include "simd/vec_tile.h"
@@ -176,6 +177,8 @@ EACH_ROW_COUNT(DEFINE_PAIRED)
 #endif
 
 static void multiply(const lw_strip *strip) {
+  LW_ASSERT(strip->rows >= 1 && strip->rows <= ROWS);
+  LW_ASSERT(lw_computes_in_f32(strip->dtype));
 #ifdef LW_ISA_AVX512
   static void (*const paired[ROWS])(const lw_strip *) = {EACH_ROW_COUNT(LIST_PAIRED)};
   if (strip->paired) {
@@ -236,6 +239,8 @@ static void pack_elements(const lw_matrix *matrix, size_t column, size_t k, lw_d
 }
 
 static void pack(const lw_matrix *shared, lw_dtype dtype, void *panel) {
+  LW_ASSERT(shared->columns <= COLUMNS);
+  LW_ASSERT(lw_computes_in_f32(shared->dtype) && (dtype == LW_F32 || dtype == shared->dtype));
   const lw_matrix matrix = *shared;
   if (matrix.column_stride == 1 && matrix.depth_stride != 1) {
     pack_by_copying(&matrix, dtype, panel);

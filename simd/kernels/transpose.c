@@ -1,4 +1,5 @@
 #include "simd/transpose.h"
+#include "graph/assert.h"
 
 #include "graph/tensor.h"
 #include "simd/vec.h"
@@ -53,6 +54,8 @@ LW_INLINE void transpose_as(const lw_transposition *job, int size) {
 }
 
 static void transpose(const lw_transposition *job) {
+  LW_ASSERT(job->element_bytes == 1 || job->element_bytes == 2 || job->element_bytes == 4);
+  LW_ASSERT(LW_MIN(job->rows, job->columns) * job->element_bytes >= TILE_BYTES);
   if (job->element_bytes == 4) transpose_as(job, 4);
   if (job->element_bytes == 2) transpose_as(job, 2);
   if (job->element_bytes == 1) transpose_as(job, 1);

@@ -1,4 +1,5 @@
 #include "simd/window.h"
+#include "graph/assert.h"
 
 #include <math.h>
 
@@ -85,6 +86,9 @@ LW_INLINE void gather_as(lw_dtype dtype, lw_window_mode mode, const lw_window_li
 }
 
 static void gather(const lw_window_line *line) {
+  LW_ASSERT(lw_computes_in_f32(line->dtype));
+  LW_ASSERT(line->mode != LW_WINDOW_BLEND ||
+            LW_MAX(line->depth->count, line->height->count) <= LW_MAX_BLENDED);
   if (line->mode == LW_WINDOW_MAX) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_MAX, line);
   if (line->mode == LW_WINDOW_AVERAGE)
     LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_AVERAGE, line);

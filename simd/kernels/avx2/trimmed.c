@@ -6,6 +6,7 @@
 //   - the squares of the eight inputs, summed, times those of the eight weights, are at most
 //     32767^2. By Cauchy-Schwarz the true sum then fits 16 bits, however it wraps on the way.
 #include "simd/trimmed.h"
+#include "graph/assert.h"
 
 #include "simd/kernels/int8/panel.h"
 
@@ -248,6 +249,9 @@ static void scale_totals(const lw_trimmed_strip *strip) {
 }
 
 static void multiply(const lw_trimmed_strip *strip) {
+  LW_ASSERT(strip->outliers->trimmed && strip->layout->depth <= LW_MAX_TRIMMED_DEPTH);
+  LW_ASSERT(strip->layout->format == LW_I8 && strip->layout->groups == 1 &&
+            !strip->layout->asymmetric);
   LW_UNROLL
   for (int rows = 1; rows <= DOT_TILE_ROWS; rows++)
     if (strip->tile->rows == (size_t)rows) multiply_panels(rows, strip);

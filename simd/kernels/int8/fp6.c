@@ -1,4 +1,5 @@
 #include "simd/fp6.h"
+#include "graph/assert.h"
 
 #include "graph/codes.h"
 #include "simd/kernels/int8/panel.h"
@@ -66,11 +67,13 @@ LW_INLINE size_t decode_as(lw_dtype format, lw_dtype dtype, lw_fp6_job job, size
                             : function(format, LW_BF16, *(job), __VA_ARGS__))
 
 static size_t encode(const lw_fp6_job *job, size_t begin, size_t end) {
+  LW_ASSERT(lw_is_fp6(job->format) && lw_computes_in_f32(job->dtype));
   return job->format == LW_FP6_E2M3 ? WITH_DTYPE(encode_as, LW_FP6_E2M3, job, begin, end)
                                     : WITH_DTYPE(encode_as, LW_FP6_E3M2, job, begin, end);
 }
 
 static size_t decode(const lw_fp6_job *job, size_t begin, size_t end) {
+  LW_ASSERT(lw_is_fp6(job->format) && lw_computes_in_f32(job->dtype));
   return job->format == LW_FP6_E2M3 ? WITH_DTYPE(decode_as, LW_FP6_E2M3, job, begin, end)
                                     : WITH_DTYPE(decode_as, LW_FP6_E3M2, job, begin, end);
 }

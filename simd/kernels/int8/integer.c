@@ -1,5 +1,6 @@
 // Products of quantized weights and int8 activations. Each span is summed exactly in integers, and
 // then scaled and added to a float total.
+#include "graph/assert.h"
 #include "simd/kernels/int8/panel.h"
 
 static lw_dot_style style(lw_dtype format) {
@@ -230,6 +231,8 @@ LW_INLINE void unpack_as(lw_dtype format, const lw_code_layout *layout, const lw
 }
 
 static void unpack(const lw_code_layout *layout, const lw_piece *piece) {
+  LW_ASSERT(layout->format != LW_FP6_E3M2 &&
+            piece->first + piece->count <= lw_layout_spans(layout));
   if (layout->format == LW_I4)
     unpack_as(LW_I4, layout, piece);
   else if (layout->format == LW_I8)
@@ -352,6 +355,7 @@ static void multiply(const lw_code_layout *layout, const lw_input_tile *tile, co
 
 static void multiply_whole(const lw_code_layout *layout, const lw_input_tile *tile,
                            const lw_piece *piece, float *sums) {
+  LW_ASSERT(lw_sums_whole_depth(layout, style(layout->format).element_size));
   static __typeof__(multiply) *const by_rows[] = {EACH_TILE_COUNT(NAME_MULTIPLY_WHOLE)};
   by_rows[tile->rows - 1](layout, tile, piece, sums);
   const lw_input_tile input = *tile;

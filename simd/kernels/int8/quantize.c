@@ -1,4 +1,5 @@
 // Quantizes rows of activations for the integer kernels.
+#include "graph/assert.h"
 #include "simd/kernels/int8/panel.h"
 
 LW_INLINE lw_range range_of(lw_dtype dtype, const void *data, size_t count) {
@@ -122,6 +123,8 @@ LW_INLINE void quantize_as(lw_dtype dtype, bool padded, const lw_code_layout *la
 
 static void quantize(const lw_code_layout *layout, const lw_input_row *row,
                      const lw_quantizer *quantizer, const lw_input_tile *tile) {
+  LW_ASSERT(lw_computes_in_f32(row->dtype) && row->index < tile->rows);
+  LW_ASSERT(quantizer || tile->scales);
   const lw_dtype dtype = row->dtype;
   if (lw_layout_steps(layout) * LW_STEP != layout->depth)
     quantize_as(dtype, true, layout, row, quantizer, tile);

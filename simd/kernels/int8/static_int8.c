@@ -1,5 +1,6 @@
 // Exact products of int8 codes, and the conversions around them.
 #include "simd/static_int8.h"
+#include "graph/assert.h"
 
 #include "simd/kernels/int8/panel.h"
 
@@ -72,6 +73,7 @@ enum { TILE_ROWS = DOT_TILE_ROWS - (LW_VECTOR_REGISTERS == 16) };
 _Static_assert((int)TILE_ROWS <= LW_MAX_STATIC_ROWS, "the driver lists a tile's rows");
 
 static void multiply(const lw_static_tile *tile) {
+  LW_ASSERT(tile->rows >= 1 && tile->rows <= LW_MAX_STATIC_ROWS && tile->steps >= 1);
 #define MULTIPLY(count)                                                                            \
   if ((count) <= TILE_ROWS && tile->rows == (count)) multiply_rows(LW_MIN(count, TILE_ROWS), tile)
   MULTIPLY(1);

@@ -2,6 +2,7 @@
 //
 // An integer code becomes a float fastest from the top of its lane, where it has gained a power of
 // two. The activations, or the scales, are made smaller by as much.
+#include "graph/assert.h"
 #include "simd/kernels/int8/panel.h"
 
 enum { QUAD = LW_STEP / LW_QUADS, LONGEST_SPAN = 32, SUMS = 4, MAX_PANELS = 2 };
@@ -247,6 +248,7 @@ LW_INLINE void dequantize_as(lw_dtype format, bool asymmetric, const lw_code_lay
 
 static void dequantize(const lw_code_layout *layout, const void *panel, size_t k, size_t depth,
                        float *weights, size_t stride) {
+  LW_ASSERT(k % layout->group % LW_STEP == 0 && k + depth <= layout->depth);
   WITH_FORMAT(dequantize_as, layout, panel, k, k + depth, weights, stride);
 }
 
