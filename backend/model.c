@@ -5,6 +5,7 @@
 
 #include "backend/engines.h"
 #include "backend/weights.h"
+#include "graph/assert.h"
 
 static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *error) {
   static lw_claim_function *const engines[LW_VIEW] = {[LW_XNNPACK] = lw_xnnpack_claim,
@@ -14,6 +15,7 @@ static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *err
   model->scope.graph = model->graph;
   LW_TRY(lw_mark_boundary(model->graph, error));
   LW_TRY(lw_partition_graph(model->graph, &model->scope.target, engines, &model->partition, error));
+  LW_ASSERT(!model->partition.had_cycle);
   return lw_form_steps(model, error);
 }
 

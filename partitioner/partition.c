@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "graph/assert.h"
 #include "graph/ops.h"
 #include "partitioner/tagging.h"
 
@@ -128,16 +129,21 @@ static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engin
                  lw_ops[node->op].name, node->name, refusals[LW_XNNPACK], refusals[LW_SIMD]);
 }
 
+// `alone` marks, by node, those that are offered with fusion off.
 static lw_status tag_all(const lw_graph *graph, const lw_target *target,
-                         lw_claim_function *const *engines, lw_tagging *tagging,
+                         lw_claim_function *const *engines, const bool *alone, lw_tagging *tagging,
                          lw_partition *partition, lw_error *error) {
+  lw_target unfused = *target;
+  unfused.fusion = false;
   for (size_t i = 0; i < graph->nodes.count; i++) {
     if (tagging->taken[i]) continue;
     if (!LW_RESERVE(partition->claims, 1) || !LW_RESERVE(partition->tags, 1))
       return lw_no_memory(error);
-    const lw_offer offer = {graph, target, graph->nodes.at[i], tagging};
+    const lw_offer offer = {graph, alone[i] ? &unfused : target, graph->nodes.at[i], tagging};
     lw_claim *claim = &partition->claims.at[partition->claims.count++];
-    LW_TRY(tag_node(&offer, engines, claim, &partition->tags.at[partition->tags.count++], error));
+    lw_tag *tag = &partition->tags.at[partition->tags.count++];
+    LW_TRY(tag_node(&offer, engines, claim, tag, error));
+    if (alone[i]) tag->reason = "not fused, because the fused steps would wait for each other";
     for (int32_t k = 0; k < claim->covered_count; k++)
       tagging->taken[claim->covered[k]->index] = true;
     for (int32_t k = 0; k < claim->read_count; k++) tagging->wanted[claim->reads[k]] = true;
@@ -146,21 +152,38 @@ static lw_status tag_all(const lw_graph *graph, const lw_target *target,
   return lw_schedule(graph, partition, error);
 }
 
+// Returns whether any claim was fused. Single nodes form no cycle.
+static bool unfuse(const lw_partition *cycle, bool *alone) {
+  bool any = false;
+  for (size_t i = 0; i < cycle->claims.count; i++) {
+    const lw_claim *claim = &cycle->claims.at[i];
+    if (claim->covered_count == 1 || alone[claim->covered[0]->index]) continue;
+    any = alone[claim->covered[0]->index] = true;
+  }
+  LW_ASSERT(any);
+  return any;
+}
+
 lw_status lw_partition_graph(const lw_graph *graph, const lw_target *target,
                              lw_claim_function *const engines[LW_VIEW], lw_partition *partition,
                              lw_error *error) {
-  lw_arena arena = {0};
-  lw_tagging tagging;
-  const lw_status status = start_tagging(graph, &arena, &tagging)
-                               ? tag_all(graph, target, engines, &tagging, partition, error)
-                               : lw_no_memory(error);
-  lw_arena_free(&arena);
-  if (status != LW_INVALID || !target->fusion) return status;
-  // Claims that are each sound can still wait for one another. Single nodes cannot.
-  lw_target unfused = *target;
-  unfused.fusion = false;
-  lw_partition_free(partition);
-  return lw_partition_graph(graph, &unfused, engines, partition, error);
+  bool *alone = calloc(graph->nodes.count + 1, sizeof *alone);
+  if (!alone) return lw_no_memory(error);
+  lw_status status;
+  int attempts = 0;
+  // Claims that are each sound can still wait for one another.
+  do {
+    lw_partition_free(partition);
+    lw_arena arena = {0};
+    lw_tagging tagging;
+    status = start_tagging(graph, &arena, &tagging)
+                 ? tag_all(graph, target, engines, alone, &tagging, partition, error)
+                 : lw_no_memory(error);
+    lw_arena_free(&arena);
+    partition->had_cycle = attempts++ > 0;
+  } while (status == LW_INVALID && unfuse(partition, alone));
+  free(alone);
+  return status;
 }
 
 void lw_partition_free(lw_partition *partition) {

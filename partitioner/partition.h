@@ -6,13 +6,15 @@
 
 typedef struct lw_tag {
   lw_engine_id engine;
-  const char *reason; // why XNNPACK does not have the claim, or ""
+  const char *reason; // why it was unfused, or else why XNNPACK does not have the claim, or ""
 } lw_tag;
 
 // Claims and their tags, in an order that can be run. Claims that nothing needs are gone.
 typedef struct lw_partition {
   LW_ARRAY(lw_claim) claims;
   LW_ARRAY(lw_tag) tags;
+  bool
+      had_cycle; // an engine broke the rule of lw_claim_cover, and the claims concerned are unfused
 } lw_partition;
 
 // Puts an identity node on each input, output and update, where the memory plan may have to copy.
@@ -25,7 +27,8 @@ lw_status lw_partition_graph(const lw_graph *graph, const lw_target *target,
 void lw_partition_free(lw_partition *partition);
 
 // Reorders the claims after those that they read from, and drops the unneeded ones. LW_INVALID
-// means that they form a cycle.
+// means that some wait for each other. Then the partition is left with only the claims of one such
+// cycle.
 lw_status lw_schedule(const lw_graph *graph, lw_partition *partition, lw_error *error);
 
 #endif

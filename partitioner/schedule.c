@@ -44,6 +44,19 @@ static int32_t first_unplaced_source(const scheduler *s, const lw_claim *claim) 
   return -1;
 }
 
+static void place(const lw_partition *from, int32_t claim, lw_partition *to) {
+  to->claims.at[to->claims.count++] = from->claims.at[claim];
+  to->tags.at[to->tags.count++] = from->tags.at[claim];
+}
+
+// The cycle is the stack from `first` up.
+static void keep_only_cycle(scheduler *s, int32_t first, const lw_partition *from,
+                            lw_partition *to) {
+  to->claims.count = to->tags.count = 0;
+  do place(from, s->stack[--s->depth], to);
+  while (s->stack[s->depth] != first);
+}
+
 static lw_status order(scheduler *s, const lw_partition *from, lw_partition *to, lw_error *error) {
   for (size_t next = 0; next < from->claims.count; next++) {
     if (s->progress[next] == NEEDED) s->stack[s->depth++] = (int32_t)next;
@@ -52,10 +65,10 @@ static lw_status order(scheduler *s, const lw_partition *from, lw_partition *to,
       const int32_t source = first_unplaced_source(s, &s->claims[claim]);
       s->progress[claim] = source < 0 ? PLACED : WAITING;
       if (source < 0) {
-        to->claims.at[to->claims.count++] = from->claims.at[claim];
-        to->tags.at[to->tags.count++] = from->tags.at[claim];
+        place(from, claim, to);
         s->depth--;
       } else if (s->progress[source] == WAITING) {
+        keep_only_cycle(s, source, from, to);
         return lw_fail(error, LW_INVALID, "the steps at '%s' wait for each other",
                        s->claims[claim].covered[0]->name);
       } else {
