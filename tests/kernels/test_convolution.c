@@ -182,7 +182,8 @@ static void transposed_is_exact(void **state) {
 
 static void pairs_are_exact(void **state) {
   (void)state;
-  for (int i = 0; test_cpu()->bf16_pairs && i < 40; i++) {
+  if (!test_cpu()->bf16_pairs) skip();
+  for (int i = 0; i < 40; i++) {
     problem p = random_problem(&lw_conv_direct);
     p.dtype = LW_BF16;
     p.channels *= 2;

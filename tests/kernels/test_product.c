@@ -126,7 +126,7 @@ static void real_data_is_close_with_any_threads(void **state) {
 
 static void pairs_are_exact(void **state) {
   (void)state;
-  if (!test_cpu()->bf16_pairs) return;
+  if (!test_cpu()->bf16_pairs) skip();
   static const size_t columns[] = {1, 16, 17, 32, 33, 159};
   for (size_t rows = 1; rows <= LW_MAX_TILE_ROWS + 1; rows++) {
     for (size_t i = 0; i < LW_COUNT_OF(columns); i++)

@@ -14,10 +14,15 @@ import torch
 from torch.utils import _pytree as pytree
 
 import lanewise
-from lanewise._runtime import Model
+from lanewise._runtime import Context, Model
 
 # "compile" is by far the quickest. "edge" is to_edge().to_backend(), which sees Core ATen.
 ROUTES = ("compile", "executorch", "edge")
+
+
+def require_simd():
+    if Context("").describe()["kernels"] == "scalar":
+        pytest.skip("this CPU runs none of Lanewise's SIMD kernels")
 
 
 class Fn(torch.nn.Module):
@@ -59,6 +64,8 @@ class Lowered:
 
     def assert_ran(self, op, engine=None, kernel=""):
         """Some node is `op` (or "unary" for "unary.gelu"), and all such ran as said."""
+        if engine == "simd":
+            require_simd()
         nodes = [node for node in self.nodes if op in (node.op, node.op.partition(".")[0])]
         assert nodes, f"no {op} among {[node.op for node in self.nodes]}"
         for node in nodes:
@@ -91,6 +98,8 @@ def load(manager):
 
 
 def lower(exported, route="compile", compile_config=None, **options):
+    if str(options.get("engines")).startswith("simd"):
+        require_simd()
     if route == "compile":
         compiled = lanewise.compile(exported, **options)
         return Lowered(compiled, compiled._call.model.nodes, program=compiled)

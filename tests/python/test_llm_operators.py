@@ -96,6 +96,7 @@ def exported_by_export_llm(tmp_path):
 
 @pytest.mark.full
 def test_an_export_llm_graph_runs_whole(tmp_path):
+    pytest.importorskip("pytorch_tokenizers", reason="export_llm needs pytorch-tokenizers")
     path = exported_by_export_llm(tmp_path)
     model = torch.export.load(path).module()
     lowered = lower(torch.export.load(path), "executorch")
