@@ -2,8 +2,10 @@
 
 # Another environment, given as VENV=..., is used as it stands.
 VENV ?= .venv
-PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
-  $$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+# The versions are those that ExecuTorch supports.
+PYTHON ?= $(shell for name in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
+  $$name -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 16))' 2>/dev/null \
+  && echo $$name && break; done)
 # ON makes warnings errors, as in CI.
 export DEVELOPER ?= OFF
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -22,15 +24,19 @@ unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(VENV),.venv)
 ENVIRONMENT := .venv/ready
-PEERS := $(if $(filter --quick,$(ARGS)),,.venv/peers)
+PEERS := $(if $(filter --quick,$(ARGS)),.venv/quick-peers,.venv/peers)
 endif
 SITE_PACKAGES = $$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')
 
 .venv/ready: pyproject.toml
-	$(or $(PYTHON),$(error Lanewise needs Python 3.11 or later: install it, or set PYTHON)) -m venv .venv
+	$(or $(PYTHON),$(error Lanewise needs Python 3.11 to 3.15: install one, or set PYTHON)) -m venv .venv
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check uv
 	.venv/bin/uv pip install --python .venv/bin/python -r pyproject.toml --all-extras --group dev
 	echo "$(CURDIR)/python" > "$(SITE_PACKAGES)/lanewise.pth"
+	touch $@
+
+.venv/quick-peers: .venv/ready
+	.venv/bin/uv pip install --python .venv/bin/python --group bench-quick
 	touch $@
 
 .venv/peers: .venv/ready
@@ -52,6 +58,10 @@ OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
 OPTIONS_arm-clang = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux-clang.cmake" \
   -DLANEWISE_XNNPACK_PREFIX="$$(sed -n 's/^LW_XNNPACK_IN_USE:INTERNAL=//p' build/arm/CMakeCache.txt)"
+GCC14 = $(CURDIR)/build/gcc14/bin/x86_64-conda-linux-gnu
+OPTIONS_gcc14-x86 = -DCMAKE_C_COMPILER="$(GCC14)-gcc" -DCMAKE_CXX_COMPILER="$(GCC14)-g++" \
+  -DCMAKE_C_FLAGS=-march=x86-64-v3 -DCMAKE_CXX_FLAGS=-march=x86-64-v3 $(EXECUTORCH)
+OPTIONS_gcc14-arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux-gcc14.cmake"
 # These flags reach XNNPACK's build too.
 EVERYWHERE = -DCMAKE_C_FLAGS=-fsanitize=$(1) -DCMAKE_CXX_FLAGS=-fsanitize=$(1)
 OPTIONS_asan = -DLANEWISE_SANITIZE=address,undefined
@@ -96,7 +106,7 @@ build/zig: | $(ENVIRONMENT)
 clean:
 	rm -rf build dist python/lanewise/lib python/*.dist-info
 
-# Tests. T=NAME builds and runs one C test: tests/kernels/test_norm.c is kernels_norm.
+# Tests. T=NAME builds and runs one C test: tests/kernels/test_rows.c is kernels_rows.
 
 test: test-c test-python
 	@$(MAKE) --no-print-directory skipped
@@ -110,11 +120,13 @@ test-c: build/native/build.ninja
 	$(NINJA) $(T)
 	$(CTEST) $(call ONLY)
 
+PYTEST = "$(BIN)/python" -m pytest --junitxml=build/pytest/$@.xml
+
 test-python: build
-	"$(BIN)/python" -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-packaging: | $(ENVIRONMENT)
-	"$(BIN)/python" -m pytest tests/packaging $(ARGS)
+	$(PYTEST) tests/packaging $(ARGS)
 
 # ASAN_TREE=fuzz uses the fuzzers' build, where XNNPACK is instrumented too.
 ASAN_TREE ?= asan
@@ -131,11 +143,12 @@ test-simde: build/simde/build.ninja
 	$(CTEST) $(call ONLY,-L kernels)
 
 ARM_CPUS ?= max cortex-a76 cortex-a53
-ARM_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines
+MODEL_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines
+KERNELS_AND_MODELS = -R '^(kernels_.*|$(subst $() ,|,$(MODEL_TESTS)))$$'
 test-arm: build/arm/build.ninja
-	$(NINJA) $(or $(T),kernels_tests $(ARM_TESTS))
+	$(NINJA) $(or $(T),kernels_tests $(MODEL_TESTS))
 	for cpu in $(ARM_CPUS); do \
-	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,-R '^(kernels_.*|$(subst $() ,|,$(ARM_TESTS)))$$') || exit; \
+	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,$(KERNELS_AND_MODELS)) || exit; \
 	done
 
 # Apple's compiler is Clang, for which the NEON kernels have branches of their own. Damaged graphs
@@ -146,17 +159,30 @@ test-arm-clang: build/arm-clang/build.ninja
 	QEMU_CPU=max $(CTEST) -R '^kernels_|stored_models|stored_damage'
 	QEMU_CPU=cortex-a53 $(CTEST) -R '^kernels_|stored_models'
 
+# GCC 14 refuses code that GCC 12 takes. With -march=x86-64-v3, as on Arm, XNNPACK uses _Float16.
+test-gcc14: test-gcc14-x86 test-gcc14-arm
+
+test-gcc14-x86: build/gcc14-x86/build.ninja
+	$(NINJA) executorch_plugin kernels_tests $(MODEL_TESTS)
+	$(CTEST) $(KERNELS_AND_MODELS)
+
+test-gcc14-arm: build/gcc14-arm/build.ninja
+	$(NINJA) kernels_tests $(MODEL_TESTS)
+	QEMU_CPU=max $(CTEST) $(KERNELS_AND_MODELS)
+
+build/gcc14-x86/build.ninja build/gcc14-arm/build.ninja: | build/gcc14
+build/gcc14:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
+	  gxx_impl_linux-64=14 gxx_impl_linux-aarch64=14 sysroot_linux-64=2.34 sysroot_linux-aarch64=2.34 \
+	  || { rm -rf $@; false; }
+
 test-old-x86: build/native/build.ninja
 	$(NINJA) stored_models
 	qemu-x86_64 -cpu Nehalem $(<D)/stored_models
 
-# Names the instruction sets that the last run in each tree could not test.
-skipped:
-	@for tree in native simde arm; do \
-	  log=build/$$tree/Testing/Temporary/LastTest.log; [ -f $$log ] || continue; \
-	  sets=$$(sed -n 's|.*SKIPPED.*/||p' $$log | sort -u | xargs); \
-	  echo "Instruction sets skipped in the last $$tree run: $${sets:-none}"; \
-	done
+# Names what the last run of each kind could not test.
+skipped: | $(ENVIRONMENT)
+	@"$(BIN)/python" tests/skipped.py build
 
 # Fuzzing. A find lands in tests/fuzz/finds, where the tests replay it.
 
@@ -188,11 +214,11 @@ CHECK_opinfo = test_opinfo.py
 CHECK_graphs = test_random_graphs.py
 CHECK_executorch = test_executorch_suite.py
 check-opinfo check-graphs check-executorch: check-%: build
-	CHECK=full "$(BIN)/python" -m pytest tests/python/$(CHECK_$*) $(ARGS)
+	CHECK=full $(PYTEST) tests/python/$(CHECK_$*) $(ARGS)
 
 # The slower cases that `make test` leaves out.
 check-slow: build
-	CHECK=full "$(BIN)/python" -m pytest -m full $(ARGS)
+	CHECK=full $(PYTEST) -m full $(ARGS)
 
 operators-doc: build
 	"$(BIN)/python" docs/operators.py

@@ -14,17 +14,24 @@ jobs:
       fail-fast: false
       matrix:
         os: [macos-15, ubuntu-24.04, ubuntu-24.04-arm]
+        python: ["3.11"]
+        include:
+          - { os: ubuntu-24.04, python: "3.15", cc: gcc-14, cxx: g++-14 }
+          - { os: ubuntu-24.04-arm, python: "3.15", cc: gcc-14, cxx: g++-14 }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
+    env:
+      CC: ${{ matrix.cc || 'cc' }}
+      CXX: ${{ matrix.cxx || 'c++' }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - uses: actions/cache@v4
         with:
           path: |
             ~/.cache/lanewise/builds
             ~/.cache/lanewise/sources
-          key: ${{ matrix.os }}-${{ hashFiles('third_party/*') }}
-      - run: make test
+          key: ${{ matrix.os }}-${{ env.CC }}-${{ hashFiles('third_party/*') }}
+      - run: make test-c test-python check-slow skipped
