@@ -41,6 +41,8 @@ UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted"} | {
 ANY_TIE = {"topk", "kthvalue", "median"}
 # So may these, but they can be asked for the stable order, which is Lanewise's.
 SORTS = {"sort", "argsort"}
+# Its samples take a softmax of scores in the hundreds, so eager is close to float64 only by luck.
+ILL_CONDITIONED = {"nn.functional.multi_head_attention_forward"}
 # The limits that docs/operators.md lists for operators that have a translation.
 KNOWN_LIMITS = (
     "Lanewise has no torch.",
@@ -55,19 +57,32 @@ KNOWN_LIMITS = (
     "must lie within its input",
     "an offset must not be negative",
     "eager resizes uint8",
+    "aten.grid_sampler_3d",
 )
 
 
-def in_float64(info, arguments):
+def in_float64(info, arguments, change=lambda x: x):
     """The result without rounding, to judge whether eager or Lanewise is the one that is off."""
 
     def widen(x):
         if isinstance(x, torch.dtype):
             return torch.float64 if x.is_floating_point else x
-        return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+        return change(x.double()) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
     args, kwargs = pytree.tree_map(widen, arguments)
     return tensors_of(info.op(*args, **kwargs))
+
+
+def sensitivity(info, arguments, index, exact, dtype):
+    """How far each exact result moves when the inputs move by one rounding of the type."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(x):
+        halves = torch.randint(2, x.shape, generator=generator).double() - 0.5
+        return x * (1 + halves * torch.finfo(dtype).eps)
+
+    moves = [in_float64(info, arguments, nudge)[index] - exact for _ in range(8)]
+    return torch.stack(moves).nan_to_num(0, 0, 0).abs().amax(0)
 
 
 def stable_order(x, dim=-1, descending=False, stable=None):
@@ -91,7 +106,12 @@ def compare(info, arguments, actual, expected):
         assert ours.is_floating_point(), f"got {ours}, want {eager}"
         exact = in_float64(info, arguments)[index]
         eager_error = (eager - exact).nan_to_num(0, 0, 0).abs().max().item()
-        assert agrees(ours, exact, 2 * eager_error), f"got {ours}, want {eager}"
+        if agrees(ours, exact, 2 * eager_error):
+            continue
+        assert info.name in ILL_CONDITIONED, f"got {ours}, want {eager}"
+        allowed = 2 * sensitivity(info, arguments, index, exact, ours.dtype)
+        nearest = ours.double().clamp(exact - allowed, exact + allowed)
+        assert agrees(ours, nearest), f"got {ours}, want {eager}"
 
 
 def check_sample(info, sample, whole_composites):
@@ -149,3 +169,11 @@ def test_samples_match_eager(info):
         others = supported[1:]
         for dtype in others if FULL else chance.sample(others, min(len(others), 1)):
             check_dtype(info, dtype, chance)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_negative_padding_index_counts_from_the_end(mode):
+    arguments = torch.tensor([3, 0, 1, 3, 2]), torch.rand(4, 2), torch.tensor([0, 2])
+    options = {"mode": mode, "padding_idx": -1}
+    recording = Recording(torch.nn.functional.embedding_bag, arguments, options)
+    torch.testing.assert_close(list(recording.run(recording.translate())), recording.results)

@@ -1,6 +1,7 @@
 """Operators that read or write where other tensors say."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lanewise._aten.operands import (
     along,
@@ -254,8 +255,18 @@ def _masked_scatter(t: Translator, x: Value, mask: Value, source: Value) -> Valu
     return choose(t, mask, finish(t, t.node("index", supply, ranks, axis=0)), x, x.dtype)
 
 
-@translates("aten.embedding_bag.padding_idx", "aten._embedding_bag")
-@translates("aten.embedding_bag", "aten._embedding_bag_forward_only")
+@translates("aten.embedding_bag.padding_idx")
+def _embedding_bag_with_padding(t: Translator, table: Value, *rest: Any) -> list[Value | None]:
+    """Here a negative padding index counts from the end; in the other overloads it means none."""
+    padding = rest[-1]
+    if padding is not None and padding < 0:
+        if not isinstance(table.shape[0], int):
+            raise Unsupported("its table's length varies", "count padding_idx from the start")
+        rest = (*rest[:-1], padding + table.shape[0])
+    return _embedding_bag(t, table, *rest)
+
+
+@translates("aten.embedding_bag", "aten._embedding_bag", "aten._embedding_bag_forward_only")
 def _embedding_bag(
     t: Translator,
     table: Value,
