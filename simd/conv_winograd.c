@@ -14,6 +14,7 @@ enum {
   SIDE = LW_WINOGRAD_INPUT,
   OUTPUT = LW_WINOGRAD_OUTPUT,
   POINTS = LW_WINOGRAD_POINTS,
+  TAPS = 9,
   MAX_BLOCK_TILES = 96,
   BLOCK_DEPTH = 64, // the channels whose transformed weights the first-level cache holds
   TASKS_PER_THREAD = 4,
@@ -75,18 +76,35 @@ static bool is_dominated(const void *column, lw_dtype dtype, size_t depth, size_
   return peers * 8 < nonzero && peers * 8 < depth;
 }
 
+// Whether a window may meet the input with faint taps alone, as one in a corner does with four.
+static bool has_faint_taps(const float *taps, size_t stride, float largest) {
+  size_t faint = 0, zero = 0;
+  for (size_t tap = 0; tap < TAPS; tap++) {
+    faint += taps[tap * stride] < largest * 0x1p-6F;
+    zero += taps[tap * stride] == 0;
+  }
+  return faint >= 4 && faint > zero;
+}
+
 bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels) {
   const size_t width = lw_tile_kernels_for(cpu)->panel_columns, size = lw_dtype_size(panels->dtype);
-  float largest[LW_MAX_PANEL_COLUMNS], overall = 0, dominant = 0;
+  const size_t channels = panels->depth / TAPS;
+  float taps[TAPS * LW_MAX_PANEL_COLUMNS], overall = 0, dominant = 0;
   for (size_t i = 0; i < panels->columns; i++) {
     const size_t lane = i % width;
     const char *column = (const char *)panels->data + ((i - lane) * panels->depth + lane) * size;
-    if (lane == 0)
-      lw_winograd_kernels_for(cpu)->find_largest(column, panels->dtype, panels->depth, largest);
+    float largest = 0;
+    for (size_t tap = 0; tap < TAPS; tap++) {
+      if (lane == 0)
+        lw_winograd_kernels_for(cpu)->find_largest(column + tap * channels * width * size,
+                                                   panels->dtype, channels, taps + tap * width);
+      largest = fmaxf(largest, taps[tap * width + lane]);
+    }
     if (lw_are_round(column, panels->dtype, panels->depth, width)) return false;
-    overall = fmaxf(overall, largest[lane]);
-    if (is_dominated(column, panels->dtype, panels->depth, width, largest[lane]))
-      dominant = fmaxf(dominant, largest[lane]);
+    overall = fmaxf(overall, largest);
+    if (has_faint_taps(taps + lane, width, largest) ||
+        is_dominated(column, panels->dtype, panels->depth, width, largest))
+      dominant = fmaxf(dominant, largest);
   }
   // Training leaves dead columns, whose tiny weights may be spread in any way.
   return dominant <= overall * 0x1p-10F;

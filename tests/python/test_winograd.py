@@ -93,6 +93,14 @@ def test_a_huge_weight_is_harmless_where_it_meets_zero(place, value):
     assert_error_is_local(lower(export(convolution(weight), (x,)), **OURS)(x)[0], x, weight)
 
 
+@pytest.mark.parametrize("value", [30, 200, 1e3])
+@pytest.mark.parametrize("taps", [(0, 0), (2, 1), (1, 1), (2, slice(None))])
+def test_heavy_taps_are_harmless_where_they_meet_padding_or_blank_pixels(taps, value):
+    weight, x = learned(), torch.randn(SHAPE) * (torch.rand(SHAPE[2:]) < 0.9)
+    weight[(3, slice(None), *taps)] *= value
+    assert_error_is_local(lower(export(convolution(weight), (x,)), **OURS)(x)[0], x, weight)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_sum_of_zeros_is_zero(dtype):
     weight, x = learned(dtype), torch.randn(SHAPE, dtype=dtype)
