@@ -44,6 +44,9 @@ lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size 
     return lw_fail(error, LW_INVALID, "an operand is not a size of this graph");
   for (int known = LW_SIZE_ADD; known < LW_SIZE_OP_COUNT; known++) {
     if (strcmp(op, lw_size_op_names[known]) != 0) continue;
+    if (known == LW_SIZE_AND &&
+        !(lw_size_is_valid(&graph->sizes, a) && lw_size_is_valid(&graph->sizes, b)))
+      return lw_fail(error, LW_INVALID, "'and' takes whole numbers");
     *size = lw_size_apply(&graph->sizes, (lw_size_op)known, a, b);
     return lw_sizes_take_status(&graph->sizes, error);
   }

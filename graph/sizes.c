@@ -6,8 +6,8 @@
 #include "graph/graph.h"
 
 const char *const lw_size_op_names[LW_SIZE_OP_COUNT] = {
-    "symbol", "add",  "sub",   "mul",   "div",      "mod", "min",
-    "max",    "less", "floor", "round", "true_div", "pow", "ldexp"};
+    "symbol", "add", "sub",   "mul",   "div",      "mod", "min",  "max",
+    "less",   "and", "floor", "round", "true_div", "pow", "ldexp"};
 
 const char *const lw_relation_names[LW_RELATION_COUNT] = {"eq", "ne", "le"};
 
@@ -62,6 +62,8 @@ static int64_t calculate(lw_size_op op, int64_t a, int64_t b) {
     return LW_MAX(a, b);
   case LW_SIZE_LESS:
     return a < b;
+  case LW_SIZE_AND:
+    return a & b;
   default: // a whole number is rounded already
     return a;
   }
@@ -137,7 +139,9 @@ static bool evaluate(const lw_sizes *sizes, const lw_expression *e, int64_t a, i
   if (!works_on_reals(sizes, e)) return calculate_checked(e->op, a, b, result);
   const double real = calculate_real(e->op, as_real(sizes, e->a, a), as_real(sizes, e->b, b));
   *result = kept(e, real);
-  return e->real ? isfinite(real) : fabs(real) <= (double)LW_MAX_SIZE;
+  if (e->real) return isfinite(real);
+  // Rules rely on the bounds, which may have been found under another rounding or subnormal mode.
+  return fabs(real) <= (double)LW_MAX_SIZE && *result >= e->min && *result <= e->max;
 }
 
 // Rounding keeps the order of reals, so these bounds are as exact as those of whole numbers.
@@ -170,6 +174,9 @@ static void find_bounds(const lw_sizes *sizes, lw_expression *expression) {
   } else if (expression->op == LW_SIZE_MOD) {
     min = 0;
     max = b[1] - 1;
+  } else if (expression->op == LW_SIZE_AND) {
+    min = a[0] < 0 && b[0] < 0 ? -LW_MAX_SIZE : 0;
+    max = LW_MAX(a[1], b[1]);
   } else {
     // What is left is monotonic in each operand, so the extremes are at the corners.
     for (int corner = 0; corner < 4; corner++) {

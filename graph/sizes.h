@@ -18,6 +18,7 @@ typedef enum lw_size_op {
   LW_SIZE_MIN,
   LW_SIZE_MAX,
   LW_SIZE_LESS,     // 1 or 0
+  LW_SIZE_AND,      // bit by bit, and never of a real
   LW_SIZE_FLOOR,    // of a; b is zero
   LW_SIZE_ROUND,    // likewise, with ties to even
   LW_SIZE_TRUE_DIV, // this and the rest give a real

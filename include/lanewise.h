@@ -90,9 +90,10 @@ LW_API void lw_graph_destroy(lw_graph *graph);
 LW_API lw_status lw_graph_add_symbol(lw_graph *graph, int64_t min, int64_t max, lw_size *size,
                                      lw_error *error);
 
-// `op` is add, sub, mul, div (rounding down), mod (with the divisor's sign), min, max or less (1 or
-// 0). true_div, pow and ldexp (a * 2^b) give a float64, which serves only as a further operand, and
-// follows Python's rules. floor and round (ties to even) make a size of `a` again; `b` is then 0.
+// `op` is add, sub, mul, div (rounding down), mod (with the divisor's sign), min, max, less (1 or
+// 0) or the bitwise and. true_div, pow and ldexp (a * 2^b) give a float64, which serves only as a
+// further operand, and follows Python's rules. floor and round (ties to even) make a size of `a`
+// again; `b` is then 0.
 LW_API lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size b,
                                    lw_size *size, lw_error *error);
 

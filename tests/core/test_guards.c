@@ -75,6 +75,8 @@ static void a_bad_guard_is_refused(void **state) {
   FAILS(lw_graph_add_guard(g, "eq", half, 2, "", &sketch_error), LW_INVALID, "not a size");
   FAILS(lw_graph_add_guard(g, "all", x, 0, "", &sketch_error), LW_INVALID, "must be bool");
   FAILS(lw_graph_add_guard(g, "all", n, 0, "", &sketch_error), LW_INVALID, "takes a value");
+  lw_size bits;
+  FAILS(lw_graph_add_size(g, "and", half, 1, &bits, &sketch_error), LW_INVALID, "whole numbers");
   FAILS(lw_graph_add_guard(NULL, "eq", 0, 0, "", &sketch_error), LW_INVALID, "NULL");
   FAILS(lw_graph_add_input(g, "", LW_F32, DIMS(half), &unused, &sketch_error), LW_INVALID,
         "not a size");

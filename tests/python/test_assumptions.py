@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import lanewise
-from helpers import Fn, check, export, lower, refusal
+from helpers import Fn, check, export, load, lower, refusal
 from lanewise._runtime import Model
 from lanewise._stored import StoredGraph
 from lanewise._torch.call import Call
@@ -92,6 +92,10 @@ def test_a_stored_graph_keeps_the_rules_of_nodes_that_were_simplified_away():
         (lambda n, m: torch.sym_sqrt(n) > m, (17, 4), (16, 4)),
         (lambda n, m: n * m <= 64, (8, 8), (13, 5)),
         (lambda n, m: n == m * m + 3, (28, 5), (27, 5)),
+        (lambda n, m: n & (n - 1) != 0, (17, 2), (16, 2)),
+        (lambda n, m: n & -n == m + 1, (24, 7), (20, 7)),
+        (lambda n, m: n | m == 15, (13, 6), (13, 5)),
+        (lambda n, m: n ^ m == 15, (9, 6), (13, 6)),
     ],
 )
 def test_conditions_of_each_form(condition, good, bad):
@@ -103,6 +107,16 @@ def test_conditions_of_each_form(condition, good, bad):
     lowered = check(forward, vectors(*example), vectors(*good), dynamic_shapes=shapes)
     with pytest.raises(lanewise.Error):
         lowered(*vectors(*bad))
+
+
+def test_a_guard_that_cannot_be_computed_admits_only_the_example():
+    def forward(x):
+        return x + 1 if round(x.shape[0] / 7, 1) > 0.5 else x - 1
+
+    with pytest.warns(UserWarning, match="cannot check .* only the example's inputs_0.size"):
+        lowered = check(forward, vectors(6), dynamic_shapes=({0: FREE},))
+    with pytest.raises(lanewise.Error, match="== 6"):
+        lowered(*vectors(3))
 
 
 def test_a_guard_may_hold_a_number_that_no_size_reaches():
@@ -148,6 +162,15 @@ def test_a_guard_that_no_delegate_can_check_is_warned_of():
         lower(export(only_measures_x, vectors(5, 3), ({0: FREE}, None)), "edge")
 
 
+def test_guards_that_to_edge_dropped_are_warned_of():
+    with pytest.warns(UserWarning, match="to_edge drops the guards"):
+        lower(through_a_file(export(parity, vectors(4), ({0: FREE},))), "edge")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "to_edge drops")
+        lower(export(torch.relu, vectors(4), ({0: FREE},)), "edge")
+        lower(through_a_file(export(torch.relu, vectors(4), ({0: Dim("n", max=9)},))), "edge")
+
+
 def test_a_guard_is_checked_beside_operators_of_the_host(capfd):
     def forward(x):
         return torch.nonzero(x > 0).flatten().sum() + (1 if x.shape[0] % 2 else 2)
@@ -190,6 +213,11 @@ def within(x, at):
     return x + number
 
 
+def truthful(x, at):
+    torch._check((at < 5).all().item())
+    return x * 2
+
+
 def positive(x, at):
     torch._assert_async((at > 0).all() & (at < 4), "it must be from 1 to 3")
     return x.relu()
@@ -197,7 +225,13 @@ def positive(x, at):
 
 @pytest.mark.parametrize(
     ("function", "words"),
-    [(bounded, "<=? [45]"), (known, "3"), (within, " < "), (positive, "it must be from 1 to 3")],
+    [
+        (bounded, "<=? [45]"),
+        (known, "3"),
+        (within, " < "),
+        (truthful, "1"),
+        (positive, "it must be from 1 to 3"),
+    ],
 )
 def test_an_assertion_on_data_is_checked(function, words, route, capfd):
     good, bad = [(torch.randn(6), torch.tensor(number)) for number in (3, 6)]
@@ -205,6 +239,69 @@ def test_an_assertion_on_data_is_checked(function, words, route, capfd):
     with refusal(route, f"break the model's assertion .*{words}.*Pass inputs", capfd):
         lowered(*bad)
     assert_close(lowered(*good), [function(*good)])
+
+
+@pytest.mark.parametrize("tokens", [Dim("tokens", max=7), Dim.DYNAMIC(max=7)])
+def test_one_token_may_fill_the_last_place_of_a_cache(tokens, route, capfd):
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(8))
+
+        def forward(self, x, at):
+            torch._check((position := at.item()) >= 0)
+            torch._check(position + x.shape[0] <= 8)
+            self.cache.narrow(0, position, x.shape[0]).copy_(x)
+            return self.cache * 2
+
+    calls = [(torch.randn(count), torch.tensor(at)) for count, at in ((3, 0), (2, 6), (1, 7))]
+    lowered = check(Cache(), *calls, dynamic_shapes=({0: tokens}, None), route=route)
+    for count, at in ((2, 7), (1, 8), (1, -1)):
+        with refusal(route, "break the model's assertion", capfd):
+            lowered(torch.randn(count), torch.tensor(at))
+
+
+def test_a_bound_that_torch_inferred_is_known_after_a_file():
+    def forward(x, at):
+        torch._check((end := at.item()) >= x.shape[0])
+        return x * end
+
+    shapes = ({0: Dim("n", max=7)}, None)
+    run = lanewise.compile(through_a_file(export(forward, (*vectors(3), torch.tensor(4)), shapes)))
+    assert run(torch.ones(1), torch.tensor(1)) == 1
+    with pytest.raises(lanewise.Error, match="assertion"):
+        run(torch.ones(2), torch.tensor(1))
+
+
+def test_an_assertion_without_a_message_outlasts_other_passes(capfd):
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir.pass_base import ExportPass
+
+    from lanewise.executorch import LanewisePartitioner
+
+    def forward(x):
+        torch._assert_async(x.sum() < 5)
+        return x + 1
+
+    edge = to_edge_transform_and_lower(
+        export(forward, vectors(4)), [ExportPass()], [LanewisePartitioner()]
+    )
+    program = load(edge.to_executorch())
+    method = program.load_method("forward")
+    assert_close(method.execute([torch.ones(4)]), [torch.full([4], 2.0)])
+    with refusal("executorch", "a condition is false", capfd):
+        method.execute([torch.full([4], 2.0)])
+
+
+def test_a_bound_of_the_model_s_own_is_kept_beside_one_that_involves_a_size():
+    def forward(x, at):
+        torch._check((position := at.item()) <= 5)
+        torch._check(position + x.shape[0] <= 8)
+        return x * position
+
+    lowered = check(forward, (torch.randn(3), torch.tensor(5)), dynamic_shapes=({0: FREE}, None))
+    with pytest.raises(lanewise.Error, match="<= 5"):
+        lowered(torch.randn(1), torch.tensor(6))
 
 
 def test_a_class_out_of_range_is_an_error():
@@ -244,13 +341,15 @@ def test_an_assertion_is_checked_although_the_host_reads_its_number(capfd):
         lowered(torch.randn(6), torch.tensor(0))
 
 
-def test_an_assertion_that_needs_a_host_is_left_out_with_a_warning():
+@pytest.mark.filterwarnings("ignore:Lanewise leaves")
+@pytest.mark.parametrize(("route", "cause"), [("compile", "aten.index"), ("edge", "no delegate")])
+def test_an_assertion_that_needs_a_host_is_left_out_with_a_warning(route, cause):
     def forward(x):
-        torch._assert_async(x[x > 0].sum() < 100)
+        torch._assert_async(x[x > 0].sum() < 100, "too much")
         return x + 1
 
-    with pytest.warns(UserWarning, match="cannot check the assertion .* aten.index"):
-        check(forward, vectors(4))
+    with pytest.warns(UserWarning, match=f"cannot check the assertion .* {cause}"):
+        check(forward, vectors(4), route=route)
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])

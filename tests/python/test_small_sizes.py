@@ -57,6 +57,9 @@ def test_a_short_slice_may_be_the_result():
     ("function", "count", "words"),
     [
         (lambda x: x[-2:].sum(0) / len(x[-2:]), 1, "has the length 2"),
+        (lambda x: x[-2:].sum() / x[-2:].numel(), 1, "has the length 2"),
+        (lambda x: x[-2:].sum(0) * (1 / len(x[-2:])), 1, "has the length 2"),
+        (lambda x: (y := (x @ x.T)[-2:]).sum() / y.numel(), 1, "has the length 2"),
         (lambda x: x[-2:].view(len(x[-2:]), -1).softmax(1).sum(0), 1, "has the length 2"),
         (lambda x: torch.lerp(x[-2:], x[:2], 0.25).sum(0), 1, "has the length 2"),
         (lambda x: x - x[:1], 0, "has the length 1"),

@@ -4,13 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from lanewise._aten import expressions
+from lanewise._aten.nodes import asserts_numbers, example
 from lanewise._aten.registry import operator_name
 
+UNWORDED = "a condition is false"
 _CONSTRAINTS = ("aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
 _TORCHS_PREFIX = "Runtime assertion failed for expression "
+# The sign of left - right where an inequality holds, and how far from zero that must be.
+_INEQUALITIES = {
+    "LessThan": (-1, 0),
+    "StrictLessThan": (-1, 1),
+    "GreaterThan": (1, 0),
+    "StrictGreaterThan": (1, 1),
+}
 
 
 def condition_of(node: fx.Node, follow: Callable[[object], sympy.Expr]) -> tuple[sympy.Expr, str]:
@@ -24,6 +37,39 @@ def condition_of(node: fx.Node, follow: Callable[[object], sympy.Expr]) -> tuple
     bounds = [(a, b) for a, b in ((low, subject), (subject, high)) if None not in (a, b)]
     tests = [expressions.call("LessThan", a, b) for a, b in bounds]
     return expressions.call("And", 1, *tests), f"{node.args[0]} is from {low} to {high}"
+
+
+def is_inferred(node: fx.Node) -> bool:
+    """Whether torch drew this bound on data from another assertion, and from the sizes' ranges.
+
+    From position + n <= 8 it draws position <= 6, which is wrong for an n of 1.
+    """
+    if (slack := _slack(node)) is None or len(slack.node.expr.free_symbols) != 1:
+        return False
+    traced = ValueRanges(2, int_oo)  # a program from a file has the declared ranges instead
+    for other in map(_slack, filter(asserts_numbers, node.graph.nodes)):
+        rest = sympy.S.Zero if other is None else other.node.expr - slack.node.expr
+        if rest.free_symbols and not free_unbacked_symbols(rest):
+            ranges = {s: slack.node.shape_env.bound_sympy(s) & traced for s in rest.free_symbols}
+            if bound_sympy(rest, ranges).upper == 0:
+                return True
+    return False
+
+
+def _slack(assertion: fx.Node) -> Any:
+    """For an inequality on whole numbers from data, the number that must not be negative."""
+    test = assertion.args[0]
+    if (
+        not isinstance(test, fx.Node)
+        or (name := expressions.function_of(test)) not in _INEQUALITIES
+    ):
+        return None
+    sides: Any = fx.node.map_arg(test.args, example)
+    if not all(isinstance(side, int | torch.SymInt) for side in sides):
+        return None
+    sign, margin = _INEQUALITIES[name]
+    slack = sign * (sides[0] - sides[1]) - margin
+    return slack if free_unbacked_symbols(slack) else None
 
 
 def failure(name: str, wording: str) -> str:

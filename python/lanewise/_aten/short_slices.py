@@ -27,6 +27,7 @@ Shapes: TypeAlias = list[list[sympy.Expr]]  # of a node's results
 
 _SLICES = ("aten.slice.Tensor", "aten.slice_copy.Tensor")
 _DIVISIONS = ("aten.div.Tensor", "aten.div.Scalar")
+_PRODUCTS = ("aten.mul.Tensor", "aten.mul.Scalar")
 
 
 def true_shapes(
@@ -107,13 +108,32 @@ def _may_use_length(node: fx.Node, part: fx.Node, shapes: dict[fx.Node, Shapes])
     length = example(part).shape[_axis(part)]
     if not isinstance(length, int) or node is part or not hasattr(node.target, "_schema"):
         return False
-    if registry.operator_name(node.target) in _DIVISIONS:
-        return bool(node.args[1] == length)
+    if (name := registry.operator_name(node.target)) in (*_DIVISIONS, *_PRODUCTS):
+        number = example(node.args[1]) if isinstance(node.args[1], fx.Node) else node.args[1]
+        return any(
+            _is_number(number, count if name in _DIVISIONS else 1 / count)
+            for count in _counts(part)
+        )
     formals = zip(node.target._schema.arguments, node.args, strict=False)
     sizes = [given for formal, given in formals if formal.name in ("size", "shape")]
     return length in pytree.tree_leaves(sizes) and not shapes.keys().isdisjoint(
         node.all_input_nodes
     )
+
+
+def _counts(part: fx.Node) -> set[sympy.Expr]:
+    """What a mean of the slice may divide by: its length, times any of its other dimensions."""
+    others = _traced(part)
+    counts = {others.pop(_axis(part))}
+    for dim in others:
+        counts |= {count * dim for count in counts}
+    return counts - {sympy.S.Zero}
+
+
+def _is_number(number: object, wanted: sympy.Expr) -> bool:
+    if isinstance(number, torch.SymInt):
+        return bool(number.node.expr == wanted)
+    return isinstance(number, int | float) and wanted.is_number and number == float(wanted)
 
 
 def _infer(

@@ -252,6 +252,10 @@ class Symbols:
             terms = [graph.cast(term, DType.BOOL) for term in terms]
         if name == "Not":
             return graph.unary("not", terms[0])
+        if name == "Where":
+            dtype = DType.F64 if any(term.dtype.is_float for term in terms) else DType.I64
+            choices = [graph.cast(term, dtype) for term in terms[1:]]
+            return graph.node("where", graph.cast(terms[0], DType.BOOL), *choices)
         if name == "ToFloat":
             return graph.cast(terms[0], DType.F64)
         if name.startswith("OpaqueUnaryFn_"):

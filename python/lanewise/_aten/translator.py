@@ -193,11 +193,11 @@ class Translator(Graph):
                 self.symbols.equate(number.node.expr, size, self.too_small(f"is {number}"))
 
     def _assert(self, node: fx.Node) -> None:
-        if asserts_numbers(node):
+        if asserts_numbers(node) and not assertions.is_inferred(node):
             condition, wording = assertions.condition_of(node, self._as_written)
             self.symbols.require(condition, assertions.failure(self.name, wording))
         elif asserts_tensor(node):
-            wording = str(node.args[1]) if len(node.args) > 1 else "a condition is false"
+            wording = str(node.args[1]) if len(node.args) > 1 else assertions.UNWORDED
             self.require_all(self.operand(node.args[0]), assertions.failure(self.name, wording))
 
     def _dispatch(self, node: fx.Node) -> Any:

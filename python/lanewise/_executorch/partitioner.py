@@ -19,7 +19,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lanewise import _runtime
-from lanewise._aten.nodes import example
+from lanewise._aten.assertions import UNWORDED
+from lanewise._aten.nodes import asserts_tensor, example, source_name
 from lanewise._executorch.backend import LanewiseBackend
 from lanewise._executorch.collapse import ANCHOR, ASSUMPTIONS, HOST_BUFFERS, collapse
 from lanewise._inspect.method import Leftover
@@ -29,6 +30,7 @@ from lanewise._torch.assumptions import (
     assumptions_of,
     shape_environment,
     warn_of_fixed_lengths,
+    warn_of_lost_guards,
 )
 from lanewise._torch.plan import plan, warn
 from lanewise._torch.program import Program
@@ -71,6 +73,7 @@ class LanewisePartitioner(Partitioner):
         if self._goes_first():
             self._whole = []
             return collapse(exported_program, assumed, self._host_buffers, lambda node: True)
+        _word_assertions(exported_program)
         # Others must see the operators, except those whose scalars ExecuTorch would round.
         if any(map(_is_float64, exported_program.graph.nodes)):
             exported_program = collapse(exported_program, assumed, self._host_buffers, _is_float64)
@@ -90,7 +93,7 @@ class LanewisePartitioner(Partitioner):
         ]
         leftovers = [leftover for found in plans for leftover in found.leftovers]
         groups = [group for found in plans for group in found.groups()]
-        groups = [group for group in groups if Region.around(group, {}).outputs]
+        groups = list(filter(_can_be_delegate, groups))
         _pass_on_assumptions(exported_program, groups)
         earlier = len(program.graph.find_nodes(op="get_attr"))
         tags = {}
@@ -146,10 +149,32 @@ class LanewisePartitioner(Partitioner):
                 break
 
 
+def _word_assertions(exported: ExportedProgram) -> None:
+    """Decomposing a program drops the assertions that have no message."""
+    for node in exported.graph.find_nodes(op="call_function", target=_aten._assert_async.default):
+        node.target, node.args = _aten._assert_async.msg, (*node.args, UNWORDED)
+        exported.graph_module.recompile()
+
+
+def _can_be_delegate(group: list[fx.Node]) -> bool:
+    """ExecuTorch drops a delegate that has no result, and the host's assertions too."""
+    if Region.around(group, {}).outputs:
+        return True
+    for node in filter(asserts_tensor, group):
+        warnings.warn(
+            f"Lanewise cannot check the assertion {source_name(node)}, and leaves it out: no "
+            "delegate follows the operators that it needs.",
+            stacklevel=2,
+        )
+    return False
+
+
 def _pass_on_assumptions(exported: ExportedProgram, groups: list[list[fx.Node]]) -> None:
     """Each delegate checks the conditions whose sizes it sees."""
     environment = shape_environment(exported)
     assumed = _EXPORTED.get(environment) if environment else None
+    if assumed is None:
+        warn_of_lost_guards(exported)
     is_decomposed = any(
         hasattr(node.target, "_schema") and not collapsed_region(node)
         for group in groups

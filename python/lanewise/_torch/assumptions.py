@@ -68,7 +68,7 @@ def assumptions_of(exported: ExportedProgram) -> Assumptions:
     conditions: dict[sympy.Expr, str] = {}
     for condition, text in (
         *_ranges(exported, least, names),
-        *_written_guards(exported, leaves),
+        *_written_guards(exported, environment, leaves),
         *_unwritten_guards(environment, names),
     ):
         text = text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
@@ -100,6 +100,22 @@ def warn_of_fixed_lengths(exported: ExportedProgram) -> None:
                     "other lengths will be refused. Pad to that length, or use torch.compile.",
                     stacklevel=2,
                 )
+
+
+def warn_of_lost_guards(exported: ExportedProgram) -> None:
+    """For an edge program. Only automatic dimensions have guards, and they start at 2 or more."""
+    environment = shape_environment(exported)
+    if not environment or environment.var_to_sources or environment.guards or exported._guards_code:
+        return
+    if any(
+        size.is_Symbol and allowed.lower >= 2 and not free_unbacked_symbols(size)
+        for size, allowed in exported.range_constraints.items()
+    ):
+        warnings.warn(
+            "to_edge drops the guards of a program that was read from a file, so nothing checks "
+            "what Dim.AUTO or Dim.DYNAMIC assumed. Lower with to_edge_transform_and_lower.",
+            stacklevel=2,
+        )
 
 
 def _sizes_of(name: str, value: object) -> Iterator[tuple[str, sympy.Expr]]:
@@ -193,7 +209,7 @@ def _ranges(
 
 
 def _written_guards(
-    exported: ExportedProgram, leaves: Mapping[str, tuple[str, sympy.Expr]]
+    exported: ExportedProgram, environment: Any, leaves: Mapping[str, tuple[str, sympy.Expr]]
 ) -> Iterator[tuple[sympy.Expr, str]]:
     """Unlike the shape environment, this text survives torch.export.save."""
     sizes = {f"_{index}_": size for index, (_, size) in enumerate(leaves.values())}
@@ -211,7 +227,15 @@ def _written_guards(
         try:
             condition = expressions.of_text(tree, sizes)
         except KeyError:
-            warnings.warn(f"Lanewise cannot check the export's condition {text}", stacklevel=2)
+            used = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
+            pinned = {words[name]: sizes[name] for name in used if name in sizes}
+            outcome = f", so it accepts only the example's {', '.join(pinned)}" if pinned else ""
+            warnings.warn(
+                f"Lanewise cannot check the export's condition {text}{outcome}", stacklevel=2
+            )
+            for name, size in pinned.items():
+                number = environment.optimization_hint(size)
+                yield expressions.call("Equality", size, number), f"{name} == {number}"
             continue
         # Torch leaves these out for a named Dim, but not for the n behind a Dim such as 10 * n.
         is_of_derived = condition.free_symbols.isdisjoint(sizes.values())
