@@ -224,3 +224,16 @@ def test_a_written_buffer_that_overlaps_another_is_refused(in_block):
     module = Fn(function, head=torch.nn.Buffer(whole[:4]), tail=torch.nn.Buffer(whole[2:]))
     with pytest.raises(lanewise.Error, match="head and tail share memory"):
         lanewise.compile(export(module, (torch.ones(4),)))
+
+
+def test_native_batch_norm_updates_its_statistics(route):
+    def function(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)[0] + mean
+
+    def module():
+        return Fn(function, mean=nn.Buffer(torch.zeros(8)), variance=nn.Buffer(torch.ones(8)))
+
+    x, eager = torch.randn(4, 8), module()
+    run = lower(export(module(), (x,)), route)
+    for _ in range(3):
+        torch.testing.assert_close(run(x), [eager(x)])

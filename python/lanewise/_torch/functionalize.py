@@ -134,9 +134,9 @@ def _redirect(
 
 def _writes_secretly(node: fx.Node) -> bool:
     """Norms in training mode update their statistics, although their schemas do not say so."""
-    if torch.Tag.maybe_aliasing_or_mutating not in getattr(node.target, "tags", ()):
+    if not isinstance(node.target, torch._ops.OpOverload):
         return False
-    names = [formal.name for formal in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = [formal.name for formal in node.target._schema.arguments]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     training = given.get("training") or given.get("use_input_stats")
     return bool(training) and given.get("running_mean") is not None
