@@ -231,6 +231,23 @@ def test_derivatives_within_an_inference_graph():
     assert_close(torch.compile(slopes, backend="lanewise")(*inputs), slopes(*inputs))
 
 
+@pytest.mark.parametrize(
+    ("kind", "batch_first"), [(nn.GRU, True), (nn.LSTM, True), (nn.RNN, False)]
+)
+def test_a_recurrent_layer_is_not_compiled_for_each_length(models, kind, batch_first):
+    module = Fn(
+        lambda x, layer, head: head(layer(x.tanh())[0]),
+        layer=kind(8, 8, batch_first=batch_first),
+        head=nn.Linear(8, 4),
+    )
+    run, builds = torch.compile(module, backend="lanewise"), []
+    for length in range(3, 9):
+        x = torch.randn((2, length, 8) if batch_first else (length, 2, 8))
+        assert_close(run(x), module(x))
+        builds.append(len(models))
+    assert builds[0] == 1 and builds[3] == builds[-1]
+
+
 def test_other_backends_keep_their_view_of_recurrent_layers():
     layer, x = nn.GRU(32, 16), torch.randn(TOKENS)
     torch.compile(lambda x: layer(x), backend="lanewise", fullgraph=True)(x)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -82,6 +83,16 @@ def test_changed_weights_are_noticed(models):
         for _ in range(5):
             check(run, module, x)
     assert len(models) == len(changes)
+
+
+def test_weights_that_are_swapped_with_their_average(models):
+    module, x = nn.Linear(64, 64), torch.randn(2, 64)
+    run, both = compiled(module), (module.weight.data, module.weight.data.clone())
+    for data in both * 4:
+        data[UNSAMPLED] += 1
+        module.weight.data = data
+        check(run, module, x)
+    assert len(models) == 4
 
 
 class ThroughData(torch.optim.SGD):
@@ -186,7 +197,7 @@ def test_an_adapter_that_is_loaded_for_each_request_is_soon_read_in_place(models
         for _ in range(10):
             check(run, module, x)
     assert len(models) == 4
-    assert (256, 256) not in [given.largest for given in models[-1]().inputs()]
+    assert not is_read_in_place((256, 256), models[-1])
 
 
 # Each gives the next state, of 32 × 32, from an input, the layer and the state.
@@ -255,6 +266,29 @@ def test_each_module_is_packed_once_and_freed_with_its_weights(models):
     gc.collect()  # the weights
     gc.collect()  # and then what was made of them
     assert [model() is None for model in models] == [False, False, True]
+
+
+def is_read_in_place(shape, model):
+    return shape in [given.largest for given in model().inputs()]
+
+
+@pytest.mark.parametrize(
+    "shared", [nn.Linear(64, 8), Fn(F.linear, w=nn.Buffer(torch.randn(99, 64)))]
+)
+def test_blocks_that_share_a_weight_are_all_packed(models, shared):
+    blocks, x = [nn.Sequential(nn.Linear(64, 64), shared) for _ in range(6)], torch.randn(2, 64)
+    for block in blocks * 2:
+        check(compiled(block), block, x)
+    assert [is_read_in_place((64, 64), model) for model in models] == [False] * 6
+
+
+def test_a_pruned_layer_is_packed(models):
+    layer, x = prune.l1_unstructured(nn.Linear(64, 48), "weight", 0.5), torch.randn(2, 64)
+    run = compiled(layer)
+    check(run, layer, x)
+    assert not is_read_in_place((48, 64), models[0])
+    layer.weight_mask[UNSAMPLED] = 7
+    check(run, layer, x)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

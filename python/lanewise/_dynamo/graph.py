@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ _RESTLESS = 3
 _CHECK_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
 _Key = tuple[int, ...]  # the addresses of the packed weights
+_Kind = tuple[torch.dtype, str]  # with a shape
 
 
 @dataclass
@@ -35,16 +36,28 @@ class _Use:
     """What a build was made of, and how it has fared."""
 
     key: _Key
+    identities: list[int]  # of the tensors
     storages: "list[weakref.ref[torch.UntypedStorage]]"
     watch: Watch
     wasted: int  # builds in a row before this one
     calls: int = 0
 
-    def replaced(self, key: _Key) -> list[int]:
-        """Which weights `key` replaces: none if it is another module's, beside this one."""
+    def moved(self, key: _Key, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether one of its tensors has other memory now. Nothing counts writes to the old."""
+        return any(
+            id(weight) == self.identities[i] and key[i] != self.key[i]
+            for i, weight in enumerate(weights)
+        )
+
+    def replaced(self, key: _Key, sizes: Sequence[int]) -> list[int]:
+        """Which weights `key` replaces: none if it is another module's, beside this one.
+
+        Two modules may share some weights, but less than half of `sizes`.
+        """
         gone = [storage() is None for storage in self.storages]
         found = [i for i, address in enumerate(key) if gone[i] or address != self.key[i]]
-        return found if any(gone) or len(found) < len(key) else []
+        is_another = len(found) == len(key) or 2 * sum(sizes[i] for i in found) > sum(sizes)
+        return [] if is_another and not any(gone) else found
 
 
 class CompiledGraph:
@@ -86,8 +99,16 @@ class CompiledGraph:
             if not (weights and (changed := use.watch.changed(weights))):
                 use.calls += 1
                 return build
+        elif left := [old for _, old in list(self._builds.values()) if old.moved(key, weights)]:
+            for use in left:
+                self._builds.pop(use.key, None)
+                changed = [i for i, address in enumerate(key) if address != use.key[i]]
         elif use:
-            changed = use.replaced(key)
+            sizes = [
+                0 if self._may_be_state(position, arguments[position]) else weight.nbytes
+                for position, weight in zip(self._packed, weights, strict=True)
+            ]
+            changed = use.replaced(key, sizes)
 
         wasted = 0
         if use and changed:
@@ -102,16 +123,17 @@ class CompiledGraph:
 
         forget = functools.partial(_forget, weakref.ref(self), key)
         storages = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        use = _Use(key, storages, Watch(weights), wasted, calls=1)
+        use = _Use(key, list(map(id, weights)), storages, Watch(weights), wasted, calls=1)
         build = self._build(self._packed, arguments)
         self._builds[key], self._latest = (build, use), use
         return build
 
     def _choose(self, arguments: list[Any]) -> list[int]:
+        states = _possible_states(self._module.graph, self._parameters(arguments))
         nodes = {
-            self._placeholders[position]: position
-            for position in self._weights
-            if position not in self._restless and not self._is_state(position, arguments[position])
+            self._placeholders[p]: p
+            for p in self._weights
+            if p not in self._restless and not self._is_state(p, arguments[p], states)
         }
         if not nodes:
             return []
@@ -125,27 +147,24 @@ class CompiledGraph:
             isinstance(tensor, torch.nn.Parameter) or isinstance(source, SubclassGetAttrAOTInput)
         )
 
+    def _parameters(self, arguments: list[Any]) -> set[fx.Node]:
+        positions = (p for p in self._weights if not self._is_buffer(p, arguments[p]))
+        return {self._placeholders[position] for position in positions}
+
     def _may_be_state(self, position: int, tensor: torch.Tensor) -> bool:
         """Buffers of bytes hold quantized weights."""
         return self._is_buffer(position, tensor) and tensor.dtype not in (torch.int8, torch.uint8)
 
-    def _is_state(self, position: int, tensor: torch.Tensor) -> bool:
+    def _is_state(self, position: int, tensor: torch.Tensor, states: Collection[_Kind]) -> bool:
         """Whether it is a buffer that is going to change, or could do so unnoticed."""
         if not self._is_buffer(position, tensor):
             return False
-        # `self.state = y` makes y a result of the graph.
-        results = map(example, self._module.graph.output_node().all_input_nodes)
-        kinds = [(r.dtype, str(r.shape)) for r in results if isinstance(r, torch.Tensor)]
         is_blank = tensor.dim() > 1 and tensor.is_floating_point() and not tensor.any()
-        return hides_writes(tensor) or is_blank or (tensor.dtype, str(tensor.shape)) in kinds
+        return hides_writes(tensor) or is_blank or _kind(tensor) in states
 
     def _build(self, packed: list[int], arguments: list[Any]) -> Build:
         constants = {self._placeholders[position]: arguments[position] for position in packed}
-        steady = {
-            self._placeholders[position]
-            for position in self._weights
-            if not self._is_buffer(position, arguments[position])
-        }
+        steady = self._parameters(arguments)
         build = Build(self._module, self._name, constants, steady, self._host, self._options)
         if not self._warned:
             self._warned = True
@@ -157,6 +176,24 @@ def _forget(owner: "weakref.ref[CompiledGraph]", key: _Key, _: object) -> None:
     """A weight is gone, and another may come to have its address."""
     if graph := owner():
         graph._builds.pop(key, None)
+
+
+def _kind(tensor: torch.Tensor) -> _Kind:
+    return tensor.dtype, str(tensor.shape)
+
+
+def _possible_states(graph: fx.Graph, parameters: set[fx.Node]) -> set[_Kind]:
+    """`self.state = y` makes y a result of the graph. So does pruning, with a masked parameter."""
+    return {
+        _kind(result)
+        for node in graph.output_node().all_input_nodes
+        if isinstance(result := example(node), torch.Tensor)
+        and not any(
+            operand in parameters and _kind(example(operand)) == _kind(result)
+            for operand in node.all_input_nodes
+            if node.target is torch.ops.aten.mul.Tensor
+        )
+    }
 
 
 def _weight_positions(placeholders: Sequence[fx.Node]) -> list[int]:

@@ -10,8 +10,13 @@ from torch import fx
 from torch._C import DispatchKey
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import innermost_backend
-from torch._dynamo.variables import UserFunctionVariable
+from torch._dynamo.variables import (
+    TorchInGraphFunctionVariable,
+    UserFunctionVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._export.utils import (
     _get_decomp_for_cia,
     _is_preservable_cia_op,
@@ -19,6 +24,7 @@ from torch._export.utils import (
 )
 from torch._functorch import predispatch
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.modules.transformer import _detect_is_causal_mask
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -28,6 +34,7 @@ from lanewise._dynamo import history
 
 # Their schemas do not say that one may return its input, and that the other may write.
 _IMPURE = {"aten.type_as", "aten.instance_norm"}
+_REPLACED = (_detect_is_causal_mask, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 @contextlib.contextmanager
@@ -74,6 +81,21 @@ def _stated_causality(mask: object, is_causal: bool | None = None, size: object 
     return is_causal is True
 
 
+def _recurrent(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """Tracing would fix a length that varies, and compile the whole frame again for each."""
+    is_packed, batch_first = x.dim() == 2, args[-1]
+    if is_packed or not has_static_value(x.shape[1 if batch_first else 0]):
+        torch._dynamo.graph_break("Lanewise unrolls a recurrent layer only for a fixed length")
+    return op(x, *args)
+
+
+def _stand_in(builder: VariableBuilder, function: Any) -> VariableTracker:
+    if function is _detect_is_causal_mask:
+        return UserFunctionVariable(_stated_causality)  # type: ignore[arg-type]
+    op = TorchInGraphFunctionVariable(function)
+    return FunctoolsPartialVariable(UserFunctionVariable(_recurrent), [op], {})  # type: ignore[arg-type]
+
+
 class TorchLayers:
     """Keeps Dynamo from giving up on torch's own layers, while it traces for `backend` alone.
 
@@ -95,9 +117,10 @@ class TorchLayers:
         if getattr(wrapper, "compiler_fn", None) is not self._backend:
             return
         self._patches.enter_context(torch._dynamo.config.patch(allow_rnn=True))
-        stand_ins, key = VariableBuilder._id_dispatch(), id(_detect_is_causal_mask)
-        stand_ins[key] = lambda *_: UserFunctionVariable(_stated_causality)  # type: ignore[arg-type]
-        self._patches.callback(stand_ins.pop, key)
+        builders: dict[int, Any] = VariableBuilder._id_dispatch()
+        for function in _REPLACED:
+            builders[id(function)] = _stand_in
+            self._patches.callback(builders.pop, id(function))
 
     def _end(self, _: object) -> None:
         self._patches.close()
