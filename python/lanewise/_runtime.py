@@ -128,6 +128,7 @@ class Model:
             call("lw_model_describe_node", self.handle, index, byref(info))
             texts = (info.name, info.op, info.engine, info.kernel, info.reason, info.merged)
             name, op, engine, kernel, reason, merged = (t.decode(errors="replace") for t in texts)
+            name = name.partition(": ")[0] if op == "assert" else name  # the rest is its message
             sources = tuple(merged.splitlines())
             found.append(Node(name, op, engine, kernel, reason, sources, info.step, info.fused))
         return found

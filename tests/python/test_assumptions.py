@@ -304,6 +304,11 @@ def test_a_bound_of_the_model_s_own_is_kept_beside_one_that_involves_a_size():
         lowered(torch.randn(1), torch.tensor(6))
 
 
+def test_an_assertion_is_listed_by_its_source():
+    nodes = check(positive, (torch.randn(6), torch.tensor(3))).nodes
+    assert [node.name for node in nodes if node.op == "assert"] == ["_assert_async"]
+
+
 def test_a_class_out_of_range_is_an_error():
     lowered = check(lambda x: F.one_hot(x, 4), (torch.tensor([0, 3]),))
     for classes in ([0, 4], [-1, 0]):

@@ -74,6 +74,6 @@ def _slack(assertion: fx.Node) -> Any:
 
 def failure(name: str, wording: str) -> str:
     return (
-        f"the inputs break the model's assertion '{name[-100:]}': {wording[:250]}. "
+        f'{name[-100:]}: the inputs break the model\'s assertion "{wording[:250]}". '
         "Pass inputs that meet it, or change the model and export again"
     )
