@@ -68,8 +68,11 @@ if(LANEWISE_SANITIZE MATCHES address)
 endif()
 lw_add_tests(stored fuzz_helpers kernels_helpers)
 # An emulator or a sanitizer is many times slower.
-target_compile_definitions(stored_answers PRIVATE
-  SEEDS=$<IF:$<OR:$<BOOL:${CMAKE_CROSSCOMPILING}>,$<BOOL:${LANEWISE_SANITIZE}>>,400,40000>)
+if(CMAKE_CROSSCOMPILING OR LANEWISE_SANITIZE)
+  target_compile_definitions(stored_answers PRIVATE SEEDS=400)
+else()
+  target_compile_definitions(stored_answers PRIVATE SEEDS=40000)
+endif()
 if(TARGET stored_faults)
   foreach(function malloc calloc realloc posix_memalign aligned_alloc free pthread_create)
     target_link_options(stored_faults PRIVATE LINKER:--wrap=${function})
