@@ -94,6 +94,29 @@ def exported_by_export_llm(tmp_path):
     return next(tmp_path.glob("*.pt2"))
 
 
+class NearestTie(torch.overrides.TorchFunctionMode):
+    """How near any activation comes to halfway between two codes, where either is right."""
+
+    distance = 0.5
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.torchao.quantize_affine.default:
+            steps = args[0].double() / args[2].double().reshape(*args[0].shape[:-1], 1)
+            self.distance = min(self.distance, float((steps % 1 - 0.5).abs().min()))
+        return function(*args, **(kwargs or {}))
+
+
+def call_without_ties(model, start, length):
+    """Inputs, and eager's result. Each try overwrites the same slots of the cache."""
+    for _ in range(100):
+        inputs = torch.randint(96, (1, length)), {"input_pos": torch.tensor([start])}
+        with torch.no_grad(), NearestTie() as tie:
+            expected = model(*inputs)
+        if 1e-4 < tie.distance < 0.5:
+            return inputs, expected
+    pytest.fail("every input has a tie, or nothing was quantized")
+
+
 @pytest.mark.full
 def test_an_export_llm_graph_runs_whole(tmp_path):
     pytest.importorskip("pytorch_tokenizers", reason="export_llm needs pytorch-tokenizers")
@@ -103,6 +126,5 @@ def test_an_export_llm_graph_runs_whole(tmp_path):
     assert (lowered.delegate_calls, lowered.host_operators) == (1, [])
     assert Counter(node.op for node in lowered.nodes)["rope"] == 2
     for start, length in ((0, 5), (5, 1), (6, 3), (0, 2)):
-        inputs = torch.randint(96, (1, length)), {"input_pos": torch.tensor([start])}
-        with torch.no_grad():
-            torch.testing.assert_close(lowered(*inputs)[0], model(*inputs), rtol=1e-4, atol=1e-5)
+        inputs, expected = call_without_ties(model, start, length)
+        torch.testing.assert_close(lowered(*inputs)[0], expected, rtol=1e-4, atol=1e-5)

@@ -226,6 +226,7 @@ def test_a_written_buffer_that_overlaps_another_is_refused(in_block):
         lanewise.compile(export(module, (torch.ones(4),)))
 
 
+@pytest.mark.parametrize("route", ["compile", "executorch"])  # to_edge refuses the operator
 def test_native_batch_norm_updates_its_statistics(route):
     def function(x, mean, variance):
         return torch.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)[0] + mean
