@@ -1,5 +1,6 @@
 #include "backend/context.h"
 
+#include <pthread.h>
 #include <pthreadpool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,11 @@
 
 const char *lw_version(void) { return LW_VERSION; }
 
-static void describe(lw_context *context, size_t quota) {
+// Reading it takes as long as loading a small model, so that is done once.
+static size_t quota;
+static void read_quota(void) { quota = lw_cpu_quota(""); }
+
+static void describe(lw_context *context) {
   const lw_target target = lw_options_target(&context->options, &context->cpu);
   const lw_cpu *cpu = &target.cpu;
   char cpus[24] = "none";
@@ -38,10 +43,11 @@ lw_status lw_context_create(const char *options, lw_context **context, lw_error 
   made->options = parsed;
   made->cpu = cpu;
   // Spinning workers would use up a quota early in each period, and then all be stopped.
-  const size_t quota = lw_cpu_quota("");
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  (void)pthread_once(&once, read_quota);
   made->threads = parsed.threads ? (size_t)parsed.threads : lw_machine_cores();
   if (!parsed.threads && quota) made->threads = LW_MIN(made->threads, quota);
-  describe(made, quota);
+  describe(made);
   *context = made;
   return LW_OK;
 }
