@@ -144,6 +144,6 @@ void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *
       count_blocks(c.rows.count, RUN_BLOCK_BYTES / size / LW_MIN(width, c.columns.count));
   c.blocks = lw_loops_count(&c.planes) * c.row_blocks * c.column_blocks;
   const bool by_vectors = c.kernels || llabs(c.columns.strides[FROM]) <= 1;
-  c.tasks = lw_task_count(scope, c.blocks, by_vectors ? count * size / 8 : count);
-  lw_parallel_exact(scope, c.tasks, copy_blocks, &c);
+  c.tasks = lw_task_count(scope->pool, c.blocks, by_vectors ? count * size / 8 : count);
+  lw_parallel_exact(scope->pool, c.tasks, copy_blocks, &c);
 }

@@ -1,5 +1,6 @@
 // The public FP6 conversions.
 #include "simd/fp6.h"
+#include "fallback/fp6.h"
 
 #include "backend/context.h"
 #include "graph/codes.h"
@@ -48,9 +49,9 @@ static lw_status convert(lw_context *context, direction way, const lw_fp6_job *j
                   .fast = kernel_of(lw_fp6_kernels_for(&scope.target.cpu), way),
                   .portable = kernel_of(&portable, way),
                   .count = count,
-                  .tasks = lw_task_count(&scope, lw_divide_up(count, BLOCK), count / 4),
+                  .tasks = lw_task_count(scope.pool, lw_divide_up(count, BLOCK), count / 4),
                   .first_bad = count};
-  lw_parallel_exact(&scope, c.tasks, convert_task, &c);
+  lw_parallel_exact(scope.pool, c.tasks, convert_task, &c);
   const size_t bad = atomic_load(&c.first_bad);
   if (bad == count) return LW_OK;
   if (way == ENCODE)

@@ -2,6 +2,7 @@
 #ifndef LW_BACKEND_STEP_H
 #define LW_BACKEND_STEP_H
 
+#include "backend/parallel.h"
 #include "partitioner/claim.h"
 
 typedef struct lw_step lw_step;
@@ -25,7 +26,7 @@ typedef struct lw_runner {
 typedef struct lw_scope {
   const lw_graph *graph;
   lw_target target;
-  struct pthreadpool *pool; // NULL for one thread; a new one after fork(), and then steps reshape
+  lw_pool *pool; // NULL for one thread; a new one after fork(), and then steps reshape
   size_t threads;
   const int64_t *numbers; // for lw_size_value
   lw_tensor *tensors;     // by value; every one has its dims, even if it is never stored
@@ -54,23 +55,6 @@ static inline const lw_tensor *lw_step_tensor(const lw_step *step, lw_value valu
 }
 
 static inline const lw_node *lw_step_node(const lw_step *step) { return step->claim->covered[0]; }
-
-typedef void lw_task(void *user, size_t thread, size_t index);
-
-// Equals `for (i = 0; i < count; i++) task(user, thread, i)`, with thread < scope->threads. Idle
-// threads steal tasks, and a single task runs on the caller. fp32 subnormals are flushed.
-void lw_parallel(const lw_scope *scope, size_t count, lw_task *task, void *user);
-// The same, but keeping subnormals.
-void lw_parallel_exact(const lw_scope *scope, size_t count, lw_task *task, void *user);
-
-// How many tasks to cut `items` into, when together they cost about `cycles` on one core: one if
-// waking threads would not pay, else several for each thread. Zero only for no items.
-size_t lw_task_count(const lw_scope *scope, size_t items, uint64_t cycles);
-
-// The first item of task `index`; the task ends where the next one begins.
-static inline size_t lw_task_begin(size_t items, size_t tasks, size_t index) {
-  return items / tasks * index + LW_MIN(index, items % tasks);
-}
 
 // Copies between tensors of one dtype and one shape, with any strides, that do not overlap.
 void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *to);

@@ -25,6 +25,12 @@ void lw_claim_see_through(lw_claim *claim, const lw_node *node) {
     claim->seen[claim->seen_count++] = node;
 }
 
+void lw_see_through_input(lw_claim *claim, const lw_quantized_input *input) {
+  lw_claim_see_through(claim, input->choose_scale);
+  lw_claim_see_through(claim, input->quantize);
+  lw_claim_see_through(claim, input->dequantize);
+}
+
 void lw_claim_read(lw_claim *claim, lw_value value, lw_need need) {
   if (value == LW_NO_VALUE) return;
   const int32_t position = position_of(claim->reads, claim->read_count, value);

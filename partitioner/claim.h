@@ -11,7 +11,7 @@
 #define LW_PARTITIONER_CLAIM_H
 
 #include "graph/cpu.h"
-#include "graph/graph.h"
+#include "partitioner/quantized.h"
 
 typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engine_id;
 
@@ -66,6 +66,8 @@ typedef struct lw_claim {
 void lw_claim_cover(lw_claim *claim, const lw_node *node);
 // Records, for explanations, a node that the claim sees through. NULL does nothing.
 void lw_claim_see_through(lw_claim *claim, const lw_node *node);
+// Records the input's nodes in the claim, which should then read `source`.
+void lw_see_through_input(lw_claim *claim, const lw_quantized_input *input);
 // A tensor that the step reads as it runs; not a constant that it packs. LW_NO_VALUE does nothing.
 void lw_claim_read(lw_claim *claim, lw_value value, lw_need need);
 // Every covered value with a user outside the claim must be written, or the claim is dropped.

@@ -114,9 +114,3 @@ bool lw_match_quantized_embedding(const lw_graph *graph, const lw_node *node,
   return node->op == LW_OP_INDEX && node->input_count == 2 && node->attrs.axis == 0 &&
          lw_match_quantized_weight(graph, node->inputs[0], table);
 }
-
-void lw_see_through_input(lw_claim *claim, const lw_quantized_input *input) {
-  lw_claim_see_through(claim, input->choose_scale);
-  lw_claim_see_through(claim, input->quantize);
-  lw_claim_see_through(claim, input->dequantize);
-}

@@ -6,7 +6,7 @@
 #ifndef LW_PARTITIONER_QUANTIZED_H
 #define LW_PARTITIONER_QUANTIZED_H
 
-#include "partitioner/claim.h"
+#include "graph/graph.h"
 
 // A constant matrix whose element [n][k] is (codes[n][k] - zero[r][g]) * scale[r][g] / levels, with
 // r = n / row_group and g = k / group. lw_load_code reads all three, whatever their dtypes.
@@ -52,9 +52,6 @@ bool lw_match_quantized_embedding(const lw_graph *graph, const lw_node *node,
 static inline bool lw_input_is_dynamic(const lw_quantized_input *input) {
   return input->kind == LW_PER_TOKEN_INPUT || input->kind == LW_PER_TENSOR_INPUT;
 }
-
-// Records the input's nodes in the claim, which should then read `source`.
-void lw_see_through_input(lw_claim *claim, const lw_quantized_input *input);
 
 // The producer of `value`, if it is a dequantize whose operands are all constants.
 const lw_node *lw_dequantized_constant(const lw_graph *graph, lw_value value);

@@ -2,7 +2,7 @@
 #ifndef LW_SIMD_FP6_H
 #define LW_SIMD_FP6_H
 
-#include "fallback/fp6.h"
+#include "graph/fp6.h"
 #include "simd/dispatch.h"
 
 // Each may stop early, at a multiple of four, and never passes a NaN or a code above 63. The

@@ -25,7 +25,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   s->call = (lw_call){node->op, &s->attrs, s->inputs, (size_t)node->input_count, s->outputs};
   const lw_work work = s->fallback->plan(&s->call);
   s->items = work.items;
-  s->tasks = lw_task_count(step->scope, work.items, work.cycles);
+  s->tasks = lw_task_count(step->scope->pool, work.items, work.cycles);
   s->thread_scratch = lw_round_up(work.scratch_bytes, LW_ALIGNMENT);
   step->scratch_bytes = s->thread_scratch * step->scope->threads;
   step->flops = work.flops;
@@ -46,7 +46,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   if (s->fallback->check) LW_TRY(s->fallback->check(&s->call, error));
   if (s->fallback->updates && s->outputs[0]->data != s->inputs[0]->data)
     lw_copy_run(step->scope, s->inputs[0], s->outputs[0]);
-  lw_parallel_exact(step->scope, s->tasks, run_task, step);
+  lw_parallel_exact(step->scope->pool, s->tasks, run_task, step);
   return LW_OK;
 }
 

@@ -81,7 +81,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
 // Items are few and large, so grouping them into tasks would leave threads unevenly loaded.
 static void count_tasks(attention *a, const lw_scope *scope, size_t items, uint64_t cycles) {
   a->items = items;
-  a->tasks = lw_task_count(scope, items, cycles) > 1 ? items : 1;
+  a->tasks = lw_task_count(scope->pool, items, cycles) > 1 ? items : 1;
 }
 
 // Later tiles come first, because under a causal mask they take longest.
@@ -98,7 +98,7 @@ static void attend_batches(void *user, size_t thread, size_t task) {
 
 static void run_tiles(attention *a, const lw_scope *scope) {
   count_tasks(a, scope, a->groups * a->batches, multiplications(a, (size_t)a->job.k->dims[1]) / 12);
-  lw_parallel(scope, a->tasks, attend_batches, a);
+  lw_parallel(scope->pool, a->tasks, attend_batches, a);
 }
 
 static lw_key_span *spans_of(const attention *a, size_t group) {
@@ -132,7 +132,7 @@ static void run_rows(attention *a, lw_step *step) {
   // An even number divides among more thread counts.
   a->parts = LW_MAX(1, LW_MIN(a->most_parts, 2 * ((keys + PART_KEYS) / (2 * PART_KEYS))));
   count_tasks(a, step->scope, a->groups * a->parts, multiplications(a, keys) / 4);
-  lw_parallel(step->scope, a->tasks, attend_parts, a);
+  lw_parallel(step->scope->pool, a->tasks, attend_parts, a);
   for (size_t group = 0; a->parts > 1 && group < a->groups; group++) {
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, a->parts,
                            partials_of(a, group * a->parts));

@@ -49,8 +49,8 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   return LW_OK;
 }
 
-static void run_tasks(const void *scope, size_t count, lw_task *task, void *user) {
-  lw_parallel(scope, count, task, user);
+static void run_tasks(const void *pool, size_t count, lw_task *task, void *user) {
+  lw_parallel((lw_pool *)pool, count, task, user);
 }
 
 static void describe_axes(const lw_node *node, const lw_tensor *input, const lw_size *weight_dims,
@@ -79,7 +79,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   lw_convolution *conv = &s->conv;
   const lw_tensor view = lw_input_for(&conv->weights, input);
   *conv = (lw_convolution){.cpu = &scope->target.cpu,
-                           .workers = {scope->threads, run_tasks, scope},
+                           .workers = {scope->threads, run_tasks, scope->pool},
                            .images = (size_t)input->dims[0],
                            .channels = (size_t)view.dims[view.rank - 1],
                            .groups = (size_t)node->attrs.window.groups,

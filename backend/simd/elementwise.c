@@ -101,7 +101,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   p->block_rows = BLOCK / p->block_columns;
   p->row_blocks = lw_divide_up(p->rows.count, p->block_rows);
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
-  p->tasks = lw_task_count(step->scope, p->blocks,
+  p->tasks = lw_task_count(step->scope->pool, p->blocks,
                            lw_tensor_count(p->tensors[0]) * p->cycles_per_vector / 8);
   step->scratch_bytes = step->scope->threads * p->thread_floats * sizeof(float);
   return LW_OK;
@@ -200,7 +200,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
   p->scratch = step->scratch;
-  lw_parallel(step->scope, p->tasks, run_blocks, p);
+  lw_parallel(step->scope->pool, p->tasks, run_blocks, p);
   return LW_OK;
 }
 

@@ -191,22 +191,3 @@ lw_siblings lw_claim_siblings(const lw_offer *offer, lw_claim *claim, lw_sibling
   }
   return siblings;
 }
-
-static lw_by_column by_column(const lw_step *step, lw_value value) {
-  const lw_tensor *tensor = lw_step_tensor(step, value);
-  if (!tensor) return (lw_by_column){0};
-  return (lw_by_column){tensor->data, tensor->dtype, lw_tensor_count(tensor) == 1};
-}
-
-lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion) {
-  const lw_tensor *output = lw_step_tensor(step, fusion->output);
-  return (lw_epilogue){.bias = by_column(step, fusion->bias),
-                       .scale = by_column(step, fusion->scale),
-                       .shift = by_column(step, fusion->shift),
-                       .activation = fusion->activation,
-                       .combine = fusion->combine,
-                       .operand =
-                           fusion->combine ? lw_step_tensor(step, fusion->operand)->data : NULL,
-                       .output = output->data,
-                       .dtype = output->dtype};
-}

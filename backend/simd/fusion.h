@@ -2,8 +2,8 @@
 #ifndef LW_BACKEND_SIMD_FUSION_H
 #define LW_BACKEND_SIMD_FUSION_H
 
-#include "backend/step.h"
-#include "simd/epilogue.h"
+#include "graph/activation.h"
+#include "partitioner/claim.h"
 
 // An lw_epilogue in terms of the graph. What is left out is LW_NO_VALUE.
 typedef struct lw_fusion {
@@ -37,8 +37,5 @@ typedef bool lw_sibling_test(const lw_offer *offer, const lw_node *sibling);
 
 // As lw_claim_fusion, for the offered linear and its siblings. A NULL `test` admits none.
 lw_siblings lw_claim_siblings(const lw_offer *offer, lw_claim *claim, lw_sibling_test *test);
-
-// For `run`: the epilogue with this call's tensors.
-lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion);
 
 #endif

@@ -81,7 +81,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
       .op = node->op, .attrs = &attrs, .inputs = &w->x, .input_count = 1, .outputs = &w->out};
   uint64_t cycles = w->pixels * (4 + w->channels / 8);
   for (int32_t axis = DEPTH; axis <= WIDTH; axis++) cycles *= add_axis(w, &call, axis);
-  w->tasks = lw_task_count(step->scope, w->pixels, cycles);
+  w->tasks = lw_task_count(step->scope->pool, w->pixels, cycles);
   return LW_OK;
 }
 
@@ -109,7 +109,7 @@ static void gather_pixels(void *user, size_t thread, size_t task) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_parallel(step->scope, ((const windows *)step->state)->tasks, gather_pixels, step);
+  lw_parallel(step->scope->pool, ((const windows *)step->state)->tasks, gather_pixels, step);
   return LW_OK;
 }
 

@@ -2,6 +2,25 @@
 
 #include "backend/weights.h"
 
+static lw_by_column by_column(const lw_step *step, lw_value value) {
+  const lw_tensor *tensor = lw_step_tensor(step, value);
+  if (!tensor) return (lw_by_column){0};
+  return (lw_by_column){tensor->data, tensor->dtype, lw_tensor_count(tensor) == 1};
+}
+
+lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion) {
+  const lw_tensor *output = lw_step_tensor(step, fusion->output);
+  return (lw_epilogue){.bias = by_column(step, fusion->bias),
+                       .scale = by_column(step, fusion->scale),
+                       .shift = by_column(step, fusion->shift),
+                       .activation = fusion->activation,
+                       .combine = fusion->combine,
+                       .operand =
+                           fusion->combine ? lw_step_tensor(step, fusion->operand)->data : NULL,
+                       .output = output->data,
+                       .dtype = output->dtype};
+}
+
 bool lw_pairs_weight(const lw_cpu *cpu, const lw_graph *graph, lw_value weight) {
   const lw_type *type = lw_type_of(graph, weight);
   return cpu->bf16_pairs && type->dtype == LW_BF16 && lw_is_constant(graph, weight) &&
@@ -61,12 +80,12 @@ void lw_run_product(const lw_step *step, lw_product *product, const lw_tensor *i
         .to = (float *)((char *)step->scratch + step->scope->threads * product->plan.scratch_bytes),
         .rows = lw_tensor_span(input, 0, input->rank - 1),
         .length = (size_t)input->dims[input->rank - 1]};
-    w.tasks = lw_task_count(step->scope, w.rows, count / 2);
-    if (count) lw_parallel(step->scope, w.tasks, widen_task, &w);
+    w.tasks = lw_task_count(step->scope->pool, w.rows, count / 2);
+    if (count) lw_parallel(step->scope->pool, w.tasks, widen_task, &w);
     product->input = w.to;
   }
   product->scratch = step->scratch;
-  lw_parallel(step->scope, product->plan.tasks, lw_product_task, product);
+  lw_parallel(step->scope->pool, product->plan.tasks, lw_product_task, product);
 }
 
 void lw_reshape_linears(lw_step *step, lw_product *product, const lw_siblings *siblings,
@@ -118,7 +137,7 @@ static void fill_panels(const void *user, const lw_tensor *const *sources, void 
   packer p = *(const packer *)user;
   p.matrix.data = sources[0]->data;
   p.packed = packed;
-  if (p.matrix.depth) lw_parallel_exact(p.scope, p.groups * p.panels, pack_task, &p);
+  if (p.matrix.depth) lw_parallel_exact(p.scope->pool, p.groups * p.panels, pack_task, &p);
 }
 
 lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups) {

@@ -3,9 +3,13 @@
 #define LW_BACKEND_SIMD_PRODUCT_H
 
 #include "backend/simd/fusion.h"
+#include "backend/step.h"
 #include "simd/product.h"
 
 // A step's scratch holds each thread's share, and then the input if that must be widened to fp32.
+
+// For `run`: the epilogue with this call's tensors.
+lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion);
 
 // Whether this weight of a linear layer or convolution is best packed in pairs.
 bool lw_pairs_weight(const lw_cpu *cpu, const lw_graph *graph, lw_value weight);

@@ -47,7 +47,7 @@ static void fill_panels(const void *user, const lw_tensor *const *sources, void 
   p.source.scales = sources[1];
   p.source.zeros = sources[2];
   p.packed = packed;
-  lw_parallel_exact(p.scope, p.layout->panels, pack_task, &p);
+  lw_parallel_exact(p.scope->pool, p.layout->panels, pack_task, &p);
 }
 
 static lw_status pack_codes(lw_step *step, const lw_quantized_weight *weight,
@@ -180,7 +180,7 @@ static lw_range measure_input(const lw_scope *scope, running *r) {
   lw_range range = {0, 0};
   for (size_t thread = 0; thread < scope->threads; thread++)
     *(lw_range *)share_of(r, thread) = range;
-  lw_parallel(scope, r->input_tasks, measure_task, r);
+  lw_parallel(scope->pool, r->input_tasks, measure_task, r);
   for (size_t thread = 0; thread < scope->threads; thread++)
     range = join_ranges(range, *(lw_range *)share_of(r, thread));
   return range;
@@ -214,10 +214,10 @@ static lw_status run_linear(lw_step *step, lw_error *error) {
   for (size_t i = 0; i < product->part_count; i++)
     product->epilogues[i] = lw_fusion_epilogue(step, &detail->siblings.at[i]);
   running r = {product, step->scratch,
-               lw_task_count(step->scope, product->plan.tiles, lw_tensor_count(input))};
+               lw_task_count(step->scope->pool, product->plan.tiles, lw_tensor_count(input))};
   if (product->activations == LW_SCALED_AS_ONE) product->range = measure_input(step->scope, &r);
-  lw_parallel(step->scope, r.input_tasks, prepare_task, &r);
-  lw_parallel(step->scope, product->plan.tasks, multiply_task, &r);
+  lw_parallel(step->scope->pool, r.input_tasks, prepare_task, &r);
+  lw_parallel(step->scope->pool, product->plan.tasks, multiply_task, &r);
   return LW_OK;
 }
 
@@ -317,8 +317,8 @@ static lw_status run_embedding(lw_step *step, lw_error *error) {
       return lw_fail(error, LW_BAD_DATA, "index %lld is out of range for an axis of size %lld",
                      (long long)row, (long long)rows);
   }
-  g.tasks = lw_task_count(step->scope, g.count, 5 * lw_tensor_count(g.output));
-  lw_parallel_exact(step->scope, g.tasks, gather_task, &g);
+  g.tasks = lw_task_count(step->scope->pool, g.count, 5 * lw_tensor_count(g.output));
+  lw_parallel_exact(step->scope->pool, g.tasks, gather_task, &g);
   return LW_OK;
 }
 

@@ -46,7 +46,8 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   r->job.correction = node->attrs.reduce.correction;
   split_axes(r, &node->attrs.reduce.axes);
   const size_t results = lw_tensor_count(r->out);
-  const size_t tasks = lw_task_count(step->scope, results, lw_tensor_count(r->x) / 4 + 8 * results);
+  const size_t tasks =
+      lw_task_count(step->scope->pool, results, lw_tensor_count(r->x) / 4 + 8 * results);
   r->block = lw_divide_up(results, tasks);
   if (!r->in_rows) r->block = LW_MIN(LW_MAX_REDUCED_COLUMNS, lw_round_up(r->block, LEAST_COLUMNS));
   r->line_blocks = lw_divide_up(r->line.count, r->block);
@@ -78,7 +79,7 @@ static void reduce_blocks(void *user, size_t thread, size_t task) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_parallel(step->scope, ((const reduction *)step->state)->tasks, reduce_blocks, step);
+  lw_parallel(step->scope->pool, ((const reduction *)step->state)->tasks, reduce_blocks, step);
   return LW_OK;
 }
 

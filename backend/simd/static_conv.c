@@ -64,8 +64,8 @@ static void pack(const void *user, const lw_tensor *const *sources, void *packed
   p.sources = sources;
   p.packed = packed;
   memset(packed, 0, lw_static_packed_bytes(p.conv));
-  lw_parallel(p.scope, lw_divide_up(p.conv->groups * p.conv->outputs, LW_SUM_STRIP), pack_strip,
-              &p);
+  lw_parallel(p.scope->pool, lw_divide_up(p.conv->groups * p.conv->outputs, LW_SUM_STRIP),
+              pack_strip, &p);
 }
 
 static lw_static_conv weights_of(const lw_graph *graph, const lw_node *node) {
@@ -117,7 +117,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                          .before = window->before.at[own]};
   }
   step->flops = 2 * (uint64_t)lw_tensor_count(lw_step_tensor(step, node->outputs[0])) * conv->depth;
-  const bool shared = lw_task_count(step->scope, 2, step->flops / 32) > 1;
+  const bool shared = lw_task_count(step->scope->pool, 2, step->flops / 32) > 1;
   lw_plan_static_conv(conv, &step->scope->target.cpu, shared ? step->scope->threads : 1);
   step->scratch_bytes = conv->scratch_bytes * step->scope->threads;
   return LW_OK;
@@ -136,7 +136,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   conv->input = lw_step_tensor(step, l->input)->data;
   conv->residual = l->residual == LW_NO_VALUE ? NULL : lw_step_tensor(step, l->residual)->data;
   conv->output = lw_step_tensor(step, l->output)->data;
-  lw_parallel(step->scope, conv->tasks, run_task, step);
+  lw_parallel(step->scope->pool, conv->tasks, run_task, step);
   return LW_OK;
 }
 

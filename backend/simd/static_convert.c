@@ -32,8 +32,8 @@ static lw_status run(lw_step *step, lw_error *error) {
            .to = lw_step_tensor(step, node->outputs[0])};
   j.count = lw_tensor_count(j.to);
   j.chunks = lw_divide_up(j.count, CHUNK);
-  j.tasks = lw_task_count(step->scope, j.chunks, j.count / 3);
-  lw_parallel(step->scope, j.tasks, convert_part, &j);
+  j.tasks = lw_task_count(step->scope->pool, j.chunks, j.count / 3);
+  lw_parallel(step->scope->pool, j.tasks, convert_part, &j);
   return LW_OK;
 }
 

@@ -56,8 +56,8 @@ static lw_status run(lw_step *step, lw_error *error) {
                      (long long)index, (long long)rows);
     }
   }
-  l.tasks = lw_task_count(step->scope, l.count, 8 * lw_tensor_count(l.output));
-  lw_parallel(step->scope, l.tasks, copy_rows, &l);
+  l.tasks = lw_task_count(step->scope->pool, l.count, 8 * lw_tensor_count(l.output));
+  lw_parallel(step->scope->pool, l.tasks, copy_rows, &l);
   return LW_OK;
 }
 

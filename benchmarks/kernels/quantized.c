@@ -39,10 +39,10 @@ static void run(void *user) {
   layer *l = user;
   l->product.weights[0].panels = l->weights + l->turn++ % l->copies * l->weight_bytes;
   if (l->floats.scratch) {
-    lw_parallel(&l->scope, l->floats.plan.tasks, lw_product_task, &l->floats);
+    lw_parallel(l->scope.pool, l->floats.plan.tasks, lw_product_task, &l->floats);
   } else {
-    lw_parallel(&l->scope, l->product.plan.tiles, prepare_task, l);
-    lw_parallel(&l->scope, l->product.plan.tasks, multiply_task, l);
+    lw_parallel(l->scope.pool, l->product.plan.tiles, prepare_task, l);
+    lw_parallel(l->scope.pool, l->product.plan.tasks, multiply_task, l);
   }
 }
 

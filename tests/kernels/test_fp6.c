@@ -1,4 +1,5 @@
 // The FP6 conversions, fast and portable, against a search of all 64 values.
+#include "fallback/fp6.h"
 #include "graph/codes.h"
 #include "simd/fp6.h"
 #include "tests/kernels/harness.h"
