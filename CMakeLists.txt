@@ -49,23 +49,23 @@ function(lw_export_only_public_names target)
 endfunction()
 
 include(cmake/Kernels.cmake)
-file(GLOB sources CONFIGURE_DEPENDS simd/*.c)
+file(GLOB sources CONFIGURE_DEPENDS simd/*/*.c)
 add_library(simd_dispatch OBJECT ${sources})
 target_link_libraries(simd_dispatch PRIVATE lanewise_settings lw::cpuinfo)
 target_compile_definitions(simd_dispatch PRIVATE $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 list(APPEND LW_KERNEL_OBJECTS $<TARGET_OBJECTS:simd_dispatch>)
 
-# pthreadpool's loops, without its threads: backend/pool.c has those.
+# pthreadpool's loops, without its threads: base/pool.c has those.
 set(folder "${LW_SOURCE_pthreadpool}/src")
 add_library(parallel_loops OBJECT "${folder}/portable-api.c" "${folder}/fastpath.c")
 target_include_directories(parallel_loops SYSTEM PUBLIC "${folder}" "${LW_SOURCE_fxdiv}/include")
 target_compile_definitions(parallel_loops PUBLIC PTHREADPOOL_USE_FUTEX=0 PTHREADPOOL_USE_GCD=0
   PTHREADPOOL_USE_FASTPATH=1)
 target_compile_options(parallel_loops PRIVATE -w -ffunction-sections
-  -include backend/subnormals.h)
+  -include base/subnormals.h)
 target_link_libraries(parallel_loops PRIVATE lanewise_settings lw::xnnpack)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS graph/*.c partitioner/*.c backend/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c graph/*.c partitioner/*.c backend/*.c)
 add_library(core OBJECT ${sources})
 target_link_libraries(core PRIVATE lanewise_settings lw::xnnpack lw::xxhash parallel_loops)
 string(SUBSTRING ${LW_PIN_xnnpack_COMMIT} 0 7 xnnpack_version)

@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/machine.h"
-#include "backend/quota.h"
-#include "graph/stored.h"
+#include "base/machine.h"
+#include "base/quota.h"
+#include "graph/format/stored.h"
 
 const char *lw_version(void) { return LW_VERSION; }
 

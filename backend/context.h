@@ -6,7 +6,7 @@
 
 #include "backend/options.h"
 #include "backend/step.h"
-#include "backend/turns.h"
+#include "base/lock.h"
 
 enum { LW_WEIGHT_BUCKETS = 1024 };
 

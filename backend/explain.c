@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "backend/model.h"
-#include "graph/ops.h"
-#include "graph/sized.h"
+#include "base/sized.h"
+#include "graph/ops/ops.h"
 
 static const char *dotted(lw_model *model, const char *first, const char *second) {
   const size_t size = strlen(first) + strlen(second) + 2;

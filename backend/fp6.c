@@ -1,9 +1,9 @@
 // The public FP6 conversions.
-#include "simd/fp6.h"
+#include "simd/convert/fp6.h"
 #include "fallback/fp6.h"
 
 #include "backend/context.h"
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 
 // Tasks begin at multiples of this, so that no two write to one cache line.
 enum { BLOCK = 256 };

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "backend/engines.h"
-#include "backend/weights.h"
-#include "graph/assert.h"
+#include "backend/weights/weights.h"
+#include "base/assert.h"
 
 static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *error) {
   static lw_claim_function *const engines[LW_VIEW] = {[LW_XNNPACK] = lw_xnnpack_claim,

@@ -2,10 +2,10 @@
 #ifndef LW_BACKEND_MODEL_H
 #define LW_BACKEND_MODEL_H
 
-#include "backend/allowance.h"
 #include "backend/context.h"
-#include "backend/plan.h"
-#include "backend/turns.h"
+#include "backend/runtime/plan.h"
+#include "backend/weights/budget.h"
+#include "base/lock.h"
 #include "partitioner/partition.h"
 
 // What planning needs to know of a value, whatever the shapes.

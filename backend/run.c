@@ -1,7 +1,7 @@
 // Running a model's steps.
-#include "backend/machine.h"
 #include "backend/model.h"
-#include "graph/ops.h"
+#include "base/machine.h"
+#include "graph/ops/ops.h"
 
 lw_status lw_blame(const lw_step *step, lw_status status, lw_error *error) {
   const lw_node *node = lw_step_node(step);

@@ -3,10 +3,10 @@
 #include <stdio.h>
 
 #include "backend/model.h"
+#include "base/sized.h"
 #include "fallback/fallback.h"
-#include "graph/sized.h"
-#include "graph/stored.h"
-#include "partitioner/rewrite.h"
+#include "graph/format/stored.h"
+#include "graph/passes/rewrite.h"
 
 static lw_status evaluate(const lw_node *node, const lw_tensor *const *inputs,
                           const lw_tensor *const *outputs, lw_error *error) {

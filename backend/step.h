@@ -2,7 +2,7 @@
 #ifndef LW_BACKEND_STEP_H
 #define LW_BACKEND_STEP_H
 
-#include "backend/parallel.h"
+#include "base/parallel.h"
 #include "partitioner/claim.h"
 
 typedef struct lw_step lw_step;

@@ -1,4 +1,4 @@
-# Compiles simd/kernels/ once for each instruction set of the target. Only these files are built for
+# Compiles simd/*/ukernels/ once for each instruction set of the target. Only these files are built for
 # more than the baseline CPU.
 
 # Inlined and unrolled, a kernel takes minutes to instrument or to emulate.
@@ -35,15 +35,15 @@ function(lw_add_kernels name folder)
 endfunction()
 
 if(LW_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  lw_add_kernels(kernels_avx2 simd/kernels -DLW_ISA_AVX2 ${avx2})
-  lw_add_kernels(kernels_avx512 simd/kernels -DLW_ISA_AVX512 ${avx512})
-  lw_add_kernels(kernels_int8_avx2 simd/kernels/int8 -DLW_ISA_AVX2 ${avx2})
-  lw_add_kernels(kernels_only_avx2 simd/kernels/avx2 -DLW_ISA_AVX2 ${avx2})
-  lw_add_kernels(kernels_int8_vnni simd/kernels/int8 -DLW_ISA_AVX512 -DLW_ISA_VNNI ${vnni})
+  lw_add_kernels(kernels_avx2 simd/*/ukernels -DLW_ISA_AVX2 ${avx2})
+  lw_add_kernels(kernels_avx512 simd/*/ukernels -DLW_ISA_AVX512 ${avx512})
+  lw_add_kernels(kernels_int8_avx2 simd/*/ukernels/int8 -DLW_ISA_AVX2 ${avx2})
+  lw_add_kernels(kernels_only_avx2 simd/*/ukernels/avx2 -DLW_ISA_AVX2 ${avx2})
+  lw_add_kernels(kernels_int8_vnni simd/*/ukernels/int8 -DLW_ISA_AVX512 -DLW_ISA_VNNI ${vnni})
 elseif(LW_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  lw_add_kernels(kernels_neon simd/kernels -DLW_ISA_NEON)
-  lw_add_kernels(kernels_int8_neon simd/kernels/int8 -DLW_ISA_NEON)
-  lw_add_kernels(kernels_int8_dot simd/kernels/int8 -DLW_ISA_NEON -DLW_ISA_DOT
+  lw_add_kernels(kernels_neon simd/*/ukernels -DLW_ISA_NEON)
+  lw_add_kernels(kernels_int8_neon simd/*/ukernels/int8 -DLW_ISA_NEON)
+  lw_add_kernels(kernels_int8_dot simd/*/ukernels/int8 -DLW_ISA_NEON -DLW_ISA_DOT
     -march=armv8.2-a+dotprod)
 endif()
 lw_add_kernels(kernels_fallback fallback)

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/assert.h"
 #include "fallback/walk.h"
-#include "graph/assert.h"
 
 const lw_fallback *lw_fallback_of(lw_op op) {
   static const lw_fallback *const table[LW_OP_COUNT] = {

@@ -2,9 +2,9 @@
 #ifndef LW_FALLBACK_FALLBACK_H
 #define LW_FALLBACK_FALLBACK_H
 
-#include "graph/attrs.h"
-#include "graph/error.h"
-#include "graph/tensor.h"
+#include "base/attrs.h"
+#include "base/error.h"
+#include "base/tensor.h"
 
 // One op on tensors that its rule accepts. Inputs have any strides, and are NULL where left out.
 // Outputs are dense. For index_put and scatter, the output may be the first input's memory.

@@ -1,6 +1,6 @@
 #include "fallback/fp6.h"
 
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 
 enum { CODES = 4, BYTES = 3 }; // in a word
 

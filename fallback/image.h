@@ -2,8 +2,8 @@
 #ifndef LW_FALLBACK_IMAGE_H
 #define LW_FALLBACK_IMAGE_H
 
-#include "graph/attrs.h"
-#include "graph/tensor.h"
+#include "base/attrs.h"
+#include "base/tensor.h"
 
 // Coordinates past the image's own axes are zero.
 typedef struct lw_pixel {

@@ -1,8 +1,8 @@
 // quantize, dequantize and choose_scale. Each step rounds as it does in PyTorch: to the type that
 // its operands promote to.
+#include "base/scales.h"
 #include "fallback/fallback.h"
 #include "fallback/wide.h"
-#include "graph/scales.h"
 
 // Loads elements of any dtype as reals.
 static void load_reals(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stride, size_t count,

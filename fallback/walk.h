@@ -3,7 +3,7 @@
 #ifndef LW_FALLBACK_WALK_H
 #define LW_FALLBACK_WALK_H
 
-#include "graph/tensor.h"
+#include "base/tensor.h"
 
 // Sets of axes have a bit for each.
 #define LW_ALL_AXES UINT32_MAX

@@ -4,9 +4,9 @@
 #ifndef LW_FALLBACK_WIDE_H
 #define LW_FALLBACK_WIDE_H
 
+#include "base/attrs.h"
+#include "base/quantized_values.h"
 #include "fallback/walk.h"
-#include "graph/attrs.h"
-#include "graph/codes.h"
 
 enum { LW_CHUNK = 256 };
 

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "graph/rules.h"
+#include "graph/ops/infer.h"
 
 const char *lw_graph_name(lw_graph *graph, const char *name) {
   if (!name || !*name) return "";

@@ -2,13 +2,13 @@
 #ifndef LW_GRAPH_GRAPH_H
 #define LW_GRAPH_GRAPH_H
 
-#include "graph/attrs.h"
+#include "base/attrs.h"
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/tensor.h"
 #include "graph/constant.h"
-#include "graph/error.h"
-#include "graph/file.h"
-#include "graph/memory.h"
+#include "graph/format/file.h"
 #include "graph/sizes.h"
-#include "graph/tensor.h"
 
 enum {
   LW_MAX_INPUTS = 64, // of one node

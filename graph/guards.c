@@ -1,7 +1,7 @@
 // Adding the conditions that a call must meet, beyond those of the ops' own rules.
 #include <inttypes.h>
 
-#include "graph/ops.h"
+#include "graph/ops/ops.h"
 
 bool lw_graph_own_texts(lw_graph *graph, lw_guard *guard) {
   guard->what = lw_graph_name(graph, guard->what);

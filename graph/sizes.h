@@ -3,7 +3,7 @@
 #ifndef LW_GRAPH_SIZES_H
 #define LW_GRAPH_SIZES_H
 
-#include "graph/memory.h"
+#include "base/memory.h"
 #include "lanewise.h"
 
 #define LW_MAX_SIZE (INT64_C(1) << 60) // the magnitude of any plain size

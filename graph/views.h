@@ -2,8 +2,8 @@
 #ifndef LW_GRAPH_VIEWS_H
 #define LW_GRAPH_VIEWS_H
 
-#include "graph/attrs.h"
-#include "graph/tensor.h"
+#include "base/attrs.h"
+#include "base/tensor.h"
 
 // Sets the strides of `view`, which has its dims, and its offset in elements from `x`. `attrs` are
 // evaluated, and for restride `x` is dense. Only a reshape can fail, and then changes nothing.

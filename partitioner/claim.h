@@ -10,8 +10,8 @@
 #ifndef LW_PARTITIONER_CLAIM_H
 #define LW_PARTITIONER_CLAIM_H
 
-#include "graph/cpu.h"
-#include "partitioner/quantized.h"
+#include "base/cpu.h"
+#include "graph/quantized.h"
 
 typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engine_id;
 

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
-#include "graph/assert.h"
-#include "graph/ops.h"
+#include "base/assert.h"
+#include "graph/ops/ops.h"
 #include "partitioner/tagging.h"
 
 static lw_status add_identity(lw_graph *graph, const char *name, lw_value *value, lw_error *error) {

@@ -1,13 +1,13 @@
 // How a kernel family reaches the code for this CPU.
 //
 // A family is a struct that starts with `const char *name` and goes on with function pointers. Its
-// file in simd/kernels defines `const TYPE LW_ISA_SYMBOL(TYPE)`, and its header says
+// file in a ukernels folder defines `const TYPE LW_ISA_SYMBOL(TYPE)`, and its header says
 // LW_KERNEL_FAMILY(TYPE). That gives `const TYPE *TYPE_for(const lw_cpu *)`, which is NULL for
 // LW_SCALAR. For another machine's CPU it is NULL too, so support checks must go by `cpu->isa`.
 #ifndef LW_SIMD_DISPATCH_H
 #define LW_SIMD_DISPATCH_H
 
-#include "graph/cpu.h"
+#include "base/cpu.h"
 
 #if defined(__x86_64__)
 
@@ -18,7 +18,7 @@
     return cpu->isa == LW_AVX2 ? &type##_avx2 : NULL;                                              \
   }
 
-// For a file in simd/kernels/int8.
+// For a file in ukernels/int8.
 #define LW_INT8_KERNEL_FAMILY(type)                                                                \
   extern const type type##_avx2, type##_avx512vnni;                                                \
   static inline const type *type##_for(const lw_cpu *cpu) {                                        \

@@ -1,8 +1,8 @@
 // The fallback engine: it takes any one node, and shares the node's items among threads.
 #include "backend/engines.h"
+#include "base/assert.h"
 #include "fallback/fallback.h"
-#include "graph/assert.h"
-#include "graph/ops.h"
+#include "graph/ops/ops.h"
 
 typedef struct state {
   const lw_fallback *fallback;

@@ -1,5 +1,5 @@
 // The attention step: batches of tiles for many rows, or parts of the keys for a few.
-#include "simd/attention.h"
+#include "simd/attention/attention.h"
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
 

@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "backend/simd/engine.h"
-#include "backend/simd/product.h"
-#include "simd/convolution.h"
+#include "backend/simd/gemm.h"
+#include "simd/conv/conv.h"
 
 // The kernels copy the padded input, and run each phase of a transposed convolution on its own.
 enum { MAX_PADDING = 1 << 20, MAX_WINDOW = 1 << 24, MAX_PHASES = 1 << 12 };

@@ -2,8 +2,8 @@
 // is rounded to its own type on the way, which makes the result the same as without fusion.
 #include "backend/simd/elementwise.h"
 
-#include "simd/elementwise.h"
-#include "simd/loops.h"
+#include "base/loops.h"
+#include "simd/elementwise/elementwise.h"
 
 enum {
   BLOCK = 512, // elements

@@ -2,8 +2,8 @@
 #include "backend/simd/elementwise.h"
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
-#include "graph/ops.h"
-#include "simd/elementwise.h"
+#include "graph/ops/ops.h"
+#include "simd/elementwise/elementwise.h"
 
 typedef struct chain {
   const lw_graph *graph;

@@ -1,6 +1,6 @@
 // Linear layers with float weights.
 #include "backend/simd/engine.h"
-#include "backend/simd/product.h"
+#include "backend/simd/gemm.h"
 
 static const lw_siblings *siblings_of(const lw_step *step) {
   return LW_DETAIL(step->claim, const lw_siblings);

@@ -1,6 +1,6 @@
 // Batched matrix products. The second operand is packed a block at a time, as it is needed.
 #include "backend/simd/engine.h"
-#include "backend/simd/product.h"
+#include "backend/simd/gemm.h"
 
 static const lw_tensor *input_of(const lw_step *step, int32_t index) {
   return lw_step_tensor(step, lw_step_node(step)->inputs[index]);

@@ -4,8 +4,8 @@
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
 #include "fallback/taps.h"
-#include "graph/ops.h"
-#include "simd/window.h"
+#include "graph/ops/ops.h"
+#include "simd/reduce/window.h"
 
 enum { DEPTH, HEIGHT, WIDTH };
 

@@ -1,11 +1,11 @@
 // Linear layers and embeddings with quantized weights. A tied pair shares one packed form.
-#include "partitioner/quantized.h"
+#include "graph/quantized.h"
 
 #include "backend/simd/engine.h"
-#include "backend/simd/product.h"
-#include "backend/weights.h"
-#include "graph/codes.h"
-#include "simd/quantized_product.h"
+#include "backend/simd/gemm.h"
+#include "backend/weights/weights.h"
+#include "base/quantized_values.h"
+#include "simd/gemm/quantized_gemm.h"
 
 // Weights.
 

@@ -1,5 +1,5 @@
 // Reductions: along rows if the last axis is reduced, and otherwise down columns.
-#include "simd/reduce.h"
+#include "simd/reduce/reduce.h"
 
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"

@@ -1,6 +1,6 @@
 #include "backend/simd/rows.h"
 
-#include "simd/loops.h"
+#include "base/loops.h"
 
 enum { CYCLES_PER_ROW = 30 };
 

@@ -3,7 +3,7 @@
 #define LW_BACKEND_SIMD_ROWS_H
 
 #include "backend/step.h"
-#include "simd/rows.h"
+#include "simd/rows/rows.h"
 
 #define LW_NO_FLOAT64 "the SIMD kernels compute in float32, not float64"
 

@@ -3,13 +3,13 @@
 //   layer, affine?, clamp?, (quantize, dequantize)?, add of a residual, clamp?, quantize?
 //
 // or stop before the sum, with or without the first quantize.
-#include "simd/static_conv.h"
+#include "simd/conv/static_conv.h"
 
 #include "backend/simd/engine.h"
-#include "backend/weights.h"
-#include "graph/codes.h"
-#include "partitioner/coding.h"
-#include "partitioner/quantized.h"
+#include "backend/weights/weights.h"
+#include "base/quantized_values.h"
+#include "graph/coding.h"
+#include "graph/quantized.h"
 
 enum { CODES, SCALE, BIAS, BIAS_SCALE, GAIN, SHIFT, SOURCES };
 

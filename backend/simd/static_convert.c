@@ -1,8 +1,8 @@
 // quantize and dequantize of activations under one constant scale, bit for bit as the fallback
 // does.
 #include "backend/simd/engine.h"
-#include "partitioner/coding.h"
-#include "simd/static_int8.h"
+#include "graph/coding.h"
+#include "simd/gemm/static_int8.h"
 
 enum { CHUNK = 1024 };
 

@@ -1,6 +1,6 @@
 // Looks up rows of a table in the panels that a linear layer makes of it, so that it is held once.
 #include "backend/simd/engine.h"
-#include "backend/simd/product.h"
+#include "backend/simd/gemm.h"
 
 static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_value table = lw_step_node(step)->inputs[0];

@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "backend/engines.h"
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 
 static const struct {
   lw_claim_function *plain, *int8;

@@ -3,8 +3,8 @@
 
 #include "backend/xnnpack/claim.h"
 #include "backend/xnnpack/staging.h"
-#include "partitioner/coding.h"
-#include "partitioner/quantized.h"
+#include "graph/coding.h"
+#include "graph/quantized.h"
 
 // A sum of this many products of codes, and a bias below the limit, fit in int32.
 enum { MAX_INT8_DEPTH = 1 << 15, MAX_INT8_BIAS = 1 << 29 };

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "backend/allowance.h"
-#include "backend/weights.h"
+#include "backend/weights/budget.h"
+#include "backend/weights/weights.h"
 #include "backend/xnnpack/claim.h"
 #include "backend/xnnpack/subgraph.h"
 

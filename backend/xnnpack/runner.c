@@ -4,7 +4,7 @@
 #include "backend/engines.h"
 #include "backend/xnnpack/packing.h"
 #include "backend/xnnpack/subgraph.h"
-#include "graph/ops.h"
+#include "graph/ops/ops.h"
 
 // What a model's runtimes share.
 typedef struct engine {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 
 // XNNPACK's int4 codes are unsigned.
 enum { INT4_ZERO = 8 };

@@ -4,9 +4,9 @@
 
 #include <pthreadpool.h>
 
-#include "graph/attrs.h"
-#include "graph/cpu.h"
-#include "graph/tensor.h"
+#include "base/attrs.h"
+#include "base/cpu.h"
+#include "base/tensor.h"
 
 // Defines a suite, which needs listing nowhere else: BENCH_SUITE(norm) { ... }
 #define BENCH_SUITE(name)                                                                          \

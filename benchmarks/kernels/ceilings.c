@@ -1,8 +1,8 @@
 // What the machine can do at best: arithmetic in registers, reading memory, and memcpy.
 #include <stdlib.h>
 
+#include "base/memory.h"
 #include "benchmarks/kernels/bench.h"
-#include "graph/memory.h"
 
 enum { ROUNDS = 1 << 14, CHAINS = 12, READ_BYTES = 512 << 20, READ_STREAMS = 4 };
 

@@ -5,7 +5,7 @@
 #include <xnnpack.h>
 
 #include "benchmarks/kernels/bench.h"
-#include "simd/convolution.h"
+#include "simd/conv/conv.h"
 
 typedef struct shape {
   size_t side, channels, columns, groups, taps, stride;

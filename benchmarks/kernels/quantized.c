@@ -5,14 +5,15 @@
 
 #include "backend/step.h"
 #include "benchmarks/kernels/bench.h"
-#include "simd/quantized_product.h"
+#include "simd/gemm/quantized_gemm.h"
 
 typedef struct scheme {
   const char *name;
   lw_dtype format, scale_dtype;
   size_t group; // zero for a whole row
   lw_activations activations;
-  bool uniform; // the worst case for simd/trimmed.h; otherwise values are normally distributed
+  bool
+      uniform; // the worst case for simd/gemm/outliers.h; otherwise values are normally distributed
 } scheme;
 
 typedef struct layer {

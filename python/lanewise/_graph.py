@@ -1,4 +1,4 @@
-"""Builds a graph through the C API. graph/attrs.h defines the ops. This needs no torch."""
+"""Builds a graph through the C API. base/attrs.h defines the ops. This needs no torch."""
 
 from __future__ import annotations
 

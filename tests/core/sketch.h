@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "graph/tensor.h"
+#include "base/tensor.h"
 
 // The message of the latest call that was given it.
 extern lw_error sketch_error;

@@ -1,5 +1,5 @@
 // The default thread count, on machines other than this one.
-#include "backend/cores.h"
+#include "base/cores.h"
 #include "tests/core/sketch.h"
 
 #ifdef __linux__

@@ -1,5 +1,5 @@
 // The memory plan: lifetimes, views, the caller's buffers and state.
-#include "backend/plan.h"
+#include "backend/runtime/plan.h"
 #include "graph/views.h"
 #include "tests/core/sketch.h"
 

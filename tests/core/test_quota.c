@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "backend/quota.h"
+#include "base/quota.h"
 #include "tests/core/sketch.h"
 
 #define OTHER_MOUNT "22 1 8:1 / / rw - ext4 /dev/sda1 rw\n"

@@ -1,7 +1,7 @@
 // The stored form: what is saved comes back, and what is damaged is named.
 #include <stdlib.h>
 
-#include "graph/stored.h"
+#include "graph/format/stored.h"
 #include "tests/core/sketch.h"
 
 enum { WIDTH = 300 }; // so that a vector is a large constant

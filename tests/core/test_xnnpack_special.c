@@ -2,7 +2,7 @@
 // tried, so that one which it starts to take is checked too.
 #include <math.h>
 
-#include "graph/ops.h"
+#include "graph/ops/ops.h"
 #include "tests/core/trial.h"
 
 #define NONE LW_NO_VALUE

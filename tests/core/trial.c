@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 
 #define FORMAT(text, format)                                                                       \
   char text[256];                                                                                  \

@@ -11,7 +11,7 @@
 #include <cmocka.h>
 // clang-format on
 
-#include "graph/tensor.h"
+#include "base/tensor.h"
 
 enum { TRIAL_MAX_TENSORS = 24, TRIAL_SYMBOLS = 4 };
 

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 #include "backend/context.h"
-#include "backend/machine.h"
+#include "base/machine.h"
+#include "base/quantized_values.h"
 #include "fallback/walk.h"
-#include "graph/codes.h"
 #include "graph/work.h"
 #include "tests/fuzz/contents.h"
 #include "tests/fuzz/exercise.h"

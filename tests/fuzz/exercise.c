@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "backend/context.h"
-#include "backend/machine.h"
-#include "graph/stored.h"
+#include "base/machine.h"
+#include "graph/format/stored.h"
 
 static bool append(void *user, const void *data, size_t bytes) {
   stored_graph *stored = user;

@@ -2,7 +2,7 @@
 #ifndef LW_TESTS_FUZZ_GUESS_H
 #define LW_TESTS_FUZZ_GUESS_H
 
-#include "graph/ops.h"
+#include "graph/ops/ops.h"
 
 typedef struct guess {
   lw_graph *graph;

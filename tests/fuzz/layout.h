@@ -2,7 +2,7 @@
 #ifndef LW_TESTS_FUZZ_LAYOUT_H
 #define LW_TESTS_FUZZ_LAYOUT_H
 
-#include "graph/stored.h"
+#include "graph/format/stored.h"
 
 typedef struct __attribute__((packed)) blob_entry {
   uint32_t kind;

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "graph/codes.h"
-#include "graph/ops.h"
+#include "base/quantized_values.h"
+#include "graph/ops/ops.h"
 #include "tests/fuzz/answers.h"
 
 enum { SHOWN_ELEMENTS = 8 };

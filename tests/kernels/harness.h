@@ -10,13 +10,13 @@
 
 #include <cmocka.h>
 
-#include "graph/cpu.h"
-#include "graph/tensor.h"
+#include "base/cpu.h"
+#include "base/tensor.h"
 
 // Runs an array of cmocka_unit_test for each instruction set, and reports those that this CPU lacks
 // as skipped. Each test runs twice: with its buffers ending at a guard page, then starting at one.
 #define RUN_KERNEL_TESTS(tests) run_kernel_tests(tests, LW_COUNT_OF(tests), false)
-// For a family in simd/kernels/int8.
+// For a family in ukernels/int8.
 #define RUN_INT8_KERNEL_TESTS(tests) run_kernel_tests(tests, LW_COUNT_OF(tests), true)
 int run_kernel_tests(const struct CMUnitTest *tests, size_t count, bool int8);
 

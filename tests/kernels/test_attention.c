@@ -1,6 +1,6 @@
 #include <float.h>
 
-#include "simd/attention.h"
+#include "simd/attention/attention.h"
 #include "tests/kernels/harness.h"
 
 typedef struct shape {

@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "simd/rows.h"
+#include "simd/rows/rows.h"
 #include "tests/kernels/harness.h"
 
 static void exit_with_signal(int number) { _exit(number); }

@@ -1,7 +1,7 @@
-#include "simd/convolution.h"
-#include "simd/depthwise.h"
-#include "simd/winograd.h"
-#include "tests/kernels/products.h"
+#include "simd/conv/conv.h"
+#include "simd/conv/depthwise.h"
+#include "simd/conv/winograd.h"
+#include "tests/kernels/gemm.h"
 
 typedef struct problem {
   const lw_conv_method *method;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "fallback/fallback.h"
-#include "simd/elementwise.h"
+#include "simd/elementwise/elementwise.h"
 #include "tests/kernels/harness.h"
 
 static const float specials[] = {0.0f,   -0.0f,   1,        -1,      2,        -2,        3,

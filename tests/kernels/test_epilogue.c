@@ -1,4 +1,4 @@
-#include "simd/epilogue.h"
+#include "simd/gemm/epilogue.h"
 #include "tests/kernels/harness.h"
 
 static const lw_activation activations[] = {{LW_UNARY_CLAMP, -INFINITY, INFINITY},

@@ -1,7 +1,7 @@
 // The FP6 conversions, fast and portable, against a search of all 64 values.
+#include "base/quantized_values.h"
 #include "fallback/fp6.h"
-#include "graph/codes.h"
-#include "simd/fp6.h"
+#include "simd/convert/fp6.h"
 #include "tests/kernels/harness.h"
 
 static const lw_dtype formats[] = {LW_FP6_E2M3, LW_FP6_E3M2};

@@ -1,6 +1,6 @@
 // Products with quantized weights, against the definition in float64.
-#include "graph/scales.h"
-#include "simd/quantized_product.h"
+#include "base/scales.h"
+#include "simd/gemm/quantized_gemm.h"
 #include "tests/kernels/harness.h"
 
 typedef struct shape {

@@ -1,6 +1,6 @@
 // Reductions against the fallback, which computes in float64.
 #include "fallback/fallback.h"
-#include "simd/reduce.h"
+#include "simd/reduce/reduce.h"
 #include "tests/kernels/harness.h"
 
 // Of x [runs, a, b], axis 0 is reduced with axis 2 in rows, or with axis 1 in columns.

@@ -1,5 +1,5 @@
 // Norms, softmax and rope, against float64.
-#include "simd/rows.h"
+#include "simd/rows/rows.h"
 #include "tests/kernels/harness.h"
 
 enum { ROWS = 4, GAP = 5 };

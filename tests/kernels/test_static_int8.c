@@ -1,5 +1,5 @@
 // The static int8 convolution and conversions, against plain integer and float64 arithmetic.
-#include "simd/static_conv.h"
+#include "simd/conv/static_conv.h"
 #include "tests/kernels/harness.h"
 
 static const lw_static_kernels *kernels(void) {

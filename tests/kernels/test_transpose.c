@@ -1,4 +1,4 @@
-#include "simd/transpose.h"
+#include "simd/convert/transpose.h"
 #include "tests/kernels/harness.h"
 
 static void check(const lw_transpose_kernels *kernels, size_t size, size_t rows, size_t columns) {

@@ -1,4 +1,4 @@
-#include "simd/window.h"
+#include "simd/reduce/window.h"
 #include "tests/kernels/harness.h"
 
 enum { SIDE = 5, PIXELS = 3 };

@@ -1,5 +1,5 @@
 // Bounds for quantize, dequantize and choose_scale.
-#include "graph/scales.h"
+#include "base/scales.h"
 #include "tests/fuzz/judge/site.h"
 
 // Which block holds an element of the first input.

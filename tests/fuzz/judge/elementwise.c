@@ -1,5 +1,5 @@
 // Bounds for ops that work element by element.
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 #include "tests/fuzz/judge/site.h"
 
 // Errors in units of one rounding. docs/kernels.md promises six for a transcendental function.

@@ -1,9 +1,9 @@
 // Follows a graph, and gives each node to the rule that bounds it.
 #include <stdlib.h>
 
+#include "base/quantized_values.h"
 #include "fallback/fallback.h"
-#include "graph/codes.h"
-#include "graph/ops.h"
+#include "graph/ops/ops.h"
 #include "graph/views.h"
 #include "tests/fuzz/judge/site.h"
 

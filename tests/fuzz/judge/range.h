@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "graph/attrs.h"
+#include "base/attrs.h"
 
 // Why a range is wide: what happened at the first node that made it so.
 #define CAUSES(X)                                                                                  \

@@ -1,5 +1,5 @@
 // Bounds for softmax, norms, variance and attention, by interval arithmetic on their formulas.
-#include "graph/codes.h"
+#include "base/quantized_values.h"
 #include "tests/fuzz/judge/site.h"
 
 static range plus(range a, range b) { return range_binary(LW_BINARY_ADD, LW_F64, a, b); }

@@ -1,0 +1,149 @@
+// Copies between any two layouts: by runs where both sides have them, else by transposing blocks.
+#include <stdlib.h>
+
+#include "backend/step.h"
+#include "base/loops.h"
+#include "simd/convert/transpose.h"
+
+enum { TO, FROM };
+enum { RUN_BLOCK_BYTES = 16 << 10, TRANSPOSED_BLOCK_BYTES = 256, SHORT_RUN_BYTES = 16 };
+
+// The copy is a nest of planes, each cut into blocks. Columns have the least stride in `to`.
+typedef struct copy {
+  const char *from;
+  char *to;
+  ptrdiff_t size;
+  lw_loops planes;
+  lw_loop rows, columns;
+  size_t row_blocks, column_blocks, blocks, tasks;
+  const lw_transpose_kernels *kernels; // NULL unless it is a transposition that they can do
+} copy;
+
+static inline __attribute__((always_inline)) void copy_elements(const char *from, char *to,
+                                                                const lw_loop *outer,
+                                                                const lw_loop *inner,
+                                                                ptrdiff_t size) {
+  const ptrdiff_t count = (ptrdiff_t)inner->count;
+  const ptrdiff_t from_step = inner->strides[FROM] * size, to_step = inner->strides[TO] * size;
+  for (ptrdiff_t row = 0; row < (ptrdiff_t)outer->count; row++) {
+    const char *source = from + row * outer->strides[FROM] * size;
+    char *target = to + row * outer->strides[TO] * size;
+    ptrdiff_t i = 0;
+    if (from_step == 0 && to_step == size) {
+      char pattern[32];
+      const ptrdiff_t repeats = (ptrdiff_t)sizeof pattern / size;
+      for (ptrdiff_t j = 0; j < repeats; j++) memcpy(pattern + j * size, source, size);
+      for (; i + repeats <= count; i += repeats) memcpy(target + i * size, pattern, sizeof pattern);
+    }
+#pragma GCC unroll 4
+    for (; i < count; i++) memcpy(target + i * to_step, source + i * from_step, size);
+  }
+}
+
+static void copy_block(const copy *c, const char *from, char *to, const lw_loop *rows,
+                       const lw_loop *columns) {
+  const size_t run_bytes = columns->count * c->size;
+  if (c->kernels) {
+    c->kernels->transpose(&(lw_transposition){from, to, columns->strides[FROM], rows->strides[TO],
+                                              columns->count, rows->count, c->size});
+  } else if (columns->strides[FROM] == 1 && columns->strides[TO] == 1 &&
+             run_bytes > SHORT_RUN_BYTES) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows->count; row++) {
+      memcpy(to + row * rows->strides[TO] * c->size, from + row * rows->strides[FROM] * c->size,
+             run_bytes);
+    }
+  } else {
+    const bool by_columns = run_bytes <= SHORT_RUN_BYTES && rows->count > columns->count;
+    const lw_loop *outer = by_columns ? columns : rows, *inner = by_columns ? rows : columns;
+    if (c->size == 1) copy_elements(from, to, outer, inner, 1);
+    if (c->size == 2) copy_elements(from, to, outer, inner, 2);
+    if (c->size == 4) copy_elements(from, to, outer, inner, 4);
+    if (c->size == 8) copy_elements(from, to, outer, inner, 8);
+  }
+}
+
+// Narrows the loop to one of its `blocks`, and returns the first index.
+static ptrdiff_t narrow(lw_loop *loop, size_t count, size_t blocks, size_t block) {
+  const size_t begin = lw_task_begin(count, blocks, block);
+  loop->count = lw_task_begin(count, blocks, block + 1) - begin;
+  return (ptrdiff_t)begin;
+}
+
+static void copy_blocks(void *user, size_t thread, size_t task) {
+  (void)thread;
+  const copy *c = user;
+  const size_t end = lw_task_begin(c->blocks, c->tasks, task + 1);
+  lw_loop rows = c->rows, columns = c->columns;
+  lw_cursor plane;
+  for (size_t block = lw_task_begin(c->blocks, c->tasks, task); block < end; block++) {
+    const size_t band = block / c->column_blocks;
+    lw_cursor_seek(&plane, &c->planes, band / c->row_blocks);
+    const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, band % c->row_blocks);
+    const ptrdiff_t column =
+        narrow(&columns, c->columns.count, c->column_blocks, block % c->column_blocks);
+    for (int i = TO; i <= FROM; i++)
+      plane.offsets[i] += row * rows.strides[i] + column * columns.strides[i];
+    copy_block(c, c->from + plane.offsets[FROM] * c->size, c->to + plane.offsets[TO] * c->size,
+               &rows, &columns);
+  }
+}
+
+// Orders the loops as `to` lies in memory.
+static void nest_loops(lw_loops *loops, const lw_tensor *from, const lw_tensor *to) {
+  int32_t order[LW_MAX_RANK];
+  for (int32_t axis = 0; axis < to->rank; axis++) {
+    int32_t at = axis;
+    for (; at > 0 && llabs(to->strides[order[at - 1]]) < llabs(to->strides[axis]); at--)
+      order[at] = order[at - 1];
+    order[at] = axis;
+  }
+  loops->depth = 0;
+  loops->operands = 2;
+  for (int32_t i = 0; i < to->rank; i++) {
+    const int32_t axis = order[i];
+    lw_loops_add(loops,
+                 &(lw_loop){(size_t)to->dims[axis], {to->strides[axis], from->strides[axis]}});
+  }
+}
+
+// The level that runs along `from`'s memory, if the columns cut across it, or -1.
+static int32_t transposed_level(const copy *c) {
+  if (llabs(c->columns.strides[FROM]) <= 1) return -1;
+  for (int32_t level = c->planes.depth - 1; level >= 0; level--) {
+    if (c->planes.at[level].strides[FROM] == 1) return level;
+  }
+  return -1;
+}
+
+// Rounds down, so that no block is smaller than asked unless the whole is.
+static size_t count_blocks(size_t count, size_t block) {
+  return LW_MAX(1, count / LW_MAX(1, block));
+}
+
+void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *to) {
+  const size_t count = lw_tensor_count(to), size = lw_dtype_size(to->dtype);
+  if (count == 0) return;
+  copy c;
+  c.from = from->data;
+  c.to = to->data;
+  c.size = (ptrdiff_t)size;
+  nest_loops(&c.planes, from, to);
+  c.columns = lw_loops_take_inner(&c.planes);
+  const int32_t level = transposed_level(&c);
+  c.rows = level < 0 ? lw_loops_take_inner(&c.planes) : lw_loops_take(&c.planes, level);
+
+  const size_t shortest = LW_MIN(c.rows.count, c.columns.count) * size;
+  c.kernels = level >= 0 && size <= 4 && c.columns.strides[TO] == 1
+                  ? lw_transpose_kernels_for(&scope->target.cpu)
+                  : NULL;
+  if (c.kernels && shortest < c.kernels->tile_bytes) c.kernels = NULL;
+
+  const size_t width = (level < 0 ? RUN_BLOCK_BYTES : TRANSPOSED_BLOCK_BYTES) / size;
+  c.column_blocks = count_blocks(c.columns.count, width);
+  c.row_blocks =
+      count_blocks(c.rows.count, RUN_BLOCK_BYTES / size / LW_MIN(width, c.columns.count));
+  c.blocks = lw_loops_count(&c.planes) * c.row_blocks * c.column_blocks;
+  const bool by_vectors = c.kernels || llabs(c.columns.strides[FROM]) <= 1;
+  c.tasks = lw_task_count(scope->pool, c.blocks, by_vectors ? count * size / 8 : count);
+  lw_parallel_exact(scope->pool, c.tasks, copy_blocks, &c);
+}

@@ -1,0 +1,279 @@
+// Decides, for the shapes at hand, which views share memory and which copy, and where values live.
+#include <stdlib.h>
+
+#include "backend/model.h"
+#include "graph/ops/ops.h"
+#include "graph/views.h"
+
+lw_status lw_plan_create(lw_model *model, lw_error *error) {
+  lw_plan *plan = &model->plan;
+  lw_arena *arena = &model->arena;
+  const size_t values = model->graph->values.count;
+  const size_t blocks = values + model->step_count;
+  plan->places = lw_arena_allocate(arena, values, sizeof *plan->places);
+  plan->blocks = lw_arena_allocate(arena, blocks, sizeof *plan->blocks);
+  plan->actions = lw_arena_allocate(arena, model->step_count, sizeof *plan->actions);
+  plan->outside = lw_arena_allocate(arena, values, sizeof *plan->outside);
+  plan->live = lw_arena_allocate(arena, blocks, sizeof *plan->live);
+  plan->output_layouts = lw_arena_allocate(arena, model->graph->outputs.count, sizeof(lw_tensor));
+  const bool complete = plan->places && plan->blocks && plan->actions && plan->outside &&
+                        plan->live && plan->output_layouts;
+  return complete ? LW_OK : lw_no_memory(error);
+}
+
+static lw_block *block_of(const lw_model *model, lw_value value) {
+  return &model->plan.blocks[model->plan.places[value].block];
+}
+
+static int32_t add_block(lw_plan *plan, lw_block block) {
+  plan->blocks[plan->block_count] = block;
+  return (int32_t)plan->block_count++;
+}
+
+static void share(lw_model *model, lw_value value, lw_place place) {
+  model->plan.places[value] = place;
+  lw_block *block = block_of(model, value);
+  block->last = LW_MAX(block->last, model->roles[value].last_use);
+  block->needs_slack |= model->roles[value].need == LW_NEED_SLACK;
+}
+
+static void settle(lw_model *model, lw_value value, lw_block block) {
+  share(model, value, (lw_place){add_block(&model->plan, block), 0});
+}
+
+static void settle_in_arena(lw_model *model, lw_value value, int32_t step) {
+  lw_tensor *tensor = &model->scope.tensors[value];
+  lw_tensor_make_dense(tensor);
+  settle(model, value, (lw_block){.first = step, .last = step, .bytes = lw_tensor_bytes(tensor)});
+}
+
+static bool is_outside(const lw_block *block) {
+  return block->home == LW_IN_INPUT || block->home == LW_IN_OUTPUT;
+}
+
+static bool same_strides(const lw_tensor *a, const lw_tensor *b) {
+  for (int32_t axis = 0; axis < a->rank; axis++)
+    if (a->dims[axis] > 1 && a->strides[axis] != b->strides[axis]) return false;
+  return true;
+}
+
+static bool meets(const lw_tensor *tensor, const lw_block *block, lw_need need) {
+  const int32_t last = tensor->rank - 1;
+  if (need == LW_NEED_ROWS)
+    return last < 0 || tensor->dims[last] <= 1 || tensor->strides[last] == 1;
+  return need == LW_NEED_ANY ||
+         (lw_tensor_is_dense(tensor) && (need == LW_NEED_DENSE || !is_outside(block)));
+}
+
+// Whether the value's elements are exactly those of a block in the arena.
+static bool fills_arena_block(const lw_model *model, lw_value value) {
+  const lw_block *block = block_of(model, value);
+  return block->home == LW_IN_ARENA && model->plan.places[value].offset == 0 &&
+         block->bytes == lw_tensor_bytes(&model->scope.tensors[value]);
+}
+
+// Where it can, has the output's producer write straight to the caller. Returns whether to copy.
+static bool plan_output(lw_model *model, lw_value from, lw_value to) {
+  const int32_t index = model->roles[to].output;
+  const lw_tensor *layout = &model->plan.output_layouts[index];
+  lw_block *block = block_of(model, from);
+  memcpy(model->scope.tensors[to].strides, layout->strides, sizeof layout->strides);
+  if (!fills_arena_block(model, from) || block->needs_slack ||
+      !same_strides(layout, &model->scope.tensors[from])) {
+    settle(model, to, (lw_block){.home = LW_IN_OUTPUT, .index = index});
+    return true;
+  }
+  block->home = LW_IN_OUTPUT;
+  block->index = index;
+  share(model, to, model->plan.places[from]);
+  return false;
+}
+
+// Updates are copied in after the last step, so one that lies in a state must be set aside first,
+// unless it is already in place.
+static bool must_set_aside(const lw_model *model, lw_value from, lw_value state) {
+  const lw_block *block = block_of(model, from);
+  return block->home == LW_IN_STATE &&
+         (block->index != state || model->plan.places[from].offset != 0 ||
+          !lw_tensor_is_dense(&model->scope.tensors[from]));
+}
+
+static bool view_input(const lw_scope *scope, const lw_node *node, lw_tensor *view,
+                       int64_t *offset) {
+  const lw_attrs attrs = lw_attrs_evaluate(node, scope->numbers);
+  return lw_view_of(node->op, &attrs, &scope->tensors[node->inputs[0]], view, offset);
+}
+
+// Returns whether the view has to be copied.
+static bool plan_view(lw_model *model, const lw_node *node, int32_t step) {
+  const lw_value from = node->inputs[0];
+  const lw_value to = node->outputs[0];
+  const lw_role *role = &model->roles[to];
+  if (role->output >= 0) return plan_output(model, from, to);
+  lw_tensor *view = &model->scope.tensors[to];
+  int64_t offset;
+  if (!view_input(&model->scope, node, view, &offset) ||
+      !meets(view, block_of(model, from), role->need) ||
+      (role->state != LW_NO_VALUE && must_set_aside(model, from, role->state))) {
+    settle_in_arena(model, to, step);
+    return true;
+  }
+  // Steps that ask for a dense tensor may read any of its strides, even of a dimension of one.
+  if (lw_tensor_is_dense(view))
+    lw_tensor_make_dense(view);
+  else if (view->dims[view->rank - 1] == 1)
+    view->strides[view->rank - 1] = 1;
+  lw_place place = model->plan.places[from];
+  place.offset += offset * (int64_t)lw_dtype_size(view->dtype);
+  share(model, to, place);
+  return false;
+}
+
+void lw_view_copy(const lw_step *step) {
+  const lw_node *node = lw_step_node(step);
+  const lw_tensor *x = lw_step_tensor(step, node->inputs[0]);
+  lw_tensor to = *lw_step_tensor(step, node->outputs[0]);
+  lw_tensor from = to;
+  int64_t offset;
+  if (!view_input(step->scope, node, &from, &offset)) { // so give the result x's shape instead
+    void *data = to.data;
+    from = to = *x;
+    to.data = data;
+    lw_tensor_make_dense(&to);
+  }
+  from.data = lw_tensor_at(x, offset);
+  lw_copy_run(step->scope, &from, &to);
+}
+
+static bool can_run_in_place(const lw_model *model, const lw_step *step, int32_t index) {
+  const lw_claim *claim = step->claim;
+  if (step->claim_count != 1 || !claim->in_place || claim->reads_first_twice || !claim->read_count)
+    return false;
+  const lw_tensor *from = lw_step_tensor(step, claim->reads[0]);
+  const lw_tensor *to = lw_step_tensor(step, claim->writes[0]);
+  const lw_block *block = block_of(model, claim->reads[0]);
+  if (block->last > index || !lw_tensor_is_dense(from) ||
+      lw_tensor_count(from) != lw_tensor_count(to) || lw_tensor_bytes(from) != lw_tensor_bytes(to))
+    return false;
+  for (int32_t i = 1; i < claim->read_count; i++)
+    if (block_of(model, claim->reads[i]) == block) return false;
+  if (block->home != LW_IN_STATE) return fills_arena_block(model, claim->reads[0]);
+  // Other changes to a state wait for the end of the call, so that a failed call leaves them out.
+  return lw_op_updates(lw_step_node(step)->op) &&
+         lw_info(model->graph, block->index)->update != LW_NO_VALUE;
+}
+
+static lw_status plan_step(lw_model *model, int32_t index, lw_error *error) {
+  lw_plan *plan = &model->plan;
+  lw_step *step = &model->steps[index];
+  const lw_runner *runner = step->claim->runner;
+  bool has_work = false;
+  for (size_t i = 0; i < step->write_count; i++) {
+    const lw_value value = step->writes[i];
+    if (!runner) {
+      if (!plan_view(model, lw_step_node(step), index)) return LW_OK;
+    } else if (i == 0 && can_run_in_place(model, step, index)) {
+      share(model, value, plan->places[step->claim->reads[0]]);
+    } else {
+      settle_in_arena(model, value, index);
+    }
+    has_work |= lw_tensor_count(lw_step_tensor(step, value)) != 0;
+  }
+  if (!has_work) return LW_OK;
+  lw_action action = {step, -1};
+  if (runner && runner->reshape) LW_TRY(lw_blame(step, runner->reshape(step, error), error));
+  if (step->scratch_bytes)
+    action.scratch =
+        add_block(plan, (lw_block){.first = index, .last = index, .bytes = step->scratch_bytes});
+  plan->actions[plan->action_count++] = action;
+  return LW_OK;
+}
+
+static void settle_sources(lw_model *model) {
+  const lw_graph *graph = model->graph;
+  for (lw_value value = 0; value < (lw_value)graph->values.count; value++) {
+    const lw_value_kind kind = lw_info(graph, value)->kind;
+    char *data = model->scope.tensors[value].data;
+    model->plan.places[value].block = -1;
+    if (kind == LW_STATE || (kind == LW_CONSTANT && data))
+      settle(model, value,
+             (lw_block){.home = kind == LW_STATE ? LW_IN_STATE : LW_IN_CONSTANT,
+                        .index = value,
+                        .data = data});
+  }
+  for (size_t i = 0; i < graph->inputs.count; i++)
+    settle(model, graph->inputs.at[i], (lw_block){.home = LW_IN_INPUT, .index = (int32_t)i});
+}
+
+static lw_status allocate_arena(lw_plan *plan, lw_error *error) {
+  const size_t bytes = lw_arrange_blocks(plan->blocks, plan->block_count, plan->live);
+  if (!plan->arena || bytes > plan->arena_bytes) {
+    free(plan->arena);
+    plan->arena = lw_buffer_allocate(bytes);
+    plan->arena_bytes = bytes;
+    if (!plan->arena)
+      return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes of activations", bytes);
+  }
+  for (size_t i = 0; i < plan->block_count; i++)
+    if (plan->blocks[i].home == LW_IN_ARENA)
+      plan->blocks[i].data = plan->arena + plan->blocks[i].offset;
+  return LW_OK;
+}
+
+static lw_status replan(lw_model *model, lw_error *error) {
+  lw_plan *plan = &model->plan;
+  plan->block_count = plan->action_count = plan->outside_count = 0;
+  settle_sources(model);
+  for (size_t i = 0; i < model->step_count; i++) LW_TRY(plan_step(model, (int32_t)i, error));
+  LW_TRY(allocate_arena(plan, error));
+  for (lw_value value = 0; value < (lw_value)model->graph->values.count; value++) {
+    if (plan->places[value].block < 0) continue;
+    const lw_block *block = block_of(model, value);
+    if (is_outside(block))
+      plan->outside[plan->outside_count++] = value;
+    else
+      model->scope.tensors[value].data = block->data + plan->places[value].offset;
+  }
+  for (lw_action *action = plan->actions; action < plan->actions + plan->action_count; action++)
+    action->step->scratch = action->scratch < 0 ? NULL : plan->blocks[action->scratch].data;
+  plan->pool = model->scope.pool;
+  return LW_OK;
+}
+
+// Returns whether `kept` had those strides already. It has the given tensor's dims.
+static bool take_strides(lw_tensor *kept, const lw_tensor *given) {
+  const bool strided = given->strided && lw_tensor_count(kept) != 0;
+  bool same = true;
+  int64_t dense = 1;
+  for (int32_t axis = kept->rank - 1; axis >= 0; axis--) {
+    const int64_t stride = strided && kept->dims[axis] > 1 ? given->strides[axis] : dense;
+    same &= kept->strides[axis] == stride;
+    kept->strides[axis] = stride;
+    dense *= kept->dims[axis];
+  }
+  return same;
+}
+
+lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs,
+                       lw_error *error) {
+  lw_plan *plan = &model->plan;
+  const lw_graph *graph = model->graph;
+  lw_tensor *tensors = model->scope.tensors;
+  plan->valid &= plan->pool == model->scope.pool;
+  for (size_t i = 0; i < graph->outputs.count; i++) {
+    if (!plan->valid) plan->output_layouts[i] = tensors[graph->outputs.at[i]];
+    plan->valid &= take_strides(&plan->output_layouts[i], &outputs[i]);
+  }
+  for (size_t i = 0; i < graph->inputs.count; i++)
+    plan->valid &= take_strides(&tensors[graph->inputs.at[i]], &inputs[i]);
+  if (!plan->valid) LW_TRY(replan(model, error));
+  plan->valid = true;
+  for (size_t i = 0; i < plan->outside_count; i++) {
+    const lw_value value = plan->outside[i];
+    const lw_block *block = block_of(model, value);
+    char *data = (block->home == LW_IN_INPUT ? inputs : outputs)[block->index].data;
+    // An empty tensor may come without data, and kernels are never given NULL.
+    tensors[value].data = data ? data + plan->places[value].offset : plan->arena;
+  }
+  return LW_OK;
+}

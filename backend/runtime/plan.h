@@ -1,0 +1,65 @@
+// The memory plan for one set of shapes: where each value lives, and which steps have work to do.
+#ifndef LW_BACKEND_RUNTIME_PLAN_H
+#define LW_BACKEND_RUNTIME_PLAN_H
+
+#include "backend/step.h"
+
+typedef enum lw_home {
+  LW_IN_ARENA,
+  LW_IN_INPUT,
+  LW_IN_OUTPUT,
+  LW_IN_STATE,
+  LW_IN_CONSTANT
+} lw_home;
+
+// Memory that one or more values share.
+typedef struct lw_block {
+  lw_home home;
+  int32_t index;       // of the input or output, or the state's value
+  int32_t first, last; // the steps that it must span
+  bool needs_slack;
+  size_t bytes, offset; // in the arena
+  char *data;
+} lw_block;
+
+typedef struct lw_place {
+  int32_t block;  // or -1 for a value that is never stored
+  int64_t offset; // in bytes
+} lw_place;
+
+// A step with work to do.
+typedef struct lw_action {
+  lw_step *step;
+  int32_t scratch; // a block, or -1
+} lw_action;
+
+typedef struct lw_plan {
+  bool valid;
+  struct pthreadpool *pool; // that the steps were reshaped with
+  lw_place *places;         // by value
+  // Each of these has room for any shapes from the start.
+  lw_block *blocks;
+  lw_action *actions;
+  lw_value *outside; // values in the caller's memory
+  int32_t *live;     // for lw_arrange_blocks
+  size_t block_count, action_count, outside_count;
+  lw_tensor *output_layouts;
+  char *arena; // only ever grows
+  size_t arena_bytes;
+} lw_plan;
+
+lw_status lw_plan_create(lw_model *model, lw_error *error);
+
+// Plans anew if shapes, strides or threads have changed, and points tensors at the caller's data.
+lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs,
+                       lw_error *error);
+
+// Gives an offset to each block whose home is the arena, such that blocks whose steps overlap do
+// not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`; `live` is
+// scratch with room for `count` items.
+size_t lw_arrange_blocks(lw_block *blocks, size_t count, int32_t *live);
+
+// The copy that a view's step makes when it cannot share its input's memory.
+void lw_view_copy(const lw_step *step);
+
+#endif

@@ -1,0 +1,187 @@
+#include "backend/weights/weights.h"
+
+#include <stdlib.h>
+
+#include "backend/context.h"
+#include "backend/weights/budget.h"
+
+// Most weights are smaller than a huge page, so a large model's are packed side by side. The part
+// of a slab that is never written takes no memory.
+enum { SLAB_BYTES = 64 << 20 };
+
+typedef struct lw_slab {
+  atomic_size_t users; // its weights, and the model that is filling it
+  size_t used;         // from the slab's own address
+} lw_slab;
+
+typedef struct lw_weight {
+  struct lw_weight *next; // in its bucket
+  lw_key key;
+  size_t loans;
+  void *data;
+  lw_slab *slab; // or NULL if `data` is a buffer of its own
+} lw_weight;
+
+static void leave_slab(lw_slab *slab) {
+  if (slab && atomic_fetch_sub(&slab->users, 1) == 1) free(slab);
+}
+
+static void *allocate_data(lw_weight_loans *loans, size_t bytes, lw_slab **home) {
+  *home = NULL;
+  loans->packed_bytes += bytes;
+  if (loans->packed_bytes < 2 * (size_t)LW_HUGE_PAGE || bytes > SLAB_BYTES / 4)
+    return lw_buffer_allocate(bytes);
+  if (!loans->slab || loans->slab->used + bytes + LW_SLACK > SLAB_BYTES) {
+    leave_slab(loans->slab);
+    loans->slab = lw_buffer_allocate(SLAB_BYTES);
+    if (!loans->slab) return NULL;
+    atomic_init(&loans->slab->users, 1);
+    loans->slab->used = LW_ALIGNMENT;
+  }
+  lw_slab *slab = *home = loans->slab;
+  char *data = (char *)slab + slab->used;
+  memset(data + bytes, 0, LW_SLACK);
+  slab->used += lw_round_up(bytes + LW_SLACK, LW_ALIGNMENT);
+  atomic_fetch_add(&slab->users, 1);
+  return data;
+}
+
+static void free_data(void *data, lw_slab *slab) {
+  if (slab)
+    leave_slab(slab);
+  else
+    free(data);
+}
+
+// The link that points, or would point, to the weight with this key. Hold the lock.
+static lw_weight **link_to(lw_context *context, lw_key key) {
+  lw_weight **link = &context->weights[key.low % LW_WEIGHT_BUCKETS];
+  while (*link && !lw_key_equal((*link)->key, key)) link = &(*link)->next;
+  return link;
+}
+
+// Lends the weight with the key, which is `offered` if there is none yet. That may be NULL.
+static lw_weight *lend(lw_weight_loans *loans, lw_key key, lw_weight *offered) {
+  lw_latch_close(&loans->context->lock);
+  lw_weight **link = link_to(loans->context, key);
+  if (!*link) *link = offered;
+  lw_weight *weight = *link;
+  if (weight) {
+    weight->loans++;
+    loans->weights.at[loans->weights.count++] = weight;
+  }
+  lw_latch_open(&loans->context->lock);
+  return weight;
+}
+
+lw_status lw_packed_find(lw_scope *scope, lw_key key, const void **packed, lw_error *error) {
+  *packed = NULL;
+  if (!LW_RESERVE(scope->loans->weights, 1)) return lw_no_memory(error);
+  const lw_weight *weight = lend(scope->loans, key, NULL);
+  if (weight) *packed = weight->data;
+  return LW_OK;
+}
+
+static lw_status add(lw_scope *scope, lw_key key, void *buffer, lw_slab *slab, const void **packed,
+                     lw_error *error) {
+  lw_weight *offered = malloc(sizeof *offered);
+  const lw_weight *weight = NULL;
+  if (offered && LW_RESERVE(scope->loans->weights, 1)) {
+    *offered = (lw_weight){.key = key, .data = buffer, .slab = slab};
+    weight = lend(scope->loans, key, offered);
+  }
+  *packed = weight ? weight->data : NULL;
+  if (!weight || weight != offered) {
+    free_data(buffer, slab);
+    free(offered);
+  }
+  return *packed ? LW_OK : lw_no_memory(error);
+}
+
+lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **packed,
+                        lw_error *error) {
+  return add(scope, key, buffer, NULL, packed, error);
+}
+
+void lw_weight_loans_end(lw_weight_loans *loans) {
+  lw_latch_close(&loans->context->lock);
+  for (size_t i = 0; i < loans->weights.count; i++) {
+    lw_weight *weight = loans->weights.at[i];
+    if (--weight->loans) continue;
+    *link_to(loans->context, weight->key) = weight->next;
+    free_data(weight->data, weight->slab);
+    free(weight);
+  }
+  lw_latch_open(&loans->context->lock);
+  free((void *)loans->weights.at);
+  leave_slab(loans->slab);
+}
+
+lw_key lw_packing_key(const lw_graph *graph, const lw_packing *packing) {
+  lw_key key = lw_key_of(packing->layout, strlen(packing->layout));
+  key = lw_key_extend(key, packing->parameters, sizeof packing->parameters);
+  for (size_t i = 0; i < packing->source_count; i++) {
+    if (packing->sources[i] == LW_NO_VALUE) {
+      key = lw_key_extend(key, "", 0);
+      continue;
+    }
+    const lw_value_info *info = lw_info(graph, packing->sources[i]);
+    key = lw_key_extend(key, &info->constant->key, sizeof info->constant->key);
+    key = lw_key_extend(key, &info->type,
+                        offsetof(lw_type, dims) + (size_t)info->type.rank * sizeof(lw_size));
+  }
+  return key;
+}
+
+static lw_status fill(const lw_graph *graph, const lw_packing *packing, void *buffer,
+                      lw_error *error) {
+  lw_tensor tensors[LW_MAX_PACK_SOURCES];
+  const lw_tensor *sources[LW_MAX_PACK_SOURCES] = {0};
+  lw_status status = LW_OK;
+  for (size_t i = 0; i < packing->source_count && status == LW_OK; i++) {
+    if (packing->sources[i] == LW_NO_VALUE) continue;
+    const void *data;
+    status = lw_graph_acquire(graph, packing->sources[i], &data, error);
+    tensors[i] = lw_tensor_of(lw_type_of(graph, packing->sources[i]), NULL);
+    tensors[i].data = (void *)data;
+    sources[i] = &tensors[i];
+  }
+  if (status == LW_OK) packing->fill(packing->user, sources, buffer);
+  for (size_t i = 0; i < packing->source_count; i++)
+    if (sources[i]) lw_graph_release(graph, packing->sources[i], sources[i]->data);
+  return status;
+}
+
+static lw_status find_or_pack(lw_scope *scope, const lw_packing *packing, const void **packed,
+                              lw_error *error) {
+  const lw_key key = lw_packing_key(scope->graph, packing);
+  LW_TRY(lw_packed_find(scope, key, packed, error));
+  if (*packed) return LW_OK;
+  LW_TRY(lw_allowance_take(scope, packing->sources, packing->source_count, packing->bytes, error));
+  lw_slab *slab;
+  void *buffer = allocate_data(scope->loans, packing->bytes, &slab);
+  if (!buffer) return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes", packing->bytes);
+  const lw_status status = fill(scope->graph, packing, buffer, error);
+  if (status == LW_OK) return add(scope, key, buffer, slab, packed, error);
+  free_data(buffer, slab);
+  return status;
+}
+
+lw_status lw_pack(lw_step *step, const lw_packing *packing, const void **packed, lw_error *error) {
+  step->packed_bytes += packing->bytes;
+  return find_or_pack(step->scope, packing, packed, error);
+}
+
+static void copy_source(const void *user, const lw_tensor *const *sources, void *packed) {
+  (void)user;
+  memcpy(packed, sources[0]->data, lw_tensor_bytes(sources[0]));
+}
+
+lw_status lw_keep(lw_scope *scope, lw_value constant, const void **data, lw_error *error) {
+  const lw_packing packing = {.layout = "as it is",
+                              .source_count = 1,
+                              .sources = {constant},
+                              .bytes = lw_info(scope->graph, constant)->constant->bytes,
+                              .fill = copy_source};
+  return find_or_pack(scope, &packing, data, error);
+}

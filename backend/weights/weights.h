@@ -1,0 +1,38 @@
+// Packed weights, kept by the context and found by content, so that models and steps share them.
+// They stay valid until the model is destroyed. Call these from `prepare`.
+#ifndef LW_BACKEND_WEIGHTS_WEIGHTS_H
+#define LW_BACKEND_WEIGHTS_WEIGHTS_H
+
+#include "backend/step.h"
+
+enum { LW_MAX_PACK_SOURCES = 16 };
+
+typedef struct lw_packing {
+  // With the sources' contents, dtypes and dims, these two must determine the packed bytes.
+  const char *layout;
+  int64_t parameters[8];
+  size_t source_count;
+  lw_value sources[LW_MAX_PACK_SOURCES]; // constants, or LW_NO_VALUE
+  size_t bytes;
+  // Fills `packed`, which is aligned and uninitialized. `sources` are dense, and NULL where left
+  // out. It may use lw_parallel.
+  void (*fill)(const void *user, const lw_tensor *const *sources, void *packed);
+  const void *user;
+} lw_packing;
+
+// Finds or makes the packed form. The sources are fetched only if needed, and released at once.
+lw_status lw_pack(lw_step *step, const lw_packing *packing, const void **packed, lw_error *error);
+
+// A lasting copy of a constant as it is, aligned and followed by the slack.
+lw_status lw_keep(lw_scope *scope, lw_value constant, const void **data, lw_error *error);
+
+// For a packer that decides the size itself; `bytes` and `fill` play no part in the key.
+lw_key lw_packing_key(const lw_graph *graph, const lw_packing *packing);
+// Gives NULL if nothing has the key.
+lw_status lw_packed_find(lw_scope *scope, lw_key key, const void **packed, lw_error *error);
+// Takes a buffer from lw_buffer_allocate, even on failure. If another thread has meanwhile added
+// the key, gives that thread's buffer.
+lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **packed,
+                        lw_error *error);
+
+#endif

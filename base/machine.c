@@ -1,0 +1,62 @@
+#include "base/machine.h"
+
+#include <cpuinfo.h>
+#include <pthread.h>
+#include <time.h>
+
+#include "base/tensor.h"
+
+static size_t share_of(const struct cpuinfo_cache *cache, size_t otherwise) {
+  if (!cache || !cache->size) return otherwise;
+  const uint32_t threads_per_core = LW_MAX(cpuinfo_get_core(0)->processor_count, 1);
+  return cache->size / LW_MAX(cache->processor_count / threads_per_core, 1);
+}
+
+static uint32_t generation = 1; // changes only in a new child, which has one thread
+static bool watches_forks;
+
+static void count_fork(void) { generation++; }
+static void watch_forks(void) { watches_forks = pthread_atfork(NULL, NULL, count_fork) == 0; }
+
+uint32_t lw_machine_process(void) { return generation; }
+
+lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
+  if (!cpuinfo_initialize()) return lw_fail(error, LW_UNSUPPORTED, "the CPU cannot be identified");
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (pthread_once(&once, watch_forks) != 0 || !watches_forks) return lw_no_memory(error);
+  *cpu = (lw_cpu){.isa = LW_SCALAR};
+#if defined(__x86_64__)
+  cpu->fp16 = cpuinfo_has_x86_avx2() && cpuinfo_has_x86_fma3() && cpuinfo_has_x86_f16c();
+  if (cpu->fp16) cpu->isa = LW_AVX2;
+  if (cpu->fp16 && cpuinfo_has_x86_avx512f() && cpuinfo_has_x86_avx512bw() &&
+      cpuinfo_has_x86_avx512dq() && cpuinfo_has_x86_avx512vl())
+    cpu->isa = LW_AVX512;
+  cpu->int8_dot = cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512vnni();
+  const bool amd = cpuinfo_get_core(0)->vendor == cpuinfo_vendor_amd;
+  cpu->free_fp16_loads = amd;
+  // Intel's CPUs have the instruction too, but it has not been timed on one.
+  cpu->bf16_pairs = amd && cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
+  cpu->fp16_arithmetic = cpuinfo_has_x86_avx512fp16();
+#elif defined(__aarch64__)
+  cpu->isa = LW_NEON;
+  cpu->arm = true;
+  cpu->int8_dot = cpuinfo_has_arm_neon_dot();
+  cpu->fp16 = cpu->fp16_arithmetic = cpuinfo_has_arm_neon_fp16_arith();
+#endif
+  const struct cpuinfo_processor *first = cpuinfo_get_processor(0);
+  cpu->l1_bytes = share_of(first->cache.l1d, 32 << 10);
+  cpu->l2_bytes = share_of(first->cache.l2, 256 << 10);
+  cpu->l3_bytes = share_of(first->cache.l3, cpu->l2_bytes);
+  return LW_OK;
+}
+
+const char *lw_machine_name(void) {
+  const char *name = cpuinfo_get_package(0)->name;
+  return *name ? name : "unnamed";
+}
+
+uint64_t lw_machine_nanoseconds(void) {
+  struct timespec now;
+  (void)clock_gettime(CLOCK_MONOTONIC, &now);
+  return (uint64_t)now.tv_sec * 1000000000U + (uint64_t)now.tv_nsec;
+}

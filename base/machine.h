@@ -1,0 +1,21 @@
+// What this machine has.
+#ifndef LW_BASE_MACHINE_H
+#define LW_BASE_MACHINE_H
+
+#include "base/cpu.h"
+#include "base/error.h"
+
+lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error);
+
+// The next two need lw_machine_detect to have succeeded.
+const char *lw_machine_name(void);
+// The performance cores that this thread may run on, or all such cores if none is one.
+size_t lw_machine_cores(void);
+
+uint64_t lw_machine_nanoseconds(void);
+
+// Differs between a process and any that it forks, and is never zero. Unlike getpid, it is not a
+// system call, which would cost more than a small model's step.
+uint32_t lw_machine_process(void);
+
+#endif

@@ -1,0 +1,100 @@
+// Elements of quantized tensors, one at a time. Kernels may include this: it knows nothing of
+// graphs.
+#ifndef LW_BASE_QUANTIZED_VALUES_H
+#define LW_BASE_QUANTIZED_VALUES_H
+
+#include <math.h>
+
+#include "base/tensor.h"
+
+static inline bool lw_is_fp6(lw_dtype dtype) {
+  return dtype == LW_FP6_E2M3 || dtype == LW_FP6_E3M2;
+}
+
+static inline int lw_fp6_mantissa_bits(lw_dtype format) { return format == LW_FP6_E2M3 ? 3 : 2; }
+static inline float lw_fp6_largest(lw_dtype format) { return format == LW_FP6_E2M3 ? 7.5F : 28; }
+// The smallest positive value. Every other is a whole multiple of it.
+static inline float lw_fp6_unit(lw_dtype format) {
+  return format == LW_FP6_E2M3 ? 0x1p-3F : 0x1p-4F;
+}
+
+// A code's magnitude in units: at most 60 for E2M3, and 448 for E3M2.
+static inline int32_t lw_fp6_units(lw_dtype format, uint32_t code) {
+  const int bits = lw_fp6_mantissa_bits(format);
+  const uint32_t exponent = (code & 31) >> bits;
+  const uint32_t mantissa = code & ((1U << bits) - 1);
+  return (int32_t)(exponent ? (mantissa | 1U << bits) << (exponent - 1) : mantissa);
+}
+
+static inline float lw_fp6_to_f32(lw_dtype format, uint32_t code) {
+  const float magnitude = (float)lw_fp6_units(format, code) * lw_fp6_unit(format);
+  return code & 32 ? -magnitude : magnitude;
+}
+
+static inline float lw_e8m0_to_f32(uint8_t code) {
+  if (code == 255) return NAN;
+  return lw_f32_from_bits(code ? (uint32_t)code << 23 : 1U << 22);
+}
+
+// Element `index` of a stream of fields of 1 to 8 bits, lowest bit first.
+static inline uint32_t lw_load_field(const void *data, size_t bits, size_t index) {
+  const uint8_t *at = (const uint8_t *)data + index * bits / 8;
+  const size_t shift = index * bits % 8;
+  const uint32_t window = shift + bits > 8 ? at[0] | (uint32_t)at[1] << 8 : at[0];
+  return window >> shift & ((1U << bits) - 1);
+}
+
+// Element `index` of codes, scales or zero points of any dtype.
+static inline double lw_load_code(const void *data, lw_dtype dtype, ptrdiff_t index) {
+  switch (dtype) {
+  case LW_F64:
+    return ((const double *)data)[index];
+  case LW_I64:
+    return (double)((const int64_t *)data)[index];
+  case LW_I32:
+    return ((const int32_t *)data)[index];
+  case LW_I16:
+    return ((const int16_t *)data)[index];
+  case LW_I8:
+    return ((const int8_t *)data)[index];
+  case LW_U8:
+  case LW_BOOL:
+    return ((const uint8_t *)data)[index];
+  case LW_I4:
+    return (int32_t)(lw_load_field(data, 4, (size_t)index) ^ 8) - 8;
+  case LW_FP6_E2M3:
+  case LW_FP6_E3M2:
+    return lw_fp6_to_f32(dtype, lw_load_field(data, 6, (size_t)index));
+  case LW_E8M0:
+    return lw_e8m0_to_f32(((const uint8_t *)data)[index]);
+  default:
+    return lw_load_f32(data, dtype, index);
+  }
+}
+
+// `value` as a float type would hold it. The 16-bit types round by way of fp32, as in PyTorch.
+static inline double lw_rounded_as(lw_dtype dtype, double value) {
+  if (dtype == LW_F16) return lw_f16_to_f32(lw_f32_to_f16((float)value));
+  if (dtype == LW_BF16) return lw_bf16_to_f32(lw_f32_to_bf16((float)value));
+  return dtype == LW_F32 ? (float)value : value;
+}
+
+// Whether `count` floats, `stride` apart, are whole numbers or short binary fractions, and not all
+// zero. Such weights count or blur rather than having been learned, and sum whole numbers exactly.
+static inline bool lw_are_round(const void *data, lw_dtype dtype, size_t count, size_t stride) {
+  bool any = false;
+  for (size_t i = 0; i < count; i++) {
+    const double steps = lw_load_f32(data, dtype, (ptrdiff_t)(i * stride)) * 0x1p12;
+    if (steps != floor(steps)) return false;
+    any |= steps != 0;
+  }
+  return any;
+}
+
+// The type in which PyTorch combines two float types.
+static inline lw_dtype lw_promoted(lw_dtype a, lw_dtype b) {
+  if (a == b) return a;
+  return a == LW_F64 || b == LW_F64 ? LW_F64 : LW_F32;
+}
+
+#endif

@@ -1,0 +1,125 @@
+// Rules for the ops on channels-last images.
+#include "graph/ops/infer.h"
+
+// Keeps products of window sizes, strides and padding far from overflow.
+enum { MAX_WINDOW = 1 << 20 };
+
+static int32_t spatial_rank(const lw_rule *rule) { return rule->in[0]->rank - 2; }
+
+static lw_status check_image(lw_rule *rule) {
+  LW_TRY(lw_require_rank(rule, 0, 3, 2 + LW_MAX_SPATIAL));
+  for (int32_t axis = 1; axis <= spatial_rank(rule); axis++)
+    LW_TRY(lw_require_at_most(rule, 1, rule->in[0]->dims[axis], "an image must have pixels"));
+  return LW_OK;
+}
+
+// A list that was left out becomes all `preset`.
+static lw_status complete(lw_rule *rule, const char *name, lw_spatial_list *list, int64_t preset,
+                          int64_t min) {
+  if (list->count == 0)
+    for (; list->count < spatial_rank(rule); list->count++) list->at[list->count] = preset;
+  if (list->count != spatial_rank(rule))
+    return lw_refuse(rule, "'%s' needs %d entries", name, spatial_rank(rule));
+  for (int32_t i = 0; i < list->count; i++)
+    if (list->at[i] < min || list->at[i] > MAX_WINDOW)
+      return lw_refuse(rule, "'%s' must be from %d to %d", name, (int)min, MAX_WINDOW);
+  return LW_OK;
+}
+
+static lw_status complete_window(lw_rule *rule) {
+  lw_window_attrs *attrs = &rule->attrs->window;
+  LW_TRY(check_image(rule));
+  LW_TRY(complete(rule, "stride", &attrs->stride, 1, 1));
+  LW_TRY(complete(rule, "dilation", &attrs->dilation, 1, 1));
+  LW_TRY(complete(rule, "before", &attrs->before, 0, 0));
+  return complete(rule, "after", &attrs->after, 0, attrs->transposed ? -MAX_WINDOW : 0);
+}
+
+// Sets the result's size on spatial axis `i`.
+static lw_status slide(lw_rule *rule, int32_t i, lw_size window) {
+  const lw_window_attrs *attrs = &rule->attrs->window;
+  const lw_size dim = rule->in[0]->dims[i + 1];
+  const int64_t stride = attrs->stride.at[i];
+  const int64_t padding = attrs->before.at[i] + attrs->after.at[i];
+  LW_TRY(lw_require_at_most(rule, 1, window, "a window must not be empty"));
+  LW_TRY(lw_require_at_most(rule, window, MAX_WINDOW, "the window is too large"));
+  const lw_size reach = lw_mul(rule, lw_sub(rule, window, 1), attrs->dilation.at[i]);
+  lw_size last; // the result's last position
+  if (attrs->transposed) {
+    last = lw_add(rule, lw_mul(rule, lw_sub(rule, dim, 1), stride), lw_sub(rule, reach, padding));
+  } else {
+    const lw_size room = lw_add(rule, dim, lw_sub(rule, padding - 1, reach));
+    last = lw_div(rule, lw_add(rule, room, attrs->ceil ? stride - 1 : 0), stride);
+    if (attrs->ceil)
+      last = lw_least(rule, last, lw_div(rule, lw_add(rule, dim, attrs->before.at[i] - 1), stride));
+  }
+  rule->out[0].dims[i + 1] = lw_add(rule, last, 1);
+  return lw_require_at_most(rule, 0, last, "the window must fit the padded image");
+}
+
+lw_status lw_rule_conv(lw_rule *rule) {
+  const lw_type *weight = rule->in[1];
+  const int32_t rank = rule->in[0]->rank;
+  const int64_t groups = rule->attrs->window.groups;
+  LW_TRY(complete_window(rule));
+  LW_TRY(lw_require_rank(rule, 1, rank, rank));
+  LW_TRY(lw_require_dtypes(rule, 1, lw_like_first(rule)));
+  LW_TRY(lw_require_vector(rule, 2, lw_like_first(rule) | 1 << LW_F32, weight->dims[0]));
+  if (groups < 1) return lw_refuse(rule, "'groups' must be positive");
+  LW_TRY(lw_require_equal(rule, rule->in[0]->dims[rank - 1],
+                          lw_mul(rule, weight->dims[rank - 1], groups),
+                          "the image's channels must match the weight's"));
+  LW_TRY(lw_require_equal(rule, lw_size_apply(rule->sizes, LW_SIZE_MOD, weight->dims[0], groups), 0,
+                          "'groups' must divide the output channels"));
+  for (int32_t i = 0; i < spatial_rank(rule); i++) LW_TRY(slide(rule, i, weight->dims[i + 1]));
+  rule->out[0].dims[rank - 1] = weight->dims[0];
+  return LW_OK;
+}
+
+lw_status lw_rule_pool(lw_rule *rule) {
+  lw_window_attrs *attrs = &rule->attrs->window;
+  LW_TRY(complete_window(rule));
+  LW_TRY(complete(rule, "window", &attrs->window, 0, 1));
+  int64_t taps = 1;
+  for (int32_t i = 0; i < spatial_rank(rule); i++) {
+    const int64_t reach = (attrs->window.at[i] - 1) * attrs->dilation.at[i];
+    if (attrs->before.at[i] > reach || attrs->after.at[i] > reach)
+      return lw_refuse(rule, "padding must be narrower than the window");
+    LW_TRY(slide(rule, i, attrs->window.at[i]));
+    taps *= attrs->window.at[i];
+  }
+  if (rule->attrs->fn == LW_POOL_ARGMAX) rule->out[0].dtype = LW_I64;
+  return lw_require_at_most(rule, taps, INT32_MAX, "the window is too large");
+}
+
+static lw_status take_spatial_dims(lw_rule *rule, int32_t count, const lw_size *dims) {
+  LW_TRY(check_image(rule));
+  if (count != spatial_rank(rule))
+    return lw_refuse(rule, "'shape' needs %d entries", spatial_rank(rule));
+  for (int32_t i = 0; i < count; i++) {
+    // Kernels multiply a position in the result by the input's length.
+    LW_TRY(lw_require_at_most(rule, dims[i], INT32_MAX, "the result's side is too long"));
+    LW_TRY(lw_require_at_most(rule, rule->in[0]->dims[i + 1], INT32_MAX, "the side is too long"));
+    rule->out[0].dims[i + 1] = dims[i];
+  }
+  return LW_OK;
+}
+
+lw_status lw_rule_adaptive_pool(lw_rule *rule) {
+  if (rule->attrs->fn == LW_POOL_ARGMAX) rule->out[0].dtype = LW_I64;
+  return take_spatial_dims(rule, rule->attrs->shape.count, rule->attrs->shape.at);
+}
+
+lw_status lw_rule_resample(lw_rule *rule) {
+  lw_resample_attrs *attrs = &rule->attrs->resample;
+  LW_TRY(take_spatial_dims(rule, attrs->shape.count, attrs->shape.at));
+  if (attrs->scales.count == 0) attrs->scales.count = attrs->shape.count;
+  if (attrs->scales.count != attrs->shape.count)
+    return lw_refuse(rule, "'scales' needs %d entries", attrs->shape.count);
+  for (int32_t i = 0; i < attrs->scales.count; i++) {
+    const double scale = attrs->scales.at[i];
+    if (scale != 0 && !(scale >= 1.0 / MAX_WINDOW && scale <= MAX_WINDOW))
+      return lw_refuse(rule, "a scale must be zero, or from 2^-20 to 2^20");
+  }
+  return LW_OK;
+}

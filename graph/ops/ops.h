@@ -1,0 +1,86 @@
+// The op table: each op's name, inputs, attributes, and the rule for its result's type.
+#ifndef LW_GRAPH_OPS_OPS_H
+#define LW_GRAPH_OPS_OPS_H
+
+#include "graph/graph.h"
+
+// Sets of dtypes.
+enum {
+  LW_FLOATS = 1 << LW_F32 | 1 << LW_F16 | 1 << LW_BF16 | 1 << LW_F64,
+  LW_INDICES = 1 << LW_I64 | 1 << LW_I32,
+  LW_INTEGERS = LW_INDICES | 1 << LW_I16 | 1 << LW_I8 | 1 << LW_U8,
+  LW_NUMBERS = LW_FLOATS | LW_INTEGERS,
+  LW_BITS = LW_INTEGERS | 1 << LW_BOOL,
+  LW_PLAIN = LW_NUMBERS | 1 << LW_BOOL,
+  LW_CODES = LW_NUMBERS | 1 << LW_I4 | 1 << LW_FP6_E2M3 | 1 << LW_FP6_E3M2,
+};
+
+typedef struct lw_function {
+  const char *name;
+  uint32_t dtypes; // of the first input
+} lw_function;
+
+typedef enum lw_attr_kind {
+  LW_ATTR_FN,    // int32_t, given by name
+  LW_ATTR_AXIS,  // int32_t, an axis of the first input
+  LW_ATTR_DTYPE, // lw_dtype
+  LW_ATTR_FLAG,  // bool
+  LW_ATTR_INT,   // int64_t, of at most 32 bits
+  LW_ATTR_SIZE,  // lw_size
+  LW_ATTR_REAL,  // double
+} lw_attr_kind;
+
+typedef struct lw_attr_spec {
+  const char *name;
+  lw_attr_kind kind;
+  size_t offset;    // in lw_attrs
+  int32_t capacity; // of a list; zero for a single item
+  bool required;
+  double preset; // a single item's default; a list's is empty
+} lw_attr_spec;
+
+typedef struct lw_rule lw_rule;
+
+typedef struct lw_op_spec {
+  const char *name;
+  int32_t required_inputs, optional_inputs;
+  bool variadic;                // more inputs may follow
+  uint32_t dtypes;              // of the first input, unless `functions` says
+  const lw_function *functions; // ends at a NULL name
+  const lw_attr_spec *attrs;    // likewise; may be NULL
+  lw_status (*rule)(lw_rule *rule);
+} lw_op_spec;
+
+extern const lw_op_spec lw_ops[LW_OP_COUNT];
+
+static inline bool lw_op_is_view(lw_op op) { return op <= LW_OP_BITCAST; }
+
+static inline bool lw_op_is_elementwise(lw_op op) { return op >= LW_OP_CAST && op <= LW_OP_AFFINE; }
+
+// The result is the first input with some elements changed, so it can take that input's memory.
+static inline bool lw_op_updates(lw_op op) { return op == LW_OP_INDEX_PUT || op == LW_OP_SCATTER; }
+
+// Attributes by way of the table.
+
+enum { LW_MAX_ATTRS = 10 };
+
+// A node's attributes in the public form. `attrs` points into the rest.
+typedef struct lw_attr_listing {
+  size_t count;
+  lw_attr attrs[LW_MAX_ATTRS];
+  lw_attr_kind kinds[LW_MAX_ATTRS];
+  int64_t ints[LW_MAX_ATTRS][LW_MAX_RANK];
+  double reals[LW_MAX_ATTRS][LW_MAX_SPATIAL];
+} lw_attr_listing;
+
+lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, size_t count,
+                         lw_attrs *attrs, lw_error *error);
+void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing);
+bool lw_attrs_equal(lw_op op, const lw_attrs *a, const lw_attrs *b);
+uint64_t lw_attrs_hash(lw_op op, const lw_attrs *attrs);
+// Whether any size among them is a handle.
+bool lw_attrs_vary(lw_op op, const lw_attrs *attrs);
+// The node's attributes with every size a plain number.
+lw_attrs lw_attrs_evaluate(const lw_node *node, const int64_t *numbers);
+
+#endif

@@ -1,0 +1,171 @@
+// Rules that find attention written out as products and a softmax, and that tidy its operands.
+#include <math.h>
+
+#include "graph/passes/rewrite.h"
+
+// Looks behind what changes neither the last two axes nor, beyond rounding, the values.
+static lw_value peel(const lw_graph *graph, lw_value value) {
+  for (;;) {
+    const lw_node *node = lw_made_once_by(graph, value, LW_OP_RESHAPE);
+    if (!node) node = lw_made_once_by(graph, value, LW_OP_CAST);
+    if (!node) return value;
+    const lw_type *from = lw_type_of(graph, node->inputs[0]);
+    const lw_type *to = lw_type_of(graph, value);
+    if (!lw_computes_in_f32(from->dtype) || from->rank < 2 ||
+        lw_dim_from_end(from, 1) != lw_dim_from_end(to, 1) ||
+        lw_dim_from_end(from, 2) != lw_dim_from_end(to, 2))
+      return value;
+    value = node->inputs[0];
+  }
+}
+
+// The product behind scores that may have been scaled, or NULL.
+static const lw_node *score_product(const lw_graph *graph, lw_value scores, double *scale) {
+  scores = peel(graph, scores);
+  double scalar = 1;
+  lw_value unscaled = lw_beside_scalar(graph, scores, LW_BINARY_MUL, &scalar);
+  *scale = scalar;
+  if (unscaled < 0) {
+    unscaled = lw_beside_scalar(graph, scores, LW_BINARY_DIV, &scalar);
+    *scale = unscaled < 0 ? 1 : 1 / scalar;
+  }
+  // Kernels may scale the queries instead.
+  if (!lw_used_once(graph, scores) || !(*scale >= 1 / LW_MODERATE && *scale <= LW_MODERATE))
+    return NULL;
+  return lw_made_once_by(graph, unscaled < 0 ? scores : peel(graph, unscaled), LW_OP_MATMUL);
+}
+
+typedef struct score_parts {
+  const lw_node *product;
+  double scale;
+  lw_value mask;
+  bool mask_hides; // true in it means "do not attend"
+} score_parts;
+
+static bool is_minus_infinity(const lw_graph *graph, lw_value value) {
+  double scalar;
+  return lw_scalar_of(graph, value, &scalar) && scalar == -INFINITY;
+}
+
+static score_parts take_scores_apart(const lw_graph *graph, lw_value scores) {
+  score_parts parts = {.mask = LW_NO_VALUE};
+  const lw_node *sum = lw_made_once_by(graph, scores, LW_OP_BINARY);
+  const lw_node *where = lw_made_once_by(graph, scores, LW_OP_WHERE);
+  if (!where && !(sum && sum->attrs.fn == LW_BINARY_ADD)) {
+    parts.product = score_product(graph, scores, &parts.scale);
+    return parts;
+  }
+  for (int side = 0; side < 2 && !parts.product; side++) {
+    const lw_value raw = where ? where->inputs[1 + side] : sum->inputs[side];
+    if (!lw_fills(lw_type_of(graph, raw), lw_type_of(graph, scores))) continue;
+    if (where && !is_minus_infinity(graph, where->inputs[2 - side])) continue;
+    parts.product = score_product(graph, raw, &parts.scale);
+    parts.mask = where ? where->inputs[0] : sum->inputs[1 - side];
+    parts.mask_hides = where && side == 1;
+  }
+  return parts;
+}
+
+// Whether each of a product's matrices has its own left and right operand.
+static bool pairs_matrices(const lw_graph *graph, const lw_node *product) {
+  const lw_type *a = lw_type_of(graph, product->inputs[0]);
+  const lw_type *b = lw_type_of(graph, product->inputs[1]);
+  for (int32_t position = 3; position <= LW_MAX(a->rank, b->rank); position++)
+    if ((lw_dim_from_end(a, position) == 1) != (lw_dim_from_end(b, position) == 1)) return false;
+  return true;
+}
+
+static const lw_list swap_heads_and_rows = {4, {0, 2, 1, 3}};
+
+// From [..., rows, columns] to [batch, rows, heads, columns], with the batch and heads of `scores`.
+static lw_value by_heads(lw_rewriter *rewriter, lw_value x, const lw_type *scores,
+                         bool transposed) {
+  const lw_type *type = lw_type_of(rewriter->graph, x);
+  const lw_size dims[] = {lw_dim_from_end(scores, 4), lw_dim_from_end(scores, 3),
+                          lw_dim_from_end(type, 2), lw_dim_from_end(type, 1)};
+  x = lw_emit_reshape(rewriter, x, 4, dims);
+  return lw_emit_permute(rewriter, transposed ? lw_emit_transpose(rewriter, x) : x,
+                         &swap_heads_and_rows);
+}
+
+static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
+  const lw_graph *graph = rewriter->graph;
+  const lw_type *result = lw_type_of(graph, node->outputs[0]);
+  const lw_node *softmax = lw_made_once_by(graph, peel(graph, node->inputs[0]), LW_OP_SOFTMAX);
+  if (!softmax || softmax->attrs.log || !lw_computes_in_f32(result->dtype)) return LW_NO_VALUE;
+  const lw_value scores = peel(graph, softmax->inputs[0]);
+  const lw_type *shape = lw_type_of(graph, scores);
+  const score_parts parts = take_scores_apart(graph, scores);
+  if (!parts.product || shape->rank > 4 || !pairs_matrices(graph, parts.product) ||
+      !pairs_matrices(graph, node))
+    return LW_NO_VALUE;
+  // Scores that are made in fp32 may not fit the values' type.
+  const bool wide = lw_dtype_of(graph, parts.product->outputs[0]) == LW_F32;
+  const lw_value values = lw_emit_cast(rewriter, node->inputs[1], wide ? LW_F32 : result->dtype);
+  if (values < 0) return values;
+  const lw_value inputs[] = {by_heads(rewriter, parts.product->inputs[0], shape, false),
+                             by_heads(rewriter, parts.product->inputs[1], shape, true),
+                             by_heads(rewriter, values, shape, false),
+                             parts.mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts.mask)
+                                              : parts.mask};
+  const lw_attrs attrs = {.attention = {.scale = parts.scale, .empty_is_nan = true}};
+  const lw_value attended =
+      lw_emit_cast(rewriter, lw_emit(rewriter, LW_OP_ATTENTION, inputs, 4, &attrs), result->dtype);
+  return lw_emit_reshape(rewriter, lw_emit_permute(rewriter, attended, &swap_heads_and_rows),
+                         result->rank, result->dims);
+}
+
+static bool hides_nothing(const lw_graph *graph, lw_value mask) {
+  const unsigned char *data = lw_constant_data(graph, mask);
+  if (!data) return false;
+  const size_t bytes = lw_info(graph, mask)->constant->bytes;
+  return lw_dtype_of(graph, mask) == LW_BOOL ? !memchr(data, 0, bytes) : lw_all_zero(data, bytes);
+}
+
+// The same mask in a form that is smaller, or none.
+static lw_value simpler_mask(const lw_graph *graph, lw_value mask) {
+  if (hides_nothing(graph, mask)) return LW_NO_VALUE;
+  const lw_node *broadcast = lw_made_by(graph, mask, LW_OP_BROADCAST);
+  if (broadcast) return broadcast->inputs[0];
+  const lw_node *where = lw_made_by(graph, mask, LW_OP_WHERE);
+  double kept;
+  if (where && lw_is_float(lw_dtype_of(graph, mask)) &&
+      lw_scalar_of(graph, where->inputs[1], &kept) && kept == 0 &&
+      is_minus_infinity(graph, where->inputs[2]))
+    return where->inputs[0];
+  return mask;
+}
+
+// The operand without a positive scalar factor, which joins `scale`; or LW_NO_VALUE.
+static lw_value without_factor(lw_rewriter *rewriter, lw_value x, double *scale, int depth) {
+  const lw_graph *graph = rewriter->graph;
+  const lw_node *node = lw_info(graph, x)->producer;
+  if (!node || !lw_used_once(graph, x) || depth == 3) return LW_NO_VALUE;
+  if (node->op == LW_OP_RESHAPE || node->op == LW_OP_PERMUTE) {
+    const lw_value inner = without_factor(rewriter, node->inputs[0], scale, depth + 1);
+    return inner == LW_NO_VALUE ? inner : lw_emit_like(rewriter, node, &inner);
+  }
+  double factor;
+  const lw_value plain = lw_beside_scalar(graph, x, LW_BINARY_MUL, &factor);
+  if (plain < 0 || !(factor >= 0x1p-10 && factor <= 0x1p10)) return LW_NO_VALUE;
+  *scale *= factor;
+  return plain;
+}
+
+static lw_value tidy_operands(lw_rewriter *rewriter, const lw_node *node) {
+  lw_node tidied = *node;
+  lw_value inputs[4];
+  memcpy(inputs, node->inputs, sizeof inputs);
+  inputs[3] = simpler_mask(rewriter->graph, inputs[3]);
+  for (int i = 0; i < 2; i++) {
+    const lw_value plain = without_factor(rewriter, inputs[i], &tidied.attrs.attention.scale, 0);
+    if (plain != LW_NO_VALUE) inputs[i] = plain;
+  }
+  if (memcmp(inputs, node->inputs, sizeof inputs) == 0) return LW_NO_VALUE;
+  return lw_emit_like(rewriter, &tidied, inputs);
+}
+
+lw_value lw_rewrite_attention(lw_rewriter *rewriter, const lw_node *node) {
+  if (node->op == LW_OP_MATMUL) return find_attention(rewriter, node);
+  return node->op == LW_OP_ATTENTION ? tidy_operands(rewriter, node) : LW_NO_VALUE;
+}

@@ -1,0 +1,70 @@
+// Stores a quantized weight's codes, scales and zero points in the narrowest types that are exact.
+#include "base/quantized_values.h"
+#include "graph/passes/rewrite.h"
+#include "graph/quantized.h"
+
+static bool holds(lw_dtype dtype, double value) {
+  if (lw_is_float(dtype)) return lw_rounded_as(dtype, value) == value;
+  const double least = dtype == LW_I4 ? -8 : dtype == LW_I8 ? -128 : 0;
+  const double greatest = dtype == LW_I4 ? 7 : least + 255;
+  return value >= least && value <= greatest && value == (int32_t)value;
+}
+
+static bool holds_all(lw_dtype dtype, const lw_tensor *from) {
+  const size_t count = lw_tensor_count(from);
+  for (size_t i = 0; i < count; i++)
+    if (!holds(dtype, lw_load_code(from->data, from->dtype, (ptrdiff_t)i))) return false;
+  return true;
+}
+
+static void *convert(const lw_tensor *from, lw_dtype dtype) {
+  const size_t count = lw_tensor_count(from);
+  uint8_t *to = lw_buffer_allocate(lw_dtype_bytes(dtype, count));
+  for (size_t i = 0; to && i < count; i++) {
+    const double value = lw_load_code(from->data, from->dtype, (ptrdiff_t)i);
+    if (lw_is_float(dtype))
+      lw_store_f32(to, dtype, (ptrdiff_t)i, (float)value);
+    else if (dtype != LW_I4)
+      to[i] = (uint8_t)(int32_t)value;
+    else if (i % 2 == 0)
+      to[i / 2] = (int32_t)value & 15;
+    else
+      to[i / 2] |= (uint8_t)(((int32_t)value & 15) << 4);
+  }
+  return to;
+}
+
+// The constant in the first of `dtypes` that is both narrower and exact, or else as it is.
+static lw_value narrow(lw_rewriter *rewriter, lw_value value, const lw_dtype *dtypes,
+                       size_t count) {
+  if (value == LW_NO_VALUE) return value;
+  lw_type type = *lw_type_of(rewriter->graph, value);
+  lw_tensor tensor = lw_tensor_of(&type, NULL);
+  tensor.data = (void *)lw_constant_data(rewriter->graph, value);
+  if (!tensor.data || lw_is_storage_only(type.dtype)) return value;
+  for (size_t i = 0; i < count; i++) {
+    if (lw_dtype_bits(dtypes[i]) >= lw_dtype_bits(type.dtype) || !holds_all(dtypes[i], &tensor))
+      continue;
+    type.dtype = dtypes[i];
+    return lw_emit_constant(rewriter, &type, convert(&tensor, type.dtype));
+  }
+  return value;
+}
+
+lw_value lw_rewrite_narrow_weights(lw_rewriter *rewriter, const lw_node *node) {
+  static const lw_dtype integers[] = {LW_I4, LW_I8};
+  static const lw_dtype floats[] = {LW_BF16, LW_F16, LW_F32};
+  if (!lw_dequantized_constant(rewriter->graph, node->outputs[0])) return LW_NO_VALUE;
+  // Vectors are biases, which engines expect in int32.
+  if (lw_type_of(rewriter->graph, node->outputs[0])->rank < 2) return LW_NO_VALUE;
+
+  // With levels, a scale's type decides how the product rounds before it is divided.
+  const size_t scale_choices = node->attrs.quantize.levels == 1 ? LW_COUNT_OF(floats) : 0;
+  lw_value inputs[] = {narrow(rewriter, node->inputs[0], integers, LW_COUNT_OF(integers)),
+                       narrow(rewriter, node->inputs[1], floats, scale_choices), LW_NO_VALUE};
+  inputs[2] = lw_dtype_of(rewriter->graph, node->inputs[0]) == LW_U8 && inputs[0] == node->inputs[0]
+                  ? narrow(rewriter, node->inputs[2], &(lw_dtype){LW_U8}, 1)
+                  : narrow(rewriter, node->inputs[2], integers, LW_COUNT_OF(integers));
+  if (memcmp(inputs, node->inputs, sizeof inputs) == 0) return LW_NO_VALUE;
+  return lw_emit_like(rewriter, node, inputs);
+}

@@ -1,0 +1,76 @@
+// Keeps statically quantized activations in int8 wherever they are only moved.
+#include "graph/coding.h"
+#include "graph/passes/rewrite.h"
+
+enum { MAX_VIEWS = 8 };
+
+static bool only_moves(const lw_node *node) {
+  return node &&
+         (node->op == LW_OP_RESHAPE || node->op == LW_OP_PERMUTE || node->op == LW_OP_SLICE);
+}
+
+// Whether the value's elements come straight from a `dequantize` of such codes.
+static bool is_moved_codes(const lw_graph *graph, lw_value value) {
+  const lw_node *node = lw_info(graph, value)->producer;
+  for (int views = 0; views < MAX_VIEWS && only_moves(node); views++)
+    node = lw_info(graph, node->inputs[0])->producer;
+  return node && node->op == LW_OP_DEQUANTIZE && !lw_match_coding(graph, node, &(lw_coding){0});
+}
+
+static bool restores_codes(const lw_graph *graph, const lw_node *dequantize,
+                           const lw_node *quantize, const lw_coding *to) {
+  lw_coding from;
+  return !lw_match_coding(graph, dequantize, &from) && from.scale == to->scale &&
+         from.levels == to->levels && from.zero == to->zero &&
+         quantize->attrs.quantize.min == INT8_MIN && quantize->attrs.quantize.max == INT8_MAX;
+}
+
+// A quantize or dequantize like `node`, for a tensor of any shape.
+static lw_value convert_like(lw_rewriter *rewriter, const lw_node *node, lw_value x) {
+  const int32_t rank = lw_type_of(rewriter->graph, x)->rank;
+  lw_node whole = *node;
+  whole.attrs.quantize.block = (lw_list){.count = rank};
+  const lw_value inputs[] = {x, lw_emit_with_rank(rewriter, node->inputs[1], rank),
+                             lw_emit_with_rank(rewriter, node->inputs[2], rank)};
+  return lw_emit_like(rewriter, &whole, inputs);
+}
+
+// Lifts a `quantize` above views and concatenation, to meet the `dequantize` before them.
+lw_value lw_rewrite_codes(lw_rewriter *rewriter, const lw_node *node) {
+  const lw_graph *graph = rewriter->graph;
+  lw_coding coding;
+  if (node->op != LW_OP_QUANTIZE || lw_match_coding(graph, node, &coding)) return LW_NO_VALUE;
+  const lw_node *source = lw_info(graph, node->inputs[0])->producer;
+  if (source && source->op == LW_OP_DEQUANTIZE)
+    return restores_codes(graph, source, node, &coding) ? source->inputs[0] : LW_NO_VALUE;
+  if (!only_moves(source) && !(source && source->op == LW_OP_CONCAT)) return LW_NO_VALUE;
+  for (int32_t i = 0; i < source->input_count; i++)
+    if (!is_moved_codes(graph, source->inputs[i])) return LW_NO_VALUE;
+  lw_value inputs[LW_MAX_INPUTS];
+  for (int32_t i = 0; i < source->input_count; i++)
+    inputs[i] = convert_like(rewriter, node, source->inputs[i]);
+  return lw_emit_like(rewriter, source, inputs);
+}
+
+// `value` is codes that were dequantized and then moved; this moves them first.
+static lw_value move_before_dequantizing(lw_rewriter *rewriter, lw_value value) {
+  const lw_graph *graph = rewriter->graph;
+  const lw_node *views[MAX_VIEWS];
+  size_t count = 0;
+  const lw_node *node = lw_info(graph, value)->producer;
+  for (; only_moves(node); node = lw_info(graph, node->inputs[0])->producer) views[count++] = node;
+  lw_value codes = node->inputs[0];
+  while (count > 0) codes = lw_emit_like(rewriter, views[--count], &codes);
+  return codes < 0 ? codes : convert_like(rewriter, node, codes);
+}
+
+// Engines look for a layer's codes right before it, but permutations have sunk below `dequantize`.
+lw_value lw_rewrite_layer_codes(lw_rewriter *rewriter, const lw_node *node) {
+  const lw_graph *graph = rewriter->graph;
+  if (node->op != LW_OP_CONV && node->op != LW_OP_LINEAR) return LW_NO_VALUE;
+  const lw_value x = node->inputs[0];
+  if (!only_moves(lw_info(graph, x)->producer) || !is_moved_codes(graph, x)) return LW_NO_VALUE;
+  const lw_value inputs[] = {move_before_dequantizing(rewriter, x), node->inputs[1],
+                             node->inputs[2]};
+  return lw_emit_like(rewriter, node, inputs);
+}

@@ -1,0 +1,92 @@
+// Rewriting by rules. Nodes are visited in order, so a rule looks back at inputs that are already
+// simplified, and may build a replacement for the node. What it builds is simplified in turn.
+#ifndef LW_GRAPH_PASSES_REWRITE_H
+#define LW_GRAPH_PASSES_REWRITE_H
+
+#include "graph/graph.h"
+
+// Computes an op that is not a view, on inputs with any strides (NULL if left out).
+typedef lw_status lw_evaluator(const lw_node *node, const lw_tensor *const *inputs,
+                               const lw_tensor *const *outputs, lw_error *error);
+
+typedef struct lw_rewriter {
+  lw_graph *graph;
+  struct lw_rewrite_state *state;
+} lw_rewriter;
+
+// What building gives when an op's rule refuses, and whenever an input is LW_FAILED itself. So a
+// rewrite rule can build freely and need not check: returning LW_FAILED leaves the node as it was.
+#define LW_FAILED (-2)
+
+// Returns a value of the same type as the node's one output, or LW_NO_VALUE to leave the node.
+// A rule must make progress: what it builds may not match it again for ever. It must also know that
+// varying sizes fit what it builds, since a shape rule turns an open question into a run-time
+// check.
+typedef lw_value lw_rewrite_rule(lw_rewriter *rewriter, const lw_node *node);
+
+// `attrs` may be NULL for all zeros. The table's defaults do not apply.
+lw_value lw_emit(lw_rewriter *rewriter, lw_op op, const lw_value *inputs, size_t count,
+                 const lw_attrs *attrs);
+// A node like `node`, on other inputs.
+lw_value lw_emit_like(lw_rewriter *rewriter, const lw_node *node, const lw_value *inputs);
+lw_value lw_emit_reshape(lw_rewriter *rewriter, lw_value x, int32_t rank, const lw_size *dims);
+// To the dims of `like`.
+lw_value lw_emit_broadcast(lw_rewriter *rewriter, lw_value x, const lw_type *like);
+// Adds or drops leading dimensions of one element. LW_NO_VALUE passes through.
+lw_value lw_emit_with_rank(lw_rewriter *rewriter, lw_value x, int32_t rank);
+// Swaps the last two axes.
+lw_value lw_emit_transpose(lw_rewriter *rewriter, lw_value x);
+lw_value lw_emit_permute(lw_rewriter *rewriter, lw_value x, const lw_list *order);
+lw_value lw_emit_slice(lw_rewriter *rewriter, lw_value x, int32_t axis, lw_size start,
+                       lw_size length, int64_t step);
+lw_value lw_emit_cast(lw_rewriter *rewriter, lw_value x, lw_dtype dtype);
+lw_value lw_emit_unary(lw_rewriter *rewriter, lw_unary fn, lw_value x);
+lw_value lw_emit_binary(lw_rewriter *rewriter, lw_binary fn, lw_value a, lw_value b);
+// Takes `buffer`, which is from lw_buffer_allocate; NULL counts as being out of memory.
+lw_value lw_emit_constant(lw_rewriter *rewriter, const lw_type *type, void *buffer);
+
+// A constant's bytes if they are in memory, or NULL. At export they always are. At load only small
+// ones may be, but by then the rules have already been applied once.
+const void *lw_constant_data(const lw_graph *graph, lw_value value);
+
+// Whether the value is a constant in memory whose elements all lie within `limit` of zero.
+bool lw_is_within(const lw_graph *graph, lw_value value, double limit);
+
+// A constant moves across a sum only up to this size. A larger one could overflow terms that would
+// have cancelled, or swallow them.
+#define LW_MODERATE 0x1p16
+
+// Whether at most one thing uses the value. It may say no too often.
+static inline bool lw_used_once(const lw_graph *graph, lw_value value) {
+  return lw_info(graph, value)->uses <= 1;
+}
+
+// The producer of a value that is used once, if it is of that op, or NULL.
+static inline const lw_node *lw_made_once_by(const lw_graph *graph, lw_value value, lw_op op) {
+  const lw_node *node = lw_made_by(graph, value, op);
+  return node && lw_used_once(graph, value) ? node : NULL;
+}
+
+// If `value` is a binary `fn` of something and a scalar, gives the scalar and returns the
+// something; else LW_NO_VALUE. The scalar may come first only in a sum or a product, and may not
+// add axes.
+lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar);
+
+// Whether the node casts a constant int8 matrix to a type that products are written in.
+bool lw_widens_int8_weight(const lw_graph *graph, const lw_node *node);
+
+// Folds constants, removes repeated and unused nodes, and applies every rule below.
+lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
+
+// Each of these is offered every node with one output.
+lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized,
+    lw_rewrite_codes, lw_rewrite_int8;
+// These come once layouts have settled, when use counts are close.
+lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
+    lw_rewrite_decoder;
+// This comes last, since nothing can rearrange what it packs.
+lw_rewrite_rule lw_rewrite_narrow_weights;
+// So does this, which layouts would undo.
+lw_rewrite_rule lw_rewrite_layer_codes;
+
+#endif

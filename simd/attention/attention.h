@@ -1,0 +1,92 @@
+// Attention with a running softmax, so that the matrix of scores never exists.
+//
+// A group is one key head of one batch entry. Its rows are the queries of all the heads that share
+// it, by position and then by head, and rows are numbered on through the groups. Many rows are
+// done in tiles, a row to a lane. A few, as in decoding, are done one by one.
+//
+// A hidden key plays no part in a row, whatever K and V hold there. A float mask hides a key with
+// -inf, or with its type's lowest value if the row has an entry that outweighs it.
+#ifndef LW_SIMD_ATTENTION_ATTENTION_H
+#define LW_SIMD_ATTENTION_ATTENTION_H
+
+#include "base/tensor.h"
+#include "simd/dispatch.h"
+
+// The tensors of LW_OP_ATTENTION. All but the mask have unit stride on their last axis.
+typedef struct lw_attention {
+  const lw_tensor *q, *k, *v, *out;
+  const lw_tensor *mask; // NULL, or broadcast to [B, H, Sq, Sk]; not float64
+  float scale;
+  bool causal, empty_is_nan;
+  bool paired; // tiles multiply Q and K as pairs of bf16
+} lw_attention;
+
+static inline bool lw_attention_is_valid(const lw_attention *job) {
+  const lw_tensor *const tensors[] = {job->q, job->k, job->v, job->out};
+  for (size_t i = 0; i < LW_COUNT_OF(tensors); i++) {
+    const lw_tensor *t = tensors[i];
+    if (t->rank != 4 || !lw_computes_in_f32(t->dtype)) return false;
+    if (lw_tensor_count(t) && t->dims[3] > 1 && t->strides[3] != 1) return false;
+  }
+  return job->q->dims[2] % job->k->dims[2] == 0 && (!job->mask || job->mask->dtype != LW_F64);
+}
+
+static inline bool lw_attention_pairs(const lw_cpu *cpu, lw_dtype dtype, int64_t key_width) {
+  return cpu->bf16_pairs && dtype == LW_BF16 && key_width % 2 == 0;
+}
+
+static inline size_t lw_attention_groups(const lw_attention *job) {
+  return (size_t)(job->k->dims[0] * job->k->dims[2]);
+}
+
+static inline size_t lw_attention_group_rows(const lw_attention *job) {
+  return (size_t)(job->q->dims[1] * (job->q->dims[2] / job->k->dims[2]));
+}
+
+typedef struct lw_key_range {
+  size_t begin, end;
+} lw_key_range;
+
+// The keys that one row can see.
+typedef struct lw_key_span {
+  lw_key_range keys;
+  const void *mask; // the row's own, or NULL if it leaves every key in the range as it is
+  float floor;      // entries at or below this hide their key
+} lw_key_span;
+
+// The least range that holds every span.
+static inline lw_key_range lw_key_spans_cover(const lw_key_span *spans, size_t count) {
+  lw_key_range all = {SIZE_MAX, 0};
+  for (size_t i = 0; i < count; i++) {
+    if (spans[i].keys.begin == spans[i].keys.end) continue;
+    all.begin = LW_MIN(all.begin, spans[i].keys.begin);
+    all.end = LW_MAX(all.end, spans[i].keys.end);
+  }
+  return (lw_key_range){LW_MIN(all.begin, all.end), all.end};
+}
+
+typedef struct lw_attention_kernels {
+  const char *name;
+  size_t few_rows; // up to this many in a group, going row by row is faster
+
+  size_t (*count_tiles)(const lw_attention *job); // of one group
+  size_t (*tile_scratch_bytes)(const lw_attention *job, size_t tiles);
+  // The tiles share one pass over K and V. How they are batched does not change the result.
+  void (*attend_tiles)(const lw_attention *job, size_t group, size_t first_tile, size_t tiles,
+                       void *scratch);
+
+  // The rest take rows [first, first + count), which only find_spans lets cross groups. A partial
+  // is one row's result over some of the keys.
+  void (*find_spans)(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
+  size_t (*partial_floats)(const lw_attention *job);
+  size_t (*row_scratch_floats)(const lw_attention *job);
+  void (*attend_rows)(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
+                      lw_key_range keys, float *partials, float *scratch);
+  // Writes the rows from what `parts` calls of attend_rows left one after another.
+  void (*merge_rows)(const lw_attention *job, size_t first, size_t count, size_t parts,
+                     float *partials);
+} lw_attention_kernels;
+
+LW_KERNEL_FAMILY(lw_attention_kernels)
+
+#endif

@@ -1,0 +1,109 @@
+// Learns from the mask which keys each row can see, so that the rest are never read.
+#include "simd/attention/ukernels/parts.h"
+
+void lw_load_odd_mask(const lw_tensor *mask, const void *row, size_t key, size_t count,
+                      float *entries) {
+  vf32_store(entries, vf32_set(-INFINITY));
+  for (size_t i = 0; i < LW_MIN(count, LW_LANES); i++) {
+    const ptrdiff_t at = (ptrdiff_t)(key + i) * mask->strides[3];
+    if (mask->dtype != LW_BOOL) {
+      entries[i] = lw_load_f32(row, mask->dtype, at);
+    } else if (((const uint8_t *)row)[at]) {
+      entries[i] = 0;
+    }
+  }
+}
+
+LW_INLINE bool all_false(const uint8_t *flags, int vectors) {
+  vi32 any = vi32_set(0);
+  LW_UNROLL
+  for (int i = 0; i < vectors; i++) {
+    vi32 words;
+    memcpy(&words, flags + i * sizeof words, sizeof words);
+    any = vi32_or(any, words);
+  }
+  return vmask_all(vi32_eq(any, vi32_set(0)));
+}
+
+static lw_key_span span_of_flags(const uint8_t *row, size_t limit) {
+  const size_t step = sizeof(vi32);
+  size_t begin = 0, end = limit;
+  while (end >= 4 * step && all_false(row + end - 4 * step, 4)) end -= 4 * step;
+  while (end >= step && all_false(row + end - step, 1)) end -= step;
+  while (end >= 8 && memcmp(row + end - 8, &(uint64_t){0}, 8) == 0) end -= 8;
+  while (end > 0 && !row[end - 1]) end--;
+  while (begin + step <= end && all_false(row + begin, 1)) begin += step;
+  while (begin < end && !row[begin]) begin++;
+  const bool has_holes = memchr(row + begin, 0, end - begin) != NULL;
+  return (lw_key_span){{begin, end}, has_holes ? row : NULL, -INFINITY};
+}
+
+LW_INLINE bool all_hidden(const lw_tensor *mask, const void *row, size_t key, size_t count,
+                          float floor) {
+  return vmask_all(vf32_le(load_mask(mask, row, key, count), vf32_set(floor)));
+}
+
+static lw_key_range trim_hidden(const lw_tensor *mask, const void *row, size_t limit, float floor) {
+  size_t begin = 0, end = limit;
+  while (end >= LW_LANES && all_hidden(mask, row, end - LW_LANES, LW_LANES, floor)) end -= LW_LANES;
+  while (end > 0 && all_hidden(mask, row, end - 1, 1, floor)) end--;
+  while (begin + LW_LANES <= end && all_hidden(mask, row, begin, LW_LANES, floor))
+    begin += LW_LANES;
+  while (begin < end && all_hidden(mask, row, begin, 1, floor)) begin++;
+  return (lw_key_range){begin, end};
+}
+
+static bool any_above(const lw_tensor *mask, const void *row, lw_key_range keys, float level) {
+  for (size_t key = keys.begin; key < keys.end; key += LW_LANES) {
+    if (!all_hidden(mask, row, key, keys.end - key, level)) return true;
+  }
+  return false;
+}
+
+static bool all_zero(const lw_tensor *mask, const void *row, lw_key_range keys) {
+  for (size_t key = keys.begin; key < keys.end; key += LW_LANES) {
+    const vf32 entries =
+        vf32_keep_first(load_mask(mask, row, key, keys.end - key), keys.end - key, vf32_zero());
+    if (!vmask_all(vf32_eq(entries, vf32_zero()))) return false;
+  }
+  return true;
+}
+
+static float lowest_value(lw_dtype dtype) {
+  if (dtype == LW_F16) return -65504.0f;
+  return dtype == LW_BF16 ? -0x1.FEp127f : -FLT_MAX;
+}
+
+static lw_key_span span_of(const lw_tensor *mask, const void *row, size_t limit) {
+  if (!row) return (lw_key_span){{0, limit}, NULL, -INFINITY};
+  if (mask->dtype == LW_BOOL && mask->strides[3] == 1) return span_of_flags(row, limit);
+  float floor = lowest_value(mask->dtype);
+  lw_key_range keys = trim_hidden(mask, row, limit, floor);
+  if (!any_above(mask, row, keys, floor / 64)) {
+    // Nothing outweighs the lowest value, so those keys count like any other.
+    floor = -INFINITY;
+    keys = trim_hidden(mask, row, limit, floor);
+  }
+  return (lw_key_span){keys, all_zero(mask, row, keys) ? NULL : row, floor};
+}
+
+static const void *mask_row(const lw_tensor *mask, const place *at) {
+  if (!mask) return NULL;
+  return lw_tensor_at(mask, at->batch * mask->strides[0] + head_of(at) * mask->strides[1] +
+                                at->query * mask->strides[2]);
+}
+
+void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans) {
+  const size_t keys = (size_t)job->k->dims[1];
+  const void *last_row = NULL;
+  size_t last_limit = 0;
+  place at = place_of(job, first);
+  for (size_t i = 0; i < count; i++, next_place(job, &at)) {
+    const void *row = keys > 0 ? mask_row(job->mask, &at) : NULL;
+    const size_t limit = job->causal ? LW_MIN(keys, (size_t)at.query + 1) : keys;
+    spans[i] = i > 0 && row == last_row && limit == last_limit ? spans[i - 1]
+                                                               : span_of(job->mask, row, limit);
+    last_row = row;
+    last_limit = limit;
+  }
+}

@@ -1,0 +1,67 @@
+// What the methods of convolution share: padding, and the phases of a transposed one.
+#include "simd/conv/conv.h"
+
+void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
+                     size_t to_stride) {
+  const lw_conv_axis *last = &conv->axes[LW_MAX_SPATIAL - 1];
+  const ptrdiff_t start = pixels->at[LW_MAX_SPATIAL - 1], count = (ptrdiff_t)pixels->count;
+  const ptrdiff_t begin = LW_MIN(LW_MAX(-start, 0), count);
+  ptrdiff_t end = LW_MAX(LW_MIN(last->input - start, count), begin);
+  ptrdiff_t offset = (ptrdiff_t)pixels->image * conv->image_stride + (ptrdiff_t)pixels->channel;
+  for (int i = 0; i < LW_MAX_SPATIAL - 1; i++) {
+    if (pixels->at[i] < 0 || pixels->at[i] >= conv->axes[i].input)
+      end = begin;
+    else
+      offset += pixels->at[i] * conv->axes[i].input_stride;
+  }
+  memset(to, 0, begin * to_stride * sizeof *to);
+  memset(to + end * to_stride, 0, (count - end) * to_stride * sizeof *to);
+  if (begin == end) return;
+  const lw_dtype dtype = lw_conv_input_dtype(conv);
+  offset += (start + begin) * last->input_stride;
+  const bool joined = to_stride == pixels->channels && last->input_stride == (ptrdiff_t)to_stride;
+  const size_t rows = joined ? 1 : end - begin;
+  lw_tile_kernels_for(conv->cpu)->widen(
+      (const char *)conv->input + offset * (ptrdiff_t)lw_dtype_size(dtype), dtype,
+      last->input_stride, to + begin * to_stride, to_stride, rows,
+      (joined ? end - begin : 1) * pixels->channels);
+}
+
+static ptrdiff_t phase_count(const lw_convolution *conv, int axis) {
+  return conv->transposed ? LW_MIN(conv->axes[axis].stride, conv->axes[axis].output) : 1;
+}
+
+static lw_conv_phase phase_of(const lw_convolution *conv, int axis, ptrdiff_t index) {
+  const lw_conv_axis *a = &conv->axes[axis];
+  if (!conv->transposed)
+    return (lw_conv_phase){a->output, 0, 1, -a->before, a->stride, a->taps, 0, 1, a->dilation};
+  lw_conv_phase p = {.outputs = (ptrdiff_t)lw_divide_up(a->output - index, a->stride),
+                     .first_output = index,
+                     .output_step = a->stride,
+                     .input_step = 1};
+  for (ptrdiff_t tap = 0; tap < a->taps; tap++) {
+    const ptrdiff_t position = index + a->before - tap * a->dilation;
+    if (position % a->stride) continue;
+    if (p.taps == 0) p.first_tap = tap, p.first_input = position / a->stride;
+    if (p.taps == 1) p.tap_step = tap - p.first_tap;
+    p.taps++;
+  }
+  p.tap_input_step = -p.tap_step * a->dilation / a->stride;
+  return p;
+}
+
+size_t lw_conv_phase_count(const lw_convolution *conv) {
+  size_t count = 1;
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) count *= (size_t)phase_count(conv, i);
+  return count;
+}
+
+void lw_conv_phases(const lw_convolution *conv, size_t index, lw_conv_phase *phases) {
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) {
+    phases[i] = phase_of(conv, i, (ptrdiff_t)(index % phase_count(conv, i)));
+    index /= phase_count(conv, i);
+    // A step that is never taken may be too long to multiply by a stride.
+    if (phases[i].outputs == 1) phases[i].input_step = 0;
+    if (phases[i].taps == 1) phases[i].tap_input_step = 0;
+  }
+}

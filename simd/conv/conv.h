@@ -1,0 +1,98 @@
+// Channels-last convolution in one to three dimensions, by whichever method suits its shape.
+#ifndef LW_SIMD_CONV_CONV_H
+#define LW_SIMD_CONV_CONV_H
+
+#include "simd/gemm/gemm.h"
+
+// An axis that a convolution lacks has one element, one tap and no padding, and comes first.
+typedef struct lw_conv_axis {
+  ptrdiff_t input, output, taps; // extents
+  ptrdiff_t stride, dilation, before;
+  ptrdiff_t input_stride; // in elements
+} lw_conv_axis;
+
+// Calls task(user, thread, i) for each i < count, with thread < threads, and waits for them all.
+typedef struct lw_workers {
+  size_t threads;
+  void (*run)(const void *pool, size_t count, void (*task)(void *user, size_t thread, size_t index),
+              void *user);
+  const void *pool;
+} lw_workers;
+
+// The output is dense and not empty. The input has the output's type, and contiguous channels.
+typedef struct lw_convolution {
+  const lw_cpu *cpu;
+  lw_workers workers;
+  const void *input;
+  size_t images, channels, groups;
+  ptrdiff_t image_stride;
+  lw_conv_axis axes[LW_MAX_SPATIAL];
+  bool transposed;
+  // A group's columns by [taps..., its channels], one group after another; but for the depthwise
+  // method one matrix with the columns of every group.
+  lw_weights weights;
+  lw_epilogue epilogue;
+} lw_convolution;
+
+static inline bool lw_conv_is_valid(const lw_convolution *conv) {
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) {
+    const lw_conv_axis *axis = &conv->axes[i];
+    if (axis->output < 1 || axis->stride < 1 || axis->dilation < 1) return false;
+  }
+  return conv->images && conv->groups && conv->channels % conv->groups == 0 &&
+         lw_computes_in_f32(conv->epilogue.dtype);
+}
+
+// Paired weights suit only the direct method. The channels and the input's strides then count
+// pairs.
+static inline lw_dtype lw_conv_input_dtype(const lw_convolution *conv) {
+  return conv->weights.paired ? LW_F32 : conv->epilogue.dtype;
+}
+
+typedef struct lw_conv_method {
+  const char *name;
+  // Needs no data.
+  size_t (*scratch_bytes)(const lw_convolution *conv);
+  void (*run)(const lw_convolution *conv, void *scratch);
+} lw_conv_method;
+
+// The matrix product over each window; Winograd's F(4x4, 3x3); a vector across groups; and the
+// same for the common depthwise windows, without a copy of the input.
+extern const lw_conv_method lw_conv_direct, lw_conv_winograd, lw_conv_depthwise, lw_conv_sliding;
+
+// By the channels and columns of one group. Narrow groups would leave most of a tile empty.
+static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t columns) {
+  return groups > 1 && (channels == 1 || ((columns == 2 || columns == 4) && channels <= columns));
+}
+
+// By the shapes alone.
+bool lw_winograd_pays(const lw_convolution *conv);
+// Whether packed weights keep its rounding error out of sight. Those that sum whole numbers exactly
+// do not, nor do those with a few far larger than the rest.
+bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels);
+// For a convolution that suits the depthwise method, and has its weights.
+bool lw_can_slide(const lw_convolution *conv);
+
+// Writes `count` pixels of the input as fp32, `to_stride` apart, from position `at` along the last
+// axis, with zeros for whatever lies outside. Takes `channels` channels from `channel` on.
+typedef struct lw_pixels {
+  size_t image;
+  ptrdiff_t at[LW_MAX_SPATIAL];
+  size_t count, channel, channels;
+} lw_pixels;
+void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
+                     size_t to_stride);
+
+// Evenly spaced outputs along an axis that use the same taps. An ordinary convolution has one such
+// phase, and a transposed one as many as its stride. Output first_output + i * output_step meets
+// tap first_tap + j * tap_step at input first_input + i * input_step + j * tap_input_step.
+typedef struct lw_conv_phase {
+  ptrdiff_t outputs, first_output, output_step, first_input, input_step;
+  ptrdiff_t taps, first_tap, tap_step, tap_input_step;
+} lw_conv_phase;
+
+// The combinations of a phase on each axis, and one of them.
+size_t lw_conv_phase_count(const lw_convolution *conv);
+void lw_conv_phases(const lw_convolution *conv, size_t index, lw_conv_phase *phases);
+
+#endif

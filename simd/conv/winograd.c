@@ -1,0 +1,332 @@
+// 3 by 3 convolution by Winograd's method. The weights are those of the direct method, and are
+// transformed piece by piece inside the cache: stored that way they would be four to eight times
+// the size, and fetching them would cost more than the transform does.
+//
+// The transforms spread the rounding error of a tile's largest values, or an infinity or a NaN,
+// over the whole tile. So each row of a tile is checked, and done again directly if that could
+// show.
+#include "simd/conv/winograd.h"
+#include "base/assert.h"
+#include "base/quantized_values.h"
+#include "simd/conv/conv.h"
+
+enum {
+  SIDE = LW_WINOGRAD_INPUT,
+  OUTPUT = LW_WINOGRAD_OUTPUT,
+  POINTS = LW_WINOGRAD_POINTS,
+  TAPS = 9,
+  MAX_BLOCK_TILES = 96,
+  BLOCK_DEPTH = 64, // the channels whose transformed weights the first-level cache holds
+  TASKS_PER_THREAD = 4,
+  LINE_FLOATS = 16,
+};
+
+typedef struct plan {
+  const lw_convolution *conv;
+  const lw_tile_kernels *tiles;
+  const lw_winograd_kernels *kernels;
+  size_t across, down, all_tiles;
+  size_t round_tiles; // whose transformed input is held at once
+  size_t block_tiles, block_depth, block_columns, column_blocks;
+  // The transformed input is [block of depth][point][tile][channel], the order it is read in.
+  size_t point_stride, input_floats;
+  size_t sums_stride; // from one point to the next
+  size_t thread_floats;
+  // The round at hand.
+  size_t first, count, input_tasks;
+  float *input, *scratch;
+} plan;
+
+static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, OUTPUT); }
+
+static bool fits(const lw_convolution *conv) {
+  const lw_conv_axis *axes = conv->axes;
+  if (conv->transposed || conv->groups != 1 || conv->weights.expand || conv->weights.paired)
+    return false;
+  if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
+    return false;
+  for (int i = 1; i < LW_MAX_SPATIAL; i++) {
+    if (axes[i].taps != 3 || axes[i].stride != 1 || axes[i].dilation != 1) return false;
+  }
+  return true;
+}
+
+bool lw_winograd_pays(const lw_convolution *conv) {
+  if (!fits(conv)) return false;
+  const lw_conv_axis *axes = conv->axes;
+  // In multiply-adds, with what the transforms cost in the same time.
+  const double channels = (double)conv->channels, columns = (double)conv->weights.matrix.columns;
+  const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));
+  const double direct = 9.0 * (double)(conv->images * axes[1].output * axes[2].output);
+  return (POINTS * tiles + 150) * channels * columns + 400 * tiles * (channels + columns) +
+             4000 * tiles * columns / 16 <
+         direct * channels * columns;
+}
+
+// Whether all but an eighth of a column's nonzero weights are below 2^-10 of its largest.
+// Wherever that one meets a zero, its rounding error would show beside their sum.
+static bool is_dominated(const void *column, lw_dtype dtype, size_t depth, size_t stride,
+                         float largest) {
+  size_t nonzero = 0, peers = 0;
+  for (size_t k = 0; k < depth && peers * 8 < depth; k++) {
+    const float magnitude = fabsf(lw_load_f32(column, dtype, (ptrdiff_t)(k * stride)));
+    nonzero += magnitude != 0;
+    peers += magnitude > largest * 0x1p-10F;
+  }
+  return peers * 8 < nonzero && peers * 8 < depth;
+}
+
+// Whether a window may meet the input with faint taps alone, as one in a corner does with four.
+static bool has_faint_taps(const float *taps, size_t stride, float largest) {
+  size_t faint = 0, zero = 0;
+  for (size_t tap = 0; tap < TAPS; tap++) {
+    faint += taps[tap * stride] < largest * 0x1p-6F;
+    zero += taps[tap * stride] == 0;
+  }
+  return faint >= 4 && faint > zero;
+}
+
+bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels) {
+  const size_t width = lw_tile_kernels_for(cpu)->panel_columns, size = lw_dtype_size(panels->dtype);
+  const size_t channels = panels->depth / TAPS;
+  float taps[TAPS * LW_MAX_PANEL_COLUMNS], overall = 0, dominant = 0;
+  for (size_t i = 0; i < panels->columns; i++) {
+    const size_t lane = i % width;
+    const char *column = (const char *)panels->data + ((i - lane) * panels->depth + lane) * size;
+    float largest = 0;
+    for (size_t tap = 0; tap < TAPS; tap++) {
+      if (lane == 0)
+        lw_winograd_kernels_for(cpu)->find_largest(column + tap * channels * width * size,
+                                                   panels->dtype, channels, taps + tap * width);
+      largest = fmaxf(largest, taps[tap * width + lane]);
+    }
+    if (lw_are_round(column, panels->dtype, panels->depth, width)) return false;
+    overall = fmaxf(overall, largest);
+    if (has_faint_taps(taps + lane, width, largest) ||
+        is_dominated(column, panels->dtype, panels->depth, width, largest))
+      dominant = fmaxf(dominant, largest);
+  }
+  // Training leaves dead columns, whose tiny weights may be spread in any way.
+  return dominant <= overall * 0x1p-10F;
+}
+
+// An odd number of cache lines, so that what lies this far apart does not compete for one set.
+static size_t odd_lines(size_t floats) {
+  return (lw_divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
+}
+
+static void make_plan(const lw_convolution *conv, plan *p) {
+  *p = (plan){.conv = conv,
+              .tiles = lw_tile_kernels_for(conv->cpu),
+              .kernels = lw_winograd_kernels_for(conv->cpu),
+              .across = tiles_along(&conv->axes[2]),
+              .down = tiles_along(&conv->axes[1])};
+  const size_t width = p->tiles->panel_columns;
+  p->all_tiles = conv->images * p->across * p->down;
+  const size_t columns = conv->weights.matrix.columns;
+  p->block_depth = lw_even_piece(conv->channels, BLOCK_DEPTH, LINE_FLOATS);
+  // The sums of a block take up to half of the second-level cache.
+  const size_t room = conv->cpu->l2_bytes / 2 / (POINTS * sizeof(float));
+  const size_t panels = p->all_tiles > 24 && room >= 2 * width * 48 ? 2 : 1;
+  p->block_columns = lw_even_piece(columns, panels * width, width);
+  p->column_blocks = lw_divide_up(columns, p->block_columns);
+  const size_t block = LW_MIN(LW_MAX(room / p->block_columns, 24), MAX_BLOCK_TILES);
+  const size_t blocks = lw_divide_up(2 * conv->workers.threads, p->column_blocks);
+  p->round_tiles = lw_even_piece(p->all_tiles, blocks * block, 1);
+  p->block_tiles = lw_even_piece(p->round_tiles, block, 1);
+  p->point_stride = odd_lines(p->round_tiles * p->block_depth);
+  p->input_floats = lw_divide_up(conv->channels, p->block_depth) * POINTS * p->point_stride;
+  p->sums_stride = odd_lines(p->block_tiles * p->block_columns);
+  p->thread_floats = POINTS * p->sums_stride +
+                     (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns +
+                     lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS);
+}
+
+typedef struct place {
+  ptrdiff_t image, y, x; // of a tile's first output
+} place;
+
+static place place_of(const plan *p, size_t tile) {
+  const size_t row = tile / p->across;
+  return (place){row / p->down, row % p->down * OUTPUT, tile % p->across * OUTPUT};
+}
+
+static void transform_tile(const plan *p, size_t tile) {
+  const lw_convolution *conv = p->conv;
+  const lw_conv_axis *down = &conv->axes[1], *across = &conv->axes[2];
+  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(conv->epilogue.dtype);
+  const place at = place_of(p, p->first + tile);
+  const void *pixels[POINTS] = {0};
+  for (ptrdiff_t i = 0, y = at.y - down->before; i < SIDE; i++, y++) {
+    if (y < 0 || y >= down->input) continue;
+    const ptrdiff_t row = at.image * conv->image_stride + y * down->input_stride;
+    for (ptrdiff_t j = 0, x = at.x - across->before; j < SIDE; j++, x++) {
+      if (x >= 0 && x < across->input)
+        pixels[i * SIDE + j] = (const char *)conv->input + (row + x * across->input_stride) * size;
+    }
+  }
+  float *to = p->input + tile * p->block_depth;
+  for (size_t i = 0; i < conv->channels; i += p->block_depth, to += POINTS * p->point_stride) {
+    p->kernels->transform_input(pixels, conv->epilogue.dtype, i,
+                                LW_MIN(conv->channels - i, p->block_depth), to, p->point_stride);
+  }
+}
+
+static void input_task(void *user, size_t thread, size_t index) {
+  (void)thread;
+  const plan *p = user;
+  const size_t end = lw_piece_begin(p->count, p->input_tasks, index + 1);
+  for (size_t tile = lw_piece_begin(p->count, p->input_tasks, index); tile < end; tile++)
+    transform_tile(p, tile);
+}
+
+// A task's tiles, counted within the round, and its panel of columns.
+typedef struct block {
+  size_t first, count, column, columns;
+  float *sums, *weights, *pixels, *windows;
+  ptrdiff_t offsets[MAX_BLOCK_TILES];
+} block;
+
+// The products of every point, over `depth` channels from `channel` on.
+static void multiply_points(const plan *p, const block *b, size_t channel, size_t depth) {
+  const lw_matrix *matrix = &p->conv->weights.matrix;
+  const size_t width = p->tiles->panel_columns, size = lw_dtype_size(matrix->dtype);
+  const size_t tap_stride = p->conv->channels * width;
+  const char *panel = (const char *)matrix->data + b->column * matrix->depth * size;
+  const char *taps = panel + channel * width * size;
+  const uintptr_t next = channel + depth < p->conv->channels
+                             ? (uintptr_t)taps + depth * width * size
+                             : (uintptr_t)panel + 9 * p->conv->channels * p->block_columns * size;
+  const size_t strips = lw_divide_up(b->count, p->tiles->tile_rows);
+  const size_t height = b->count / strips, taller = b->count % strips;
+  const ptrdiff_t run = 0;
+  lw_strip strip = {.runs = &run,
+                    .run_count = 1,
+                    .run_length = depth,
+                    .panel_stride = SIDE * depth * width * sizeof(float),
+                    .columns = lw_round_up(b->columns, width),
+                    .sums_stride = p->block_columns,
+                    .ahead_stride = 9 * tap_stride * size,
+                    .accumulate = channel > 0,
+                    .ahead_step = LW_MIN(lw_divide_up(width * size, strips), 64)};
+  for (size_t point = 0; point < POINTS; point++) {
+    for (size_t i = 0; point % SIDE == 0 && i < b->columns; i += width) {
+      p->kernels->transform_weights(taps + i * matrix->depth * size, matrix->dtype, tap_stride,
+                                    depth * width, point / SIDE, b->weights + i * SIDE * depth);
+    }
+    // Four points share the fetching of each of the next nine taps.
+    if (point % 4 == 0) strip.ahead = next + point / 4 * tap_stride * size;
+    strip.input = p->input + (channel / p->block_depth * POINTS + point) * p->point_stride;
+    strip.panels = b->weights + point % SIDE * depth * width;
+    for (size_t i = 0, tile = 0; i < strips; i++, tile += strip.rows) {
+      strip.rows = height + (i < taller);
+      strip.offsets = b->offsets + tile;
+      strip.sums = b->sums + point * p->sums_stride + tile * p->block_columns;
+      p->tiles->multiply(&strip);
+      strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
+    }
+  }
+}
+
+// One row of the tile at `at` by the direct method, for the panel at `column` of the block.
+static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, size_t column) {
+  const lw_convolution *conv = p->conv;
+  const lw_matrix *matrix = &conv->weights.matrix;
+  const ptrdiff_t channels = (ptrdiff_t)conv->channels;
+  ptrdiff_t runs[3], offsets[OUTPUT];
+  for (ptrdiff_t i = 0; i < 3; i++) {
+    const lw_pixels line = {
+        .image = (size_t)at.image,
+        .at = {0, at.y + row + i - conv->axes[1].before, at.x - conv->axes[2].before},
+        .count = SIDE,
+        .channels = conv->channels};
+    runs[i] = i * SIDE * channels;
+    lw_stage_pixels(conv, &line, b->windows + runs[i], conv->channels);
+  }
+  for (ptrdiff_t x = 0; x < OUTPUT; x++) offsets[x] = x * channels;
+  const char *panel = (const char *)matrix->data +
+                      (b->column + column) * matrix->depth * lw_dtype_size(matrix->dtype);
+  p->tiles->multiply(&(lw_strip){.input = b->windows,
+                                 .offsets = offsets,
+                                 .runs = runs,
+                                 .rows = OUTPUT,
+                                 .run_count = 3,
+                                 .run_length = 3 * conv->channels,
+                                 .panels = panel,
+                                 .dtype = matrix->dtype,
+                                 .columns = p->tiles->panel_columns,
+                                 .sums = b->pixels + row * OUTPUT * p->block_columns + column,
+                                 .sums_stride = p->block_columns,
+                                 .ahead = (uintptr_t)panel});
+}
+
+static void finish_tile(const plan *p, const block *b, size_t tile) {
+  const lw_convolution *conv = p->conv;
+  const size_t width = p->block_columns;
+  const place at = place_of(p, p->first + b->first + tile);
+  const ptrdiff_t height = conv->axes[1].output, length = conv->axes[2].output;
+  const ptrdiff_t down = LW_MIN(height - at.y, OUTPUT), across = LW_MIN(length - at.x, OUTPUT);
+  for (size_t i = 0; i < b->columns; i += p->tiles->panel_columns) {
+    const unsigned doubtful = p->kernels->transform_output(
+        b->sums + tile * width + i, p->sums_stride, across, b->pixels + i, width);
+    for (ptrdiff_t y = 0; doubtful && y < down; y++)
+      if (doubtful >> y & 1) redo_row(p, b, at, y, i);
+  }
+  ptrdiff_t offsets[OUTPUT * OUTPUT];
+  for (ptrdiff_t i = 0; i < OUTPUT * OUTPUT; i++) {
+    offsets[i] = ((at.image * height + at.y + i / OUTPUT) * length + at.x + i % OUTPUT) *
+                 (ptrdiff_t)conv->weights.matrix.columns;
+  }
+  const ptrdiff_t pieces = across == OUTPUT ? 1 : down;
+  for (ptrdiff_t y = 0; y < pieces; y++) {
+    const lw_sums sums = {b->pixels + y * OUTPUT * width,
+                          width,
+                          offsets + y * OUTPUT,
+                          across == OUTPUT ? down * OUTPUT : across,
+                          b->column,
+                          b->columns};
+    lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &sums);
+  }
+}
+
+static void output_task(void *user, size_t thread, size_t index) {
+  const plan *p = user;
+  const size_t width = p->block_columns, channels = p->conv->channels;
+  block b;
+  b.first = index / p->column_blocks * p->block_tiles;
+  b.count = LW_MIN(p->count - b.first, p->block_tiles);
+  b.column = index % p->column_blocks * width;
+  b.columns = LW_MIN(p->conv->weights.matrix.columns - b.column, width);
+  b.sums = p->scratch + thread * p->thread_floats;
+  b.weights = b.sums + POINTS * p->sums_stride;
+  b.pixels = b.weights + SIDE * p->block_depth * width;
+  b.windows = b.pixels + OUTPUT * OUTPUT * width;
+  for (size_t i = 0; i < b.count; i++) b.offsets[i] = (ptrdiff_t)((b.first + i) * p->block_depth);
+  for (size_t channel = 0; channel < channels; channel += p->block_depth)
+    multiply_points(p, &b, channel, LW_MIN(channels - channel, p->block_depth));
+  for (size_t tile = 0; tile < b.count; tile++) finish_tile(p, &b, tile);
+}
+
+static size_t scratch_bytes(const lw_convolution *conv) {
+  plan p;
+  make_plan(conv, &p);
+  return (p.input_floats + conv->workers.threads * p.thread_floats) * sizeof(float);
+}
+
+static void run(const lw_convolution *conv, void *scratch) {
+  LW_ASSERT(lw_conv_is_valid(conv) && fits(conv));
+  const lw_workers *workers = &conv->workers;
+  plan p;
+  make_plan(conv, &p);
+  p.input = scratch;
+  p.scratch = p.input + p.input_floats;
+  for (; p.first < p.all_tiles; p.first += p.count) {
+    p.count = LW_MIN(p.all_tiles - p.first, p.round_tiles);
+    p.input_tasks = LW_MIN(p.count, TASKS_PER_THREAD * workers->threads);
+    workers->run(workers->pool, p.input_tasks, input_task, &p);
+    workers->run(workers->pool, lw_divide_up(p.count, p.block_tiles) * p.column_blocks, output_task,
+                 &p);
+  }
+}
+
+const lw_conv_method lw_conv_winograd = {"winograd", scratch_bytes, run};

@@ -1,0 +1,126 @@
+// Elementwise functions on short arrays of fp32, and the conversions to and from those. A chain of
+// them works through a tensor in blocks that stay in the first-level cache. A truth is 0 or 1.
+#ifndef LW_SIMD_ELEMENTWISE_ELEMENTWISE_H
+#define LW_SIMD_ELEMENTWISE_ELEMENTWISE_H
+
+#include "base/attrs.h"
+#include "simd/dispatch.h"
+
+// X(enumerator, the function in simd/elementwise/ukernels/unary.c).
+#define LW_SIMD_UNARY_FUNCTIONS(X)                                                                 \
+  X(LW_UNARY_ABS, vf32_abs)                                                                        \
+  X(LW_UNARY_NEG, vf32_neg)                                                                        \
+  X(LW_UNARY_SIGN, sign_of)                                                                        \
+  X(LW_UNARY_SQUARE, square)                                                                       \
+  X(LW_UNARY_NOT, logical_not)                                                                     \
+  X(LW_UNARY_FLOOR, vf32_floor)                                                                    \
+  X(LW_UNARY_CEIL, vf32_ceil)                                                                      \
+  X(LW_UNARY_ROUND, vf32_round)                                                                    \
+  X(LW_UNARY_TRUNC, vf32_trunc)                                                                    \
+  X(LW_UNARY_RECIPROCAL, reciprocal)                                                               \
+  X(LW_UNARY_SQRT, vf32_sqrt)                                                                      \
+  X(LW_UNARY_RSQRT, reciprocal_root)                                                               \
+  X(LW_UNARY_EXP, vf32_exp)                                                                        \
+  X(LW_UNARY_EXP2, power_of_two)                                                                   \
+  X(LW_UNARY_EXPM1, exp_minus_one)                                                                 \
+  X(LW_UNARY_LOG, vf32_log)                                                                        \
+  X(LW_UNARY_LOG2, binary_log)                                                                     \
+  X(LW_UNARY_LOG10, decimal_log)                                                                   \
+  X(LW_UNARY_LOG1P, log_one_plus)                                                                  \
+  X(LW_UNARY_SIN, sine)                                                                            \
+  X(LW_UNARY_COS, cosine)                                                                          \
+  X(LW_UNARY_TANH, vf32_tanh)                                                                      \
+  X(LW_UNARY_ERF, vf32_erf)                                                                        \
+  X(LW_UNARY_SIGMOID, vf32_sigmoid)                                                                \
+  X(LW_UNARY_SILU, vf32_silu)                                                                      \
+  X(LW_UNARY_GELU, vf32_gelu)                                                                      \
+  X(LW_UNARY_GELU_TANH, vf32_gelu_tanh)                                                            \
+  X(LW_UNARY_HARDSIGMOID, hard_sigmoid)                                                            \
+  X(LW_UNARY_HARDSWISH, hard_swish)                                                                \
+  X(LW_UNARY_ISNAN, is_nan)                                                                        \
+  X(LW_UNARY_ISINF, is_infinite)
+
+// Those that also take alpha and beta.
+#define LW_SIMD_PARAMETRIC_FUNCTIONS(X)                                                            \
+  X(LW_UNARY_CLAMP, clamp)                                                                         \
+  X(LW_UNARY_LEAKY_RELU, leaky_relu)                                                               \
+  X(LW_UNARY_ELU, elu)                                                                             \
+  X(LW_UNARY_SOFTPLUS, softplus)
+
+// X(enumerator, the function in simd/elementwise/ukernels/binary.c).
+#define LW_SIMD_BINARY_FUNCTIONS(X)                                                                \
+  X(LW_BINARY_ADD, vf32_add)                                                                       \
+  X(LW_BINARY_SUB, vf32_sub)                                                                       \
+  X(LW_BINARY_MUL, vf32_mul)                                                                       \
+  X(LW_BINARY_DIV, vf32_div)                                                                       \
+  X(LW_BINARY_POW, power)                                                                          \
+  X(LW_BINARY_MAX, vf32_max)                                                                       \
+  X(LW_BINARY_MIN, vf32_min)                                                                       \
+  X(LW_BINARY_COPYSIGN, copy_sign)                                                                 \
+  X(LW_BINARY_PRELU, prelu)                                                                        \
+  X(LW_BINARY_AND, vf32_and)                                                                       \
+  X(LW_BINARY_OR, vf32_max_fast)                                                                   \
+  X(LW_BINARY_XOR, vf32_xor)                                                                       \
+  X(LW_BINARY_EQ, equal)                                                                           \
+  X(LW_BINARY_NE, unequal)                                                                         \
+  X(LW_BINARY_LT, less)                                                                            \
+  X(LW_BINARY_LE, at_most)                                                                         \
+  X(LW_BINARY_GT, greater)                                                                         \
+  X(LW_BINARY_GE, at_least)
+
+#define LW_IS_FUNCTION(enumerator, function) || fn == (enumerator)
+static inline bool lw_simd_has_unary(lw_unary fn) {
+  return false LW_SIMD_UNARY_FUNCTIONS(LW_IS_FUNCTION) LW_SIMD_PARAMETRIC_FUNCTIONS(LW_IS_FUNCTION);
+}
+static inline bool lw_simd_has_binary(lw_binary fn) {
+  return false LW_SIMD_BINARY_FUNCTIONS(LW_IS_FUNCTION);
+}
+
+// The result may be the same memory as an operand.
+typedef struct lw_map {
+  const float *operands[3];
+  float *result;
+  size_t count;
+  float alpha, beta;
+} lw_map;
+
+typedef void lw_map_kernel(const lw_map *job);
+
+typedef struct lw_unary_kernels {
+  const char *name;
+  lw_map_kernel *of[LW_UNARY_COUNT];
+} lw_unary_kernels;
+
+LW_KERNEL_FAMILY(lw_unary_kernels)
+
+typedef struct lw_binary_kernels {
+  const char *name;
+  lw_map_kernel *of[LW_BINARY_COUNT];
+  lw_map_kernel *where, *affine; // these take three operands
+} lw_binary_kernels;
+
+LW_KERNEL_FAMILY(lw_binary_kernels)
+
+// Part of a tensor of fp32, fp16, bf16, int8, uint8 or bool, with any strides.
+typedef struct lw_block {
+  lw_dtype dtype;
+  const void *data;
+  size_t rows, columns;
+  ptrdiff_t row_stride, column_stride;
+} lw_block;
+
+enum { LW_WIDEN_SLACK = 16 };
+
+typedef struct lw_cast_kernels {
+  const char *name;
+  // Writes the rows one after another, and may overwrite LW_WIDEN_SLACK more floats.
+  void (*widen)(const lw_block *from, float *to);
+  // To fp32, fp16, bf16 or bool.
+  void (*narrow)(lw_dtype dtype, const float *from, void *to, size_t count);
+  // To the nearest fp16 or bf16 value, or to a truth, but still held as fp32.
+  void (*round)(lw_dtype dtype, const float *from, float *to, size_t count);
+} lw_cast_kernels;
+
+LW_KERNEL_FAMILY(lw_cast_kernels)
+
+#endif

@@ -1,0 +1,96 @@
+#include "base/assert.h"
+#include "base/tensor.h"
+#include "simd/elementwise/ukernels/map.h"
+
+LW_INLINE vf32 load_any(lw_dtype dtype, const void *row, size_t i) {
+  if (dtype <= LW_BF16) return vf32_load_as(dtype, row, i);
+  if (dtype == LW_I8) return vf32_from_i32(vi32_load_i8((const int8_t *)row + i));
+  const vi32 bytes = vi32_load_u8((const uint8_t *)row + i);
+  return vf32_from_i32(dtype == LW_BOOL ? vi32_min(bytes, vi32_set(1)) : bytes);
+}
+
+LW_INLINE size_t element_bytes(lw_dtype dtype) {
+  return dtype <= LW_BF16 ? lw_float_size(dtype) : 1;
+}
+
+LW_INLINE float load_one(lw_dtype dtype, const void *row, ptrdiff_t i) {
+  if (dtype == LW_F16) return vf32_first(vf32_load_upto(dtype, lw_float_at(dtype, row, i), 0, 1));
+  if (dtype <= LW_BF16) return lw_load_f32(row, dtype, i);
+  if (dtype == LW_I8) return ((const int8_t *)row)[i];
+  const uint8_t byte = ((const uint8_t *)row)[i];
+  return (float)(dtype == LW_BOOL ? byte != 0 : byte);
+}
+
+LW_INLINE void widen_row(lw_dtype dtype, const void *row, ptrdiff_t stride, size_t count,
+                         float *to) {
+  size_t i = 0;
+  if (stride == 0) {
+    const vf32 repeated = vf32_set(load_one(dtype, row, 0));
+    for (; i < count; i += LW_LANES) vf32_store(to + i, repeated);
+  } else if (stride == 1 && count >= LW_LANES) {
+#pragma GCC unroll 4
+    for (; i < count - LW_LANES; i += LW_LANES) vf32_store(to + i, load_any(dtype, row, i));
+    vf32_store(to + count - LW_LANES, load_any(dtype, row, count - LW_LANES));
+  } else {
+    for (; i < count; i++) to[i] = load_one(dtype, row, (ptrdiff_t)i * stride);
+  }
+}
+
+LW_INLINE void widen_as(lw_dtype dtype, lw_block from, float *to) {
+  for (size_t r = 0; r < from.rows; r++) {
+    const char *row =
+        (const char *)from.data + (ptrdiff_t)(r * element_bytes(dtype)) * from.row_stride;
+    widen_row(dtype, row, from.column_stride, from.columns, to + r * from.columns);
+  }
+}
+
+static void widen(const lw_block *from, float *to) {
+  LW_ASSERT(lw_computes_in_f32(from->dtype) || from->dtype == LW_I8 || from->dtype == LW_U8 ||
+            from->dtype == LW_BOOL);
+  if (from->dtype <= LW_BF16) LW_WITH_DTYPE(from->dtype, widen_as, *from, to);
+  if (from->dtype == LW_I8) widen_as(LW_I8, *from, to);
+  if (from->dtype == LW_U8) widen_as(LW_U8, *from, to);
+  if (from->dtype == LW_BOOL) widen_as(LW_BOOL, *from, to);
+}
+
+LW_INLINE void narrow_as(lw_dtype dtype, const float *from, void *to, size_t count) {
+  size_t i = 0;
+#pragma GCC unroll 2
+  for (; i + LW_LANES <= count; i += LW_LANES) vf32_store_as(dtype, to, i, vf32_load(from + i));
+  if (i < count) vf32_store_upto(dtype, to, i, vf32_load_part(from + i, count - i), count - i);
+}
+
+static void narrow_truths(const float *restrict from, uint8_t *restrict to, size_t count) {
+  for (size_t i = 0; i < count; i++) to[i] = from[i] != 0;
+}
+
+static void narrow(lw_dtype dtype, const float *from, void *to, size_t count) {
+  LW_ASSERT(lw_computes_in_f32(dtype) || dtype == LW_BOOL);
+  if (dtype == LW_BOOL) {
+    narrow_truths(from, to, count);
+  } else {
+    LW_WITH_DTYPE(dtype, narrow_as, from, to, count);
+  }
+}
+
+// Without the narrowing and widening that vf32_round_as goes through.
+LW_INLINE vf32 nearest_bf16(vf32 x) {
+  const vi32 odd = vi32_and(vi32_shift_right(vf32_bits(x), 16), vi32_set(1));
+  const vi32 rounded = vi32_add(vi32_add(vf32_bits(x), vi32_set(0x7FFF)), odd);
+  return vf32_select(vf32_is_nan(x), x, vf32_of_bits(vi32_and(rounded, vi32_set(-0x10000))));
+}
+
+MAP_KERNEL(round_to_f16, 1, vf32_round_as(LW_F16, x[0]))
+MAP_KERNEL(round_to_bf16, 1, nearest_bf16(x[0]))
+MAP_KERNEL(round_to_truth, 1, falsehood(vf32_eq(x[0], vf32_zero())))
+
+static void round_to(lw_dtype dtype, const float *from, float *to, size_t count) {
+  LW_ASSERT(lw_is_half(dtype) || dtype == LW_BOOL);
+  const lw_map job = {.operands = {from}, .result = to, .count = count};
+  if (dtype == LW_F16) round_to_f16(&job);
+  if (dtype == LW_BF16) round_to_bf16(&job);
+  if (dtype == LW_BOOL) round_to_truth(&job);
+}
+
+const lw_cast_kernels LW_ISA_SYMBOL(lw_cast_kernels) = {
+    .name = "cast_" LW_ISA_NAME, .widen = widen, .narrow = narrow, .round = round_to};

@@ -1,0 +1,127 @@
+#include "simd/elementwise/ukernels/map.h"
+
+LW_INLINE vf32 one(void) { return vf32_set(1.0f); }
+LW_INLINE vmask is_positive(vf32 x) { return vf32_lt(vf32_zero(), x); }
+
+LW_INLINE vf32 sign_of(vf32 x) {
+  return vf32_sub(truth(is_positive(x)), truth(vf32_lt(x, vf32_zero())));
+}
+LW_INLINE vf32 square(vf32 x) { return vf32_mul(x, x); }
+LW_INLINE vf32 logical_not(vf32 x) { return vf32_xor(x, one()); }
+LW_INLINE vf32 reciprocal(vf32 x) { return vf32_div(one(), x); }
+LW_INLINE vf32 reciprocal_root(vf32 x) { return reciprocal(vf32_sqrt(x)); }
+LW_INLINE vf32 is_nan(vf32 x) { return truth(vf32_is_nan(x)); }
+LW_INLINE vf32 is_infinite(vf32 x) { return truth(vf32_eq(vf32_abs(x), vf32_set(INFINITY))); }
+
+LW_INLINE vf32 power_of_two(vf32 x) {
+  x = vf32_clamp(x, vf32_set(-152.0f), vf32_set(129.0f));
+  const vf32 n = vf32_round(x);
+  return vf32_scale(vf32_exp2_bounded(vf32_sub(x, n)), n);
+}
+
+LW_INLINE vf32 exp_minus_one(vf32 x) {
+  const vf32 large = vf32_set(20.0f);
+  const vf32 y =
+      vf32_select(vf32_lt(large, x), vf32_exp(x), vf32_expm1_bounded(vf32_min_fast(large, x)));
+  return vf32_select(vf32_eq(x, vf32_zero()), x, y);
+}
+
+// Taking the exponent apart makes powers of two exact, which matters before a floor.
+LW_INLINE vf32 binary_log(vf32 x) {
+  const vmask normal = vmask_and(vf32_le(vf32_set(0x1p-126f), x), vf32_lt(x, vf32_set(INFINITY)));
+  const vi32 exponent =
+      vi32_shift_right(vi32_sub(vf32_bits(x), vf32_bits(vf32_set(0.707106781f))), 23);
+  const vf32 fraction = vf32_of_bits(vi32_sub(vf32_bits(x), vi32_shift_left(exponent, 23)));
+  const vf32 whole = vf32_select(normal, vf32_from_i32(exponent), vf32_zero());
+  return vf32_fma(vf32_log(vf32_select(normal, fraction, x)), vf32_set(LW_LOG2_E), whole);
+}
+
+// A result within one place of a whole number is taken as that, so that powers of ten are exact.
+LW_INLINE vf32 decimal_log(vf32 x) {
+  const vf32 y = vf32_div(vf32_log(x), vf32_set(2.30258509f)), whole = vf32_round(y);
+  const vmask near =
+      vf32_le(vf32_abs(vf32_sub(y, whole)), vf32_mul(vf32_abs(whole), vf32_set(0x1p-23f)));
+  return vf32_select(near, whole, y);
+}
+
+// The quotient makes up for the rounding of 1 + x.
+LW_INLINE vf32 log_one_plus(vf32 x) {
+  const vf32 sum = vf32_add(x, one()), kept = vf32_sub(sum, one());
+  const vf32 y = vf32_log(sum);
+  const vf32 corrected = vf32_select(vf32_eq(kept, x), y, vf32_mul(y, vf32_div(x, kept)));
+  return vf32_select(vf32_eq(sum, one()), x, corrected);
+}
+
+// Beyond this, three terms of pi / 2 no longer reduce an angle to full precision.
+#define LARGEST_ANGLE 0x1p20f
+
+__attribute__((noinline)) static vf32 redo_large_angles(vf32 x, vf32 y, int quarter_turns) {
+  float angles[LW_LANES], results[LW_LANES];
+  vf32_store(angles, x);
+  vf32_store(results, y);
+  for (int i = 0; i < LW_LANES; i++) {
+    if (fabsf(angles[i]) > LARGEST_ANGLE)
+      results[i] = quarter_turns ? cosf(angles[i]) : sinf(angles[i]);
+  }
+  return vf32_load(results);
+}
+
+LW_INLINE vf32 shifted_sine(vf32 x, int quarter_turns) {
+  // sin(r) / r and cos(r) in r^2, on [0, 0.8], fitted as in vec_math.h.
+  static const float sine_fit[] = {-0.000195030691f, 0.00833207089f, -0.166666538f, 1.0f};
+  static const float cosine_fit[] = {2.44191961e-05f, -0.00138871942f, 0.0416666418f, -0.5f, 1.0f};
+  static const float half_pi[] = {0x1.921fb6p+0f, -0x1.777a5cp-25f, -0x1.ee59dap-50f};
+  const vf32 angle = vf32_abs(x), n = vf32_round(vf32_mul(angle, vf32_set(0.636619772f)));
+  vf32 r = angle;
+  LW_UNROLL
+  for (int i = 0; i < 3; i++) r = vf32_fnma(n, vf32_set(half_pi[i]), r);
+  const vi32 quadrant = vi32_add(vi32_round(n), vi32_set(quarter_turns));
+  const vmask even = vi32_eq(vi32_and(quadrant, vi32_set(1)), vi32_set(0));
+  vf32 y = vf32_select(even, vf32_mul(r, vf32_polynomial(square(r), sine_fit, 4)),
+                       vf32_polynomial(square(r), cosine_fit, 5));
+  y = vf32_xor(y, vf32_sign_bit(vf32_of_bits(vi32_shift_left(quadrant, 30))));
+  if (quarter_turns == 0) y = vf32_xor(y, vf32_sign_bit(x));
+  return vmask_any(vf32_lt(vf32_set(LARGEST_ANGLE), angle)) ? redo_large_angles(x, y, quarter_turns)
+                                                            : y;
+}
+
+LW_INLINE vf32 sine(vf32 x) { return shifted_sine(x, 0); }
+LW_INLINE vf32 cosine(vf32 x) { return shifted_sine(x, 1); }
+
+LW_INLINE vf32 hard_sigmoid(vf32 x) {
+  return vf32_mul(vf32_clamp(vf32_add(x, vf32_set(3.0f)), vf32_zero(), vf32_set(6.0f)),
+                  vf32_set(1.0f / 6));
+}
+
+LW_INLINE vf32 hard_swish(vf32 x) { return vf32_mul(x, hard_sigmoid(x)); }
+
+// A bound that is NaN makes the result NaN.
+LW_INLINE vf32 clamp(vf32 x, vf32 low, vf32 high) {
+  return vf32_select(vmask_or(vf32_is_nan(low), vf32_is_nan(high)), vf32_set(NAN),
+                     vf32_clamp(x, low, high));
+}
+
+LW_INLINE vf32 leaky_relu(vf32 x, vf32 slope, vf32 unused) {
+  (void)unused;
+  return vf32_select(is_positive(x), x, vf32_mul(x, slope));
+}
+
+LW_INLINE vf32 elu(vf32 x, vf32 scale, vf32 input_scale) {
+  return vf32_select(is_positive(x), x, vf32_mul(scale, exp_minus_one(vf32_mul(x, input_scale))));
+}
+
+LW_INLINE vf32 softplus(vf32 x, vf32 sharpness, vf32 threshold) {
+  const vf32 scaled = vf32_mul(x, sharpness);
+  return vf32_select(vf32_lt(threshold, scaled), x,
+                     vf32_div(log_one_plus(vf32_exp(scaled)), sharpness));
+}
+
+#define UNARY_KERNEL(enumerator, function) MAP_KERNEL(map_##function, 1, function(x[0]))
+#define PARAMETRIC_KERNEL(enumerator, function)                                                    \
+  MAP_KERNEL(map_##function, 1, function(x[0], alpha, beta))
+LW_SIMD_UNARY_FUNCTIONS(UNARY_KERNEL)
+LW_SIMD_PARAMETRIC_FUNCTIONS(PARAMETRIC_KERNEL)
+
+const lw_unary_kernels LW_ISA_SYMBOL(lw_unary_kernels) = {
+    .name = "unary_" LW_ISA_NAME,
+    .of = {LW_SIMD_UNARY_FUNCTIONS(MAP_ENTRY) LW_SIMD_PARAMETRIC_FUNCTIONS(MAP_ENTRY)}};

@@ -1,0 +1,59 @@
+// A faster exact product of int8 weights and int8 activations, for x86-64 without VNNI.
+//
+// There the quick way to multiply bytes keeps its sums in 16 bits, which arbitrary codes overflow.
+// Real activations mostly lie near their zero point. So the few that could cause an overflow, the
+// outliers, are trimmed from the input, and multiplied one by one in 32 bits.
+#ifndef LW_SIMD_GEMM_OUTLIERS_H
+#define LW_SIMD_GEMM_OUTLIERS_H
+
+#include "simd/gemm/quantized.h"
+
+// Up to this depth, a whole row's sum fits 32 bits.
+enum { LW_MAX_TRIMMED_DEPTH = 1 << 16 };
+
+typedef struct lw_outlier {
+  uint16_t k, row;
+  int32_t value; // the code, less its zero point
+} lw_outlier;
+
+typedef struct lw_outliers {
+  bool trimmed; // or else the tile is as lw_quantize_kernels left it
+  uint32_t count;
+  lw_outlier at[];
+} lw_outliers;
+
+// A trimmed tile times `count` successive panels, over the whole depth.
+typedef struct lw_trimmed_strip {
+  const lw_code_layout *layout;
+  const lw_input_tile *tile;
+  const lw_outliers *outliers;
+  const uint8_t *panels;
+  size_t count;
+  float *sums; // [row][LW_STRIP]
+  // A line to fetch for each step of each panel, from here on; the addresses need not be valid.
+  uintptr_t ahead;
+} lw_trimmed_strip;
+
+// For symmetric int8 weights with one scale for each column, laid out for lw_integer_kernels.
+typedef struct lw_trimmed_kernels {
+  const char *name;
+  // The largest sum of squares among the sets of weights that share a 16-bit sum; at least one.
+  int32_t (*energy)(const lw_code_layout *layout, const uint8_t *panels);
+  // Rewrites a quantized tile for weights of up to that energy. With more than `most` outliers it
+  // gives up, and the tile must be quantized again.
+  bool (*trim)(const lw_code_layout *layout, const lw_input_tile *tile, int32_t energy, size_t most,
+               lw_outliers *outliers);
+  void (*multiply)(const lw_trimmed_strip *strip);
+} lw_trimmed_kernels;
+
+// NULL where the integer kernels need no such help.
+static inline const lw_trimmed_kernels *lw_trimmed_kernels_for(const lw_cpu *cpu) {
+#if defined(__x86_64__)
+  extern const lw_trimmed_kernels lw_trimmed_kernels_avx2;
+  if (lw_integer_kernels_for(cpu) == &lw_integer_kernels_avx2) return &lw_trimmed_kernels_avx2;
+#endif
+  (void)cpu;
+  return NULL;
+}
+
+#endif

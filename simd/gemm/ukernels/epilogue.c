@@ -1,0 +1,156 @@
+#include "simd/gemm/epilogue.h"
+
+#include "base/assert.h"
+#include "base/tensor.h"
+#include "simd/vec/math.h"
+
+// Vectors that go through the arithmetic side by side.
+enum { VECTORS = 2 };
+
+LW_INLINE vf32 hardsigmoid(vf32 x) {
+  const vf32 ramp = vf32_clamp(vf32_add(x, vf32_set(3.0f)), vf32_zero(), vf32_set(6.0f));
+  return vf32_mul(ramp, vf32_set(1.0f / 6));
+}
+
+LW_INLINE vf32 activate(lw_unary fn, vf32 x, vf32 alpha, vf32 beta) {
+  switch (fn) {
+  case LW_UNARY_GELU:
+    return vf32_gelu(x);
+  case LW_UNARY_GELU_TANH:
+    return vf32_gelu_tanh(x);
+  case LW_UNARY_SILU:
+    return vf32_silu(x);
+  case LW_UNARY_SIGMOID:
+    return vf32_sigmoid(x);
+  case LW_UNARY_TANH:
+    return vf32_tanh(x);
+  case LW_UNARY_HARDSWISH:
+    return vf32_mul(x, hardsigmoid(x));
+  case LW_UNARY_HARDSIGMOID:
+    return hardsigmoid(x);
+  case LW_UNARY_LEAKY_RELU:
+    return vf32_select(vf32_lt(vf32_zero(), x), x, vf32_mul(x, alpha));
+  default:
+    return vf32_clamp(x, alpha, beta);
+  }
+}
+
+// These test the type once for all the vectors, each of which holds `count` columns.
+LW_INLINE void load(lw_dtype dtype, const void *base, size_t at, int vectors, size_t count,
+                    vf32 *x) {
+  if (dtype == LW_F32) {
+    for (int v = 0; v < vectors; v++) x[v] = vf32_load_upto(LW_F32, base, at + v * LW_LANES, count);
+  } else if (dtype == LW_F16) {
+    for (int v = 0; v < vectors; v++) x[v] = vf32_load_upto(LW_F16, base, at + v * LW_LANES, count);
+  } else {
+    for (int v = 0; v < vectors; v++)
+      x[v] = vf32_load_upto(LW_BF16, base, at + v * LW_LANES, count);
+  }
+}
+
+LW_INLINE void store(lw_dtype dtype, void *base, size_t at, int vectors, size_t count,
+                     const vf32 *x) {
+  if (dtype == LW_F32) {
+    for (int v = 0; v < vectors; v++) vf32_store_upto(LW_F32, base, at + v * LW_LANES, x[v], count);
+  } else if (dtype == LW_F16) {
+    for (int v = 0; v < vectors; v++) vf32_store_upto(LW_F16, base, at + v * LW_LANES, x[v], count);
+  } else {
+    for (int v = 0; v < vectors; v++)
+      vf32_store_upto(LW_BF16, base, at + v * LW_LANES, x[v], count);
+  }
+}
+
+LW_INLINE void load_columns(const lw_by_column *numbers, float absent, size_t column, int vectors,
+                            size_t count, vf32 *x) {
+  if (numbers->data && !numbers->uniform) {
+    load(numbers->dtype, numbers->data, column, vectors, count, x);
+    return;
+  }
+  if (numbers->data) absent = vf32_first(vf32_load_upto(numbers->dtype, numbers->data, 0, 1));
+  for (int v = 0; v < vectors; v++) x[v] = vf32_set(absent);
+}
+
+// What the loops below are specialized for, where these are constants.
+typedef struct variant {
+  lw_dtype dtype;
+  lw_unary fn;
+  lw_combine combine;
+} variant;
+
+LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, size_t count,
+                       vf32 *x) {
+  vf32 other[VECTORS];
+  load(as.dtype, operand, at, vectors, count, other);
+  for (int v = 0; v < vectors; v++)
+    x[v] = as.combine == LW_MULTIPLY_AFTER ? vf32_mul(x[v], other[v]) : vf32_add(x[v], other[v]);
+}
+
+// Every row of `vectors` vectors, of `count` columns each, from column `first` of the sums on.
+LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_sums *sums, variant as,
+                              size_t first, int vectors, size_t count) {
+  const size_t column = sums->column + first, stride = sums->stride;
+  const vf32 alpha = vf32_set(epilogue->activation.alpha);
+  const vf32 beta = vf32_set(epilogue->activation.beta);
+  const size_t skipped = column * lw_float_size(as.dtype);
+  const void *operand = as.combine ? (const char *)epilogue->operand + skipped : NULL;
+  void *output = (char *)epilogue->output + skipped;
+  const float *from = sums->sums + first;
+
+  vf32 bias[VECTORS], scale[VECTORS], shift[VECTORS];
+  load_columns(&epilogue->bias, -0.0f, column, vectors, count, bias);
+  load_columns(&epilogue->scale, 1.0f, column, vectors, count, scale);
+  load_columns(&epilogue->shift, -0.0f, column, vectors, count, shift);
+  for (const ptrdiff_t *row = sums->offsets, *end = row + sums->rows; row < end; row++) {
+    const size_t at = (size_t)*row;
+    vf32 x[VECTORS];
+    LW_UNROLL
+    for (int v = 0; v < vectors; v++) {
+      x[v] = vf32_load_upto(LW_F32, from, v * LW_LANES, count);
+      x[v] = vf32_fma(vf32_add(x[v], bias[v]), scale[v], shift[v]);
+    }
+    if (as.combine == LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
+    LW_UNROLL
+    for (int v = 0; v < vectors; v++) x[v] = activate(as.fn, x[v], alpha, beta);
+    if (as.combine > LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
+    store(as.dtype, output, at, vectors, count, x);
+    from += stride;
+  }
+}
+
+LW_INLINE void finish_whole(const lw_epilogue *epilogue, const lw_sums *sums, variant as) {
+  for (size_t first = 0; first + VECTORS * LW_LANES <= sums->columns; first += VECTORS * LW_LANES)
+    finish_columns(epilogue, sums, as, first, VECTORS, LW_LANES);
+}
+
+// A clamp is so short that tests in its loop would show.
+LW_INLINE void finish_clamped(const lw_epilogue *epilogue, const lw_sums *sums, lw_dtype dtype) {
+  if (epilogue->combine)
+    finish_whole(epilogue, sums, (variant){dtype, LW_UNARY_CLAMP, LW_ADD_BEFORE});
+  else
+    finish_whole(epilogue, sums, (variant){dtype, LW_UNARY_CLAMP, LW_NO_OPERAND});
+}
+
+static void finish(const lw_epilogue *epilogue, const lw_sums *sums) {
+  LW_ASSERT(lw_computes_in_f32(epilogue->dtype) && lw_is_activation(epilogue->activation.fn));
+  LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->operand);
+  const variant as = {epilogue->dtype, epilogue->activation.fn, epilogue->combine};
+  if (as.fn == LW_UNARY_CLAMP && as.combine <= LW_ADD_BEFORE) {
+    if (as.dtype == LW_F32)
+      finish_clamped(epilogue, sums, LW_F32);
+    else if (as.dtype == LW_F16)
+      finish_clamped(epilogue, sums, LW_F16);
+    else
+      finish_clamped(epilogue, sums, LW_BF16);
+  } else {
+#define FINISH_WITH(function)                                                                      \
+  if (as.fn == (function)) finish_whole(epilogue, sums, (variant){as.dtype, function, as.combine});
+    LW_ACTIVATIONS(FINISH_WITH)
+  }
+  size_t first = sums->columns - sums->columns % (VECTORS * LW_LANES);
+  for (; first + LW_LANES <= sums->columns; first += LW_LANES)
+    finish_columns(epilogue, sums, as, first, 1, LW_LANES);
+  if (first < sums->columns) finish_columns(epilogue, sums, as, first, 1, sums->columns - first);
+}
+
+const lw_epilogue_kernels LW_ISA_SYMBOL(lw_epilogue_kernels) = {.name = "epilogue_" LW_ISA_NAME,
+                                                                .finish = finish};

@@ -1,0 +1,270 @@
+#include "simd/reduce/reduce.h"
+#include "base/assert.h"
+
+#include "simd/elementwise/elementwise.h"
+#include "simd/vec/math.h"
+
+enum { CHAINS = 4, STRIP = CHAINS * LW_LANES, ROW_BLOCK = 32 * STRIP, COLUMN_BLOCK = 32 };
+
+// One pass over the elements. All but MAX and MIN work about a center: zero, or what an earlier
+// pass found.
+typedef enum fold { SUM, MAX, MIN, SQUARES, EXPONENTIALS, FIRST_MATCH } fold;
+
+LW_INLINE float identity(fold kind) {
+  if (kind == MIN || kind == FIRST_MATCH) return INFINITY;
+  return kind == MAX ? -INFINITY : 0.0f;
+}
+
+LW_INLINE vmask matches(vf32 x, vf32 center) {
+  return vmask_or(vf32_eq(x, center), vf32_is_nan(x));
+}
+
+LW_INLINE vf32 fold_in(fold kind, vf32 so_far, vf32 x, vf32 center, size_t position) {
+  const vf32 deviation = vf32_sub(x, center);
+  switch (kind) {
+  case SUM:
+    return vf32_add(so_far, deviation);
+  case MAX:
+    return vf32_max(x, so_far);
+  case MIN:
+    return vf32_min(x, so_far);
+  case SQUARES:
+    return vf32_fma(deviation, deviation, so_far);
+  case EXPONENTIALS:
+    return vf32_add(so_far, vf32_exp_bounded(deviation));
+  default:
+    return vf32_select(matches(x, center), vf32_min_fast(so_far, vf32_set((float)(int)position)),
+                       so_far);
+  }
+}
+
+LW_INLINE double combine(fold kind, double a, double b) {
+  if (kind == MAX) return b > a || b != b ? b : a;
+  return kind == MIN || kind == FIRST_MATCH ? (b < a || b != b ? b : a) : a + b;
+}
+
+LW_INLINE float fold_floats(fold kind, const float *x, size_t count, vf32 center) {
+  const fold outer = kind == MAX || kind == MIN ? kind : SUM;
+  vf32 chains[CHAINS];
+  LW_UNROLL
+  for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
+  size_t i = 0;
+  for (; i + STRIP <= count; i += STRIP) {
+    LW_UNROLL
+    for (int j = 0; j < CHAINS; j++)
+      chains[j] = fold_in(kind, chains[j], vf32_load(x + i + j * LW_LANES), center, 0);
+  }
+  vf32 all = chains[0];
+  LW_UNROLL
+  for (int j = 1; j < CHAINS; j++) all = fold_in(outer, all, chains[j], vf32_zero(), 0);
+  for (; i + LW_LANES <= count; i += LW_LANES)
+    all = fold_in(kind, all, vf32_load(x + i), center, 0);
+  if (i < count)
+    all = vf32_keep_first(fold_in(kind, all, vf32_load_part(x + i, count - i), center, 0),
+                          count - i, all);
+  if (outer == SUM) return vf32_reduce_add(all);
+  return kind == MAX ? vf32_reduce_max(all) : vf32_reduce_min(all);
+}
+
+static float first_match(const float *x, size_t count, float center) {
+  size_t i = 0;
+  while (i + LW_LANES <= count && !vmask_any(matches(vf32_load(x + i), vf32_set(center))))
+    i += LW_LANES;
+  while (i < count && x[i] != center && !isnan(x[i])) i++;
+  return i < count ? (float)i : INFINITY;
+}
+
+// Some results in the making. In rows, each one's elements lie `stride` after the last one's.
+typedef struct batch {
+  const lw_reduction *job;
+  const void *x;
+  bool in_rows;
+  ptrdiff_t stride;
+  size_t count;
+  float centers[LW_MAX_REDUCED_COLUMNS];
+  double totals[LW_MAX_REDUCED_COLUMNS];
+  float widened[LW_MAX(ROW_BLOCK, COLUMN_BLOCK *STRIP) + STRIP + LW_WIDEN_SLACK];
+} batch;
+
+static const float *widen(batch *b, const void *x, size_t rows, size_t columns,
+                          ptrdiff_t row_stride) {
+  const bool adjacent = row_stride == (ptrdiff_t)columns;
+  const lw_block block = {
+      b->job->dtype, x, adjacent ? 1 : rows, adjacent ? rows * columns : columns, row_stride, 1};
+  LW_ISA_SYMBOL(lw_cast_kernels).widen(&block, b->widened);
+  return b->widened;
+}
+
+// A match's position within a block becomes one within the result. Adding -0 changes nothing.
+LW_INLINE double block_offset(fold kind, size_t position) {
+  return kind == FIRST_MATCH ? (double)position : -0.0;
+}
+
+LW_INLINE void fold_rows(fold kind, batch *b, const void *x, size_t position) {
+  const lw_dtype dtype = b->job->dtype;
+  const size_t width = b->job->run.count;
+  for (size_t r = 0; r < b->count; r++) {
+    for (size_t i = 0; i < width; i += ROW_BLOCK) {
+      const size_t count = LW_MIN(width - i, ROW_BLOCK);
+      const void *first = lw_float_at(dtype, x, (ptrdiff_t)r * b->stride + (ptrdiff_t)i);
+      const float *floats = dtype == LW_F32 ? first : widen(b, first, 1, count, 0);
+      const float block = kind == FIRST_MATCH
+                              ? first_match(floats, count, b->centers[r])
+                              : fold_floats(kind, floats, count, vf32_set(b->centers[r]));
+      b->totals[r] = combine(kind, b->totals[r], block_offset(kind, position + i) + block);
+    }
+  }
+}
+
+LW_INLINE void fold_strip(fold kind, const float *x, ptrdiff_t stride, size_t steps,
+                          const float *centers, float *results) {
+  vf32 chains[CHAINS];
+  LW_UNROLL
+  for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
+  for (size_t step = 0; step < steps; step++) {
+    const float *row = x + (ptrdiff_t)step * stride;
+    LW_UNROLL
+    for (int j = 0; j < CHAINS; j++)
+      chains[j] = fold_in(kind, chains[j], vf32_load(row + j * LW_LANES),
+                          vf32_load(centers + j * LW_LANES), step);
+  }
+  LW_UNROLL
+  for (int j = 0; j < CHAINS; j++) vf32_store(results + j * LW_LANES, chains[j]);
+}
+
+// A last, narrow strip is copied to where it can be read as a whole one.
+LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position) {
+  const lw_dtype dtype = b->job->dtype;
+  const size_t length = b->job->run.count, count = b->count;
+  const ptrdiff_t stride = b->job->run.strides[0];
+  for (size_t i = 0; i < length; i += COLUMN_BLOCK) {
+    const size_t steps = LW_MIN(length - i, COLUMN_BLOCK);
+    float block[LW_MAX_REDUCED_COLUMNS];
+    for (size_t c = 0; c < count; c += STRIP) {
+      const void *first = lw_float_at(dtype, x, (ptrdiff_t)i * stride + (ptrdiff_t)c);
+      const size_t columns = LW_MIN(count - c, STRIP);
+      const bool direct = dtype == LW_F32 && columns == STRIP;
+      fold_strip(kind, direct ? first : widen(b, first, steps, columns, stride),
+                 direct ? stride : (ptrdiff_t)columns, steps, b->centers + c, block + c);
+    }
+    for (size_t c = 0; c < count; c++)
+      b->totals[c] = combine(kind, b->totals[c], block_offset(kind, position + i) + block[c]);
+  }
+}
+
+LW_INLINE void fold_run(fold kind, batch *b, const void *x, size_t position) {
+  if (b->in_rows) {
+    fold_rows(kind, b, x, position);
+  } else {
+    fold_columns(kind, b, x, position);
+  }
+}
+
+__attribute__((noinline)) static void fold_batch(fold kind, batch *b) {
+  const lw_loops *nest = &b->job->nest;
+  const size_t runs = lw_loops_count(nest);
+  for (size_t i = 0; i < b->count; i++) b->totals[i] = identity(kind);
+  lw_cursor cursor;
+  lw_cursor_seek(&cursor, nest, 0);
+  for (size_t run = 0; run < runs; run++, lw_cursor_next(&cursor, nest)) {
+    const void *x = lw_float_at(b->job->dtype, b->x, cursor.offsets[0]);
+    const size_t position = run * b->job->run.count;
+    if (kind == SUM) fold_run(SUM, b, x, position);
+    if (kind == MAX) fold_run(MAX, b, x, position);
+    if (kind == MIN) fold_run(MIN, b, x, position);
+    if (kind == SQUARES) fold_run(SQUARES, b, x, position);
+    if (kind == EXPONENTIALS) fold_run(EXPONENTIALS, b, x, position);
+    if (kind == FIRST_MATCH) fold_run(FIRST_MATCH, b, x, position);
+  }
+}
+
+static void fold_about_totals(fold kind, batch *b) {
+  for (size_t i = 0; i < b->count; i++) b->centers[i] = (float)b->totals[i];
+  fold_batch(kind, b);
+}
+
+static void divide_totals(batch *b, double divisor) {
+  for (size_t i = 0; i < b->count; i++) b->totals[i] /= divisor;
+}
+
+static bool is_narrow(double mean, double variance) { return mean * mean > 1e4 * variance; }
+
+static void find_variances(batch *b, double elements) {
+  fold_about_totals(SQUARES, b);
+  bool center_matters = false;
+  for (size_t i = 0; i < b->count; i++)
+    center_matters |= is_narrow(b->centers[i], b->totals[i] / elements);
+  if (center_matters) {
+    // Beside so small a spread the mean's own rounding shows, so its square is taken off.
+    double squares[LW_MAX_REDUCED_COLUMNS];
+    memcpy(squares, b->totals, b->count * sizeof *squares);
+    fold_batch(SUM, b);
+    for (size_t i = 0; i < b->count; i++) {
+      const bool matters = is_narrow(b->centers[i], squares[i] / elements);
+      b->totals[i] =
+          matters ? fmax(0, squares[i] - b->totals[i] * b->totals[i] / elements) : squares[i];
+    }
+  }
+  divide_totals(b, fmax(0, elements - b->job->correction));
+}
+
+static void find_logsumexps(batch *b) {
+  fold_about_totals(EXPONENTIALS, b);
+  for (size_t i = 0; i < b->count; i++)
+    b->totals[i] = b->centers[i] + (isfinite(b->centers[i]) ? log(b->totals[i]) : 0);
+}
+
+static bool gives_positions(lw_reduce fn) {
+  return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
+}
+
+static fold first_fold(lw_reduce fn) {
+  if (fn == LW_REDUCE_MAX || fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_LOGSUMEXP) return MAX;
+  return fn == LW_REDUCE_MIN || fn == LW_REDUCE_ARGMIN ? MIN : SUM;
+}
+
+static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, ptrdiff_t stride,
+                         size_t count, void *out) {
+  batch b;
+  b.job = job;
+  b.x = x;
+  b.in_rows = in_rows;
+  b.stride = stride;
+  b.count = count;
+  memset(b.centers, 0, lw_round_up(count, STRIP) * sizeof(float));
+  const double elements = (double)(lw_loops_count(&job->nest) * job->run.count);
+  fold_batch(first_fold(job->fn), &b);
+  if (job->fn == LW_REDUCE_MEAN || job->fn == LW_REDUCE_VARIANCE) divide_totals(&b, elements);
+  if (job->fn == LW_REDUCE_VARIANCE) find_variances(&b, elements);
+  if (job->fn == LW_REDUCE_LOGSUMEXP) find_logsumexps(&b);
+  if (gives_positions(job->fn)) {
+    fold_about_totals(FIRST_MATCH, &b);
+    for (size_t i = 0; i < count; i++)
+      ((int64_t *)out)[i] = b.totals[i] < elements ? (int64_t)b.totals[i] : 0;
+  } else {
+    for (size_t i = 0; i < count; i++) b.widened[i] = (float)b.totals[i];
+    LW_ISA_SYMBOL(lw_cast_kernels).narrow(job->dtype, b.widened, out, count);
+  }
+}
+
+// In batches small enough that a second pass finds them in the cache.
+static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride, size_t count,
+                        void *out) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
+  const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, 1 + 4096 / (job->run.count + 1));
+  const size_t result_bytes =
+      gives_positions(job->fn) ? sizeof(int64_t) : lw_float_size(job->dtype);
+  for (size_t i = 0; i < count; i += most) {
+    reduce_batch(job, lw_float_at(job->dtype, x, (ptrdiff_t)i * stride), true, stride,
+                 LW_MIN(most, count - i), (char *)out + i * result_bytes);
+  }
+}
+
+static void reduce_columns(const lw_reduction *job, const void *x, size_t count, void *out) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
+  LW_ASSERT(count <= LW_MAX_REDUCED_COLUMNS);
+  reduce_batch(job, x, false, 0, count, out);
+}
+
+const lw_reduce_kernels LW_ISA_SYMBOL(lw_reduce_kernels) = {
+    .name = "reduce_" LW_ISA_NAME, .reduce_rows = reduce_rows, .reduce_columns = reduce_columns};

@@ -1,0 +1,46 @@
+// Pooling and resampling of channels-last images: each pixel of the result gathers a small window
+// of the input's pixels, with lanes along the channels.
+#ifndef LW_SIMD_REDUCE_WINDOW_H
+#define LW_SIMD_REDUCE_WINDOW_H
+
+#include "base/tensor.h"
+#include "simd/dispatch.h"
+
+typedef enum lw_window_mode { LW_WINDOW_MAX, LW_WINDOW_AVERAGE, LW_WINDOW_BLEND } lw_window_mode;
+
+enum { LW_MAX_BLENDED = 4 };
+
+// A window along one axis. Offsets are in elements.
+typedef struct lw_window_side {
+  size_t count;
+  union {
+    struct {
+      ptrdiff_t first, step;
+      float divisor; // this axis's factor of an average's
+    } pool;
+    struct {
+      ptrdiff_t offsets[LW_MAX_BLENDED];
+      float weights[LW_MAX_BLENDED];
+    } blend;
+  };
+} lw_window_side;
+
+// Adjacent pixels of the result, which share a depth and a height.
+typedef struct lw_window_line {
+  lw_window_mode mode;
+  lw_dtype dtype;
+  const void *image;
+  void *out;
+  size_t pixels, channels;
+  const lw_window_side *depth, *height;
+  const lw_window_side *widths; // one for each pixel
+} lw_window_line;
+
+typedef struct lw_window_kernels {
+  const char *name;
+  void (*gather)(const lw_window_line *line);
+} lw_window_kernels;
+
+LW_KERNEL_FAMILY(lw_window_kernels)
+
+#endif

@@ -1,0 +1,81 @@
+#include "base/assert.h"
+#include "simd/rows/rows.h"
+#include "simd/vec/math.h"
+
+enum { SUMMED_IN_F32 = 1024 }; // elements; longer rows add such blocks in float64
+
+// It may miss a NaN, which then reaches the total instead.
+LW_INLINE vf32 find_maximum(lw_dtype dtype, const void *x, size_t width) {
+  const vf32 lowest = vf32_set(-INFINITY);
+  vf32 highest[4] = {lowest, lowest, lowest, lowest};
+  size_t i = 0;
+  for (; i + 4 * LW_LANES <= width; i += 4 * LW_LANES) {
+    LW_UNROLL
+    for (int j = 0; j < 4; j++)
+      highest[j] = vf32_max_fast(highest[j], vf32_load_as(dtype, x, i + j * LW_LANES));
+  }
+  vf32 all =
+      vf32_max_fast(vf32_max_fast(highest[0], highest[1]), vf32_max_fast(highest[2], highest[3]));
+  for (; i < width; i += LW_LANES)
+    all = vf32_max_fast(all,
+                        vf32_keep_first(vf32_load_upto(dtype, x, i, width - i), width - i, lowest));
+  return vf32_set(vf32_reduce_max(all));
+}
+
+// Keeps the exponentials in `kept` unless that is NULL.
+LW_INLINE float add_exponentials(lw_dtype dtype, const void *x, size_t width, vf32 maximum,
+                                 float *kept, const void *next) {
+  double total = 0;
+  for (size_t i = 0; i < width;) {
+    const size_t end = LW_MIN(width, i + SUMMED_IN_F32);
+    vf32 sum = vf32_zero();
+    for (; i + LW_LANES <= end; i += LW_LANES) {
+      __builtin_prefetch(lw_float_at(dtype, next, i));
+      const vf32 e = vf32_exp_bounded(vf32_sub(vf32_load_as(dtype, x, i), maximum));
+      if (kept) vf32_store(kept + i, e);
+      sum = vf32_add(sum, e);
+    }
+    if (i < end) {
+      const vf32 e = vf32_exp_bounded(vf32_sub(vf32_load_upto(dtype, x, i, end - i), maximum));
+      if (kept) vf32_store_part(kept + i, e, end - i);
+      sum = vf32_add(sum, vf32_keep_first(e, end - i, vf32_zero()));
+      i = end;
+    }
+    total += vf32_reduce_add(sum);
+  }
+  return (float)total;
+}
+
+LW_INLINE void softmax_as(lw_dtype dtype, const lw_softmax *job) {
+  const size_t width = job->width;
+  for (size_t row = 0; row < job->rows; row++) {
+    const void *x = lw_row(job->x, dtype, row),
+               *next = lw_row(job->x, dtype, LW_MIN(row + 1, job->rows - 1));
+    void *out = lw_row(job->out, dtype, row);
+    const vf32 maximum = find_maximum(dtype, x, width);
+    if (job->log) {
+      const vf32 log_total =
+          vf32_log(vf32_set(add_exponentials(dtype, x, width, maximum, NULL, next)));
+      for (size_t i = 0; i < width; i += LW_LANES) {
+        const vf32 centered = vf32_sub(vf32_load_upto(dtype, x, i, width - i), maximum);
+        vf32_store_upto(dtype, out, i, vf32_sub(centered, log_total), width - i);
+      }
+    } else {
+      float *kept = dtype == LW_F32 ? out : job->scratch;
+      const vf32 scale = vf32_set(1.0f / add_exponentials(dtype, x, width, maximum, kept, next));
+      for (size_t i = 0; i < width; i += LW_LANES) {
+        vf32_store_upto(dtype, out, i, vf32_mul(vf32_load_upto(LW_F32, kept, i, width - i), scale),
+                        width - i);
+      }
+    }
+  }
+}
+
+static void softmax(const lw_softmax *job) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype));
+  LW_ASSERT(job->dtype == LW_F32 || job->scratch);
+  LW_WITH_DTYPE(job->dtype, softmax_as, job);
+}
+
+const lw_softmax_kernels LW_ISA_SYMBOL(lw_softmax_kernels) = {.name = "softmax_" LW_ISA_NAME,
+                                                              .softmax = softmax};

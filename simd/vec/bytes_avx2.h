@@ -1,0 +1,124 @@
+// The vocabulary of simd/gemm/ukernels/int8/panel.h in AVX2.
+//
+// vpmaddubsw saturates at 16 bits, so each format takes the cheapest route that cannot reach that:
+// int4 sums eight of its results in 16 bits, E2M3 widens each one, and int8 avoids it altogether.
+#ifndef LW_SIMD_VEC_BYTES_AVX2_H
+#define LW_SIMD_VEC_BYTES_AVX2_H
+
+enum { DOT_TILE_ROWS = 6 };
+
+LW_INLINE vi32 bytes_load(const void *p) { return _mm256_loadu_si256(p); }
+LW_INLINE void bytes_store(void *p, vi32 x) { _mm256_storeu_si256(p, x); }
+
+LW_INLINE vi32 bytes_load_twelves(const uint8_t *p) {
+  return _mm256_loadu2_m128i((const __m128i *)(p + 12), (const __m128i *)p);
+}
+
+LW_INLINE void bytes_store_twelves(uint8_t *p, vi32 x) {
+  _mm_storeu_si128((__m128i *)p, _mm256_castsi256_si128(x));
+  _mm_storeu_si128((__m128i *)(p + 12), _mm256_extracti128_si256(x, 1));
+}
+
+LW_INLINE vi32 narrowed_to_words(const vi32 *x) {
+  return _mm256_permute4x64_epi64(_mm256_packs_epi32(x[0], x[1]), 0xD8);
+}
+
+LW_INLINE void bytes_store_narrowed(void *p, const vi32 *x) {
+  const vi32 words = narrowed_to_words(x);
+  const __m128i high = _mm256_extracti128_si256(words, 1);
+  _mm_storeu_si128(p, _mm_packs_epi16(_mm256_castsi256_si128(words), high));
+}
+
+LW_INLINE vi32 bytes_add(vi32 a, vi32 b) { return _mm256_add_epi8(a, b); }
+LW_INLINE vi32 bytes_negate_where(vi32 x, vi32 signs) { return _mm256_sign_epi8(x, signs); }
+LW_INLINE vi32 bytes_high_nibbles(vi32 x) {
+  return vi32_and(vi32_shift_right_unsigned(x, 4), _mm256_set1_epi8(15));
+}
+
+LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices) {
+  const vi32 low = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+  const vi32 high = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + 1));
+  const vi32 beyond = _mm256_sub_epi8(indices, _mm256_set1_epi8(16));
+  // A table that starts by counting needs only one shuffle, for what its second half adds.
+  if (counts) {
+    const vi32 excess = _mm256_sub_epi8(high, bytes_add(low, _mm256_set1_epi8(16)));
+    return bytes_add(indices, _mm256_shuffle_epi8(excess, beyond));
+  }
+  return vi32_xor(_mm256_shuffle_epi8(low, indices),
+                  _mm256_shuffle_epi8(vi32_xor(low, high), beyond));
+}
+
+LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm256_shuffle_epi8(x, indices); }
+
+LW_INLINE int32_t dot_bias(lw_dtype format) {
+  return format == LW_I4 ? 8 : format == LW_I8 ? 128 : 64;
+}
+LW_INLINE size_t dot_element_size(lw_dtype format) { return format == LW_I8 ? 2 : 1; }
+LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 16; }
+
+// int8 weights are widened in place: a quad's even bytes, then its odd ones.
+LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
+  if (format != LW_I8) return quad;
+  return part ? _mm256_srli_epi16(quad, 8) : vi32_and(quad, _mm256_set1_epi16(0xFF));
+}
+
+// Of each four.
+LW_INLINE vi32 swap_middle_words(vi32 x) {
+  const int64_t order = 0x0706030205040100, next = order + 0x0808080808080808;
+  return _mm256_shuffle_epi8(x, _mm256_setr_epi64x(order, next, order, next));
+}
+
+LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
+  if (format == LW_I8)
+    bytes_store(step, swap_middle_words(narrowed_to_words(codes)));
+  else
+    bytes_store_narrowed(step, codes);
+}
+
+// int4 splits it between the two 16-bit sums of a lane, which then end within +-30720.
+LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) {
+  return format == LW_I4 ? (int32_t)((uint16_t)(total / 2) * 0x10001U) : total;
+}
+
+typedef vi32 dot_sum;
+
+LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
+
+// Given intrinsics, GCC regroups the additions, and spills the sums or copies them about.
+// NOLINTBEGIN(bugprone-macro-parentheses): an asm template must be a bare string.
+#define DOT_ADD(instructions)                                                                      \
+  __asm__(instructions                                                                             \
+          : [sum] "+x"(sum), [products] "=&x"(products)                                            \
+          : [weights] "x"(weights), [input] "x"(input))
+// NOLINTEND(bugprone-macro-parentheses)
+
+// AMD does the float broadcast in the load unit alone.
+LW_INLINE vi32 bytes_repeat_quad(const void *p) { return vf32_bits(_mm256_broadcast_ss(p)); }
+
+// Two 16-bit sums in each lane.
+LW_INLINE vi32 add_narrow_products(vi32 sum, vi32 weights, vi32 input) {
+  vi32 products;
+  DOT_ADD("vpmaddubsw %[input], %[weights], %[products]; vpaddw %[products], %[sum], %[sum]");
+  return sum;
+}
+
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+                          int slice) {
+  const vi32 input = bytes_repeat_quad((const int32_t *)step + slice);
+  if (format == LW_I4) return add_narrow_products(sum, weights, input);
+  vi32 products;
+  if (format == LW_I8) {
+    DOT_ADD("vpmaddwd %[input], %[weights], %[products]; vpaddd %[products], %[sum], %[sum]");
+  } else {
+    products = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, input), _mm256_set1_epi16(1));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+  }
+  return sum;
+}
+
+LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) {
+  __asm__ volatile("" : "+x"(sum));
+  return format == LW_I4 ? _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) : sum;
+}
+
+#endif

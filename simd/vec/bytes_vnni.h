@@ -1,0 +1,75 @@
+// The vocabulary of simd/gemm/ukernels/int8/panel.h in AVX-512 with VNNI.
+#ifndef LW_SIMD_VEC_BYTES_VNNI_H
+#define LW_SIMD_VEC_BYTES_VNNI_H
+
+enum { DOT_TILE_ROWS = 12 };
+
+LW_INLINE vi32 bytes_load(const void *p) { return _mm512_loadu_si512(p); }
+LW_INLINE void bytes_store(void *p, vi32 x) { _mm512_storeu_si512(p, x); }
+
+LW_INLINE vi32 bytes_load_twelves(const uint8_t *p) {
+  const vi32 spread = _mm512_setr_epi32(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0);
+  return _mm512_permutexvar_epi32(spread, _mm512_maskz_loadu_epi8(UINT64_MAX >> 16, p));
+}
+
+LW_INLINE void bytes_store_twelves(uint8_t *p, vi32 x) {
+  const vi32 gather = _mm512_setr_epi32(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+  _mm512_mask_storeu_epi8(p, UINT64_MAX >> 16, _mm512_permutexvar_epi32(gather, x));
+}
+
+LW_INLINE void bytes_store_narrowed(void *p, const vi32 *x) {
+  _mm_storeu_si128(p, _mm512_cvtepi32_epi8(x[0]));
+}
+
+LW_INLINE vi32 bytes_add(vi32 a, vi32 b) { return _mm512_add_epi8(a, b); }
+LW_INLINE vi32 bytes_negate_where(vi32 x, vi32 signs) {
+  return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x);
+}
+LW_INLINE vi32 bytes_high_nibbles(vi32 x) {
+  return vi32_and(vi32_shift_right_unsigned(x, 4), _mm512_set1_epi8(15));
+}
+
+LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices) {
+  (void)counts;
+  const vi32 low = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
+  const vi32 high = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table + 1));
+  const __mmask64 beyond = _mm512_test_epi8_mask(indices, _mm512_set1_epi8(16));
+  return _mm512_mask_shuffle_epi8(_mm512_shuffle_epi8(low, indices), beyond, high, indices);
+}
+
+LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm512_shuffle_epi8(x, indices); }
+
+LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 128; }
+LW_INLINE size_t dot_element_size(lw_dtype format) { return (void)format, 1; }
+LW_INLINE size_t dot_longest_span(lw_dtype format) { return (void)format, 32; }
+LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
+  return (void)format, (void)part, quad;
+}
+
+LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
+  (void)format;
+  bytes_store_narrowed(step, codes);
+}
+
+LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }
+
+typedef vi32 dot_sum;
+
+LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
+
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+                          int slice) {
+  (void)format;
+  const vi32 input = vi32_set(((const int32_t *)step)[slice]);
+#ifdef LW_SIMDE
+  return _mm512_dpbusd_epi32(sum, weights, input);
+#else
+  // Given the intrinsic, GCC copies every sum to another register and back.
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
+  return sum;
+#endif
+}
+
+LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum; }
+
+#endif
