@@ -64,18 +64,18 @@ const char *lw_context_describe(const lw_context *context) {
 }
 
 static bool start_threads(lw_context *context, uint32_t process) {
-  lw_latch_close(&context->lock);
+  lw_spinlock_lock(&context->lock);
   if (context->pool_owner != process) {
     context->pool = pthreadpool_create(context->threads);
     if (context->pool) context->pool_owner = process;
   }
   const bool started = context->pool != NULL;
-  lw_latch_open(&context->lock);
+  lw_spinlock_unlock(&context->lock);
   return started;
 }
 
-lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error *error) {
-  scope->threads = context->threads;
+lw_status lw_context_lend_threads(lw_context *context, lw_env *env, lw_error *error) {
+  env->threads = context->threads;
   if (context->threads > 1) {
     const uint32_t process = lw_machine_process();
     if (context->pool_owner != process && !start_threads(context, process))
@@ -83,11 +83,11 @@ lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error
                      "the system refuses the memory for %zu threads, or so many threads",
                      context->threads);
   }
-  scope->pool = context->pool;
+  env->pool = context->pool;
   return LW_OK;
 }
 
-lw_status lw_context_enter(lw_context *context, lw_scope *scope, lw_error *error) {
-  scope->target = lw_options_target(&context->options, &context->cpu);
-  return lw_context_lend_threads(context, scope, error);
+lw_status lw_context_enter(lw_context *context, lw_env *env, lw_error *error) {
+  env->target = lw_options_target(&context->options, &context->cpu);
+  return lw_context_lend_threads(context, env, error);
 }

@@ -17,7 +17,7 @@ struct lw_context {
   size_t threads;
   char description[512];
 
-  lw_latch lock; // for the rest
+  lw_spinlock lock; // for the rest
   struct pthreadpool *pool;
   _Atomic uint32_t pool_owner; // the process that has the pool's threads
   struct lw_weight *weights[LW_WEIGHT_BUCKETS];
@@ -25,18 +25,18 @@ struct lw_context {
 
 // Sets a scope's target, pool and threads, which is enough for lw_parallel. Call it before each
 // piece of work: a child of fork() gets a pool of its own here.
-lw_status lw_context_enter(lw_context *context, lw_scope *scope, lw_error *error);
+lw_status lw_context_enter(lw_context *context, lw_env *env, lw_error *error);
 // The same, but leaving the target alone.
-lw_status lw_context_lend_threads(lw_context *context, lw_scope *scope, lw_error *error);
+lw_status lw_context_lend_threads(lw_context *context, lw_env *env, lw_error *error);
 
 // The weights that one model holds.
-typedef struct lw_weight_loans {
+typedef struct lw_weight_refs {
   lw_context *context;
   LW_ARRAY(struct lw_weight *) weights;
   struct lw_slab *slab; // where the model's next weight may go
   size_t packed_bytes;
-} lw_weight_loans;
+} lw_weight_refs;
 
-void lw_weight_loans_end(lw_weight_loans *loans);
+void lw_weight_refs_release(lw_weight_refs *weight_refs);
 
 #endif

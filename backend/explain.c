@@ -31,7 +31,7 @@ static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool 
                        .step = step};
   if (model->steps[step].kernel) info.kernel = model->steps[step].kernel;
   if (tag->engine == LW_SIMD)
-    info.kernel = dotted(model, info.kernel, lw_isa_name(model->scope.target.cpu.isa));
+    info.kernel = dotted(model, info.kernel, lw_isa_name(model->env.target.cpu.isa));
   if (!info.kernel) return false;
   for (int32_t i = 0; i < claim->covered_count; i++) {
     if (!add_node(model, claim->covered[i], info)) return false;

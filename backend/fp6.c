@@ -43,15 +43,15 @@ static lw_status convert(lw_context *context, direction way, const lw_fp6_job *j
   if (!context) return lw_fail(error, LW_INVALID, "converting FP6 needs a context");
   if (count == 0) return LW_OK;
   if (!job->from || !job->to) return lw_fail(error, LW_INVALID, "an FP6 buffer is NULL");
-  lw_scope scope = {0};
-  LW_TRY(lw_context_enter(context, &scope, error));
+  lw_env env = {0};
+  LW_TRY(lw_context_enter(context, &env, error));
   converting c = {.job = job,
-                  .fast = kernel_of(lw_fp6_kernels_for(&scope.target.cpu), way),
+                  .fast = kernel_of(lw_fp6_kernels_for(&env.target.cpu), way),
                   .portable = kernel_of(&portable, way),
                   .count = count,
-                  .tasks = lw_task_count(scope.pool, lw_divide_up(count, BLOCK), count / 4),
+                  .tasks = lw_task_count(env.pool, lw_divide_up(count, BLOCK), count / 4),
                   .first_bad = count};
-  lw_parallel_exact(scope.pool, c.tasks, convert_task, &c);
+  lw_parallel_exact(env.pool, c.tasks, convert_task, &c);
   const size_t bad = atomic_load(&c.first_bad);
   if (bad == count) return LW_OK;
   if (way == ENCODE)

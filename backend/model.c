@@ -12,9 +12,9 @@ static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *err
                                                       [LW_SIMD] = lw_simd_claim,
                                                       [LW_FALLBACK] = lw_fallback_claim};
   LW_TRY(lw_simplified_copy(graph, &model->graph, error));
-  model->scope.graph = model->graph;
+  model->env.graph = model->graph;
   LW_TRY(lw_mark_boundary(model->graph, error));
-  LW_TRY(lw_partition_graph(model->graph, &model->scope.target, engines, &model->partition, error));
+  LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   LW_ASSERT(!model->partition.had_cycle);
   return lw_form_steps(model, error);
 }
@@ -25,8 +25,8 @@ static lw_status make_tensors(lw_model *model, lw_error *error) {
   model->numbers =
       lw_arena_allocate(&model->arena, graph->sizes.expressions.count, sizeof(int64_t));
   if (!tensors || !model->numbers) return lw_no_memory(error);
-  model->scope.tensors = tensors;
-  model->scope.numbers = model->numbers;
+  model->env.tensors = tensors;
+  model->env.numbers = model->numbers;
   // Varying dims are zero until the first call.
   for (size_t i = 0; i < graph->values.count; i++)
     tensors[i] = lw_tensor_of(&graph->values.at[i]->type, model->numbers);
@@ -35,10 +35,10 @@ static lw_status make_tensors(lw_model *model, lw_error *error) {
 
 static lw_status prepare_step(lw_model *model, lw_step *step, lw_error *error) {
   for (size_t i = 0; i < step->read_count; i++) {
-    lw_tensor *tensor = &model->scope.tensors[step->reads[i]];
+    lw_tensor *tensor = &model->env.tensors[step->reads[i]];
     if (!lw_is_constant(model->graph, step->reads[i]) || tensor->data) continue;
     const void *data;
-    LW_TRY(lw_keep(&model->scope, step->reads[i], &data, error));
+    LW_TRY(lw_keep(&model->env, step->reads[i], &data, error));
     tensor->data = (void *)data;
   }
   const lw_runner *runner = step->claim->runner;
@@ -50,7 +50,7 @@ static lw_status prepare_step(lw_model *model, lw_step *step, lw_error *error) {
 
 static lw_status prepare(lw_model *model, lw_error *error) {
   LW_TRY(lw_plan_create(model, error));
-  LW_TRY(lw_context_lend_threads(model->loans.context, &model->scope, error));
+  LW_TRY(lw_context_lend_threads(model->weight_refs.context, &model->env, error));
   LW_TRY(lw_start_states(model, error));
   for (lw_step *step = model->steps; step < model->steps + model->step_count; step++)
     LW_TRY(lw_blame(step, prepare_step(model, step, error), error));
@@ -64,15 +64,15 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
   lw_options parsed = context->options;
   LW_TRY(lw_options_parse(options, &parsed, error));
   lw_model *made = calloc(1, sizeof *made);
-  if (!made || !lw_turns_init(&made->turns)) {
+  if (!made || !lw_mutex_init(&made->mutex)) {
     free(made);
     return lw_no_memory(error);
   }
   atomic_fetch_add(&context->references, 1);
-  made->loans.context = context;
-  made->scope.loans = &made->loans;
-  made->scope.allowance = &made->allowance;
-  made->scope.target = lw_options_target(&parsed, &context->cpu);
+  made->weight_refs.context = context;
+  made->env.weight_refs = &made->weight_refs;
+  made->env.budget = &made->budget;
+  made->env.target = lw_options_target(&parsed, &context->cpu);
   made->runnable = parsed.target == LW_UNSET;
 
   lw_status status = partition(made, graph, error);
@@ -89,22 +89,22 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
 }
 
 void lw_model_destroy(lw_model *model) {
-  if (!model || lw_turns_are_orphaned(&model->turns)) return;
+  if (!model || lw_mutex_is_orphaned(&model->mutex)) return;
   for (size_t i = 0; i < model->step_count; i++) {
     lw_step *step = &model->steps[i];
     if (step->state && step->claim->runner->destroy) step->claim->runner->destroy(step);
   }
-  lw_xnnpack_release(&model->scope);
+  lw_xnnpack_release(&model->env);
   lw_release_states(model);
   free(model->plan.arena);
   free(model->nodes.at);
   lw_partition_free(&model->partition);
   lw_graph_destroy(model->graph);
   lw_arena_free(&model->arena);
-  lw_lookup_free(&model->allowance.counted);
-  lw_weight_loans_end(&model->loans);
-  lw_context_destroy(model->loans.context);
-  lw_turns_destroy(&model->turns);
+  lw_lookup_free(&model->budget.counted);
+  lw_weight_refs_release(&model->weight_refs);
+  lw_context_destroy(model->weight_refs.context);
+  lw_mutex_destroy(&model->mutex);
   free(model);
 }
 

@@ -9,26 +9,26 @@
 #include "partitioner/partition.h"
 
 // What planning needs to know of a value, whatever the shapes.
-typedef struct lw_role {
+typedef struct lw_usage {
   lw_need need;     // the most that any step asks
   int32_t last_use; // the last step that reads it or a view of it
   int32_t output;   // which output it is, or -1
   lw_value state;   // the state that it updates, or LW_NO_VALUE
-} lw_role;
+} lw_usage;
 
 struct lw_model {
-  lw_turns turns;
+  lw_mutex mutex;
   lw_arena arena;
   lw_graph *graph;
   lw_partition partition;
-  lw_scope scope;
-  lw_weight_loans loans;
-  lw_allowance allowance;
+  lw_env env;
+  lw_weight_refs weight_refs;
+  lw_budget budget;
   bool runnable; // not if it was made for another CPU
 
   lw_step *steps; // a view's has no runner
   size_t step_count;
-  lw_role *roles;                         // by value
+  lw_usage *usages;                       // by value
   struct lw_state_buffer **state_buffers; // one for each of the graph's states
 
   LW_ARRAY(lw_node_info) nodes;

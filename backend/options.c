@@ -130,6 +130,6 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
     chosen->isa = (lw_isa)options->isa;
     chosen->int8_dot = false;
   }
-  chosen->bf16_pairs &= chosen->isa == LW_AVX512;
+  chosen->bf16_dot &= chosen->isa == LW_AVX512;
   return target;
 }

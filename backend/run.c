@@ -79,7 +79,7 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
   LW_TRY(check_memory("input", inputs, input_count, error));
   LW_TRY(check_memory("output", outputs, output_count, error));
   LW_TRY(check_no_repeats(outputs, output_count, error));
-  LW_TRY(lw_context_lend_threads(model->loans.context, &model->scope, error));
+  LW_TRY(lw_context_lend_threads(model->weight_refs.context, &model->env, error));
   LW_TRY(lw_plan_call(model, inputs, outputs, error));
   for (size_t i = 0; i < model->plan.action_count; i++) {
     lw_step *step = model->plan.actions[i].step;
@@ -92,16 +92,16 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
 lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t input_count,
                        const lw_tensor *outputs, size_t output_count, lw_error *error) {
   if (!model) return lw_null_argument(error);
-  LW_TRY(lw_turn_begin(&model->turns, error));
+  LW_TRY(lw_mutex_lock(&model->mutex, error));
   const lw_status status = run(model, inputs, input_count, outputs, output_count, error);
-  lw_turn_end(&model->turns);
+  lw_mutex_unlock(&model->mutex);
   return status;
 }
 
 void lw_model_observe(lw_model *model, void (*observer)(void *user, const lw_event *event),
                       void *user) {
-  if (!model || lw_turn_begin(&model->turns, NULL) != LW_OK) return;
+  if (!model || lw_mutex_lock(&model->mutex, NULL) != LW_OK) return;
   model->observer = observer;
   model->observer_user = user;
-  lw_turn_end(&model->turns);
+  lw_mutex_unlock(&model->mutex);
 }

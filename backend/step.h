@@ -23,7 +23,7 @@ typedef struct lw_runner {
 } lw_runner;
 
 // What the steps of one model share.
-typedef struct lw_scope {
+typedef struct lw_env {
   const lw_graph *graph;
   lw_target target;
   lw_pool *pool; // NULL for one thread; a new one after fork(), and then steps reshape
@@ -31,12 +31,12 @@ typedef struct lw_scope {
   const int64_t *numbers; // for lw_size_value
   lw_tensor *tensors;     // by value; every one has its dims, even if it is never stored
   void *xnnpack;          // that engine's own, released by lw_xnnpack_release
-  struct lw_weight_loans *loans;
-  struct lw_allowance *allowance;
-} lw_scope;
+  struct lw_weight_refs *weight_refs;
+  struct lw_budget *budget;
+} lw_env;
 
 struct lw_step {
-  lw_scope *scope;
+  lw_env *env;
   const lw_claim *claim; // the first of claim_count, of which there are several only if they join
   size_t claim_count;
   // The values that cross the step's edge, each once.
@@ -51,12 +51,12 @@ struct lw_step {
 
 // NULL for LW_NO_VALUE.
 static inline const lw_tensor *lw_step_tensor(const lw_step *step, lw_value value) {
-  return value == LW_NO_VALUE ? NULL : &step->scope->tensors[value];
+  return value == LW_NO_VALUE ? NULL : &step->env->tensors[value];
 }
 
 static inline const lw_node *lw_step_node(const lw_step *step) { return step->claim->covered[0]; }
 
 // Copies between tensors of one dtype and one shape, with any strides, that do not overlap.
-void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *to);
+void lw_copy_run(const lw_env *env, const lw_tensor *from, const lw_tensor *to);
 
 #endif

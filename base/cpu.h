@@ -16,7 +16,7 @@ typedef struct lw_cpu {
   lw_isa isa;           // the best that our kernels may use, after the `isa` option
   bool int8_dot;        // VNNI with LW_AVX512, or the dot product extension with LW_NEON
   bool free_fp16_loads; // in AVX2, converting fp16 takes no time from the multipliers
-  bool bf16_pairs;      // multiplying bf16 in pairs is twice as fast as multiplying fp32
+  bool bf16_dot;        // multiplying bf16 in pairs is twice as fast as multiplying fp32
   // What XNNPACK will find, which the `isa` option cannot cap.
   bool arm;
   bool fp16;            // it runs fp16 at all

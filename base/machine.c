@@ -35,7 +35,7 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
   const bool amd = cpuinfo_get_core(0)->vendor == cpuinfo_vendor_amd;
   cpu->free_fp16_loads = amd;
   // Intel's CPUs have the instruction too, but it has not been timed on one.
-  cpu->bf16_pairs = amd && cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
+  cpu->bf16_dot = amd && cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
   cpu->fp16_arithmetic = cpuinfo_has_x86_avx512fp16();
 #elif defined(__aarch64__)
   cpu->isa = LW_NEON;

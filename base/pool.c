@@ -16,7 +16,7 @@ enum {
   LINE = 128,
   POLLS = 64, // between looks at the clock
   // How long to spin before sleeping: several times what a wake-up costs.
-  PATIENCE_NS = 1000000,
+  SPIN_NS = 1000000,
   // After this, an idle worker lets others have its core, one of whom may be the caller.
   COURTESY_NS = 50000,
 };
@@ -57,7 +57,7 @@ static bool is_empty(uint64_t gate, uint64_t known) { return (void)known, !(gate
 // Returns the gate as it was when the condition held.
 static uint64_t await(crew *c, bedroom *room, condition *holds, uint64_t known) {
   uint64_t gate;
-  for (uint64_t start = 0, waited = 0; waited < PATIENCE_NS;) {
+  for (uint64_t start = 0, waited = 0; waited < SPIN_NS;) {
     for (int i = 0; i < POLLS; i++, relax()) {
       gate = atomic_load(&c->gate);
       if (holds(gate, known)) return gate;

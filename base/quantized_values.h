@@ -45,7 +45,7 @@ static inline uint32_t lw_load_field(const void *data, size_t bits, size_t index
 }
 
 // Element `index` of codes, scales or zero points of any dtype.
-static inline double lw_load_code(const void *data, lw_dtype dtype, ptrdiff_t index) {
+static inline double lw_load_number(const void *data, lw_dtype dtype, ptrdiff_t index) {
   switch (dtype) {
   case LW_F64:
     return ((const double *)data)[index];

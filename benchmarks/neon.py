@@ -67,9 +67,9 @@ def main() -> None:
     parser.add_argument("--mca", default="llvm-mca", help="the program")
     parser.add_argument("--cpu", default="neoverse-v2", help="the core that it models")
     options = parser.parse_args()
-    kernels = _ROOT / "simd" / "kernels"
+    kernels = _ROOT / "simd"
     print(f"{'loop':44} instructions products stack accesses products a cycle (estimated)")
-    for source in sorted([*kernels.glob("*.c"), *kernels.glob("int8/*.c")]):
+    for source in sorted([*kernels.glob("*/ukernels/*.c"), *kernels.glob("*/ukernels/int8/*.c")]):
         if options.names and not any(name in source.name for name in options.names):
             continue
         for loop in inner_loops(_assembly(source, options.compiler)):

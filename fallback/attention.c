@@ -16,7 +16,7 @@ static ptrdiff_t head_offset(const lw_call *call, const lw_tensor *tensor, const
   return q->batch * tensor->strides[BATCH] + q->head / sharing * tensor->strides[HEAD];
 }
 
-static void score(const lw_call *call, const queries *q, lw_block *block, lw_wide *scores) {
+static void score(const lw_call *call, const queries *q, lw_wide_tile *block, lw_wide *scores) {
   const lw_tensor *query = call->inputs[0], *key = call->inputs[1];
   const size_t keys = (size_t)key->dims[SEQUENCE];
   const lw_lines left =
@@ -24,7 +24,7 @@ static void score(const lw_call *call, const queries *q, lw_block *block, lw_wid
   for (size_t first = 0; first < keys; first += LW_BLOCK) {
     const lw_lines right =
         lw_lines_of(key, head_offset(call, key, q), SEQUENCE, first / LW_BLOCK, FEATURE);
-    lw_block_multiply(block, &left, &right, (size_t)key->dims[FEATURE]);
+    lw_wide_tile_multiply(block, &left, &right, (size_t)key->dims[FEATURE]);
     for (size_t i = 0; i < left.count; i++)
       for (size_t j = 0; j < right.count; j++)
         scores[i * keys + first + j].real = block->sums[i][j].real * call->attrs->attention.scale;
@@ -67,7 +67,7 @@ static void weigh(const lw_call *call, const queries *q, size_t query, lw_wide *
     lw_wide_fill(row, keys, (lw_wide){.real = 0});
 }
 
-static void blend(const lw_call *call, const queries *q, lw_block *block, lw_wide *weights) {
+static void blend(const lw_call *call, const queries *q, lw_wide_tile *block, lw_wide *weights) {
   const lw_tensor *value = call->inputs[2], *out = call->outputs[0];
   const int64_t keys = value->dims[SEQUENCE];
   const lw_tensor matrix = {.data = weights, .dtype = LW_F64};
@@ -75,7 +75,7 @@ static void blend(const lw_call *call, const queries *q, lw_block *block, lw_wid
   for (size_t first = 0; first < (size_t)out->dims[FEATURE]; first += LW_BLOCK) {
     const lw_lines right =
         lw_lines_of(value, head_offset(call, value, q), FEATURE, first / LW_BLOCK, SEQUENCE);
-    lw_block_multiply(block, &left, &right, (size_t)keys);
+    lw_wide_tile_multiply(block, &left, &right, (size_t)keys);
     const ptrdiff_t start = head_offset(call, out, q) + (ptrdiff_t)first;
     for (size_t i = 0; i < q->count; i++)
       lw_wide_store(out, start + (ptrdiff_t)(q->first + i) * out->strides[SEQUENCE], right.count,
@@ -91,7 +91,7 @@ static lw_work plan_attention(const lw_call *call) {
   return (lw_work){.items = heads * lw_divide_up(length, LW_BLOCK),
                    .cycles = heads * length * keys * (features + 30),
                    .scratch_bytes =
-                       sizeof(lw_block) + LW_MIN(length, LW_BLOCK) * keys * sizeof(lw_wide),
+                       sizeof(lw_wide_tile) + LW_MIN(length, LW_BLOCK) * keys * sizeof(lw_wide),
                    .flops = 2 * heads * length * keys * features};
 }
 
@@ -99,7 +99,7 @@ static void run_attention(const lw_call *call, size_t begin, size_t end, void *s
   const int64_t *dims = call->inputs[0]->dims;
   const size_t length = (size_t)dims[SEQUENCE], blocks = lw_divide_up(length, LW_BLOCK);
   const size_t keys = (size_t)call->inputs[1]->dims[SEQUENCE];
-  lw_block *block = scratch;
+  lw_wide_tile *block = scratch;
   lw_wide *scores = (void *)(block + 1);
   for (size_t item = begin; item < end; item++) {
     const int64_t head = (int64_t)(item / blocks);

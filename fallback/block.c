@@ -37,7 +37,7 @@ static inline real_lanes load_lanes(const lw_wide *from) {
   return lanes;
 }
 
-static void add_real_tile(lw_block *block, size_t row, size_t column, size_t depth) {
+static void add_real_tile(lw_wide_tile *block, size_t row, size_t column, size_t depth) {
   real_lanes sums[TILE_ROWS][TILE_COLUMNS] = {0};
   for (size_t k = 0; k < depth; k += LANES)
     for (size_t i = 0; i < TILE_ROWS; i++)
@@ -49,7 +49,7 @@ static void add_real_tile(lw_block *block, size_t row, size_t column, size_t dep
       block->sums[row + i][column + j].real += sums[i][j][0] + sums[i][j][1];
 }
 
-static void add_whole_tile(lw_block *block, size_t row, size_t column, size_t depth) {
+static void add_whole_tile(lw_wide_tile *block, size_t row, size_t column, size_t depth) {
   for (size_t i = row; i < row + TILE_ROWS; i++)
     for (size_t j = column; j < column + TILE_COLUMNS; j++) {
       uint64_t sum = 0;
@@ -58,7 +58,8 @@ static void add_whole_tile(lw_block *block, size_t row, size_t column, size_t de
     }
 }
 
-void lw_block_multiply(lw_block *block, const lw_lines *left, const lw_lines *right, size_t depth) {
+void lw_wide_tile_multiply(lw_wide_tile *block, const lw_lines *left, const lw_lines *right,
+                           size_t depth) {
   const bool real = lw_is_float(right->tensor->dtype);
   memset(block->sums, 0, lw_round_up(left->count, TILE_ROWS) * sizeof block->sums[0]);
   for (size_t from = 0; from < depth; from += LW_BLOCK_DEPTH) {

@@ -17,17 +17,18 @@ typedef struct lw_lines {
   ptrdiff_t offset, line_stride, stride;
 } lw_lines;
 
-typedef struct lw_block {
+typedef struct lw_wide_tile {
   lw_wide sums[LW_BLOCK][LW_BLOCK];
   lw_wide left[LW_BLOCK][LW_BLOCK_DEPTH], right[LW_BLOCK][LW_BLOCK_DEPTH];
-} lw_block;
+} lw_wide_tile;
 
 // The lines of block `index` along `axis` of a tensor, each of them running along `depth_axis`.
 lw_lines lw_lines_of(const lw_tensor *tensor, ptrdiff_t offset, int32_t axis, size_t index,
                      int32_t depth_axis);
 
 // Sets sums[i][j] to the dot product of left line i and right line j.
-void lw_block_multiply(lw_block *block, const lw_lines *left, const lw_lines *right, size_t depth);
+void lw_wide_tile_multiply(lw_wide_tile *block, const lw_lines *left, const lw_lines *right,
+                           size_t depth);
 
 // Adds a bias, which may be NULL, from its element `first` on, to a row of sums of `dtype`.
 void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *sums);

@@ -61,7 +61,7 @@ static bool is_depthwise(const lw_call *call) {
          filters_per_group(call) == 1;
 }
 
-static void convolve_block(const lw_call *call, size_t item, lw_block *block) {
+static void convolve_block(const lw_call *call, size_t item, lw_wide_tile *block) {
   const lw_tensor *weight = call->inputs[1], *out = call->outputs[0];
   const size_t filters = filters_per_group(call), blocks = lw_divide_up(filters, LW_BLOCK);
   const size_t groups = (size_t)call->attrs->window.groups, group = item / blocks % groups;
@@ -75,7 +75,7 @@ static void convolve_block(const lw_call *call, size_t item, lw_block *block) {
                           .tensor = weight,
                           .offset = (ptrdiff_t)filter * weight->strides[0],
                           .line_stride = weight->strides[0]};
-  lw_block_multiply(block, &left, &right, lw_tensor_span(weight, 1, weight->rank));
+  lw_wide_tile_multiply(block, &left, &right, lw_tensor_span(weight, 1, weight->rank));
   for (size_t i = 0; i < left.count; i++) {
     lw_add_bias(lw_optional_input(call, 2), out->dtype, filter, right.count, block->sums[i]);
     lw_wide_store(out, (ptrdiff_t)((p.first_pixel + i) * lw_channels(out) + filter), right.count,
@@ -110,7 +110,7 @@ static lw_work plan_conv(const lw_call *call) {
   return (lw_work){.items = lw_divide_up(pixels, LW_BLOCK) * (size_t)call->attrs->window.groups *
                             lw_divide_up(filters_per_group(call), LW_BLOCK),
                    .cycles = terms,
-                   .scratch_bytes = sizeof(lw_block),
+                   .scratch_bytes = sizeof(lw_wide_tile),
                    .flops = 2 * terms};
 }
 

@@ -53,9 +53,8 @@ static inline const lw_tensor *lw_optional_input(const lw_call *call, size_t ind
 
 extern const lw_fallback lw_fallback_elementwise, lw_fallback_binary, lw_fallback_iota,
     lw_fallback_reduce, lw_fallback_scan, lw_fallback_sort, lw_fallback_softmax, lw_fallback_norm,
-    lw_fallback_rope, lw_fallback_product, lw_fallback_conv, lw_fallback_attention,
-    lw_fallback_pool, lw_fallback_resample, lw_fallback_concat, lw_fallback_pad, lw_fallback_select,
-    lw_fallback_put, lw_fallback_quantize, lw_fallback_dequantize, lw_fallback_choose_scale,
-    lw_fallback_assert;
+    lw_fallback_rope, lw_fallback_gemm, lw_fallback_conv, lw_fallback_attention, lw_fallback_pool,
+    lw_fallback_resample, lw_fallback_concat, lw_fallback_pad, lw_fallback_select, lw_fallback_put,
+    lw_fallback_quantize, lw_fallback_dequantize, lw_fallback_choose_scale, lw_fallback_assert;
 
 #endif

@@ -24,7 +24,7 @@ static lw_work plan_product(const lw_call *call) {
   const uint64_t terms = lw_tensor_count(call->outputs[0]) * p.depth;
   return (lw_work){.items = p.matrices * p.row_blocks * p.column_blocks,
                    .cycles = terms + p.matrices * p.columns * p.depth,
-                   .scratch_bytes = sizeof(lw_block),
+                   .scratch_bytes = sizeof(lw_wide_tile),
                    .flops = 2 * terms};
 }
 
@@ -46,7 +46,7 @@ static ptrdiff_t matrix_offset(const lw_tensor *operand, const lw_tensor *out, s
 static void run_product(const lw_call *call, size_t begin, size_t end, void *scratch) {
   const lw_tensor *a = call->inputs[0], *b = call->inputs[1], *out = call->outputs[0];
   const product p = product_of(call);
-  lw_block *block = scratch;
+  lw_wide_tile *block = scratch;
   for (size_t item = begin; item < end; item++) {
     const size_t column_block = item % p.column_blocks,
                  matrix = item / p.column_blocks / p.row_blocks;
@@ -60,7 +60,7 @@ static void run_product(const lw_call *call, size_t begin, size_t end, void *scr
       left = lw_lines_of(a, matrix_offset(a, out, matrix), a->rank - 2, row_block, a->rank - 1);
       right = lw_lines_of(b, matrix_offset(b, out, matrix), b->rank - 1, column_block, b->rank - 2);
     }
-    lw_block_multiply(block, &left, &right, p.depth);
+    lw_wide_tile_multiply(block, &left, &right, p.depth);
     for (size_t i = 0; i < left.count; i++) {
       lw_add_bias(lw_optional_input(call, 2), out->dtype, column, right.count, block->sums[i]);
       lw_wide_store(out, (ptrdiff_t)((matrix * p.rows + row + i) * p.columns + column), right.count,
@@ -69,4 +69,4 @@ static void run_product(const lw_call *call, size_t begin, size_t end, void *scr
   }
 }
 
-const lw_fallback lw_fallback_product = {.plan = plan_product, .run = run_product};
+const lw_fallback lw_fallback_gemm = {.plan = plan_product, .run = run_product};

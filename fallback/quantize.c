@@ -9,7 +9,7 @@ static void load_reals(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stri
                        lw_wide *to) {
   if (lw_is_storage_only(tensor->dtype)) {
     for (size_t i = 0; i < count; i++, offset += stride)
-      to[i].real = lw_load_code(tensor->data, tensor->dtype, offset);
+      to[i].real = lw_load_number(tensor->data, tensor->dtype, offset);
     return;
   }
   lw_wide_load(tensor, offset, stride, count, to);
@@ -36,7 +36,7 @@ static double block_value(const lw_call *call, const lw_tensor *blocks, size_t p
       offset += (ptrdiff_t)(position % dim / block_extent(call, axis)) * blocks->strides[axis];
     position /= dim;
   }
-  return lw_load_code(blocks->data, blocks->dtype, offset);
+  return lw_load_number(blocks->data, blocks->dtype, offset);
 }
 
 // Converts, in place, elements that share a scale and a zero point.

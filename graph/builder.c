@@ -80,9 +80,9 @@ lw_status lw_graph_add_input(lw_graph *graph, const char *name, lw_dtype dtype, 
   if (!graph || !value) return lw_null_argument(error);
   lw_value_info info = {.kind = LW_INPUT, .name = lw_graph_name(graph, name)};
   if (!info.name || !LW_RESERVE(graph->inputs, 1)) return lw_no_memory(error);
-  lw_rule rule = {.sizes = &graph->sizes, .name = info.name, .error = error};
+  lw_inference inference = {.sizes = &graph->sizes, .name = info.name, .error = error};
   LW_TRY(make_type(dtype, rank, dims, &info.type, error));
-  LW_TRY(lw_require_sound(&rule, &info.type));
+  LW_TRY(lw_require_sound(&inference, &info.type));
   LW_TRY(check_plain(dtype, error));
   LW_TRY(lw_graph_add_value(graph, info, value, error));
   graph->inputs.at[graph->inputs.count++] = *value;
@@ -101,8 +101,8 @@ lw_constant *lw_graph_hold(lw_graph *graph, lw_constant constant) {
 
 static lw_status check_constant(const lw_type *type, size_t bytes, lw_error *error) {
   lw_sizes none = {0}; // so that no handle is valid
-  lw_rule rule = {.sizes = &none, .error = error};
-  LW_TRY(lw_require_sound(&rule, type));
+  lw_inference inference = {.sizes = &none, .error = error};
+  LW_TRY(lw_require_sound(&inference, type));
   const int64_t count = lw_type_count(type);
   const size_t needed = lw_dtype_bytes(type->dtype, (size_t)count);
   if (bytes == needed) return LW_OK;
@@ -160,64 +160,67 @@ lw_status lw_graph_update_state(lw_graph *graph, lw_value state, lw_value value,
   if (info->kind != LW_STATE) return lw_fail(error, LW_INVALID, "value %d is not a state", state);
   if (next->dtype != info->type.dtype || next->rank != info->type.rank)
     return lw_fail(error, LW_INVALID, "state '%s' must keep its dtype and rank", info->name);
-  lw_rule rule = {.sizes = &graph->sizes, .name = info->name, .error = error};
+  lw_inference inference = {.sizes = &graph->sizes, .name = info->name, .error = error};
   for (int32_t axis = 0; axis < next->rank; axis++)
-    LW_TRY(lw_require_equal(&rule, next->dims[axis], info->type.dims[axis],
+    LW_TRY(lw_require_equal(&inference, next->dims[axis], info->type.dims[axis],
                             "a state must keep its shape"));
   info->update = value;
   return LW_OK;
 }
 
 static lw_status gather_inputs(const lw_graph *graph, const lw_op_spec *spec,
-                               const lw_value *inputs, size_t count, lw_rule *rule) {
+                               const lw_value *inputs, size_t count, lw_inference *inference) {
   const int32_t most =
       spec->variadic ? LW_MAX_INPUTS : spec->required_inputs + spec->optional_inputs;
   if (count < (size_t)spec->required_inputs || count > (size_t)most)
-    return lw_refuse(rule, "it takes from %d to %d inputs, not %zu", spec->required_inputs, most,
-                     count);
-  rule->input_count = spec->variadic ? (int32_t)count : most;
+    return lw_refuse(inference, "it takes from %d to %d inputs, not %zu", spec->required_inputs,
+                     most, count);
+  inference->input_count = spec->variadic ? (int32_t)count : most;
   for (int32_t i = 0; i < (int32_t)count; i++) {
     if (inputs[i] == LW_NO_VALUE && i >= spec->required_inputs && !spec->variadic) continue;
-    if (!is_value(graph, inputs[i])) return lw_refuse(rule, "input %d is not a value", i);
-    rule->in[i] = lw_type_of(graph, inputs[i]);
+    if (!is_value(graph, inputs[i])) return lw_refuse(inference, "input %d is not a value", i);
+    inference->in[i] = lw_type_of(graph, inputs[i]);
   }
   return LW_OK;
 }
 
-static lw_status apply_rule(const lw_op_spec *spec, lw_rule *rule) {
-  const lw_type *first = rule->in[0];
+static lw_status apply_rule(const lw_op_spec *spec, lw_inference *inference) {
+  const lw_type *first = inference->in[0];
   if (first) {
     const uint32_t dtypes =
-        spec->functions ? spec->functions[rule->attrs->fn].dtypes : spec->dtypes;
-    LW_TRY(lw_require_dtypes(rule, 0, dtypes));
+        spec->functions ? spec->functions[inference->attrs->fn].dtypes : spec->dtypes;
+    LW_TRY(lw_require_dtypes(inference, 0, dtypes));
     for (const lw_attr_spec *attr = spec->attrs; attr && attr->name; attr++)
-      if (attr->kind == LW_ATTR_AXIS && (rule->attrs->axis < 0 || rule->attrs->axis >= first->rank))
-        return lw_refuse(rule, "a tensor of rank %d has no axis %d", first->rank,
-                         rule->attrs->axis);
-    rule->out[0] = rule->out[1] = *first;
+      if (attr->kind == LW_ATTR_AXIS &&
+          (inference->attrs->axis < 0 || inference->attrs->axis >= first->rank))
+        return lw_refuse(inference, "a tensor of rank %d has no axis %d", first->rank,
+                         inference->attrs->axis);
+    inference->out[0] = inference->out[1] = *first;
   }
-  LW_TRY(spec->rule(rule));
-  for (int32_t i = 0; i < rule->output_count; i++) LW_TRY(lw_require_sound(rule, &rule->out[i]));
-  return lw_sizes_take_status(rule->sizes, rule->error);
+  LW_TRY(spec->inference(inference));
+  for (int32_t i = 0; i < inference->output_count; i++)
+    LW_TRY(lw_require_sound(inference, &inference->out[i]));
+  return lw_sizes_take_status(inference->sizes, inference->error);
 }
 
-static lw_status finish_node(lw_graph *graph, lw_op op, const lw_value *inputs, const lw_rule *rule,
-                             lw_node **made) {
+static lw_status finish_node(lw_graph *graph, lw_op op, const lw_value *inputs,
+                             const lw_inference *inference, lw_node **made) {
   lw_node *node = lw_arena_allocate(&graph->arena, 1, sizeof *node);
-  lw_value *held = lw_arena_allocate(&graph->arena, (size_t)rule->input_count, sizeof *held);
-  if (!node || !held) return lw_no_memory(rule->error);
+  lw_value *held = lw_arena_allocate(&graph->arena, (size_t)inference->input_count, sizeof *held);
+  if (!node || !held) return lw_no_memory(inference->error);
   *node = (lw_node){.op = op,
-                    .name = rule->name,
+                    .name = inference->name,
                     .merged = "",
-                    .input_count = rule->input_count,
-                    .output_count = rule->output_count,
+                    .input_count = inference->input_count,
+                    .output_count = inference->output_count,
                     .inputs = held,
-                    .attrs = *rule->attrs};
-  for (int32_t i = 0; i < rule->input_count; i++) held[i] = rule->in[i] ? inputs[i] : LW_NO_VALUE;
-  for (int32_t i = 0; i < rule->output_count; i++) {
+                    .attrs = *inference->attrs};
+  for (int32_t i = 0; i < inference->input_count; i++)
+    held[i] = inference->in[i] ? inputs[i] : LW_NO_VALUE;
+  for (int32_t i = 0; i < inference->output_count; i++) {
     const lw_value_info info = {
-        .type = rule->out[i], .kind = LW_COMPUTED, .name = "", .producer = node};
-    LW_TRY(lw_graph_add_value(graph, info, &node->outputs[i], rule->error));
+        .type = inference->out[i], .kind = LW_COMPUTED, .name = "", .producer = node};
+    LW_TRY(lw_graph_add_value(graph, info, &node->outputs[i], inference->error));
   }
   *made = node;
   return LW_OK;
@@ -245,11 +248,11 @@ lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const 
   LW_TRY(lw_sizes_take_status(&graph->sizes, error));
   const checkpoint before = checkpoint_of(graph);
   lw_attrs completed = *attrs;
-  lw_rule rule = {
+  lw_inference inference = {
       .sizes = &graph->sizes, .name = name, .attrs = &completed, .output_count = 1, .error = error};
-  lw_status status = gather_inputs(graph, &lw_ops[op], inputs, input_count, &rule);
-  if (status == LW_OK) status = apply_rule(&lw_ops[op], &rule);
-  if (status == LW_OK) status = finish_node(graph, op, inputs, &rule, node);
+  lw_status status = gather_inputs(graph, &lw_ops[op], inputs, input_count, &inference);
+  if (status == LW_OK) status = apply_rule(&lw_ops[op], &inference);
+  if (status == LW_OK) status = finish_node(graph, op, inputs, &inference, node);
   if (status != LW_OK) roll_back(graph, before);
   return status;
 }

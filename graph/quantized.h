@@ -9,7 +9,7 @@
 #include "graph/graph.h"
 
 // A constant matrix whose element [n][k] is (codes[n][k] - zero[r][g]) * scale[r][g] / levels, with
-// r = n / row_group and g = k / group. lw_load_code reads all three, whatever their dtypes.
+// r = n / row_group and g = k / group. lw_load_number reads all three, whatever their dtypes.
 typedef struct lw_quantized_weight {
   const lw_node *dequantize;
   lw_value codes, scale, zero; // `zero` may be LW_NO_VALUE

@@ -142,13 +142,13 @@ static bool has_given_bias(const lw_graph *graph, const lw_node *node) {
 }
 
 // Fills `chains`, the offered node's first, and returns how many there are.
-static int32_t match_siblings(const lw_offer *offer, lw_sibling_test *test, chain *chains) {
+static int32_t match_projections(const lw_offer *offer, lw_projection_test *test, chain *chains) {
   const lw_value input = offer->node->inputs[0];
   int32_t count = 1;
   if (!test || !has_given_bias(offer->graph, offer->node)) return count;
   chains[0] = match(offer, offer->node, false);
   size_t cursor = 0;
-  while (count < LW_MAX_SIBLINGS) {
+  while (count < LW_MAX_PROJECTIONS) {
     const lw_node *node = lw_next_free_user(offer, input, &cursor);
     if (!node) break;
     bool fits = node->op == LW_OP_LINEAR && node->inputs[0] == input;
@@ -174,20 +174,21 @@ static bool match_gate(chain *chains, int32_t count) {
   return false;
 }
 
-lw_siblings lw_claim_siblings(const lw_offer *offer, lw_claim *claim, lw_sibling_test *test) {
-  chain chains[LW_MAX_SIBLINGS];
-  const int32_t count = match_siblings(offer, test, chains);
-  if (count == 1) return (lw_siblings){.count = 1, .at = {lw_claim_fusion(offer, claim)}};
-  lw_siblings siblings = {.gated = match_gate(chains, count)};
-  siblings.count = siblings.gated ? 2 : count;
-  for (int32_t i = 0; i < siblings.count; i++) {
+lw_projections lw_claim_projections(const lw_offer *offer, lw_claim *claim,
+                                    lw_projection_test *test) {
+  chain chains[LW_MAX_PROJECTIONS];
+  const int32_t count = match_projections(offer, test, chains);
+  if (count == 1) return (lw_projections){.count = 1, .at = {lw_claim_fusion(offer, claim)}};
+  lw_projections projections = {.gated = match_gate(chains, count)};
+  projections.count = projections.gated ? 2 : count;
+  for (int32_t i = 0; i < projections.count; i++) {
     cover(claim, &chains[i]);
-    siblings.at[i] = chains[i].fusion;
-    if (i == 0 || !siblings.gated) lw_claim_write(claim, siblings.at[i].output);
+    projections.at[i] = chains[i].fusion;
+    if (i == 0 || !projections.gated) lw_claim_write(claim, projections.at[i].output);
   }
-  if (siblings.gated) {
-    siblings.at[1].operand = siblings.at[1].output;
-    siblings.at[1].combine = LW_MULTIPLY_AFTER;
+  if (projections.gated) {
+    projections.at[1].operand = projections.at[1].output;
+    projections.at[1].combine = LW_MULTIPLY_AFTER;
   }
-  return siblings;
+  return projections;
 }

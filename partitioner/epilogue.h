@@ -21,21 +21,22 @@ lw_fusion lw_claim_fusion(const lw_offer *offer, lw_claim *claim);
 // reads nothing else but the node's inputs. Call it straight after claiming the fusion.
 void lw_claim_operand_in_place(lw_claim *claim, const lw_fusion *fusion);
 
-enum { LW_MAX_SIBLINGS = 4 };
+enum { LW_MAX_PROJECTIONS = 4 };
 
 // Linear layers that read one input. In a gated pair, act(first) * second, both have the same
 // output: for each piece of it, the first must be finished before the second, which multiplies it.
-typedef struct lw_siblings {
+typedef struct lw_projections {
   int32_t count;
   bool gated;
-  lw_fusion at[LW_MAX_SIBLINGS];
-} lw_siblings;
+  lw_fusion at[LW_MAX_PROJECTIONS];
+} lw_projections;
 
 // Whether a linear node that shares the offered one's input can share its step. It must refuse a
 // weight that could depend on another sibling's result. It may be asked about nodes that stay out.
-typedef bool lw_sibling_test(const lw_offer *offer, const lw_node *sibling);
+typedef bool lw_projection_test(const lw_offer *offer, const lw_node *projection);
 
 // As lw_claim_fusion, for the offered linear and its siblings. A NULL `test` admits none.
-lw_siblings lw_claim_siblings(const lw_offer *offer, lw_claim *claim, lw_sibling_test *test);
+lw_projections lw_claim_projections(const lw_offer *offer, lw_claim *claim,
+                                    lw_projection_test *test);
 
 #endif

@@ -17,7 +17,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   state *s = step->state;
   const lw_node *node = lw_step_node(step);
   s->fallback = lw_fallback_of(node->op);
-  s->attrs = lw_attrs_evaluate(node, step->scope->numbers);
+  s->attrs = lw_attrs_evaluate(node, step->env->numbers);
   for (int32_t i = 0; i < node->input_count; i++)
     s->inputs[i] = lw_step_tensor(step, node->inputs[i]);
   for (int32_t i = 0; i < node->output_count; i++)
@@ -25,9 +25,9 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   s->call = (lw_call){node->op, &s->attrs, s->inputs, (size_t)node->input_count, s->outputs};
   const lw_work work = s->fallback->plan(&s->call);
   s->items = work.items;
-  s->tasks = lw_task_count(step->scope->pool, work.items, work.cycles);
+  s->tasks = lw_task_count(step->env->pool, work.items, work.cycles);
   s->thread_scratch = lw_round_up(work.scratch_bytes, LW_ALIGNMENT);
-  step->scratch_bytes = s->thread_scratch * step->scope->threads;
+  step->scratch_bytes = s->thread_scratch * step->env->threads;
   step->flops = work.flops;
   return LW_OK;
 }
@@ -45,8 +45,8 @@ static lw_status run(lw_step *step, lw_error *error) {
   LW_ASSERT(lw_call_is_runnable(&s->call));
   if (s->fallback->check) LW_TRY(s->fallback->check(&s->call, error));
   if (s->fallback->updates && s->outputs[0]->data != s->inputs[0]->data)
-    lw_copy_run(step->scope, s->inputs[0], s->outputs[0]);
-  lw_parallel_exact(step->scope->pool, s->tasks, run_task, step);
+    lw_copy_run(step->env, s->inputs[0], s->outputs[0]);
+  lw_parallel_exact(step->env->pool, s->tasks, run_task, step);
   return LW_OK;
 }
 

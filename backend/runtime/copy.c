@@ -120,7 +120,7 @@ static size_t count_blocks(size_t count, size_t block) {
   return LW_MAX(1, count / LW_MAX(1, block));
 }
 
-void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *to) {
+void lw_copy_run(const lw_env *env, const lw_tensor *from, const lw_tensor *to) {
   const size_t count = lw_tensor_count(to), size = lw_dtype_size(to->dtype);
   if (count == 0) return;
   copy c;
@@ -134,7 +134,7 @@ void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *
 
   const size_t shortest = LW_MIN(c.rows.count, c.columns.count) * size;
   c.kernels = level >= 0 && size <= 4 && c.columns.strides[TO] == 1
-                  ? lw_transpose_kernels_for(&scope->target.cpu)
+                  ? lw_transpose_kernels_for(&env->target.cpu)
                   : NULL;
   if (c.kernels && shortest < c.kernels->tile_bytes) c.kernels = NULL;
 
@@ -144,6 +144,6 @@ void lw_copy_run(const lw_scope *scope, const lw_tensor *from, const lw_tensor *
       count_blocks(c.rows.count, RUN_BLOCK_BYTES / size / LW_MIN(width, c.columns.count));
   c.blocks = lw_loops_count(&c.planes) * c.row_blocks * c.column_blocks;
   const bool by_vectors = c.kernels || llabs(c.columns.strides[FROM]) <= 1;
-  c.tasks = lw_task_count(scope->pool, c.blocks, by_vectors ? count * size / 8 : count);
-  lw_parallel_exact(scope->pool, c.tasks, copy_blocks, &c);
+  c.tasks = lw_task_count(env->pool, c.blocks, by_vectors ? count * size / 8 : count);
+  lw_parallel_exact(env->pool, c.tasks, copy_blocks, &c);
 }

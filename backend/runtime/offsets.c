@@ -3,12 +3,12 @@
 
 #define MAX_ARENA_BYTES ((size_t)1 << 56)
 
-size_t lw_arrange_blocks(lw_block *blocks, size_t count, int32_t *live) {
+size_t lw_assign_offsets(lw_allocation *blocks, size_t count, int32_t *live) {
   size_t total = 0;
   size_t live_count = 0; // `live` is in order of offset
   for (size_t i = 0; i < count; i++) {
-    lw_block *block = &blocks[i];
-    if (block->home != LW_IN_ARENA) continue;
+    lw_allocation *block = &blocks[i];
+    if (block->storage != LW_IN_ARENA) continue;
     if (block->bytes > MAX_ARENA_BYTES || total > MAX_ARENA_BYTES) return SIZE_MAX;
     // The lowest gap that fits is the likeliest to be in cache still.
     size_t kept = 0;
@@ -16,7 +16,7 @@ size_t lw_arrange_blocks(lw_block *blocks, size_t count, int32_t *live) {
     size_t offset = 0;
     bool found = false;
     for (size_t k = 0; k < live_count; k++) {
-      const lw_block *other = &blocks[live[k]];
+      const lw_allocation *other = &blocks[live[k]];
       if (other->last < block->first) continue;
       live[kept++] = live[k];
       found |= other->offset >= offset + block->bytes;

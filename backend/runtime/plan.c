@@ -21,34 +21,35 @@ lw_status lw_plan_create(lw_model *model, lw_error *error) {
   return complete ? LW_OK : lw_no_memory(error);
 }
 
-static lw_block *block_of(const lw_model *model, lw_value value) {
+static lw_allocation *block_of(const lw_model *model, lw_value value) {
   return &model->plan.blocks[model->plan.places[value].block];
 }
 
-static int32_t add_block(lw_plan *plan, lw_block block) {
+static int32_t add_block(lw_plan *plan, lw_allocation block) {
   plan->blocks[plan->block_count] = block;
   return (int32_t)plan->block_count++;
 }
 
 static void share(lw_model *model, lw_value value, lw_place place) {
   model->plan.places[value] = place;
-  lw_block *block = block_of(model, value);
-  block->last = LW_MAX(block->last, model->roles[value].last_use);
-  block->needs_slack |= model->roles[value].need == LW_NEED_SLACK;
+  lw_allocation *block = block_of(model, value);
+  block->last = LW_MAX(block->last, model->usages[value].last_use);
+  block->needs_slack |= model->usages[value].need == LW_NEED_SLACK;
 }
 
-static void settle(lw_model *model, lw_value value, lw_block block) {
+static void settle(lw_model *model, lw_value value, lw_allocation block) {
   share(model, value, (lw_place){add_block(&model->plan, block), 0});
 }
 
 static void settle_in_arena(lw_model *model, lw_value value, int32_t step) {
-  lw_tensor *tensor = &model->scope.tensors[value];
+  lw_tensor *tensor = &model->env.tensors[value];
   lw_tensor_make_dense(tensor);
-  settle(model, value, (lw_block){.first = step, .last = step, .bytes = lw_tensor_bytes(tensor)});
+  settle(model, value,
+         (lw_allocation){.first = step, .last = step, .bytes = lw_tensor_bytes(tensor)});
 }
 
-static bool is_outside(const lw_block *block) {
-  return block->home == LW_IN_INPUT || block->home == LW_IN_OUTPUT;
+static bool is_outside(const lw_allocation *block) {
+  return block->storage == LW_IN_INPUT || block->storage == LW_IN_OUTPUT;
 }
 
 static bool same_strides(const lw_tensor *a, const lw_tensor *b) {
@@ -57,7 +58,7 @@ static bool same_strides(const lw_tensor *a, const lw_tensor *b) {
   return true;
 }
 
-static bool meets(const lw_tensor *tensor, const lw_block *block, lw_need need) {
+static bool meets(const lw_tensor *tensor, const lw_allocation *block, lw_need need) {
   const int32_t last = tensor->rank - 1;
   if (need == LW_NEED_ROWS)
     return last < 0 || tensor->dims[last] <= 1 || tensor->strides[last] == 1;
@@ -67,23 +68,23 @@ static bool meets(const lw_tensor *tensor, const lw_block *block, lw_need need) 
 
 // Whether the value's elements are exactly those of a block in the arena.
 static bool fills_arena_block(const lw_model *model, lw_value value) {
-  const lw_block *block = block_of(model, value);
-  return block->home == LW_IN_ARENA && model->plan.places[value].offset == 0 &&
-         block->bytes == lw_tensor_bytes(&model->scope.tensors[value]);
+  const lw_allocation *block = block_of(model, value);
+  return block->storage == LW_IN_ARENA && model->plan.places[value].offset == 0 &&
+         block->bytes == lw_tensor_bytes(&model->env.tensors[value]);
 }
 
 // Where it can, has the output's producer write straight to the caller. Returns whether to copy.
 static bool plan_output(lw_model *model, lw_value from, lw_value to) {
-  const int32_t index = model->roles[to].output;
+  const int32_t index = model->usages[to].output;
   const lw_tensor *layout = &model->plan.output_layouts[index];
-  lw_block *block = block_of(model, from);
-  memcpy(model->scope.tensors[to].strides, layout->strides, sizeof layout->strides);
+  lw_allocation *block = block_of(model, from);
+  memcpy(model->env.tensors[to].strides, layout->strides, sizeof layout->strides);
   if (!fills_arena_block(model, from) || block->needs_slack ||
-      !same_strides(layout, &model->scope.tensors[from])) {
-    settle(model, to, (lw_block){.home = LW_IN_OUTPUT, .index = index});
+      !same_strides(layout, &model->env.tensors[from])) {
+    settle(model, to, (lw_allocation){.storage = LW_IN_OUTPUT, .index = index});
     return true;
   }
-  block->home = LW_IN_OUTPUT;
+  block->storage = LW_IN_OUTPUT;
   block->index = index;
   share(model, to, model->plan.places[from]);
   return false;
@@ -92,29 +93,28 @@ static bool plan_output(lw_model *model, lw_value from, lw_value to) {
 // Updates are copied in after the last step, so one that lies in a state must be set aside first,
 // unless it is already in place.
 static bool must_set_aside(const lw_model *model, lw_value from, lw_value state) {
-  const lw_block *block = block_of(model, from);
-  return block->home == LW_IN_STATE &&
+  const lw_allocation *block = block_of(model, from);
+  return block->storage == LW_IN_STATE &&
          (block->index != state || model->plan.places[from].offset != 0 ||
-          !lw_tensor_is_dense(&model->scope.tensors[from]));
+          !lw_tensor_is_dense(&model->env.tensors[from]));
 }
 
-static bool view_input(const lw_scope *scope, const lw_node *node, lw_tensor *view,
-                       int64_t *offset) {
-  const lw_attrs attrs = lw_attrs_evaluate(node, scope->numbers);
-  return lw_view_of(node->op, &attrs, &scope->tensors[node->inputs[0]], view, offset);
+static bool view_input(const lw_env *env, const lw_node *node, lw_tensor *view, int64_t *offset) {
+  const lw_attrs attrs = lw_attrs_evaluate(node, env->numbers);
+  return lw_view_of(node->op, &attrs, &env->tensors[node->inputs[0]], view, offset);
 }
 
 // Returns whether the view has to be copied.
 static bool plan_view(lw_model *model, const lw_node *node, int32_t step) {
   const lw_value from = node->inputs[0];
   const lw_value to = node->outputs[0];
-  const lw_role *role = &model->roles[to];
-  if (role->output >= 0) return plan_output(model, from, to);
-  lw_tensor *view = &model->scope.tensors[to];
+  const lw_usage *usage = &model->usages[to];
+  if (usage->output >= 0) return plan_output(model, from, to);
+  lw_tensor *view = &model->env.tensors[to];
   int64_t offset;
-  if (!view_input(&model->scope, node, view, &offset) ||
-      !meets(view, block_of(model, from), role->need) ||
-      (role->state != LW_NO_VALUE && must_set_aside(model, from, role->state))) {
+  if (!view_input(&model->env, node, view, &offset) ||
+      !meets(view, block_of(model, from), usage->need) ||
+      (usage->state != LW_NO_VALUE && must_set_aside(model, from, usage->state))) {
     settle_in_arena(model, to, step);
     return true;
   }
@@ -135,14 +135,14 @@ void lw_view_copy(const lw_step *step) {
   lw_tensor to = *lw_step_tensor(step, node->outputs[0]);
   lw_tensor from = to;
   int64_t offset;
-  if (!view_input(step->scope, node, &from, &offset)) { // so give the result x's shape instead
+  if (!view_input(step->env, node, &from, &offset)) { // so give the result x's shape instead
     void *data = to.data;
     from = to = *x;
     to.data = data;
     lw_tensor_make_dense(&to);
   }
   from.data = lw_tensor_at(x, offset);
-  lw_copy_run(step->scope, &from, &to);
+  lw_copy_run(step->env, &from, &to);
 }
 
 static bool can_run_in_place(const lw_model *model, const lw_step *step, int32_t index) {
@@ -151,13 +151,13 @@ static bool can_run_in_place(const lw_model *model, const lw_step *step, int32_t
     return false;
   const lw_tensor *from = lw_step_tensor(step, claim->reads[0]);
   const lw_tensor *to = lw_step_tensor(step, claim->writes[0]);
-  const lw_block *block = block_of(model, claim->reads[0]);
+  const lw_allocation *block = block_of(model, claim->reads[0]);
   if (block->last > index || !lw_tensor_is_dense(from) ||
       lw_tensor_count(from) != lw_tensor_count(to) || lw_tensor_bytes(from) != lw_tensor_bytes(to))
     return false;
   for (int32_t i = 1; i < claim->read_count; i++)
     if (block_of(model, claim->reads[i]) == block) return false;
-  if (block->home != LW_IN_STATE) return fills_arena_block(model, claim->reads[0]);
+  if (block->storage != LW_IN_STATE) return fills_arena_block(model, claim->reads[0]);
   // Other changes to a state wait for the end of the call, so that a failed call leaves them out.
   return lw_op_updates(lw_step_node(step)->op) &&
          lw_info(model->graph, block->index)->update != LW_NO_VALUE;
@@ -183,8 +183,8 @@ static lw_status plan_step(lw_model *model, int32_t index, lw_error *error) {
   lw_action action = {step, -1};
   if (runner && runner->reshape) LW_TRY(lw_blame(step, runner->reshape(step, error), error));
   if (step->scratch_bytes)
-    action.scratch =
-        add_block(plan, (lw_block){.first = index, .last = index, .bytes = step->scratch_bytes});
+    action.scratch = add_block(
+        plan, (lw_allocation){.first = index, .last = index, .bytes = step->scratch_bytes});
   plan->actions[plan->action_count++] = action;
   return LW_OK;
 }
@@ -193,20 +193,21 @@ static void settle_sources(lw_model *model) {
   const lw_graph *graph = model->graph;
   for (lw_value value = 0; value < (lw_value)graph->values.count; value++) {
     const lw_value_kind kind = lw_info(graph, value)->kind;
-    char *data = model->scope.tensors[value].data;
+    char *data = model->env.tensors[value].data;
     model->plan.places[value].block = -1;
     if (kind == LW_STATE || (kind == LW_CONSTANT && data))
       settle(model, value,
-             (lw_block){.home = kind == LW_STATE ? LW_IN_STATE : LW_IN_CONSTANT,
-                        .index = value,
-                        .data = data});
+             (lw_allocation){.storage = kind == LW_STATE ? LW_IN_STATE : LW_IN_CONSTANT,
+                             .index = value,
+                             .data = data});
   }
   for (size_t i = 0; i < graph->inputs.count; i++)
-    settle(model, graph->inputs.at[i], (lw_block){.home = LW_IN_INPUT, .index = (int32_t)i});
+    settle(model, graph->inputs.at[i],
+           (lw_allocation){.storage = LW_IN_INPUT, .index = (int32_t)i});
 }
 
 static lw_status allocate_arena(lw_plan *plan, lw_error *error) {
-  const size_t bytes = lw_arrange_blocks(plan->blocks, plan->block_count, plan->live);
+  const size_t bytes = lw_assign_offsets(plan->blocks, plan->block_count, plan->live);
   if (!plan->arena || bytes > plan->arena_bytes) {
     free(plan->arena);
     plan->arena = lw_buffer_allocate(bytes);
@@ -215,7 +216,7 @@ static lw_status allocate_arena(lw_plan *plan, lw_error *error) {
       return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes of activations", bytes);
   }
   for (size_t i = 0; i < plan->block_count; i++)
-    if (plan->blocks[i].home == LW_IN_ARENA)
+    if (plan->blocks[i].storage == LW_IN_ARENA)
       plan->blocks[i].data = plan->arena + plan->blocks[i].offset;
   return LW_OK;
 }
@@ -228,15 +229,15 @@ static lw_status replan(lw_model *model, lw_error *error) {
   LW_TRY(allocate_arena(plan, error));
   for (lw_value value = 0; value < (lw_value)model->graph->values.count; value++) {
     if (plan->places[value].block < 0) continue;
-    const lw_block *block = block_of(model, value);
+    const lw_allocation *block = block_of(model, value);
     if (is_outside(block))
       plan->outside[plan->outside_count++] = value;
     else
-      model->scope.tensors[value].data = block->data + plan->places[value].offset;
+      model->env.tensors[value].data = block->data + plan->places[value].offset;
   }
   for (lw_action *action = plan->actions; action < plan->actions + plan->action_count; action++)
     action->step->scratch = action->scratch < 0 ? NULL : plan->blocks[action->scratch].data;
-  plan->pool = model->scope.pool;
+  plan->pool = model->env.pool;
   return LW_OK;
 }
 
@@ -258,8 +259,8 @@ lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor
                        lw_error *error) {
   lw_plan *plan = &model->plan;
   const lw_graph *graph = model->graph;
-  lw_tensor *tensors = model->scope.tensors;
-  plan->valid &= plan->pool == model->scope.pool;
+  lw_tensor *tensors = model->env.tensors;
+  plan->valid &= plan->pool == model->env.pool;
   for (size_t i = 0; i < graph->outputs.count; i++) {
     if (!plan->valid) plan->output_layouts[i] = tensors[graph->outputs.at[i]];
     plan->valid &= take_strides(&plan->output_layouts[i], &outputs[i]);
@@ -270,8 +271,8 @@ lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor
   plan->valid = true;
   for (size_t i = 0; i < plan->outside_count; i++) {
     const lw_value value = plan->outside[i];
-    const lw_block *block = block_of(model, value);
-    char *data = (block->home == LW_IN_INPUT ? inputs : outputs)[block->index].data;
+    const lw_allocation *block = block_of(model, value);
+    char *data = (block->storage == LW_IN_INPUT ? inputs : outputs)[block->index].data;
     // An empty tensor may come without data, and kernels are never given NULL.
     tensors[value].data = data ? data + plan->places[value].offset : plan->arena;
   }

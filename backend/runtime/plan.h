@@ -4,23 +4,23 @@
 
 #include "backend/step.h"
 
-typedef enum lw_home {
+typedef enum lw_storage {
   LW_IN_ARENA,
   LW_IN_INPUT,
   LW_IN_OUTPUT,
   LW_IN_STATE,
   LW_IN_CONSTANT
-} lw_home;
+} lw_storage;
 
 // Memory that one or more values share.
-typedef struct lw_block {
-  lw_home home;
+typedef struct lw_allocation {
+  lw_storage storage;
   int32_t index;       // of the input or output, or the state's value
   int32_t first, last; // the steps that it must span
   bool needs_slack;
   size_t bytes, offset; // in the arena
   char *data;
-} lw_block;
+} lw_allocation;
 
 typedef struct lw_place {
   int32_t block;  // or -1 for a value that is never stored
@@ -38,10 +38,10 @@ typedef struct lw_plan {
   struct pthreadpool *pool; // that the steps were reshaped with
   lw_place *places;         // by value
   // Each of these has room for any shapes from the start.
-  lw_block *blocks;
+  lw_allocation *blocks;
   lw_action *actions;
   lw_value *outside; // values in the caller's memory
-  int32_t *live;     // for lw_arrange_blocks
+  int32_t *live;     // for lw_assign_offsets
   size_t block_count, action_count, outside_count;
   lw_tensor *output_layouts;
   char *arena; // only ever grows
@@ -57,7 +57,7 @@ lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor
 // Gives an offset to each block whose home is the arena, such that blocks whose steps overlap do
 // not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`; `live` is
 // scratch with room for `count` items.
-size_t lw_arrange_blocks(lw_block *blocks, size_t count, int32_t *live);
+size_t lw_assign_offsets(lw_allocation *blocks, size_t count, int32_t *live);
 
 // The copy that a view's step makes when it cannot share its input's memory.
 void lw_view_copy(const lw_step *step);

@@ -103,7 +103,7 @@ static lw_status check_each_input(lw_model *model, input_check *check, const lw_
 
 static lw_status shape_value(lw_model *model, lw_value value, lw_error *error) {
   const lw_value_info *info = lw_info(model->graph, value);
-  lw_tensor *tensor = &model->scope.tensors[value];
+  lw_tensor *tensor = &model->env.tensors[value];
   int64_t count = 1;
   for (int32_t axis = 0; axis < info->type.rank; axis++) {
     const int64_t dim = tensor->dims[axis] = lw_size_value(model->numbers, info->type.dims[axis]);
@@ -197,8 +197,8 @@ static lw_status infer(lw_model *model, const lw_tensor *inputs, size_t input_co
 lw_status lw_model_infer(lw_model *model, const lw_tensor *inputs, size_t input_count,
                          lw_tensor *outputs, size_t output_count, lw_error *error) {
   if (!model) return lw_null_argument(error);
-  LW_TRY(lw_turn_begin(&model->turns, error));
+  LW_TRY(lw_mutex_lock(&model->mutex, error));
   const lw_status status = infer(model, inputs, input_count, outputs, output_count, error);
-  lw_turn_end(&model->turns);
+  lw_mutex_unlock(&model->mutex);
   return status;
 }

@@ -26,7 +26,7 @@ static lw_status start_state(lw_model *model, size_t index, lw_error *error) {
                    lw_info(model->graph, state)->name, initial->bytes);
   buffer->models = 1;
   model->state_buffers[index] = buffer;
-  model->scope.tensors[state].data = data_of(buffer);
+  model->env.tensors[state].data = data_of(buffer);
   if (initial->residence == LW_ZEROS) return LW_OK;
   const void *data;
   LW_TRY(lw_graph_acquire(model->graph, state, &data, error));
@@ -51,13 +51,13 @@ void lw_release_states(lw_model *model) {
 
 void lw_update_states(const lw_model *model) {
   const lw_graph *graph = model->graph;
-  const lw_tensor *tensors = model->scope.tensors;
+  const lw_tensor *tensors = model->env.tensors;
   for (size_t i = 0; i < graph->states.count; i++) {
     const lw_value state = graph->states.at[i];
     const lw_value update = lw_info(graph, state)->update;
     if (update != LW_NO_VALUE && tensors[update].data != tensors[state].data &&
         lw_tensor_count(&tensors[state]))
-      lw_copy_run(&model->scope, &tensors[update], &tensors[state]);
+      lw_copy_run(&model->env, &tensors[update], &tensors[state]);
   }
 }
 
@@ -94,17 +94,17 @@ static lw_status check_sharing(const lw_model *model, const lw_model *other, lw_
 lw_status lw_model_share_state(lw_model *model, lw_model *other, lw_error *error) {
   if (!model || !other) return lw_null_argument(error);
   LW_TRY(check_sharing(model, other, error));
-  LW_TRY(lw_turn_begin(&model->turns, error));
+  LW_TRY(lw_mutex_lock(&model->mutex, error));
   for (size_t i = 0; i < model->graph->states.count; i++) {
     const size_t found = find_namesake(other, state_at(model, i));
     if (found == other->graph->states.count) continue;
     lw_state_buffer *buffer = other->state_buffers[found];
     atomic_fetch_add(&buffer->models, 1);
-    model->scope.tensors[model->graph->states.at[i]].data = data_of(buffer);
+    model->env.tensors[model->graph->states.at[i]].data = data_of(buffer);
     release(model->state_buffers[i]);
     model->state_buffers[i] = buffer;
   }
   model->plan.valid = false;
-  lw_turn_end(&model->turns);
+  lw_mutex_unlock(&model->mutex);
   return LW_OK;
 }

@@ -24,9 +24,9 @@ static bool list_reads(lw_model *model, int32_t index, int32_t *met) {
   for (const lw_claim *claim = step->claim; claim < step->claim + step->claim_count; claim++) {
     for (int32_t i = 0; i < claim->read_count; i++) {
       const lw_value value = claim->reads[i];
-      lw_role *role = &model->roles[value];
-      role->need = LW_MAX(role->need, (lw_need)claim->needs[i]);
-      role->last_use = index;
+      lw_usage *usage = &model->usages[value];
+      usage->need = LW_MAX(usage->need, (lw_need)claim->needs[i]);
+      usage->last_use = index;
       if (met[value] != index + 1) reads[step->read_count++] = value;
       met[value] = index + 1;
     }
@@ -34,7 +34,7 @@ static bool list_reads(lw_model *model, int32_t index, int32_t *met) {
     const bool rereads = claim->needs[0] == LW_NEED_SLACK;
     for (int32_t i = 0; i < claim->write_count; i++) {
       met[claim->writes[i]] = index + 1;
-      if (rereads) model->roles[claim->writes[i]].need = LW_NEED_SLACK;
+      if (rereads) model->usages[claim->writes[i]].need = LW_NEED_SLACK;
     }
   }
   return true;
@@ -49,7 +49,7 @@ static bool list_writes(lw_model *model, int32_t index) {
   step->writes = writes;
   for (const lw_claim *claim = step->claim; claim < step->claim + step->claim_count; claim++)
     for (int32_t i = 0; i < claim->write_count; i++)
-      if (!claim->joins || model->roles[claim->writes[i]].last_use > index)
+      if (!claim->joins || model->usages[claim->writes[i]].last_use > index)
         writes[step->write_count++] = claim->writes[i];
   return true;
 }
@@ -57,14 +57,14 @@ static bool list_writes(lw_model *model, int32_t index) {
 static void mark_boundary_roles(lw_model *model) {
   const lw_graph *graph = model->graph;
   for (size_t i = 0; i < graph->values.count; i++)
-    model->roles[i] = (lw_role){.last_use = -1, .output = -1, .state = LW_NO_VALUE};
+    model->usages[i] = (lw_usage){.last_use = -1, .output = -1, .state = LW_NO_VALUE};
   for (size_t i = 0; i < graph->outputs.count; i++)
-    model->roles[graph->outputs.at[i]].output = (int32_t)i;
+    model->usages[graph->outputs.at[i]].output = (int32_t)i;
   for (size_t i = 0; i < graph->states.count; i++) {
     const lw_value update = lw_info(graph, graph->states.at[i])->update;
     if (update == LW_NO_VALUE) continue;
-    model->roles[update].state = graph->states.at[i];
-    model->roles[update].last_use = INT32_MAX;
+    model->usages[update].state = graph->states.at[i];
+    model->usages[update].last_use = INT32_MAX;
   }
 }
 
@@ -72,14 +72,14 @@ lw_status lw_form_steps(lw_model *model, lw_error *error) {
   const lw_partition *partition = &model->partition;
   const size_t values = model->graph->values.count;
   model->steps = lw_arena_allocate(&model->arena, partition->claims.count, sizeof *model->steps);
-  model->roles = lw_arena_allocate(&model->arena, values, sizeof *model->roles);
+  model->usages = lw_arena_allocate(&model->arena, values, sizeof *model->usages);
   int32_t *met = lw_arena_allocate(&model->arena, values, sizeof *met);
-  if (!model->steps || !model->roles || !met) return lw_no_memory(error);
+  if (!model->steps || !model->usages || !met) return lw_no_memory(error);
   mark_boundary_roles(model);
   for (size_t first = 0; first < partition->claims.count;) {
     const int32_t index = (int32_t)model->step_count++;
     lw_step *step = &model->steps[index];
-    *step = (lw_step){.scope = &model->scope,
+    *step = (lw_step){.env = &model->env,
                       .claim = &partition->claims.at[first],
                       .claim_count = run_length(partition, first)};
     first += step->claim_count;
@@ -89,8 +89,8 @@ lw_status lw_form_steps(lw_model *model, lw_error *error) {
     if (!list_writes(model, index)) return lw_no_memory(error);
     const lw_step *step = &model->steps[index];
     if (step->claim->runner) continue;
-    lw_role *viewed = &model->roles[step->reads[0]];
-    viewed->last_use = LW_MAX(viewed->last_use, model->roles[step->writes[0]].last_use);
+    lw_usage *viewed = &model->usages[step->reads[0]];
+    viewed->last_use = LW_MAX(viewed->last_use, model->usages[step->writes[0]].last_use);
   }
   return LW_OK;
 }

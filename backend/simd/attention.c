@@ -33,25 +33,25 @@ static uint64_t multiplications(const attention *a, size_t keys) {
   return (uint64_t)LW_MIN(count, 0x1p62);
 }
 
-static size_t plan_tiles(attention *a, const lw_scope *scope) {
+static size_t plan_tiles(attention *a, const lw_env *env) {
   a->tiles = a->kernels->count_tiles(&a->job);
   const size_t tile_bytes =
       a->kernels->tile_scratch_bytes(&a->job, 1) - a->kernels->tile_scratch_bytes(&a->job, 0);
-  const size_t cached = LW_MAX(2 * LEAST_BATCH, scope->target.cpu.l2_bytes / 2 / tile_bytes);
+  const size_t cached = LW_MAX(2 * LEAST_BATCH, env->target.cpu.l2_bytes / 2 / tile_bytes);
   const size_t for_threads =
-      scope->threads > 1 ? lw_divide_up(TASKS_PER_THREAD * scope->threads, a->groups) : 1;
-  const bool plenty = a->groups * (a->tiles / LEAST_BATCH) >= TASKS_PER_THREAD * scope->threads;
+      env->threads > 1 ? lw_divide_up(TASKS_PER_THREAD * env->threads, a->groups) : 1;
+  const bool plenty = a->groups * (a->tiles / LEAST_BATCH) >= TASKS_PER_THREAD * env->threads;
   const size_t most = plenty ? a->tiles / LEAST_BATCH : a->tiles;
   a->batches = LW_MAX(lw_divide_up(a->tiles, cached), LW_MIN(for_threads, most));
   a->thread_bytes = a->kernels->tile_scratch_bytes(&a->job, lw_divide_up(a->tiles, a->batches));
-  return scope->threads * a->thread_bytes;
+  return env->threads * a->thread_bytes;
 }
 
-static size_t plan_rows(attention *a, const lw_scope *scope) {
+static size_t plan_rows(attention *a, const lw_env *env) {
   const size_t rows = a->groups * a->rows;
   a->most_parts = lw_divide_up(WANTED_PARTS, a->groups);
   a->thread_bytes = a->kernels->row_scratch_floats(&a->job) * sizeof(float);
-  a->spans_offset = scope->threads * a->thread_bytes;
+  a->spans_offset = env->threads * a->thread_bytes;
   a->partials_offset = a->spans_offset + lw_round_up(rows * sizeof(lw_key_span), LW_ALIGNMENT);
   return a->partials_offset +
          rows * a->most_parts * a->kernels->partial_floats(&a->job) * sizeof(float);
@@ -61,7 +61,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   attention *a = step->state;
   const lw_node *node = lw_step_node(step);
-  a->kernels = lw_attention_kernels_for(&step->scope->target.cpu);
+  a->kernels = lw_attention_kernels_for(&step->env->target.cpu);
   a->job = (lw_attention){.q = lw_step_tensor(step, node->inputs[0]),
                           .k = lw_step_tensor(step, node->inputs[1]),
                           .v = lw_step_tensor(step, node->inputs[2]),
@@ -70,18 +70,18 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                           .causal = node->attrs.attention.causal,
                           .empty_is_nan = node->attrs.attention.empty_is_nan};
   a->job.empty_is_nan &= a->job.k->dims[1] > 0;
-  a->job.paired = lw_attention_pairs(&step->scope->target.cpu, a->job.k->dtype, a->job.k->dims[3]);
+  a->job.bf16_dot = lw_attention_pairs(&step->env->target.cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);
-  step->scratch_bytes = goes_by_rows(a) ? plan_rows(a, step->scope) : plan_tiles(a, step->scope);
+  step->scratch_bytes = goes_by_rows(a) ? plan_rows(a, step->env) : plan_tiles(a, step->env);
   step->flops = 2 * multiplications(a, (size_t)a->job.k->dims[1]);
   return LW_OK;
 }
 
 // Items are few and large, so grouping them into tasks would leave threads unevenly loaded.
-static void count_tasks(attention *a, const lw_scope *scope, size_t items, uint64_t cycles) {
+static void count_tasks(attention *a, const lw_env *env, size_t items, uint64_t cycles) {
   a->items = items;
-  a->tasks = lw_task_count(scope->pool, items, cycles) > 1 ? items : 1;
+  a->tasks = lw_task_count(env->pool, items, cycles) > 1 ? items : 1;
 }
 
 // Later tiles come first, because under a causal mask they take longest.
@@ -96,9 +96,9 @@ static void attend_batches(void *user, size_t thread, size_t task) {
   }
 }
 
-static void run_tiles(attention *a, const lw_scope *scope) {
-  count_tasks(a, scope, a->groups * a->batches, multiplications(a, (size_t)a->job.k->dims[1]) / 12);
-  lw_parallel(scope->pool, a->tasks, attend_batches, a);
+static void run_tiles(attention *a, const lw_env *env) {
+  count_tasks(a, env, a->groups * a->batches, multiplications(a, (size_t)a->job.k->dims[1]) / 12);
+  lw_parallel(env->pool, a->tasks, attend_batches, a);
 }
 
 static lw_key_span *spans_of(const attention *a, size_t group) {
@@ -131,8 +131,8 @@ static void run_rows(attention *a, lw_step *step) {
   step->flops = 2 * multiplications(a, keys);
   // An even number divides among more thread counts.
   a->parts = LW_MAX(1, LW_MIN(a->most_parts, 2 * ((keys + PART_KEYS) / (2 * PART_KEYS))));
-  count_tasks(a, step->scope, a->groups * a->parts, multiplications(a, keys) / 4);
-  lw_parallel(step->scope->pool, a->tasks, attend_parts, a);
+  count_tasks(a, step->env, a->groups * a->parts, multiplications(a, keys) / 4);
+  lw_parallel(step->env->pool, a->tasks, attend_parts, a);
   for (size_t group = 0; a->parts > 1 && group < a->groups; group++) {
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, a->parts,
                            partials_of(a, group * a->parts));
@@ -152,7 +152,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   if (goes_by_rows(a)) {
     run_rows(a, step);
   } else {
-    run_tiles(a, step->scope);
+    run_tiles(a, step->env);
   }
   return LW_OK;
 }

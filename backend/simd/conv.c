@@ -26,23 +26,23 @@ static bool is_depthwise(const lw_graph *graph, const lw_node *node) {
                             (size_t)weight->dims[0] / groups);
 }
 
-static bool is_paired(const lw_cpu *cpu, const lw_graph *graph, const lw_node *node) {
-  return !is_depthwise(graph, node) && lw_pairs_weight(cpu, graph, node->inputs[1]);
+static bool uses_bf16_dot(const lw_cpu *cpu, const lw_graph *graph, const lw_node *node) {
+  return !is_depthwise(graph, node) && lw_uses_bf16_dot(cpu, graph, node->inputs[1]);
 }
 
 static lw_status prepare(lw_step *step, lw_error *error) {
-  const lw_graph *graph = step->scope->graph;
+  const lw_graph *graph = step->env->graph;
   const lw_node *node = lw_step_node(step);
   const lw_value weight = node->inputs[1];
   const size_t groups = is_depthwise(graph, node) ? 1 : (size_t)node->attrs.window.groups;
-  const lw_cpu *cpu = &step->scope->target.cpu;
+  const lw_cpu *cpu = &step->env->target.cpu;
   state *s = step->state;
   lw_weights *weights = &s->conv.weights;
   if (!lw_is_constant(graph, weight)) {
     *weights = (lw_weights){lw_weight_matrix(graph, weight, groups), .expand = lw_expand_matrix};
     return LW_OK;
   }
-  LW_TRY(lw_pack_panels(step, weight, groups, is_paired(cpu, graph, node), weights, error));
+  LW_TRY(lw_pack_panels(step, weight, groups, uses_bf16_dot(cpu, graph, node), weights, error));
   if (!LW_DETAIL(step->claim, const detail)->winograd) return LW_OK;
   s->winograd = lw_winograd_suits(cpu, &weights->matrix);
   if (!s->winograd) step->kernel = LW_TYPED_NAME("conv", weights->matrix.dtype);
@@ -72,14 +72,14 @@ static void describe_axes(const lw_node *node, const lw_tensor *input, const lw_
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
-  const lw_scope *scope = step->scope;
+  const lw_env *env = step->env;
   const lw_node *node = lw_step_node(step);
   const lw_tensor *input = lw_step_tensor(step, node->inputs[0]);
   state *s = step->state;
   lw_convolution *conv = &s->conv;
   const lw_tensor view = lw_input_for(&conv->weights, input);
-  *conv = (lw_convolution){.cpu = &scope->target.cpu,
-                           .workers = {scope->threads, run_tasks, scope->pool},
+  *conv = (lw_convolution){.cpu = &env->target.cpu,
+                           .workers = {env->threads, run_tasks, env->pool},
                            .images = (size_t)input->dims[0],
                            .channels = (size_t)view.dims[view.rank - 1],
                            .groups = (size_t)node->attrs.window.groups,
@@ -89,10 +89,10 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                            .epilogue = {.dtype = input->dtype}};
   describe_axes(node, &view, lw_step_tensor(step, node->inputs[1])->dims,
                 lw_step_tensor(step, node->outputs[0]), conv->axes);
-  if (is_depthwise(scope->graph, node))
-    s->method = lw_can_slide(conv) ? &lw_conv_sliding : &lw_conv_depthwise;
+  if (is_depthwise(env->graph, node))
+    s->method = lw_suits_direct_depthwise(conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
   else
-    s->method = s->winograd && lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_direct;
+    s->method = s->winograd && lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_igemm;
   step->scratch_bytes = s->method->scratch_bytes(conv);
   const lw_tensor *pixels = conv->transposed ? input : lw_step_tensor(step, node->outputs[0]);
   step->flops = 2 * (uint64_t)lw_tensor_span(pixels, 0, pixels->rank - 1) *
@@ -154,7 +154,7 @@ static bool may_use_winograd(const lw_offer *offer) {
                          .groups = (size_t)node->attrs.window.groups,
                          .transposed = node->attrs.window.transposed,
                          .weights = {.matrix = lw_weight_matrix(graph, node->inputs[1], 1),
-                                     .paired = is_paired(&offer->target->cpu, graph, node)}};
+                                     .bf16_dot = uses_bf16_dot(&offer->target->cpu, graph, node)}};
   describe_axes(node, &input, lw_type_of(graph, node->inputs[1])->dims, &output, conv.axes);
   return lw_winograd_pays(&conv);
 }
@@ -168,8 +168,8 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = is_depthwise(offer->graph, node) ? LW_TYPED_NAME("depthwise", dtype)
                                                    : LW_TYPED_NAME("conv", dtype);
-  const bool paired = is_paired(&offer->target->cpu, offer->graph, node);
-  if (paired) claim->kernel = "conv.bf16.paired";
+  const bool bf16_dot = uses_bf16_dot(&offer->target->cpu, offer->graph, node);
+  if (bf16_dot) claim->kernel = "conv.bf16.paired";
   detail *own = LW_DETAIL(claim, detail);
   own->winograd = may_use_winograd(offer);
   if (own->winograd)
@@ -178,7 +178,7 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
                                       : "conv.bf16.winograd";
   own->fusion = lw_claim_fusion(offer, claim);
   lw_claim_operand_in_place(claim, &own->fusion);
-  lw_claim_read(claim, node->inputs[0], paired ? LW_NEED_DENSE : LW_NEED_ROWS);
+  lw_claim_read(claim, node->inputs[0], bf16_dot ? LW_NEED_DENSE : LW_NEED_ROWS);
   if (!lw_is_constant(offer->graph, node->inputs[1]))
     lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
   return NULL;

@@ -7,7 +7,7 @@
 
 enum {
   BLOCK = 512, // elements
-  SLOT_FLOATS = BLOCK + LW_WIDEN_SLACK,
+  SLOT_FLOATS = BLOCK + LW_UPCAST_SLACK,
   // A slot holds a block of one value: first those that are read, then each node's result.
   MAX_SLOTS = LW_MAX_CHAIN_READS + LW_MAX_CHAIN_NODES,
 };
@@ -58,7 +58,7 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
   const lw_claim *claim = step->claim;
-  const lw_cpu *cpu = &step->scope->target.cpu;
+  const lw_cpu *cpu = &step->env->target.cpu;
   p->casts = lw_cast_kernels_for(cpu);
   p->length = claim->covered_count;
   p->read_count = claim->read_count;
@@ -67,7 +67,7 @@ static lw_status prepare(lw_step *step, lw_error *error) {
     const lw_node *node = claim->covered[i];
     instruction *in = &p->instructions[i];
     in->kernel = kernel_of(cpu, node);
-    in->dtype = lw_dtype_of(step->scope->graph, node->outputs[0]);
+    in->dtype = lw_dtype_of(step->env->graph, node->outputs[0]);
     in->alpha = (float)node->attrs.unary.alpha;
     in->beta = (float)node->attrs.unary.beta;
     for (int32_t j = 0; j < node->input_count; j++) {
@@ -101,9 +101,9 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   p->block_rows = BLOCK / p->block_columns;
   p->row_blocks = lw_divide_up(p->rows.count, p->block_rows);
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
-  p->tasks = lw_task_count(step->scope->pool, p->blocks,
+  p->tasks = lw_task_count(step->env->pool, p->blocks,
                            lw_tensor_count(p->tensors[0]) * p->cycles_per_vector / 8);
-  step->scratch_bytes = step->scope->threads * p->thread_floats * sizeof(float);
+  step->scratch_bytes = step->env->threads * p->thread_floats * sizeof(float);
   return LW_OK;
 }
 
@@ -127,12 +127,12 @@ static ptrdiff_t offset_of(const program *p, const frame *f, int32_t tensor) {
 
 static const float *read_block(const program *p, frame *f, int32_t read, float *slot) {
   const lw_tensor *tensor = p->tensors[1 + read];
-  lw_block block = {tensor->dtype,
-                    lw_tensor_at(tensor, offset_of(p, f, 1 + read)),
-                    f->rows,
-                    f->columns,
-                    p->rows.strides[1 + read],
-                    p->columns.strides[1 + read]};
+  lw_slice2d block = {tensor->dtype,
+                      lw_tensor_at(tensor, offset_of(p, f, 1 + read)),
+                      f->rows,
+                      f->columns,
+                      p->rows.strides[1 + read],
+                      p->columns.strides[1 + read]};
   const size_t count = f->rows * f->columns;
   if (block.row_stride == block.column_stride * (ptrdiff_t)block.columns) {
     block.rows = 1;
@@ -140,7 +140,7 @@ static const float *read_block(const program *p, frame *f, int32_t read, float *
   }
   if (block.dtype == LW_F32 && block.rows == 1 && block.column_stride == 1) return block.data;
   if (f->held[read].data != block.data || f->held[read].count < count)
-    p->casts->widen(&block, slot);
+    p->casts->upcast(&block, slot);
   f->held[read].data = block.data;
   f->held[read].count = count;
   return slot;
@@ -159,7 +159,7 @@ static const float *execute(const program *p, const frame *f, const instruction 
     in->kernel(&job);
     result = job.result;
   }
-  if (stored && stored != result) p->casts->narrow(in->dtype, result, stored, count);
+  if (stored && stored != result) p->casts->downcast(in->dtype, result, stored, count);
   if (!in->rounds) return result;
   p->casts->round(in->dtype, result, slot, count);
   return slot;
@@ -200,7 +200,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
   p->scratch = step->scratch;
-  lw_parallel(step->scope->pool, p->tasks, run_blocks, p);
+  lw_parallel(step->env->pool, p->tasks, run_blocks, p);
   return LW_OK;
 }
 

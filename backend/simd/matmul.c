@@ -14,14 +14,14 @@ static ptrdiff_t stride_along(const lw_tensor *tensor, int32_t rank, int32_t axi
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
-  const lw_tensor a = lw_widened_layout(input_of(step, 0)), *b = input_of(step, 1);
+  const lw_tensor a = lw_upcast_layout(input_of(step, 0)), *b = input_of(step, 1);
   const lw_tensor *result = lw_step_tensor(step, step->writes[0]);
   const int32_t last = result->rank - 1;
-  lw_product *product = step->state;
-  *product = (lw_product){.batches = {.operands = 3},
-                          .rows = {.operands = 2},
-                          .run_length = (size_t)a.dims[a.rank - 1],
-                          .part_count = 1};
+  lw_gemm *product = step->state;
+  *product = (lw_gemm){.batches = {.operands = 3},
+                       .rows = {.operands = 2},
+                       .run_length = (size_t)a.dims[a.rank - 1],
+                       .part_count = 1};
   // Where `b` repeats, a batch is only more rows.
   for (int32_t axis = 0; axis < last; axis++) {
     const ptrdiff_t weights = axis < last - 1 ? stride_along(b, result->rank, axis) : 0;
@@ -30,26 +30,26 @@ static lw_status reshape(lw_step *step, lw_error *error) {
         weights ? &product->batches : &product->rows,
         &(lw_loop){result->dims[axis], {stride_along(&a, result->rank, axis), rows, weights}});
   }
-  product->parts[0] = (lw_product_part){
+  product->parts[0] = (lw_gemm_part){
       .weights = {.matrix = {NULL, b->dtype, b->strides[b->rank - 1], b->strides[b->rank - 2],
                              result->dims[last], product->run_length},
                   .expand = lw_expand_matrix},
       .output_stride = (size_t)result->dims[last]};
-  lw_reshape_product(step, product, input_of(step, 0));
+  lw_reshape_gemm(step, product, input_of(step, 0));
   return LW_OK;
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_product *product = step->state;
+  lw_gemm *product = step->state;
   product->parts[0].weights.matrix.data = input_of(step, 1)->data;
   product->parts[0].epilogue = lw_fusion_epilogue(step, LW_DETAIL(step->claim, const lw_fusion));
-  lw_run_product(step, product, input_of(step, 0));
+  lw_run_gemm(step, product, input_of(step, 0));
   return LW_OK;
 }
 
 const char *lw_simd_claim_matmul(const lw_offer *offer, lw_claim *claim) {
-  static const lw_runner runner = {sizeof(lw_product), NULL, reshape, run, NULL};
+  static const lw_runner runner = {sizeof(lw_gemm), NULL, reshape, run, NULL};
   const lw_node *node = offer->node;
   const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
   if (!lw_computes_in_f32(dtype)) return "the matrix kernels take only fp32, fp16 and bf16";

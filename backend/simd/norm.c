@@ -22,7 +22,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   norm *n = step->state;
   const lw_node *node = norm_node(step);
   const lw_tensor *out = lw_step_tensor(step, node->outputs[0]);
-  n->kernels = lw_norm_kernels_for(&step->scope->target.cpu);
+  n->kernels = lw_norm_kernels_for(&step->env->target.cpu);
   n->job = (lw_norm){.dtype = out->dtype,
                      .width = lw_row_width(out),
                      .epsilon = (float)node->attrs.epsilon,

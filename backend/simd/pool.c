@@ -76,12 +76,12 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   for (int32_t axis = 1; axis < w->out->rank - 1; axis++) side_count += (size_t)w->out->dims[axis];
   w->sides.count = 0;
   if (!LW_RESERVE(w->sides, side_count)) return lw_no_memory(error);
-  const lw_attrs attrs = lw_attrs_evaluate(node, step->scope->numbers);
+  const lw_attrs attrs = lw_attrs_evaluate(node, step->env->numbers);
   const lw_call call = {
       .op = node->op, .attrs = &attrs, .inputs = &w->x, .input_count = 1, .outputs = &w->out};
   uint64_t cycles = w->pixels * (4 + w->channels / 8);
   for (int32_t axis = DEPTH; axis <= WIDTH; axis++) cycles *= add_axis(w, &call, axis);
-  w->tasks = lw_task_count(step->scope->pool, w->pixels, cycles);
+  w->tasks = lw_task_count(step->env->pool, w->pixels, cycles);
   return LW_OK;
 }
 
@@ -102,14 +102,14 @@ static void gather_pixels(void *user, size_t thread, size_t task) {
                                  .depth = &w->of_axis[DEPTH][plane % w->lengths[DEPTH]],
                                  .height = &w->of_axis[HEIGHT][row % w->lengths[HEIGHT]],
                                  .widths = &w->of_axis[WIDTH][column]};
-    lw_window_kernels_for(&step->scope->target.cpu)->gather(&line);
+    lw_window_kernels_for(&step->env->target.cpu)->gather(&line);
     pixel += line.pixels;
   }
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_parallel(step->scope->pool, ((const windows *)step->state)->tasks, gather_pixels, step);
+  lw_parallel(step->env->pool, ((const windows *)step->state)->tasks, gather_pixels, step);
   return LW_OK;
 }
 

@@ -29,8 +29,8 @@ static lw_activations activations_of(const lw_target *target, const lw_quantized
 }
 
 typedef struct packer {
-  const lw_scope *scope;
-  const lw_code_layout *layout;
+  const lw_env *env;
+  const lw_qpanel_layout *layout;
   lw_code_source source;
   char *packed;
 } packer;
@@ -38,7 +38,7 @@ typedef struct packer {
 static void pack_task(void *user, size_t thread, size_t index) {
   (void)thread;
   const packer *p = user;
-  lw_pack_code_panel(p->layout, &p->source, index, p->packed + index * p->layout->panel_bytes);
+  lw_pack_qpanel(p->layout, &p->source, index, p->packed + index * p->layout->panel_bytes);
 }
 
 static void fill_panels(const void *user, const lw_tensor *const *sources, void *packed) {
@@ -47,14 +47,14 @@ static void fill_panels(const void *user, const lw_tensor *const *sources, void 
   p.source.scales = sources[1];
   p.source.zeros = sources[2];
   p.packed = packed;
-  lw_parallel_exact(p.scope->pool, p.layout->panels, pack_task, &p);
+  lw_parallel_exact(p.env->pool, p.layout->panels, pack_task, &p);
 }
 
 static lw_status pack_codes(lw_step *step, const lw_quantized_weight *weight,
-                            lw_activations activations, lw_packed_codes *codes, lw_error *error) {
-  const lw_dtype scale = lw_dtype_of(step->scope->graph, weight->scale);
-  const lw_code_layout *layout = &codes->layout;
-  codes->layout = (lw_code_layout){
+                            lw_activations activations, lw_qpanels *codes, lw_error *error) {
+  const lw_dtype scale = lw_dtype_of(step->env->graph, weight->scale);
+  const lw_qpanel_layout *layout = &codes->layout;
+  codes->layout = (lw_qpanel_layout){
       .format = weight->format == LW_U8 ? LW_I8 : weight->format,
       .scale_dtype = scale == LW_F64 || weight->levels != 1 ? LW_F32 : scale,
       .asymmetric = weight->zero != LW_NO_VALUE,
@@ -62,11 +62,11 @@ static lw_status pack_codes(lw_step *step, const lw_quantized_weight *weight,
       .depth = weight->depth,
       .group = weight->group,
   };
-  lw_plan_codes(codes, activations, &step->scope->target.cpu);
+  lw_plan_codes(codes, activations, &step->env->target.cpu);
   lw_packing packing = {
       .layout = "codes",
       .parameters = {[1] = (int64_t)layout->width,
-                     (int64_t)layout->span_steps,
+                     (int64_t)layout->span_qblocks,
                      layout->bias,
                      (int64_t)weight->group,
                      (int64_t)weight->row_group},
@@ -74,10 +74,9 @@ static lw_status pack_codes(lw_step *step, const lw_quantized_weight *weight,
       .sources = {weight->codes, weight->scale, weight->zero},
       .bytes = layout->panels * layout->panel_bytes,
       .fill = fill_panels,
-      .user = &(packer){step->scope,
-                        layout,
-                        {.row_group = weight->row_group, .levels = weight->levels},
-                        NULL},
+      .user =
+          &(packer){
+              step->env, layout, {.row_group = weight->row_group, .levels = weight->levels}, NULL},
   };
   memcpy(&packing.parameters[0], &weight->levels, sizeof weight->levels);
   return lw_pack(step, &packing, &codes->panels, error);
@@ -92,15 +91,15 @@ static lw_status pack_codes(lw_step *step, const lw_quantized_weight *weight,
 // Linear layers.
 
 typedef struct linear_detail {
-  lw_siblings siblings;
+  lw_projections projections;
   lw_activations activations;
   lw_value input;
 } linear_detail;
 
 typedef struct linear_state {
-  lw_quantized_product product;
+  lw_quantized_gemm product;
   bool expands; // many rows of float activations go to the float product instead
-  lw_product floats;
+  lw_gemm floats;
 } linear_state;
 
 static const linear_detail *detail_of(const lw_step *step) {
@@ -110,16 +109,16 @@ static const linear_detail *detail_of(const lw_step *step) {
 static lw_status prepare_linear(lw_step *step, lw_error *error) {
   const linear_detail *detail = detail_of(step);
   linear_state *state = step->state;
-  lw_quantized_product *product = &state->product;
+  lw_quantized_gemm *product = &state->product;
   product->activations = detail->activations;
-  product->dtype = lw_dtype_of(step->scope->graph, detail->input);
-  product->part_count = (size_t)detail->siblings.count;
-  product->chained = detail->siblings.gated;
+  product->dtype = lw_dtype_of(step->env->graph, detail->input);
+  product->part_count = (size_t)detail->projections.count;
+  product->gated = detail->projections.gated;
   for (size_t i = 0; i < product->part_count; i++) {
     lw_quantized_linear linear;
-    lw_match_quantized_linear(step->scope->graph, detail->siblings.at[i].node, &linear);
+    lw_match_quantized_linear(step->env->graph, detail->projections.at[i].node, &linear);
     LW_TRY(pack_codes(step, &linear.weight, detail->activations, &product->weights[i], error));
-    lw_measure_codes(&product->weights[i], detail->activations, &step->scope->target.cpu);
+    lw_measure_codes(&product->weights[i], detail->activations, &step->env->target.cpu);
     lw_use_codes(&state->floats, i, &product->weights[i]);
     if (!lw_input_is_dynamic(&linear.input)) continue;
     product->choose_scale = &linear.input.choose_scale->attrs;
@@ -134,15 +133,15 @@ static lw_status reshape_linear(lw_step *step, lw_error *error) {
   const linear_detail *detail = detail_of(step);
   const lw_tensor *input = lw_step_tensor(step, detail->input);
   linear_state *state = step->state;
-  lw_quantized_product *product = &state->product;
+  lw_quantized_gemm *product = &state->product;
   product->rows = lw_tensor_span(input, 0, input->rank - 1);
-  state->expands = detail->activations == LW_FLOAT_ACTIVATIONS && product->rows > LW_STREAMED_ROWS;
+  state->expands = detail->activations == LW_FLOAT_ACTIVATIONS && product->rows > LW_GEMV_ROWS;
   if (state->expands) {
-    lw_reshape_linears(step, &state->floats, &detail->siblings, input);
+    lw_reshape_linears(step, &state->floats, &detail->projections, input);
     return LW_OK;
   }
-  const size_t threads = step->scope->threads;
-  lw_plan_quantized_product(product, &step->scope->target.cpu, threads);
+  const size_t threads = step->env->threads;
+  lw_plan_quantized_gemm(product, &step->env->target.cpu, threads);
   step->scratch_bytes = product->plan.prepared_bytes + threads * product->plan.scratch_bytes;
   step->flops = 0;
   for (size_t i = 0; i < product->part_count; i++)
@@ -152,7 +151,7 @@ static lw_status reshape_linear(lw_step *step, lw_error *error) {
 
 // The step's scratch holds the prepared input, and then each thread's share.
 typedef struct running {
-  const lw_quantized_product *product;
+  const lw_quantized_gemm *product;
   char *scratch;
   size_t input_tasks;
 } running;
@@ -167,7 +166,7 @@ static lw_range join_ranges(lw_range a, lw_range b) {
 
 static void measure_task(void *user, size_t thread, size_t index) {
   const running *r = user;
-  const lw_quantized_product *product = r->product;
+  const lw_quantized_gemm *product = r->product;
   const size_t count = product->rows * product->weights[0].layout.depth;
   const size_t begin = lw_task_begin(count, r->input_tasks, index);
   const size_t end = lw_task_begin(count, r->input_tasks, index + 1);
@@ -176,12 +175,11 @@ static void measure_task(void *user, size_t thread, size_t index) {
   *range = join_ranges(*range, product->plan.quantize->range(first, product->dtype, end - begin));
 }
 
-static lw_range measure_input(const lw_scope *scope, running *r) {
+static lw_range measure_input(const lw_env *env, running *r) {
   lw_range range = {0, 0};
-  for (size_t thread = 0; thread < scope->threads; thread++)
-    *(lw_range *)share_of(r, thread) = range;
-  lw_parallel(scope->pool, r->input_tasks, measure_task, r);
-  for (size_t thread = 0; thread < scope->threads; thread++)
+  for (size_t thread = 0; thread < env->threads; thread++) *(lw_range *)share_of(r, thread) = range;
+  lw_parallel(env->pool, r->input_tasks, measure_task, r);
+  for (size_t thread = 0; thread < env->threads; thread++)
     range = join_ranges(range, *(lw_range *)share_of(r, thread));
   return range;
 }
@@ -206,26 +204,26 @@ static lw_status run_linear(lw_step *step, lw_error *error) {
   const lw_tensor *input = lw_step_tensor(step, detail->input);
   linear_state *state = step->state;
   if (state->expands) {
-    lw_run_linears(step, &state->floats, &detail->siblings, input);
+    lw_run_linears(step, &state->floats, &detail->projections, input);
     return LW_OK;
   }
-  lw_quantized_product *product = &state->product;
+  lw_quantized_gemm *product = &state->product;
   product->input = input->data;
   for (size_t i = 0; i < product->part_count; i++)
-    product->epilogues[i] = lw_fusion_epilogue(step, &detail->siblings.at[i]);
+    product->epilogues[i] = lw_fusion_epilogue(step, &detail->projections.at[i]);
   running r = {product, step->scratch,
-               lw_task_count(step->scope->pool, product->plan.tiles, lw_tensor_count(input))};
-  if (product->activations == LW_SCALED_AS_ONE) product->range = measure_input(step->scope, &r);
-  lw_parallel(step->scope->pool, r.input_tasks, prepare_task, &r);
-  lw_parallel(step->scope->pool, product->plan.tasks, multiply_task, &r);
+               lw_task_count(step->env->pool, product->plan.tiles, lw_tensor_count(input))};
+  if (product->activations == LW_SCALED_AS_ONE) product->range = measure_input(step->env, &r);
+  lw_parallel(step->env->pool, r.input_tasks, prepare_task, &r);
+  lw_parallel(step->env->pool, product->plan.tasks, multiply_task, &r);
   return LW_OK;
 }
 
 // Siblings must be able to share the prepared input.
-static bool is_like_offered(const lw_offer *offer, const lw_node *sibling) {
+static bool is_like_offered(const lw_offer *offer, const lw_node *projection) {
   lw_quantized_weight own, other;
   return lw_match_quantized_weight(offer->graph, offer->node->inputs[1], &own) &&
-         lw_match_quantized_weight(offer->graph, sibling->inputs[1], &other) &&
+         lw_match_quantized_weight(offer->graph, projection->inputs[1], &other) &&
          !refuse_weight(offer->graph, &other) && own.format == other.format &&
          own.group == other.group;
 }
@@ -257,9 +255,9 @@ const char *lw_simd_claim_quantized_linear(const lw_offer *offer, lw_claim *clai
   claim->runner = &runner;
   claim->kernel = linear_name(linear.weight.format, detail->activations);
   claim->defers = linear.input.kind == LW_STATIC_INPUT;
-  detail->siblings = lw_claim_siblings(offer, claim, is_like_offered);
-  for (int32_t i = 0; i < detail->siblings.count; i++) {
-    const lw_value weight = detail->siblings.at[i].node->inputs[1];
+  detail->projections = lw_claim_projections(offer, claim, is_like_offered);
+  for (int32_t i = 0; i < detail->projections.count; i++) {
+    const lw_value weight = detail->projections.at[i].node->inputs[1];
     lw_claim_see_through(claim, lw_made_by(offer->graph, weight, LW_OP_DEQUANTIZE));
   }
   lw_claim_read(claim, detail->input, LW_NEED_DENSE);
@@ -282,7 +280,7 @@ static lw_status prepare_embedding(lw_step *step, lw_error *error) {
 }
 
 typedef struct gathering {
-  const lw_packed_codes *table;
+  const lw_qpanels *table;
   const lw_tensor *indices, *output;
   size_t count, tasks;
 } gathering;
@@ -295,7 +293,7 @@ static int64_t index_at(const lw_tensor *indices, size_t position) {
 static void gather_task(void *user, size_t thread, size_t index) {
   (void)thread;
   const gathering *g = user;
-  const lw_code_layout *layout = &g->table->layout;
+  const lw_qpanel_layout *layout = &g->table->layout;
   const size_t end = lw_task_begin(g->count, g->tasks, index + 1);
   for (size_t i = lw_task_begin(g->count, g->tasks, index); i < end; i++) {
     const int64_t row = index_at(g->indices, i);
@@ -317,8 +315,8 @@ static lw_status run_embedding(lw_step *step, lw_error *error) {
       return lw_fail(error, LW_BAD_DATA, "index %lld is out of range for an axis of size %lld",
                      (long long)row, (long long)rows);
   }
-  g.tasks = lw_task_count(step->scope->pool, g.count, 5 * lw_tensor_count(g.output));
-  lw_parallel_exact(step->scope->pool, g.tasks, gather_task, &g);
+  g.tasks = lw_task_count(step->env->pool, g.count, 5 * lw_tensor_count(g.output));
+  lw_parallel_exact(step->env->pool, g.tasks, gather_task, &g);
   return LW_OK;
 }
 
@@ -334,7 +332,7 @@ static lw_activations tied_activations(const lw_offer *offer) {
 }
 
 const char *lw_simd_claim_quantized_embedding(const lw_offer *offer, lw_claim *claim) {
-  static const lw_runner runner = {sizeof(lw_packed_codes), prepare_embedding, NULL, run_embedding,
+  static const lw_runner runner = {sizeof(lw_qpanels), prepare_embedding, NULL, run_embedding,
                                    NULL};
   embedding_detail *detail = LW_DETAIL(claim, embedding_detail);
   if (!lw_match_quantized_embedding(offer->graph, offer->node, &detail->table))

@@ -47,7 +47,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   split_axes(r, &node->attrs.reduce.axes);
   const size_t results = lw_tensor_count(r->out);
   const size_t tasks =
-      lw_task_count(step->scope->pool, results, lw_tensor_count(r->x) / 4 + 8 * results);
+      lw_task_count(step->env->pool, results, lw_tensor_count(r->x) / 4 + 8 * results);
   r->block = lw_divide_up(results, tasks);
   if (!r->in_rows) r->block = LW_MIN(LW_MAX_REDUCED_COLUMNS, lw_round_up(r->block, LEAST_COLUMNS));
   r->line_blocks = lw_divide_up(r->line.count, r->block);
@@ -60,7 +60,7 @@ static void reduce_blocks(void *user, size_t thread, size_t task) {
   (void)thread;
   const lw_step *step = user;
   const reduction *r = step->state;
-  const lw_reduce_kernels *kernels = lw_reduce_kernels_for(&step->scope->target.cpu);
+  const lw_reduce_kernels *kernels = lw_reduce_kernels_for(&step->env->target.cpu);
   const size_t end = lw_task_begin(r->blocks, r->tasks, task + 1);
   for (size_t block = lw_task_begin(r->blocks, r->tasks, task); block < end; block++) {
     const size_t line = block / r->line_blocks, first = block % r->line_blocks * r->block;
@@ -79,7 +79,7 @@ static void reduce_blocks(void *user, size_t thread, size_t task) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_parallel(step->scope->pool, ((const reduction *)step->state)->tasks, reduce_blocks, step);
+  lw_parallel(step->env->pool, ((const reduction *)step->state)->tasks, reduce_blocks, step);
   return LW_OK;
 }
 

@@ -43,7 +43,7 @@ static void rotate_rows(const lw_step *step, size_t thread, const lw_rows *rows,
   const lw_tensor *out = &r->views[OUT];
   const lw_rope job = {out->dtype, count,     lw_row_width(out), rows[X],
                        rows[COS],  rows[SIN], rows[OUT],         r->neighbours};
-  lw_rope_kernels_for(&step->scope->target.cpu)->rotate(&job);
+  lw_rope_kernels_for(&step->env->target.cpu)->rotate(&job);
 }
 
 static lw_status run(lw_step *step, lw_error *error) {

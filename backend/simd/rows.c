@@ -43,6 +43,6 @@ void lw_for_rows(const lw_step *step, const lw_tensor *const *tensors, int32_t c
   w.rows = lw_loops_count(&w.outer);
   w.inner = lw_loops_take_inner(&w.outer);
   const double row_cycles = CYCLES_PER_ROW + cycles_per_element * (double)lw_row_width(tensors[0]);
-  w.tasks = lw_task_count(step->scope->pool, w.rows, (uint64_t)(row_cycles * (double)w.rows));
-  lw_parallel(step->scope->pool, w.tasks, walk_rows, &w);
+  w.tasks = lw_task_count(step->env->pool, w.rows, (uint64_t)(row_cycles * (double)w.rows));
+  lw_parallel(step->env->pool, w.tasks, walk_rows, &w);
 }

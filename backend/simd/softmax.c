@@ -13,7 +13,7 @@ static size_t thread_bytes(const lw_tensor *out) {
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
-  step->scratch_bytes = step->scope->threads * thread_bytes(result(step));
+  step->scratch_bytes = step->env->threads * thread_bytes(result(step));
   return LW_OK;
 }
 
@@ -24,7 +24,7 @@ static void softmax_rows(const lw_step *step, size_t thread, const lw_rows *rows
   const lw_softmax job = {out->dtype, count,     lw_row_width(out),
                           rows[X],    rows[OUT], lw_step_node(step)->attrs.log,
                           scratch};
-  lw_softmax_kernels_for(&step->scope->target.cpu)->softmax(&job);
+  lw_softmax_kernels_for(&step->env->target.cpu)->softmax(&job);
 }
 
 static lw_status run(lw_step *step, lw_error *error) {

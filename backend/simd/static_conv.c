@@ -26,11 +26,11 @@ typedef struct layer {
   lw_coding coding; // of the input
   double weight_levels;
   stage first;
-  lw_static_ending ending;
+  lw_requantization requantization;
 } layer;
 
 typedef struct packer {
-  const lw_scope *scope;
+  const lw_env *env;
   const layer *layer;
   const lw_static_conv *conv;
   const lw_tensor *const *sources;
@@ -41,8 +41,8 @@ typedef struct packer {
 static double source_at(const packer *p, int which, size_t channel, double otherwise) {
   const lw_tensor *source = p->sources[which];
   if (!source) return otherwise;
-  return lw_load_code(source->data, source->dtype,
-                      lw_tensor_count(source) == 1 ? 0 : (ptrdiff_t)channel);
+  return lw_load_number(source->data, source->dtype,
+                        lw_tensor_count(source) == 1 ? 0 : (ptrdiff_t)channel);
 }
 
 static void pack_strip(void *user, size_t thread, size_t strip) {
@@ -64,8 +64,8 @@ static void pack(const void *user, const lw_tensor *const *sources, void *packed
   p.sources = sources;
   p.packed = packed;
   memset(packed, 0, lw_static_packed_bytes(p.conv));
-  lw_parallel(p.scope->pool, lw_divide_up(p.conv->groups * p.conv->outputs, LW_SUM_STRIP),
-              pack_strip, &p);
+  lw_parallel(p.env->pool, lw_divide_up(p.conv->groups * p.conv->outputs, LW_SUM_STRIP), pack_strip,
+              &p);
 }
 
 static lw_static_conv weights_of(const lw_graph *graph, const lw_node *node) {
@@ -80,16 +80,16 @@ static lw_static_conv weights_of(const lw_graph *graph, const lw_node *node) {
 static lw_status prepare(lw_step *step, lw_error *error) {
   const layer *l = LW_DETAIL(step->claim, const layer);
   lw_static_conv *conv = step->state;
-  *conv = weights_of(step->scope->graph, lw_step_node(step));
-  conv->kernels = lw_static_kernels_for(&step->scope->target.cpu);
+  *conv = weights_of(step->env->graph, lw_step_node(step));
+  conv->kernels = lw_static_kernels_for(&step->env->target.cpu);
   conv->zero = l->coding.zero;
-  conv->ending = l->ending;
+  conv->requantization = l->requantization;
   lw_packing packing = {.layout = conv->kernels->name,
                         .parameters = {(int64_t)conv->groups, conv->zero, (int64_t)l->first.zero},
                         .source_count = SOURCES,
                         .bytes = lw_static_packed_bytes(conv),
                         .fill = pack,
-                        .user = &(packer){.scope = step->scope, .layer = l, .conv = conv}};
+                        .user = &(packer){.env = step->env, .layer = l, .conv = conv}};
   const double reals[] = {lw_coding_step(&l->coding), l->weight_levels, l->first.factor};
   memcpy(&packing.parameters[3], reals, sizeof reals);
   memcpy(packing.sources, l->sources, sizeof l->sources);
@@ -117,9 +117,9 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                          .before = window->before.at[own]};
   }
   step->flops = 2 * (uint64_t)lw_tensor_count(lw_step_tensor(step, node->outputs[0])) * conv->depth;
-  const bool shared = lw_task_count(step->scope->pool, 2, step->flops / 32) > 1;
-  lw_plan_static_conv(conv, &step->scope->target.cpu, shared ? step->scope->threads : 1);
-  step->scratch_bytes = conv->scratch_bytes * step->scope->threads;
+  const bool shared = lw_task_count(step->env->pool, 2, step->flops / 32) > 1;
+  lw_plan_static_conv(conv, &step->env->target.cpu, shared ? step->env->threads : 1);
+  step->scratch_bytes = conv->scratch_bytes * step->env->threads;
   return LW_OK;
 }
 
@@ -136,7 +136,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   conv->input = lw_step_tensor(step, l->input)->data;
   conv->residual = l->residual == LW_NO_VALUE ? NULL : lw_step_tensor(step, l->residual)->data;
   conv->output = lw_step_tensor(step, l->output)->data;
-  lw_parallel(step->scope->pool, conv->tasks, run_task, step);
+  lw_parallel(step->env->pool, conv->tasks, run_task, step);
   return LW_OK;
 }
 
@@ -203,17 +203,17 @@ static void cover_residual(const lw_offer *offer, lw_claim *claim, layer *l) {
   const stage last = cover_stage(offer, claim, l);
   const double gain = lw_coding_step(&mine) * last.factor;
   const double residual_gain = lw_coding_step(&theirs) * last.factor;
-  l->ending.gain = (float)gain;
-  l->ending.residual_gain = (float)residual_gain;
+  l->requantization.gain = (float)gain;
+  l->requantization.residual_gain = (float)residual_gain;
   if (last.quantized) {
-    l->ending.shift = (float)(last.zero - mine.zero * gain - theirs.zero * residual_gain);
+    l->requantization.shift = (float)(last.zero - mine.zero * gain - theirs.zero * residual_gain);
   } else { // with no rounding to follow, that shift would leave 0 + 0 a little off zero
-    l->ending.zero = (float)mine.zero;
-    l->ending.residual_zero = (float)theirs.zero;
+    l->requantization.zero = (float)mine.zero;
+    l->requantization.residual_zero = (float)theirs.zero;
   }
-  l->ending.last_low = last.low;
-  l->ending.last_high = last.high;
-  l->ending.residual_dtype = lw_dtype_of(graph, l->residual);
+  l->requantization.last_low = last.low;
+  l->requantization.last_high = last.high;
+  l->requantization.residual_dtype = lw_dtype_of(graph, l->residual);
 }
 
 // A gain multiplies the sum and the bias apart, so an infinite one would make NaN of a zero bias.
@@ -237,10 +237,10 @@ static void cover_ending(const lw_offer *offer, lw_claim *claim, layer *l) {
     l->sources[SHIFT] = affine->inputs[2];
   }
   l->first = cover_stage(offer, claim, l);
-  l->ending =
-      (lw_static_ending){.low = l->first.low, .high = l->first.high, .rounds = l->first.quantized};
+  l->requantization =
+      (lw_requantization){.low = l->first.low, .high = l->first.high, .rounds = l->first.quantized};
   cover_residual(offer, claim, l);
-  l->ending.dtype = lw_dtype_of(offer->graph, l->output);
+  l->requantization.dtype = lw_dtype_of(offer->graph, l->output);
 }
 
 static const char *check_weights(const lw_graph *graph, const lw_node *dequantize) {

@@ -25,15 +25,15 @@ static void convert_part(void *user, size_t thread, size_t task) {
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   const lw_node *node = lw_step_node(step);
-  const lw_static_kernels *kernels = lw_static_kernels_for(&step->scope->target.cpu);
+  const lw_static_kernels *kernels = lw_static_kernels_for(&step->env->target.cpu);
   job j = {.conversion = LW_DETAIL(step->claim, const lw_conversion),
            .convert = node->op == LW_OP_QUANTIZE ? kernels->quantize : kernels->dequantize,
            .from = lw_step_tensor(step, node->inputs[0]),
            .to = lw_step_tensor(step, node->outputs[0])};
   j.count = lw_tensor_count(j.to);
   j.chunks = lw_divide_up(j.count, CHUNK);
-  j.tasks = lw_task_count(step->scope->pool, j.chunks, j.count / 3);
-  lw_parallel(step->scope->pool, j.tasks, convert_part, &j);
+  j.tasks = lw_task_count(step->env->pool, j.chunks, j.count / 3);
+  lw_parallel(step->env->pool, j.tasks, convert_part, &j);
   return LW_OK;
 }
 

@@ -4,8 +4,8 @@
 
 static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_value table = lw_step_node(step)->inputs[0];
-  const bool paired = lw_pairs_weight(&step->scope->target.cpu, step->scope->graph, table);
-  return lw_pack_panels(step, table, 1, paired, step->state, error);
+  const bool bf16_dot = lw_uses_bf16_dot(&step->env->target.cpu, step->env->graph, table);
+  return lw_pack_panels(step, table, 1, bf16_dot, step->state, error);
 }
 
 typedef struct lookup {
@@ -46,7 +46,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   lookup l = {.table = &((const lw_weights *)step->state)->matrix,
               .indices = lw_step_tensor(step, node->inputs[1]),
               .output = lw_step_tensor(step, node->outputs[0]),
-              .width = lw_tile_kernels_for(&step->scope->target.cpu)->panel_columns};
+              .width = lw_float_kernels_for(&step->env->target.cpu)->nr};
   l.count = lw_tensor_count(l.indices);
   const int64_t rows = (int64_t)l.table->columns;
   for (size_t i = 0; i < l.count; i++) {
@@ -56,8 +56,8 @@ static lw_status run(lw_step *step, lw_error *error) {
                      (long long)index, (long long)rows);
     }
   }
-  l.tasks = lw_task_count(step->scope->pool, l.count, 8 * lw_tensor_count(l.output));
-  lw_parallel(step->scope->pool, l.tasks, copy_rows, &l);
+  l.tasks = lw_task_count(step->env->pool, l.count, 8 * lw_tensor_count(l.output));
+  lw_parallel(step->env->pool, l.tasks, copy_rows, &l);
   return LW_OK;
 }
 

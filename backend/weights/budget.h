@@ -6,14 +6,14 @@
 #include "backend/step.h"
 #include "base/lookup.h"
 
-typedef struct lw_allowance {
+typedef struct lw_budget {
   double external_bytes, packed_bytes;
   lw_lookup counted; // the external weights, by key
-} lw_allowance;
+} lw_budget;
 
 // Call it before allocating `bytes` for the packed form of `sources`, which are constants or
 // LW_NO_VALUE. An external one is counted on trust, so a failure to fetch it must end the loading.
-lw_status lw_allowance_take(const lw_scope *scope, const lw_value *sources, size_t count,
-                            size_t bytes, lw_error *error);
+lw_status lw_budget_take(const lw_env *env, const lw_value *sources, size_t count, size_t bytes,
+                         lw_error *error);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct lw_slab {
 typedef struct lw_weight {
   struct lw_weight *next; // in its bucket
   lw_key key;
-  size_t loans;
+  size_t weight_refs;
   void *data;
   lw_slab *slab; // or NULL if `data` is a buffer of its own
 } lw_weight;
@@ -26,19 +26,19 @@ static void leave_slab(lw_slab *slab) {
   if (slab && atomic_fetch_sub(&slab->users, 1) == 1) free(slab);
 }
 
-static void *allocate_data(lw_weight_loans *loans, size_t bytes, lw_slab **home) {
-  *home = NULL;
-  loans->packed_bytes += bytes;
-  if (loans->packed_bytes < 2 * (size_t)LW_HUGE_PAGE || bytes > SLAB_BYTES / 4)
+static void *allocate_data(lw_weight_refs *weight_refs, size_t bytes, lw_slab **storage) {
+  *storage = NULL;
+  weight_refs->packed_bytes += bytes;
+  if (weight_refs->packed_bytes < 2 * (size_t)LW_HUGE_PAGE || bytes > SLAB_BYTES / 4)
     return lw_buffer_allocate(bytes);
-  if (!loans->slab || loans->slab->used + bytes + LW_SLACK > SLAB_BYTES) {
-    leave_slab(loans->slab);
-    loans->slab = lw_buffer_allocate(SLAB_BYTES);
-    if (!loans->slab) return NULL;
-    atomic_init(&loans->slab->users, 1);
-    loans->slab->used = LW_ALIGNMENT;
+  if (!weight_refs->slab || weight_refs->slab->used + bytes + LW_SLACK > SLAB_BYTES) {
+    leave_slab(weight_refs->slab);
+    weight_refs->slab = lw_buffer_allocate(SLAB_BYTES);
+    if (!weight_refs->slab) return NULL;
+    atomic_init(&weight_refs->slab->users, 1);
+    weight_refs->slab->used = LW_ALIGNMENT;
   }
-  lw_slab *slab = *home = loans->slab;
+  lw_slab *slab = *storage = weight_refs->slab;
   char *data = (char *)slab + slab->used;
   memset(data + bytes, 0, LW_SLACK);
   slab->used += lw_round_up(bytes + LW_SLACK, LW_ALIGNMENT);
@@ -61,34 +61,34 @@ static lw_weight **link_to(lw_context *context, lw_key key) {
 }
 
 // Lends the weight with the key, which is `offered` if there is none yet. That may be NULL.
-static lw_weight *lend(lw_weight_loans *loans, lw_key key, lw_weight *offered) {
-  lw_latch_close(&loans->context->lock);
-  lw_weight **link = link_to(loans->context, key);
+static lw_weight *lend(lw_weight_refs *weight_refs, lw_key key, lw_weight *offered) {
+  lw_spinlock_lock(&weight_refs->context->lock);
+  lw_weight **link = link_to(weight_refs->context, key);
   if (!*link) *link = offered;
   lw_weight *weight = *link;
   if (weight) {
-    weight->loans++;
-    loans->weights.at[loans->weights.count++] = weight;
+    weight->weight_refs++;
+    weight_refs->weights.at[weight_refs->weights.count++] = weight;
   }
-  lw_latch_open(&loans->context->lock);
+  lw_spinlock_unlock(&weight_refs->context->lock);
   return weight;
 }
 
-lw_status lw_packed_find(lw_scope *scope, lw_key key, const void **packed, lw_error *error) {
+lw_status lw_packed_find(lw_env *env, lw_key key, const void **packed, lw_error *error) {
   *packed = NULL;
-  if (!LW_RESERVE(scope->loans->weights, 1)) return lw_no_memory(error);
-  const lw_weight *weight = lend(scope->loans, key, NULL);
+  if (!LW_RESERVE(env->weight_refs->weights, 1)) return lw_no_memory(error);
+  const lw_weight *weight = lend(env->weight_refs, key, NULL);
   if (weight) *packed = weight->data;
   return LW_OK;
 }
 
-static lw_status add(lw_scope *scope, lw_key key, void *buffer, lw_slab *slab, const void **packed,
+static lw_status add(lw_env *env, lw_key key, void *buffer, lw_slab *slab, const void **packed,
                      lw_error *error) {
   lw_weight *offered = malloc(sizeof *offered);
   const lw_weight *weight = NULL;
-  if (offered && LW_RESERVE(scope->loans->weights, 1)) {
+  if (offered && LW_RESERVE(env->weight_refs->weights, 1)) {
     *offered = (lw_weight){.key = key, .data = buffer, .slab = slab};
-    weight = lend(scope->loans, key, offered);
+    weight = lend(env->weight_refs, key, offered);
   }
   *packed = weight ? weight->data : NULL;
   if (!weight || weight != offered) {
@@ -98,23 +98,23 @@ static lw_status add(lw_scope *scope, lw_key key, void *buffer, lw_slab *slab, c
   return *packed ? LW_OK : lw_no_memory(error);
 }
 
-lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **packed,
+lw_status lw_packed_add(lw_env *env, lw_key key, void *buffer, const void **packed,
                         lw_error *error) {
-  return add(scope, key, buffer, NULL, packed, error);
+  return add(env, key, buffer, NULL, packed, error);
 }
 
-void lw_weight_loans_end(lw_weight_loans *loans) {
-  lw_latch_close(&loans->context->lock);
-  for (size_t i = 0; i < loans->weights.count; i++) {
-    lw_weight *weight = loans->weights.at[i];
-    if (--weight->loans) continue;
-    *link_to(loans->context, weight->key) = weight->next;
+void lw_weight_refs_release(lw_weight_refs *weight_refs) {
+  lw_spinlock_lock(&weight_refs->context->lock);
+  for (size_t i = 0; i < weight_refs->weights.count; i++) {
+    lw_weight *weight = weight_refs->weights.at[i];
+    if (--weight->weight_refs) continue;
+    *link_to(weight_refs->context, weight->key) = weight->next;
     free_data(weight->data, weight->slab);
     free(weight);
   }
-  lw_latch_open(&loans->context->lock);
-  free((void *)loans->weights.at);
-  leave_slab(loans->slab);
+  lw_spinlock_unlock(&weight_refs->context->lock);
+  free((void *)weight_refs->weights.at);
+  leave_slab(weight_refs->slab);
 }
 
 lw_key lw_packing_key(const lw_graph *graph, const lw_packing *packing) {
@@ -152,24 +152,24 @@ static lw_status fill(const lw_graph *graph, const lw_packing *packing, void *bu
   return status;
 }
 
-static lw_status find_or_pack(lw_scope *scope, const lw_packing *packing, const void **packed,
+static lw_status find_or_pack(lw_env *env, const lw_packing *packing, const void **packed,
                               lw_error *error) {
-  const lw_key key = lw_packing_key(scope->graph, packing);
-  LW_TRY(lw_packed_find(scope, key, packed, error));
+  const lw_key key = lw_packing_key(env->graph, packing);
+  LW_TRY(lw_packed_find(env, key, packed, error));
   if (*packed) return LW_OK;
-  LW_TRY(lw_allowance_take(scope, packing->sources, packing->source_count, packing->bytes, error));
+  LW_TRY(lw_budget_take(env, packing->sources, packing->source_count, packing->bytes, error));
   lw_slab *slab;
-  void *buffer = allocate_data(scope->loans, packing->bytes, &slab);
+  void *buffer = allocate_data(env->weight_refs, packing->bytes, &slab);
   if (!buffer) return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes", packing->bytes);
-  const lw_status status = fill(scope->graph, packing, buffer, error);
-  if (status == LW_OK) return add(scope, key, buffer, slab, packed, error);
+  const lw_status status = fill(env->graph, packing, buffer, error);
+  if (status == LW_OK) return add(env, key, buffer, slab, packed, error);
   free_data(buffer, slab);
   return status;
 }
 
 lw_status lw_pack(lw_step *step, const lw_packing *packing, const void **packed, lw_error *error) {
   step->packed_bytes += packing->bytes;
-  return find_or_pack(step->scope, packing, packed, error);
+  return find_or_pack(step->env, packing, packed, error);
 }
 
 static void copy_source(const void *user, const lw_tensor *const *sources, void *packed) {
@@ -177,11 +177,11 @@ static void copy_source(const void *user, const lw_tensor *const *sources, void 
   memcpy(packed, sources[0]->data, lw_tensor_bytes(sources[0]));
 }
 
-lw_status lw_keep(lw_scope *scope, lw_value constant, const void **data, lw_error *error) {
+lw_status lw_keep(lw_env *env, lw_value constant, const void **data, lw_error *error) {
   const lw_packing packing = {.layout = "as it is",
                               .source_count = 1,
                               .sources = {constant},
-                              .bytes = lw_info(scope->graph, constant)->constant->bytes,
+                              .bytes = lw_info(env->graph, constant)->constant->bytes,
                               .fill = copy_source};
-  return find_or_pack(scope, &packing, data, error);
+  return find_or_pack(env, &packing, data, error);
 }

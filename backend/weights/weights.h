@@ -24,15 +24,15 @@ typedef struct lw_packing {
 lw_status lw_pack(lw_step *step, const lw_packing *packing, const void **packed, lw_error *error);
 
 // A lasting copy of a constant as it is, aligned and followed by the slack.
-lw_status lw_keep(lw_scope *scope, lw_value constant, const void **data, lw_error *error);
+lw_status lw_keep(lw_env *env, lw_value constant, const void **data, lw_error *error);
 
 // For a packer that decides the size itself; `bytes` and `fill` play no part in the key.
 lw_key lw_packing_key(const lw_graph *graph, const lw_packing *packing);
 // Gives NULL if nothing has the key.
-lw_status lw_packed_find(lw_scope *scope, lw_key key, const void **packed, lw_error *error);
+lw_status lw_packed_find(lw_env *env, lw_key key, const void **packed, lw_error *error);
 // Takes a buffer from lw_buffer_allocate, even on failure. If another thread has meanwhile added
 // the key, gives that thread's buffer.
-lw_status lw_packed_add(lw_scope *scope, lw_key key, void *buffer, const void **packed,
+lw_status lw_packed_add(lw_env *env, lw_key key, void *buffer, const void **packed,
                         lw_error *error);
 
 #endif

@@ -64,7 +64,7 @@ void lw_xnn_cache_settle(lw_xnn_cache *cache) {
 }
 
 static lw_key key_of(const lw_step *step, const lw_claim *claim) {
-  const lw_graph *graph = step->scope->graph;
+  const lw_graph *graph = step->env->graph;
   const lw_xnn_job *job = lw_xnn_job_of(claim);
   const lw_node *node = claim->covered[0];
   const bool conv = node->op == LW_OP_CONV;
@@ -98,7 +98,7 @@ static enum xnn_status pack_alone(const lw_graph *graph, const lw_claim *claim,
 // The cache for one layer whose packed weights will be kept.
 typedef struct packer {
   lw_xnn_cache cache; // first, so that `admit` finds the rest
-  const lw_scope *scope;
+  const lw_env *env;
   const lw_claim *claim;
   lw_status admission;
   lw_error *error;
@@ -106,13 +106,13 @@ typedef struct packer {
 
 static bool admit(lw_xnn_cache *cache, size_t bytes) {
   packer *p = (packer *)cache;
-  p->admission = lw_allowance_take(p->scope, lw_xnn_job_of(p->claim)->weights.sources,
-                                   LW_XNN_SOURCE_COUNT, bytes, p->error);
+  p->admission = lw_budget_take(p->env, lw_xnn_job_of(p->claim)->weights.sources,
+                                LW_XNN_SOURCE_COUNT, bytes, p->error);
   return p->admission == LW_OK;
 }
 
 static lw_status stage_and_pack(packer *p) {
-  const lw_graph *graph = p->scope->graph;
+  const lw_graph *graph = p->env->graph;
   const lw_xnn_job *job = lw_xnn_job_of(p->claim);
   lw_xnn_staged *staged = &p->cache.entries->staged;
   if (!lw_xnn_stage(graph, job, staged)) return lw_no_memory(p->error);
@@ -124,16 +124,16 @@ static lw_status stage_and_pack(packer *p) {
 
 lw_status lw_xnn_pack(lw_step *step, const lw_claim *claim, const void **packed, lw_error *error) {
   const lw_key key = key_of(step, claim);
-  LW_TRY(lw_packed_find(step->scope, key, packed, error));
+  LW_TRY(lw_packed_find(step->env, key, packed, error));
   if (*packed) return LW_OK;
 
   lw_xnn_entry entry = {0};
-  packer p = {.scope = step->scope, .claim = claim, .error = error};
+  packer p = {.env = step->env, .claim = claim, .error = error};
   lw_xnn_cache_init(&p.cache, &entry, 1);
   p.cache.admit = admit;
   lw_status status = stage_and_pack(&p);
   if (status == LW_OK) {
-    status = lw_packed_add(step->scope, key, p.cache.reserved, packed, error);
+    status = lw_packed_add(step->env, key, p.cache.reserved, packed, error);
     p.cache.reserved = NULL;
   }
   lw_xnn_cache_settle(&p.cache);

@@ -31,24 +31,24 @@ typedef struct runner_state {
   uint64_t epoch; // at that time
 } runner_state;
 
-static lw_status start_engine(lw_scope *scope, lw_error *error) {
-  if (scope->xnnpack) return LW_OK;
+static lw_status start_engine(lw_env *env, lw_error *error) {
+  if (env->xnnpack) return LW_OK;
   LW_TRY(lw_xnn_report(xnn_initialize(NULL), "start", error));
   engine *shared = calloc(1, sizeof *shared);
   if (!shared) return lw_no_memory(error);
   const enum xnn_status status = xnn_create_workspace(&shared->workspace);
   if (status == xnn_status_success)
-    scope->xnnpack = shared;
+    env->xnnpack = shared;
   else
     free(shared);
   return lw_xnn_report(status, "make a workspace", error);
 }
 
-void lw_xnnpack_release(lw_scope *scope) {
-  engine *shared = scope->xnnpack;
+void lw_xnnpack_release(lw_env *env) {
+  engine *shared = env->xnnpack;
   if (shared) xnn_release_workspace(shared->workspace);
   free(shared);
-  scope->xnnpack = NULL;
+  env->xnnpack = NULL;
 }
 
 static bool is_written(const lw_step *step, lw_value value) {
@@ -62,7 +62,7 @@ static enum xnn_status add_jobs(const lw_step *step, runner_state *state) {
     if (state->postures[i] & LEFT_OUT) continue;
     const lw_xnn_job *job = lw_xnn_job_of(&step->claim[i]);
     lw_xnn_staged *staged = &state->entries[i].staged;
-    if (state->entries[i].packed && !lw_xnn_stage(step->scope->graph, job, staged))
+    if (state->entries[i].packed && !lw_xnn_stage(step->env->graph, job, staged))
       return xnn_status_out_of_memory;
     LW_XNN_TRY(lw_xnn_add_job(&state->subgraph, &step->claim[i], staged,
                               is_written(step, job->output.value)));
@@ -73,13 +73,13 @@ static enum xnn_status add_jobs(const lw_step *step, runner_state *state) {
 static enum xnn_status create_runtime(const lw_step *step, runner_state *state) {
   lw_xnn_subgraph *subgraph = &state->subgraph;
   subgraph->tensor_count = 0;
-  state->pool = step->scope->pool;
+  state->pool = step->env->pool;
   LW_XNN_TRY(xnn_create_subgraph((uint32_t)step->claim_count * LW_XNN_TENSORS_PER_JOB, 0,
                                  &subgraph->handle));
   enum xnn_status status = add_jobs(step, state);
   if (status == xnn_status_success)
     status = xnn_create_runtime_v4(subgraph->handle, &state->cache.provider,
-                                   ((engine *)step->scope->xnnpack)->workspace, state->pool, 0,
+                                   ((engine *)step->env->xnnpack)->workspace, state->pool, 0,
                                    &state->runtime);
   xnn_delete_subgraph(subgraph->handle);
   lw_xnn_cache_settle(&state->cache);
@@ -103,7 +103,7 @@ static uint64_t weight_bytes(const lw_graph *graph, const lw_xnn_job *job) {
 
 static lw_status prepare(lw_step *step, lw_error *error) {
   runner_state *state = step->state;
-  LW_TRY(start_engine(step->scope, error));
+  LW_TRY(start_engine(step->env, error));
   const size_t tensors = step->claim_count * LW_XNN_TENSORS_PER_JOB;
   state->entries = calloc(step->claim_count, sizeof *state->entries);
   state->postures = calloc(step->claim_count, sizeof *state->postures);
@@ -111,13 +111,13 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   state->subgraph.tensors = calloc(tensors, sizeof *state->subgraph.tensors);
   if (!state->entries || !state->postures || !state->bindings || !state->subgraph.tensors)
     return lw_no_memory(error);
-  state->subgraph.graph = step->scope->graph;
+  state->subgraph.graph = step->env->graph;
   lw_xnn_cache_init(&state->cache, state->entries, step->claim_count);
   for (size_t i = 0; i < step->claim_count; i++) {
     const lw_xnn_job *job = lw_xnn_job_of(&step->claim[i]);
     if (job->weights.format == LW_XNN_NO_WEIGHTS) continue;
     LW_TRY(lw_xnn_pack(step, &step->claim[i], &state->entries[i].packed, error));
-    step->packed_bytes += weight_bytes(step->scope->graph, job);
+    step->packed_bytes += weight_bytes(step->env->graph, job);
   }
   return lw_xnn_report(create_runtime(step, state), "make a runtime", error);
 }
@@ -141,7 +141,7 @@ static bool is_needed(const lw_step *step, size_t index) {
 }
 
 static posture posture_of(const lw_step *step, const lw_claim *claim) {
-  const lw_graph *graph = step->scope->graph;
+  const lw_graph *graph = step->env->graph;
   const lw_xnn_job *job = lw_xnn_job_of(claim);
   const size_t count = count_of(step, job->output.value);
   if (count == 0) return LEFT_OUT;
@@ -201,7 +201,7 @@ static enum xnn_status reshape_runtime(const lw_step *step, runner_state *state)
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   runner_state *state = step->state;
-  bool stale = state->pool != step->scope->pool;
+  bool stale = state->pool != step->env->pool;
   step->flops = 0;
   for (size_t i = step->claim_count; i-- > 0;) {
     const posture now = is_needed(step, i) ? posture_of(step, &step->claim[i]) : LEFT_OUT;
@@ -210,7 +210,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
     step->flops += flops_of(step, &step->claim[i]);
   }
   if (stale) delete_runtime(state);
-  ((engine *)step->scope->xnnpack)->epoch++;
+  ((engine *)step->env->xnnpack)->epoch++;
   const enum xnn_status status = reshape_runtime(step, state);
   // Half reshaped, it would fail its siblings when the workspace next moves.
   if (status != xnn_status_success) delete_runtime(state);
@@ -219,7 +219,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   runner_state *state = step->state;
-  const uint64_t epoch = ((engine *)step->scope->xnnpack)->epoch;
+  const uint64_t epoch = ((engine *)step->env->xnnpack)->epoch;
   bool moved = state->epoch != epoch;
   for (size_t i = 0; i < state->binding_count; i++) {
     struct xnn_external_value *binding = &state->bindings[i];

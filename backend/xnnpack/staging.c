@@ -56,8 +56,8 @@ void lw_xnn_return(const lw_graph *graph, const lw_xnn_sources *sources) {
 static double element(const lw_xnn_sources *sources, lw_xnn_source which, size_t index,
                       double otherwise) {
   if (!sources->at[which].data) return otherwise;
-  return lw_load_code(sources->at[which].data, sources->at[which].dtype,
-                      sources->at[which].count == 1 ? 0 : (ptrdiff_t)index);
+  return lw_load_number(sources->at[which].data, sources->at[which].dtype,
+                        sources->at[which].count == 1 ? 0 : (ptrdiff_t)index);
 }
 
 float lw_xnn_filter_step(const lw_xnn_sources *sources, size_t index) {
@@ -97,7 +97,7 @@ static void fill_codes(const lw_xnn_sources *sources, lw_dtype dtype, uint8_t *f
   } else if (sources->at[LW_XNN_FILTER].dtype == LW_I8) {
     memcpy(filter, from, bytes);
   } else {
-    for (size_t i = 0; i < bytes; i++) filter[i] = (uint8_t)(int8_t)lw_load_code(from, LW_I4, i);
+    for (size_t i = 0; i < bytes; i++) filter[i] = (uint8_t)(int8_t)lw_load_number(from, LW_I4, i);
   }
 }
 

@@ -45,7 +45,7 @@ static enum xnn_status convert(const lw_xnn_site *site, uint32_t from, uint32_t 
   return xnn_define_unary(site->subgraph, xnn_unary_convert, NULL, from, to, 0);
 }
 
-static enum xnn_status define_widened(lw_xnn_site site) {
+static enum xnn_status define_upcast(lw_xnn_site site) {
   for (int32_t i = 0; i < site.job->input_count; i++) {
     if (type_of(site.graph, &site.job->inputs[i]) != xnn_datatype_fp16) continue;
     const uint32_t narrow = site.inputs[i];
@@ -73,7 +73,7 @@ enum xnn_status lw_xnn_add_job(lw_xnn_subgraph *subgraph, const lw_claim *claim,
   if (job->weights.format != LW_XNN_NO_WEIGHTS) LW_XNN_TRY(lw_xnn_define_weights(&site, staged));
   LW_XNN_TRY(add_tensor(subgraph, job, &job->output, is_output ? XNN_VALUE_FLAG_EXTERNAL_OUTPUT : 0,
                         &site.output));
-  return job->widened ? define_widened(site) : job->define(&site);
+  return job->widened ? define_upcast(site) : job->define(&site);
 }
 
 lw_status lw_xnn_report(enum xnn_status status, const char *action, lw_error *error) {

@@ -78,7 +78,7 @@ static lw_convolution convolution_of(lw_dtype dtype, const shape *s, size_t matr
 }
 
 static layer in_pairs(layer l) {
-  l.conv.weights = lw_paired_weights(l.conv.weights.matrix);
+  l.conv.weights = lw_bf16_dot_weights(l.conv.weights.matrix);
   l.conv.channels /= 2;
   for (int i = 0; i < LW_MAX_SPATIAL; i++) l.conv.axes[i].input_stride /= 2;
   return l;
@@ -96,11 +96,12 @@ static void time_layer(lw_dtype dtype, const shape *s) {
                            (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
                            BENCH_FP32};
   for (size_t i = 0; (l.conv.cpu = bench_cpu(i)); i++) {
-    const bool paired = l.conv.cpu->bf16_pairs && dtype == LW_BF16 && !depthwise &&
-                        s->channels / s->groups % 2 == 0;
-    layer own = paired ? in_pairs(l) : l;
-    const lw_conv_method *across = lw_can_slide(&own.conv) ? &lw_conv_sliding : &lw_conv_depthwise;
-    time_ours(&own, depthwise ? across : &lw_conv_direct, work);
+    const bool bf16_dot =
+        l.conv.cpu->bf16_dot && dtype == LW_BF16 && !depthwise && s->channels / s->groups % 2 == 0;
+    layer own = bf16_dot ? in_pairs(l) : l;
+    const lw_conv_method *across =
+        lw_suits_direct_depthwise(&own.conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
+    time_ours(&own, depthwise ? across : &lw_conv_igemm, work);
     if (lw_winograd_pays(&own.conv)) time_ours(&own, &lw_conv_winograd, work);
   }
   if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);

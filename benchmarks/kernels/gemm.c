@@ -13,33 +13,33 @@ typedef struct layer {
   size_t weight_bytes, copies, turn;
   char *weights;
   void *input, *output;
-  lw_product product;
+  lw_gemm product;
   xnn_operator_t operators[MAX_COPIES];
 } layer;
 
 static void run_ours(void *user) {
   layer *l = user;
   l->product.parts[0].weights.matrix.data = l->weights + l->turn++ % l->copies * l->weight_bytes;
-  pthreadpool_parallelize_1d_with_thread(bench_pool(), lw_product_task, &l->product,
+  pthreadpool_parallelize_1d_with_thread(bench_pool(), lw_gemm_task, &l->product,
                                          l->product.plan.tasks, PTHREADPOOL_FLAG_DISABLE_DENORMALS);
 }
 
 // Random weights need no packing.
 static void time_ours(layer *l, const lw_cpu *cpu, bench_work work) {
-  const bool paired = l->dtype == LW_BF16 && cpu->bf16_pairs;
+  const bool bf16_dot = l->dtype == LW_BF16 && cpu->bf16_dot;
   lw_weights weights = {.matrix = {.dtype = l->dtype, .columns = l->columns, .depth = l->depth}};
-  if (paired) weights = lw_paired_weights(weights.matrix);
+  if (bf16_dot) weights = lw_bf16_dot_weights(weights.matrix);
   const size_t depth = weights.matrix.depth;
   l->product =
-      (lw_product){.input = paired ? bench_floats(LW_BF16, l->rows * l->depth) : l->input,
-                   .rows = {.operands = 2},
-                   .run_length = depth,
-                   .part_count = 1,
-                   .parts = {{.weights = weights,
-                              .output_stride = l->columns,
-                              .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
+      (lw_gemm){.input = bf16_dot ? bench_floats(LW_BF16, l->rows * l->depth) : l->input,
+                .rows = {.operands = 2},
+                .run_length = depth,
+                .part_count = 1,
+                .parts = {{.weights = weights,
+                           .output_stride = l->columns,
+                           .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
   lw_loops_add(&l->product.rows, &(lw_loop){l->rows, {(ptrdiff_t)depth, 1}});
-  lw_plan_product(&l->product, cpu, bench_threads());
+  lw_plan_gemm(&l->product, cpu, bench_threads());
   l->product.scratch = bench_bytes(bench_threads() * l->product.plan.scratch_bytes);
   bench_time(cpu, work, run_ours, l);
 }

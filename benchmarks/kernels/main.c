@@ -184,18 +184,18 @@ static void open_context(void) {
   char options[32];
   snprintf(options, sizeof options, "threads=%zu", bench.threads);
   lw_error error;
-  lw_scope scope = {0};
+  lw_env env = {0};
   if (lw_context_create(options, &bench.context, &error) != LW_OK ||
-      lw_context_enter(bench.context, &scope, &error) != LW_OK)
+      lw_context_enter(bench.context, &env, &error) != LW_OK)
     bench_fail("%s", error.message);
-  bench.pool = scope.pool;
-  bench.threads = scope.threads;
-  const lw_cpu cpu = scope.target.cpu;
+  bench.pool = env.pool;
+  bench.threads = env.threads;
+  const lw_cpu cpu = env.target.cpu;
   if (cpu.isa == LW_SCALAR) bench_fail("this CPU has none of the kernels' instruction sets");
   if (cpu.isa == LW_AVX512) {
     bench.cpus[0] = cpu;
     bench.cpus[0].isa = LW_AVX2;
-    bench.cpus[0].int8_dot = bench.cpus[0].bf16_pairs = false;
+    bench.cpus[0].int8_dot = bench.cpus[0].bf16_dot = false;
     bench.cpu_count++;
   }
   bench.cpus[bench.cpu_count++] = cpu;

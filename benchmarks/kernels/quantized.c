@@ -17,9 +17,9 @@ typedef struct scheme {
 } scheme;
 
 typedef struct layer {
-  lw_scope scope;
-  lw_quantized_product product;
-  lw_product floats;
+  lw_env env;
+  lw_quantized_gemm product;
+  lw_gemm floats;
   size_t weight_bytes, copies, turn;
   char *weights, *prepared, *scratch;
 } layer;
@@ -40,10 +40,10 @@ static void run(void *user) {
   layer *l = user;
   l->product.weights[0].panels = l->weights + l->turn++ % l->copies * l->weight_bytes;
   if (l->floats.scratch) {
-    lw_parallel(l->scope.pool, l->floats.plan.tasks, lw_product_task, &l->floats);
+    lw_parallel(l->env.pool, l->floats.plan.tasks, lw_gemm_task, &l->floats);
   } else {
-    lw_parallel(l->scope.pool, l->product.plan.tiles, prepare_task, l);
-    lw_parallel(l->scope.pool, l->product.plan.tasks, multiply_task, l);
+    lw_parallel(l->env.pool, l->product.plan.tiles, prepare_task, l);
+    lw_parallel(l->env.pool, l->product.plan.tasks, multiply_task, l);
   }
 }
 
@@ -66,8 +66,8 @@ static void *make_codes(const scheme *s, size_t columns, size_t depth) {
 }
 
 static void make_weights(const scheme *s, layer *l, const lw_cpu *cpu) {
-  lw_packed_codes *packed = &l->product.weights[0];
-  const lw_code_layout *layout = &packed->layout;
+  lw_qpanels *packed = &l->product.weights[0];
+  const lw_qpanel_layout *layout = &packed->layout;
   lw_plan_codes(packed, s->activations, cpu);
   const size_t blocks = layout->columns * layout->groups;
   const lw_tensor codes = {.data = make_codes(s, layout->columns, layout->depth), layout->format};
@@ -78,30 +78,30 @@ static void make_weights(const scheme *s, layer *l, const lw_cpu *cpu) {
   packed->panels = l->weights = bench_bytes(l->copies * l->weight_bytes);
   const lw_code_source source = {&codes, &scales, NULL, 1, 1};
   for (size_t i = 0; i < layout->panels; i++)
-    lw_pack_code_panel(layout, &source, i, l->weights + i * layout->panel_bytes);
+    lw_pack_qpanel(layout, &source, i, l->weights + i * layout->panel_bytes);
   for (size_t i = 1; i < l->copies; i++)
     memcpy(l->weights + i * l->weight_bytes, l->weights, l->weight_bytes);
   lw_measure_codes(packed, s->activations, cpu);
 }
 
 static void plan(layer *l, const lw_cpu *cpu) {
-  lw_quantized_product *product = &l->product;
-  const lw_code_layout *layout = &product->weights[0].layout;
-  if (product->activations != LW_FLOAT_ACTIVATIONS || product->rows <= LW_STREAMED_ROWS) {
-    lw_plan_quantized_product(product, cpu, bench_threads());
+  lw_quantized_gemm *product = &l->product;
+  const lw_qpanel_layout *layout = &product->weights[0].layout;
+  if (product->activations != LW_FLOAT_ACTIVATIONS || product->rows <= LW_GEMV_ROWS) {
+    lw_plan_quantized_gemm(product, cpu, bench_threads());
     l->prepared = bench_bytes(product->plan.prepared_bytes);
     l->scratch = bench_bytes(bench_threads() * product->plan.scratch_bytes);
     return;
   }
-  l->floats = (lw_product){
-      .input = product->input,
-      .rows.operands = 2,
-      .run_length = layout->depth,
-      .part_count = 1,
-      .parts = {{.output_stride = layout->columns, .epilogue = product->epilogues[0]}}};
+  l->floats =
+      (lw_gemm){.input = product->input,
+                .rows.operands = 2,
+                .run_length = layout->depth,
+                .part_count = 1,
+                .parts = {{.output_stride = layout->columns, .epilogue = product->epilogues[0]}}};
   lw_loops_add(&l->floats.rows, &(lw_loop){product->rows, {(ptrdiff_t)layout->depth, 1}});
   lw_use_codes(&l->floats, 0, &product->weights[0]);
-  lw_plan_product(&l->floats, cpu, bench_threads());
+  lw_plan_gemm(&l->floats, cpu, bench_threads());
   l->floats.scratch = bench_bytes(bench_threads() * l->floats.plan.scratch_bytes);
 }
 
@@ -121,7 +121,7 @@ static void run_xnnpack(void *user) {
 }
 
 static void time_xnnpack(const layer *l, bench_work work) {
-  const lw_code_layout *layout = &l->product.weights[0].layout;
+  const lw_qpanel_layout *layout = &l->product.weights[0].layout;
   const size_t rows = l->product.rows, depth = layout->depth, columns = layout->columns;
   const size_t blocks = columns * layout->groups;
   const lw_dtype scale_dtype = layout->format == LW_I8 ? LW_F32 : LW_BF16;
@@ -161,25 +161,24 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
   static const lw_attrs per_token = {.fn = LW_SCALE_ASYMMETRIC,
                                      .quantize = {.min = -128, .max = 127}};
   if (!bench_case("%s/%zux%zux%zu", s->name, rows, depth, columns)) return;
-  layer l = {.scope = {.pool = bench_pool(), .threads = bench_threads()}};
-  l.product =
-      (lw_quantized_product){.activations = s->activations,
-                             .choose_scale = &per_token,
-                             .min = -128,
-                             .max = 127,
-                             .input = values_for(s, rows * depth),
-                             .rows = rows,
-                             .part_count = 1,
-                             .weights = {{.layout = {.format = s->format,
-                                                     .scale_dtype = s->scale_dtype,
-                                                     .columns = columns,
-                                                     .depth = depth,
-                                                     .group = s->group ? s->group : depth}}},
-                             .epilogues = {{.activation = LW_NO_ACTIVATION,
-                                            .output = bench_floats(LW_F32, rows * columns)}}};
+  layer l = {.env = {.pool = bench_pool(), .threads = bench_threads()}};
+  l.product = (lw_quantized_gemm){.activations = s->activations,
+                                  .choose_scale = &per_token,
+                                  .min = -128,
+                                  .max = 127,
+                                  .input = values_for(s, rows * depth),
+                                  .rows = rows,
+                                  .part_count = 1,
+                                  .weights = {{.layout = {.format = s->format,
+                                                          .scale_dtype = s->scale_dtype,
+                                                          .columns = columns,
+                                                          .depth = depth,
+                                                          .group = s->group ? s->group : depth}}},
+                                  .epilogues = {{.activation = LW_NO_ACTIVATION,
+                                                 .output = bench_floats(LW_F32, rows * columns)}}};
   const bench_ceiling arithmetic = s->activations == LW_FLOAT_ACTIVATIONS ? BENCH_FP32 : BENCH_INT8;
   bench_work work = {.operations = 2.0 * (double)(rows * depth * columns),
-                     .ceiling = rows <= LW_STREAMED_ROWS ? BENCH_READ : arithmetic};
+                     .ceiling = rows <= LW_GEMV_ROWS ? BENCH_READ : arithmetic};
   for (size_t i = 0; bench_cpu(i); i++) {
     make_weights(s, &l, bench_cpu(i));
     plan(&l, bench_cpu(i));

@@ -4,122 +4,128 @@
 // Keeps products of window sizes, strides and padding far from overflow.
 enum { MAX_WINDOW = 1 << 20 };
 
-static int32_t spatial_rank(const lw_rule *rule) { return rule->in[0]->rank - 2; }
+static int32_t spatial_rank(const lw_inference *inference) { return inference->in[0]->rank - 2; }
 
-static lw_status check_image(lw_rule *rule) {
-  LW_TRY(lw_require_rank(rule, 0, 3, 2 + LW_MAX_SPATIAL));
-  for (int32_t axis = 1; axis <= spatial_rank(rule); axis++)
-    LW_TRY(lw_require_at_most(rule, 1, rule->in[0]->dims[axis], "an image must have pixels"));
+static lw_status check_image(lw_inference *inference) {
+  LW_TRY(lw_require_rank(inference, 0, 3, 2 + LW_MAX_SPATIAL));
+  for (int32_t axis = 1; axis <= spatial_rank(inference); axis++)
+    LW_TRY(lw_require_at_most(inference, 1, inference->in[0]->dims[axis],
+                              "an image must have pixels"));
   return LW_OK;
 }
 
 // A list that was left out becomes all `preset`.
-static lw_status complete(lw_rule *rule, const char *name, lw_spatial_list *list, int64_t preset,
-                          int64_t min) {
+static lw_status complete(lw_inference *inference, const char *name, lw_spatial_list *list,
+                          int64_t preset, int64_t min) {
   if (list->count == 0)
-    for (; list->count < spatial_rank(rule); list->count++) list->at[list->count] = preset;
-  if (list->count != spatial_rank(rule))
-    return lw_refuse(rule, "'%s' needs %d entries", name, spatial_rank(rule));
+    for (; list->count < spatial_rank(inference); list->count++) list->at[list->count] = preset;
+  if (list->count != spatial_rank(inference))
+    return lw_refuse(inference, "'%s' needs %d entries", name, spatial_rank(inference));
   for (int32_t i = 0; i < list->count; i++)
     if (list->at[i] < min || list->at[i] > MAX_WINDOW)
-      return lw_refuse(rule, "'%s' must be from %d to %d", name, (int)min, MAX_WINDOW);
+      return lw_refuse(inference, "'%s' must be from %d to %d", name, (int)min, MAX_WINDOW);
   return LW_OK;
 }
 
-static lw_status complete_window(lw_rule *rule) {
-  lw_window_attrs *attrs = &rule->attrs->window;
-  LW_TRY(check_image(rule));
-  LW_TRY(complete(rule, "stride", &attrs->stride, 1, 1));
-  LW_TRY(complete(rule, "dilation", &attrs->dilation, 1, 1));
-  LW_TRY(complete(rule, "before", &attrs->before, 0, 0));
-  return complete(rule, "after", &attrs->after, 0, attrs->transposed ? -MAX_WINDOW : 0);
+static lw_status complete_window(lw_inference *inference) {
+  lw_window_attrs *attrs = &inference->attrs->window;
+  LW_TRY(check_image(inference));
+  LW_TRY(complete(inference, "stride", &attrs->stride, 1, 1));
+  LW_TRY(complete(inference, "dilation", &attrs->dilation, 1, 1));
+  LW_TRY(complete(inference, "before", &attrs->before, 0, 0));
+  return complete(inference, "after", &attrs->after, 0, attrs->transposed ? -MAX_WINDOW : 0);
 }
 
 // Sets the result's size on spatial axis `i`.
-static lw_status slide(lw_rule *rule, int32_t i, lw_size window) {
-  const lw_window_attrs *attrs = &rule->attrs->window;
-  const lw_size dim = rule->in[0]->dims[i + 1];
+static lw_status slide(lw_inference *inference, int32_t i, lw_size window) {
+  const lw_window_attrs *attrs = &inference->attrs->window;
+  const lw_size dim = inference->in[0]->dims[i + 1];
   const int64_t stride = attrs->stride.at[i];
   const int64_t padding = attrs->before.at[i] + attrs->after.at[i];
-  LW_TRY(lw_require_at_most(rule, 1, window, "a window must not be empty"));
-  LW_TRY(lw_require_at_most(rule, window, MAX_WINDOW, "the window is too large"));
-  const lw_size reach = lw_mul(rule, lw_sub(rule, window, 1), attrs->dilation.at[i]);
+  LW_TRY(lw_require_at_most(inference, 1, window, "a window must not be empty"));
+  LW_TRY(lw_require_at_most(inference, window, MAX_WINDOW, "the window is too large"));
+  const lw_size reach = lw_mul(inference, lw_sub(inference, window, 1), attrs->dilation.at[i]);
   lw_size last; // the result's last position
   if (attrs->transposed) {
-    last = lw_add(rule, lw_mul(rule, lw_sub(rule, dim, 1), stride), lw_sub(rule, reach, padding));
+    last = lw_add(inference, lw_mul(inference, lw_sub(inference, dim, 1), stride),
+                  lw_sub(inference, reach, padding));
   } else {
-    const lw_size room = lw_add(rule, dim, lw_sub(rule, padding - 1, reach));
-    last = lw_div(rule, lw_add(rule, room, attrs->ceil ? stride - 1 : 0), stride);
+    const lw_size room = lw_add(inference, dim, lw_sub(inference, padding - 1, reach));
+    last = lw_div(inference, lw_add(inference, room, attrs->ceil ? stride - 1 : 0), stride);
     if (attrs->ceil)
-      last = lw_least(rule, last, lw_div(rule, lw_add(rule, dim, attrs->before.at[i] - 1), stride));
+      last = lw_least(inference, last,
+                      lw_div(inference, lw_add(inference, dim, attrs->before.at[i] - 1), stride));
   }
-  rule->out[0].dims[i + 1] = lw_add(rule, last, 1);
-  return lw_require_at_most(rule, 0, last, "the window must fit the padded image");
+  inference->out[0].dims[i + 1] = lw_add(inference, last, 1);
+  return lw_require_at_most(inference, 0, last, "the window must fit the padded image");
 }
 
-lw_status lw_rule_conv(lw_rule *rule) {
-  const lw_type *weight = rule->in[1];
-  const int32_t rank = rule->in[0]->rank;
-  const int64_t groups = rule->attrs->window.groups;
-  LW_TRY(complete_window(rule));
-  LW_TRY(lw_require_rank(rule, 1, rank, rank));
-  LW_TRY(lw_require_dtypes(rule, 1, lw_like_first(rule)));
-  LW_TRY(lw_require_vector(rule, 2, lw_like_first(rule) | 1 << LW_F32, weight->dims[0]));
-  if (groups < 1) return lw_refuse(rule, "'groups' must be positive");
-  LW_TRY(lw_require_equal(rule, rule->in[0]->dims[rank - 1],
-                          lw_mul(rule, weight->dims[rank - 1], groups),
+lw_status lw_infer_conv(lw_inference *inference) {
+  const lw_type *weight = inference->in[1];
+  const int32_t rank = inference->in[0]->rank;
+  const int64_t groups = inference->attrs->window.groups;
+  LW_TRY(complete_window(inference));
+  LW_TRY(lw_require_rank(inference, 1, rank, rank));
+  LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
+  LW_TRY(lw_require_vector(inference, 2, lw_like_first(inference) | 1 << LW_F32, weight->dims[0]));
+  if (groups < 1) return lw_refuse(inference, "'groups' must be positive");
+  LW_TRY(lw_require_equal(inference, inference->in[0]->dims[rank - 1],
+                          lw_mul(inference, weight->dims[rank - 1], groups),
                           "the image's channels must match the weight's"));
-  LW_TRY(lw_require_equal(rule, lw_size_apply(rule->sizes, LW_SIZE_MOD, weight->dims[0], groups), 0,
+  LW_TRY(lw_require_equal(inference,
+                          lw_size_apply(inference->sizes, LW_SIZE_MOD, weight->dims[0], groups), 0,
                           "'groups' must divide the output channels"));
-  for (int32_t i = 0; i < spatial_rank(rule); i++) LW_TRY(slide(rule, i, weight->dims[i + 1]));
-  rule->out[0].dims[rank - 1] = weight->dims[0];
+  for (int32_t i = 0; i < spatial_rank(inference); i++)
+    LW_TRY(slide(inference, i, weight->dims[i + 1]));
+  inference->out[0].dims[rank - 1] = weight->dims[0];
   return LW_OK;
 }
 
-lw_status lw_rule_pool(lw_rule *rule) {
-  lw_window_attrs *attrs = &rule->attrs->window;
-  LW_TRY(complete_window(rule));
-  LW_TRY(complete(rule, "window", &attrs->window, 0, 1));
+lw_status lw_infer_pool(lw_inference *inference) {
+  lw_window_attrs *attrs = &inference->attrs->window;
+  LW_TRY(complete_window(inference));
+  LW_TRY(complete(inference, "window", &attrs->window, 0, 1));
   int64_t taps = 1;
-  for (int32_t i = 0; i < spatial_rank(rule); i++) {
+  for (int32_t i = 0; i < spatial_rank(inference); i++) {
     const int64_t reach = (attrs->window.at[i] - 1) * attrs->dilation.at[i];
     if (attrs->before.at[i] > reach || attrs->after.at[i] > reach)
-      return lw_refuse(rule, "padding must be narrower than the window");
-    LW_TRY(slide(rule, i, attrs->window.at[i]));
+      return lw_refuse(inference, "padding must be narrower than the window");
+    LW_TRY(slide(inference, i, attrs->window.at[i]));
     taps *= attrs->window.at[i];
   }
-  if (rule->attrs->fn == LW_POOL_ARGMAX) rule->out[0].dtype = LW_I64;
-  return lw_require_at_most(rule, taps, INT32_MAX, "the window is too large");
+  if (inference->attrs->fn == LW_POOL_ARGMAX) inference->out[0].dtype = LW_I64;
+  return lw_require_at_most(inference, taps, INT32_MAX, "the window is too large");
 }
 
-static lw_status take_spatial_dims(lw_rule *rule, int32_t count, const lw_size *dims) {
-  LW_TRY(check_image(rule));
-  if (count != spatial_rank(rule))
-    return lw_refuse(rule, "'shape' needs %d entries", spatial_rank(rule));
+static lw_status take_spatial_dims(lw_inference *inference, int32_t count, const lw_size *dims) {
+  LW_TRY(check_image(inference));
+  if (count != spatial_rank(inference))
+    return lw_refuse(inference, "'shape' needs %d entries", spatial_rank(inference));
   for (int32_t i = 0; i < count; i++) {
     // Kernels multiply a position in the result by the input's length.
-    LW_TRY(lw_require_at_most(rule, dims[i], INT32_MAX, "the result's side is too long"));
-    LW_TRY(lw_require_at_most(rule, rule->in[0]->dims[i + 1], INT32_MAX, "the side is too long"));
-    rule->out[0].dims[i + 1] = dims[i];
+    LW_TRY(lw_require_at_most(inference, dims[i], INT32_MAX, "the result's side is too long"));
+    LW_TRY(lw_require_at_most(inference, inference->in[0]->dims[i + 1], INT32_MAX,
+                              "the side is too long"));
+    inference->out[0].dims[i + 1] = dims[i];
   }
   return LW_OK;
 }
 
-lw_status lw_rule_adaptive_pool(lw_rule *rule) {
-  if (rule->attrs->fn == LW_POOL_ARGMAX) rule->out[0].dtype = LW_I64;
-  return take_spatial_dims(rule, rule->attrs->shape.count, rule->attrs->shape.at);
+lw_status lw_infer_adaptive_pool(lw_inference *inference) {
+  if (inference->attrs->fn == LW_POOL_ARGMAX) inference->out[0].dtype = LW_I64;
+  return take_spatial_dims(inference, inference->attrs->shape.count, inference->attrs->shape.at);
 }
 
-lw_status lw_rule_resample(lw_rule *rule) {
-  lw_resample_attrs *attrs = &rule->attrs->resample;
-  LW_TRY(take_spatial_dims(rule, attrs->shape.count, attrs->shape.at));
+lw_status lw_infer_resample(lw_inference *inference) {
+  lw_resample_attrs *attrs = &inference->attrs->resample;
+  LW_TRY(take_spatial_dims(inference, attrs->shape.count, attrs->shape.at));
   if (attrs->scales.count == 0) attrs->scales.count = attrs->shape.count;
   if (attrs->scales.count != attrs->shape.count)
-    return lw_refuse(rule, "'scales' needs %d entries", attrs->shape.count);
+    return lw_refuse(inference, "'scales' needs %d entries", attrs->shape.count);
   for (int32_t i = 0; i < attrs->scales.count; i++) {
     const double scale = attrs->scales.at[i];
     if (scale != 0 && !(scale >= 1.0 / MAX_WINDOW && scale <= MAX_WINDOW))
-      return lw_refuse(rule, "a scale must be zero, or from 2^-20 to 2^20");
+      return lw_refuse(inference, "a scale must be zero, or from 2^-20 to 2^20");
   }
   return LW_OK;
 }

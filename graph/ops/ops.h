@@ -39,7 +39,7 @@ typedef struct lw_attr_spec {
   double preset; // a single item's default; a list's is empty
 } lw_attr_spec;
 
-typedef struct lw_rule lw_rule;
+typedef struct lw_inference lw_inference;
 
 typedef struct lw_op_spec {
   const char *name;
@@ -48,7 +48,7 @@ typedef struct lw_op_spec {
   uint32_t dtypes;              // of the first input, unless `functions` says
   const lw_function *functions; // ends at a NULL name
   const lw_attr_spec *attrs;    // likewise; may be NULL
-  lw_status (*rule)(lw_rule *rule);
+  lw_status (*inference)(lw_inference *inference);
 } lw_op_spec;
 
 extern const lw_op_spec lw_ops[LW_OP_COUNT];

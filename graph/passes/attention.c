@@ -152,7 +152,7 @@ static lw_value without_factor(lw_rewriter *rewriter, lw_value x, double *scale,
   return plain;
 }
 
-static lw_value tidy_operands(lw_rewriter *rewriter, const lw_node *node) {
+static lw_value canonicalize_operands(lw_rewriter *rewriter, const lw_node *node) {
   lw_node tidied = *node;
   lw_value inputs[4];
   memcpy(inputs, node->inputs, sizeof inputs);
@@ -167,5 +167,5 @@ static lw_value tidy_operands(lw_rewriter *rewriter, const lw_node *node) {
 
 lw_value lw_rewrite_attention(lw_rewriter *rewriter, const lw_node *node) {
   if (node->op == LW_OP_MATMUL) return find_attention(rewriter, node);
-  return node->op == LW_OP_ATTENTION ? tidy_operands(rewriter, node) : LW_NO_VALUE;
+  return node->op == LW_OP_ATTENTION ? canonicalize_operands(rewriter, node) : LW_NO_VALUE;
 }

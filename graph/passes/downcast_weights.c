@@ -13,7 +13,7 @@ static bool holds(lw_dtype dtype, double value) {
 static bool holds_all(lw_dtype dtype, const lw_tensor *from) {
   const size_t count = lw_tensor_count(from);
   for (size_t i = 0; i < count; i++)
-    if (!holds(dtype, lw_load_code(from->data, from->dtype, (ptrdiff_t)i))) return false;
+    if (!holds(dtype, lw_load_number(from->data, from->dtype, (ptrdiff_t)i))) return false;
   return true;
 }
 
@@ -21,7 +21,7 @@ static void *convert(const lw_tensor *from, lw_dtype dtype) {
   const size_t count = lw_tensor_count(from);
   uint8_t *to = lw_buffer_allocate(lw_dtype_bytes(dtype, count));
   for (size_t i = 0; to && i < count; i++) {
-    const double value = lw_load_code(from->data, from->dtype, (ptrdiff_t)i);
+    const double value = lw_load_number(from->data, from->dtype, (ptrdiff_t)i);
     if (lw_is_float(dtype))
       lw_store_f32(to, dtype, (ptrdiff_t)i, (float)value);
     else if (dtype != LW_I4)
@@ -51,7 +51,7 @@ static lw_value narrow(lw_rewriter *rewriter, lw_value value, const lw_dtype *dt
   return value;
 }
 
-lw_value lw_rewrite_narrow_weights(lw_rewriter *rewriter, const lw_node *node) {
+lw_value lw_rewrite_downcast_weights(lw_rewriter *rewriter, const lw_node *node) {
   static const lw_dtype integers[] = {LW_I4, LW_I8};
   static const lw_dtype floats[] = {LW_BF16, LW_F16, LW_F32};
   if (!lw_dequantized_constant(rewriter->graph, node->outputs[0])) return LW_NO_VALUE;

@@ -19,7 +19,7 @@ bool lw_is_within(const lw_graph *graph, lw_value value, double limit) {
   if (!data) return false;
   const lw_type *type = lw_type_of(graph, value);
   for (ptrdiff_t i = 0, count = lw_type_count(type); i < count; i++)
-    if (!(fabs(lw_load_code(data, type->dtype, i)) <= limit)) return false;
+    if (!(fabs(lw_load_number(data, type->dtype, i)) <= limit)) return false;
   return true;
 }
 
@@ -70,7 +70,7 @@ static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   // These two exist to keep a constant small.
   if (node->op == LW_OP_DEQUANTIZE || node->op == LW_OP_BROADCAST) return false;
-  if (lw_widens_int8_weight(graph, node)) return false;
+  if (lw_upcasts_int8_weight(graph, node)) return false;
   size_t before = 0;
   for (int32_t i = 0; i < node->input_count; i++) {
     if (node->inputs[i] == LW_NO_VALUE) continue;

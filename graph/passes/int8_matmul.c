@@ -6,7 +6,7 @@
 // Deeper sums of int8 products could wrap around in int32.
 enum { MAX_EXACT_DEPTH = INT32_MAX / (INT8_MIN * INT8_MIN) };
 
-bool lw_widens_int8_weight(const lw_graph *graph, const lw_node *node) {
+bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node) {
   if (node->op != LW_OP_CAST || !lw_is_constant(graph, node->inputs[0])) return false;
   const lw_type *codes = lw_type_of(graph, node->inputs[0]);
   return codes->dtype == LW_I8 && codes->rank == 2 && lw_type_count(codes) > 1 &&
@@ -99,7 +99,7 @@ static lw_value scale_rows(lw_rewriter *rewriter, lw_value sums, lw_value scale)
   const lw_node *widen = lw_made_by(graph, matmul->inputs[1], LW_OP_CAST);
   const lw_value rows = before(graph, matmul->inputs[0], LW_OP_CAST);
   const lw_node *quantize = symmetric_quantize(graph, rows, scale);
-  if (!quantize || !widen || !lw_widens_int8_weight(graph, widen) ||
+  if (!quantize || !widen || !lw_upcasts_int8_weight(graph, widen) ||
       lw_type_of(graph, rows)->dims[1] > MAX_EXACT_DEPTH)
     return LW_NO_VALUE;
 
@@ -164,7 +164,7 @@ lw_value lw_rewrite_int8(lw_rewriter *rewriter, const lw_node *node) {
   if (type->dtype == LW_I32 && node->op == LW_OP_BINARY && node->attrs.fn == LW_BINARY_SUB)
     return remove_shift(rewriter, node);
   if (!lw_computes_in_f32(type->dtype)) return LW_NO_VALUE;
-  if (lw_widens_int8_weight(graph, node))
+  if (lw_upcasts_int8_weight(graph, node))
     return emit_unscaled(rewriter, node->inputs[0], type->dtype);
   if (node->op != LW_OP_BINARY || node->attrs.fn != LW_BINARY_MUL) return LW_NO_VALUE;
   lw_value result = LW_NO_VALUE;

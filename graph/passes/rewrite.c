@@ -159,20 +159,20 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
   return lw_graph_prune(graph, error);
 }
 
-#define TIDYING                                                                                    \
+#define CANONICALIZATION                                                                           \
   lw_rewrite_views, lw_rewrite_quantized, lw_rewrite_codes, lw_rewrite_int8,                       \
       lw_rewrite_arithmetic, lw_rewrite_layout
 
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
-  static lw_rewrite_rule *const tidying[] = {TIDYING, NULL};
+  static lw_rewrite_rule *const tidying[] = {CANONICALIZATION, NULL};
   static lw_rewrite_rule *const patterns[] = {lw_rewrite_attention,
                                               lw_rewrite_decoder,
                                               lw_rewrite_norms,
                                               lw_rewrite_activations,
                                               lw_rewrite_products,
-                                              TIDYING,
+                                              CANONICALIZATION,
                                               NULL};
-  static lw_rewrite_rule *const narrowing[] = {lw_rewrite_narrow_weights, lw_rewrite_layer_codes,
+  static lw_rewrite_rule *const narrowing[] = {lw_rewrite_downcast_weights, lw_rewrite_layer_codes,
                                                NULL};
   // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
   lw_rewrite_state state = {.evaluate = evaluate,

@@ -73,7 +73,7 @@ static inline const lw_node *lw_made_once_by(const lw_graph *graph, lw_value val
 lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar);
 
 // Whether the node casts a constant int8 matrix to a type that products are written in.
-bool lw_widens_int8_weight(const lw_graph *graph, const lw_node *node);
+bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node);
 
 // Folds constants, removes repeated and unused nodes, and applies every rule below.
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
@@ -85,7 +85,7 @@ lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_r
 lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_decoder;
 // This comes last, since nothing can rearrange what it packs.
-lw_rewrite_rule lw_rewrite_narrow_weights;
+lw_rewrite_rule lw_rewrite_downcast_weights;
 // So does this, which layouts would undo.
 lw_rewrite_rule lw_rewrite_layer_codes;
 

@@ -18,7 +18,7 @@ typedef struct lw_attention {
   const lw_tensor *mask; // NULL, or broadcast to [B, H, Sq, Sk]; not float64
   float scale;
   bool causal, empty_is_nan;
-  bool paired; // tiles multiply Q and K as pairs of bf16
+  bool bf16_dot; // tiles multiply Q and K as pairs of bf16
 } lw_attention;
 
 static inline bool lw_attention_is_valid(const lw_attention *job) {
@@ -32,7 +32,7 @@ static inline bool lw_attention_is_valid(const lw_attention *job) {
 }
 
 static inline bool lw_attention_pairs(const lw_cpu *cpu, lw_dtype dtype, int64_t key_width) {
-  return cpu->bf16_pairs && dtype == LW_BF16 && key_width % 2 == 0;
+  return cpu->bf16_dot && dtype == LW_BF16 && key_width % 2 == 0;
 }
 
 static inline size_t lw_attention_groups(const lw_attention *job) {

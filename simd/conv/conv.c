@@ -21,7 +21,7 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float 
   offset += (start + begin) * last->input_stride;
   const bool joined = to_stride == pixels->channels && last->input_stride == (ptrdiff_t)to_stride;
   const size_t rows = joined ? 1 : end - begin;
-  lw_tile_kernels_for(conv->cpu)->widen(
+  lw_float_kernels_for(conv->cpu)->upcast(
       (const char *)conv->input + offset * (ptrdiff_t)lw_dtype_size(dtype), dtype,
       last->input_stride, to + begin * to_stride, to_stride, rows,
       (joined ? end - begin : 1) * pixels->channels);

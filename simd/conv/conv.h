@@ -46,7 +46,7 @@ static inline bool lw_conv_is_valid(const lw_convolution *conv) {
 // Paired weights suit only the direct method. The channels and the input's strides then count
 // pairs.
 static inline lw_dtype lw_conv_input_dtype(const lw_convolution *conv) {
-  return conv->weights.paired ? LW_F32 : conv->epilogue.dtype;
+  return conv->weights.bf16_dot ? LW_F32 : conv->epilogue.dtype;
 }
 
 typedef struct lw_conv_method {
@@ -58,7 +58,8 @@ typedef struct lw_conv_method {
 
 // The matrix product over each window; Winograd's F(4x4, 3x3); a vector across groups; and the
 // same for the common depthwise windows, without a copy of the input.
-extern const lw_conv_method lw_conv_direct, lw_conv_winograd, lw_conv_depthwise, lw_conv_sliding;
+extern const lw_conv_method lw_conv_igemm, lw_conv_winograd, lw_conv_depthwise,
+    lw_conv_direct_depthwise;
 
 // By the channels and columns of one group. Narrow groups would leave most of a tile empty.
 static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t columns) {
@@ -71,7 +72,7 @@ bool lw_winograd_pays(const lw_convolution *conv);
 // do not, nor do those with a few far larger than the rest.
 bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels);
 // For a convolution that suits the depthwise method, and has its weights.
-bool lw_can_slide(const lw_convolution *conv);
+bool lw_suits_direct_depthwise(const lw_convolution *conv);
 
 // Writes `count` pixels of the input as fp32, `to_stride` apart, from position `at` along the last
 // axis, with zeros for whatever lies outside. Takes `channels` channels from `channel` on.

@@ -17,7 +17,7 @@ enum {
 
 typedef struct plan {
   const lw_convolution *conv;
-  const lw_tile_kernels *tiles;
+  const lw_float_kernels *tiles;
   lw_conv_phase phases[LW_MAX_SPATIAL];
   size_t group_channels, group_columns, steps, block_columns;
   ptrdiff_t patch[LW_MAX_SPATIAL];
@@ -40,9 +40,8 @@ static size_t staged_floats(const plan *p) {
 }
 
 // Also room for the pixels that wait to be spread, which is over before there are any sums.
-static size_t sums_floats(const plan *p) {
-  return LW_MAX(CHUNK_STRIPS * p->tiles->tile_rows, SPREAD_PIXELS) * p->block_columns +
-         SPARE_FLOATS;
+static size_t acc_floats(const plan *p) {
+  return LW_MAX(CHUNK_STRIPS * p->tiles->mr, SPREAD_PIXELS) * p->block_columns + SPARE_FLOATS;
 }
 
 static size_t column_blocks(const plan *p) {
@@ -71,7 +70,7 @@ static bool shrink(plan *p) {
 static plan plan_of(const lw_convolution *conv, size_t phase) {
   const size_t columns = conv->weights.matrix.columns, threads = conv->workers.threads;
   plan p = {.conv = conv,
-            .tiles = lw_tile_kernels_for(conv->cpu),
+            .tiles = lw_float_kernels_for(conv->cpu),
             .group_channels = conv->channels / conv->groups,
             .group_columns = columns / conv->groups,
             .steps = conv->channels / conv->groups};
@@ -83,14 +82,14 @@ static plan plan_of(const lw_convolution *conv, size_t phase) {
     outputs *= (double)p.patch[i];
   }
   // Wider blocks are fetched and stored faster, but a long window's must fit the first-level cache.
-  p.block_columns = lw_even_piece(columns, p.steps <= 9 ? 96 : 48, p.tiles->panel_columns);
+  p.block_columns = lw_even_piece(columns, p.steps <= 9 ? 96 : 48, p.tiles->nr);
   const double worthwhile = outputs * (double)(p.steps + 8) / LEAST_TASK;
   const double wanted = threads > 1 ? LW_MIN(worthwhile, threads * TASKS_PER_THREAD) : 1;
   while (staged_floats(&p) * sizeof(float) > conv->cpu->l2_bytes / 4 ||
          (double)task_count(&p) < wanted) {
     if (!shrink(&p)) break;
   }
-  const size_t floats = staged_floats(&p) + sums_floats(&p) + p.steps * p.block_columns;
+  const size_t floats = staged_floats(&p) + acc_floats(&p) + p.steps * p.block_columns;
   p.thread_bytes = lw_round_up(floats * sizeof(float) + p.steps * sizeof(ptrdiff_t), 64);
   return p;
 }
@@ -99,7 +98,7 @@ typedef struct patch {
   size_t image, column, columns;
   ptrdiff_t begin[LW_MAX_SPATIAL], size[LW_MAX_SPATIAL];
   ptrdiff_t strides[LW_MAX_SPATIAL]; // of the staged input
-  float *input, *sums, *panels;
+  float *input, *acc, *panels;
   ptrdiff_t *steps; // where each step of the panels finds its input
 } patch;
 
@@ -118,8 +117,8 @@ static patch patch_of(const plan *p, size_t thread, size_t task) {
   }
   at.image = task;
   at.input = (float *)(p->scratch + thread * p->thread_bytes);
-  at.sums = at.input + staged_floats(p);
-  at.panels = at.sums + sums_floats(p);
+  at.acc = at.input + staged_floats(p);
+  at.panels = at.acc + acc_floats(p);
   at.steps = (ptrdiff_t *)(at.panels + p->steps * p->block_columns);
   return at;
 }
@@ -131,9 +130,9 @@ static void stage_row(const plan *p, const patch *at, lw_pixels row, float *to) 
   }
   for (size_t left = row.count; left; left -= row.count) {
     row.count = LW_MIN(left, SPREAD_PIXELS);
-    lw_stage_pixels(p->conv, &row, at->sums, row.channels);
+    lw_stage_pixels(p->conv, &row, at->acc, row.channels);
     lw_depthwise_kernels_for(p->conv->cpu)
-        ->spread(&(lw_spreading){at->sums, to, row.count, row.channels, at->strides[2],
+        ->spread(&(lw_spreading){at->acc, to, row.count, row.channels, at->strides[2],
                                  p->block_columns, at->columns, at->column % p->group_columns,
                                  p->group_channels, p->group_columns});
     row.at[2] += (ptrdiff_t)row.count;
@@ -165,7 +164,7 @@ static void stage_input(const plan *p, const patch *at) {
 // Lists where the phase's taps find their input, and gathers their weights.
 static void stage_taps(const plan *p, const patch *at) {
   const lw_convolution *conv = p->conv;
-  const size_t width = p->tiles->panel_columns, planes = p->group_channels;
+  const size_t width = p->tiles->nr, planes = p->group_channels;
   lw_loops taps = {.operands = 2};
   ptrdiff_t input = 0, step = 0, steps = (ptrdiff_t)conv->weights.matrix.depth;
   for (int i = 0; i < LW_MAX_SPATIAL; i++) {
@@ -179,37 +178,38 @@ static void stage_taps(const plan *p, const patch *at) {
   }
   const bool all = p->steps == conv->weights.matrix.depth;
   if (all)
-    lw_widen_panels(&conv->weights, p->tiles, 0, at->column, at->columns, 0, p->steps, at->panels);
+    lw_upcast_panels(&conv->weights, p->tiles, 0, at->column, at->columns, 0, p->steps, at->panels);
   lw_cursor tap = {0};
   for (size_t k = 0; k < p->steps; k += planes, lw_cursor_next(&tap, &taps)) {
     for (size_t j = 0; j < planes; j++)
       at->steps[k + j] = input + tap.offsets[0] + (ptrdiff_t)(j * p->block_columns);
     for (size_t i = 0; !all && i < at->columns; i += width) {
-      lw_widen_panels(&conv->weights, p->tiles, 0, at->column + i, 1, step + tap.offsets[1], planes,
-                      at->panels + i * p->steps + k * width);
+      lw_upcast_panels(&conv->weights, p->tiles, 0, at->column + i, 1, step + tap.offsets[1],
+                       planes, at->panels + i * p->steps + k * width);
     }
   }
 }
 
 // Pixels that wait for their sums.
 typedef struct chunk {
-  ptrdiff_t inputs[CHUNK_STRIPS * LW_MAX_TILE_ROWS], outputs[CHUNK_STRIPS * LW_MAX_TILE_ROWS];
+  ptrdiff_t inputs[CHUNK_STRIPS * LW_MAX_MR], outputs[CHUNK_STRIPS * LW_MAX_MR];
 } chunk;
 
 static void flush(const plan *p, const patch *at, chunk *c, size_t count) {
   const lw_convolution *conv = p->conv;
-  for (size_t i = count; i % p->tiles->tile_rows; i++) c->inputs[i] = 0;
-  lw_depthwise_kernels_for(conv->cpu)->multiply(&(lw_strip){.input = at->input,
-                                                            .offsets = c->inputs,
-                                                            .runs = at->steps,
-                                                            .rows = count,
-                                                            .run_count = p->steps,
-                                                            .panels = at->panels,
-                                                            .columns = at->columns,
-                                                            .sums = at->sums,
-                                                            .sums_stride = p->block_columns});
-  const lw_sums sums = {at->sums, p->block_columns, c->outputs, count, at->column, at->columns};
-  lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &sums);
+  for (size_t i = count; i % p->tiles->mr; i++) c->inputs[i] = 0;
+  lw_depthwise_kernels_for(conv->cpu)->multiply(&(lw_float_tile){.input = at->input,
+                                                                 .offsets = c->inputs,
+                                                                 .runs = at->steps,
+                                                                 .rows = count,
+                                                                 .run_count = p->steps,
+                                                                 .panels = at->panels,
+                                                                 .columns = at->columns,
+                                                                 .acc = at->acc,
+                                                                 .acc_stride = p->block_columns});
+  const lw_accumulators acc = {at->acc, p->block_columns, c->outputs,
+                               count,   at->column,       at->columns};
+  lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &acc);
 }
 
 static void convolve(const plan *p, const patch *at) {
@@ -222,7 +222,7 @@ static void convolve(const plan *p, const patch *at) {
     stride *= p->conv->axes[i].output;
   }
   first += (ptrdiff_t)at->image * stride;
-  const size_t capacity = CHUNK_STRIPS * p->tiles->tile_rows;
+  const size_t capacity = CHUNK_STRIPS * p->tiles->mr;
   chunk c;
   size_t count = 0;
   for (ptrdiff_t z = 0; z < at->size[0]; z++) {
@@ -257,7 +257,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
-  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.paired);
+  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.bf16_dot);
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     plan p = plan_of(conv, i);
     p.scratch = scratch;

@@ -7,12 +7,12 @@
 enum {
   MAX_BLOCK_COLUMNS = 128,
   MAX_LINES = 49,
-  CHUNK_PIXELS = 4 * LW_SLIDE_PIXELS, // between one epilogue and the next
+  CHUNK_PIXELS = 4 * LW_DIRECT_PIXELS, // between one epilogue and the next
   LEAST_TASK = 1 << 16,
   TASKS_PER_THREAD = 4,
 };
 
-bool lw_can_slide(const lw_convolution *conv) {
+bool lw_suits_direct_depthwise(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes, *last = &axes[LW_MAX_SPATIAL - 1];
   return !conv->transposed && !conv->weights.expand && conv->groups == conv->channels &&
          conv->weights.matrix.columns == conv->groups && axes[0].taps * axes[1].taps <= MAX_LINES &&
@@ -29,7 +29,7 @@ typedef struct plan {
 
 static plan plan_of(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
-  const size_t width = lw_tile_kernels_for(conv->cpu)->panel_columns;
+  const size_t width = lw_float_kernels_for(conv->cpu)->nr;
   const size_t rows = conv->images * (size_t)(axes[0].output * axes[1].output);
   plan p = {.conv = conv,
             .block_columns = lw_even_piece(conv->channels, MAX_BLOCK_COLUMNS, width),
@@ -60,7 +60,7 @@ static size_t list_lines(const lw_convolution *conv, ptrdiff_t z, ptrdiff_t y, l
   return count;
 }
 
-static void run_item(const plan *p, size_t item, float *sums) {
+static void run_item(const plan *p, size_t item, float *acc) {
   const lw_convolution *conv = p->conv;
   const lw_conv_axis *axes = conv->axes;
   const size_t x = item % p->chunks * CHUNK_PIXELS, rows = axes[0].output * axes[1].output;
@@ -70,29 +70,31 @@ static void run_item(const plan *p, size_t item, float *sums) {
   const ptrdiff_t first = (ptrdiff_t)image * conv->image_stride + (ptrdiff_t)column;
   const lw_matrix *weights = &conv->weights.matrix;
   lw_line lines[MAX_LINES];
-  const lw_sliding job = {.input = (const char *)conv->input + first * (ptrdiff_t)size,
-                          .panels = (const char *)weights->data + column * weights->depth * size,
-                          .dtype = conv->epilogue.dtype,
-                          .lines = lines,
-                          .line_count = list_lines(conv, (ptrdiff_t)row / axes[1].output,
-                                                   (ptrdiff_t)row % axes[1].output, lines),
-                          .depth = weights->depth,
-                          .taps = (int)axes[2].taps,
-                          .stride = (int)axes[2].stride,
-                          .first = (ptrdiff_t)x * axes[2].stride - axes[2].before,
-                          .length = axes[2].input,
-                          .pixel_stride = axes[2].input_stride,
-                          .pixels = LW_MIN(axes[2].output - x, CHUNK_PIXELS),
-                          .columns = LW_MIN(conv->channels - column, p->block_columns),
-                          .sums = sums,
-                          .sums_stride = p->block_columns};
-  lw_depthwise_kernels_for(conv->cpu)->slide(&job);
+  const lw_direct_depthwise job = {
+      .input = (const char *)conv->input + first * (ptrdiff_t)size,
+      .panels = (const char *)weights->data + column * weights->depth * size,
+      .dtype = conv->epilogue.dtype,
+      .lines = lines,
+      .line_count =
+          list_lines(conv, (ptrdiff_t)row / axes[1].output, (ptrdiff_t)row % axes[1].output, lines),
+      .depth = weights->depth,
+      .taps = (int)axes[2].taps,
+      .stride = (int)axes[2].stride,
+      .first = (ptrdiff_t)x * axes[2].stride - axes[2].before,
+      .length = axes[2].input,
+      .pixel_stride = axes[2].input_stride,
+      .pixels = LW_MIN(axes[2].output - x, CHUNK_PIXELS),
+      .columns = LW_MIN(conv->channels - column, p->block_columns),
+      .acc = acc,
+      .acc_stride = p->block_columns};
+  lw_depthwise_kernels_for(conv->cpu)->direct(&job);
 
   ptrdiff_t outputs[CHUNK_PIXELS];
   for (size_t i = 0; i < job.pixels; i++)
     outputs[i] = (ptrdiff_t)(((image * rows + row) * axes[2].output + x + i) * conv->channels);
   lw_epilogue_kernels_for(conv->cpu)->finish(
-      &conv->epilogue, &(lw_sums){sums, job.sums_stride, outputs, job.pixels, column, job.columns});
+      &conv->epilogue,
+      &(lw_accumulators){acc, job.acc_stride, outputs, job.pixels, column, job.columns});
 }
 
 static void run_task(void *user, size_t thread, size_t task) {
@@ -107,10 +109,10 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
-  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.paired && lw_can_slide(conv));
+  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.bf16_dot && lw_suits_direct_depthwise(conv));
   plan p = plan_of(conv);
   p.scratch = scratch;
   conv->workers.run(conv->workers.pool, p.tasks, run_task, &p);
 }
 
-const lw_conv_method lw_conv_sliding = {"sliding", scratch_bytes, run};
+const lw_conv_method lw_conv_direct_depthwise = {"sliding", scratch_bytes, run};

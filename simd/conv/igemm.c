@@ -58,20 +58,19 @@ static void stage_task(void *user, size_t thread, size_t index) {
   }
 }
 
-static void describe_groups(const lw_convolution *conv, lw_product *product) {
+static void describe_groups(const lw_convolution *conv, lw_gemm *product) {
   const lw_matrix *matrix = &conv->weights.matrix;
   const size_t weights = conv->weights.expand ? matrix->columns * matrix->depth
-                                              : lw_packed_count(lw_tile_kernels_for(conv->cpu),
+                                              : lw_packed_count(lw_float_kernels_for(conv->cpu),
                                                                 matrix->columns, matrix->depth);
   product->run_length = conv->channels / conv->groups;
   lw_loops_add(&product->batches,
                &(lw_loop){conv->groups, {product->run_length, 0, weights, matrix->columns}});
-  product->parts[0] =
-      (lw_product_part){conv->weights, conv->groups * matrix->columns, conv->epilogue};
+  product->parts[0] = (lw_gemm_part){conv->weights, conv->groups * matrix->columns, conv->epilogue};
 }
 
 // Neighbouring taps that lie side by side, in the input and in the weights, become one run.
-static void join_runs(lw_product *product) {
+static void join_runs(lw_gemm *product) {
   if (product->runs.depth == 0) return;
   const lw_loop *inner = &product->runs.at[product->runs.depth - 1];
   const ptrdiff_t length = (ptrdiff_t)product->run_length;
@@ -80,12 +79,12 @@ static void join_runs(lw_product *product) {
 }
 
 // Plans the product for the `index`th combination of phases.
-static void plan_phase(const view *v, size_t index, lw_product *product) {
+static void plan_phase(const view *v, size_t index, lw_gemm *product) {
   const lw_convolution *conv = v->conv;
-  *product = (lw_product){.batches = {.operands = 4},
-                          .rows = {.operands = 2},
-                          .runs = {.operands = 2},
-                          .part_count = 1};
+  *product = (lw_gemm){.batches = {.operands = 4},
+                       .rows = {.operands = 2},
+                       .runs = {.operands = 2},
+                       .part_count = 1};
   describe_groups(conv, product);
   lw_conv_phase phases[LW_MAX_SPATIAL];
   lw_conv_phases(conv, index, phases);
@@ -107,14 +106,14 @@ static void plan_phase(const view *v, size_t index, lw_product *product) {
   }
   join_runs(product);
   product->scattered = conv->transposed;
-  lw_plan_product(product, conv->cpu, conv->workers.threads);
+  lw_plan_gemm(product, conv->cpu, conv->workers.threads);
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
   const view v = view_of(conv);
   size_t most = 0;
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
-    lw_product product;
+    lw_gemm product;
     plan_phase(&v, i, &product);
     most = LW_MAX(most, product.plan.scratch_bytes);
   }
@@ -131,12 +130,12 @@ static void run(const lw_convolution *conv, void *scratch) {
     workers->run(workers->pool, lw_divide_up(v.pixels, v.task_pixels), stage_task, &v);
   }
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
-    lw_product product;
+    lw_gemm product;
     plan_phase(&v, i, &product);
     product.input = v.staged ? v.copy : conv->input;
     product.scratch = (char *)scratch + staged_bytes(&v);
-    workers->run(workers->pool, product.plan.tasks, lw_product_task, &product);
+    workers->run(workers->pool, product.plan.tasks, lw_gemm_task, &product);
   }
 }
 
-const lw_conv_method lw_conv_direct = {"direct", scratch_bytes, run};
+const lw_conv_method lw_conv_igemm = {"direct", scratch_bytes, run};

@@ -13,10 +13,10 @@ typedef struct record {
 
 static record record_of(const lw_static_conv *conv) {
   const bool depthwise = lw_static_is_depthwise(conv);
-  const size_t width = LW_MAX(conv->kernels->shape().width, LW_STEP);
+  const size_t width = LW_MAX(conv->kernels->shape().width, LW_QBLOCK);
   record r = {.columns = lw_round_up(depthwise ? conv->groups : conv->outputs, width),
-              .steps = lw_divide_up(conv->depth, LW_STEP)};
-  r.bytes = r.columns * (3 * sizeof(float) + (depthwise ? conv->depth : r.steps * LW_STEP));
+              .steps = lw_divide_up(conv->depth, LW_QBLOCK)};
+  r.bytes = r.columns * (3 * sizeof(float) + (depthwise ? conv->depth : r.steps * LW_QBLOCK));
   return r;
 }
 
@@ -30,7 +30,7 @@ size_t lw_static_packed_bytes(const lw_static_conv *conv) {
 
 static int32_t code_at(const lw_tensor *codes, size_t index) {
   if (codes->dtype == LW_I8) return ((const int8_t *)codes->data)[index];
-  return (int32_t)lw_load_code(codes->data, LW_I4, (ptrdiff_t)index);
+  return (int32_t)lw_load_number(codes->data, LW_I4, (ptrdiff_t)index);
 }
 
 void lw_static_pack_channel(const lw_static_conv *conv, const lw_tensor *codes, size_t channel,
@@ -44,7 +44,7 @@ void lw_static_pack_channel(const lw_static_conv *conv, const lw_tensor *codes, 
   char *start = (char *)packed + (depthwise ? 0 : channel / conv->outputs * r.bytes);
   uint8_t *weights = codes_of(&r, start);
   uint8_t *lane =
-      weights + column / shape.width * shape.width * r.steps * LW_STEP + column % shape.width * 4;
+      weights + column / shape.width * shape.width * r.steps * LW_QBLOCK + column % shape.width * 4;
   int32_t total = 0;
   // Past the depth, the input is zero, so the weights may be anything.
   for (size_t k = 0; k < conv->depth; k++) {
@@ -62,7 +62,7 @@ void lw_static_pack_channel(const lw_static_conv *conv, const lw_tensor *codes, 
 
 // A task's own memory.
 typedef struct workspace {
-  int32_t *sums, *starts;
+  int32_t *acc, *starts;
   const int8_t **taps; // a pointer for each tap of each row, if depthwise
   int8_t *row;         // each row's codes in a tile, or, if depthwise, a pixel of padding
   char *tiles;
@@ -77,13 +77,12 @@ static void *take(size_t *used, void *scratch, size_t bytes) {
 
 static workspace workspace_of(const lw_static_conv *conv, void *scratch) {
   const bool depthwise = lw_static_is_depthwise(conv);
-  const size_t rows = conv->block_rows, depth = lw_round_up(conv->depth, LW_STEP);
+  const size_t rows = conv->block_rows, depth = lw_round_up(conv->depth, LW_QBLOCK);
   workspace w = {0};
-  w.sums = take(&w.bytes, scratch, rows * LW_SUM_STRIP * sizeof(int32_t));
+  w.acc = take(&w.bytes, scratch, rows * LW_SUM_STRIP * sizeof(int32_t));
   w.starts = take(&w.bytes, scratch, rows * sizeof(int32_t));
   w.taps = (const int8_t **)take(&w.bytes, scratch, depthwise ? rows * depth * sizeof(void *) : 0);
-  w.row =
-      take(&w.bytes, scratch, depthwise ? conv->groups : depth * conv->kernels->shape().tile_rows);
+  w.row = take(&w.bytes, scratch, depthwise ? conv->groups : depth * conv->kernels->shape().mr);
   w.tiles =
       take(&w.bytes, scratch, depthwise ? 0 : rows * depth * conv->kernels->shape().operand_size);
   return w;
@@ -99,11 +98,11 @@ void lw_plan_static_conv(lw_static_conv *conv, const lw_cpu *cpu, size_t threads
   for (int axis = 0; axis < LW_MAX_SPATIAL; axis++) conv->rows *= (size_t)conv->axes[axis].output;
 
   // A block's input stays in L2, and is tall enough to pay for reading the weights once more.
-  const size_t tiles = lw_divide_up(conv->rows, shape.tile_rows);
-  const size_t fit = cpu->l2_bytes / 2 / (shape.tile_rows * conv->depth * shape.operand_size);
+  const size_t tiles = lw_divide_up(conv->rows, shape.mr);
+  const size_t fit = cpu->l2_bytes / 2 / (shape.mr * conv->depth * shape.operand_size);
   const size_t most = LW_MAX(LW_MIN(LW_MIN(fit, tiles / wanted), MOST_TILES), FEWEST_TILES);
   conv->row_blocks = lw_divide_up(tiles, most);
-  conv->block_rows = lw_divide_up(tiles, conv->row_blocks) * shape.tile_rows;
+  conv->block_rows = lw_divide_up(tiles, conv->row_blocks) * shape.mr;
   if (depthwise) conv->block_rows = DEPTHWISE_ROWS;
   conv->row_blocks = lw_divide_up(conv->rows, conv->block_rows);
 
@@ -181,7 +180,7 @@ static const int8_t *gather(const lw_static_conv *conv, const position *p, size_
                             int8_t *row) {
   const lw_static_axis *axes = conv->axes;
   const size_t offset = group * conv->channels;
-  if (conv->depth == conv->channels && conv->depth % LW_STEP == 0) {
+  if (conv->depth == conv->channels && conv->depth % LW_QBLOCK == 0) {
     const int8_t *line = line_under(conv, p, 0, 0);
     const int64_t x = source_of(&axes[2], p->at[2], 0);
     if (line && is_inside(&axes[2], x))
@@ -204,17 +203,18 @@ typedef struct block {
 
 static void prepare_tiles(const lw_static_conv *conv, const block *b, const workspace *w) {
   const lw_static_shape shape = conv->kernels->shape();
-  const size_t steps = lw_divide_up(conv->depth, LW_STEP), row_bytes = LW_STEP * shape.operand_size;
-  for (size_t row = 0; row < shape.tile_rows; row++)
-    memset(w->row + row * steps * LW_STEP + conv->depth, 0, steps * LW_STEP - conv->depth);
+  const size_t steps = lw_divide_up(conv->depth, LW_QBLOCK),
+               row_bytes = LW_QBLOCK * shape.operand_size;
+  for (size_t row = 0; row < shape.mr; row++)
+    memset(w->row + row * steps * LW_QBLOCK + conv->depth, 0, steps * LW_QBLOCK - conv->depth);
   position p = position_of(conv, b->row);
-  for (size_t first = 0; first < b->rows; first += shape.tile_rows) {
-    const size_t rows = LW_MIN(b->rows - first, shape.tile_rows);
+  for (size_t first = 0; first < b->rows; first += shape.mr) {
+    const size_t rows = LW_MIN(b->rows - first, shape.mr);
     char *tile = w->tiles + first * steps * row_bytes;
     // Reading a row straight after gathering it would wait for its small stores.
     const int8_t *codes[LW_MAX_STATIC_ROWS];
     for (size_t row = 0; row < rows; row++, advance(conv, &p))
-      codes[row] = gather(conv, &p, b->group, w->row + row * steps * LW_STEP);
+      codes[row] = gather(conv, &p, b->group, w->row + row * steps * LW_QBLOCK);
     for (size_t row = 0; row < rows; row++)
       w->starts[first + row] =
           conv->kernels->store_row(codes[row], steps, tile + row * row_bytes, rows * row_bytes);
@@ -241,19 +241,20 @@ static void prepare_taps(const lw_static_conv *conv, const block *b, const works
 static void multiply_strip(const lw_static_conv *conv, const block *b, const workspace *w,
                            const uint8_t *panel, size_t columns) {
   const lw_static_shape shape = conv->kernels->shape();
-  const size_t steps = lw_divide_up(conv->depth, LW_STEP);
-  const size_t panel_bytes = steps * LW_STEP * shape.width;
+  const size_t steps = lw_divide_up(conv->depth, LW_QBLOCK);
+  const size_t panel_bytes = steps * LW_QBLOCK * shape.width;
   // The ending reads whole steps of sums.
-  for (size_t column = 0; column < lw_round_up(columns, LW_STEP); column += shape.width) {
-    lw_static_tile tile = {.steps = steps, .panel = panel, .ahead = (uintptr_t)panel + panel_bytes};
-    for (size_t first = 0; first < b->rows; first += shape.tile_rows) {
-      tile.rows = LW_MIN(b->rows - first, shape.tile_rows);
-      tile.input = w->tiles + first * steps * LW_STEP * shape.operand_size;
+  for (size_t column = 0; column < lw_round_up(columns, LW_QBLOCK); column += shape.width) {
+    lw_static_tile tile = {
+        .steps = steps, .panel = panel, .prefetch = (uintptr_t)panel + panel_bytes};
+    for (size_t first = 0; first < b->rows; first += shape.mr) {
+      tile.rows = LW_MIN(b->rows - first, shape.mr);
+      tile.input = w->tiles + first * steps * LW_QBLOCK * shape.operand_size;
       tile.starts = w->starts + first;
-      tile.sums = w->sums + first * LW_SUM_STRIP + column;
+      tile.acc = w->acc + first * LW_SUM_STRIP + column;
       conv->kernels->multiply(&tile);
-      if (tile.ahead + steps * LINE < (uintptr_t)panel + 2 * panel_bytes)
-        tile.ahead += steps * LINE;
+      if (tile.prefetch + steps * LINE < (uintptr_t)panel + 2 * panel_bytes)
+        tile.prefetch += steps * LINE;
     }
     panel += panel_bytes;
   }
@@ -283,21 +284,22 @@ void lw_run_static_conv(const lw_static_conv *conv, size_t task, void *scratch) 
     lw_static_patch patch = {.rows = b.rows,
                              .columns = LW_MIN(b.end - column, LW_SUM_STRIP),
                              .stride = conv->groups * conv->outputs,
-                             .sums = w.sums,
+                             .acc = w.acc,
                              .offsets = (const int32_t *)start + column,
                              .gains = (const float *)start + r.columns + column,
                              .shifts = (const float *)start + 2 * r.columns + column};
     if (!depthwise)
-      multiply_strip(conv, &b, &w, codes_of(&r, start) + column * r.steps * LW_STEP, patch.columns);
+      multiply_strip(conv, &b, &w, codes_of(&r, start) + column * r.steps * LW_QBLOCK,
+                     patch.columns);
     for (size_t row = 0; depthwise && row < b.rows; row++)
       conv->kernels->multiply_depthwise(w.taps + row * conv->depth, conv->depth,
                                         (const int8_t *)codes_of(&r, start), r.columns, column,
-                                        patch.columns, w.sums + row * LW_SUM_STRIP);
+                                        patch.columns, w.acc + row * LW_SUM_STRIP);
     const size_t at = b.row * patch.stride + b.group * conv->outputs + column;
-    patch.output = (char *)conv->output + at * lw_dtype_size(conv->ending.dtype);
+    patch.output = (char *)conv->output + at * lw_dtype_size(conv->requantization.dtype);
     if (conv->residual)
       patch.residual =
-          (const char *)conv->residual + at * lw_dtype_size(conv->ending.residual_dtype);
-    conv->kernels->finish(&conv->ending, &patch);
+          (const char *)conv->residual + at * lw_dtype_size(conv->requantization.residual_dtype);
+    conv->kernels->finish(&conv->requantization, &patch);
   }
 }

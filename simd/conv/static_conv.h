@@ -22,7 +22,7 @@ typedef struct lw_static_conv {
 
   size_t images;
   lw_static_axis axes[LW_MAX_SPATIAL];
-  lw_static_ending ending;
+  lw_requantization requantization;
   const void *packed;
   const int8_t *input; // these three are dense
   const void *residual;

@@ -23,14 +23,14 @@ enum {
 
 typedef struct plan {
   const lw_convolution *conv;
-  const lw_tile_kernels *tiles;
+  const lw_float_kernels *tiles;
   const lw_winograd_kernels *kernels;
   size_t across, down, all_tiles;
   size_t round_tiles; // whose transformed input is held at once
   size_t block_tiles, block_depth, block_columns, column_blocks;
   // The transformed input is [block of depth][point][tile][channel], the order it is read in.
   size_t point_stride, input_floats;
-  size_t sums_stride; // from one point to the next
+  size_t acc_stride; // from one point to the next
   size_t thread_floats;
   // The round at hand.
   size_t first, count, input_tasks;
@@ -41,7 +41,7 @@ static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->
 
 static bool fits(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
-  if (conv->transposed || conv->groups != 1 || conv->weights.expand || conv->weights.paired)
+  if (conv->transposed || conv->groups != 1 || conv->weights.expand || conv->weights.bf16_dot)
     return false;
   if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
     return false;
@@ -87,9 +87,9 @@ static bool has_faint_taps(const float *taps, size_t stride, float largest) {
 }
 
 bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels) {
-  const size_t width = lw_tile_kernels_for(cpu)->panel_columns, size = lw_dtype_size(panels->dtype);
+  const size_t width = lw_float_kernels_for(cpu)->nr, size = lw_dtype_size(panels->dtype);
   const size_t channels = panels->depth / TAPS;
-  float taps[TAPS * LW_MAX_PANEL_COLUMNS], overall = 0, dominant = 0;
+  float taps[TAPS * LW_MAX_NR], overall = 0, dominant = 0;
   for (size_t i = 0; i < panels->columns; i++) {
     const size_t lane = i % width;
     const char *column = (const char *)panels->data + ((i - lane) * panels->depth + lane) * size;
@@ -117,11 +117,11 @@ static size_t odd_lines(size_t floats) {
 
 static void make_plan(const lw_convolution *conv, plan *p) {
   *p = (plan){.conv = conv,
-              .tiles = lw_tile_kernels_for(conv->cpu),
+              .tiles = lw_float_kernels_for(conv->cpu),
               .kernels = lw_winograd_kernels_for(conv->cpu),
               .across = tiles_along(&conv->axes[2]),
               .down = tiles_along(&conv->axes[1])};
-  const size_t width = p->tiles->panel_columns;
+  const size_t width = p->tiles->nr;
   p->all_tiles = conv->images * p->across * p->down;
   const size_t columns = conv->weights.matrix.columns;
   p->block_depth = lw_even_piece(conv->channels, BLOCK_DEPTH, LINE_FLOATS);
@@ -136,8 +136,8 @@ static void make_plan(const lw_convolution *conv, plan *p) {
   p->block_tiles = lw_even_piece(p->round_tiles, block, 1);
   p->point_stride = odd_lines(p->round_tiles * p->block_depth);
   p->input_floats = lw_divide_up(conv->channels, p->block_depth) * POINTS * p->point_stride;
-  p->sums_stride = odd_lines(p->block_tiles * p->block_columns);
-  p->thread_floats = POINTS * p->sums_stride +
+  p->acc_stride = odd_lines(p->block_tiles * p->block_columns);
+  p->thread_floats = POINTS * p->acc_stride +
                      (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns +
                      lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS);
 }
@@ -183,47 +183,47 @@ static void input_task(void *user, size_t thread, size_t index) {
 // A task's tiles, counted within the round, and its panel of columns.
 typedef struct block {
   size_t first, count, column, columns;
-  float *sums, *weights, *pixels, *windows;
+  float *acc, *weights, *pixels, *windows;
   ptrdiff_t offsets[MAX_BLOCK_TILES];
 } block;
 
 // The products of every point, over `depth` channels from `channel` on.
 static void multiply_points(const plan *p, const block *b, size_t channel, size_t depth) {
   const lw_matrix *matrix = &p->conv->weights.matrix;
-  const size_t width = p->tiles->panel_columns, size = lw_dtype_size(matrix->dtype);
+  const size_t width = p->tiles->nr, size = lw_dtype_size(matrix->dtype);
   const size_t tap_stride = p->conv->channels * width;
   const char *panel = (const char *)matrix->data + b->column * matrix->depth * size;
   const char *taps = panel + channel * width * size;
   const uintptr_t next = channel + depth < p->conv->channels
                              ? (uintptr_t)taps + depth * width * size
                              : (uintptr_t)panel + 9 * p->conv->channels * p->block_columns * size;
-  const size_t strips = lw_divide_up(b->count, p->tiles->tile_rows);
+  const size_t strips = lw_divide_up(b->count, p->tiles->mr);
   const size_t height = b->count / strips, taller = b->count % strips;
   const ptrdiff_t run = 0;
-  lw_strip strip = {.runs = &run,
-                    .run_count = 1,
-                    .run_length = depth,
-                    .panel_stride = SIDE * depth * width * sizeof(float),
-                    .columns = lw_round_up(b->columns, width),
-                    .sums_stride = p->block_columns,
-                    .ahead_stride = 9 * tap_stride * size,
-                    .accumulate = channel > 0,
-                    .ahead_step = LW_MIN(lw_divide_up(width * size, strips), 64)};
+  lw_float_tile strip = {.runs = &run,
+                         .run_count = 1,
+                         .run_length = depth,
+                         .panel_stride = SIDE * depth * width * sizeof(float),
+                         .columns = lw_round_up(b->columns, width),
+                         .acc_stride = p->block_columns,
+                         .prefetch_stride = 9 * tap_stride * size,
+                         .accumulate = channel > 0,
+                         .prefetch_step = LW_MIN(lw_divide_up(width * size, strips), 64)};
   for (size_t point = 0; point < POINTS; point++) {
     for (size_t i = 0; point % SIDE == 0 && i < b->columns; i += width) {
       p->kernels->transform_weights(taps + i * matrix->depth * size, matrix->dtype, tap_stride,
                                     depth * width, point / SIDE, b->weights + i * SIDE * depth);
     }
     // Four points share the fetching of each of the next nine taps.
-    if (point % 4 == 0) strip.ahead = next + point / 4 * tap_stride * size;
+    if (point % 4 == 0) strip.prefetch = next + point / 4 * tap_stride * size;
     strip.input = p->input + (channel / p->block_depth * POINTS + point) * p->point_stride;
     strip.panels = b->weights + point % SIDE * depth * width;
     for (size_t i = 0, tile = 0; i < strips; i++, tile += strip.rows) {
       strip.rows = height + (i < taller);
       strip.offsets = b->offsets + tile;
-      strip.sums = b->sums + point * p->sums_stride + tile * p->block_columns;
+      strip.acc = b->acc + point * p->acc_stride + tile * p->block_columns;
       p->tiles->multiply(&strip);
-      strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
+      strip.prefetch += depth / LW_PREFETCH_K * strip.prefetch_step;
     }
   }
 }
@@ -246,18 +246,18 @@ static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, siz
   for (ptrdiff_t x = 0; x < OUTPUT; x++) offsets[x] = x * channels;
   const char *panel = (const char *)matrix->data +
                       (b->column + column) * matrix->depth * lw_dtype_size(matrix->dtype);
-  p->tiles->multiply(&(lw_strip){.input = b->windows,
-                                 .offsets = offsets,
-                                 .runs = runs,
-                                 .rows = OUTPUT,
-                                 .run_count = 3,
-                                 .run_length = 3 * conv->channels,
-                                 .panels = panel,
-                                 .dtype = matrix->dtype,
-                                 .columns = p->tiles->panel_columns,
-                                 .sums = b->pixels + row * OUTPUT * p->block_columns + column,
-                                 .sums_stride = p->block_columns,
-                                 .ahead = (uintptr_t)panel});
+  p->tiles->multiply(&(lw_float_tile){.input = b->windows,
+                                      .offsets = offsets,
+                                      .runs = runs,
+                                      .rows = OUTPUT,
+                                      .run_count = 3,
+                                      .run_length = 3 * conv->channels,
+                                      .panels = panel,
+                                      .dtype = matrix->dtype,
+                                      .columns = p->tiles->nr,
+                                      .acc = b->pixels + row * OUTPUT * p->block_columns + column,
+                                      .acc_stride = p->block_columns,
+                                      .prefetch = (uintptr_t)panel});
 }
 
 static void finish_tile(const plan *p, const block *b, size_t tile) {
@@ -266,9 +266,9 @@ static void finish_tile(const plan *p, const block *b, size_t tile) {
   const place at = place_of(p, p->first + b->first + tile);
   const ptrdiff_t height = conv->axes[1].output, length = conv->axes[2].output;
   const ptrdiff_t down = LW_MIN(height - at.y, OUTPUT), across = LW_MIN(length - at.x, OUTPUT);
-  for (size_t i = 0; i < b->columns; i += p->tiles->panel_columns) {
-    const unsigned doubtful = p->kernels->transform_output(
-        b->sums + tile * width + i, p->sums_stride, across, b->pixels + i, width);
+  for (size_t i = 0; i < b->columns; i += p->tiles->nr) {
+    const unsigned doubtful = p->kernels->transform_output(b->acc + tile * width + i, p->acc_stride,
+                                                           across, b->pixels + i, width);
     for (ptrdiff_t y = 0; doubtful && y < down; y++)
       if (doubtful >> y & 1) redo_row(p, b, at, y, i);
   }
@@ -279,13 +279,13 @@ static void finish_tile(const plan *p, const block *b, size_t tile) {
   }
   const ptrdiff_t pieces = across == OUTPUT ? 1 : down;
   for (ptrdiff_t y = 0; y < pieces; y++) {
-    const lw_sums sums = {b->pixels + y * OUTPUT * width,
-                          width,
-                          offsets + y * OUTPUT,
-                          across == OUTPUT ? down * OUTPUT : across,
-                          b->column,
-                          b->columns};
-    lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &sums);
+    const lw_accumulators acc = {b->pixels + y * OUTPUT * width,
+                                 width,
+                                 offsets + y * OUTPUT,
+                                 across == OUTPUT ? down * OUTPUT : across,
+                                 b->column,
+                                 b->columns};
+    lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &acc);
   }
 }
 
@@ -297,8 +297,8 @@ static void output_task(void *user, size_t thread, size_t index) {
   b.count = LW_MIN(p->count - b.first, p->block_tiles);
   b.column = index % p->column_blocks * width;
   b.columns = LW_MIN(p->conv->weights.matrix.columns - b.column, width);
-  b.sums = p->scratch + thread * p->thread_floats;
-  b.weights = b.sums + POINTS * p->sums_stride;
+  b.acc = p->scratch + thread * p->thread_floats;
+  b.weights = b.acc + POINTS * p->acc_stride;
   b.pixels = b.weights + SIDE * p->block_depth * width;
   b.windows = b.pixels + OUTPUT * OUTPUT * width;
   for (size_t i = 0; i < b.count; i++) b.offsets[i] = (ptrdiff_t)((b.first + i) * p->block_depth);

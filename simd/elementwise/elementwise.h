@@ -102,21 +102,21 @@ typedef struct lw_binary_kernels {
 LW_KERNEL_FAMILY(lw_binary_kernels)
 
 // Part of a tensor of fp32, fp16, bf16, int8, uint8 or bool, with any strides.
-typedef struct lw_block {
+typedef struct lw_slice2d {
   lw_dtype dtype;
   const void *data;
   size_t rows, columns;
   ptrdiff_t row_stride, column_stride;
-} lw_block;
+} lw_slice2d;
 
-enum { LW_WIDEN_SLACK = 16 };
+enum { LW_UPCAST_SLACK = 16 };
 
 typedef struct lw_cast_kernels {
   const char *name;
-  // Writes the rows one after another, and may overwrite LW_WIDEN_SLACK more floats.
-  void (*widen)(const lw_block *from, float *to);
+  // Writes the rows one after another, and may overwrite LW_UPCAST_SLACK more floats.
+  void (*upcast)(const lw_slice2d *from, float *to);
   // To fp32, fp16, bf16 or bool.
-  void (*narrow)(lw_dtype dtype, const float *from, void *to, size_t count);
+  void (*downcast)(lw_dtype dtype, const float *from, void *to, size_t count);
   // To the nearest fp16 or bf16 value, or to a truth, but still held as fp32.
   void (*round)(lw_dtype dtype, const float *from, float *to, size_t count);
 } lw_cast_kernels;

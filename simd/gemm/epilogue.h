@@ -25,17 +25,17 @@ typedef struct lw_epilogue {
 
 // sums[r * stride + c] belongs to column `column + c`, and to element offsets[r] + column + c of
 // the output. Nothing outside the rectangle is touched.
-typedef struct lw_sums {
-  const float *sums;
+typedef struct lw_accumulators {
+  const float *acc;
   size_t stride;
   const ptrdiff_t *offsets;
   size_t rows, column, columns;
-} lw_sums;
+} lw_accumulators;
 
 typedef struct lw_epilogue_kernels {
   const char *name;
   // Fastest on a few rows of many columns, while the sums are still in the first-level cache.
-  void (*finish)(const lw_epilogue *epilogue, const lw_sums *sums);
+  void (*finish)(const lw_epilogue *epilogue, const lw_accumulators *acc);
 } lw_epilogue_kernels;
 
 LW_KERNEL_FAMILY(lw_epilogue_kernels)

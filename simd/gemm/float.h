@@ -1,6 +1,6 @@
 // The inner kernels of the float matrix product, which simd/gemm/gemm.h drives.
 //
-// Weights are held in panels. A panel is `panel_columns` output columns side by side, for one step
+// Weights are held in panels. A panel is `nr` output columns side by side, for one step
 // of the depth after another: weight (column, k) is at [column / width][k][column % width]. Columns
 // past the last are zero.
 #ifndef LW_SIMD_GEMM_FLOAT_H
@@ -9,37 +9,38 @@
 #include "lanewise.h"
 #include "simd/dispatch.h"
 
-enum { LW_MAX_TILE_ROWS = 8, LW_MAX_PANEL_COLUMNS = 32 };
+enum { LW_MAX_MR = 8, LW_MAX_NR = 32 };
 
 // A few rows times some panels. Row r's depth is `run_count` runs of `run_length` floats, of which
 // run i starts at input[offsets[r] + runs[i]].
-typedef struct lw_strip {
+typedef struct lw_float_tile {
   const float *input;
   const ptrdiff_t *offsets, *runs;
   size_t rows, run_count, run_length;
 
   const void *panels;
   lw_dtype dtype;
-  bool paired;         // each float of the input and the panels is two bf16 steps of the depth
+  bool bf16_dot;       // each float of the input and the panels is two bf16 steps of the depth
   size_t panel_stride; // in bytes
   size_t columns;
 
-  float *sums; // with room for whole panels
-  size_t sums_stride;
+  float *acc; // with room for whole panels
+  size_t acc_stride;
   bool accumulate;
 
   // To fetch into the cache meanwhile; these addresses need not be valid. For panel p, a line at
-  // ahead + p * ahead_stride, then one `ahead_step` bytes on for every LW_AHEAD_DEPTH of depth.
-  uintptr_t ahead;
-  size_t ahead_stride, ahead_step;
+  // ahead + p * prefetch_stride, then one `prefetch_step` bytes on for every LW_PREFETCH_K of
+  // depth.
+  uintptr_t prefetch;
+  size_t prefetch_stride, prefetch_step;
   // Likewise, unless this is NULL, each tile's place in two arrays: for row r and column c, at
   // targets[i] + (target_offsets[r] + c) * target_size.
   const ptrdiff_t *target_offsets;
   uintptr_t targets[2];
   size_t target_size;
-} lw_strip;
+} lw_float_tile;
 
-enum { LW_AHEAD_DEPTH = 4 };
+enum { LW_PREFETCH_K = 4 };
 
 // Part of a matrix of fp32, fp16 or bf16, with strides in elements.
 typedef struct lw_matrix {
@@ -49,17 +50,17 @@ typedef struct lw_matrix {
   size_t columns, depth;
 } lw_matrix;
 
-typedef struct lw_tile_kernels {
+typedef struct lw_float_kernels {
   const char *name;
-  size_t tile_rows, panel_columns;
-  void (*multiply)(const lw_strip *strip);
+  size_t mr, nr;
+  void (*multiply)(const lw_float_tile *strip);
   // Makes one panel of `dtype`, which is fp32 or the matrix's own, from up to a panel's columns.
   void (*pack)(const lw_matrix *matrix, lw_dtype dtype, void *panel);
   // to[r * to_stride + i] = from[r * from_stride + i] for i < count, with strides in elements.
-  void (*widen)(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
-                size_t to_stride, size_t rows, size_t count);
-} lw_tile_kernels;
+  void (*upcast)(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
+                 size_t to_stride, size_t rows, size_t count);
+} lw_float_kernels;
 
-LW_KERNEL_FAMILY(lw_tile_kernels)
+LW_KERNEL_FAMILY(lw_float_kernels)
 
 #endif

@@ -14,34 +14,34 @@ enum {
   LEAST_TASK = 1 << 16,
   ROWS_PER_FETCH = 8,
   // Up to this many strips, each widens 16-bit weights as it loads them.
-  WIDENING_STRIPS = 4,
+  UPCASTING_TILES = 4,
   // A shallower tile is over before its part of the output could arrive.
-  FETCHING_DEPTH = 8,
+  PREFETCHING_K = 8,
   // For a single strip: the panels in a block, and how many bytes ahead to fetch for each row.
   STREAMED_PANELS = 16,
   STREAM_LEAD = 256,
 };
 
-static size_t depth_of(const lw_product *product) {
+static size_t depth_of(const lw_gemm *product) {
   return lw_loops_count(&product->runs) * product->run_length;
 }
 
-static size_t all_columns(const lw_product *product) {
+static size_t all_columns(const lw_gemm *product) {
   size_t columns = 0;
   for (size_t i = 0; i < product->part_count; i++)
     columns += product->parts[i].weights.matrix.columns;
   return columns;
 }
 
-uint64_t lw_product_flops(const lw_product *product) {
+uint64_t lw_gemm_flops(const lw_gemm *product) {
   return 2 * (uint64_t)lw_loops_count(&product->batches) * lw_loops_count(&product->rows) *
-         all_columns(product) * depth_of(product) * (product->parts[0].weights.paired ? 2 : 1);
+         all_columns(product) * depth_of(product) * (product->parts[0].weights.bf16_dot ? 2 : 1);
 }
 
 // This decides the order of the sums, so it must not depend on the threads.
-static void plan_depth(lw_product *product, const lw_cpu *cpu) {
-  lw_product_plan *plan = &product->plan;
-  const size_t strip_rows = LW_MIN(plan->rows, plan->tiles->tile_rows);
+static void plan_depth(lw_gemm *product, const lw_cpu *cpu) {
+  lw_gemm_plan *plan = &product->plan;
+  const size_t strip_rows = LW_MIN(plan->rows, plan->tiles->mr);
   size_t limit = LW_MAX(cpu->l1_bytes * 3 / 8 / sizeof(float) / strip_rows, 64);
   if (plan->expands) limit = LW_MIN(limit, MAX_EXPANDED_DEPTH);
   const size_t length = LW_MAX(product->run_length, 1);
@@ -52,11 +52,11 @@ static void plan_depth(lw_product *product, const lw_cpu *cpu) {
   if (product->scattered) plan->block_runs = 1;
 }
 
-static void count_blocks(lw_product *product, size_t block_panels) {
-  lw_product_plan *plan = &product->plan;
+static void count_blocks(lw_gemm *product, size_t block_panels) {
+  lw_gemm_plan *plan = &product->plan;
   plan->all_column_blocks = plan->block_columns = 0;
-  for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++) {
-    const size_t width = plan->tiles->panel_columns;
+  for (size_t i = 0; i < (product->gated ? 1 : product->part_count); i++) {
+    const size_t width = plan->tiles->nr;
     const size_t panels = lw_divide_up(product->parts[i].weights.matrix.columns, width);
     plan->column_blocks[i] = lw_divide_up(panels, block_panels);
     plan->all_column_blocks += plan->column_blocks[i];
@@ -68,7 +68,7 @@ static void count_blocks(lw_product *product, size_t block_panels) {
   plan->blocks = lw_loops_count(&product->batches) * plan->row_blocks * plan->all_column_blocks;
 }
 
-static size_t worthwhile_tasks(const lw_product *product) {
+static size_t worthwhile_tasks(const lw_gemm *product) {
   const double work = (double)lw_loops_count(&product->batches) * (double)all_columns(product) *
                       (double)(product->plan.rows + ROWS_PER_FETCH) *
                       (double)(depth_of(product) + 8);
@@ -76,10 +76,10 @@ static size_t worthwhile_tasks(const lw_product *product) {
 }
 
 // Narrower blocks read the input more often, and shorter ones the weights. False if neither pays.
-static bool halve_blocks(lw_product *product, size_t least_panels) {
-  lw_product_plan *plan = &product->plan;
-  size_t panels = plan->block_columns / plan->tiles->panel_columns;
-  const bool can_shorten = plan->block_rows >= 4 * plan->tiles->tile_rows;
+static bool halve_blocks(lw_gemm *product, size_t least_panels) {
+  lw_gemm_plan *plan = &product->plan;
+  size_t panels = plan->block_columns / plan->tiles->nr;
+  const bool can_shorten = plan->block_rows >= 4 * plan->tiles->mr;
   if (can_shorten && (panels <= 1 || plan->block_rows > 4 * plan->block_columns))
     plan->row_blocks *= 2;
   else if (panels >= 2 * least_panels)
@@ -90,23 +90,23 @@ static bool halve_blocks(lw_product *product, size_t least_panels) {
   return true;
 }
 
-void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
+void lw_plan_gemm(lw_gemm *product, const lw_cpu *cpu, size_t threads) {
   LW_ASSERT(product->part_count >= 1 && product->part_count <= LW_MAX_PARTS);
   LW_ASSERT(lw_loops_count(&product->rows) >= 1 && lw_loops_count(&product->batches) >= 1);
-  lw_product_plan *plan = &product->plan;
-  *plan = (lw_product_plan){.tiles = lw_tile_kernels_for(cpu),
-                            .epilogue = lw_epilogue_kernels_for(cpu),
-                            .rows = lw_loops_count(&product->rows)};
-  const size_t width = plan->tiles->panel_columns, tile_rows = plan->tiles->tile_rows;
+  lw_gemm_plan *plan = &product->plan;
+  *plan = (lw_gemm_plan){.tiles = lw_float_kernels_for(cpu),
+                         .epilogue = lw_epilogue_kernels_for(cpu),
+                         .rows = lw_loops_count(&product->rows)};
+  const size_t width = plan->tiles->nr, mr = plan->tiles->mr;
   const lw_weights *weights = &product->parts[0].weights;
   const lw_dtype dtype = weights->matrix.dtype;
   const bool loads_freely =
       dtype == LW_F32 || (dtype == LW_F16 && cpu->isa == LW_AVX2 && cpu->free_fp16_loads);
-  plan->expands = weights->expand || (!loads_freely && plan->rows > WIDENING_STRIPS * tile_rows);
+  plan->expands = weights->expand || (!loads_freely && plan->rows > UPCASTING_TILES * mr);
   plan_depth(product, cpu);
 
   // One strip reads each weight once, so nothing needs to stay in a cache.
-  const bool streams = plan->rows <= tile_rows && !plan->expands;
+  const bool streams = plan->rows <= mr && !plan->expands;
   const size_t depth = plan->block_runs * plan->block_run_length;
   const size_t cached = cpu->l2_bytes / 4 / (LW_MAX(depth, 128) * width * sizeof(float));
   plan->row_blocks = lw_divide_up(plan->rows, MAX_BLOCK_ROWS);
@@ -119,43 +119,43 @@ void lw_plan_product(lw_product *product, const lw_cpu *cpu, size_t threads) {
     if (!halve_blocks(product, streams && plan->blocks >= threads ? 4 : 1)) break;
   }
   plan->tasks = LW_MIN(plan->blocks, worthwhile < threads ? worthwhile : 2 * worthwhile);
-  const size_t sum_rows = depth < depth_of(product) ? plan->block_rows : tile_rows;
+  const size_t sum_rows = depth < depth_of(product) ? plan->block_rows : mr;
   plan->scratch_bytes =
       (sum_rows + (plan->expands ? depth : 0)) * plan->block_columns * sizeof(float);
 }
 
-void lw_expand_matrix(const lw_weights *weights, const lw_tile_kernels *kernels, ptrdiff_t offset,
+void lw_expand_matrix(const lw_weights *weights, const lw_float_kernels *kernels, ptrdiff_t offset,
                       size_t column, size_t k, size_t depth, float *panel) {
   lw_matrix piece = weights->matrix;
   offset += (ptrdiff_t)column * piece.column_stride + (ptrdiff_t)k * piece.depth_stride;
   piece.data = (const char *)piece.data + offset * (ptrdiff_t)lw_dtype_size(piece.dtype);
-  piece.columns = LW_MIN(piece.columns - column, kernels->panel_columns);
+  piece.columns = LW_MIN(piece.columns - column, kernels->nr);
   piece.depth = depth;
   kernels->pack(&piece, LW_F32, panel);
 }
 
-void lw_widen_panels(const lw_weights *weights, const lw_tile_kernels *kernels, ptrdiff_t offset,
-                     size_t column, size_t columns, size_t k, size_t depth, float *panels) {
+void lw_upcast_panels(const lw_weights *weights, const lw_float_kernels *kernels, ptrdiff_t offset,
+                      size_t column, size_t columns, size_t k, size_t depth, float *panels) {
   const lw_matrix *matrix = &weights->matrix;
-  const size_t width = kernels->panel_columns;
+  const size_t width = kernels->nr;
   if (weights->expand) {
     for (size_t i = 0; i < columns; i += width)
       weights->expand(weights, kernels, offset, column + i, k, depth, panels + i * depth);
     return;
   }
   const size_t first = (size_t)offset + column * matrix->depth + k * width;
-  kernels->widen((const char *)matrix->data + first * lw_dtype_size(matrix->dtype), matrix->dtype,
-                 (ptrdiff_t)(matrix->depth * width), panels, depth * width,
-                 lw_divide_up(columns, width), depth * width);
+  kernels->upcast((const char *)matrix->data + first * lw_dtype_size(matrix->dtype), matrix->dtype,
+                  (ptrdiff_t)(matrix->depth * width), panels, depth * width,
+                  lw_divide_up(columns, width), depth * width);
 }
 
 // A block of one part.
 typedef struct block {
-  const lw_product *product;
-  const lw_product_part *part;
+  const lw_gemm *product;
+  const lw_gemm_part *part;
   const ptrdiff_t *batch;
   size_t rows, column, columns, depth;
-  float *panels, *sums;
+  float *panels, *acc;
   ptrdiff_t inputs[MAX_BLOCK_ROWS], outputs[MAX_BLOCK_ROWS];
 } block;
 
@@ -177,36 +177,36 @@ static void locate_rows(block *b, size_t first) {
 }
 
 // Points the strip at the block's weights from step `k` on, and at what will be needed after them.
-static void find_panels(const block *b, size_t k, lw_strip *strip) {
-  const lw_product_plan *plan = &b->product->plan;
+static void find_panels(const block *b, size_t k, lw_float_tile *strip) {
+  const lw_gemm_plan *plan = &b->product->plan;
   const lw_weights *weights = &b->part->weights;
-  const size_t width = plan->tiles->panel_columns, depth = strip->run_count * strip->run_length;
+  const size_t width = plan->tiles->nr, depth = strip->run_count * strip->run_length;
   const ptrdiff_t offset = b->batch[LW_WEIGHT_STRIDE];
-  strip->ahead = (uintptr_t)b->panels;
+  strip->prefetch = (uintptr_t)b->panels;
   if (!weights->expand) {
     const size_t size = lw_dtype_size(weights->matrix.dtype), steps = weights->matrix.depth;
     const char *first = (const char *)weights->matrix.data + (offset + b->column * steps) * size;
     const size_t next =
         k + depth < steps ? (k + depth) * width : lw_round_up(b->columns, width) * steps;
-    const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
+    const size_t strips = lw_divide_up(b->rows, plan->tiles->mr);
     strip->dtype = weights->matrix.dtype;
     strip->panels = first + k * width * size;
-    strip->ahead_stride = strip->panel_stride = steps * width * size;
-    strip->ahead = (uintptr_t)first + next * size;
-    strip->ahead_step = LW_MIN(lw_divide_up(LW_AHEAD_DEPTH * width * size, strips), LINE);
+    strip->prefetch_stride = strip->panel_stride = steps * width * size;
+    strip->prefetch = (uintptr_t)first + next * size;
+    strip->prefetch_step = LW_MIN(lw_divide_up(LW_PREFETCH_K * width * size, strips), LINE);
     if (strips == 1) {
-      strip->ahead = (uintptr_t)strip->panels + b->rows * STREAM_LEAD;
-      strip->ahead_step = LW_AHEAD_DEPTH * width * size;
+      strip->prefetch = (uintptr_t)strip->panels + b->rows * STREAM_LEAD;
+      strip->prefetch_step = LW_PREFETCH_K * width * size;
     }
   }
   if (!plan->expands) return;
-  lw_widen_panels(weights, plan->tiles, offset, b->column, b->columns, k, depth, b->panels);
+  lw_upcast_panels(weights, plan->tiles, offset, b->column, b->columns, k, depth, b->panels);
   strip->dtype = LW_F32;
   strip->panels = b->panels;
   strip->panel_stride = depth * width * sizeof(float);
 }
 
-static void find_targets(const lw_epilogue *epilogue, size_t column, lw_strip *strip) {
+static void find_targets(const lw_epilogue *epilogue, size_t column, lw_float_tile *strip) {
   const void *operand = epilogue->combine ? epilogue->operand : epilogue->output;
   strip->target_size = lw_dtype_size(epilogue->dtype);
   strip->targets[0] = (uintptr_t)epilogue->output + column * strip->target_size;
@@ -216,40 +216,40 @@ static void find_targets(const lw_epilogue *epilogue, size_t column, lw_strip *s
 // The piece of the depth from `k` on, which meets the weights from `step` on.
 static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_t *runs,
                            size_t run_count, size_t run_length) {
-  const lw_product_plan *plan = &b->product->plan;
+  const lw_gemm_plan *plan = &b->product->plan;
   const size_t depth = run_count * run_length;
-  lw_strip strip = {.input = b->product->input,
-                    .runs = runs,
-                    .run_count = run_count,
-                    .run_length = run_length,
-                    .panels = b->panels,
-                    .paired = b->part->weights.paired,
-                    .columns = b->columns,
-                    .sums_stride = plan->block_columns,
-                    .accumulate = k > 0};
+  lw_float_tile strip = {.input = b->product->input,
+                         .runs = runs,
+                         .run_count = run_count,
+                         .run_length = run_length,
+                         .panels = b->panels,
+                         .bf16_dot = b->part->weights.bf16_dot,
+                         .columns = b->columns,
+                         .acc_stride = plan->block_columns,
+                         .accumulate = k > 0};
   if (depth) find_panels(b, step, &strip);
   const bool last = k + depth >= b->depth;
   const size_t column = (size_t)b->batch[LW_COLUMN_STRIDE] + b->column;
   find_targets(&b->part->epilogue, column, &strip);
   // Strips of nearly equal height, since a very short one cannot keep the multipliers busy.
-  const size_t strips = lw_divide_up(b->rows, plan->tiles->tile_rows);
+  const size_t strips = lw_divide_up(b->rows, plan->tiles->mr);
   const size_t height = b->rows / strips, taller = b->rows % strips;
   for (size_t i = 0, row = 0; i < strips; i++, row += strip.rows) {
     strip.rows = height + (i < taller);
     strip.offsets = b->inputs + row;
-    strip.target_offsets = last && depth >= FETCHING_DEPTH ? b->outputs + row : NULL;
-    strip.sums = b->sums + (depth < b->depth ? row * strip.sums_stride : 0);
+    strip.target_offsets = last && depth >= PREFETCHING_K ? b->outputs + row : NULL;
+    strip.acc = b->acc + (depth < b->depth ? row * strip.acc_stride : 0);
     plan->tiles->multiply(&strip);
-    strip.ahead += depth / LW_AHEAD_DEPTH * strip.ahead_step;
+    strip.prefetch += depth / LW_PREFETCH_K * strip.prefetch_step;
     if (!last) continue;
     plan->epilogue->finish(&b->part->epilogue,
-                           &(lw_sums){strip.sums, strip.sums_stride, b->outputs + row, strip.rows,
-                                      column, b->columns});
+                           &(lw_accumulators){strip.acc, strip.acc_stride, b->outputs + row,
+                                              strip.rows, column, b->columns});
   }
 }
 
 static void multiply_block(const block *b) {
-  const lw_product *product = b->product;
+  const lw_gemm *product = b->product;
   const size_t length = product->run_length, run_count = lw_loops_count(&product->runs);
   const size_t piece = product->plan.block_run_length;
   ptrdiff_t runs[MAX_BLOCK_RUNS];
@@ -272,8 +272,8 @@ static void multiply_block(const block *b) {
   }
 }
 
-static void run_block(const lw_product *product, size_t thread, size_t index) {
-  const lw_product_plan *plan = &product->plan;
+static void run_block(const lw_gemm *product, size_t thread, size_t index) {
+  const lw_gemm_plan *plan = &product->plan;
   size_t column_block = index % plan->all_column_blocks, part = 0;
   const size_t row_block = index / plan->all_column_blocks % plan->row_blocks;
   while (column_block >= plan->column_blocks[part]) column_block -= plan->column_blocks[part++];
@@ -282,7 +282,7 @@ static void run_block(const lw_product *product, size_t thread, size_t index) {
   batch.offsets[LW_INPUT_STRIDE] += product->first_input;
   batch.offsets[LW_OUTPUT_STRIDE] += product->first_row;
 
-  const size_t width = plan->tiles->panel_columns;
+  const size_t width = plan->tiles->nr;
   const size_t columns = product->parts[part].weights.matrix.columns;
   const size_t panels = lw_divide_up(columns, width), blocks = plan->column_blocks[part];
   const size_t first_row = lw_piece_begin(plan->rows, plan->row_blocks, row_block);
@@ -295,16 +295,16 @@ static void run_block(const lw_product *product, size_t thread, size_t index) {
   b.columns = LW_MIN(lw_piece_begin(panels, blocks, column_block + 1) * width, columns) - b.column;
   b.depth = depth_of(product);
   b.panels = (float *)(product->scratch + thread * plan->scratch_bytes);
-  b.sums = b.panels + expanded * plan->block_columns;
-  for (const size_t end = product->chained ? product->part_count : part + 1; part < end; part++) {
+  b.acc = b.panels + expanded * plan->block_columns;
+  for (const size_t end = product->gated ? product->part_count : part + 1; part < end; part++) {
     b.part = &product->parts[part];
     locate_rows(&b, first_row);
     multiply_block(&b);
   }
 }
 
-void lw_product_task(void *user, size_t thread, size_t task) {
-  const lw_product *product = user;
+void lw_gemm_task(void *user, size_t thread, size_t task) {
+  const lw_gemm *product = user;
   LW_ASSERT(task < product->plan.tasks);
   const size_t blocks = product->plan.blocks, tasks = product->plan.tasks;
   const size_t end = lw_piece_begin(blocks, tasks, task + 1);

@@ -9,7 +9,7 @@
 #include "simd/gemm/quantized.h"
 
 // Up to this depth, a whole row's sum fits 32 bits.
-enum { LW_MAX_TRIMMED_DEPTH = 1 << 16 };
+enum { LW_MAX_SPLIT_K = 1 << 16 };
 
 typedef struct lw_outlier {
   uint16_t k, row;
@@ -23,34 +23,34 @@ typedef struct lw_outliers {
 } lw_outliers;
 
 // A trimmed tile times `count` successive panels, over the whole depth.
-typedef struct lw_trimmed_strip {
-  const lw_code_layout *layout;
+typedef struct lw_split_tile {
+  const lw_qpanel_layout *layout;
   const lw_input_tile *tile;
   const lw_outliers *outliers;
   const uint8_t *panels;
   size_t count;
-  float *sums; // [row][LW_STRIP]
+  float *acc; // [row][LW_STRIP]
   // A line to fetch for each step of each panel, from here on; the addresses need not be valid.
-  uintptr_t ahead;
-} lw_trimmed_strip;
+  uintptr_t prefetch;
+} lw_split_tile;
 
 // For symmetric int8 weights with one scale for each column, laid out for lw_integer_kernels.
-typedef struct lw_trimmed_kernels {
+typedef struct lw_outlier_kernels {
   const char *name;
   // The largest sum of squares among the sets of weights that share a 16-bit sum; at least one.
-  int32_t (*energy)(const lw_code_layout *layout, const uint8_t *panels);
+  int32_t (*squared_norm)(const lw_qpanel_layout *layout, const uint8_t *panels);
   // Rewrites a quantized tile for weights of up to that energy. With more than `most` outliers it
   // gives up, and the tile must be quantized again.
-  bool (*trim)(const lw_code_layout *layout, const lw_input_tile *tile, int32_t energy, size_t most,
-               lw_outliers *outliers);
-  void (*multiply)(const lw_trimmed_strip *strip);
-} lw_trimmed_kernels;
+  bool (*trim)(const lw_qpanel_layout *layout, const lw_input_tile *tile, int32_t squared_norm,
+               size_t most, lw_outliers *outliers);
+  void (*multiply)(const lw_split_tile *strip);
+} lw_outlier_kernels;
 
 // NULL where the integer kernels need no such help.
-static inline const lw_trimmed_kernels *lw_trimmed_kernels_for(const lw_cpu *cpu) {
+static inline const lw_outlier_kernels *lw_outlier_kernels_for(const lw_cpu *cpu) {
 #if defined(__x86_64__)
-  extern const lw_trimmed_kernels lw_trimmed_kernels_avx2;
-  if (lw_integer_kernels_for(cpu) == &lw_integer_kernels_avx2) return &lw_trimmed_kernels_avx2;
+  extern const lw_outlier_kernels lw_outlier_kernels_avx2;
+  if (lw_integer_kernels_for(cpu) == &lw_integer_kernels_avx2) return &lw_outlier_kernels_avx2;
 #endif
   (void)cpu;
   return NULL;

@@ -16,42 +16,42 @@
 
 #include "base/tensor.h"
 
-enum { LW_STEP = 16, LW_QUADS = 4 };
+enum { LW_QBLOCK = 16, LW_QUADS = 4 };
 
 // What a family of kernels asks of the packed form.
-typedef struct lw_code_style {
+typedef struct lw_qpanel_style {
   size_t width;
   size_t longest_span; // in steps
   int32_t bias;        // added to each code, for instructions that want them unsigned
-} lw_code_style;
+} lw_qpanel_style;
 
-typedef struct lw_code_layout {
-  // These describe the matrix. The rest is filled in by lw_lay_out_codes.
+typedef struct lw_qpanel_layout {
+  // These describe the matrix. The rest is filled in by lw_lay_out_qpanels.
   lw_dtype format;      // int4, int8 or either FP6
   lw_dtype scale_dtype; // fp32, fp16, bf16 or e8m0
   bool asymmetric;
   size_t columns, depth, group;
 
-  size_t width, panels, groups, group_spans, span_steps;
+  size_t width, panels, groups, group_spans, span_qblocks;
   int32_t bias; // FP6 is stored without it
   size_t scale_bytes, header_bytes, span_bytes, group_bytes, panel_bytes;
-} lw_code_layout;
+} lw_qpanel_layout;
 
-void lw_lay_out_codes(lw_code_layout *layout, lw_code_style style);
+void lw_lay_out_qpanels(lw_qpanel_layout *layout, lw_qpanel_style style);
 
-static inline size_t lw_layout_spans(const lw_code_layout *layout) {
+static inline size_t lw_layout_spans(const lw_qpanel_layout *layout) {
   return layout->groups * layout->group_spans;
 }
 
-static inline size_t lw_layout_steps(const lw_code_layout *layout) {
-  return lw_layout_spans(layout) * layout->span_steps;
+static inline size_t lw_layout_qblocks(const lw_qpanel_layout *layout) {
+  return lw_layout_spans(layout) * layout->span_qblocks;
 }
 
-static inline size_t lw_step_bytes(lw_dtype format, size_t width) {
-  return width * LW_STEP * lw_dtype_bits(format) / 8;
+static inline size_t lw_qblock_bytes(lw_dtype format, size_t width) {
+  return width * LW_QBLOCK * lw_dtype_bits(format) / 8;
 }
 
-static inline const uint8_t *lw_panel_group(const lw_code_layout *layout, const void *panel,
+static inline const uint8_t *lw_panel_group(const lw_qpanel_layout *layout, const void *panel,
                                             size_t group) {
   return (const uint8_t *)panel + layout->width * sizeof(float) + group * layout->group_bytes;
 }
@@ -63,11 +63,11 @@ typedef struct lw_code_source {
   double levels;
 } lw_code_source;
 
-void lw_pack_code_panel(const lw_code_layout *layout, const lw_code_source *source, size_t index,
-                        void *panel);
+void lw_pack_qpanel(const lw_qpanel_layout *layout, const lw_code_source *source, size_t index,
+                    void *panel);
 
 // Writes one column's `depth` weights as fp32, fp16 or bf16.
-void lw_unpack_column(const lw_code_layout *layout, const void *packed, size_t column,
+void lw_unpack_column(const lw_qpanel_layout *layout, const void *packed, size_t column,
                       lw_dtype dtype, void *output);
 
 #endif

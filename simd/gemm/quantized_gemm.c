@@ -23,102 +23,99 @@ enum {
   INPUTS_PER_OUTLIER = 20,
 };
 
-void lw_plan_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu) {
+void lw_plan_codes(lw_qpanels *codes, lw_activations activations, const lw_cpu *cpu) {
   codes->kernels = lw_weight_only_kernels_for(cpu);
-  lw_code_style style = codes->kernels->style;
+  lw_qpanel_style style = codes->kernels->style;
   if (activations != LW_FLOAT_ACTIVATIONS)
     style = lw_integer_kernels_for(cpu)->style(codes->layout.format).codes;
   if (activations == LW_SCALED_BY_BLOCK) style.longest_span = BLOCK_STEPS;
-  lw_lay_out_codes(&codes->layout, style);
+  lw_lay_out_qpanels(&codes->layout, style);
 }
 
-static const uint8_t *panel_of(const lw_packed_codes *codes, size_t index) {
+static const uint8_t *panel_of(const lw_qpanels *codes, size_t index) {
   return (const uint8_t *)codes->panels + index * codes->layout.panel_bytes;
 }
 
-void lw_measure_codes(lw_packed_codes *codes, lw_activations activations, const lw_cpu *cpu) {
-  const lw_code_layout *layout = &codes->layout;
-  const lw_trimmed_kernels *kernels = lw_trimmed_kernels_for(cpu);
+void lw_measure_codes(lw_qpanels *codes, lw_activations activations, const lw_cpu *cpu) {
+  const lw_qpanel_layout *layout = &codes->layout;
+  const lw_outlier_kernels *kernels = lw_outlier_kernels_for(cpu);
   const bool suits = kernels && activations >= LW_SCALED_BY_ROW && layout->format == LW_I8 &&
-                     !layout->asymmetric && layout->groups == 1 &&
-                     layout->depth <= LW_MAX_TRIMMED_DEPTH;
-  codes->energy = suits ? kernels->energy(layout, codes->panels) : 0;
+                     !layout->asymmetric && layout->groups == 1 && layout->depth <= LW_MAX_SPLIT_K;
+  codes->squared_norm = suits ? kernels->squared_norm(layout, codes->panels) : 0;
 }
 
-static void expand_codes(const lw_weights *weights, const lw_tile_kernels *kernels,
+static void expand_codes(const lw_weights *weights, const lw_float_kernels *kernels,
                          ptrdiff_t offset, size_t column, size_t k, size_t depth, float *panel) {
   (void)offset;
-  const lw_packed_codes *codes = weights->user;
-  const lw_code_layout *layout = &codes->layout;
+  const lw_qpanels *codes = weights->user;
+  const lw_qpanel_layout *layout = &codes->layout;
   // A float panel is one or two of ours. Past the last, any finite numbers will do.
-  for (size_t done = 0; done < kernels->panel_columns; done += layout->width) {
+  for (size_t done = 0; done < kernels->nr; done += layout->width) {
     const size_t index = LW_MIN((column + done) / layout->width, layout->panels - 1);
-    codes->kernels->dequantize(layout, panel_of(codes, index), k, depth, panel + done,
-                               kernels->panel_columns);
+    codes->kernels->dequantize(layout, panel_of(codes, index), k, depth, panel + done, kernels->nr);
   }
 }
 
-void lw_use_codes(lw_product *product, size_t part, const lw_packed_codes *codes) {
-  const lw_code_layout *layout = &codes->layout;
+void lw_use_codes(lw_gemm *product, size_t part, const lw_qpanels *codes) {
+  const lw_qpanel_layout *layout = &codes->layout;
   product->parts[part].weights =
       (lw_weights){.matrix.columns = layout->columns, .expand = expand_codes, .user = codes};
   product->depth_unit =
-      layout->groups == 1 || layout->group % LW_STEP == 0 ? LW_STEP : layout->group;
+      layout->groups == 1 || layout->group % LW_QBLOCK == 0 ? LW_QBLOCK : layout->group;
 }
 
 // Planning.
 
-static bool streams(const lw_quantized_product *product) {
-  return product->rows <= LW_STREAMED_ROWS;
-}
+static bool streams(const lw_quantized_gemm *product) { return product->rows <= LW_GEMV_ROWS; }
 
 // Three rows are streamed as four, the last of them twice.
-static size_t padded_rows(const lw_quantized_product *product) {
+static size_t padded_rows(const lw_quantized_gemm *product) {
   return product->rows == 3 ? 4 : product->rows;
 }
 
-static size_t strip_columns(const lw_quantized_product *product) {
+static size_t strip_columns(const lw_quantized_gemm *product) {
   return streams(product) ? STREAMED_STRIP : LW_STRIP;
 }
 
-static void plan_trimming(lw_quantized_product *product, const lw_cpu *cpu) {
+static void plan_trimming(lw_quantized_gemm *product, const lw_cpu *cpu) {
   lw_quantized_plan *plan = &product->plan;
   if (streams(product)) return;
   for (size_t i = 0; i < product->part_count; i++) {
-    if (!product->weights[i].energy) return;
-    plan->energy = LW_MAX(plan->energy, product->weights[i].energy);
+    if (!product->weights[i].squared_norm) return;
+    plan->squared_norm = LW_MAX(plan->squared_norm, product->weights[i].squared_norm);
   }
-  plan->trimmed = lw_trimmed_kernels_for(cpu);
+  plan->trimmed = lw_outlier_kernels_for(cpu);
   plan->row_outliers = product->weights[0].layout.depth / INPUTS_PER_OUTLIER;
 }
 
 static size_t row_outlier_bytes(const lw_quantized_plan *plan) {
   if (!plan->trimmed) return 0;
-  return lw_round_up(sizeof(lw_outliers) + plan->row_outliers * sizeof(lw_outlier), LW_STEP);
+  return lw_round_up(sizeof(lw_outliers) + plan->row_outliers * sizeof(lw_outlier), LW_QBLOCK);
 }
 
-static void plan_input(lw_quantized_product *product) {
+static void plan_input(lw_quantized_gemm *product) {
   lw_quantized_plan *plan = &product->plan;
-  const lw_code_layout *layout = &product->weights[0].layout;
+  const lw_qpanel_layout *layout = &product->weights[0].layout;
   const bool floats = product->activations == LW_FLOAT_ACTIVATIONS;
-  plan->tile_rows = plan->integer->tile_rows;
-  plan->tiles = lw_divide_up(product->rows, plan->tile_rows);
+  plan->mr = plan->integer->mr;
+  plan->tiles = lw_divide_up(product->rows, plan->mr);
   plan->step_bytes =
-      LW_STEP * (floats ? sizeof(float) : plan->integer->style(layout->format).element_size);
+      LW_QBLOCK * (floats ? sizeof(float) : plan->integer->style(layout->format).element_size);
   const size_t numbers = 3 * lw_layout_spans(layout) + 2;
-  plan->row_bytes = lw_layout_steps(layout) * plan->step_bytes +
-                    lw_round_up(numbers * sizeof(float), LW_STEP) + row_outlier_bytes(plan);
+  plan->row_bytes = lw_layout_qblocks(layout) * plan->step_bytes +
+                    lw_round_up(numbers * sizeof(float), LW_QBLOCK) + row_outlier_bytes(plan);
   plan->prepared_bytes = lw_round_up(padded_rows(product) * plan->row_bytes, LINE);
 }
 
-static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
+static void plan_pieces(lw_quantized_gemm *product, const lw_cpu *cpu) {
   lw_quantized_plan *plan = &product->plan;
-  const lw_code_layout *layout = &product->weights[0].layout;
+  const lw_qpanel_layout *layout = &product->weights[0].layout;
   const size_t spans = lw_layout_spans(layout);
-  const size_t span_bytes = lw_unpacked_span_bytes(layout, plan->step_bytes / LW_STEP);
+  const size_t span_bytes = lw_unpacked_span_bytes(layout, plan->step_bytes / LW_QBLOCK);
   plan->whole = product->activations >= LW_SCALED_BY_ROW;
   for (size_t i = 0; i < product->part_count; i++) // only some may have zero points
-    plan->whole &= lw_sums_whole_depth(&product->weights[i].layout, plan->step_bytes / LW_STEP);
+    plan->whole &=
+        lw_accumulates_whole_k(&product->weights[i].layout, plan->step_bytes / LW_QBLOCK);
   plan->piece_spans = spans;
   if (plan->whole) return;
   // The second-level cache feeds the kernels well enough, and long pieces read the input in order.
@@ -128,9 +125,9 @@ static void plan_pieces(lw_quantized_product *product, const lw_cpu *cpu) {
 }
 
 // Enough tasks that a slow core, or an odd one out, delays the rest but little.
-static size_t wanted_tasks(const lw_quantized_product *product, size_t threads) {
-  const lw_code_layout *layout = &product->weights[0].layout;
-  const size_t panels = product->plan.panels * (product->chained ? 2 : 1);
+static size_t wanted_tasks(const lw_quantized_gemm *product, size_t threads) {
+  const lw_qpanel_layout *layout = &product->weights[0].layout;
+  const size_t panels = product->plan.panels * (product->gated ? 2 : 1);
   if (threads == 1) return 1;
   const size_t bytes = panels * layout->panel_bytes;
   const double work =
@@ -142,10 +139,10 @@ static size_t wanted_tasks(const lw_quantized_product *product, size_t threads) 
   return threads * LW_MIN(LW_MAX(each, 1), TASKS_PER_THREAD);
 }
 
-void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu, size_t threads) {
+void lw_plan_quantized_gemm(lw_quantized_gemm *product, const lw_cpu *cpu, size_t threads) {
   LW_ASSERT(product->part_count >= 1 && product->part_count <= LW_MAX_PARTS);
   LW_ASSERT(product->rows >= 1 && lw_computes_in_f32(product->dtype));
-  LW_ASSERT(product->activations != LW_FLOAT_ACTIVATIONS || product->rows <= LW_STREAMED_ROWS);
+  LW_ASSERT(product->activations != LW_FLOAT_ACTIVATIONS || product->rows <= LW_GEMV_ROWS);
   lw_quantized_plan *plan = &product->plan;
   *plan = (lw_quantized_plan){.quantize = lw_quantize_kernels_for(cpu),
                               .integer = lw_integer_kernels_for(cpu),
@@ -153,7 +150,7 @@ void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu,
   plan_trimming(product, cpu);
   plan_input(product);
   plan_pieces(product, cpu);
-  for (size_t i = 0; i < (product->chained ? 1 : product->part_count); i++)
+  for (size_t i = 0; i < (product->gated ? 1 : product->part_count); i++)
     plan->panels += product->weights[i].layout.panels;
 
   // Each row block unpacks the weights again, so rows are cut only where columns run out. Trimmed
@@ -162,26 +159,26 @@ void lw_plan_quantized_product(lw_quantized_product *product, const lw_cpu *cpu,
   const size_t most_blocks = lw_divide_up(plan->panels, least_panels);
 
   const size_t wanted = wanted_tasks(product, threads);
-  const size_t needed = lw_divide_up(plan->tiles, MAX_BLOCK_ROWS / plan->tile_rows);
+  const size_t needed = lw_divide_up(plan->tiles, MAX_BLOCK_ROWS / plan->mr);
   plan->row_blocks = LW_MAX(needed, LW_MIN(lw_divide_up(wanted, most_blocks), plan->tiles / 4));
   plan->column_blocks =
       plan->trimmed ? most_blocks : LW_MIN(lw_divide_up(wanted, plan->row_blocks), most_blocks);
   plan->tasks = plan->row_blocks * plan->column_blocks;
-  const size_t block_rows = lw_divide_up(plan->tiles, plan->row_blocks) * plan->tile_rows;
+  const size_t block_rows = lw_divide_up(plan->tiles, plan->row_blocks) * plan->mr;
   plan->scratch_bytes = plan->unpacked_bytes + block_rows * strip_columns(product) * sizeof(float);
 }
 
 // Preparing the input.
 
-static inline lw_input_tile tile_at(const lw_quantized_product *product, const void *prepared,
+static inline lw_input_tile tile_at(const lw_quantized_gemm *product, const void *prepared,
                                     size_t index) {
   const lw_quantized_plan *plan = &product->plan;
-  const lw_code_layout *layout = &product->weights[0].layout;
-  const size_t first = index * plan->tile_rows;
-  const size_t rows = LW_MIN(padded_rows(product) - first, plan->tile_rows);
+  const lw_qpanel_layout *layout = &product->weights[0].layout;
+  const size_t first = index * plan->mr;
+  const size_t rows = LW_MIN(padded_rows(product) - first, plan->mr);
   const size_t spans = rows * lw_layout_spans(layout);
   char *steps = (char *)prepared + first * plan->row_bytes;
-  float *numbers = (float *)(steps + rows * lw_layout_steps(layout) * plan->step_bytes);
+  float *numbers = (float *)(steps + rows * lw_layout_qblocks(layout) * plan->step_bytes);
   float *by_span = numbers + 2 * rows;
   return (lw_input_tile){
       .rows = rows,
@@ -189,7 +186,7 @@ static inline lw_input_tile tile_at(const lw_quantized_product *product, const v
       .row_scales = numbers,
       .row_zeros = numbers + rows,
       .starts = (int32_t *)by_span,
-      .sums = by_span + spans,
+      .acc = by_span + spans,
       .scales = product->activations == LW_SCALED_BY_BLOCK ? by_span + 2 * spans : NULL,
   };
 }
@@ -204,13 +201,13 @@ static bool is_trimmed(const lw_quantized_plan *plan, const lw_input_tile *tile)
   return plan->trimmed && outliers_of(plan, tile)->trimmed;
 }
 
-bool lw_tile_is_trimmed(const lw_quantized_product *product, size_t tile, const void *prepared) {
+bool lw_tile_is_trimmed(const lw_quantized_gemm *product, size_t tile, const void *prepared) {
   const lw_input_tile input = tile_at(product, prepared, tile);
   return is_trimmed(&product->plan, &input);
 }
 
 // Gives the row's scale.
-static float choose_quantizer(const lw_quantized_product *product, const lw_input_row *row,
+static float choose_quantizer(const lw_quantized_gemm *product, const lw_input_row *row,
                               lw_quantizer *quantizer) {
   const lw_attrs *attrs = product->choose_scale;
   const size_t depth = product->weights[0].layout.depth;
@@ -225,11 +222,11 @@ static float choose_quantizer(const lw_quantized_product *product, const lw_inpu
   return (float)chosen.scale;
 }
 
-static void fill_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
-  const lw_code_layout *layout = &product->weights[0].layout;
+static void fill_tile(const lw_quantized_gemm *product, size_t tile, void *prepared) {
+  const lw_qpanel_layout *layout = &product->weights[0].layout;
   const lw_input_tile to = tile_at(product, prepared, tile);
   const size_t row_bytes = layout->depth * lw_dtype_size(product->dtype);
-  const char *first = (const char *)product->input + tile * product->plan.tile_rows * row_bytes;
+  const char *first = (const char *)product->input + tile * product->plan.mr * row_bytes;
   const float unit = layout->format == LW_FP6_E2M3 ? lw_fp6_unit(LW_FP6_E2M3) : 1;
   for (size_t i = 0; i < to.rows; i++) {
     const lw_input_row row = {first + LW_MIN(i, product->rows - 1) * row_bytes, product->dtype, i};
@@ -247,14 +244,14 @@ static void fill_tile(const lw_quantized_product *product, size_t tile, void *pr
   }
 }
 
-void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, void *prepared) {
+void lw_prepare_input_tile(const lw_quantized_gemm *product, size_t tile, void *prepared) {
   LW_ASSERT(tile < product->plan.tiles);
   const lw_quantized_plan *plan = &product->plan;
   fill_tile(product, tile, prepared);
   if (!plan->trimmed) return;
   const lw_input_tile to = tile_at(product, prepared, tile);
   lw_outliers *outliers = outliers_of(plan, &to);
-  outliers->trimmed = plan->trimmed->trim(&product->weights[0].layout, &to, plan->energy,
+  outliers->trimmed = plan->trimmed->trim(&product->weights[0].layout, &to, plan->squared_norm,
                                           to.rows * plan->row_outliers, outliers);
   if (!outliers->trimmed) fill_tile(product, tile, prepared);
 }
@@ -263,32 +260,32 @@ void lw_prepare_input_tile(const lw_quantized_product *product, size_t tile, voi
 
 // A task's rows, and the panels of one part that it is working on.
 typedef struct strip {
-  const lw_quantized_product *product;
+  const lw_quantized_gemm *product;
   const void *prepared;
   size_t first_tile, end_tile;
   void *unpacked;
-  float *sums;
+  float *acc;
   size_t part, panel, panels;
 } strip;
 
 static void stream_strip(const strip *s) {
-  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const lw_qpanels *codes = &s->product->weights[s->part];
   const lw_input_tile tile = tile_at(s->product, s->prepared, 0);
   const bool floats = s->product->activations == LW_FLOAT_ACTIVATIONS;
-  lw_stream *const *stream = floats ? codes->kernels->stream : s->product->plan.integer->stream;
+  lw_gemv *const *stream = floats ? codes->kernels->stream : s->product->plan.integer->stream;
   stream[tile.rows / 2](
-      &(lw_streaming){&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->sums});
+      &(lw_gemv_job){&codes->layout, &tile, panel_of(codes, s->panel), s->panels, s->acc});
 }
 
-static size_t span_offset(const lw_code_layout *layout, size_t span) {
+static size_t span_offset(const lw_qpanel_layout *layout, size_t span) {
   return span / layout->group_spans * layout->group_bytes +
          span % layout->group_spans * layout->span_bytes;
 }
 
 // Where the piece after this one starts: in the next panel, deeper down, or in the next strip.
 static uintptr_t next_piece(const strip *s, size_t panel, const lw_piece *piece) {
-  const lw_packed_codes *codes = &s->product->weights[s->part];
-  const lw_code_layout *layout = &codes->layout;
+  const lw_qpanels *codes = &s->product->weights[s->part];
+  const lw_qpanel_layout *layout = &codes->layout;
   const size_t end = piece->first + piece->count;
   const uintptr_t following = (uintptr_t)piece->panel + layout->panel_bytes;
   if (panel + 1 < s->panels) return following + span_offset(layout, piece->first);
@@ -298,39 +295,39 @@ static uintptr_t next_piece(const strip *s, size_t panel, const lw_piece *piece)
 
 static void multiply_piece(const strip *s, size_t panel, lw_piece *piece) {
   const lw_quantized_plan *plan = &s->product->plan;
-  const lw_code_layout *layout = &s->product->weights[s->part].layout;
+  const lw_qpanel_layout *layout = &s->product->weights[s->part].layout;
   if (!plan->whole) plan->integer->unpack(layout, piece);
-  uintptr_t ahead = next_piece(s, panel, piece);
-  const uintptr_t end = ahead + span_offset(layout, piece->count) + layout->header_bytes;
-  float *sums = s->sums + panel * layout->width;
-  for (size_t i = s->first_tile; i < s->end_tile; i++, sums += plan->tile_rows * LW_STRIP) {
+  uintptr_t prefetch = next_piece(s, panel, piece);
+  const uintptr_t end = prefetch + span_offset(layout, piece->count) + layout->header_bytes;
+  float *acc = s->acc + panel * layout->width;
+  for (size_t i = s->first_tile; i < s->end_tile; i++, acc += plan->mr * LW_STRIP) {
     const lw_input_tile tile = tile_at(s->product, s->prepared, i);
     if (is_trimmed(plan, &tile)) continue;
     // The kernel always fetches something, so in the end it gets what is already there.
-    piece->ahead = ahead < end ? ahead : (uintptr_t)tile.steps;
-    ahead += piece->count * layout->span_steps * LINE;
+    piece->prefetch = prefetch < end ? prefetch : (uintptr_t)tile.steps;
+    prefetch += piece->count * layout->span_qblocks * LINE;
     (plan->whole ? plan->integer->multiply_whole : plan->integer->multiply)(layout, &tile, piece,
-                                                                            sums);
+                                                                            acc);
   }
 }
 
 // Returns whether that was every tile.
 static bool multiply_trimmed(const strip *s) {
   const lw_quantized_plan *plan = &s->product->plan;
-  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const lw_qpanels *codes = &s->product->weights[s->part];
   const size_t bytes = s->panels * codes->layout.panel_bytes;
-  lw_trimmed_strip job = {
+  lw_split_tile job = {
       .layout = &codes->layout, .panels = panel_of(codes, s->panel), .count = s->panels};
   size_t done = 0;
   for (size_t i = s->first_tile; i < s->end_tile; i++) {
     const lw_input_tile tile = tile_at(s->product, s->prepared, i);
     if (!is_trimmed(plan, &tile)) continue;
     // The first few tiles fetch the next strip, and the rest what is already there.
-    const size_t fetched = done++ * s->panels * lw_layout_steps(&codes->layout) * LINE;
-    job.ahead = (uintptr_t)job.panels + (fetched < bytes ? bytes + fetched : 0);
+    const size_t fetched = done++ * s->panels * lw_layout_qblocks(&codes->layout) * LINE;
+    job.prefetch = (uintptr_t)job.panels + (fetched < bytes ? bytes + fetched : 0);
     job.tile = &tile;
     job.outliers = outliers_of(plan, &tile);
-    job.sums = s->sums + (i - s->first_tile) * plan->tile_rows * LW_STRIP;
+    job.acc = s->acc + (i - s->first_tile) * plan->mr * LW_STRIP;
     plan->trimmed->multiply(&job);
   }
   return done == s->end_tile - s->first_tile;
@@ -339,7 +336,7 @@ static bool multiply_trimmed(const strip *s) {
 static void multiply_strip(const strip *s) {
   if (s->product->plan.trimmed && multiply_trimmed(s)) return;
 
-  const lw_packed_codes *codes = &s->product->weights[s->part];
+  const lw_qpanels *codes = &s->product->weights[s->part];
   const size_t spans = lw_layout_spans(&codes->layout), most = s->product->plan.piece_spans;
   for (size_t first = 0; first < spans; first += most) {
     for (size_t panel = 0; panel < s->panels; panel++) {
@@ -353,20 +350,20 @@ static void multiply_strip(const strip *s) {
 }
 
 static void finish_strip(const strip *s) {
-  const lw_quantized_product *product = s->product;
-  const lw_code_layout *layout = &product->weights[s->part].layout;
-  const size_t first = s->first_tile * product->plan.tile_rows;
-  const size_t end = LW_MIN(s->end_tile * product->plan.tile_rows, product->rows);
+  const lw_quantized_gemm *product = s->product;
+  const lw_qpanel_layout *layout = &product->weights[s->part].layout;
+  const size_t first = s->first_tile * product->plan.mr;
+  const size_t end = LW_MIN(s->end_tile * product->plan.mr, product->rows);
   ptrdiff_t offsets[FINISHED_ROWS];
-  lw_sums sums = {.stride = streams(product) ? s->panels * layout->width : LW_STRIP,
-                  .offsets = offsets,
-                  .column = s->panel * layout->width};
-  sums.columns = LW_MIN(s->panels * layout->width, layout->columns - sums.column);
+  lw_accumulators acc = {.stride = streams(product) ? s->panels * layout->width : LW_STRIP,
+                         .offsets = offsets,
+                         .column = s->panel * layout->width};
+  acc.columns = LW_MIN(s->panels * layout->width, layout->columns - acc.column);
   for (size_t row = first; row < end; row += FINISHED_ROWS) {
-    sums.sums = s->sums + (row - first) * sums.stride;
-    sums.rows = LW_MIN(end - row, FINISHED_ROWS);
-    for (size_t i = 0; i < sums.rows; i++) offsets[i] = (ptrdiff_t)((row + i) * layout->columns);
-    product->plan.epilogue->finish(&product->epilogues[s->part], &sums);
+    acc.acc = s->acc + (row - first) * acc.stride;
+    acc.rows = LW_MIN(end - row, FINISHED_ROWS);
+    for (size_t i = 0; i < acc.rows; i++) offsets[i] = (ptrdiff_t)((row + i) * layout->columns);
+    product->plan.epilogue->finish(&product->epilogues[s->part], &acc);
   }
 }
 
@@ -374,7 +371,7 @@ static size_t block_begin(size_t total, size_t blocks, size_t index) {
   return total * index / blocks;
 }
 
-void lw_run_quantized_task(const lw_quantized_product *product, size_t task, const void *prepared,
+void lw_run_quantized_task(const lw_quantized_gemm *product, size_t task, const void *prepared,
                            void *scratch) {
   LW_ASSERT(task < product->plan.tasks);
   const lw_quantized_plan *plan = &product->plan;
@@ -384,16 +381,16 @@ void lw_run_quantized_task(const lw_quantized_product *product, size_t task, con
              .first_tile = block_begin(plan->tiles, plan->row_blocks, row_block),
              .end_tile = block_begin(plan->tiles, plan->row_blocks, row_block + 1),
              .unpacked = scratch,
-             .sums = (float *)((char *)scratch + plan->unpacked_bytes),
+             .acc = (float *)((char *)scratch + plan->unpacked_bytes),
              .panel = block_begin(plan->panels, plan->column_blocks, column_block)};
   size_t left = block_begin(plan->panels, plan->column_blocks, column_block + 1) - s.panel;
   for (size_t part = 0; left > 0; left -= s.panels, s.panel += s.panels) {
     while (s.panel >= product->weights[part].layout.panels)
       s.panel -= product->weights[part++].layout.panels;
-    const lw_code_layout *layout = &product->weights[part].layout;
+    const lw_qpanel_layout *layout = &product->weights[part].layout;
     s.panels =
         LW_MIN(LW_MIN(left, layout->panels - s.panel), strip_columns(product) / layout->width);
-    for (s.part = part; s.part < (product->chained ? product->part_count : part + 1); s.part++) {
+    for (s.part = part; s.part < (product->gated ? product->part_count : part + 1); s.part++) {
       if (streams(product))
         stream_strip(&s);
       else

@@ -16,19 +16,19 @@ enum {
 // and then, with a residual,
 //   y = (y - zero) * gain + (residual - residual_zero) * residual_gain + shift
 //   y = clamp(y, last_low, last_high)
-typedef struct lw_static_ending {
+typedef struct lw_requantization {
   float low, high;
   float zero, residual_zero; // these cost time, unless both are zero
   float gain, residual_gain, shift, last_low, last_high;
   bool rounds;
   lw_dtype residual_dtype, dtype; // int8 or fp32
-} lw_static_ending;
+} lw_requantization;
 
-// A rectangle of results. Its per-channel arrays are readable up to a whole LW_STEP.
+// A rectangle of results. Its per-channel arrays are readable up to a whole LW_QBLOCK.
 typedef struct lw_static_patch {
   size_t rows, columns;
   size_t stride; // of the residual and the output, in elements
-  const int32_t *sums, *offsets;
+  const int32_t *acc, *offsets;
   const float *gains, *shifts;
   const void *residual; // or NULL
   void *output;
@@ -36,11 +36,11 @@ typedef struct lw_static_patch {
 
 typedef struct lw_static_tile {
   size_t rows, steps;    // neither is zero
-  const void *input;     // [step][row][LW_STEP] operands
+  const void *input;     // [step][row][LW_QBLOCK] operands
   const int32_t *starts; // by row
   const uint8_t *panel;  // [step][LW_QUADS][width][4] biased weights
-  uintptr_t ahead;       // a line to fetch for each step; the addresses need not be valid
-  int32_t *sums;
+  uintptr_t prefetch;    // a line to fetch for each step; the addresses need not be valid
+  int32_t *acc;
 } lw_static_tile;
 
 // code = clamp(round(x * factor) + zero, min, max), and zero for NaN
@@ -54,7 +54,7 @@ typedef struct lw_conversion {
 typedef void lw_convert(const lw_conversion *conversion, const void *from, void *to, size_t count);
 
 typedef struct lw_static_shape {
-  size_t tile_rows, width, operand_size;
+  size_t mr, width, operand_size;
   int32_t weight_bias;
 } lw_static_shape;
 
@@ -67,8 +67,8 @@ typedef struct lw_static_kernels {
   // sums[c] = the sum over t of taps[t][first + c] * weights[t * stride + first + c], for c <
   // count.
   void (*multiply_depthwise)(const int8_t *const *taps, size_t tap_count, const int8_t *weights,
-                             size_t stride, size_t first, size_t count, int32_t *sums);
-  void (*finish)(const lw_static_ending *ending, const lw_static_patch *patch);
+                             size_t stride, size_t first, size_t count, int32_t *acc);
+  void (*finish)(const lw_requantization *requantization, const lw_static_patch *patch);
   lw_convert *quantize, *dequantize;
 } lw_static_kernels;
 

@@ -5,7 +5,7 @@
 #ifndef LW_SIMD_VEC_BYTES_AVX2_H
 #define LW_SIMD_VEC_BYTES_AVX2_H
 
-enum { DOT_TILE_ROWS = 6 };
+enum { DOT_MR = 6 };
 
 LW_INLINE vi32 bytes_load(const void *p) { return _mm256_loadu_si256(p); }
 LW_INLINE void bytes_store(void *p, vi32 x) { _mm256_storeu_si256(p, x); }

@@ -55,7 +55,7 @@ LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
 
 #ifdef LW_ISA_DOT
 
-enum { DOT_TILE_ROWS = 8 };
+enum { DOT_MR = 8 };
 
 LW_INLINE size_t dot_longest_span(lw_dtype format) { return (void)format, 32; }
 LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }
@@ -80,7 +80,7 @@ LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum;
 
 #else
 
-enum { DOT_TILE_ROWS = 4 };
+enum { DOT_MR = 4 };
 
 // int4 is summed in 16 bits, eight products to a lane.
 LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 32; }

@@ -2,7 +2,7 @@
 #ifndef LW_SIMD_VEC_BYTES_VNNI_H
 #define LW_SIMD_VEC_BYTES_VNNI_H
 
-enum { DOT_TILE_ROWS = 12 };
+enum { DOT_MR = 12 };
 
 LW_INLINE vi32 bytes_load(const void *p) { return _mm512_loadu_si512(p); }
 LW_INLINE void bytes_store(void *p, vi32 x) { _mm512_storeu_si512(p, x); }

@@ -124,8 +124,8 @@ LW_INLINE vf32 vf32_set_pair(const float *pair) {
 }
 
 // Each lane of `a` and `b` holds two bf16 numbers. Adds the upper product, and then the lower.
-// Only a CPU with `bf16_pairs` may run this.
-LW_INLINE vf32 vf32_add_pairs(vf32 sum, vf32 a, vf32 b) {
+// Only a CPU with `bf16_dot` may run this.
+LW_INLINE vf32 vf32_dot_bf16(vf32 sum, vf32 a, vf32 b) {
 #if defined(LW_ISA_AVX512) && !defined(LW_SIMDE)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;

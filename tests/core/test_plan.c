@@ -11,20 +11,20 @@ static uint32_t below(uint32_t *seed, uint32_t bound) {
 static void blocks_alive_together_never_overlap(void **state) {
   (void)state;
   enum { COUNT = 300 };
-  static lw_block blocks[COUNT];
+  static lw_allocation blocks[COUNT];
   int32_t live[COUNT];
   uint32_t seed = 1;
   size_t sum = 0;
   for (int32_t i = 0; i < COUNT; i++) {
-    blocks[i] = (lw_block){.first = i / 2, .bytes = below(&seed, 5) ? below(&seed, 5000) : 0};
+    blocks[i] = (lw_allocation){.first = i / 2, .bytes = below(&seed, 5) ? below(&seed, 5000) : 0};
     blocks[i].last = i / 2 + (int32_t)below(&seed, i % 50 ? 4 : 100);
     sum += blocks[i].bytes;
   }
-  const size_t total = lw_arrange_blocks(blocks, COUNT, live);
+  const size_t total = lw_assign_offsets(blocks, COUNT, live);
   assert_true(total < sum / 8);
-  for (const lw_block *a = blocks; a < blocks + COUNT; a++) {
+  for (const lw_allocation *a = blocks; a < blocks + COUNT; a++) {
     assert_true(a->offset % LW_ALIGNMENT == 0 && a->offset + a->bytes <= total);
-    for (const lw_block *b = a + 1; b < blocks + COUNT && b->first <= a->last; b++)
+    for (const lw_allocation *b = a + 1; b < blocks + COUNT && b->first <= a->last; b++)
       assert_true(!a->bytes || !b->bytes || a->offset + a->bytes <= b->offset ||
                   b->offset + b->bytes <= a->offset);
   }

@@ -183,7 +183,7 @@ static void attention_reads_a_cache(void **state) {
 }
 
 // Random orders, directions and gaps, checked element by element.
-static void copy_once(trial *t, const lw_scope *scope, lw_dtype dtype) {
+static void copy_once(trial *t, const lw_env *env, lw_dtype dtype) {
   static const int lengths[] = {1, 2, 3, 8, 17, 40, 70, 300};
   static uint8_t memory[2][1 << 20];
   const size_t size = lw_dtype_size(dtype);
@@ -209,7 +209,7 @@ static void copy_once(trial *t, const lw_scope *scope, lw_dtype dtype) {
   }
   for (size_t i = 0; i < used; i++) memory[0][i] = (uint8_t)(1 + i * i % 251);
   memset(memory[1], 0, used + 64);
-  lw_copy_run(scope, &sides[0], &sides[1]);
+  lw_copy_run(env, &sides[0], &sides[1]);
   for (size_t i = 0; i < lw_tensor_count(&sides[0]); i++) {
     void *copied = lw_tensor_at(&sides[1], lw_tensor_offset(&sides[1], sides[1].rank, i));
     assert_memory_equal(
@@ -224,9 +224,9 @@ static void copies_take_any_strides(void **state) {
   (void)state;
   static const lw_dtype dtypes[] = {LW_U8, LW_F16, LW_F32, LW_I64};
   trial t = trial_begin(1);
-  lw_scope scope = {0};
-  assert_int_equal(lw_context_enter(t.context, &scope, NULL), LW_OK);
-  for (int i = 0; i < 600; i++) copy_once(&t, &scope, dtypes[i % 4]);
+  lw_env env = {0};
+  assert_int_equal(lw_context_enter(t.context, &env, NULL), LW_OK);
+  for (int i = 0; i < 600; i++) copy_once(&t, &env, dtypes[i % 4]);
   trial_end(&t);
 }
 

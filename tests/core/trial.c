@@ -234,8 +234,8 @@ void trial_compare(trial *t, double relative, double absolute) {
   run(t, t->reference, references);
   for (size_t i = 0; i < t->output_count; i++) {
     for (size_t k = 0; k < lw_tensor_count(&results[i]); k++) {
-      const double got = lw_load_code(results[i].data, results[i].dtype, (ptrdiff_t)k);
-      const double want = lw_load_code(references[i].data, references[i].dtype, (ptrdiff_t)k);
+      const double got = lw_load_number(results[i].data, results[i].dtype, (ptrdiff_t)k);
+      const double want = lw_load_number(references[i].data, references[i].dtype, (ptrdiff_t)k);
       const bool close = isfinite(want) ? fabs(got - want) <= relative * fabs(want) + absolute
                                         : got == want || (isnan(got) && isnan(want));
       if (!close) fail_msg("output %zu has %.9g at %zu, not %.9g, in%s", i, got, k, want, t->story);

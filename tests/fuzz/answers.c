@@ -66,7 +66,7 @@ static void reject_element(contest *c, const char *who, lw_value value, const bo
   const lw_op_spec *spec = producer ? &lw_ops[producer->op] : &lw_ops[LW_OP_IDENTITY];
   reject(c, who, "%s %s %s v%d[%zu] is %.9g, not in [%.9g, %.9g]%s", lw_dtype_name(answer->dtype),
          spec->name, producer && spec->functions ? spec->functions[producer->attrs.fn].name : "",
-         value, index, lw_load_code(answer->data, answer->dtype, (ptrdiff_t)index), r.low, r.high,
+         value, index, lw_load_number(answer->data, answer->dtype, (ptrdiff_t)index), r.low, r.high,
          r.nan ? " or NaN" : "");
 }
 
@@ -170,9 +170,9 @@ static void judge_output(contest *c, size_t k, lw_tensor *const *answers) {
     }
     const range all = every_value_of(dtype, r.cause);
     found->unbounded += r.low <= all.low && r.high >= all.high;
-    range seen = exactly(lw_load_code(wanted->plain.data, dtype, (ptrdiff_t)i));
+    range seen = exactly(lw_load_number(wanted->plain.data, dtype, (ptrdiff_t)i));
     for (size_t s = 0; s < SETTINGS; s++)
-      include(&seen, lw_load_code(answers[s][k].data, dtype, (ptrdiff_t)i));
+      include(&seen, lw_load_number(answers[s][k].data, dtype, (ptrdiff_t)i));
     if (!is_only_nan(seen) && (seen.nan || !are_close(seen.low, seen.high, dtype)))
       c->causes |= 1U << r.cause;
   }

@@ -56,8 +56,8 @@ typedef struct fence {
 } fence;
 
 static void open_block(const lw_plan *plan, int32_t index) {
-  if (index < 0 || plan->blocks[index].home != LW_IN_ARENA) return;
-  const lw_block *block = &plan->blocks[index];
+  if (index < 0 || plan->blocks[index].storage != LW_IN_ARENA) return;
+  const lw_allocation *block = &plan->blocks[index];
   ASAN_UNPOISON_MEMORY_REGION(block->data, block->bytes + (block->needs_slack ? LW_SLACK : 0));
 }
 

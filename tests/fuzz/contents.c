@@ -7,7 +7,7 @@
 
 typedef enum role { DATA, INDEX, SCALE, ZERO_POINT } role;
 
-static role role_of(const lw_graph *graph, lw_value value) {
+static role usage_of(const lw_graph *graph, lw_value value) {
   for (size_t i = 0; i < graph->nodes.count; i++) {
     const lw_node *node = graph->nodes.at[i];
     for (int32_t k = 1; k < node->input_count; k++) {
@@ -49,7 +49,7 @@ static int64_t whole_number(guess *g, role use, bool is_odd, lw_dtype dtype) {
 }
 
 void make_up(guess *g, lw_value value, flavor kind, const lw_tensor *tensor) {
-  const role use = role_of(g->graph, value);
+  const role use = usage_of(g->graph, value);
   const lw_dtype dtype = tensor->dtype;
   if (lw_is_storage_only(dtype)) {
     for (size_t i = 0; i < lw_tensor_bytes(tensor); i++)

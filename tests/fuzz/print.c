@@ -83,7 +83,7 @@ void print_values(FILE *to, const judge *j, double share) {
     fprintf(to, "v%zu[%zu:]", i, first);
     for (size_t k = first; k < LW_MIN(b->count, first + SHOWN_ELEMENTS); k++) {
       const range r = b->ranges[k];
-      fprintf(to, " %g", lw_load_code(b->plain.data, b->plain.dtype, (ptrdiff_t)k));
+      fprintf(to, " %g", lw_load_number(b->plain.data, b->plain.dtype, (ptrdiff_t)k));
       if (r.cause != BY_ROUNDING) fprintf(to, "[%g,%g%s]", r.low, r.high, r.nan ? ",nan" : "");
     }
     fputc('\n', to);

@@ -15,8 +15,8 @@ static inline lw_cpu small_cpu(void) {
 
 // The panels of `groups` matrices, each of which follows the last one's columns.
 static inline lw_weights packed_weights(const lw_matrix *matrix, size_t groups) {
-  const lw_tile_kernels *kernels = lw_tile_kernels_for(test_cpu());
-  const size_t size = lw_dtype_size(matrix->dtype), width = kernels->panel_columns;
+  const lw_float_kernels *kernels = lw_float_kernels_for(test_cpu());
+  const size_t size = lw_dtype_size(matrix->dtype), width = kernels->nr;
   char *panel = guarded(groups * lw_packed_count(kernels, matrix->columns, matrix->depth) * size);
   lw_weights weights = {.matrix = *matrix};
   weights.matrix.data = panel;
@@ -34,8 +34,8 @@ static inline lw_weights packed_weights(const lw_matrix *matrix, size_t groups) 
 }
 
 // The same for bf16 weights with an even and contiguous depth, packed in pairs.
-static inline lw_weights paired_weights(const lw_matrix *matrix, size_t groups) {
-  lw_weights weights = lw_paired_weights(*matrix);
+static inline lw_weights bf16_dot_weights(const lw_matrix *matrix, size_t groups) {
+  lw_weights weights = lw_bf16_dot_weights(*matrix);
   weights.matrix = packed_weights(&weights.matrix, groups).matrix;
   return weights;
 }

@@ -78,7 +78,7 @@ static int run_variant(const variant *v, const struct CMUnitTest *tests, size_t 
   current.variant = v;
   current.cpu = (lw_cpu){.isa = v->isa,
                          .int8_dot = v->int8_dot,
-                         .bf16_pairs = can_pair(v),
+                         .bf16_dot = can_pair(v),
                          .arm = v->isa == LW_NEON,
                          .l1_bytes = 32 << 10,
                          .l2_bytes = 512 << 10,

@@ -29,7 +29,7 @@ static void set_up(problem *p, lw_dtype dtype, shape s) {
   p->v = random_cache(dtype, &s, s.value_width);
   p->out = GUARDED_TENSOR(dtype, s.batch, s.queries, s.heads, s.value_width);
   p->job = (lw_attention){&p->q, &p->k, &p->v, &p->out, .scale = 1 / sqrtf((float)s.width + 1)};
-  p->job.paired = lw_attention_pairs(test_cpu(), dtype, s.width);
+  p->job.bf16_dot = lw_attention_pairs(test_cpu(), dtype, s.width);
 }
 
 // Returns the mask as stored, for the caller to fill.

@@ -8,7 +8,7 @@ typedef struct problem {
   lw_dtype dtype;
   size_t images, groups, channels, columns; // the last two of one group
   lw_conv_axis axes[LW_MAX_SPATIAL];
-  bool transposed, unpacked, paired;
+  bool transposed, unpacked, bf16_dot;
   bool real;    // rather than small integers
   float poison; // for one input element, if not zero
   bool hole;    // the input is zero from its fourth row and column on
@@ -59,17 +59,18 @@ static void compare(const problem *p, const lw_convolution *conv, const lw_matri
   for (size_t i = 0; i < count; i++) {
     const size_t column = i % columns, first = column / p->columns * p->channels;
     double sum = lw_load_f32(conv->epilogue.bias.data, p->dtype, column);
-    double energy = 0;
+    double squared_norm = 0;
     for (size_t tap = 0; tap < depth / p->channels; tap++) {
       const ptrdiff_t source = source_of(conv, i / columns, tap);
       for (size_t c = 0; source >= 0 && c < p->channels; c++) {
         const double x = lw_load_f32(conv->input, p->dtype, source + first + c);
         sum += x * lw_load_f32(weights->data, p->dtype, column * depth + tap * p->channels + c);
-        energy += x * x;
+        squared_norm += x * x;
       }
     }
     // A typical sum is sqrt(depth) / 3. Only a poison in the window itself may add to the error.
-    const double size = energy == 0 ? 0 : sqrt(isfinite(energy) ? fmax(depth, energy) : depth);
+    const double size =
+        squared_norm == 0 ? 0 : sqrt(isfinite(squared_norm) ? fmax(depth, squared_norm) : depth);
     assert_element(conv->epilogue.output, p->dtype, i, sum, p->real ? size * 4e-6 : 0,
                    "%s, %s, %zu groups of %zu to %zu", p->method->name, lw_dtype_name(p->dtype),
                    p->groups, p->channels, p->columns);
@@ -89,7 +90,7 @@ static void run(const problem *p, lw_convolution *conv, size_t threads, size_t b
   conv->workers = (lw_workers){threads, run_tasks, &conv->workers};
   conv->epilogue.output = guarded(bytes);
   lw_convolution seen = *conv;
-  if (p->paired) {
+  if (p->bf16_dot) {
     seen.channels /= 2;
     seen.image_stride /= 2;
     for (int i = 0; i < LW_MAX_SPATIAL; i++) seen.axes[i].input_stride /= 2;
@@ -104,7 +105,7 @@ static void check(problem p) {
                          .channels = p.groups * p.channels,
                          .groups = p.groups,
                          .transposed = p.transposed};
-  const size_t gap = p.paired ? 0 : random_bits() % 2, columns = p.groups * p.columns;
+  const size_t gap = p.bf16_dot ? 0 : random_bits() % 2, columns = p.groups * p.columns;
   size_t depth = p.channels, count = p.images * columns;
   conv.image_stride = conv.channels + gap;
   for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
@@ -126,17 +127,17 @@ static void check(problem p) {
       lw_store_f32(input, p.dtype, y * down->input_stride + i, 0);
   conv.input = input;
   const size_t matrices =
-      p.method == &lw_conv_depthwise || p.method == &lw_conv_sliding ? 1 : p.groups;
+      p.method == &lw_conv_depthwise || p.method == &lw_conv_direct_depthwise ? 1 : p.groups;
   const lw_matrix w = {
       random_array(&p, columns * depth), p.dtype, depth, 1, columns / matrices, depth};
-  conv.weights = p.unpacked ? (lw_weights){w, .expand = lw_expand_matrix}
-                 : p.paired ? paired_weights(&w, matrices)
-                            : packed_weights(&w, matrices);
+  conv.weights = p.unpacked   ? (lw_weights){w, .expand = lw_expand_matrix}
+                 : p.bf16_dot ? bf16_dot_weights(&w, matrices)
+                              : packed_weights(&w, matrices);
   conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
   if (p.hole) memset((void *)conv.epilogue.bias.data, 0, lw_dtype_bytes(p.dtype, columns));
-  if (p.method == &lw_conv_sliding) assert_true(lw_can_slide(&conv));
+  if (p.method == &lw_conv_direct_depthwise) assert_true(lw_suits_direct_depthwise(&conv));
   run(&p, &conv, 1, lw_dtype_bytes(p.dtype, count));
   compare(&p, &conv, &w, count);
   const void *alone = conv.epilogue.output;
@@ -161,18 +162,18 @@ static problem random_problem(const lw_conv_method *method) {
 
 static void any_window_is_exact(void **state) {
   (void)state;
-  assert_kernel_name(lw_tile_kernels_for(test_cpu())->name, "tiles");
-  for (int i = 0; i < 60; i++) check(random_problem(&lw_conv_direct));
-  check((problem){&lw_conv_direct, LW_F32, 1, 1, 3, 9,
+  assert_kernel_name(lw_float_kernels_for(test_cpu())->name, "tiles");
+  for (int i = 0; i < 60; i++) check(random_problem(&lw_conv_igemm));
+  check((problem){&lw_conv_igemm, LW_F32, 1, 1, 3, 9,
                   .axes = {no_axis, padded_axis(35, 7, 2), padded_axis(34, 7, 2)}});
-  check((problem){&lw_conv_direct, LW_F16, 1, 1, 70, 3,
+  check((problem){&lw_conv_igemm, LW_F16, 1, 1, 70, 3,
                   .axes = {no_axis, no_axis, padded_axis(250, 3, 1)}});
 }
 
 static void transposed_is_exact(void **state) {
   (void)state;
   for (int i = 0; i < 60; i++) {
-    problem p = random_problem(&lw_conv_direct);
+    problem p = random_problem(&lw_conv_igemm);
     p.transposed = true;
     p.axes[2].output += 6;
     p.axes[2].taps += i % 3;
@@ -182,12 +183,12 @@ static void transposed_is_exact(void **state) {
 
 static void pairs_are_exact(void **state) {
   (void)state;
-  if (!test_cpu()->bf16_pairs) skip();
+  if (!test_cpu()->bf16_dot) skip();
   for (int i = 0; i < 40; i++) {
-    problem p = random_problem(&lw_conv_direct);
+    problem p = random_problem(&lw_conv_igemm);
     p.dtype = LW_BF16;
     p.channels *= 2;
-    p.paired = true;
+    p.bf16_dot = true;
     p.unpacked = false;
     p.transposed = i % 2;
     check(p);
@@ -217,10 +218,10 @@ static void depthwise_is_exact(void **state) {
                   .axes = {no_axis, no_axis, padded_axis(700, 4, 1)}});
 }
 
-static void sliding_is_exact(void **state) {
+static void direct_depthwise_is_exact(void **state) {
   (void)state;
   for (int i = 0; i < 72; i++) {
-    problem p = random_problem(&lw_conv_sliding);
+    problem p = random_problem(&lw_conv_direct_depthwise);
     p.dtype = float_dtypes[i % 3];
     p.channels = p.columns = 1;
     p.groups = random_between(2, i % 4 ? 40 : 150);
@@ -283,7 +284,7 @@ static void winograd_sums_zeros_to_zero(void **state) {
 static void winograd_trusts_ordinary_tiles(void **state) {
   (void)state;
   enum { TILES = 200 };
-  const size_t width = lw_tile_kernels_for(test_cpu())->panel_columns;
+  const size_t width = lw_float_kernels_for(test_cpu())->nr;
   float *points = guarded(LW_WINOGRAD_POINTS * width * sizeof *points);
   float *pixels = guarded(LW_WINOGRAD_OUTPUT * LW_WINOGRAD_OUTPUT * width * sizeof *pixels);
   int doubted = 0;
@@ -321,7 +322,7 @@ int main(void) {
                                      cmocka_unit_test(transposed_is_exact),
                                      cmocka_unit_test(pairs_are_exact),
                                      cmocka_unit_test(depthwise_is_exact),
-                                     cmocka_unit_test(sliding_is_exact),
+                                     cmocka_unit_test(direct_depthwise_is_exact),
                                      cmocka_unit_test(winograd_is_close),
                                      cmocka_unit_test(winograd_keeps_outliers_in_their_windows),
                                      cmocka_unit_test(winograd_sums_zeros_to_zero),

@@ -133,16 +133,16 @@ static void halves_convert_exactly(void **state) {
   enum { ALL = 1 << 16 };
   for (lw_dtype dtype = LW_F16; dtype <= LW_BF16; dtype++) {
     uint16_t *halves = guarded(ALL * sizeof *halves);
-    float *wide = guarded((ALL + LW_WIDEN_SLACK) * sizeof *wide),
+    float *wide = guarded((ALL + LW_UPCAST_SLACK) * sizeof *wide),
           *rounded = guarded(ALL * sizeof *wide);
     for (size_t i = 0; i < ALL; i++) halves[i] = (uint16_t)i;
-    cast_kernels()->widen(&(lw_block){dtype, halves, 1, ALL, 0, 1}, wide);
+    cast_kernels()->upcast(&(lw_slice2d){dtype, halves, 1, ALL, 0, 1}, wide);
     for (size_t i = 0; i < ALL; i++) {
       assert_element(halves, dtype, i, wide[i], 0, "widening");
       const uint32_t half_place = dtype == LW_F16 ? 0x1000 : 0x8000;
       wide[i] = lw_f32_from_bits(lw_f32_bits(wide[i]) + half_place + (uint32_t)(i % 3) - 1);
     }
-    cast_kernels()->narrow(dtype, wide, halves, ALL);
+    cast_kernels()->downcast(dtype, wide, halves, ALL);
     cast_kernels()->round(dtype, wide, rounded, ALL);
     for (size_t i = 0; i < ALL; i++) {
       assert_element(halves, dtype, i, wide[i], 0, "narrowing");
@@ -158,12 +158,12 @@ static void check_block(lw_dtype dtype, size_t columns, ptrdiff_t column_stride)
   uint8_t *data = guarded(count * size);
   for (size_t i = 0; i < count * size; i++)
     data[i] = (uint8_t)random_between(0, dtype == LW_BOOL ? 2 : 255);
-  float *wide = guarded((2 * columns + LW_WIDEN_SLACK) * sizeof *wide);
-  cast_kernels()->widen(
-      &(lw_block){dtype, data + first * size, 2, columns, row_stride, column_stride}, wide);
-  const lw_dtype narrow = size == 1 ? LW_BOOL : dtype;
+  float *wide = guarded((2 * columns + LW_UPCAST_SLACK) * sizeof *wide);
+  cast_kernels()->upcast(
+      &(lw_slice2d){dtype, data + first * size, 2, columns, row_stride, column_stride}, wide);
+  const lw_dtype downcast = size == 1 ? LW_BOOL : dtype;
   uint8_t *back = guarded(2 * columns * size);
-  cast_kernels()->narrow(narrow, wide, back, 2 * columns);
+  cast_kernels()->downcast(downcast, wide, back, 2 * columns);
   for (size_t i = 0; i < 2 * columns; i++) {
     const size_t at = first + i / columns * row_stride + i % columns * column_stride;
     const int byte = dtype == LW_I8     ? (int8_t)data[at]

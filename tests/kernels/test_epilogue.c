@@ -67,14 +67,14 @@ static void check(lw_dtype dtype, lw_activation activation, lw_combine combine, 
                          guarded(lw_dtype_bytes(dtype, ROWS * width)),
                          dtype};
   const ptrdiff_t offsets[ROWS] = {2 * width, width, 0};
-  float *sums = random_array(LW_F32, ROWS * columns);
-  sums[random_bits() % (ROWS * columns)] = NAN;
+  float *acc = random_array(LW_F32, ROWS * columns);
+  acc[random_bits() % (ROWS * columns)] = NAN;
   lw_epilogue_kernels_for(test_cpu())
-      ->finish(&e, &(lw_sums){sums, columns, offsets, ROWS, FIRST, columns});
+      ->finish(&e, &(lw_accumulators){acc, columns, offsets, ROWS, FIRST, columns});
   for (size_t row = 0; row < ROWS; row++) {
     for (size_t c = 0; c < width; c++) {
       const size_t at = offsets[row] + c;
-      const double value = c < FIRST ? NAN : expected(&e, sums[row * columns + c - FIRST], c, at);
+      const double value = c < FIRST ? NAN : expected(&e, acc[row * columns + c - FIRST], c, at);
       assert_element(e.output, dtype, at, value, 5e-6, "function %d, combination %d, %zu columns",
                      activation.fn, combine, columns);
     }

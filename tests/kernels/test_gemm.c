@@ -7,7 +7,7 @@ typedef struct problem {
   bool unpacked; // the weights stay a strided matrix
   bool transposed;
   size_t threads;
-  bool paired;
+  bool bf16_dot;
 } problem;
 
 static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
@@ -19,22 +19,22 @@ static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
   return data;
 }
 
-static void run(lw_product *product, size_t threads) {
+static void run(lw_gemm *product, size_t threads) {
   const lw_cpu cpu = small_cpu();
-  lw_plan_product(product, &cpu, threads);
+  lw_plan_gemm(product, &cpu, threads);
   assert_kernel_name(product->plan.tiles->name, "tiles");
   product->scratch = guarded(product->plan.scratch_bytes);
-  for (size_t task = 0; task < product->plan.tasks; task++) lw_product_task(product, 0, task);
+  for (size_t task = 0; task < product->plan.tasks; task++) lw_gemm_task(product, 0, task);
 }
 
 // The input is [run][row][run_length].
 static void check(problem p) {
   const size_t depth = p.runs * p.run_length;
-  const lw_dtype input_dtype = p.paired ? LW_BF16 : LW_F32;
-  const size_t length = p.paired ? p.run_length / 2 : p.run_length;
+  const lw_dtype input_dtype = p.bf16_dot ? LW_BF16 : LW_F32;
+  const size_t length = p.bf16_dot ? p.run_length / 2 : p.run_length;
   // The spare element misaligns the pairs.
   const char *input =
-      (char *)random_array(&p, input_dtype, p.rows * depth + p.paired) + 2 * p.paired;
+      (char *)random_array(&p, input_dtype, p.rows * depth + p.bf16_dot) + 2 * p.bf16_dot;
   const lw_matrix w = {random_array(&p, p.dtype, p.columns * depth),
                        p.dtype,
                        p.transposed ? 1 : depth,
@@ -42,17 +42,16 @@ static void check(problem p) {
                        p.columns,
                        depth};
   float *output = guarded(p.rows * p.columns * sizeof *output);
-  lw_product product = {
-      .input = (const float *)input,
-      .rows = {.operands = 2},
-      .runs = {.operands = 1},
-      .run_length = length,
-      .part_count = 1,
-      .parts = {{.weights = p.unpacked ? (lw_weights){w, .expand = lw_expand_matrix}
-                            : p.paired ? paired_weights(&w, 1)
-                                       : packed_weights(&w, 1),
-                 .output_stride = p.columns,
-                 .epilogue = {.activation = LW_NO_ACTIVATION, .output = output}}}};
+  lw_gemm product = {.input = (const float *)input,
+                     .rows = {.operands = 2},
+                     .runs = {.operands = 1},
+                     .run_length = length,
+                     .part_count = 1,
+                     .parts = {{.weights = p.unpacked ? (lw_weights){w, .expand = lw_expand_matrix}
+                                           : p.bf16_dot ? bf16_dot_weights(&w, 1)
+                                                        : packed_weights(&w, 1),
+                                .output_stride = p.columns,
+                                .epilogue = {.activation = LW_NO_ACTIVATION, .output = output}}}};
   lw_loops_add(&product.rows, &(lw_loop){p.rows, {length, 1}});
   lw_loops_add(&product.runs, &(lw_loop){p.runs, {p.rows * length}});
   run(&product, 1);
@@ -83,11 +82,11 @@ static void check(problem p) {
 
 static void every_tile_is_exact(void **state) {
   (void)state;
-  const lw_tile_kernels *kernels = lw_tile_kernels_for(test_cpu());
-  const size_t width = kernels->panel_columns;
+  const lw_float_kernels *kernels = lw_float_kernels_for(test_cpu());
+  const size_t width = kernels->nr;
   const size_t columns[] = {1, width / 2, width / 2 + 1, width, width + 1, 5 * width - 1};
   for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
-    for (size_t rows = 1; rows <= kernels->tile_rows + 1; rows++) {
+    for (size_t rows = 1; rows <= kernels->mr + 1; rows++) {
       for (size_t i = 0; i < LW_COUNT_OF(columns); i++)
         check((problem){dtype, rows, 1, random_between(1, 20), columns[i], .exact = true});
     }
@@ -126,15 +125,15 @@ static void real_data_is_close_with_any_threads(void **state) {
 
 static void pairs_are_exact(void **state) {
   (void)state;
-  if (!test_cpu()->bf16_pairs) skip();
+  if (!test_cpu()->bf16_dot) skip();
   static const size_t columns[] = {1, 16, 17, 32, 33, 159};
-  for (size_t rows = 1; rows <= LW_MAX_TILE_ROWS + 1; rows++) {
+  for (size_t rows = 1; rows <= LW_MAX_MR + 1; rows++) {
     for (size_t i = 0; i < LW_COUNT_OF(columns); i++)
       check((problem){LW_BF16, rows, 1, 2 * random_between(1, 20), columns[i], .exact = true,
-                      .paired = true});
+                      .bf16_dot = true});
   }
-  check((problem){LW_BF16, 13, 2, 262, 150, .exact = true, .paired = true});
-  check((problem){LW_BF16, 70, 1, 400, 64, .threads = 16, .paired = true});
+  check((problem){LW_BF16, 13, 2, 262, 150, .exact = true, .bf16_dot = true});
+  check((problem){LW_BF16, 70, 1, 400, 64, .threads = 16, .bf16_dot = true});
 }
 
 int main(void) {

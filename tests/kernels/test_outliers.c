@@ -30,19 +30,19 @@ static void set_range(const problem *p, size_t row, int32_t low) {
   x[(at + 1 + random_bits() % (p->depth - 1)) % p->depth] = (float)(low + 255);
 }
 
-static lw_packed_codes pack(const problem *p) {
-  lw_packed_codes packed = {.layout = {.format = LW_I8,
-                                       .scale_dtype = LW_F32,
-                                       .columns = p->columns,
-                                       .depth = p->depth,
-                                       .group = p->depth}};
+static lw_qpanels pack(const problem *p) {
+  lw_qpanels packed = {.layout = {.format = LW_I8,
+                                  .scale_dtype = LW_F32,
+                                  .columns = p->columns,
+                                  .depth = p->depth,
+                                  .group = p->depth}};
   lw_plan_codes(&packed, LW_SCALED_BY_ROW, test_cpu());
   const lw_tensor codes = {.data = p->weights, LW_I8}, scales = GUARDED_TENSOR(LW_F32, p->columns);
   for (size_t i = 0; i < p->columns; i++) ((float *)scales.data)[i] = ldexpf(1, (int)(i % 3));
   char *panels = guarded(packed.layout.panels * packed.layout.panel_bytes);
   for (size_t i = 0; i < packed.layout.panels; i++) {
-    lw_pack_code_panel(&packed.layout, &(lw_code_source){&codes, &scales, NULL, 1, 1}, i,
-                       panels + i * packed.layout.panel_bytes);
+    lw_pack_qpanel(&packed.layout, &(lw_code_source){&codes, &scales, NULL, 1, 1}, i,
+                   panels + i * packed.layout.panel_bytes);
   }
   packed.panels = panels;
   lw_measure_codes(&packed, LW_SCALED_BY_ROW, test_cpu());
@@ -66,18 +66,17 @@ static void check_row(const problem *p, size_t row, bool trimmed, const float *o
 static void check(const problem *p, size_t first_trimmed, size_t threads) {
   static const lw_attrs attrs = {.fn = LW_SCALE_ASYMMETRIC, .quantize = {.min = -128, .max = 127}};
   float *output = guarded(p->rows * p->columns * sizeof *output);
-  lw_quantized_product product = {
-      .activations = LW_SCALED_BY_ROW,
-      .choose_scale = &attrs,
-      .min = -128,
-      .max = 127,
-      .input = p->input,
-      .rows = p->rows,
-      .part_count = 1,
-      .weights = {pack(p)},
-      .epilogues = {{.activation = LW_NO_ACTIVATION, .output = output}}};
+  lw_quantized_gemm product = {.activations = LW_SCALED_BY_ROW,
+                               .choose_scale = &attrs,
+                               .min = -128,
+                               .max = 127,
+                               .input = p->input,
+                               .rows = p->rows,
+                               .part_count = 1,
+                               .weights = {pack(p)},
+                               .epilogues = {{.activation = LW_NO_ACTIVATION, .output = output}}};
   const lw_quantized_plan *plan = &product.plan;
-  lw_plan_quantized_product(&product, test_cpu(), threads);
+  lw_plan_quantized_gemm(&product, test_cpu(), threads);
   assert_kernel_name(plan->integer->name, "integer");
   const bool trims = strcmp(plan->integer->name, "integer_avx2") == 0;
   if (trims) assert_kernel_name(plan->trimmed->name, "trimmed");
@@ -85,7 +84,7 @@ static void check(const problem *p, size_t first_trimmed, size_t threads) {
   for (size_t i = 0; i < plan->tiles; i++) lw_prepare_input_tile(&product, i, prepared);
   for (size_t i = 0; i < plan->tasks; i++) lw_run_quantized_task(&product, i, prepared, scratch);
   for (size_t row = 0; row < p->rows; row++) {
-    const bool trimmed = lw_tile_is_trimmed(&product, row / plan->tile_rows, prepared);
+    const bool trimmed = lw_tile_is_trimmed(&product, row / plan->mr, prepared);
     assert_int_equal(trimmed, trims && row >= first_trimmed);
     check_row(p, row, trimmed, output);
   }
@@ -133,8 +132,8 @@ static void sums_at_the_bounds_do_not_overflow(void **state) {
     const int32_t weight = weights[i / 2 % LW_COUNT_OF(weights)];
     memset(p.weights, weight, p.depth);
     memset(p.weights + p.depth, weight < 0 ? ~weight : -weight, p.depth);
-    for (size_t k = 0; i % 2 && k < p.columns * p.depth; k += LW_STEP)
-      memset(p.weights + k + 2, 0, LW_STEP - 2);
+    for (size_t k = 0; i % 2 && k < p.columns * p.depth; k += LW_QBLOCK)
+      memset(p.weights + k + 2, 0, LW_QBLOCK - 2);
     for (size_t row = 0; row < p.rows; row++) {
       const int32_t level = (int32_t)row - 255;
       float *x = p.input + row * p.depth;

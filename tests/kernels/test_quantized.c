@@ -19,7 +19,7 @@ static const shape shapes[] = {
 static const lw_dtype formats[] = {LW_I4, LW_I8, LW_FP6_E2M3, LW_FP6_E3M2};
 
 typedef struct matrix {
-  lw_packed_codes packed;
+  lw_qpanels packed;
   double *weights; // [column][k]
 } matrix;
 
@@ -67,16 +67,16 @@ static matrix random_matrix(shape s, lw_dtype format, lw_activations activations
               .weights = guarded(s.columns * s.depth * sizeof(double))};
   for (size_t i = 0; i < s.columns * s.depth; i++) {
     const ptrdiff_t block = (ptrdiff_t)(i / s.depth * groups + i % s.depth / s.group);
-    const double zero = asymmetric ? lw_load_code(zeros.data, zeros.dtype, block) : 0;
-    m.weights[i] = (lw_load_code(codes.data, format, (ptrdiff_t)i) - zero) *
-                   lw_load_code(scales.data, scales.dtype, block);
+    const double zero = asymmetric ? lw_load_number(zeros.data, zeros.dtype, block) : 0;
+    m.weights[i] = (lw_load_number(codes.data, format, (ptrdiff_t)i) - zero) *
+                   lw_load_number(scales.data, scales.dtype, block);
   }
-  const lw_code_layout *layout = &m.packed.layout;
+  const lw_qpanel_layout *layout = &m.packed.layout;
   lw_plan_codes(&m.packed, activations, test_cpu());
   char *panels = guarded(layout->panels * layout->panel_bytes);
   const lw_code_source source = {&codes, &scales, asymmetric ? &zeros : NULL, 1, 1};
   for (size_t i = 0; i < layout->panels; i++)
-    lw_pack_code_panel(layout, &source, i, panels + i * layout->panel_bytes);
+    lw_pack_qpanel(layout, &source, i, panels + i * layout->panel_bytes);
   m.packed.panels = panels;
   return m;
 }
@@ -86,9 +86,9 @@ static lw_epilogue plain_epilogue(size_t count) {
       .activation = LW_NO_ACTIVATION, .output = guarded(count * sizeof(float)), .dtype = LW_F32};
 }
 
-static void run_product(lw_quantized_product *product, size_t threads) {
+static void run_product(lw_quantized_gemm *product, size_t threads) {
   const lw_quantized_plan *plan = &product->plan;
-  lw_plan_quantized_product(product, test_cpu(), threads);
+  lw_plan_quantized_gemm(product, test_cpu(), threads);
   assert_kernel_name(plan->quantize->name, "quantize");
   assert_kernel_name(plan->integer->name, "integer");
   assert_kernel_name(product->weights[0].kernels->name, "weight_only");
@@ -97,21 +97,21 @@ static void run_product(lw_quantized_product *product, size_t threads) {
   for (size_t i = 0; i < plan->tasks; i++) lw_run_quantized_task(product, i, prepared, scratch);
 }
 
-static void run_expanded(const lw_quantized_product *like) {
-  const lw_code_layout *layout = &like->weights[0].layout;
-  lw_product product = {
+static void run_expanded(const lw_quantized_gemm *like) {
+  const lw_qpanel_layout *layout = &like->weights[0].layout;
+  lw_gemm product = {
       .input = like->input, .rows.operands = 2, .run_length = layout->depth, .part_count = 1};
   lw_loops_add(&product.rows, &(lw_loop){like->rows, {(ptrdiff_t)layout->depth, 1}});
   lw_use_codes(&product, 0, &like->weights[0]);
   product.parts[0].output_stride = layout->columns;
   product.parts[0].epilogue = like->epilogues[0];
-  lw_plan_product(&product, test_cpu(), 1);
+  lw_plan_gemm(&product, test_cpu(), 1);
   product.scratch = guarded(product.plan.scratch_bytes);
-  for (size_t i = 0; i < product.plan.tasks; i++) lw_product_task(&product, 0, i);
+  for (size_t i = 0; i < product.plan.tasks; i++) lw_gemm_task(&product, 0, i);
 }
 
 // The row as the product should see it. Gives the magnitude that its rounding errors scale with.
-static double expected_row(const lw_quantized_product *product, size_t row, double *x) {
+static double expected_row(const lw_quantized_gemm *product, size_t row, double *x) {
   const size_t depth = product->weights[0].layout.depth;
   double low = 0, high = 0;
   for (size_t k = 0; k < depth; k++) {
@@ -129,8 +129,8 @@ static double expected_row(const lw_quantized_product *product, size_t row, doub
   return high - low;
 }
 
-static void check_part(const lw_quantized_product *product, size_t part, const matrix *m) {
-  const lw_code_layout *layout = &m->packed.layout;
+static void check_part(const lw_quantized_gemm *product, size_t part, const matrix *m) {
+  const lw_qpanel_layout *layout = &m->packed.layout;
   double *x = guarded(layout->depth * sizeof *x);
   for (size_t row = 0; row < product->rows; row++) {
     const double range = expected_row(product, row, x);
@@ -161,24 +161,24 @@ static void fill_blocks(void *data, lw_dtype dtype, shape s) {
   for (size_t i = 0; i < s.rows * s.depth; i++) {
     const size_t k = i % s.depth % s.group;
     if (k == 0) power = ldexpf(1, random_between(-3, 0));
-    const int32_t code = k % LW_STEP ? random_between(-127, 127) : i % 2 ? 127 : -127;
+    const int32_t code = k % LW_QBLOCK ? random_between(-127, 127) : i % 2 ? 127 : -127;
     lw_store_f32(data, dtype, (ptrdiff_t)i, power * (float)code);
   }
 }
 
-static lw_quantized_product product_of(const matrix *m, lw_activations activations,
-                                       const lw_attrs *attrs, const lw_tensor *input) {
+static lw_quantized_gemm product_of(const matrix *m, lw_activations activations,
+                                    const lw_attrs *attrs, const lw_tensor *input) {
   const size_t rows = (size_t)input->dims[0];
-  return (lw_quantized_product){.activations = activations,
-                                .choose_scale = attrs,
-                                .min = (int32_t)attrs->quantize.min,
-                                .max = (int32_t)attrs->quantize.max,
-                                .input = input->data,
-                                .dtype = input->dtype,
-                                .rows = rows,
-                                .part_count = 1,
-                                .weights = {m->packed},
-                                .epilogues = {plain_epilogue(rows * m->packed.layout.columns)}};
+  return (lw_quantized_gemm){.activations = activations,
+                             .choose_scale = attrs,
+                             .min = (int32_t)attrs->quantize.min,
+                             .max = (int32_t)attrs->quantize.max,
+                             .input = input->data,
+                             .dtype = input->dtype,
+                             .rows = rows,
+                             .part_count = 1,
+                             .weights = {m->packed},
+                             .epilogues = {plain_epilogue(rows * m->packed.layout.columns)}};
 }
 
 static void check_shapes(lw_activations activations) {
@@ -186,7 +186,7 @@ static void check_shapes(lw_activations activations) {
   for (size_t f = 0; f < LW_COUNT_OF(formats) - !floats; f++) {
     for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) {
       const shape s = shapes[i];
-      const bool expands = floats && s.rows > LW_STREAMED_ROWS;
+      const bool expands = floats && s.rows > LW_GEMV_ROWS;
       const lw_dtype dtype = expands ? LW_F32 : float_dtypes[(i + f) % 3];
       const lw_tensor input = GUARDED_TENSOR(dtype, s.rows, s.depth);
       if (activations == LW_SCALED_BY_BLOCK)
@@ -197,7 +197,7 @@ static void check_shapes(lw_activations activations) {
       if (i % 4 == 3) attrs.fn = LW_SCALE_SYMMETRIC;
       if (i % 5 == 4) attrs.quantize = (lw_quantize_attrs){.min = 0, .max = 255};
       const matrix m = random_matrix(s, formats[f], activations, false);
-      lw_quantized_product product = product_of(&m, activations, &attrs, &input);
+      lw_quantized_gemm product = product_of(&m, activations, &attrs, &input);
       if (expands)
         run_expanded(&product);
       else
@@ -233,7 +233,7 @@ static void extreme_codes_do_not_saturate(void **state) {
       ((float *)input.data)[k] = k / s.depth % 2 ? 1 : -1;
     const lw_attrs attrs = asymmetric_int8(LW_F32);
     const matrix m = random_matrix(s, formats[i / 4], LW_SCALED_BY_ROW, true);
-    lw_quantized_product product = product_of(&m, LW_SCALED_BY_ROW, &attrs, &input);
+    lw_quantized_gemm product = product_of(&m, LW_SCALED_BY_ROW, &attrs, &input);
     run_product(&product, 1);
     check_part(&product, 0, &m);
   }
@@ -252,7 +252,7 @@ static void int8_by_column_is_summed_whole(void **state) {
     matrix m;
     do m = random_matrix(s, LW_I8, LW_SCALED_BY_ROW, deepest);
     while (m.packed.layout.asymmetric);
-    lw_quantized_product product = product_of(&m, LW_SCALED_BY_ROW, &attrs, &input);
+    lw_quantized_gemm product = product_of(&m, LW_SCALED_BY_ROW, &attrs, &input);
     run_product(&product, 1);
     assert_int_equal(product.plan.whole, test_cpu()->isa != LW_AVX2);
     check_part(&product, 0, &m);
@@ -270,7 +270,7 @@ static void nan_spoils_only_its_row(void **state) {
       fill_uniform(input.data, LW_F32, s.rows * s.depth, -1, 1);
       ((float *)input.data)[s.depth + k] = NAN;
       const matrix m = random_matrix(s, LW_I4, mode, false);
-      lw_quantized_product product = product_of(&m, mode, &attrs, &input);
+      lw_quantized_gemm product = product_of(&m, mode, &attrs, &input);
       run_product(&product, 1);
       const float *output = product.epilogues[0].output;
       for (size_t i = 0; i < s.rows * s.columns; i++)
@@ -288,7 +288,7 @@ static void parts_are_the_same_on_any_threads(void **state) {
   matrix parts[3];
   for (size_t i = 0; i < 3; i++)
     parts[i] = random_matrix((shape){0, columns[i], 160, 32}, LW_I4, LW_SCALED_BY_ROW, false);
-  lw_quantized_product runs[2];
+  lw_quantized_gemm runs[2];
   for (size_t run = 0; run < 2; run++) {
     runs[run] = product_of(&parts[0], LW_SCALED_BY_ROW, &attrs, &input);
     runs[run].part_count = 3;

@@ -60,7 +60,7 @@ static double shift_of(size_t channel) { return (double)(channel % 7) - 2.75; }
 
 static double expected_result(const lw_static_conv *conv, double sum, size_t channel,
                               size_t index) {
-  const lw_static_ending *e = &conv->ending;
+  const lw_requantization *e = &conv->requantization;
   double y = fmin(fmax(sum * gain_of(channel) + shift_of(channel), e->low), e->high);
   if (conv->residual) {
     const double other = e->residual_dtype == LW_I8
@@ -83,7 +83,7 @@ static void check(lw_static_conv *conv, const int8_t *weights, int variant) {
   lw_plan_static_conv(conv, test_cpu(), 1 + (size_t)variant % 5);
 
   const size_t count = conv->rows * channels;
-  const lw_dtype dtype = conv->ending.dtype;
+  const lw_dtype dtype = conv->requantization.dtype;
   conv->output = guarded(count * lw_dtype_size(dtype));
   if (variant % 3 == 1) conv->residual = random_codes(count);
   if (variant % 3 == 2) {
@@ -91,7 +91,7 @@ static void check(lw_static_conv *conv, const int8_t *weights, int variant) {
     fill_integers(floats, LW_F32, count, -100, 100);
     conv->residual = floats;
   }
-  conv->ending.residual_dtype = variant % 3 == 1 ? LW_I8 : LW_F32;
+  conv->requantization.residual_dtype = variant % 3 == 1 ? LW_I8 : LW_F32;
   void *scratch = guarded(conv->scratch_bytes);
   for (size_t task = 0; task < conv->tasks; task++) lw_run_static_conv(conv, task, scratch);
 
@@ -119,15 +119,15 @@ static void convolutions_are_exact(void **state) {
                            .images = random_between(1, 2),
                            .axes = {random_axis(variant % 7 ? 1 : 2, variant % 7 ? 1 : 2),
                                     random_axis(6, wide ? 1 : 2), random_axis(7, wide ? 1 : 3)},
-                           .ending = {.low = -128,
-                                      .high = variant % 2 ? 127 : 40,
-                                      .gain = 0.5F,
-                                      .residual_gain = 0.25F,
-                                      .shift = 3,
-                                      .last_low = -20,
-                                      .last_high = 127,
-                                      .rounds = variant % 5 < 3,
-                                      .dtype = variant / 4 % 2 ? LW_I8 : LW_F32}};
+                           .requantization = {.low = -128,
+                                              .high = variant % 2 ? 127 : 40,
+                                              .gain = 0.5F,
+                                              .residual_gain = 0.25F,
+                                              .shift = 3,
+                                              .last_low = -20,
+                                              .last_high = 127,
+                                              .rounds = variant % 5 < 3,
+                                              .dtype = variant / 4 % 2 ? LW_I8 : LW_F32}};
     conv.depth =
         conv.channels * (size_t)(conv.axes[0].taps * conv.axes[1].taps * conv.axes[2].taps);
     conv.input = random_codes(pixels_of(&conv) * conv.groups * conv.channels);
@@ -147,7 +147,7 @@ static void the_deepest_sums_of_extreme_codes_do_not_overflow(void **state) {
                            .zero = -1 - code,
                            .images = 1,
                            .axes = {one, one, one},
-                           .ending = {.low = -INFINITY, .high = INFINITY, .dtype = LW_F32}};
+                           .requantization = {.low = -INFINITY, .high = INFINITY, .dtype = LW_F32}};
     conv.input = memset(guarded(conv.depth), code, conv.depth);
     int8_t *weights = memset(guarded(2 * conv.depth), -128, 2 * conv.depth);
     memset(weights, 127, conv.depth);

@@ -124,14 +124,14 @@ static void a_child_forked_while_the_context_was_locked_can_use_it(void **state)
   (void)state;
   job j = job_for(fixture_named("cnn", "fp32"));
   assert_int_equal(lw_context_create("threads=1", &j.context, NULL), LW_OK);
-  lw_latch_close(&j.context->lock);
+  lw_spinlock_lock(&j.context->lock);
   const pid_t child = fork();
   if (child == 0) {
     alarm(120);
     work(&j);
     _exit(j.status != LW_OK);
   }
-  lw_latch_open(&j.context->lock);
+  lw_spinlock_unlock(&j.context->lock);
   int status;
   assert_int_equal(waitpid(child, &status, 0), child);
   assert_int_equal(status, 0);

@@ -11,14 +11,15 @@
 #define lw_load_odd_mask LW_ISA_SYMBOL(lw_load_odd_mask)
 #define lw_partial_floats LW_ISA_SYMBOL(lw_partial_floats)
 #define lw_row_scratch_floats LW_ISA_SYMBOL(lw_row_scratch_floats)
-#define lw_attend_rows LW_ISA_SYMBOL(lw_attend_rows)
+#define lw_attend_split_k LW_ISA_SYMBOL(lw_attend_split_k)
 #define lw_merge_rows LW_ISA_SYMBOL(lw_merge_rows)
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
 size_t lw_partial_floats(const lw_attention *job);
 size_t lw_row_scratch_floats(const lw_attention *job);
-void lw_attend_rows(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
-                    lw_key_range keys, float *partials, float *scratch);
+void lw_attend_split_k(const lw_attention *job, size_t first, size_t count,
+                       const lw_key_span *spans, lw_key_range keys, float *partials,
+                       float *scratch);
 void lw_merge_rows(const lw_attention *job, size_t first, size_t count, size_t parts,
                    float *partials);
 // Up to a vector of entries, from a mask with any stride.

@@ -19,7 +19,7 @@ size_t lw_partial_floats(const lw_attention *job) {
 
 size_t lw_row_scratch_floats(const lw_attention *job) {
   if (job->k->dtype == LW_F32) return 0;
-  return BLOCK_KEYS * (size_t)(job->k->dims[3] + job->v->dims[3]) + (size_t)2 * LW_WIDEN_SLACK;
+  return BLOCK_KEYS * (size_t)(job->k->dims[3] + job->v->dims[3]) + (size_t)2 * LW_UPCAST_SLACK;
 }
 
 // Some consecutive keys of k or v, in fp32.
@@ -36,8 +36,8 @@ static block load_block(const lw_tensor *t, const place *at, size_t key, size_t 
     return (block){key_row(t, at, key), t->strides[1], keys, width};
   const size_t rows = t->strides[1] == t->dims[3] ? 1 : keys;
   LW_ISA_SYMBOL(lw_cast_kernels)
-      .widen(
-          &(lw_block){t->dtype, key_row(t, at, key), rows, keys / rows * width, t->strides[1], 1},
+      .upcast(
+          &(lw_slice2d){t->dtype, key_row(t, at, key), rows, keys / rows * width, t->strides[1], 1},
           scratch);
   return (block){scratch, (ptrdiff_t)width, keys, width};
 }
@@ -46,7 +46,7 @@ static block load_block(const lw_tensor *t, const place *at, size_t key, size_t 
 typedef struct team {
   float *partials[TEAM];
   const float *queries[TEAM];
-  vf32 sums[TEAM][BLOCK_KEYS]; // the lanes of each add up to a key's score
+  vf32 acc[TEAM][BLOCK_KEYS]; // the lanes of each add up to a key's score
   struct weights {
     float of_key[BLOCK_KEYS];
     float bias[BLOCK_KEYS];
@@ -80,13 +80,13 @@ LW_INLINE void multiply_keys(int rows, block k, team *t) {
     LW_UNROLL
     for (int j = 0; j < DOT_KEYS; j++) {
       LW_UNROLL
-      for (int r = 0; r < rows; r++) t->sums[r][key + j] = sum[j][r];
+      for (int r = 0; r < rows; r++) t->acc[r][key + j] = sum[j][r];
     }
   }
   for (size_t key = 0; whole < k.width && key < k.keys; key++) {
     const vf32 tail = vf32_load_part(k.data + (ptrdiff_t)key * k.stride + whole, k.width - whole);
     for (int r = 0; r < rows; r++)
-      t->sums[r][key] = vf32_fma(tail, vf32_load(t->queries[r] + whole), t->sums[r][key]);
+      t->acc[r][key] = vf32_fma(tail, vf32_load(t->queries[r] + whole), t->acc[r][key]);
   }
 }
 
@@ -103,12 +103,12 @@ LW_INLINE vf32 add_lanes(const vf32 *vectors) {
 }
 
 static void weigh_keys(const lw_attention *job, const lw_key_span *span, size_t key, size_t count,
-                       const vf32 *sums, float *partial, struct weights *w) {
+                       const vf32 *acc, float *partial, struct weights *w) {
   vf32 scores[BLOCK_VECTORS], maximum = vf32_set(partial[MAXIMUM]), total = vf32_zero();
   const size_t vectors = lw_divide_up(count, LW_LANES);
   w->has_hidden = span->mask || key < span->keys.begin || key + count > span->keys.end;
   for (size_t i = 0; i < vectors; i++) {
-    scores[i] = add_lanes(sums + i * LW_LANES);
+    scores[i] = add_lanes(acc + i * LW_LANES);
     if (w->has_hidden) {
       const vf32 bias = load_bias(job, span, key + i * LW_LANES);
       vf32_store(w->bias + i * LW_LANES, bias);
@@ -186,7 +186,7 @@ static void attend_team(const lw_attention *job, const lw_key_span *spans, int r
   bool has_hidden = false;
   for (int r = 0; r < rows; r++) {
     ask_for(&t->next_values, BLOCK_KEYS / 4);
-    weigh_keys(job, &spans[r], key, k.keys, t->sums[r], t->partials[r], &t->weights[r]);
+    weigh_keys(job, &spans[r], key, k.keys, t->acc[r], t->partials[r], &t->weights[r]);
     has_hidden |= t->weights[r].has_hidden;
   }
   for (int r = 0; r < rows; r += has_hidden ? 1 : rows)
@@ -205,8 +205,9 @@ static void start_partial(const lw_attention *job, const place *at, float *parti
   }
 }
 
-void lw_attend_rows(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
-                    lw_key_range keys, float *partials, float *scratch) {
+void lw_attend_split_k(const lw_attention *job, size_t first, size_t count,
+                       const lw_key_span *spans, lw_key_range keys, float *partials,
+                       float *scratch) {
   LW_ASSERT(lw_attention_is_valid(job));
   LW_ASSERT(first % lw_attention_group_rows(job) + count <= lw_attention_group_rows(job));
   const size_t floats = lw_partial_floats(job);
@@ -218,7 +219,7 @@ void lw_attend_rows(const lw_attention *job, size_t first, size_t count, const l
   for (size_t row = 0; row < count; row++, next_place(job, &at))
     start_partial(job, &at, partials + row * floats);
   float *value_scratch =
-      job->k->dtype == LW_F32 ? NULL : scratch + BLOCK_KEYS * job->k->dims[3] + LW_WIDEN_SLACK;
+      job->k->dtype == LW_F32 ? NULL : scratch + BLOCK_KEYS * job->k->dims[3] + LW_UPCAST_SLACK;
   for (size_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
     const block k = load_block(job->k, &group, key, LW_MIN(BLOCK_KEYS, keys.end - key), scratch);
     const block v = load_block(job->v, &group, key, k.keys, value_scratch);

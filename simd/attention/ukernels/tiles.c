@@ -37,9 +37,9 @@ typedef struct workspace {
 } workspace;
 
 // A pair of bf16 numbers is then moved as one fp32, and the scale waits until the scores are made.
-static bool is_paired(const lw_attention *job) {
+static bool uses_bf16_dot(const lw_attention *job) {
 #ifdef LW_ISA_AVX512
-  return job->paired;
+  return job->bf16_dot;
 #else
   return (void)job, false;
 #endif
@@ -62,7 +62,7 @@ static size_t tile_scratch_bytes(const lw_attention *job, size_t tiles) {
 
 static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) {
   workspace *w = scratch;
-  w->key_width = (size_t)job->k->dims[3] / (is_paired(job) ? 2 : 1);
+  w->key_width = (size_t)job->k->dims[3] / (uses_bf16_dot(job) ? 2 : 1);
   w->value_width = (size_t)job->v->dims[3];
   // The extra line keeps a strip's keys in different cache sets.
   w->key_stride = padded_width(job->k) + PANEL;
@@ -107,28 +107,28 @@ LW_INLINE void store_square(lw_dtype dtype, void *const *rows, size_t column, co
 }
 
 static void load_queries(const lw_attention *job, size_t width, tile *t) {
-  const bool paired = is_paired(job);
-  const lw_dtype dtype = paired ? LW_F32 : job->q->dtype;
+  const bool bf16_dot = uses_bf16_dot(job);
+  const lw_dtype dtype = bf16_dot ? LW_F32 : job->q->dtype;
   const vf32 scale = vf32_set(job->scale);
   line *const queries = t->queries;
   void *rows[TILE_ROWS];
   list_rows(job, t, job->q, rows);
   for (int j = 0; j < vectors_of(t); j++) {
     for (size_t d = 0; d < width; d += LW_LANES) {
-      vf32 square[LW_LANES], narrow[LW_LANES];
+      vf32 square[LW_LANES], downcast[LW_LANES];
       if (d + LW_LANES <= width) {
         LW_WITH_DTYPE(dtype, load_square, rows + j * LW_LANES, d, square);
       } else {
 #pragma GCC unroll 1
         for (int i = 0; i < LW_LANES; i++)
-          narrow[i] = vf32_load_upto(dtype, rows[j * LW_LANES + i], d, width - d);
+          downcast[i] = vf32_load_upto(dtype, rows[j * LW_LANES + i], d, width - d);
         LW_UNROLL
-        for (int i = 0; i < LW_LANES; i++) square[i] = narrow[i];
+        for (int i = 0; i < LW_LANES; i++) square[i] = downcast[i];
       }
       vf32_transpose(square);
       LW_UNROLL
       for (int i = 0; i < LW_LANES; i++)
-        queries[d + i].at[j] = paired ? square[i] : vf32_mul(square[i], scale);
+        queries[d + i].at[j] = bf16_dot ? square[i] : vf32_mul(square[i], scale);
     }
   }
 }
@@ -161,8 +161,8 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
 }
 
 // Each PANEL of columns goes `panel_step` after the last, and the last is filled up with zeros.
-LW_INLINE void widen_row(lw_dtype dtype, const void *row, size_t width, float *to,
-                         size_t panel_step) {
+LW_INLINE void upcast_row(lw_dtype dtype, const void *row, size_t width, float *to,
+                          size_t panel_step) {
   size_t d = 0;
   for (; d + PANEL <= width; d += PANEL, to += panel_step) {
     LW_UNROLL
@@ -182,19 +182,19 @@ LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *
   float *const to_keys = w->keys + slot * key_stride, *const to_values = w->values + slot * PANEL;
   for (size_t i = 0; i < count; i++) {
     const void *v = lw_float_at(dtype, first_v, (ptrdiff_t)i * value_step);
-    widen_row(dtype, v, value_width, to_values + i * PANEL, PANEL_FLOATS);
+    upcast_row(dtype, v, value_width, to_values + i * PANEL, PANEL_FLOATS);
   }
   for (size_t i = 0; i < count; i++) {
     const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * key_step);
-    if (dtype == LW_BF16 && is_paired(job))
-      widen_row(LW_F32, k, key_width, to_keys + i * key_stride, PANEL);
+    if (dtype == LW_BF16 && uses_bf16_dot(job))
+      upcast_row(LW_F32, k, key_width, to_keys + i * key_stride, PANEL);
     else
-      widen_row(dtype, k, key_width, to_keys + i * key_stride, PANEL);
+      upcast_row(dtype, k, key_width, to_keys + i * key_stride, PANEL);
   }
 }
 
-LW_INLINE vf32 add_multiple(bool paired, vf32 sum, vf32 x, float scalar) {
-  if (paired) return vf32_add_pairs(sum, x, vf32_set(scalar));
+LW_INLINE vf32 add_multiple(bool bf16_dot, vf32 sum, vf32 x, float scalar) {
+  if (bf16_dot) return vf32_dot_bf16(sum, x, vf32_set(scalar));
 #if defined(LW_ISA_NEON) && defined(__clang__)
   // Clang would load the scalar into every lane, which takes a turn from the multipliers.
   __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(x), "w"(scalar));
@@ -205,12 +205,12 @@ LW_INLINE vf32 add_multiple(bool paired, vf32 sum, vf32 x, float scalar) {
 }
 
 // sums[i] = the sum over n of scalars[i * across + n * along] * lines[n].
-LW_INLINE void multiply_strip(int vectors, bool paired, const float *scalars, size_t across,
-                              size_t along, const line *lines, size_t count, line sums[STRIP]) {
+LW_INLINE void multiply_strip(int vectors, bool bf16_dot, const float *scalars, size_t across,
+                              size_t along, const line *lines, size_t count, line acc[STRIP]) {
   LW_UNROLL
   for (int i = 0; i < STRIP; i++) {
     LW_UNROLL
-    for (int j = 0; j < vectors; j++) sums[i].at[j] = vf32_zero();
+    for (int j = 0; j < vectors; j++) acc[i].at[j] = vf32_zero();
   }
   // Unrolled for NEON, compilers load several turns' scalars at once and run out of registers.
 #ifdef LW_ISA_NEON
@@ -230,24 +230,24 @@ LW_INLINE void multiply_strip(int vectors, bool paired, const float *scalars, si
       const float scalar = scalars[i * across + n * along];
       LW_UNROLL
       for (int j = 0; j < vectors; j++)
-        sums[i].at[j] = add_multiple(paired, sums[i].at[j], x[j], scalar);
+        acc[i].at[j] = add_multiple(bf16_dot, acc[i].at[j], x[j], scalar);
     }
   }
 }
 
-LW_INLINE void score_keys(int vectors, bool paired, float scale, const tile *t, size_t slot,
+LW_INLINE void score_keys(int vectors, bool bf16_dot, float scale, const tile *t, size_t slot,
                           size_t count, workspace *w) {
   for (size_t key = 0; key < count; key += STRIP) {
     ask_for(&w->next_keys, STRIP / 2);
-    line sums[STRIP];
-    multiply_strip(vectors, paired, w->keys + (slot + key) * w->key_stride, w->key_stride, 1,
-                   t->queries, w->key_width, sums);
+    line acc[STRIP];
+    multiply_strip(vectors, bf16_dot, w->keys + (slot + key) * w->key_stride, w->key_stride, 1,
+                   t->queries, w->key_width, acc);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
       for (int j = 0; j < vectors; j++)
         w->scores[key + i].at[j] =
-            paired ? vf32_mul(sums[i].at[j], vf32_set(scale)) : sums[i].at[j];
+            bf16_dot ? vf32_mul(acc[i].at[j], vf32_set(scale)) : acc[i].at[j];
     }
   }
 }
@@ -256,14 +256,14 @@ LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const
                           workspace *w) {
   for (size_t d = 0; d < w->value_width; d += STRIP) {
     ask_for(&w->next_values, STRIP);
-    line sums[STRIP], *values = t->values + d;
+    line acc[STRIP], *values = t->values + d;
     multiply_strip(vectors, false, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL,
-                   1, PANEL, w->scores, count, sums);
+                   1, PANEL, w->scores, count, acc);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
       for (int j = 0; j < vectors; j++)
-        values[i].at[j] = vf32_fma(values[i].at[j], of_earlier->at[j], sums[i].at[j]);
+        values[i].at[j] = vf32_fma(values[i].at[j], of_earlier->at[j], acc[i].at[j]);
     }
   }
 }
@@ -278,8 +278,8 @@ __attribute__((noinline)) static void score_tile(int vectors, const tile *t, siz
   }
 }
 
-__attribute__((noinline)) static void score_paired_tile(int vectors, float scale, const tile *t,
-                                                        size_t slot, size_t count, workspace *w) {
+__attribute__((noinline)) static void score_bf16_dot_tile(int vectors, float scale, const tile *t,
+                                                          size_t slot, size_t count, workspace *w) {
   if (vectors == TILE_VECTORS) {
     score_keys(TILE_VECTORS, true, scale, t, slot, count, w);
   } else {
@@ -368,8 +368,8 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   const size_t count = end - first, slot = first % BLOCK_KEYS;
   const int vectors = vectors_of(t);
   if (t->has_mask && !load_tile_bias(job, vectors, t, first, count, w->bias)) return;
-  if (is_paired(job))
-    score_paired_tile(vectors, job->scale, t, slot, count, w);
+  if (uses_bf16_dot(job))
+    score_bf16_dot_tile(vectors, job->scale, t, slot, count, w);
   else
     score_tile(vectors, t, slot, count, w);
   if (t->has_mask) {
@@ -397,7 +397,7 @@ static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector, vo
   const vf32 empty = vf32_set(job->empty_is_nan ? NAN : 0.0f);
   vf32 nans = vf32_zero();
   for (size_t d = 0; d < width; d += LW_LANES) {
-    vf32 square[LW_LANES], narrow[LW_LANES], sum = vf32_zero();
+    vf32 square[LW_LANES], downcast[LW_LANES], sum = vf32_zero();
     LW_UNROLL
     for (int i = 0; i < LW_LANES; i++) {
       square[i] = vf32_select(is_empty, empty, vf32_mul(values[d + i].at[vector], scale));
@@ -410,9 +410,9 @@ static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector, vo
       continue;
     }
     LW_UNROLL
-    for (int i = 0; i < LW_LANES; i++) narrow[i] = square[i];
+    for (int i = 0; i < LW_LANES; i++) downcast[i] = square[i];
 #pragma GCC unroll 1
-    for (int i = 0; i < LW_LANES; i++) vf32_store_upto(dtype, rows[i], d, narrow[i], width - d);
+    for (int i = 0; i < LW_LANES; i++) vf32_store_upto(dtype, rows[i], d, downcast[i], width - d);
   }
   return nans;
 }
@@ -428,8 +428,8 @@ static void finish_tile(const lw_attention *job, const tile *t, float *partial) 
   }
   for (size_t row = 0; (job->mask || job->causal) && row < t->rows; row++) {
     if (!isnan(nans[row])) continue;
-    lw_attend_rows(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial,
-                   partial + lw_partial_floats(job));
+    lw_attend_split_k(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial,
+                      partial + lw_partial_floats(job));
     lw_merge_rows(job, t->first_row + row, 1, 1, partial);
   }
 }
@@ -469,6 +469,6 @@ const lw_attention_kernels LW_ISA_SYMBOL(lw_attention_kernels) = {
     .find_spans = lw_find_spans,
     .partial_floats = lw_partial_floats,
     .row_scratch_floats = lw_row_scratch_floats,
-    .attend_rows = lw_attend_rows,
+    .attend_rows = lw_attend_split_k,
     .merge_rows = lw_merge_rows,
 };

@@ -4,15 +4,15 @@
 #include "base/tensor.h"
 #include "simd/vec/tile.h"
 
-LW_INLINE void multiply_tile(const lw_strip *strip, size_t row, size_t column, int vectors) {
+LW_INLINE void multiply_tile(const lw_float_tile *strip, size_t row, size_t column, int vectors) {
   const float *weights = (const float *)strip->panels + column * strip->run_count;
   const float *rows[ROWS];
-  vf32 sums[ROWS][VECTORS];
+  vf32 acc[ROWS][VECTORS];
   LW_UNROLL
   for (int r = 0; r < ROWS; r++) {
     rows[r] = strip->input + strip->offsets[row + r] + column;
     LW_UNROLL
-    for (int v = 0; v < vectors; v++) sums[r][v] = vf32_zero();
+    for (int v = 0; v < vectors; v++) acc[r][v] = vf32_zero();
   }
   for (size_t tap = 0; tap < strip->run_count; tap++) {
     const ptrdiff_t at = strip->runs[tap];
@@ -21,21 +21,21 @@ LW_INLINE void multiply_tile(const lw_strip *strip, size_t row, size_t column, i
       const vf32 w = vf32_load(weights + tap * COLUMNS + v * LW_LANES);
       LW_UNROLL
       for (int r = 0; r < ROWS; r++)
-        sums[r][v] = vf32_fma(vf32_load(rows[r] + at + v * LW_LANES), w, sums[r][v]);
+        acc[r][v] = vf32_fma(vf32_load(rows[r] + at + v * LW_LANES), w, acc[r][v]);
       fence();
     }
   }
-  const size_t stride = strip->sums_stride;
-  float *to = strip->sums + row * stride + column;
+  const size_t stride = strip->acc_stride;
+  float *to = strip->acc + row * stride + column;
   LW_UNROLL
   for (int r = 0; r < ROWS; r++) {
     LW_UNROLL
-    for (int v = 0; v < vectors; v++) vf32_store(to + r * stride + v * LW_LANES, sums[r][v]);
+    for (int v = 0; v < vectors; v++) vf32_store(to + r * stride + v * LW_LANES, acc[r][v]);
   }
 }
 
-static void multiply(const lw_strip *shared) {
-  const lw_strip strip = *shared;
+static void multiply(const lw_float_tile *shared) {
+  const lw_float_tile strip = *shared;
   for (size_t column = 0; column < strip.columns; column += COLUMNS) {
     for (size_t row = 0; row < strip.rows; row += ROWS) {
       if (column + COLUMNS / 2 < strip.columns)
@@ -84,24 +84,24 @@ typedef struct window {
 } window;
 
 // The positions under one tile of outputs that hold input, as a bit for each.
-static uint32_t positions_inside(const lw_sliding *job, size_t pixel) {
+static uint32_t positions_inside(const lw_direct_depthwise *job, size_t pixel) {
   const ptrdiff_t first = job->first + (ptrdiff_t)pixel * job->stride;
-  const ptrdiff_t pixels = (ptrdiff_t)LW_MIN(job->pixels - pixel, LW_SLIDE_PIXELS);
+  const ptrdiff_t pixels = (ptrdiff_t)LW_MIN(job->pixels - pixel, LW_DIRECT_PIXELS);
   const ptrdiff_t end = LW_MIN((pixels - 1) * job->stride + job->taps, job->length - first);
   const ptrdiff_t begin = LW_MAX(-first, 0);
   return begin < end ? (1U << end) - (1U << begin) : 0;
 }
 
-LW_INLINE void slide_tile(window w, const lw_sliding *job, size_t pixel, uint32_t inside,
-                          size_t column, size_t count) {
+LW_INLINE void direct_tile(window w, const lw_direct_depthwise *job, size_t pixel, uint32_t inside,
+                           size_t column, size_t count) {
   const ptrdiff_t size = (ptrdiff_t)lw_float_size(w.dtype), step = job->pixel_stride * size;
   // A number, because it may point into the padding.
   const uintptr_t first = (uintptr_t)job->input + column * size +
                           (uintptr_t)(job->first + (ptrdiff_t)pixel * w.stride) * step;
   const size_t panel = column / COLUMNS * COLUMNS * job->depth + column % COLUMNS;
-  vf32 sums[LW_SLIDE_PIXELS];
+  vf32 acc[LW_DIRECT_PIXELS];
   LW_UNROLL
-  for (int p = 0; p < LW_SLIDE_PIXELS; p++) sums[p] = vf32_zero();
+  for (int p = 0; p < LW_DIRECT_PIXELS; p++) acc[p] = vf32_zero();
   for (const lw_line *line = job->lines; line < job->lines + job->line_count; line++) {
     const void *weights =
         lw_float_at(w.dtype, job->panels, (ptrdiff_t)(panel + line->step * COLUMNS));
@@ -111,48 +111,48 @@ LW_INLINE void slide_tile(window w, const lw_sliding *job, size_t pixel, uint32_
     uintptr_t at = first + line->offset * size;
     __asm__("" : "+r"(inside)); // or each test is made once, before the loop, and spilled
     LW_UNROLL
-    for (int i = 0; i < (LW_SLIDE_PIXELS - 1) * w.stride + w.taps; i++, at += step) {
+    for (int i = 0; i < (LW_DIRECT_PIXELS - 1) * w.stride + w.taps; i++, at += step) {
       __asm__("" : "+r"(at));
       if (__builtin_expect(!(inside >> i & 1), 0)) continue;
       const vf32 x = vf32_load_upto(w.dtype, (const void *)at, 0, count);
       LW_UNROLL
-      for (int p = 0; p < LW_SLIDE_PIXELS; p++) {
+      for (int p = 0; p < LW_DIRECT_PIXELS; p++) {
         const int t = i - p * w.stride;
-        if (t >= 0 && t < w.taps) sums[p] = add_product(sums[p], x, taps[t]);
+        if (t >= 0 && t < w.taps) acc[p] = add_product(acc[p], x, taps[t]);
       }
     }
   }
-  float *to = job->sums + pixel * job->sums_stride + column;
+  float *to = job->acc + pixel * job->acc_stride + column;
   LW_UNROLL
-  for (int p = 0; p < LW_SLIDE_PIXELS; p++) vf32_store(to + p * job->sums_stride, sums[p]);
+  for (int p = 0; p < LW_DIRECT_PIXELS; p++) vf32_store(to + p * job->acc_stride, acc[p]);
 }
 
-LW_INLINE void slide_as(lw_dtype dtype, int taps, int stride, const lw_sliding *shared) {
-  const lw_sliding job = *shared;
+LW_INLINE void direct_as(lw_dtype dtype, int taps, int stride, const lw_direct_depthwise *shared) {
+  const lw_direct_depthwise job = *shared;
   const window w = {dtype, taps, stride};
-  for (size_t pixel = 0; pixel < job.pixels; pixel += LW_SLIDE_PIXELS) {
+  for (size_t pixel = 0; pixel < job.pixels; pixel += LW_DIRECT_PIXELS) {
     const uint32_t inside = positions_inside(&job, pixel);
     size_t column = 0;
     for (; column + LW_LANES <= job.columns; column += LW_LANES)
-      slide_tile(w, &job, pixel, inside, column, LW_LANES);
-    if (column < job.columns) slide_tile(w, &job, pixel, inside, column, job.columns % LW_LANES);
+      direct_tile(w, &job, pixel, inside, column, LW_LANES);
+    if (column < job.columns) direct_tile(w, &job, pixel, inside, column, job.columns % LW_LANES);
   }
 }
 
 #define EACH_WINDOW(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1) X(7, 2)
-#define DEFINE_SLIDE(taps, stride)                                                                 \
-  static void slide_##taps##_##stride(const lw_sliding *job) {                                     \
-    LW_WITH_DTYPE(job->dtype, slide_as, taps, stride, job);                                        \
+#define DEFINE_DIRECT(taps, stride)                                                                \
+  static void direct_##taps##_##stride(const lw_direct_depthwise *job) {                           \
+    LW_WITH_DTYPE(job->dtype, direct_as, taps, stride, job);                                       \
   }
-#define NAME_SLIDE(taps, stride) slide_##taps##_##stride,
-EACH_WINDOW(DEFINE_SLIDE)
+#define NAME_DIRECT(taps, stride) direct_##taps##_##stride,
+EACH_WINDOW(DEFINE_DIRECT)
 
-static void slide(const lw_sliding *job) {
+static void direct(const lw_direct_depthwise *job) {
   LW_ASSERT(job->taps == 3 || job->taps == 5 || job->taps == 7);
   LW_ASSERT(job->stride == 1 || job->stride == 2);
-  static __typeof__(slide) *const by_window[] = {EACH_WINDOW(NAME_SLIDE)};
+  static __typeof__(direct) *const by_window[] = {EACH_WINDOW(NAME_DIRECT)};
   by_window[job->taps - 3 + job->stride - 1](job);
 }
 
 const lw_depthwise_kernels LW_ISA_SYMBOL(lw_depthwise_kernels) = {"depthwise_" LW_ISA_NAME,
-                                                                  multiply, spread, slide};
+                                                                  multiply, spread, direct};

@@ -21,8 +21,8 @@ LW_INLINE float load_one(lw_dtype dtype, const void *row, ptrdiff_t i) {
   return (float)(dtype == LW_BOOL ? byte != 0 : byte);
 }
 
-LW_INLINE void widen_row(lw_dtype dtype, const void *row, ptrdiff_t stride, size_t count,
-                         float *to) {
+LW_INLINE void upcast_row(lw_dtype dtype, const void *row, ptrdiff_t stride, size_t count,
+                          float *to) {
   size_t i = 0;
   if (stride == 0) {
     const vf32 repeated = vf32_set(load_one(dtype, row, 0));
@@ -36,24 +36,24 @@ LW_INLINE void widen_row(lw_dtype dtype, const void *row, ptrdiff_t stride, size
   }
 }
 
-LW_INLINE void widen_as(lw_dtype dtype, lw_block from, float *to) {
+LW_INLINE void upcast_as(lw_dtype dtype, lw_slice2d from, float *to) {
   for (size_t r = 0; r < from.rows; r++) {
     const char *row =
         (const char *)from.data + (ptrdiff_t)(r * element_bytes(dtype)) * from.row_stride;
-    widen_row(dtype, row, from.column_stride, from.columns, to + r * from.columns);
+    upcast_row(dtype, row, from.column_stride, from.columns, to + r * from.columns);
   }
 }
 
-static void widen(const lw_block *from, float *to) {
+static void upcast(const lw_slice2d *from, float *to) {
   LW_ASSERT(lw_computes_in_f32(from->dtype) || from->dtype == LW_I8 || from->dtype == LW_U8 ||
             from->dtype == LW_BOOL);
-  if (from->dtype <= LW_BF16) LW_WITH_DTYPE(from->dtype, widen_as, *from, to);
-  if (from->dtype == LW_I8) widen_as(LW_I8, *from, to);
-  if (from->dtype == LW_U8) widen_as(LW_U8, *from, to);
-  if (from->dtype == LW_BOOL) widen_as(LW_BOOL, *from, to);
+  if (from->dtype <= LW_BF16) LW_WITH_DTYPE(from->dtype, upcast_as, *from, to);
+  if (from->dtype == LW_I8) upcast_as(LW_I8, *from, to);
+  if (from->dtype == LW_U8) upcast_as(LW_U8, *from, to);
+  if (from->dtype == LW_BOOL) upcast_as(LW_BOOL, *from, to);
 }
 
-LW_INLINE void narrow_as(lw_dtype dtype, const float *from, void *to, size_t count) {
+LW_INLINE void downcast_as(lw_dtype dtype, const float *from, void *to, size_t count) {
   size_t i = 0;
 #pragma GCC unroll 2
   for (; i + LW_LANES <= count; i += LW_LANES) vf32_store_as(dtype, to, i, vf32_load(from + i));
@@ -64,12 +64,12 @@ static void narrow_truths(const float *restrict from, uint8_t *restrict to, size
   for (size_t i = 0; i < count; i++) to[i] = from[i] != 0;
 }
 
-static void narrow(lw_dtype dtype, const float *from, void *to, size_t count) {
+static void downcast(lw_dtype dtype, const float *from, void *to, size_t count) {
   LW_ASSERT(lw_computes_in_f32(dtype) || dtype == LW_BOOL);
   if (dtype == LW_BOOL) {
     narrow_truths(from, to, count);
   } else {
-    LW_WITH_DTYPE(dtype, narrow_as, from, to, count);
+    LW_WITH_DTYPE(dtype, downcast_as, from, to, count);
   }
 }
 
@@ -93,4 +93,4 @@ static void round_to(lw_dtype dtype, const float *from, float *to, size_t count)
 }
 
 const lw_cast_kernels LW_ISA_SYMBOL(lw_cast_kernels) = {
-    .name = "cast_" LW_ISA_NAME, .widen = widen, .narrow = narrow, .round = round_to};
+    .name = "cast_" LW_ISA_NAME, .upcast = upcast, .downcast = downcast, .round = round_to};

@@ -86,21 +86,21 @@ LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, 
 }
 
 // Every row of `vectors` vectors, of `count` columns each, from column `first` of the sums on.
-LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_sums *sums, variant as,
+LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators *acc, variant as,
                               size_t first, int vectors, size_t count) {
-  const size_t column = sums->column + first, stride = sums->stride;
+  const size_t column = acc->column + first, stride = acc->stride;
   const vf32 alpha = vf32_set(epilogue->activation.alpha);
   const vf32 beta = vf32_set(epilogue->activation.beta);
   const size_t skipped = column * lw_float_size(as.dtype);
   const void *operand = as.combine ? (const char *)epilogue->operand + skipped : NULL;
   void *output = (char *)epilogue->output + skipped;
-  const float *from = sums->sums + first;
+  const float *from = acc->acc + first;
 
   vf32 bias[VECTORS], scale[VECTORS], shift[VECTORS];
   load_columns(&epilogue->bias, -0.0f, column, vectors, count, bias);
   load_columns(&epilogue->scale, 1.0f, column, vectors, count, scale);
   load_columns(&epilogue->shift, -0.0f, column, vectors, count, shift);
-  for (const ptrdiff_t *row = sums->offsets, *end = row + sums->rows; row < end; row++) {
+  for (const ptrdiff_t *row = acc->offsets, *end = row + acc->rows; row < end; row++) {
     const size_t at = (size_t)*row;
     vf32 x[VECTORS];
     LW_UNROLL
@@ -117,39 +117,40 @@ LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_sums *sums, 
   }
 }
 
-LW_INLINE void finish_whole(const lw_epilogue *epilogue, const lw_sums *sums, variant as) {
-  for (size_t first = 0; first + VECTORS * LW_LANES <= sums->columns; first += VECTORS * LW_LANES)
-    finish_columns(epilogue, sums, as, first, VECTORS, LW_LANES);
+LW_INLINE void finish_whole(const lw_epilogue *epilogue, const lw_accumulators *acc, variant as) {
+  for (size_t first = 0; first + VECTORS * LW_LANES <= acc->columns; first += VECTORS * LW_LANES)
+    finish_columns(epilogue, acc, as, first, VECTORS, LW_LANES);
 }
 
 // A clamp is so short that tests in its loop would show.
-LW_INLINE void finish_clamped(const lw_epilogue *epilogue, const lw_sums *sums, lw_dtype dtype) {
+LW_INLINE void finish_clamped(const lw_epilogue *epilogue, const lw_accumulators *acc,
+                              lw_dtype dtype) {
   if (epilogue->combine)
-    finish_whole(epilogue, sums, (variant){dtype, LW_UNARY_CLAMP, LW_ADD_BEFORE});
+    finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, LW_ADD_BEFORE});
   else
-    finish_whole(epilogue, sums, (variant){dtype, LW_UNARY_CLAMP, LW_NO_OPERAND});
+    finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, LW_NO_OPERAND});
 }
 
-static void finish(const lw_epilogue *epilogue, const lw_sums *sums) {
+static void finish(const lw_epilogue *epilogue, const lw_accumulators *acc) {
   LW_ASSERT(lw_computes_in_f32(epilogue->dtype) && lw_is_activation(epilogue->activation.fn));
   LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->operand);
   const variant as = {epilogue->dtype, epilogue->activation.fn, epilogue->combine};
   if (as.fn == LW_UNARY_CLAMP && as.combine <= LW_ADD_BEFORE) {
     if (as.dtype == LW_F32)
-      finish_clamped(epilogue, sums, LW_F32);
+      finish_clamped(epilogue, acc, LW_F32);
     else if (as.dtype == LW_F16)
-      finish_clamped(epilogue, sums, LW_F16);
+      finish_clamped(epilogue, acc, LW_F16);
     else
-      finish_clamped(epilogue, sums, LW_BF16);
+      finish_clamped(epilogue, acc, LW_BF16);
   } else {
 #define FINISH_WITH(function)                                                                      \
-  if (as.fn == (function)) finish_whole(epilogue, sums, (variant){as.dtype, function, as.combine});
+  if (as.fn == (function)) finish_whole(epilogue, acc, (variant){as.dtype, function, as.combine});
     LW_ACTIVATIONS(FINISH_WITH)
   }
-  size_t first = sums->columns - sums->columns % (VECTORS * LW_LANES);
-  for (; first + LW_LANES <= sums->columns; first += LW_LANES)
-    finish_columns(epilogue, sums, as, first, 1, LW_LANES);
-  if (first < sums->columns) finish_columns(epilogue, sums, as, first, 1, sums->columns - first);
+  size_t first = acc->columns - acc->columns % (VECTORS * LW_LANES);
+  for (; first + LW_LANES <= acc->columns; first += LW_LANES)
+    finish_columns(epilogue, acc, as, first, 1, LW_LANES);
+  if (first < acc->columns) finish_columns(epilogue, acc, as, first, 1, acc->columns - first);
 }
 
 const lw_epilogue_kernels LW_ISA_SYMBOL(lw_epilogue_kernels) = {.name = "epilogue_" LW_ISA_NAME,

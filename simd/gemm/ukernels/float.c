@@ -8,7 +8,7 @@
 // memory delivers several streams faster than one.
 typedef struct tile_shape {
   lw_dtype dtype;
-  bool paired;
+  bool bf16_dot;
   int rows, panels, vectors;
 } tile_shape;
 
@@ -16,7 +16,7 @@ typedef struct tile {
   const float *rows[ROWS];
   const char *weights;
   size_t panel_stride;
-  vf32 sums[ROWS][VECTORS]; // the rows of each panel in turn
+  vf32 acc[ROWS][VECTORS]; // the rows of each panel in turn
 } tile;
 
 LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int step, int vector) {
@@ -33,24 +33,24 @@ LW_INLINE void add_step(tile_shape shape, tile *t, ptrdiff_t k, int step) {
     LW_UNROLL
     for (int r = 0; r < shape.rows; r++) {
       const float *input = t->rows[r] + k + step;
-      const vf32 x = shape.paired ? vf32_set_pair(input) : vf32_set(*input);
-      vf32 *sums = t->sums[p * shape.rows + r];
+      const vf32 x = shape.bf16_dot ? vf32_set_pair(input) : vf32_set(*input);
+      vf32 *acc = t->acc[p * shape.rows + r];
       LW_UNROLL
       for (int v = 0; v < shape.vectors; v++)
-        sums[v] = shape.paired ? vf32_add_pairs(sums[v], x, w[v]) : add_product(sums[v], x, w[v]);
+        acc[v] = shape.bf16_dot ? vf32_dot_bf16(acc[v], x, w[v]) : add_product(acc[v], x, w[v]);
     }
   }
   fence();
 }
 
-// LW_AHEAD_DEPTH steps. NEON loads them together, and multiplies by one lane at a time.
+// LW_PREFETCH_K steps. NEON loads them together, and multiplies by one lane at a time.
 LW_INLINE void add_steps(tile_shape shape, tile *t, ptrdiff_t k) {
 #ifdef LW_ISA_NEON
   vf32 x[ROWS];
   LW_UNROLL
   for (int r = 0; r < shape.rows; r++) x[r] = vf32_load(t->rows[r] + k);
   LW_UNROLL
-  for (int step = 0; step < LW_AHEAD_DEPTH; step++) {
+  for (int step = 0; step < LW_PREFETCH_K; step++) {
     LW_UNROLL
     for (int p = 0; p < shape.panels; p++) {
       vf32 w[VECTORS];
@@ -59,7 +59,7 @@ LW_INLINE void add_steps(tile_shape shape, tile *t, ptrdiff_t k) {
       LW_UNROLL
       for (int i = 0; i < shape.vectors * shape.rows; i++) {
         const int v = i / shape.rows, r = i % shape.rows;
-        vf32 *sum = &t->sums[p * shape.rows + r][v];
+        vf32 *sum = &t->acc[p * shape.rows + r][v];
         *sum = vf32_fma_lane(w[v], x[r], step, *sum);
       }
       fence();
@@ -67,20 +67,20 @@ LW_INLINE void add_steps(tile_shape shape, tile *t, ptrdiff_t k) {
   }
 #else
   LW_UNROLL
-  for (int step = 0; step < LW_AHEAD_DEPTH; step++) add_step(shape, t, k, step);
+  for (int step = 0; step < LW_PREFETCH_K; step++) add_step(shape, t, k, step);
 #endif
 }
 
 // A tile with rows to spare is waiting for memory, and has the time to ask for every line.
-LW_INLINE void fetch(tile_shape shape, uintptr_t ahead, size_t panel_stride) {
-  const size_t bytes = LW_AHEAD_DEPTH * COLUMNS * lw_float_size(shape.dtype);
+LW_INLINE void prefetch_weights(tile_shape shape, uintptr_t prefetch, size_t panel_stride) {
+  const size_t bytes = LW_PREFETCH_K * COLUMNS * lw_float_size(shape.dtype);
   const int lines = shape.rows < ROWS - 1 ? (int)(bytes / 64) : 1;
   LW_UNROLL
   for (int i = 0; i < shape.panels * lines; i++)
-    __builtin_prefetch((const void *)(ahead + i / lines * panel_stride + i % lines * 64), 0, 2);
+    __builtin_prefetch((const void *)(prefetch + i / lines * panel_stride + i % lines * 64), 0, 2);
 }
 
-LW_INLINE void fetch_targets(tile_shape shape, const lw_strip *strip, size_t panel) {
+LW_INLINE void prefetch_targets(tile_shape shape, const lw_float_tile *strip, size_t panel) {
   if (!strip->target_offsets) return;
   LW_UNROLL
   for (int r = 0; r < shape.rows; r++) {
@@ -98,7 +98,7 @@ LW_INLINE void store_tile(tile_shape shape, const tile *t, float *to, size_t str
   for (int r = 0; r < shape.rows; r++, to += stride) {
     LW_UNROLL
     for (int i = 0; i < shape.panels * shape.vectors; i++) {
-      const vf32 sum = t->sums[i / shape.vectors * shape.rows + r][i % shape.vectors];
+      const vf32 sum = t->acc[i / shape.vectors * shape.rows + r][i % shape.vectors];
       float *at = to + i * LW_LANES;
       vf32_store(at, add ? vf32_add(sum, vf32_load(at)) : sum);
     }
@@ -106,62 +106,64 @@ LW_INLINE void store_tile(tile_shape shape, const tile *t, float *to, size_t str
   }
 }
 
-LW_INLINE void multiply_tile(tile_shape shape, const lw_strip *strip, size_t panel) {
+LW_INLINE void multiply_tile(tile_shape shape, const lw_float_tile *strip, size_t panel) {
   const size_t step_bytes = COLUMNS * lw_float_size(shape.dtype);
-  uintptr_t ahead = strip->ahead + panel * strip->ahead_stride;
-  fetch_targets(shape, strip, panel);
+  uintptr_t prefetch = strip->prefetch + panel * strip->prefetch_stride;
+  prefetch_targets(shape, strip, panel);
   tile t;
   t.panel_stride = strip->panel_stride;
   t.weights = (const char *)strip->panels + panel * t.panel_stride;
   LW_UNROLL
   for (int r = 0; r < shape.rows; r++) t.rows[r] = strip->input + strip->offsets[r];
   LW_UNROLL
-  for (int i = 0; i < ROWS * VECTORS; i++) t.sums[i / VECTORS][i % VECTORS] = vf32_zero();
+  for (int i = 0; i < ROWS * VECTORS; i++) t.acc[i / VECTORS][i % VECTORS] = vf32_zero();
   for (size_t run = 0; run < strip->run_count; run++) {
     ptrdiff_t k = strip->runs[run];
-    for (const ptrdiff_t end = k + (ptrdiff_t)(strip->run_length / LW_AHEAD_DEPTH * LW_AHEAD_DEPTH);
-         k != end; k += LW_AHEAD_DEPTH) {
-      fetch(shape, ahead, t.panel_stride);
-      ahead += strip->ahead_step;
+    for (const ptrdiff_t end = k + (ptrdiff_t)(strip->run_length / LW_PREFETCH_K * LW_PREFETCH_K);
+         k != end; k += LW_PREFETCH_K) {
+      prefetch_weights(shape, prefetch, t.panel_stride);
+      prefetch += strip->prefetch_step;
       add_steps(shape, &t, k);
-      t.weights += LW_AHEAD_DEPTH * step_bytes;
+      t.weights += LW_PREFETCH_K * step_bytes;
     }
-    for (size_t left = strip->run_length % LW_AHEAD_DEPTH; left; left--) {
+    for (size_t left = strip->run_length % LW_PREFETCH_K; left; left--) {
       add_step(shape, &t, k++, 0);
       t.weights += step_bytes;
     }
   }
-  float *to = strip->sums + panel * COLUMNS;
+  float *to = strip->acc + panel * COLUMNS;
   if (strip->accumulate)
-    store_tile(shape, &t, to, strip->sums_stride, true);
+    store_tile(shape, &t, to, strip->acc_stride, true);
   else
-    store_tile(shape, &t, to, strip->sums_stride, false);
+    store_tile(shape, &t, to, strip->acc_stride, false);
 }
 
 // A last panel that is at most half full gets a narrower tile, in the shapes that many rows use.
-LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, bool paired, int rows) {
+LW_INLINE void multiply_rows(const lw_float_tile *strip, lw_dtype dtype, bool bf16_dot, int rows) {
   const size_t narrow = dtype == LW_F32 || (dtype == LW_F16 && rows >= ROWS - 1) ? COLUMNS / 2 : 0;
   size_t panel = 0;
   for (; 4 * rows <= ROWS && (panel + 3) * COLUMNS < strip->columns; panel += 4)
-    multiply_tile((tile_shape){dtype, paired, rows, 4, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, bf16_dot, rows, 4, VECTORS}, strip, panel);
   for (; 2 * rows <= ROWS && (panel + 1) * COLUMNS < strip->columns; panel += 2)
-    multiply_tile((tile_shape){dtype, paired, rows, 2, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, bf16_dot, rows, 2, VECTORS}, strip, panel);
   for (; panel * COLUMNS + narrow < strip->columns; panel++)
-    multiply_tile((tile_shape){dtype, paired, rows, 1, VECTORS}, strip, panel);
+    multiply_tile((tile_shape){dtype, bf16_dot, rows, 1, VECTORS}, strip, panel);
   if (narrow && panel * COLUMNS < strip->columns)
-    multiply_tile((tile_shape){dtype, paired, rows, 1, VECTORS / 2}, strip, panel);
+    multiply_tile((tile_shape){dtype, bf16_dot, rows, 1, VECTORS / 2}, strip, panel);
 }
 
 // A function for each shape, so that each has the registers to itself.
-#define DEFINE_SHAPE(name, dtype, paired, rows)                                                    \
-  static void multiply_##name##_##rows(const lw_strip *s) { multiply_rows(s, dtype, paired, rows); }
+#define DEFINE_SHAPE(name, dtype, bf16_dot, rows)                                                  \
+  static void multiply_##name##_##rows(const lw_float_tile *s) {                                   \
+    multiply_rows(s, dtype, bf16_dot, rows);                                                       \
+  }
 #define DEFINE_ROWS(rows)                                                                          \
   DEFINE_SHAPE(f32, LW_F32, false, rows)                                                           \
   DEFINE_SHAPE(f16, LW_F16, false, rows)                                                           \
   DEFINE_SHAPE(bf16, LW_BF16, false, rows)
 #define LIST_ROWS(rows) {multiply_f32_##rows, multiply_f16_##rows, multiply_bf16_##rows},
-#define DEFINE_PAIRED(rows) DEFINE_SHAPE(paired, LW_F32, true, rows)
-#define LIST_PAIRED(rows) multiply_paired_##rows,
+#define DEFINE_BF16_DOT(rows) DEFINE_SHAPE(bf16_dot, LW_F32, true, rows)
+#define LIST_BF16_DOT(rows) multiply_bf16_dot_##rows,
 
 #if defined(LW_ISA_AVX2)
 #define EACH_ROW_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
@@ -173,20 +175,20 @@ LW_INLINE void multiply_rows(const lw_strip *strip, lw_dtype dtype, bool paired,
 
 EACH_ROW_COUNT(DEFINE_ROWS)
 #ifdef LW_ISA_AVX512
-EACH_ROW_COUNT(DEFINE_PAIRED)
+EACH_ROW_COUNT(DEFINE_BF16_DOT)
 #endif
 
-static void multiply(const lw_strip *strip) {
+static void multiply(const lw_float_tile *strip) {
   LW_ASSERT(strip->rows >= 1 && strip->rows <= ROWS);
   LW_ASSERT(lw_computes_in_f32(strip->dtype));
 #ifdef LW_ISA_AVX512
-  static void (*const paired[ROWS])(const lw_strip *) = {EACH_ROW_COUNT(LIST_PAIRED)};
-  if (strip->paired) {
-    paired[strip->rows - 1](strip);
+  static void (*const bf16_dot[ROWS])(const lw_float_tile *) = {EACH_ROW_COUNT(LIST_BF16_DOT)};
+  if (strip->bf16_dot) {
+    bf16_dot[strip->rows - 1](strip);
     return;
   }
 #endif
-  static void (*const shapes[ROWS][3])(const lw_strip *) = {EACH_ROW_COUNT(LIST_ROWS)};
+  static void (*const shapes[ROWS][3])(const lw_float_tile *) = {EACH_ROW_COUNT(LIST_ROWS)};
   shapes[strip->rows - 1][strip->dtype](strip);
 }
 
@@ -258,7 +260,7 @@ static void pack(const lw_matrix *shared, lw_dtype dtype, void *panel) {
   }
 }
 
-LW_INLINE void widen_row(const void *from, lw_dtype dtype, float *to, size_t count) {
+LW_INLINE void upcast_row(const void *from, lw_dtype dtype, float *to, size_t count) {
   size_t i = 0;
   for (; i + 2 * LW_LANES <= count; i += 2 * LW_LANES) {
     vf32_store(to + i, vf32_load_as(dtype, from, i));
@@ -268,22 +270,22 @@ LW_INLINE void widen_row(const void *from, lw_dtype dtype, float *to, size_t cou
     vf32_store_upto(LW_F32, to, i, vf32_load_upto(dtype, from, i, count - i), count - i);
 }
 
-static void widen(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
-                  size_t to_stride, size_t rows, size_t count) {
+static void upcast(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
+                   size_t to_stride, size_t rows, size_t count) {
   for (size_t r = 0; r < rows; r++) {
     const char *row = (const char *)from + (ptrdiff_t)(r * lw_float_size(dtype)) * from_stride;
     if (dtype == LW_F32)
-      widen_row(row, LW_F32, to + r * to_stride, count);
+      upcast_row(row, LW_F32, to + r * to_stride, count);
     else if (dtype == LW_F16)
-      widen_row(row, LW_F16, to + r * to_stride, count);
+      upcast_row(row, LW_F16, to + r * to_stride, count);
     else
-      widen_row(row, LW_BF16, to + r * to_stride, count);
+      upcast_row(row, LW_BF16, to + r * to_stride, count);
   }
 }
 
-const lw_tile_kernels LW_ISA_SYMBOL(lw_tile_kernels) = {.name = "tiles_" LW_ISA_NAME,
-                                                        .tile_rows = ROWS,
-                                                        .panel_columns = COLUMNS,
-                                                        .multiply = multiply,
-                                                        .pack = pack,
-                                                        .widen = widen};
+const lw_float_kernels LW_ISA_SYMBOL(lw_float_kernels) = {.name = "tiles_" LW_ISA_NAME,
+                                                          .mr = ROWS,
+                                                          .nr = COLUMNS,
+                                                          .multiply = multiply,
+                                                          .pack = pack,
+                                                          .upcast = upcast};

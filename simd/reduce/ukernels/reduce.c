@@ -83,15 +83,15 @@ typedef struct batch {
   size_t count;
   float centers[LW_MAX_REDUCED_COLUMNS];
   double totals[LW_MAX_REDUCED_COLUMNS];
-  float widened[LW_MAX(ROW_BLOCK, COLUMN_BLOCK *STRIP) + STRIP + LW_WIDEN_SLACK];
+  float widened[LW_MAX(ROW_BLOCK, COLUMN_BLOCK *STRIP) + STRIP + LW_UPCAST_SLACK];
 } batch;
 
-static const float *widen(batch *b, const void *x, size_t rows, size_t columns,
-                          ptrdiff_t row_stride) {
+static const float *upcast(batch *b, const void *x, size_t rows, size_t columns,
+                           ptrdiff_t row_stride) {
   const bool adjacent = row_stride == (ptrdiff_t)columns;
-  const lw_block block = {
+  const lw_slice2d block = {
       b->job->dtype, x, adjacent ? 1 : rows, adjacent ? rows * columns : columns, row_stride, 1};
-  LW_ISA_SYMBOL(lw_cast_kernels).widen(&block, b->widened);
+  LW_ISA_SYMBOL(lw_cast_kernels).upcast(&block, b->widened);
   return b->widened;
 }
 
@@ -107,7 +107,7 @@ LW_INLINE void fold_rows(fold kind, batch *b, const void *x, size_t position) {
     for (size_t i = 0; i < width; i += ROW_BLOCK) {
       const size_t count = LW_MIN(width - i, ROW_BLOCK);
       const void *first = lw_float_at(dtype, x, (ptrdiff_t)r * b->stride + (ptrdiff_t)i);
-      const float *floats = dtype == LW_F32 ? first : widen(b, first, 1, count, 0);
+      const float *floats = dtype == LW_F32 ? first : upcast(b, first, 1, count, 0);
       const float block = kind == FIRST_MATCH
                               ? first_match(floats, count, b->centers[r])
                               : fold_floats(kind, floats, count, vf32_set(b->centers[r]));
@@ -144,7 +144,7 @@ LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position)
       const void *first = lw_float_at(dtype, x, (ptrdiff_t)i * stride + (ptrdiff_t)c);
       const size_t columns = LW_MIN(count - c, STRIP);
       const bool direct = dtype == LW_F32 && columns == STRIP;
-      fold_strip(kind, direct ? first : widen(b, first, steps, columns, stride),
+      fold_strip(kind, direct ? first : upcast(b, first, steps, columns, stride),
                  direct ? stride : (ptrdiff_t)columns, steps, b->centers + c, block + c);
     }
     for (size_t c = 0; c < count; c++)
@@ -243,7 +243,7 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
       ((int64_t *)out)[i] = b.totals[i] < elements ? (int64_t)b.totals[i] : 0;
   } else {
     for (size_t i = 0; i < count; i++) b.widened[i] = (float)b.totals[i];
-    LW_ISA_SYMBOL(lw_cast_kernels).narrow(job->dtype, b.widened, out, count);
+    LW_ISA_SYMBOL(lw_cast_kernels).downcast(job->dtype, b.widened, out, count);
   }
 }
 

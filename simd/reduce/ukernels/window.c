@@ -25,19 +25,19 @@ LW_INLINE vf32 gather_in(lw_window_mode mode, vf32 so_far, vf32 x, float weight)
 LW_INLINE void gather_row(lw_dtype dtype, lw_window_mode mode, const void *row,
                           const lw_window_side *width, float weight, int vectors, size_t lanes,
                           vf32 *all) {
-  vf32 sums[STRIP];
+  vf32 acc[STRIP];
   LW_UNROLL
-  for (int j = 0; j < vectors; j++) sums[j] = mode == LW_WINDOW_MAX ? all[j] : vf32_zero();
+  for (int j = 0; j < vectors; j++) acc[j] = mode == LW_WINDOW_MAX ? all[j] : vf32_zero();
   for (size_t x = 0; x < width->count; x++) {
     const void *pixel = lw_float_at(dtype, row, tap_offset(mode, width, x));
     LW_UNROLL
     for (int j = 0; j < vectors; j++)
-      sums[j] = gather_in(mode, sums[j], vf32_load_upto(dtype, pixel, j * LW_LANES, lanes),
-                          tap_weight(mode, width, x));
+      acc[j] = gather_in(mode, acc[j], vf32_load_upto(dtype, pixel, j * LW_LANES, lanes),
+                         tap_weight(mode, width, x));
   }
   LW_UNROLL
   for (int j = 0; j < vectors; j++)
-    all[j] = mode == LW_WINDOW_MAX ? sums[j] : gather_in(mode, all[j], sums[j], weight);
+    all[j] = mode == LW_WINDOW_MAX ? acc[j] : gather_in(mode, all[j], acc[j], weight);
 }
 
 LW_INLINE void gather_strip(lw_dtype dtype, lw_window_mode mode, const lw_window_line *line,

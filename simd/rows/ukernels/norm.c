@@ -100,7 +100,7 @@ LW_INLINE void measure(lw_dtype dtype, const void *const *rows, int count, size_
     totals[r] = width % PAIR ? measure_tail(dtype, rows[r], width, shift) : (moments){0, 0};
   const size_t whole = width / PAIR * PAIR;
   for (size_t i = 0; i < whole;) {
-    vf32 sums[TEAM] = {0}, squares[TEAM][2] = {0};
+    vf32 acc[TEAM] = {0}, squares[TEAM][2] = {0};
     for (const size_t end = LW_MIN(whole, i + SUMMED_IN_F32); i < end; i += PAIR) {
       LW_UNROLL
       for (int r = 0; r < count; r++) {
@@ -110,12 +110,12 @@ LW_INLINE void measure(lw_dtype dtype, const void *const *rows, int count, size_
           if (count == 1) x.at[j] = vf32_sub(x.at[j], vf32_set(shift));
           squares[r][j] = vf32_fma(x.at[j], x.at[j], squares[r][j]);
         }
-        sums[r] = vf32_add(sums[r], vf32_add(x.at[0], x.at[1]));
+        acc[r] = vf32_add(acc[r], vf32_add(x.at[0], x.at[1]));
       }
     }
     LW_UNROLL
     for (int r = 0; r < count; r++) {
-      totals[r].sum += vf32_reduce_add(sums[r]);
+      totals[r].sum += vf32_reduce_add(acc[r]);
       totals[r].squares += vf32_reduce_add(vf32_add(squares[r][0], squares[r][1]));
     }
   }

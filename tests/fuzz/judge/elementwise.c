@@ -96,7 +96,7 @@ static range bound_element(const site *s, const range *x, size_t index) {
   const bool is_exact = !lw_is_float(from) || (s->op == LW_OP_CAST && !lw_is_float(s->dtype));
   if (is_exact && is_certain(x[0]) && is_certain(x[1]) && !lw_is_half(s->dtype) &&
       s->dtype != LW_F32)
-    return exactly(lw_load_code(s->out[0]->plain.data, s->dtype, (ptrdiff_t)index));
+    return exactly(lw_load_number(s->out[0]->plain.data, s->dtype, (ptrdiff_t)index));
   if (s->op == LW_OP_CAST) return bound_cast(from, s->dtype, x[0]);
   if (is_exact) return every_value_of(s->dtype, LW_MAX(x[0].cause, x[1].cause));
   if (may_overflow_if_folded(s, x)) return any_value(BY_OVERFLOW);

@@ -68,7 +68,7 @@ double *evaluate_with(const site *s, int32_t result, choice *choose, const void 
   if (wanted->dtype == LW_F64) return wanted->data;
   double *reals = must_allocate(s->arena, s->out[result]->count, sizeof *reals);
   for (size_t i = 0; i < s->out[result]->count; i++)
-    reals[i] = lw_load_code(wanted->data, wanted->dtype, (ptrdiff_t)i);
+    reals[i] = lw_load_number(wanted->data, wanted->dtype, (ptrdiff_t)i);
   return reals;
 }
 
@@ -98,7 +98,7 @@ cause inherited_cause(const site *s) {
 
 void take_plain(bounded *b) {
   for (size_t i = 0; i < b->count; i++) {
-    const double x = lw_load_code(b->plain.data, b->plain.dtype, (ptrdiff_t)i);
+    const double x = lw_load_number(b->plain.data, b->plain.dtype, (ptrdiff_t)i);
     b->ranges[i] = settled(exactly(x), b->plain.dtype, BY_ROUNDING);
   }
 }
@@ -301,6 +301,6 @@ bool is_allowed(const bounded *wanted, const lw_tensor *answer, size_t index) {
   if (answer->dtype == LW_I64 && is_certain(r) &&
       ((const int64_t *)answer->data)[index] != ((const int64_t *)wanted->plain.data)[index])
     return false;
-  const double x = lw_load_code(answer->data, answer->dtype, (ptrdiff_t)index);
+  const double x = lw_load_number(answer->data, answer->dtype, (ptrdiff_t)index);
   return holds(lw_is_float(answer->dtype) ? r : with_either_zero(r), x);
 }

@@ -22,11 +22,11 @@ LW_INLINE vi32 encode_vector(lw_dtype format, vf32 x) {
 }
 
 LW_INLINE size_t encode_as(lw_dtype format, lw_dtype dtype, lw_fp6_job job, size_t at, size_t end) {
-  for (; at + LW_STEP <= end; at += LW_STEP) {
-    vi32 codes[STEP_VECTORS];
+  for (; at + LW_QBLOCK <= end; at += LW_QBLOCK) {
+    vi32 codes[QBLOCK_VECTORS];
     vmask nan = vmask_first(0);
     LW_UNROLL
-    for (size_t i = 0; i < STEP_VECTORS; i++) {
+    for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
       const vf32 x = vf32_load_as(dtype, job.from, at + i * LW_LANES);
       nan = vmask_or(nan, vf32_is_nan(x));
       codes[i] = encode_vector(format, x);

@@ -10,24 +10,24 @@
 
 #include "simd/gemm/ukernels/int8/panel.h"
 
-enum { BIAS = 128, QUAD = LW_STEP / LW_QUADS, QUAD_BYTES = VECTORS * VECTOR_BYTES };
+enum { BIAS = 128, QUAD = LW_QBLOCK / LW_QUADS, QUAD_BYTES = VECTORS * VECTOR_BYTES };
 
 // One row's step, trimmed.
 typedef struct slot {
-  int8_t codes[LW_STEP];
+  int8_t codes[LW_QBLOCK];
   int32_t start; // two 16-bit numbers, which undo the weights' bias
 } slot;
 
 LW_INLINE vi32 words_set(int x) { return _mm256_set1_epi16((int16_t)x); }
-LW_INLINE size_t steps_of(const lw_code_layout *layout) {
-  return lw_divide_up(layout->depth, LW_STEP);
+LW_INLINE size_t steps_of(const lw_qpanel_layout *layout) {
+  return lw_divide_up(layout->depth, LW_QBLOCK);
 }
-LW_INLINE const uint8_t *first_step(const lw_code_layout *layout, const uint8_t *panel) {
+LW_INLINE const uint8_t *first_step(const lw_qpanel_layout *layout, const uint8_t *panel) {
   return lw_panel_group(layout, panel, 0) + layout->header_bytes;
 }
 
 // The largest among one vector's first `columns` lanes, in some lane or other.
-LW_INLINE vi32 step_energy(const uint8_t *step, int vector, size_t columns) {
+LW_INLINE vi32 qblock_norm(const uint8_t *step, int vector, size_t columns) {
   const vi32 present = vf32_bits(vmask_first(LW_MIN(columns, LW_LANES)));
   vi32 low = vi32_set(0), high = low;
   LW_UNROLL
@@ -42,13 +42,13 @@ LW_INLINE vi32 step_energy(const uint8_t *step, int vector, size_t columns) {
   return vi32_max(low, high);
 }
 
-static int32_t energy(const lw_code_layout *layout, const uint8_t *panels) {
+static int32_t squared_norm(const lw_qpanel_layout *layout, const uint8_t *panels) {
   vi32 most = vi32_set(1);
   for (size_t column = 0; column < layout->columns; column += LW_LANES) {
     const uint8_t *step = first_step(layout, panels + column / WIDTH * layout->panel_bytes);
     const int vector = (int)(column / LW_LANES % VECTORS);
     for (size_t left = steps_of(layout); left > 0; left--, step += (size_t)LW_QUADS * QUAD_BYTES)
-      most = vi32_max(most, step_energy(step, vector, layout->columns - column));
+      most = vi32_max(most, qblock_norm(step, vector, layout->columns - column));
   }
   return (int32_t)vf32_reduce_max(vf32_from_i32(most));
 }
@@ -62,26 +62,26 @@ LW_INLINE vi32 sum_over_quads(vi32 x) {
 }
 
 // Marks the inputs that take part in breaking a rule.
-LW_INLINE vi32 offenders(vi32 x, vi32 allowed_energy) {
+LW_INLINE vi32 offenders(vi32 x, vi32 allowed_norm) {
   const vi32 pairs = _mm256_abs_epi32(_mm256_madd_epi16(x, words_set(1)));
   return vi32_or(vi32_or(_mm256_cmpgt_epi16(_mm256_abs_epi16(x), words_set(INT8_MAX)),
                          _mm256_cmpgt_epi32(pairs, vi32_set(BIAS))),
-                 _mm256_cmpgt_epi32(sum_over_quads(_mm256_madd_epi16(x, x)), allowed_energy));
+                 _mm256_cmpgt_epi32(sum_over_quads(_mm256_madd_epi16(x, x)), allowed_norm));
 }
 
 // A step that still breaks a rule.
 typedef struct suspect {
-  int16_t inputs[LW_STEP], offenders[LW_STEP];
+  int16_t inputs[LW_QBLOCK], offenders[LW_QBLOCK];
   uint32_t index; // of its slot
   uint16_t k, row;
 } suspect;
 
 // Writes the slot, and returns whether it must be written again. No branch depends on the data.
-LW_INLINE bool place(vi32 x, vi32 allowed_energy, slot *to, suspect *doubt) {
+LW_INLINE bool place(vi32 x, vi32 allowed_norm, slot *to, suspect *doubt) {
   const vi32 undo = sum_over_quads(_mm256_madd_epi16(x, words_set(-BIAS)));
   const int32_t start = _mm_cvtsi128_si32(_mm_shufflelo_epi16(_mm256_castsi256_si128(undo), 0x08));
 
-  const vi32 marks = offenders(x, allowed_energy);
+  const vi32 marks = offenders(x, allowed_norm);
   _mm_storeu_si128((__m128i *)to->codes,
                    _mm_packs_epi16(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
   to->start = start;
@@ -104,7 +104,7 @@ LW_INLINE int largest_offender(const suspect *doubt) {
 }
 
 // Takes one outlier from each suspect, and returns how many are suspects still.
-static size_t trim_suspects(suspect *suspects, size_t count, vi32 allowed_energy, slot *slots,
+static size_t trim_suspects(suspect *suspects, size_t count, vi32 allowed_norm, slot *slots,
                             lw_outlier *found) {
   size_t left = 0;
   for (size_t i = 0; i < count; i++) {
@@ -117,43 +117,43 @@ static size_t trim_suspects(suspect *suspects, size_t count, vi32 allowed_energy
     next->index = doubt->index;
     next->k = doubt->k;
     next->row = doubt->row;
-    left += place(rest, allowed_energy, &slots[next->index], next);
+    left += place(rest, allowed_norm, &slots[next->index], next);
   }
   return left;
 }
 
 // Slots are smaller than the steps that they replace, so they never overtake them.
-static bool trim(const lw_code_layout *layout, const lw_input_tile *tile, int32_t weight_energy,
+static bool trim(const lw_qpanel_layout *layout, const lw_input_tile *tile, int32_t weight_norm,
                  size_t most, lw_outliers *outliers) {
   enum { BATCH_STEPS = 16 };
   const size_t steps = steps_of(layout), rows = tile->rows;
-  const vi32 allowed_energy = vi32_set(INT16_MAX * INT16_MAX / weight_energy);
+  const vi32 allowed_norm = vi32_set(INT16_MAX * INT16_MAX / weight_norm);
   const int16_t *codes = tile->steps;
   slot *slots = tile->steps;
-  vi32 zeros[DOT_TILE_ROWS];
+  vi32 zeros[DOT_MR];
   for (size_t row = 0; row < rows; row++) zeros[row] = words_set((int)tile->row_zeros[row]);
   outliers->count = 0;
   for (size_t step = 0, index = 0; step < steps;) {
-    suspect suspects[BATCH_STEPS * DOT_TILE_ROWS];
+    suspect suspects[BATCH_STEPS * DOT_MR];
     size_t count = 0;
     for (const size_t end = LW_MIN(step + BATCH_STEPS, steps); step < end; step++) {
-      const size_t present = LW_MIN(layout->depth - step * LW_STEP, LW_STEP);
+      const size_t present = LW_MIN(layout->depth - step * LW_QBLOCK, LW_QBLOCK);
       const vi32 unpadded = _mm256_cmpgt_epi16(words_set((int)present), word_positions());
       for (size_t row = 0; row < rows; row++, index++) {
-        const vi32 code = swap_middle_words(bytes_load(codes + index * LW_STEP));
+        const vi32 code = swap_middle_words(bytes_load(codes + index * LW_QBLOCK));
         const vi32 x = vi32_and(_mm256_sub_epi16(code, zeros[row]), unpadded);
         suspect *doubt = &suspects[count];
         doubt->index = (uint32_t)index;
-        doubt->k = (uint16_t)(step * LW_STEP);
+        doubt->k = (uint16_t)(step * LW_QBLOCK);
         doubt->row = (uint16_t)row;
-        count += place(x, allowed_energy, &slots[index], doubt);
+        count += place(x, allowed_norm, &slots[index], doubt);
       }
     }
     while (count > 0) {
       if (outliers->count + count > most) return false;
       lw_outlier *found = &outliers->at[outliers->count];
       outliers->count += (uint32_t)count;
-      count = trim_suspects(suspects, count, allowed_energy, slots, found);
+      count = trim_suspects(suspects, count, allowed_norm, slots, found);
     }
   }
   memset(tile->starts, 0, rows * sizeof *tile->starts);
@@ -167,7 +167,7 @@ static bool trim(const lw_code_layout *layout, const lw_input_tile *tile, int32_
 LW_INLINE void add_to(float *total, vi32 x) { bytes_store(total, vi32_add(bytes_load(total), x)); }
 
 LW_INLINE void multiply_step(int rows, const uint8_t *step, const slot *slots, float *totals) {
-  dot_sum sums[DOT_TILE_ROWS][VECTORS];
+  dot_sum acc[DOT_MR][VECTORS];
   LW_UNROLL
   for (int quad = 0; quad < LW_QUADS; quad++) {
     const vi32 weights[VECTORS] = {load_plane(step, quad, 0), load_plane(step, quad, 1)};
@@ -176,8 +176,8 @@ LW_INLINE void multiply_step(int rows, const uint8_t *step, const slot *slots, f
       const vi32 input = bytes_repeat_quad(slots[row].codes + quad * QUAD);
       LW_UNROLL
       for (int v = 0; v < VECTORS; v++) {
-        if (quad == 0) sums[row][v] = bytes_repeat_quad(&slots[row].start);
-        sums[row][v] = add_narrow_products(sums[row][v], weights[v], input);
+        if (quad == 0) acc[row][v] = bytes_repeat_quad(&slots[row].start);
+        acc[row][v] = add_narrow_products(acc[row][v], weights[v], input);
       }
     }
   }
@@ -185,16 +185,16 @@ LW_INLINE void multiply_step(int rows, const uint8_t *step, const slot *slots, f
   LW_UNROLL
   for (int i = 0; i < rows * VECTORS; i++) {
     const int row = i / VECTORS, v = i % VECTORS;
-    add_to(totals + row * LW_STRIP + v * LW_LANES, _mm256_madd_epi16(sums[row][v], words_set(1)));
+    add_to(totals + row * LW_STRIP + v * LW_LANES, _mm256_madd_epi16(acc[row][v], words_set(1)));
   }
   forget_loads();
 }
 
-LW_INLINE void multiply_panels(int rows, const lw_trimmed_strip *strip) {
+LW_INLINE void multiply_panels(int rows, const lw_split_tile *strip) {
   const size_t steps = steps_of(strip->layout);
-  uintptr_t ahead = strip->ahead;
+  uintptr_t prefetch = strip->prefetch;
   for (size_t panel = 0; panel < strip->count; panel++) {
-    float *totals = strip->sums + panel * WIDTH;
+    float *totals = strip->acc + panel * WIDTH;
     for (int i = 0; i < rows * VECTORS; i++) {
       bytes_store(totals + i / VECTORS * LW_STRIP + i % VECTORS * LW_LANES,
                   vi32_set(strip->tile->starts[i / VECTORS]));
@@ -202,18 +202,18 @@ LW_INLINE void multiply_panels(int rows, const lw_trimmed_strip *strip) {
     const uint8_t *step =
         first_step(strip->layout, strip->panels + panel * strip->layout->panel_bytes);
     const slot *slots = strip->tile->steps;
-    for (size_t left = steps; left > 0; left--, slots += rows, ahead += LINE) {
-      __builtin_prefetch((const void *)ahead, 0, 2);
+    for (size_t left = steps; left > 0; left--, slots += rows, prefetch += LINE) {
+      __builtin_prefetch((const void *)prefetch, 0, 2);
       multiply_step(rows, step, slots, totals);
       step += (size_t)LW_QUADS * QUAD_BYTES;
     }
   }
 }
 
-LW_INLINE void add_outliers(size_t panels, const lw_trimmed_strip *strip) {
+LW_INLINE void add_outliers(size_t panels, const lw_split_tile *strip) {
   const size_t panel_bytes = strip->layout->panel_bytes;
   const uint8_t *weights = first_step(strip->layout, strip->panels);
-  float *sums = strip->sums;
+  float *acc = strip->acc;
   vi32 picks[QUAD]; // shuffles that leave one byte of each lane
   for (int i = 0; i < QUAD; i++) {
     const vi32 lanes = _mm256_setr_epi32(0, 4, 8, 12, 0, 4, 8, 12);
@@ -223,7 +223,7 @@ LW_INLINE void add_outliers(size_t panels, const lw_trimmed_strip *strip) {
   for (const lw_outlier *o = strip->outliers->at; o < end; o++) {
     const uint8_t *quad = weights + (size_t)o->k / QUAD * QUAD_BYTES;
     const vi32 pick = picks[o->k % QUAD], value = bytes_repeat_quad(&o->value);
-    float *totals = sums + (size_t)o->row * LW_STRIP;
+    float *totals = acc + (size_t)o->row * LW_STRIP;
     LW_UNROLL
     for (size_t i = 0; i < panels * VECTORS; i++) {
       const vi32 plane = load_plane(quad + i / VECTORS * panel_bytes, 0, (int)(i % VECTORS));
@@ -232,13 +232,13 @@ LW_INLINE void add_outliers(size_t panels, const lw_trimmed_strip *strip) {
   }
 }
 
-static void scale_totals(const lw_trimmed_strip *strip) {
-  const lw_code_layout *layout = strip->layout;
+static void scale_totals(const lw_split_tile *strip) {
+  const lw_qpanel_layout *layout = strip->layout;
   const lw_input_tile tile = *strip->tile;
   for (size_t panel = 0; panel < strip->count; panel++) {
     const group_header header =
         load_header(layout, lw_panel_group(layout, strip->panels + panel * layout->panel_bytes, 0));
-    float *totals = strip->sums + panel * WIDTH;
+    float *totals = strip->acc + panel * WIDTH;
     for (size_t row = 0; row < tile.rows; row++, totals += LW_STRIP) {
       for (size_t v = 0; v < VECTORS; v++) {
         const vf32 x = vf32_mul(vf32_from_i32(bytes_load(totals + v * LW_LANES)), header.scales[v]);
@@ -248,12 +248,12 @@ static void scale_totals(const lw_trimmed_strip *strip) {
   }
 }
 
-static void multiply(const lw_trimmed_strip *strip) {
-  LW_ASSERT(strip->outliers->trimmed && strip->layout->depth <= LW_MAX_TRIMMED_DEPTH);
+static void multiply(const lw_split_tile *strip) {
+  LW_ASSERT(strip->outliers->trimmed && strip->layout->depth <= LW_MAX_SPLIT_K);
   LW_ASSERT(strip->layout->format == LW_I8 && strip->layout->groups == 1 &&
             !strip->layout->asymmetric);
   LW_UNROLL
-  for (int rows = 1; rows <= DOT_TILE_ROWS; rows++)
+  for (int rows = 1; rows <= DOT_MR; rows++)
     if (strip->tile->rows == (size_t)rows) multiply_panels(rows, strip);
   LW_UNROLL
   for (size_t panels = 1; panels <= LW_STRIP / WIDTH; panels++)
@@ -261,5 +261,5 @@ static void multiply(const lw_trimmed_strip *strip) {
   scale_totals(strip);
 }
 
-const lw_trimmed_kernels lw_trimmed_kernels_avx2 = {
-    .name = "trimmed_avx2", .energy = energy, .trim = trim, .multiply = multiply};
+const lw_outlier_kernels lw_outlier_kernels_avx2 = {
+    .name = "trimmed_avx2", .squared_norm = squared_norm, .trim = trim, .multiply = multiply};

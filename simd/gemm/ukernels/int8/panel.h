@@ -33,7 +33,7 @@ enum {
   VECTORS = 2,
   WIDTH = VECTORS * LW_LANES,
   VECTOR_BYTES = 4 * LW_LANES,
-  STEP_VECTORS = LW_STEP / LW_LANES,
+  QBLOCK_VECTORS = LW_QBLOCK / LW_LANES,
   LINE = 64,
   PREFETCH_DISTANCE = 768,
 };
@@ -92,7 +92,7 @@ LW_INLINE group_header load_header_as(lw_dtype dtype, bool asymmetric, const uin
   return header;
 }
 
-LW_INLINE group_header load_header(const lw_code_layout *layout, const uint8_t *group) {
+LW_INLINE group_header load_header(const lw_qpanel_layout *layout, const uint8_t *group) {
   return load_header_as(layout->scale_dtype, layout->asymmetric, group);
 }
 
@@ -111,8 +111,7 @@ LW_INLINE void keep_in_memory(const void *array) { __asm__ volatile("" : : "r"(a
 
 // Memory delivers more to several streams than to one, so a kernel for few rows cuts its panels
 // into `streams` runs and takes one from each at a time. Where they run out, it repeats the last.
-LW_INLINE size_t streamed_panel(const lw_streaming *job, size_t streams, size_t stream,
-                                size_t turn) {
+LW_INLINE size_t gemv_panel(const lw_gemv_job *job, size_t streams, size_t stream, size_t turn) {
   return LW_MIN(stream * lw_divide_up(job->count, streams) + turn, job->count - 1);
 }
 
@@ -121,23 +120,23 @@ typedef struct row_walk {
   size_t k, group_end;
 } row_walk;
 
-LW_INLINE row_walk walk_group(const lw_code_layout *layout, size_t group) {
+LW_INLINE row_walk walk_group(const lw_qpanel_layout *layout, size_t group) {
   return (row_walk){group * layout->group, LW_MIN((group + 1) * layout->group, layout->depth)};
 }
 
 // Loads the next step, with zeros for padding, and returns the number of real elements.
-LW_INLINE size_t load_input_step(row_walk *walk, lw_dtype dtype, const void *row, vf32 *x) {
-  const size_t k = walk->k, count = LW_MIN(walk->group_end - k, LW_STEP);
+LW_INLINE size_t load_input_qblock(row_walk *walk, lw_dtype dtype, const void *row, vf32 *x) {
+  const size_t k = walk->k, count = LW_MIN(walk->group_end - k, LW_QBLOCK);
   walk->k += count;
-  if (__builtin_expect(count == LW_STEP, 1)) {
+  if (__builtin_expect(count == LW_QBLOCK, 1)) {
     LW_UNROLL
-    for (size_t i = 0; i < STEP_VECTORS; i++) x[i] = vf32_load_as(dtype, row, k + i * LW_LANES);
-    return LW_STEP;
+    for (size_t i = 0; i < QBLOCK_VECTORS; i++) x[i] = vf32_load_as(dtype, row, k + i * LW_LANES);
+    return LW_QBLOCK;
   }
-  float padded[LW_STEP] = {0};
+  float padded[LW_QBLOCK] = {0};
   for (size_t i = 0; i < count; i++) padded[i] = lw_load_f32(row, dtype, (ptrdiff_t)(k + i));
   LW_UNROLL
-  for (size_t i = 0; i < STEP_VECTORS; i++) x[i] = vf32_load(padded + i * LW_LANES);
+  for (size_t i = 0; i < QBLOCK_VECTORS; i++) x[i] = vf32_load(padded + i * LW_LANES);
   return count;
 }
 

@@ -43,8 +43,8 @@ typedef struct variant {
 } variant;
 
 LW_INLINE size_t load_step(variant v, row_walk *walk, const void *row, vf32 *x) {
-  if (!v.padded) walk->group_end = walk->k + LW_STEP;
-  return load_input_step(walk, v.dtype, row, x);
+  if (!v.padded) walk->group_end = walk->k + LW_QBLOCK;
+  return load_input_qblock(walk, v.dtype, row, x);
 }
 
 // The scale that brings the span's largest magnitude to 127. It is NaN if that is.
@@ -52,9 +52,9 @@ LW_INLINE float span_scale(variant v, row_walk walk, size_t steps, const void *r
   // Magnitudes are ordered as their bits are, with NaN last. The least keeps the inverse finite.
   vi32 largest = vf32_bits(vf32_set(0x1p-100f));
   do {
-    vf32 x[STEP_VECTORS];
+    vf32 x[QBLOCK_VECTORS];
     load_step(v, &walk, row, x);
-    for (int i = 0; i < STEP_VECTORS; i++) largest = vi32_max(largest, vf32_bits(vf32_abs(x[i])));
+    for (int i = 0; i < QBLOCK_VECTORS; i++) largest = vi32_max(largest, vf32_bits(vf32_abs(x[i])));
   } while (--steps);
   return vf32_reduce_max(vf32_of_bits(largest)) * (1.0f / 127);
 }
@@ -62,13 +62,13 @@ LW_INLINE float span_scale(variant v, row_walk walk, size_t steps, const void *r
 // Returns the sum of the codes, lane by lane.
 LW_INLINE vi32 quantize_step(lw_dtype format, lw_dtype rounding, const lw_quantizer *quantizer,
                              const vf32 *x, size_t count, void *step) {
-  vi32 codes[STEP_VECTORS], sum = vi32_set(0);
+  vi32 codes[QBLOCK_VECTORS], sum = vi32_set(0);
   LW_UNROLL
-  for (size_t i = 0; i < STEP_VECTORS; i++) {
+  for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
     const vf32 scaled = vf32_round_as(rounding, vf32_mul(x[i], vf32_set(quantizer->inverse)));
     vi32 code = vi32_add(vi32_round(scaled), vi32_set(quantizer->zero));
     code = vi32_min(vi32_max(code, vi32_set(quantizer->min)), vi32_set(quantizer->max));
-    if (count < LW_STEP) {
+    if (count < LW_QBLOCK) {
       const size_t kept = count - LW_MIN(count, i * LW_LANES);
       code = vf32_bits(vf32_keep_first(vf32_of_bits(code), kept, vf32_zero()));
     }
@@ -79,37 +79,38 @@ LW_INLINE vi32 quantize_step(lw_dtype format, lw_dtype rounding, const lw_quanti
   return sum;
 }
 
-LW_INLINE void quantize_row(variant v, const lw_code_layout *shared_layout, const lw_input_row *row,
-                            lw_quantizer quantizer, const lw_input_tile *shared_tile) {
+LW_INLINE void quantize_row(variant v, const lw_qpanel_layout *shared_layout,
+                            const lw_input_row *row, lw_quantizer quantizer,
+                            const lw_input_tile *shared_tile) {
   // Copies, which the stores below cannot be taken to change.
-  const lw_code_layout layout = *shared_layout;
+  const lw_qpanel_layout layout = *shared_layout;
   const lw_input_tile tile = *shared_tile;
   const void *data = row->data;
-  const size_t step_bytes = LW_STEP * dot_element_size(layout.format);
+  const size_t step_bytes = LW_QBLOCK * dot_element_size(layout.format);
   uint8_t *step = (uint8_t *)tile.steps + row->index * step_bytes;
   row_walk walk = {0};
   for (size_t span = 0, at = row->index; span < lw_layout_spans(&layout); span++, at += tile.rows) {
     if (v.padded && span % layout.group_spans == 0)
       walk = walk_group(&layout, span / layout.group_spans);
     if (v.by_span) {
-      tile.scales[at] = span_scale(v, walk, layout.span_steps, data);
+      tile.scales[at] = span_scale(v, walk, layout.span_qblocks, data);
       quantizer.inverse = 1 / tile.scales[at];
     }
-    vi32 sums = vi32_set(0);
-    size_t steps = layout.span_steps;
+    vi32 acc = vi32_set(0);
+    size_t steps = layout.span_qblocks;
     do {
-      vf32 x[STEP_VECTORS];
+      vf32 x[QBLOCK_VECTORS];
       const size_t count = load_step(v, &walk, data, x);
-      sums = vi32_add(sums, quantize_step(layout.format, v.rounding, &quantizer, x, count, step));
+      acc = vi32_add(acc, quantize_step(layout.format, v.rounding, &quantizer, x, count, step));
       step += tile.rows * step_bytes;
     } while (--steps);
-    const int32_t sum = vi32_reduce_add(sums);
+    const int32_t sum = vi32_reduce_add(acc);
     tile.starts[at] = dot_start(layout.format, -layout.bias * sum);
-    tile.sums[at] = (float)sum;
+    tile.acc[at] = (float)sum;
   }
 }
 
-LW_INLINE void quantize_as(lw_dtype dtype, bool padded, const lw_code_layout *layout,
+LW_INLINE void quantize_as(lw_dtype dtype, bool padded, const lw_qpanel_layout *layout,
                            const lw_input_row *row, const lw_quantizer *quantizer,
                            const lw_input_tile *tile) {
   const lw_quantizer symmetric = {.min = -127, .max = 127};
@@ -121,12 +122,12 @@ LW_INLINE void quantize_as(lw_dtype dtype, bool padded, const lw_code_layout *la
     quantize_row((variant){dtype, LW_F32, false, padded}, layout, row, *quantizer, tile);
 }
 
-static void quantize(const lw_code_layout *layout, const lw_input_row *row,
+static void quantize(const lw_qpanel_layout *layout, const lw_input_row *row,
                      const lw_quantizer *quantizer, const lw_input_tile *tile) {
   LW_ASSERT(lw_computes_in_f32(row->dtype) && row->index < tile->rows);
   LW_ASSERT(quantizer || tile->scales);
   const lw_dtype dtype = row->dtype;
-  if (lw_layout_steps(layout) * LW_STEP != layout->depth)
+  if (lw_layout_qblocks(layout) * LW_QBLOCK != layout->depth)
     quantize_as(dtype, true, layout, row, quantizer, tile);
   else if (dtype == LW_F32)
     quantize_as(LW_F32, false, layout, row, quantizer, tile);

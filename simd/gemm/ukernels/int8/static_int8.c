@@ -11,18 +11,18 @@ static int32_t store_row(const int8_t *codes, size_t steps, void *row, size_t st
   vi32 total = vi32_set(0);
   size_t step = 0;
 #ifdef LW_ISA_VNNI
-  for (; step + VECTOR_BYTES / LW_STEP <= steps; step += VECTOR_BYTES / LW_STEP) {
-    total = _mm512_dpbusd_epi32(total, bytes_set(1), bytes_load(codes + step * LW_STEP));
+  for (; step + VECTOR_BYTES / LW_QBLOCK <= steps; step += VECTOR_BYTES / LW_QBLOCK) {
+    total = _mm512_dpbusd_epi32(total, bytes_set(1), bytes_load(codes + step * LW_QBLOCK));
     LW_UNROLL
-    for (size_t i = 0; i < VECTOR_BYTES / LW_STEP; i++)
-      memcpy((char *)row + (step + i) * step_bytes, codes + (step + i) * LW_STEP, LW_STEP);
+    for (size_t i = 0; i < VECTOR_BYTES / LW_QBLOCK; i++)
+      memcpy((char *)row + (step + i) * step_bytes, codes + (step + i) * LW_QBLOCK, LW_QBLOCK);
   }
 #endif
   for (; step < steps; step++) {
-    vi32 wide[STEP_VECTORS];
+    vi32 wide[QBLOCK_VECTORS];
     LW_UNROLL
-    for (size_t i = 0; i < STEP_VECTORS; i++) {
-      wide[i] = vi32_load_i8(codes + step * LW_STEP + i * LW_LANES);
+    for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
+      wide[i] = vi32_load_i8(codes + step * LW_QBLOCK + i * LW_LANES);
       total = vi32_add(total, wide[i]);
     }
     dot_store_input(LW_I8, (char *)row + step * step_bytes, wide);
@@ -32,14 +32,14 @@ static int32_t store_row(const int8_t *codes, size_t steps, void *row, size_t st
 
 LW_INLINE void multiply_rows(int rows, const lw_static_tile *tile) {
   const int parts = (int)dot_element_size(LW_I8);
-  const size_t row_bytes = LW_STEP * dot_element_size(LW_I8);
+  const size_t row_bytes = LW_QBLOCK * dot_element_size(LW_I8);
   const uint8_t *input = tile->input, *panel = tile->panel;
-  uintptr_t ahead = tile->ahead;
-  dot_sum sums[DOT_TILE_ROWS][VECTORS];
+  uintptr_t prefetch = tile->prefetch;
+  dot_sum acc[DOT_MR][VECTORS];
   LW_UNROLL
-  for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = dot_begin(tile->starts[row]);
+  for (int row = 0; row < rows; row++) acc[row][0] = acc[row][1] = dot_begin(tile->starts[row]);
   for (size_t steps = tile->steps; steps > 0; steps--) {
-    __builtin_prefetch((const void *)ahead, 0, 2);
+    __builtin_prefetch((const void *)prefetch, 0, 2);
     LW_UNROLL
     for (int slice = 0; slice < LW_QUADS * parts; slice++) {
       vi32 weights[VECTORS];
@@ -50,25 +50,25 @@ LW_INLINE void multiply_rows(int rows, const lw_static_tile *tile) {
       for (int row = 0; row < rows; row++) {
         LW_UNROLL
         for (int v = 0; v < VECTORS; v++)
-          sums[row][v] = dot_add(LW_I8, sums[row][v], weights[v], input + row * row_bytes, slice);
+          acc[row][v] = dot_add(LW_I8, acc[row][v], weights[v], input + row * row_bytes, slice);
       }
       // Loading a quad again for its second part is cheaper than the register to keep it in.
       if (parts > 1) __asm__("" : "+r"(panel));
     }
-    panel += WIDTH * LW_STEP;
+    panel += WIDTH * LW_QBLOCK;
     input += rows * row_bytes;
-    ahead += LINE;
+    prefetch += LINE;
   }
   LW_UNROLL
   for (int row = 0; row < rows; row++) {
     LW_UNROLL
     for (int v = 0; v < VECTORS; v++)
-      vi32_store(tile->sums + row * LW_SUM_STRIP + v * LW_LANES, dot_end(LW_I8, sums[row][v]));
+      vi32_store(tile->acc + row * LW_SUM_STRIP + v * LW_LANES, dot_end(LW_I8, acc[row][v]));
   }
 }
 
 // Widening weights in the loop takes a register that 16 cannot spare.
-enum { TILE_ROWS = DOT_TILE_ROWS - (LW_VECTOR_REGISTERS == 16) };
+enum { TILE_ROWS = DOT_MR - (LW_VECTOR_REGISTERS == 16) };
 
 _Static_assert((int)TILE_ROWS <= LW_MAX_STATIC_ROWS, "the driver lists a tile's rows");
 
@@ -92,27 +92,27 @@ static void multiply(const lw_static_tile *tile) {
 }
 
 static void multiply_depthwise(const int8_t *const *taps, size_t tap_count, const int8_t *weights,
-                               size_t stride, size_t first, size_t count, int32_t *sums) {
+                               size_t stride, size_t first, size_t count, int32_t *acc) {
   size_t c = 0;
-  for (; c + LW_STEP <= count; c += LW_STEP) {
-    vi32 totals[STEP_VECTORS];
+  for (; c + LW_QBLOCK <= count; c += LW_QBLOCK) {
+    vi32 totals[QBLOCK_VECTORS];
     LW_UNROLL
-    for (size_t i = 0; i < STEP_VECTORS; i++) totals[i] = vi32_set(0);
+    for (size_t i = 0; i < QBLOCK_VECTORS; i++) totals[i] = vi32_set(0);
     for (size_t t = 0; t < tap_count; t++) {
       LW_UNROLL
-      for (size_t i = 0; i < STEP_VECTORS; i++) {
+      for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
         const size_t at = first + c + i * LW_LANES;
         totals[i] = vi32_add(totals[i], vi32_mul(vi32_load_i8(taps[t] + at),
                                                  vi32_load_i8(weights + t * stride + at)));
       }
     }
     LW_UNROLL
-    for (size_t i = 0; i < STEP_VECTORS; i++) vi32_store(sums + c + i * LW_LANES, totals[i]);
+    for (size_t i = 0; i < QBLOCK_VECTORS; i++) vi32_store(acc + c + i * LW_LANES, totals[i]);
   }
-  for (; c < lw_round_up(count, LW_STEP); c++) {
-    sums[c] = 0;
+  for (; c < lw_round_up(count, LW_QBLOCK); c++) {
+    acc[c] = 0;
     for (size_t t = 0; c < count && t < tap_count; t++)
-      sums[c] += taps[t][first + c] * weights[t * stride + first + c];
+      acc[c] += taps[t][first + c] * weights[t * stride + first + c];
   }
 }
 
@@ -123,9 +123,9 @@ LW_INLINE vf32 load_vector(lw_dtype dtype, const void *data, size_t index) {
 
 // Stores a step, rounding it if `dtype` is int8.
 LW_INLINE void store_step(lw_dtype dtype, void *to, const vf32 *y) {
-  vi32 codes[STEP_VECTORS];
+  vi32 codes[QBLOCK_VECTORS];
   LW_UNROLL
-  for (size_t i = 0; i < STEP_VECTORS; i++) {
+  for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
     if (dtype == LW_F32) vf32_store((float *)to + i * LW_LANES, y[i]);
     codes[i] = vi32_round(y[i]);
   }
@@ -135,7 +135,7 @@ LW_INLINE void store_step(lw_dtype dtype, void *to, const vf32 *y) {
 typedef enum residual_kind { NO_RESIDUAL, RESIDUAL, RESIDUAL_WITH_ZEROS } residual_kind;
 
 // One step of columns, from `column` on, of every row. The pointers are to that column.
-LW_INLINE void finish_step(const lw_static_ending *e, const lw_static_patch *patch, size_t column,
+LW_INLINE void finish_step(const lw_requantization *e, const lw_static_patch *patch, size_t column,
                            residual_kind kind, const void *residual, void *output, size_t stride) {
   const lw_dtype residual_dtype = e->residual_dtype, dtype = e->dtype;
   const bool rounds = e->rounds;
@@ -145,20 +145,20 @@ LW_INLINE void finish_step(const lw_static_ending *e, const lw_static_patch *pat
   const vf32 shift = vf32_set(e->shift);
   const vf32 last_low = vf32_set(e->last_low), last_high = vf32_set(e->last_high);
   const lw_static_patch p = *patch;
-  vi32 offsets[STEP_VECTORS];
-  vf32 gains[STEP_VECTORS], shifts[STEP_VECTORS];
+  vi32 offsets[QBLOCK_VECTORS];
+  vf32 gains[QBLOCK_VECTORS], shifts[QBLOCK_VECTORS];
   LW_UNROLL
-  for (size_t i = 0; i < STEP_VECTORS; i++) {
+  for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
     offsets[i] = vi32_load(p.offsets + column + i * LW_LANES);
     gains[i] = vf32_load(p.gains + column + i * LW_LANES);
     shifts[i] = vf32_load(p.shifts + column + i * LW_LANES);
   }
   for (size_t row = 0; row < p.rows; row++) {
-    vf32 y[STEP_VECTORS];
+    vf32 y[QBLOCK_VECTORS];
     LW_UNROLL
-    for (size_t i = 0; i < STEP_VECTORS; i++) {
+    for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
       const size_t c = column + i * LW_LANES;
-      const vi32 sum = vi32_add(vi32_load(p.sums + row * LW_SUM_STRIP + c), offsets[i]);
+      const vi32 sum = vi32_add(vi32_load(p.acc + row * LW_SUM_STRIP + c), offsets[i]);
       y[i] = vf32_fma(vf32_from_i32(sum), gains[i], shifts[i]);
       y[i] = vf32_clamp(y[i], low, high);
       if (kind == NO_RESIDUAL) continue;
@@ -179,38 +179,39 @@ LW_INLINE void finish_step(const lw_static_ending *e, const lw_static_patch *pat
 }
 
 // The last few columns go through buffers, a row at a time.
-static void finish_tail(const lw_static_ending *ending, const lw_static_patch *patch,
+static void finish_tail(const lw_requantization *requantization, const lw_static_patch *patch,
                         size_t column) {
   const size_t count = patch->columns - column;
-  const size_t in = lw_dtype_size(ending->residual_dtype), out = lw_dtype_size(ending->dtype);
-  float residual[LW_STEP] = {0}, output[LW_STEP];
+  const size_t in = lw_dtype_size(requantization->residual_dtype),
+               out = lw_dtype_size(requantization->dtype);
+  float residual[LW_QBLOCK] = {0}, output[LW_QBLOCK];
   lw_static_patch one = *patch;
   one.rows = 1;
-  for (size_t row = 0; row < patch->rows; row++, one.sums += LW_SUM_STRIP) {
+  for (size_t row = 0; row < patch->rows; row++, one.acc += LW_SUM_STRIP) {
     const size_t at = row * patch->stride + column;
     if (patch->residual) memcpy(residual, (const char *)patch->residual + at * in, count * in);
-    finish_step(ending, &one, column, patch->residual ? RESIDUAL_WITH_ZEROS : NO_RESIDUAL, residual,
-                output, 0);
+    finish_step(requantization, &one, column, patch->residual ? RESIDUAL_WITH_ZEROS : NO_RESIDUAL,
+                residual, output, 0);
     memcpy((char *)patch->output + at * out, output, count * out);
   }
 }
 
-static void finish(const lw_static_ending *ending, const lw_static_patch *patch) {
-  const bool has_zeros = ending->zero != 0 || ending->residual_zero != 0;
+static void finish(const lw_requantization *requantization, const lw_static_patch *patch) {
+  const bool has_zeros = requantization->zero != 0 || requantization->residual_zero != 0;
   size_t column = 0;
-  for (; column + LW_STEP <= patch->columns; column += LW_STEP) {
-    void *output = (char *)patch->output + column * lw_dtype_size(ending->dtype);
-    const size_t offset = column * lw_dtype_size(ending->residual_dtype);
+  for (; column + LW_QBLOCK <= patch->columns; column += LW_QBLOCK) {
+    void *output = (char *)patch->output + column * lw_dtype_size(requantization->dtype);
+    const size_t offset = column * lw_dtype_size(requantization->residual_dtype);
     if (!patch->residual)
-      finish_step(ending, patch, column, NO_RESIDUAL, NULL, output, patch->stride);
+      finish_step(requantization, patch, column, NO_RESIDUAL, NULL, output, patch->stride);
     else if (has_zeros)
-      finish_step(ending, patch, column, RESIDUAL_WITH_ZEROS,
+      finish_step(requantization, patch, column, RESIDUAL_WITH_ZEROS,
                   (const char *)patch->residual + offset, output, patch->stride);
     else
-      finish_step(ending, patch, column, RESIDUAL, (const char *)patch->residual + offset, output,
-                  patch->stride);
+      finish_step(requantization, patch, column, RESIDUAL, (const char *)patch->residual + offset,
+                  output, patch->stride);
   }
-  if (column < patch->columns) finish_tail(ending, patch, column);
+  if (column < patch->columns) finish_tail(requantization, patch, column);
 }
 
 LW_INLINE vf32 quantize_vector(const lw_conversion *c, vf32 x) {
@@ -229,9 +230,9 @@ LW_INLINE vf32 dequantize_vector(const lw_conversion *c, vf32 x) {
 }
 
 LW_INLINE void convert_step(lw_dtype dtype, const lw_conversion *c, const void *from, void *to) {
-  vf32 y[STEP_VECTORS];
+  vf32 y[QBLOCK_VECTORS];
   LW_UNROLL
-  for (size_t i = 0; i < STEP_VECTORS; i++) {
+  for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
     y[i] = dtype == LW_I8 ? quantize_vector(c, load_vector(LW_F32, from, i * LW_LANES))
                           : dequantize_vector(c, load_vector(LW_I8, from, i * LW_LANES));
   }
@@ -240,10 +241,10 @@ LW_INLINE void convert_step(lw_dtype dtype, const lw_conversion *c, const void *
 
 LW_INLINE void convert(lw_dtype dtype, lw_conversion c, const char *from, char *to, size_t count) {
   const size_t in = dtype == LW_I8 ? sizeof(float) : 1, out = dtype == LW_I8 ? 1 : sizeof(float);
-  for (; count >= LW_STEP; count -= LW_STEP, from += LW_STEP * in, to += LW_STEP * out)
+  for (; count >= LW_QBLOCK; count -= LW_QBLOCK, from += LW_QBLOCK * in, to += LW_QBLOCK * out)
     convert_step(dtype, &c, from, to);
   if (count == 0) return;
-  float input[LW_STEP] = {0}, output[LW_STEP];
+  float input[LW_QBLOCK] = {0}, output[LW_QBLOCK];
   memcpy(input, from, count * in);
   convert_step(dtype, &c, input, output);
   memcpy(to, output, count * out);

@@ -5,7 +5,7 @@
 #include "base/assert.h"
 #include "simd/gemm/ukernels/int8/panel.h"
 
-enum { QUAD = LW_STEP / LW_QUADS, LONGEST_SPAN = 32, SUMS = 4, MAX_PANELS = 2 };
+enum { QUAD = LW_QBLOCK / LW_QUADS, LONGEST_SPAN = 32, SUMS = 4, MAX_PANELS = 2 };
 
 LW_INLINE float gain(lw_dtype format) {
   if (format == LW_FP6_E3M2) return 1;
@@ -70,17 +70,18 @@ LW_INLINE vf32 weight_in(lw_dtype format, bool asymmetric, vi32 quad, int byte, 
 
 // Few rows.
 
-static void prepare(const lw_code_layout *layout, const lw_input_row *row,
+static void prepare(const lw_qpanel_layout *layout, const lw_input_row *row,
                     const lw_input_tile *tile) {
   const vf32 loss = vf32_set(1 / gain(layout->format));
-  const size_t steps = layout->group_spans * layout->span_steps;
-  float *to = (float *)tile->steps + row->index * LW_STEP;
+  const size_t steps = layout->group_spans * layout->span_qblocks;
+  float *to = (float *)tile->steps + row->index * LW_QBLOCK;
   for (size_t group = 0; group < layout->groups; group++) {
     row_walk walk = walk_group(layout, group);
-    for (size_t step = 0; step < steps; step++, to += tile->rows * LW_STEP) {
-      vf32 x[STEP_VECTORS];
-      load_input_step(&walk, row->dtype, row->data, x);
-      for (size_t i = 0; i < STEP_VECTORS; i++) vf32_store(to + i * LW_LANES, vf32_mul(x[i], loss));
+    for (size_t step = 0; step < steps; step++, to += tile->rows * LW_QBLOCK) {
+      vf32 x[QBLOCK_VECTORS];
+      load_input_qblock(&walk, row->dtype, row->data, x);
+      for (size_t i = 0; i < QBLOCK_VECTORS; i++)
+        vf32_store(to + i * LW_LANES, vf32_mul(x[i], loss));
     }
   }
 }
@@ -116,32 +117,33 @@ LW_INLINE vf32 add_product(vf32 sum, vf32 weight, inputs x, int k) {
 }
 #endif
 
-LW_INLINE void stream_quad(shape s, const uint8_t *step, int quad, const vf32 *zeros,
-                           const float *input, vf32 sums[][VECTORS]) {
+LW_INLINE void gemv_quad(shape s, const uint8_t *step, int quad, const vf32 *zeros,
+                         const float *input, vf32 acc[][VECTORS]) {
   const int cells = s.rows * s.panels;
   const vi32 codes[VECTORS] = {load_quad(s.format, step, quad, 0),
                                load_quad(s.format, step, quad, 1)};
-  inputs x[LW_STREAMED_ROWS];
+  inputs x[LW_GEMV_ROWS];
   LW_UNROLL
-  for (int row = 0; row < s.rows; row++) x[row] = load_inputs(&input[row * LW_STEP + quad * QUAD]);
+  for (int row = 0; row < s.rows; row++)
+    x[row] = load_inputs(&input[row * LW_QBLOCK + quad * QUAD]);
   LW_UNROLL
   for (int i = 0; i < QUAD * VECTORS; i++) {
     const int k = i / VECTORS, v = i % VECTORS;
     const vf32 weight = weight_in(s.format, s.asymmetric, codes[v], k, zeros[v]);
     LW_UNROLL
     for (int row = 0; row < s.rows; row++) {
-      vf32 *sum = &sums[k % chains(s) * cells + row][v];
+      vf32 *sum = &acc[k % chains(s) * cells + row][v];
       *sum = add_product(*sum, weight, x[row], k);
     }
   }
 }
 
 // Adds the products of the span at `offset` in each group to the totals.
-LW_INLINE void stream_span(shape s, const lw_code_layout *layout, const uint8_t *const *groups,
-                           size_t offset, const float *input, vf32 totals[][VECTORS]) {
-  const size_t step_bytes = lw_step_bytes(s.format, WIDTH), end = offset + layout->span_bytes;
+LW_INLINE void gemv_span(shape s, const lw_qpanel_layout *layout, const uint8_t *const *groups,
+                         size_t offset, const float *input, vf32 totals[][VECTORS]) {
+  const size_t step_bytes = lw_qblock_bytes(s.format, WIDTH), end = offset + layout->span_bytes;
   const int cells = s.rows * s.panels;
-  vf32 sums[SUMS][VECTORS] = {0}, zeros[MAX_PANELS][VECTORS] = {0};
+  vf32 acc[SUMS][VECTORS] = {0}, zeros[MAX_PANELS][VECTORS] = {0};
   for (int i = 0; s.asymmetric && i < s.panels * VECTORS; i++) {
     const group_header header = load_header_as(layout->scale_dtype, true, groups[i / VECTORS]);
     zeros[i / VECTORS][i % VECTORS] = vf32_mul(header.zeros[i % VECTORS], vf32_set(gain(s.format)));
@@ -151,29 +153,28 @@ LW_INLINE void stream_span(shape s, const lw_code_layout *layout, const uint8_t 
     for (int i = 0; i < LW_QUADS * s.panels; i++) {
       const int quad = i / s.panels, panel = i % s.panels;
       if (quad == 0) prefetch_after(groups[panel] + offset, step_bytes);
-      stream_quad(s, groups[panel] + offset, quad, zeros[panel], input, &sums[panel * s.rows]);
+      gemv_quad(s, groups[panel] + offset, quad, zeros[panel], input, &acc[panel * s.rows]);
       if (panel == s.panels - 1) forget_loads();
     }
-    input += (size_t)s.rows * LW_STEP;
+    input += (size_t)s.rows * LW_QBLOCK;
   } while ((offset += step_bytes) < end);
   LW_UNROLL
   for (int cell = 0; cell < cells; cell++) {
     const group_header header = load_header_as(layout->scale_dtype, false, groups[cell / s.rows]);
     LW_UNROLL
     for (int v = 0; v < VECTORS; v++) {
-      const vf32 sum =
-          chains(s) > 1 ? vf32_add(sums[cell][v], sums[cell + cells][v]) : sums[cell][v];
+      const vf32 sum = chains(s) > 1 ? vf32_add(acc[cell][v], acc[cell + cells][v]) : acc[cell][v];
       totals[cell][v] = vf32_fma(sum, header.scales[v], totals[cell][v]);
     }
   }
 }
 
-LW_INLINE void stream_turn(lw_dtype format, bool asymmetric, const lw_code_layout *layout, int rows,
-                           const lw_streaming *job, size_t turn) {
+LW_INLINE void gemv_turn(lw_dtype format, bool asymmetric, const lw_qpanel_layout *layout, int rows,
+                         const lw_gemv_job *job, size_t turn) {
   const shape s = {format, asymmetric, rows, rows == 1 ? MAX_PANELS : 1};
   const uint8_t *groups[MAX_PANELS];
   for (int panel = 0; panel < s.panels; panel++) {
-    const size_t index = streamed_panel(job, s.panels, panel, turn);
+    const size_t index = gemv_panel(job, s.panels, panel, turn);
     groups[panel] = lw_panel_group(layout, job->panels + index * layout->panel_bytes, 0);
   }
   const float *input = job->tile->steps;
@@ -184,35 +185,35 @@ LW_INLINE void stream_turn(lw_dtype format, bool asymmetric, const lw_code_layou
     for (int panel = 0; panel < s.panels; panel++)
       prefetch_after(groups[panel], WIDTH * sizeof(float));
     for (size_t at = layout->header_bytes; at < layout->group_bytes; at += layout->span_bytes) {
-      stream_span(s, layout, groups, at, input, totals);
-      input += layout->span_steps * rows * LW_STEP;
+      gemv_span(s, layout, groups, at, input, totals);
+      input += layout->span_qblocks * rows * LW_QBLOCK;
     }
     for (int panel = 0; panel < s.panels; panel++) groups[panel] += layout->group_bytes;
   }
   for (size_t i = 0; i < (size_t)rows * s.panels * VECTORS; i++) {
     const size_t cell = i / VECTORS, v = i % VECTORS;
-    const size_t index = streamed_panel(job, s.panels, cell / rows, turn);
-    vf32_store(job->sums + (cell % rows * job->count + index) * WIDTH + v * LW_LANES,
+    const size_t index = gemv_panel(job, s.panels, cell / rows, turn);
+    vf32_store(job->acc + (cell % rows * job->count + index) * WIDTH + v * LW_LANES,
                totals[cell][v]);
   }
 }
 
-LW_INLINE void stream_rows(int rows, const lw_streaming *job) {
-  const lw_code_layout layout = *job->layout;
+LW_INLINE void gemv_rows(int rows, const lw_gemv_job *job) {
+  const lw_qpanel_layout layout = *job->layout;
   for (size_t turn = 0; turn * (rows == 1 ? MAX_PANELS : 1) < job->count; turn++)
-    WITH_FORMAT(stream_turn, &layout, rows, job, turn);
+    WITH_FORMAT(gemv_turn, &layout, rows, job, turn);
 }
 
-static void stream_one(const lw_streaming *job) { stream_rows(1, job); }
-static void stream_two(const lw_streaming *job) { stream_rows(2, job); }
-static void stream_four(const lw_streaming *job) { stream_rows(4, job); }
+static void gemv_one(const lw_gemv_job *job) { gemv_rows(1, job); }
+static void gemv_two(const lw_gemv_job *job) { gemv_rows(2, job); }
+static void gemv_four(const lw_gemv_job *job) { gemv_rows(4, job); }
 
 // Many rows.
 
 LW_INLINE void dequantize_step(lw_dtype format, bool asymmetric, const group_header *header,
                                const uint8_t *restrict step, float *restrict to, size_t stride) {
   LW_UNROLL
-  for (int i = 0; i < LW_STEP * VECTORS; i++) {
+  for (int i = 0; i < LW_QBLOCK * VECTORS; i++) {
     const int k = i / VECTORS, v = i % VECTORS;
     const vi32 quad = load_quad(format, step, k / QUAD, v);
     const vf32 weight = weight_in(format, asymmetric, quad, k % QUAD, header->zeros[v]);
@@ -220,9 +221,9 @@ LW_INLINE void dequantize_step(lw_dtype format, bool asymmetric, const group_hea
   }
 }
 
-LW_INLINE void dequantize_as(lw_dtype format, bool asymmetric, const lw_code_layout *layout,
+LW_INLINE void dequantize_as(lw_dtype format, bool asymmetric, const lw_qpanel_layout *layout,
                              const void *panel, size_t k, size_t end, float *to, size_t stride) {
-  const size_t step_bytes = lw_step_bytes(format, WIDTH);
+  const size_t step_bytes = lw_qblock_bytes(format, WIDTH);
   for (size_t group = k / layout->group; k < end; group++) {
     const uint8_t *step = lw_panel_group(layout, panel, group);
     group_header header = load_header(layout, step);
@@ -230,11 +231,11 @@ LW_INLINE void dequantize_as(lw_dtype format, bool asymmetric, const lw_code_lay
       header.scales[v] = vf32_mul(header.scales[v], vf32_set(1 / gain(format)));
       header.zeros[v] = vf32_mul(header.zeros[v], vf32_set(gain(format)));
     }
-    step += layout->header_bytes + (k - group * layout->group) / LW_STEP * step_bytes;
+    step += layout->header_bytes + (k - group * layout->group) / LW_QBLOCK * step_bytes;
     for (const size_t stop = LW_MIN((group + 1) * layout->group, end); k < stop;) {
-      const size_t count = LW_MIN(stop - k, LW_STEP);
-      const bool whole = count == LW_STEP;
-      float spare[LW_STEP][WIDTH];
+      const size_t count = LW_MIN(stop - k, LW_QBLOCK);
+      const bool whole = count == LW_QBLOCK;
+      float spare[LW_QBLOCK][WIDTH];
       prefetch_after(step, step_bytes);
       dequantize_step(format, asymmetric, &header, step, whole ? to : spare[0],
                       whole ? stride : WIDTH);
@@ -246,9 +247,9 @@ LW_INLINE void dequantize_as(lw_dtype format, bool asymmetric, const lw_code_lay
   }
 }
 
-static void dequantize(const lw_code_layout *layout, const void *panel, size_t k, size_t depth,
+static void dequantize(const lw_qpanel_layout *layout, const void *panel, size_t k, size_t depth,
                        float *weights, size_t stride) {
-  LW_ASSERT(k % layout->group % LW_STEP == 0 && k + depth <= layout->depth);
+  LW_ASSERT(k % layout->group % LW_QBLOCK == 0 && k + depth <= layout->depth);
   WITH_FORMAT(dequantize_as, layout, panel, k, k + depth, weights, stride);
 }
 
@@ -256,5 +257,5 @@ const lw_weight_only_kernels LW_ISA_SYMBOL(lw_weight_only_kernels) = {
     .name = "weight_only_" LW_ISA_NAME,
     .style = {WIDTH, LONGEST_SPAN, 0},
     .prepare = prepare,
-    .stream = {stream_one, stream_two, stream_four},
+    .stream = {gemv_one, gemv_two, gemv_four},
     .dequantize = dequantize};
