@@ -55,23 +55,13 @@ target_link_libraries(simd_dispatch PRIVATE lanewise_settings lw::cpuinfo)
 target_compile_definitions(simd_dispatch PRIVATE $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 list(APPEND LW_KERNEL_OBJECTS $<TARGET_OBJECTS:simd_dispatch>)
 
-# pthreadpool's loops, without its threads: base/pool.c has those.
-set(folder "${LW_SOURCE_pthreadpool}/src")
-add_library(parallel_loops OBJECT "${folder}/portable-api.c" "${folder}/fastpath.c")
-target_include_directories(parallel_loops SYSTEM PUBLIC "${folder}" "${LW_SOURCE_fxdiv}/include")
-target_compile_definitions(parallel_loops PUBLIC PTHREADPOOL_USE_FUTEX=0 PTHREADPOOL_USE_GCD=0
-  PTHREADPOOL_USE_FASTPATH=1)
-target_compile_options(parallel_loops PRIVATE -w -ffunction-sections
-  -include base/subnormals.h)
-target_link_libraries(parallel_loops PRIVATE lanewise_settings lw::xnnpack)
-
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c graph/*.c partitioner/*.c backend/*.c)
 add_library(core OBJECT ${sources})
-target_link_libraries(core PRIVATE lanewise_settings lw::xnnpack lw::xxhash parallel_loops)
+target_link_libraries(core PRIVATE lanewise_settings lw::xnnpack lw::xxhash)
 string(SUBSTRING ${LW_PIN_xnnpack_COMMIT} 0 7 xnnpack_version)
 target_compile_definitions(core PRIVATE LW_VERSION="${PROJECT_VERSION}"
   LW_XNNPACK_VERSION="${xnnpack_version}")
-set(LW_OBJECTS $<TARGET_OBJECTS:core> $<TARGET_OBJECTS:parallel_loops> ${LW_KERNEL_OBJECTS})
+set(LW_OBJECTS $<TARGET_OBJECTS:core> ${LW_KERNEL_OBJECTS})
 
 add_library(lanewise SHARED ${LW_OBJECTS})
 target_link_libraries(lanewise PRIVATE lw::xnnpack lanewise_settings)

@@ -1,7 +1,6 @@
 #include "backend/context.h"
 
 #include <pthread.h>
-#include <pthreadpool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -55,7 +54,7 @@ lw_status lw_context_create(const char *options, lw_context **context, lw_error 
 void lw_context_destroy(lw_context *context) {
   if (!context || atomic_fetch_sub(&context->references, 1) != 1) return;
   // An inherited pool has no threads to join, so a child of fork() abandons it.
-  if (context->pool_owner == lw_machine_process()) pthreadpool_destroy(context->pool);
+  if (context->pool_owner == lw_machine_process()) context->pool->destroy(context->pool);
   free(context);
 }
 
@@ -66,7 +65,7 @@ const char *lw_context_describe(const lw_context *context) {
 static bool start_threads(lw_context *context, uint32_t process) {
   lw_spinlock_lock(&context->lock);
   if (context->pool_owner != process) {
-    context->pool = pthreadpool_create(context->threads);
+    context->pool = lw_pool_create(context->threads);
     if (context->pool) context->pool_owner = process;
   }
   const bool started = context->pool != NULL;

@@ -18,13 +18,13 @@ struct lw_context {
   char description[512];
 
   lw_spinlock lock; // for the rest
-  struct pthreadpool *pool;
+  lw_pool *pool;
   _Atomic uint32_t pool_owner; // the process that has the pool's threads
   struct lw_weight *weights[LW_WEIGHT_BUCKETS];
 };
 
-// Sets a scope's target, pool and threads, which is enough for lw_parallel. Call it before each
-// piece of work: a child of fork() gets a pool of its own here.
+// Sets an environment's target, pool and threads, which is enough for lw_parallel. Call it before
+// each piece of work: a child of fork() gets a pool of its own here.
 lw_status lw_context_enter(lw_context *context, lw_env *env, lw_error *error);
 // The same, but leaving the target alone.
 lw_status lw_context_lend_threads(lw_context *context, lw_env *env, lw_error *error);

@@ -1,24 +1,48 @@
-#include <pthreadpool.h>
-
 #include "base/parallel.h"
+
+#include "base/subnormals.h"
 
 // Handing work to spinning threads and waiting for them costs a few thousand cycles.
 enum { CYCLES_PER_TASK = 8000, TASKS_PER_THREAD = 8 };
 
-size_t lw_pool_threads(lw_pool *pool) { return pthreadpool_get_threads_count(pool); }
+static void run(lw_pool *pool, size_t count, lw_task *task, void *user, bool flush) {
+  const uint64_t mode = flush ? lw_flush_subnormals() : 0;
+  if (pool && count > 1) {
+    pool->run(pool, count, task, user, flush);
+  } else {
+    for (size_t i = 0; i < count; i++) task(user, 0, i);
+  }
+  if (flush) lw_set_float_mode(mode);
+}
 
 void lw_parallel(lw_pool *pool, size_t count, lw_task *task, void *user) {
-  pthreadpool_parallelize_1d_with_thread(pool, task, user, count,
-                                         PTHREADPOOL_FLAG_DISABLE_DENORMALS);
+  run(pool, count, task, user, true);
 }
 
 void lw_parallel_exact(lw_pool *pool, size_t count, lw_task *task, void *user) {
-  pthreadpool_parallelize_1d_with_thread(pool, task, user, count, 0);
+  run(pool, count, task, user, false);
 }
 
-size_t lw_task_count(lw_pool *pool, size_t items, uint64_t cycles) {
+size_t lw_task_count(const lw_pool *pool, size_t items, uint64_t cycles) {
   const size_t threads = lw_pool_threads(pool);
   size_t tasks = LW_MIN(cycles / CYCLES_PER_TASK, threads == 1 ? 1 : threads * TASKS_PER_THREAD);
   if (tasks > threads) tasks -= tasks % threads;
   return LW_MIN(LW_MAX(tasks, 1), items);
+}
+
+typedef struct split {
+  lw_range_task *task;
+  void *user;
+  size_t length, longer; // the first `longer` ranges have one more item
+} split;
+
+static void run_range(void *user, size_t thread, size_t index) {
+  const split *s = user;
+  const size_t begin = s->length * index + LW_MIN(index, s->longer);
+  s->task(s->user, thread, begin, begin + s->length + (index < s->longer));
+}
+
+void lw_parallel_split(lw_pool *pool, size_t items, size_t tasks, lw_range_task *task, void *user,
+                       bool flush) {
+  if (tasks) run(pool, tasks, run_range, &(split){task, user, items / tasks, items % tasks}, flush);
 }

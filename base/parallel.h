@@ -4,12 +4,22 @@
 
 #include "base/tensor.h"
 
-// A NULL pool is the caller alone.
-typedef struct pthreadpool lw_pool;
-
-size_t lw_pool_threads(lw_pool *pool);
-
 typedef void lw_task(void *user, size_t thread, size_t index);
+typedef void lw_range_task(void *user, size_t thread, size_t begin, size_t end);
+
+// A NULL pool is the caller alone. The tag makes it the pthreadpool_t that XNNPACK takes.
+typedef struct pthreadpool lw_pool;
+struct pthreadpool {
+  size_t threads;
+  // Runs two or more tasks. With `flush`, the caller is flushing subnormals, and so must workers.
+  void (*run)(lw_pool *pool, size_t count, lw_task *task, void *user, bool flush);
+  void (*destroy)(lw_pool *pool);
+};
+
+// The caller counts as one of the threads. NULL if the system refuses the memory or a thread.
+lw_pool *lw_pool_create(size_t threads);
+
+static inline size_t lw_pool_threads(const lw_pool *pool) { return pool ? pool->threads : 1; }
 
 // Equals `for (i = 0; i < count; i++) task(user, thread, i)`, with thread < lw_pool_threads(pool).
 // Idle threads steal tasks, and a single task runs on the caller. fp32 subnormals are flushed.
@@ -19,11 +29,25 @@ void lw_parallel_exact(lw_pool *pool, size_t count, lw_task *task, void *user);
 
 // How many tasks to cut `items` into, when together they cost about `cycles` on one core: one if
 // waking threads would not pay, else several for each thread. Zero only for no items.
-size_t lw_task_count(lw_pool *pool, size_t items, uint64_t cycles);
+size_t lw_task_count(const lw_pool *pool, size_t items, uint64_t cycles);
 
 // The first item of task `index`; the task ends where the next one begins.
 static inline size_t lw_task_begin(size_t items, size_t tasks, size_t index) {
   return items / tasks * index + LW_MIN(index, items % tasks);
+}
+
+// Equals `task(user, thread, 0, items)`, cut at lw_task_begin into `tasks` <= `items` ranges.
+void lw_parallel_split(lw_pool *pool, size_t items, size_t tasks, lw_range_task *task, void *user,
+                       bool flush);
+
+// The same, with as many ranges as lw_task_count gives. The exact form keeps subnormals.
+static inline void lw_parallel_ranges(lw_pool *pool, size_t items, uint64_t cycles,
+                                      lw_range_task *task, void *user) {
+  lw_parallel_split(pool, items, lw_task_count(pool, items, cycles), task, user, true);
+}
+static inline void lw_parallel_ranges_exact(lw_pool *pool, size_t items, uint64_t cycles,
+                                            lw_range_task *task, void *user) {
+  lw_parallel_split(pool, items, lw_task_count(pool, items, cycles), task, user, false);
 }
 
 #endif

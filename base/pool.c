@@ -1,182 +1,185 @@
-// The threads behind pthreadpool's loops, in place of its own pthreads.c.
-//
-// That one waits for every worker in every loop, so a single worker that is asleep, or has lost its
-// core to another program, holds up the model. Any thread steals what the others have not begun, so
-// here a loop waits only for the workers that joined it in time.
+// The thread pool. A loop waits only for the workers that joined it in time, so one that is asleep,
+// or has lost its core to another program, does not hold up the model.
+#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
-#include <threadpool-object.h>
 
 #include "base/machine.h"
+#include "base/parallel.h"
 #include "base/subnormals.h"
 
 enum {
   LINE = 128,
-  POLLS = 64, // between looks at the clock
-  // How long to spin before sleeping: several times what a wake-up costs.
-  SPIN_NS = 1000000,
-  // After this, an idle worker lets others have its core, one of whom may be the caller.
-  COURTESY_NS = 50000,
+  POLLS = 64,        // between looks at the clock
+  SPIN_NS = 1000000, // the spin time before sleeping: several times what a wake-up costs
+  YIELD_NS = 50000,  // after this an idle worker yields its core, which a caller may need
 };
 
-// The gate's fields: the workers inside, whether more may enter, and a count of the loops.
-static const uint64_t INSIDE = 0xFFFFFFFF, OPEN = UINT64_C(1) << 32, LOOP = UINT64_C(1) << 33;
+// The state's fields: the workers in the loop, whether more may join, and a count of the loops.
+static const uint64_t JOINED = 0xFFFFFFFF, OPEN = UINT64_C(1) << 32, LOOP = UINT64_C(1) << 33;
 
-typedef struct bedroom {
-  pthread_mutex_t lock;
-  pthread_cond_t bell;
+typedef struct wait_queue {
+  pthread_mutex_t mutex;
+  pthread_cond_t condvar;
   atomic_size_t sleepers;
-} bedroom;
+} wait_queue;
 
-// It lies just before its pool.
-typedef struct crew {
-  _Alignas(LINE) _Atomic uint64_t gate;
-  _Alignas(LINE) pthread_mutex_t turn; // callers go one at a time
-  _Alignas(LINE) bedroom workers, caller;
-  atomic_bool dismissed;
-  size_t started; // workers
-} crew;
+typedef struct caller {
+  struct caller *_Atomic next;
+} caller;
 
-static crew *crew_of(struct pthreadpool *pool) { return (crew *)pool - 1; }
+// A thread takes its own range of tasks from the front, and thieves take it from the back.
+typedef struct worker {
+  _Alignas(LINE) atomic_ptrdiff_t left;
+  atomic_size_t end;
+  size_t begin;
+  struct thread_pool *pool;
+  pthread_t thread;
+} worker;
 
-static void relax(void) {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#else
-  __asm__ volatile("isb"); // `yield` takes no time
-#endif
+typedef struct thread_pool {
+  lw_pool base;
+  _Alignas(LINE) _Atomic uint64_t state;
+  lw_task *task;
+  void *user;
+  bool flush;
+  _Alignas(LINE) pthread_mutex_t mutex; // for changing `callers`
+  caller *_Atomic callers;              // in order of arrival; the first has the workers
+  _Alignas(LINE) wait_queue idle, finishing;
+  atomic_bool stopping;
+  worker workers[]; // the first stands for the caller
+} thread_pool;
+
+// Waits for a loop other than that of `known`, or on `finishing` for the workers to leave.
+static bool is_over(const thread_pool *p, const wait_queue *queue, uint64_t state, uint64_t known) {
+  return queue == &p->idle ? state / LOOP != known / LOOP : !(state & JOINED);
 }
 
-typedef bool condition(uint64_t gate, uint64_t known);
-
-static bool has_new_loop(uint64_t gate, uint64_t known) { return gate / LOOP != known / LOOP; }
-static bool is_empty(uint64_t gate, uint64_t known) { return (void)known, !(gate & INSIDE); }
-
-// Returns the gate as it was when the condition held.
-static uint64_t await(crew *c, bedroom *room, condition *holds, uint64_t known) {
-  uint64_t gate;
+// Spins, then sleeps. Returns the state that ended the wait.
+static uint64_t await(thread_pool *p, wait_queue *queue, uint64_t known) {
+  uint64_t state;
   for (uint64_t start = 0, waited = 0; waited < SPIN_NS;) {
-    for (int i = 0; i < POLLS; i++, relax()) {
-      gate = atomic_load(&c->gate);
-      if (holds(gate, known)) return gate;
+    for (int i = 0; i < POLLS; i++) {
+      state = p->state;
+      if (is_over(p, queue, state, known)) return state;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#else
+      __asm__ volatile("isb"); // `yield` takes no time
+#endif
     }
     const uint64_t now = lw_machine_nanoseconds();
     if (!start) start = now;
     waited = now - start;
-    if (room == &c->workers && waited > COURTESY_NS) (void)sched_yield();
+    if (queue == &p->idle && waited > YIELD_NS) (void)sched_yield();
   }
-  pthread_mutex_lock(&room->lock);
-  atomic_fetch_add(&room->sleepers, 1);
-  for (gate = atomic_load(&c->gate); !holds(gate, known); gate = atomic_load(&c->gate))
-    pthread_cond_wait(&room->bell, &room->lock);
-  atomic_fetch_sub(&room->sleepers, 1);
-  pthread_mutex_unlock(&room->lock);
-  return gate;
+  pthread_mutex_lock(&queue->mutex);
+  queue->sleepers++;
+  for (state = p->state; !is_over(p, queue, state, known); state = p->state)
+    pthread_cond_wait(&queue->condvar, &queue->mutex);
+  queue->sleepers--;
+  pthread_mutex_unlock(&queue->mutex);
+  return state;
 }
 
-// Call it after changing the gate: then either it sees the sleeper, or the sleeper sees the change.
-static void wake(bedroom *room) {
-  if (!atomic_load(&room->sleepers)) return;
-  pthread_mutex_lock(&room->lock);
-  pthread_mutex_unlock(&room->lock);
-  pthread_cond_broadcast(&room->bell);
+// Call it after changing the state: either it sees the sleeper, or the sleeper sees the change.
+static void wake(wait_queue *queue) {
+  if (!queue->sleepers) return;
+  pthread_mutex_lock(&queue->mutex);
+  pthread_mutex_unlock(&queue->mutex);
+  pthread_cond_broadcast(&queue->condvar);
 }
 
-static void take_part(struct pthreadpool *pool, struct thread_info *thread) {
-  const thread_function_t function =
-      (thread_function_t)pthreadpool_load_relaxed_void_p(&pool->thread_function);
-  const bool flushes =
-      pthreadpool_load_relaxed_uint32_t(&pool->flags) & PTHREADPOOL_FLAG_DISABLE_DENORMALS;
-  const struct fpu_state found = get_fpu_state();
-  if (flushes) disable_fpu_denormals();
-  function(pool, thread);
-  if (flushes) set_fpu_state(found);
+static void run_tasks(thread_pool *p, size_t self) {
+  lw_task *const task = p->task;
+  void *const user = p->user;
+  size_t next = p->workers[self].begin, owner = self;
+  do {
+    worker *w = &p->workers[owner];
+    while (atomic_fetch_sub_explicit(&w->left, 1, memory_order_relaxed) > 0)
+      task(user, self, owner == self ? next++ : --w->end);
+    owner = (owner ? owner : p->base.threads) - 1;
+  } while (owner != self);
 }
 
 static void *work(void *argument) {
-  struct thread_info *thread = argument;
-  crew *c = crew_of(thread->threadpool);
-  for (uint64_t gate = 0; !atomic_load(&c->dismissed);) {
-    gate = await(c, &c->workers, has_new_loop, gate);
-    if (!(gate & OPEN)) continue;
-    gate = atomic_fetch_add(&c->gate, 1);
-    if (gate & OPEN) take_part(thread->threadpool, thread);
-    if ((atomic_fetch_sub(&c->gate, 1) & (OPEN | INSIDE)) == 1) wake(&c->caller);
+  thread_pool *p = ((worker *)argument)->pool;
+  for (uint64_t state = 0; !p->stopping;) {
+    state = await(p, &p->idle, state);
+    if (!(state & OPEN)) continue;
+    state = p->state++;
+    if (state & OPEN) {
+      const bool flush = p->flush;
+      const uint64_t mode = flush ? lw_flush_subnormals() : 0;
+      run_tasks(p, (size_t)((worker *)argument - p->workers));
+      if (flush) lw_set_float_mode(mode);
+    }
+    if (!(--p->state & (OPEN | JOINED))) wake(&p->finishing);
   }
   return NULL;
 }
 
-static void share_out(struct pthreadpool *pool, size_t items) {
-  const size_t threads = pool->threads_count.value;
-  const struct fxdiv_result_size_t each = fxdiv_divide_size_t(items, pool->threads_count);
-  for (size_t i = 0, first = 0; i < threads; i++) {
-    const size_t count = each.quotient + (i < each.remainder);
-    pthreadpool_store_relaxed_size_t(&pool->threads[i].range_start, first);
-    pthreadpool_store_relaxed_size_t(&pool->threads[i].range_length, count);
-    first += count;
-    pthreadpool_store_relaxed_size_t(&pool->threads[i].range_end, first);
-  }
+// Appends `c` to the callers, or removes it if it is there.
+static void toggle_caller(thread_pool *p, caller *c) {
+  pthread_mutex_lock(&p->mutex);
+  caller *_Atomic *link = &p->callers;
+  while (*link && *link != c) link = &(*link)->next;
+  atomic_store_explicit(link, *link ? c->next : c, memory_order_release);
+  pthread_mutex_unlock(&p->mutex);
 }
 
-void pthreadpool_parallelize(struct pthreadpool *threadpool, thread_function_t thread_function,
-                             const void *params, size_t params_size, void *task, void *context,
-                             size_t linear_range, uint32_t flags) {
-  crew *c = crew_of(threadpool);
-  pthread_mutex_lock(&c->turn);
-  pthreadpool_store_relaxed_void_p(&threadpool->thread_function, (void *)thread_function);
-  pthreadpool_store_relaxed_void_p(&threadpool->task, task);
-  pthreadpool_store_relaxed_void_p(&threadpool->argument, context);
-  pthreadpool_store_relaxed_uint32_t(&threadpool->flags, flags);
-  if (params_size) memcpy(&threadpool->params, params, params_size);
-  share_out(threadpool, linear_range);
-  atomic_fetch_add(&c->gate, LOOP + OPEN);
-  wake(&c->workers);
-  take_part(threadpool, &threadpool->threads[0]);
-  if (atomic_fetch_sub(&c->gate, OPEN) & INSIDE) await(c, &c->caller, is_empty, 0);
-  pthread_mutex_unlock(&c->turn);
+// Callers get the workers first come, first served, for one loop each. Until its turn a caller runs
+// its tasks itself, so none is held up by a long loop, or by a caller that has lost its core.
+static void run(lw_pool *pool, size_t count, lw_task *task, void *user, bool flush) {
+  thread_pool *p = (thread_pool *)pool;
+  caller self = {NULL};
+  toggle_caller(p, &self);
+  size_t next = 0;
+  while (next < count && p->callers != &self) task(user, 0, next++);
+  if (next < count) {
+    const size_t each = (count - next) / pool->threads, longer = (count - next) % pool->threads;
+    for (size_t i = 0; i < pool->threads; i++) {
+      worker *w = &p->workers[i];
+      w->begin = next;
+      next += each + (i < longer);
+      atomic_store_explicit(&w->end, next, memory_order_relaxed);
+      atomic_store_explicit(&w->left, (ptrdiff_t)(next - w->begin), memory_order_relaxed);
+    }
+    p->task = task, p->user = user, p->flush = flush;
+    p->state += LOOP + OPEN;
+    wake(&p->idle);
+    run_tasks(p, 0);
+    if ((p->state -= OPEN) & JOINED) await(p, &p->finishing, 0);
+  }
+  toggle_caller(p, &self);
 }
 
-// Gives NULL if the system refuses the memory or any of the threads.
-struct pthreadpool *pthreadpool_create(size_t threads_count) {
-  const size_t bytes =
-      sizeof(crew) + sizeof(struct pthreadpool) + threads_count * sizeof(struct thread_info);
-  void *memory;
-  if (posix_memalign(&memory, LINE, bytes) != 0) return NULL;
-  crew *c = memset(memory, 0, bytes);
-  *c = (crew){.turn = PTHREAD_MUTEX_INITIALIZER,
-              .workers = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
-              .caller = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0}};
-  struct pthreadpool *pool = (struct pthreadpool *)(c + 1);
-  pool->threads_count = fxdiv_init_size_t(threads_count);
-  for (size_t i = 0; i < threads_count; i++) {
-    pool->threads[i].thread_number = i;
-    pool->threads[i].threadpool = pool;
-  }
-  for (; c->started + 1 < threads_count; c->started++) {
-    struct thread_info *thread = &pool->threads[c->started + 1];
-    if (pthread_create(&thread->thread_object, NULL, work, thread) == 0) continue;
-    pthreadpool_destroy(pool);
+static void destroy(lw_pool *pool) {
+  thread_pool *p = (thread_pool *)pool;
+  p->stopping = true;
+  p->state += LOOP;
+  wake(&p->idle);
+  for (size_t i = 1; i < pool->threads; i++) pthread_join(p->workers[i].thread, NULL);
+  pthread_mutex_destroy(&p->mutex);
+  pthread_mutex_destroy(&p->idle.mutex), pthread_cond_destroy(&p->idle.condvar);
+  pthread_mutex_destroy(&p->finishing.mutex), pthread_cond_destroy(&p->finishing.condvar);
+  free(p);
+}
+
+lw_pool *lw_pool_create(size_t threads) {
+  thread_pool *p = aligned_alloc(LINE, sizeof *p + threads * sizeof(worker));
+  if (!p) return NULL;
+  *p = (thread_pool){.base = {1, run, destroy},
+                     .mutex = PTHREAD_MUTEX_INITIALIZER,
+                     .idle = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
+                     .finishing = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0}};
+  for (; p->base.threads < threads; p->base.threads++) {
+    worker *w = &p->workers[p->base.threads];
+    w->pool = p;
+    if (pthread_create(&w->thread, NULL, work, w) == 0) continue;
+    destroy(&p->base);
     return NULL;
   }
-  return pool;
-}
-
-static void close_bedroom(bedroom *room) {
-  pthread_mutex_destroy(&room->lock);
-  pthread_cond_destroy(&room->bell);
-}
-
-void pthreadpool_destroy(struct pthreadpool *threadpool) {
-  if (!threadpool) return;
-  crew *c = crew_of(threadpool);
-  atomic_store(&c->dismissed, true);
-  atomic_fetch_add(&c->gate, LOOP);
-  wake(&c->workers);
-  for (size_t i = 1; i <= c->started; i++) pthread_join(threadpool->threads[i].thread_object, NULL);
-  pthread_mutex_destroy(&c->turn);
-  close_bedroom(&c->workers);
-  close_bedroom(&c->caller);
-  free(c);
+  return &p->base;
 }

@@ -1,17 +1,29 @@
-// Replaces pthreadpool's way of flushing subnormals. On Arm that one also sets FZ16, and so flushes
-// fp16 results below 6.1e-5, which ordinary models have. The build puts this before pthreadpool's
-// own sources too, since they set the mode for loops that run on the caller alone.
+// The calling thread's floating-point mode. lw_flush_subnormals returns the mode that it found.
 #ifndef LW_BASE_SUBNORMALS_H
 #define LW_BASE_SUBNORMALS_H
 
-#include <threadpool-utils.h>
+#include <stdint.h>
 
-#ifdef __aarch64__
-static inline void lw_flush_wide_subnormals(void) {
-  const uint64_t fz = UINT64_C(1) << 24, fz16 = UINT64_C(1) << 19;
-  set_fpu_state((struct fpu_state){(get_fpu_state().fpcr | fz) & ~fz16});
+#if defined(__x86_64__)
+static inline void lw_set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((uint32_t)mode); }
+
+static inline uint64_t lw_flush_subnormals(void) {
+  const uint64_t mode = __builtin_ia32_stmxcsr(), ftz = 1 << 15, daz = 1 << 6;
+  lw_set_float_mode(mode | ftz | daz);
+  return mode;
 }
-#define disable_fpu_denormals lw_flush_wide_subnormals
+#else
+static inline void lw_set_float_mode(uint64_t mode) {
+  __asm__ volatile("msr fpcr, %0" ::"r"(mode));
+}
+
+// FZ16 would flush fp16 results below 6.1e-5, which ordinary models have.
+static inline uint64_t lw_flush_subnormals(void) {
+  uint64_t mode, fz = 1 << 24, fz16 = 1 << 19;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  lw_set_float_mode((mode | fz) & ~fz16);
+  return mode;
+}
 #endif
 
 #endif

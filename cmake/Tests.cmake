@@ -49,11 +49,14 @@ string(REPLACE ">" "_checked>" checked_objects "${LW_OBJECTS}")
 string(REPLACE ">" "_checked>" checked_kernels "${LW_KERNEL_OBJECTS}")
 
 # Unlike the installed archive, these two show every symbol.
-add_library(lanewise_kernels STATIC ${checked_kernels} base/error.c)
+add_library(lanewise_kernels STATIC ${checked_kernels} base/error.c base/parallel.c)
 target_link_libraries(lanewise_kernels PUBLIC lanewise_settings lw::cpuinfo)
 target_compile_definitions(lanewise_kernels INTERFACE $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 add_library(lanewise_internal STATIC ${checked_objects})
 target_link_libraries(lanewise_internal PUBLIC lw::xnnpack lw::xxhash lanewise_settings)
+# Only XNNPACK calls backend/xnnpack/pthreadpool.c, and a linker does not go back to an archive.
+target_link_options(lanewise_internal INTERFACE
+  LINKER:-u,$<$<PLATFORM_ID:Darwin>:_>pthreadpool_get_threads_count)
 
 lw_add_tests(kernels lanewise_kernels)
 lw_add_tests(core lanewise_internal)

@@ -35,8 +35,8 @@ typedef struct lw_action {
 
 typedef struct lw_plan {
   bool valid;
-  struct pthreadpool *pool; // that the steps were reshaped with
-  lw_place *places;         // by value
+  lw_pool *pool;    // that the steps were reshaped with
+  lw_place *places; // by value
   // Each of these has room for any shapes from the start.
   lw_allocation *blocks;
   lw_action *actions;

@@ -49,10 +49,6 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   return LW_OK;
 }
 
-static void run_tasks(const void *pool, size_t count, lw_task *task, void *user) {
-  lw_parallel((lw_pool *)pool, count, task, user);
-}
-
 static void describe_axes(const lw_node *node, const lw_tensor *input, const lw_size *weight_dims,
                           const lw_tensor *output, lw_conv_axis *axes) {
   const lw_window_attrs *window = &node->attrs.window;
@@ -79,7 +75,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   lw_convolution *conv = &s->conv;
   const lw_tensor view = lw_input_for(&conv->weights, input);
   *conv = (lw_convolution){.cpu = &env->target.cpu,
-                           .workers = {env->threads, run_tasks, env->pool},
+                           .pool = env->pool,
                            .images = (size_t)input->dims[0],
                            .channels = (size_t)view.dims[view.rank - 1],
                            .groups = (size_t)node->attrs.window.groups,

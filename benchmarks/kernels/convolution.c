@@ -17,12 +17,6 @@ typedef struct layer {
   void *scratch;
 } layer;
 
-static void run_tasks(const void *pool, size_t count, void (*task)(void *, size_t, size_t),
-                      void *user) {
-  pthreadpool_parallelize_1d_with_thread((pthreadpool_t)pool, task, user, count,
-                                         PTHREADPOOL_FLAG_DISABLE_DENORMALS);
-}
-
 static void run_ours(void *user) {
   const layer *l = user;
   l->method->run(&l->conv, l->scratch);
@@ -61,7 +55,7 @@ static lw_convolution convolution_of(lw_dtype dtype, const shape *s, size_t matr
   const ptrdiff_t output = (side + 2 * pad - s->taps) / s->stride + 1;
   const size_t depth = s->taps * s->taps * s->channels / s->groups, columns = s->columns / matrices;
   return (lw_convolution){
-      .workers = {bench_threads(), run_tasks, bench_pool()},
+      .pool = bench_pool(),
       .input = bench_floats(dtype, side * side * s->channels),
       .images = 1,
       .channels = s->channels,

@@ -2,6 +2,7 @@
 #ifndef LW_SIMD_CONV_CONV_H
 #define LW_SIMD_CONV_CONV_H
 
+#include "base/parallel.h"
 #include "simd/gemm/gemm.h"
 
 // An axis that a convolution lacks has one element, one tap and no padding, and comes first.
@@ -11,18 +12,10 @@ typedef struct lw_conv_axis {
   ptrdiff_t input_stride; // in elements
 } lw_conv_axis;
 
-// Calls task(user, thread, i) for each i < count, with thread < threads, and waits for them all.
-typedef struct lw_workers {
-  size_t threads;
-  void (*run)(const void *pool, size_t count, void (*task)(void *user, size_t thread, size_t index),
-              void *user);
-  const void *pool;
-} lw_workers;
-
 // The output is dense and not empty. The input has the output's type, and contiguous channels.
 typedef struct lw_convolution {
   const lw_cpu *cpu;
-  lw_workers workers;
+  lw_pool *pool;
   const void *input;
   size_t images, channels, groups;
   ptrdiff_t image_stride;

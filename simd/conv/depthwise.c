@@ -68,7 +68,7 @@ static bool shrink(plan *p) {
 }
 
 static plan plan_of(const lw_convolution *conv, size_t phase) {
-  const size_t columns = conv->weights.matrix.columns, threads = conv->workers.threads;
+  const size_t columns = conv->weights.matrix.columns, threads = lw_pool_threads(conv->pool);
   plan p = {.conv = conv,
             .tiles = lw_float_kernels_for(conv->cpu),
             .group_channels = conv->channels / conv->groups,
@@ -253,7 +253,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
     const plan p = plan_of(conv, i);
     most = LW_MAX(most, p.thread_bytes);
   }
-  return conv->workers.threads * most;
+  return lw_pool_threads(conv->pool) * most;
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
@@ -261,7 +261,7 @@ static void run(const lw_convolution *conv, void *scratch) {
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     plan p = plan_of(conv, i);
     p.scratch = scratch;
-    conv->workers.run(conv->workers.pool, task_count(&p), run_task, &p);
+    lw_parallel(conv->pool, task_count(&p), run_task, &p);
   }
 }
 

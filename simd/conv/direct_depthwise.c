@@ -38,7 +38,7 @@ static plan plan_of(const lw_convolution *conv) {
   p.items = rows * p.blocks * p.chunks;
   const double work = (double)rows * (double)axes[2].output * (double)conv->channels *
                       (double)(conv->weights.matrix.depth + 8);
-  const size_t threads = conv->workers.threads;
+  const size_t threads = lw_pool_threads(conv->pool);
   const size_t most = LW_MIN(p.items, threads > 1 ? threads * TASKS_PER_THREAD : 1);
   p.tasks = (size_t)LW_MIN(work / LEAST_TASK + 1, (double)most);
   return p;
@@ -105,14 +105,14 @@ static void run_task(void *user, size_t thread, size_t task) {
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
-  return conv->workers.threads * CHUNK_PIXELS * plan_of(conv).block_columns * sizeof(float);
+  return lw_pool_threads(conv->pool) * CHUNK_PIXELS * plan_of(conv).block_columns * sizeof(float);
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
   LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.bf16_dot && lw_suits_direct_depthwise(conv));
   plan p = plan_of(conv);
   p.scratch = scratch;
-  conv->workers.run(conv->workers.pool, p.tasks, run_task, &p);
+  lw_parallel(conv->pool, p.tasks, run_task, &p);
 }
 
 const lw_conv_method lw_conv_direct_depthwise = {"sliding", scratch_bytes, run};

@@ -106,7 +106,7 @@ static void plan_phase(const view *v, size_t index, lw_gemm *product) {
   }
   join_runs(product);
   product->scattered = conv->transposed;
-  lw_plan_gemm(product, conv->cpu, conv->workers.threads);
+  lw_plan_gemm(product, conv->cpu, lw_pool_threads(conv->pool));
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
@@ -117,24 +117,23 @@ static size_t scratch_bytes(const lw_convolution *conv) {
     plan_phase(&v, i, &product);
     most = LW_MAX(most, product.plan.scratch_bytes);
   }
-  return staged_bytes(&v) + conv->workers.threads * most;
+  return staged_bytes(&v) + lw_pool_threads(conv->pool) * most;
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
   LW_ASSERT(lw_conv_is_valid(conv));
-  const lw_workers *workers = &conv->workers;
   view v = view_of(conv);
   v.copy = scratch;
   if (staged_bytes(&v)) {
     v.task_pixels = lw_divide_up(STAGING_TASK, conv->channels);
-    workers->run(workers->pool, lw_divide_up(v.pixels, v.task_pixels), stage_task, &v);
+    lw_parallel(conv->pool, lw_divide_up(v.pixels, v.task_pixels), stage_task, &v);
   }
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     lw_gemm product;
     plan_phase(&v, i, &product);
     product.input = v.staged ? v.copy : conv->input;
     product.scratch = (char *)scratch + staged_bytes(&v);
-    workers->run(workers->pool, product.plan.tasks, lw_gemm_task, &product);
+    lw_parallel(conv->pool, product.plan.tasks, lw_gemm_task, &product);
   }
 }
 

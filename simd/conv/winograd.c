@@ -131,7 +131,7 @@ static void make_plan(const lw_convolution *conv, plan *p) {
   p->block_columns = lw_even_piece(columns, panels * width, width);
   p->column_blocks = lw_divide_up(columns, p->block_columns);
   const size_t block = LW_MIN(LW_MAX(room / p->block_columns, 24), MAX_BLOCK_TILES);
-  const size_t blocks = lw_divide_up(2 * conv->workers.threads, p->column_blocks);
+  const size_t blocks = lw_divide_up(2 * lw_pool_threads(conv->pool), p->column_blocks);
   p->round_tiles = lw_even_piece(p->all_tiles, blocks * block, 1);
   p->block_tiles = lw_even_piece(p->round_tiles, block, 1);
   p->point_stride = odd_lines(p->round_tiles * p->block_depth);
@@ -310,22 +310,21 @@ static void output_task(void *user, size_t thread, size_t index) {
 static size_t scratch_bytes(const lw_convolution *conv) {
   plan p;
   make_plan(conv, &p);
-  return (p.input_floats + conv->workers.threads * p.thread_floats) * sizeof(float);
+  return (p.input_floats + lw_pool_threads(conv->pool) * p.thread_floats) * sizeof(float);
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
   LW_ASSERT(lw_conv_is_valid(conv) && fits(conv));
-  const lw_workers *workers = &conv->workers;
   plan p;
   make_plan(conv, &p);
   p.input = scratch;
   p.scratch = p.input + p.input_floats;
   for (; p.first < p.all_tiles; p.first += p.count) {
     p.count = LW_MIN(p.all_tiles - p.first, p.round_tiles);
-    p.input_tasks = LW_MIN(p.count, TASKS_PER_THREAD * workers->threads);
-    workers->run(workers->pool, p.input_tasks, input_task, &p);
-    workers->run(workers->pool, lw_divide_up(p.count, p.block_tiles) * p.column_blocks, output_task,
-                 &p);
+    p.input_tasks = LW_MIN(p.count, TASKS_PER_THREAD * lw_pool_threads(conv->pool));
+    lw_parallel(conv->pool, p.input_tasks, input_task, &p);
+    lw_parallel(conv->pool, lw_divide_up(p.count, p.block_tiles) * p.column_blocks, output_task,
+                &p);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "graph/work.h"
 #include "tests/fuzz/contents.h"
 #include "tests/fuzz/exercise.h"
+#include "tests/kernels/serial_pool.h"
 
 enum { CALLS = 4, MAX_STEPS = 4 };
 
@@ -76,6 +77,7 @@ static void make_models(contest *c) {
     lw_error error;
     if (lw_context_create("threads=1", &context, NULL) != LW_OK) abort();
     context->threads = settings[i].threads;
+    context->pool = serial_pool(context->threads);
     context->pool_owner = lw_machine_process();
     if (lw_model_create(context, c->g.graph, settings[i].options, &c->models[i], &error) != LW_OK)
       reject(c, settings[i].options, "%s", error.message);

@@ -5,6 +5,7 @@
 #include "backend/context.h"
 #include "base/machine.h"
 #include "graph/format/stored.h"
+#include "tests/kernels/serial_pool.h"
 
 static bool append(void *user, const void *data, size_t bytes) {
   stored_graph *stored = user;
@@ -36,6 +37,7 @@ static lw_status exercise_setting(const lw_graph *graph, const setting *s) {
   lw_context *context;
   LW_TRY(lw_context_create("threads=1", &context, NULL));
   context->threads = s->threads;
+  context->pool = serial_pool(context->threads);
   context->pool_owner = lw_machine_process();
   context->cpu.arm |= s->as_on_arm;
   lw_model *model;

@@ -12,6 +12,7 @@
 
 #include "base/cpu.h"
 #include "base/tensor.h"
+#include "tests/kernels/serial_pool.h"
 
 // Runs an array of cmocka_unit_test for each instruction set, and reports those that this CPU lacks
 // as skipped. Each test runs twice: with its buffers ending at a guard page, then starting at one.

@@ -30,12 +30,6 @@ static lw_conv_axis random_axis(void) {
                         .before = random_between(0, 2)};
 }
 
-// Backwards, and spread over the threads' scratch.
-static void run_tasks(const void *pool, size_t count, void (*task)(void *, size_t, size_t),
-                      void *user) {
-  while (count--) task(user, count % ((const lw_workers *)pool)->threads, count);
-}
-
 // The input element that a tap of a pixel starts at, or -1 for padding.
 static ptrdiff_t source_of(const lw_convolution *conv, size_t pixel, size_t tap) {
   ptrdiff_t offset = 0;
@@ -87,7 +81,7 @@ static void *random_array(const problem *p, size_t count) {
 }
 
 static void run(const problem *p, lw_convolution *conv, size_t threads, size_t bytes) {
-  conv->workers = (lw_workers){threads, run_tasks, &conv->workers};
+  conv->pool = serial_pool(threads);
   conv->epilogue.output = guarded(bytes);
   lw_convolution seen = *conv;
   if (p->bf16_dot) {

@@ -1,0 +1,26 @@
+// A pool that claims several threads but has only the caller, so that a failure repeats.
+#ifndef LW_TESTS_KERNELS_SERIAL_POOL_H
+#define LW_TESTS_KERNELS_SERIAL_POOL_H
+
+#include <stdlib.h>
+
+#include "base/parallel.h"
+
+// Backwards, and spread over the threads' scratch.
+static inline void run_serially(lw_pool *pool, size_t count, lw_task *task, void *user,
+                                bool flush) {
+  (void)flush;
+  while (count--) task(user, count % pool->threads, count);
+}
+
+static inline void keep_serial_pool(lw_pool *pool) { (void)pool; }
+
+// For up to 64 threads. It needs no freeing.
+static inline lw_pool *serial_pool(size_t threads) {
+  static lw_pool pools[64];
+  if (threads < 1 || threads > LW_COUNT_OF(pools)) abort();
+  pools[threads - 1] = (lw_pool){threads, run_serially, keep_serial_pool};
+  return &pools[threads - 1];
+}
+
+#endif
