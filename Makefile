@@ -220,7 +220,9 @@ check-opinfo check-graphs check-executorch: check-%: build
 check-slow: build
 	CHECK=full $(PYTEST) -m full $(ARGS)
 
-operators-doc: build
+operators-doc: build/native/build.ninja build
+	$(NINJA) core_ops
+	$(<D)/core_ops --write
 	"$(BIN)/python" docs/operators.py
 
 # Style. FILES=... narrows both targets.

@@ -13,7 +13,7 @@ static const char *dotted(lw_model *model, const char *first, const char *second
 }
 
 static bool add_node(lw_model *model, const lw_node *node, lw_node_info info) {
-  const lw_op_spec *spec = &lw_ops[node->op];
+  const lw_op_spec *spec = lw_ops[node->op];
   info.name = node->name;
   info.merged = node->merged;
   info.op = spec->functions ? dotted(model, spec->name, spec->functions[node->attrs.fn].name)

@@ -7,7 +7,7 @@ lw_status lw_blame(const lw_step *step, lw_status status, lw_error *error) {
   const lw_node *node = lw_step_node(step);
   if (status == LW_BAD_DATA && node->op == LW_OP_ASSERT)
     return lw_fail(error, status, "%s", node->name);
-  if (status != LW_OK) lw_error_prefix(error, "%s '%s'", lw_ops[node->op].name, node->name);
+  if (status != LW_OK) lw_error_prefix(error, "%s '%s'", lw_ops[node->op]->name, node->name);
   return status;
 }
 

@@ -8,19 +8,9 @@
 #include "graph/format/stored.h"
 #include "graph/passes/rewrite.h"
 
-static lw_status evaluate(const lw_node *node, const lw_tensor *const *inputs,
-                          const lw_tensor *const *outputs, lw_error *error) {
-  const lw_call call = {.op = node->op,
-                        .attrs = &node->attrs,
-                        .inputs = inputs,
-                        .input_count = (size_t)node->input_count,
-                        .outputs = outputs};
-  return lw_fallback_evaluate(&call, error);
-}
-
 lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error) {
   LW_TRY(lw_graph_clone(graph, copy, error));
-  const lw_status status = lw_simplify(*copy, evaluate, error);
+  const lw_status status = lw_simplify(*copy, lw_fallback_evaluate, error);
   if (status == LW_OK) return LW_OK;
   lw_graph_destroy(*copy);
   *copy = NULL;

@@ -1,6 +1,5 @@
 // The ops, what they mean, and their attributes. Kernels may include this: it knows nothing of
-// graphs. graph/ops/ops.c gives the names; those are stored, never the numbers. graph/ops/ops.h
-// tells views and elementwise ops by their place in the list.
+// graphs. Names are stored, never numbers, and the order of a list means nothing.
 //
 // "?" marks an optional input. Operands broadcast as in NumPy, but a dimension that varies between
 // calls never stretches. Axes are never negative. Images are channels-last, [N, spatial..., C],
@@ -8,84 +7,105 @@
 #ifndef LW_BASE_ATTRS_H
 #define LW_BASE_ATTRS_H
 
-#include "lanewise.h"
+#include "base/tensor.h"
 
-typedef enum lw_op {
-  // Views, which the memory plan handles without an engine.
-  LW_OP_IDENTITY,  // (x) marks a model's boundary; private
-  LW_OP_RESHAPE,   // (x; shape)
-  LW_OP_PERMUTE,   // (x; order) result axis i is axis order[i] of x
-  LW_OP_SLICE,     // (x; axis, start, length, step) a negative step walks backwards from start
-  LW_OP_BROADCAST, // (x; shape)
-  LW_OP_RESTRIDE,  // (x; shape, strides, offset) over x's elements in row-major order
-  LW_OP_BITCAST,   // (x; dtype) between types of one size, never to bool
+// X(enumerator, name, kernel): the op's row is lw_op_NAME in graph/ops/, and its portable code is
+// lw_fallback_KERNEL in fallback/. Its comment starts with (inputs; attributes).
+// clang-format off
+#define LW_OPS(X)                                                                                  \
+  /* Views, which the memory plan handles without an engine. */                                    \
+  X(LW_OP_IDENTITY, identity, view)   /* (x) marks a model's boundary; private */                  \
+  X(LW_OP_RESHAPE, reshape, view)     /* (x; shape) */                                             \
+  X(LW_OP_PERMUTE, permute, view)     /* (x; order) result axis i is axis order[i] of x */         \
+  X(LW_OP_SLICE, slice, view) /* (x; axis, start, length, step) a negative step walks backwards */ \
+  X(LW_OP_BROADCAST, broadcast, view) /* (x; shape) */                                             \
+  X(LW_OP_RESTRIDE, restride, view)   /* (x; shape, strides, offset) over x in row-major order */  \
+  X(LW_OP_BITCAST, bitcast, view)     /* (x; dtype) between types of one size, never to bool */    \
+                                                                                                   \
+  X(LW_OP_CAST, cast, elementwise)    /* (x; dtype) */                                             \
+  X(LW_OP_UNARY, unary, elementwise)  /* (x; fn, alpha, beta) */                                   \
+  X(LW_OP_BINARY, binary, binary) /* (a, b; fn) beside fp16 or bf16, one may be fp32 of rank 0 */  \
+  X(LW_OP_WHERE, where, elementwise)  /* (condition, a, b) */                                      \
+  /* (x, scale, shift) x * scale + shift, both of fp32 (of float64 if x is) */                     \
+  X(LW_OP_AFFINE, affine, elementwise)                                                             \
+                                                                                                   \
+  X(LW_OP_REDUCE, reduce, reduce) /* (x; fn, axes, correction) keeps each axis, of one element */  \
+  X(LW_OP_SCAN, scan, scan)       /* (x; fn, axis) running sum, prod, max, min or logsumexp */     \
+  /* (x; axis, count, descending) -> the first `count` values, and their int64 indices */          \
+  X(LW_OP_SORT, sort, sort)                                                                        \
+  X(LW_OP_SOFTMAX, softmax, softmax) /* (x; log) over the last axis */                             \
+  /* (x, weight?, bias?; fn, epsilon) over the last axis; the vectors are of any float type */     \
+  X(LW_OP_NORM, norm, norm)                                                                        \
+                                                                                                   \
+  X(LW_OP_LINEAR, linear, gemm) /* (x [..., K], weight [N, K], bias? [N]) the bias may be fp32 */  \
+  X(LW_OP_MATMUL, matmul, gemm) /* (a [..., M, K], b [..., K, N]) leading dimensions broadcast */  \
+  /* (x, weight [O, window..., C / groups], bias? [O]; lw_window_attrs) the bias may be fp32 */    \
+  X(LW_OP_CONV, conv, conv)                                                                        \
+  X(LW_OP_POOL, pool, pool)                   /* (x; lw_window_attrs) */                           \
+  X(LW_OP_ADAPTIVE_POOL, adaptive_pool, pool) /* (x; fn, shape) of the result's spatial axes */    \
+  X(LW_OP_RESAMPLE, resample, resample)       /* (x; lw_resample_attrs) */                         \
+  /* (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, Dv], mask?) -> [B, Sq, H, Dv]. Query head h   \
+     reads head h / (H / G). The mask broadcasts to [B, H, Sq, Sk]; it is bool (true attends), or  \
+     of any float type and added to the scaled scores. */                                          \
+  X(LW_OP_ATTENTION, attention, attention)                                                         \
+  /* (x [..., D], cos, sin) x * cos + concat(-x[D/2:], x[:D/2]) * sin. The tables end in D, and    \
+     their other dimensions broadcast to x's. */                                                   \
+  X(LW_OP_ROPE, rope, rope)                                                                        \
+                                                                                                   \
+  X(LW_OP_CONCAT, concat, concat) /* (x...; axis) */                                               \
+  /* (x, value? of rank 0; fn, before, after) one non-negative amount for every axis */            \
+  X(LW_OP_PAD, pad, pad)                                                                           \
+  /* Indices are int64 or int32, and one out of range is LW_BAD_DATA. */                           \
+  /* (x, indices...; axis, wrap) n indices broadcast together, and their shape replaces the n axes \
+     from `axis` on. */                                                                            \
+  X(LW_OP_INDEX, index, select)                                                                    \
+  /* (x, values, indices...; axis, wrap, fn) x, with `values` broadcast to where `index` reads */  \
+  X(LW_OP_INDEX_PUT, index_put, put)                                                               \
+  X(LW_OP_GATHER, gather, select) /* (x, indices; axis) as torch.gather */                         \
+  /* (x, values, indices; axis, fn, exclude_self) values have the indices' shape */                \
+  X(LW_OP_SCATTER, scatter, put)                                                                   \
+                                                                                                   \
+  X(LW_OP_IOTA, iota, iota) /* (; size) int64 0, 1, ..., size - 1 */                               \
+  X(LW_OP_SIZE, size, iota) /* (; size) int64 of rank 0 */                                         \
+                                                                                                   \
+  /* Scales (any float type; e8m0 too in dequantize) and zero points (any integer type; int4 too   \
+     in dequantize) have x's rank, and one element for each block of x. */                         \
+  /* (x, scale, zero?) clamp(round(x * (levels * (1 / scale))) + zero, min, max) */                \
+  X(LW_OP_QUANTIZE, quantize, quantize)                                                            \
+  /* (q, scale, zero?) (q - zero) * scale / levels; q may be whole floats */                       \
+  X(LW_OP_DEQUANTIZE, dequantize, dequantize)                                                      \
+  /* (x; fn, block, min, max, epsilon, dtype) -> scale of dtype, int32 zero */                     \
+  X(LW_OP_CHOOSE_SCALE, choose_scale, choose_scale)                                                \
+                                                                                                   \
+  /* (condition) -> true, of rank 0; LW_BAD_DATA, with the node's name as the message, unless      \
+     every element is true. It runs although nothing reads its result. */                          \
+  X(LW_OP_ASSERT, assert, assert)
+// clang-format on
 
-  LW_OP_CAST,   // (x; dtype)
-  LW_OP_UNARY,  // (x; fn, alpha, beta)
-  LW_OP_BINARY, // (a, b; fn) beside fp16 or bf16, one operand may be an fp32 of rank 0
-  LW_OP_WHERE,  // (condition, a, b)
-  LW_OP_AFFINE, // (x, scale, shift) x * scale + shift, both of fp32 (of float64 if x is)
+enum {
+  LW_GIVES_BOOL = 1,
+  LW_ROUNDS = 2, // its operand, or the quotient of its two, to a whole number
+  LW_CHEAP = 4,  // a unary function that takes an instruction or two
+};
 
-  LW_OP_REDUCE,  // (x; fn, axes, correction) keeps the axes, with one element each
-  LW_OP_SCAN,    // (x; fn, axis) running sum, prod, max, min or logsumexp
-  LW_OP_SORT,    // (x; axis, count, descending) -> the first `count` values, their int64 indices
-  LW_OP_SOFTMAX, // (x; log) over the last axis
-  LW_OP_NORM,    // (x, weight?, bias?; fn, epsilon) over the last axis; vectors of any float type
+typedef struct lw_function {
+  const char *name;
+  uint32_t dtypes; // of the first input
+  uint32_t traits;
+} lw_function;
 
-  LW_OP_LINEAR, // (x [..., K], weight [N, K], bias? [N]) the bias may also be fp32
-  LW_OP_MATMUL, // (a [..., M, K], b [..., K, N]) leading dimensions broadcast
-  LW_OP_CONV,   // (x, weight [O, window..., C / groups], bias? [O]; lw_window_attrs) as for linear
-  LW_OP_POOL,   // (x; lw_window_attrs)
-  LW_OP_ADAPTIVE_POOL, // (x; fn, shape) shape is the result's spatial dimensions
-  LW_OP_RESAMPLE,      // (x; lw_resample_attrs)
-  // (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, Dv], mask?) -> [B, Sq, H, Dv]. Query head h
-  // reads head h / (H / G). The mask broadcasts to [B, H, Sq, Sk]; it is bool (true attends), or of
-  // any float type and added to the scaled scores.
-  LW_OP_ATTENTION,
-  // (x [..., D], cos, sin) x * cos + concat(-x[D/2:], x[:D/2]) * sin. The tables end in D, and
-  // their other dimensions broadcast to x's.
-  LW_OP_ROPE,
-
-  LW_OP_CONCAT, // (x...; axis)
-  LW_OP_PAD,    // (x, value? of rank 0; fn, before, after) one non-negative amount for every axis
-  // Indices are int64 or int32, and one out of range is LW_BAD_DATA.
-  // (x, indices...; axis, wrap) n indices broadcast together, and their shape replaces the n axes
-  // from `axis` on.
-  LW_OP_INDEX,
-  // (x, values, indices...; axis, wrap, fn) x with `values` broadcast and put where `index` reads
-  LW_OP_INDEX_PUT,
-  LW_OP_GATHER,  // (x, indices; axis) as torch.gather
-  LW_OP_SCATTER, // (x, values, indices; axis, fn, exclude_self) values have the indices' shape
-
-  LW_OP_IOTA, // (; size) int64 0, 1, ..., size - 1
-  LW_OP_SIZE, // (; size) int64 of rank 0
-
-  // Scales (any float type; e8m0 too in dequantize) and zero points (any integer type; int4 too in
-  // dequantize) have x's rank, and one element for each block of x.
-  LW_OP_QUANTIZE,     // (x, scale, zero?) clamp(round(x * (levels * (1 / scale))) + zero, min, max)
-  LW_OP_DEQUANTIZE,   // (q, scale, zero?) (q - zero) * scale / levels; q may be whole floats
-  LW_OP_CHOOSE_SCALE, // (x; fn, block, min, max, epsilon, dtype) -> scale of dtype, int32 zero
-
-  // (condition) -> true, of rank 0; LW_BAD_DATA, with the node's name as the message, unless every
-  // element is true. It runs although nothing reads its result.
-  LW_OP_ASSERT,
-
-  LW_OP_COUNT
-} lw_op;
-
-// X(enumerator, name, the dtypes it takes). Functions follow torch's, and those from ISNAN on, and
-// from EQ on, give bool.
+// X(enumerator, then the fields of its lw_function). Functions follow torch's.
 #define LW_UNARY_FUNCTIONS(X)                                                                      \
-  X(LW_UNARY_ABS, "abs", LW_NUMBERS)                                                               \
-  X(LW_UNARY_NEG, "neg", LW_NUMBERS)                                                               \
-  X(LW_UNARY_SIGN, "sign", LW_NUMBERS)                                                             \
-  X(LW_UNARY_SQUARE, "square", LW_NUMBERS)                                                         \
-  X(LW_UNARY_CLAMP, "clamp", LW_FLOATS) /* to [alpha, beta], keeping NaN; ReLU is [0, inf] */      \
-  X(LW_UNARY_NOT, "not", LW_BITS)       /* bitwise, or logical on bool */                          \
-  X(LW_UNARY_FLOOR, "floor", LW_FLOATS)                                                            \
-  X(LW_UNARY_CEIL, "ceil", LW_FLOATS)                                                              \
-  X(LW_UNARY_ROUND, "round", LW_FLOATS)                                                            \
-  X(LW_UNARY_TRUNC, "trunc", LW_FLOATS)                                                            \
+  X(LW_UNARY_ABS, "abs", LW_NUMBERS, LW_CHEAP)                                                     \
+  X(LW_UNARY_NEG, "neg", LW_NUMBERS, LW_CHEAP)                                                     \
+  X(LW_UNARY_SIGN, "sign", LW_NUMBERS, LW_CHEAP)                                                   \
+  X(LW_UNARY_SQUARE, "square", LW_NUMBERS, LW_CHEAP)                                               \
+  X(LW_UNARY_CLAMP, "clamp", LW_FLOATS, LW_CHEAP) /* to [alpha, beta], keeping NaN */              \
+  X(LW_UNARY_NOT, "not", LW_BITS, LW_CHEAP)       /* bitwise, or logical on bool */                \
+  X(LW_UNARY_FLOOR, "floor", LW_FLOATS, LW_CHEAP | LW_ROUNDS)                                      \
+  X(LW_UNARY_CEIL, "ceil", LW_FLOATS, LW_CHEAP | LW_ROUNDS)                                        \
+  X(LW_UNARY_ROUND, "round", LW_FLOATS, LW_CHEAP | LW_ROUNDS)                                      \
+  X(LW_UNARY_TRUNC, "trunc", LW_FLOATS, LW_CHEAP | LW_ROUNDS)                                      \
   X(LW_UNARY_RECIPROCAL, "reciprocal", LW_FLOATS)                                                  \
   X(LW_UNARY_SQRT, "sqrt", LW_FLOATS)                                                              \
   X(LW_UNARY_RSQRT, "rsqrt", LW_FLOATS)                                                            \
@@ -119,18 +139,19 @@ typedef enum lw_op {
   X(LW_UNARY_LEAKY_RELU, "leaky_relu", LW_FLOATS) /* slope alpha */                                \
   X(LW_UNARY_ELU, "elu", LW_FLOATS)               /* x > 0 ? x : alpha * expm1(x * beta) */        \
   X(LW_UNARY_SOFTPLUS, "softplus", LW_FLOATS)     /* torch's beta is alpha; its threshold, beta */ \
-  X(LW_UNARY_ISNAN, "isnan", LW_FLOATS)                                                            \
-  X(LW_UNARY_ISINF, "isinf", LW_FLOATS)
+  X(LW_UNARY_ISNAN, "isnan", LW_FLOATS, LW_GIVES_BOOL)                                             \
+  X(LW_UNARY_ISINF, "isinf", LW_FLOATS, LW_GIVES_BOOL)
 
+// An integer zero divisor is LW_BAD_DATA.
 #define LW_BINARY_FUNCTIONS(X)                                                                     \
   X(LW_BINARY_ADD, "add", LW_PLAIN)                                                                \
   X(LW_BINARY_SUB, "sub", LW_NUMBERS)                                                              \
   X(LW_BINARY_MUL, "mul", LW_PLAIN)                                                                \
   X(LW_BINARY_DIV, "div", LW_FLOATS)                                                               \
-  X(LW_BINARY_DIV_FLOOR, "div_floor", LW_NUMBERS) /* an integer zero divisor is LW_BAD_DATA */     \
-  X(LW_BINARY_DIV_TRUNC, "div_trunc", LW_NUMBERS)                                                  \
-  X(LW_BINARY_REMAINDER, "remainder", LW_NUMBERS)                                                  \
-  X(LW_BINARY_FMOD, "fmod", LW_NUMBERS)                                                            \
+  X(LW_BINARY_DIV_FLOOR, "div_floor", LW_NUMBERS, LW_ROUNDS)                                       \
+  X(LW_BINARY_DIV_TRUNC, "div_trunc", LW_NUMBERS, LW_ROUNDS)                                       \
+  X(LW_BINARY_REMAINDER, "remainder", LW_NUMBERS, LW_ROUNDS)                                       \
+  X(LW_BINARY_FMOD, "fmod", LW_NUMBERS, LW_ROUNDS)                                                 \
   X(LW_BINARY_POW, "pow", LW_NUMBERS)                                                              \
   X(LW_BINARY_MAX, "max", LW_PLAIN) /* keeps NaN */                                                \
   X(LW_BINARY_MIN, "min", LW_PLAIN)                                                                \
@@ -142,12 +163,12 @@ typedef enum lw_op {
   X(LW_BINARY_XOR, "xor", LW_BITS)                                                                 \
   X(LW_BINARY_SHIFT_LEFT, "shift_left", LW_INTEGERS)                                               \
   X(LW_BINARY_SHIFT_RIGHT, "shift_right", LW_INTEGERS)                                             \
-  X(LW_BINARY_EQ, "eq", LW_PLAIN)                                                                  \
-  X(LW_BINARY_NE, "ne", LW_PLAIN)                                                                  \
-  X(LW_BINARY_LT, "lt", LW_PLAIN)                                                                  \
-  X(LW_BINARY_LE, "le", LW_PLAIN)                                                                  \
-  X(LW_BINARY_GT, "gt", LW_PLAIN)                                                                  \
-  X(LW_BINARY_GE, "ge", LW_PLAIN)
+  X(LW_BINARY_EQ, "eq", LW_PLAIN, LW_GIVES_BOOL)                                                   \
+  X(LW_BINARY_NE, "ne", LW_PLAIN, LW_GIVES_BOOL)                                                   \
+  X(LW_BINARY_LT, "lt", LW_PLAIN, LW_GIVES_BOOL)                                                   \
+  X(LW_BINARY_LE, "le", LW_PLAIN, LW_GIVES_BOOL)                                                   \
+  X(LW_BINARY_GT, "gt", LW_PLAIN, LW_GIVES_BOOL)                                                   \
+  X(LW_BINARY_GE, "ge", LW_PLAIN, LW_GIVES_BOOL)
 
 // On bool, max is "any" and min is "all". ARGMAX and ARGMIN give the first such int64 position,
 // counted row-major over the reduced axes. Only sum, prod, mean, variance and logsumexp may reduce
@@ -194,7 +215,8 @@ typedef enum lw_op {
 #define LW_SCALE_FUNCTIONS(X)                                                                      \
   X(LW_SCALE_ASYMMETRIC, "asymmetric", LW_FLOATS) X(LW_SCALE_SYMMETRIC, "symmetric", LW_FLOATS)
 
-#define LW_ENUMERATOR(enumerator, name, dtypes) enumerator,
+#define LW_ENUMERATOR(enumerator, ...) enumerator,
+typedef enum lw_op { LW_OPS(LW_ENUMERATOR) LW_OP_COUNT } lw_op;
 typedef enum lw_unary { LW_UNARY_FUNCTIONS(LW_ENUMERATOR) LW_UNARY_COUNT } lw_unary;
 typedef enum lw_binary { LW_BINARY_FUNCTIONS(LW_ENUMERATOR) LW_BINARY_COUNT } lw_binary;
 typedef enum lw_reduce { LW_REDUCE_FUNCTIONS(LW_ENUMERATOR) LW_REDUCE_COUNT } lw_reduce;
@@ -204,6 +226,23 @@ enum { LW_RESAMPLE_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_PAD_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_PUT_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_SCALE_FUNCTIONS(LW_ENUMERATOR) };
+
+#define LW_FUNCTION(enumerator, ...) [enumerator] = {.name = __VA_ARGS__},
+
+// Whether the function has any of the traits.
+static inline bool lw_unary_is(lw_unary fn, uint32_t traits) {
+  static const lw_function functions[] = {LW_UNARY_FUNCTIONS(LW_FUNCTION)};
+  return functions[fn].traits & traits;
+}
+
+static inline bool lw_binary_is(lw_binary fn, uint32_t traits) {
+  static const lw_function functions[] = {LW_BINARY_FUNCTIONS(LW_FUNCTION)};
+  return functions[fn].traits & traits;
+}
+
+static inline bool lw_resample_is_nearest(int32_t fn) {
+  return fn == LW_RESAMPLE_NEAREST || fn == LW_RESAMPLE_NEAREST_EXACT;
+}
 
 enum { LW_MAX_SPATIAL = 3 };
 
@@ -299,5 +338,17 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     } index;
   };
 } lw_attrs;
+
+// One op on tensors that its shape inference accepts. Inputs have any strides, and are NULL where
+// left out. Outputs are dense. For index_put and scatter, the output may be the first input's
+// memory.
+typedef struct lw_call {
+  lw_op op;
+  const lw_attrs *attrs;
+  const lw_tensor *const *inputs;
+  size_t input_count;
+  const lw_tensor *const *outputs;
+  void *scratch; // for a fallback kernel, as much as its plan asks
+} lw_call;
 
 #endif

@@ -97,4 +97,10 @@ static inline lw_dtype lw_promoted(lw_dtype a, lw_dtype b) {
   return a == LW_F64 || b == LW_F64 ? LW_F64 : LW_F32;
 }
 
+// Python's: the remainder has the divisor's sign.
+static inline double lw_real_remainder(double a, double b) {
+  const double rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 #endif

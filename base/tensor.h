@@ -7,8 +7,6 @@
 
 #include "lanewise.h"
 
-enum { LW_DTYPE_COUNT = LW_E8M0 + 1 };
-
 #define LW_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define LW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LW_MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -16,15 +14,55 @@ enum { LW_DTYPE_COUNT = LW_E8M0 + 1 };
 static inline size_t lw_divide_up(size_t n, size_t step) { return (n + step - 1) / step; }
 static inline size_t lw_round_up(size_t n, size_t step) { return lw_divide_up(n, step) * step; }
 
+enum {
+  LW_TYPE_FLOAT = 1,
+  LW_TYPE_INTEGER = 2,
+  LW_TYPE_IN_F32 = 4,    // arithmetic is done in fp32: lw_load_f32 and the SIMD kernels take it
+  LW_TYPE_STORAGE = 8,   // only `dequantize` reads it
+  LW_TYPE_QUANTIZED = 16 // it holds quantized values, as every float and integer type can
+};
+
+// X(enumerator, name, bits, traits, `extra`). The enumerators are stored, and their order means
+// nothing.
+#define LW_DTYPES(X, extra)                                                                        \
+  X(LW_F32, "float32", 32, LW_TYPE_FLOAT | LW_TYPE_IN_F32, extra)                                  \
+  X(LW_F16, "float16", 16, LW_TYPE_FLOAT | LW_TYPE_IN_F32, extra)                                  \
+  X(LW_BF16, "bfloat16", 16, LW_TYPE_FLOAT | LW_TYPE_IN_F32, extra)                                \
+  X(LW_F64, "float64", 64, LW_TYPE_FLOAT, extra)                                                   \
+  X(LW_I64, "int64", 64, LW_TYPE_INTEGER, extra)                                                   \
+  X(LW_I32, "int32", 32, LW_TYPE_INTEGER, extra)                                                   \
+  X(LW_I16, "int16", 16, LW_TYPE_INTEGER, extra)                                                   \
+  X(LW_I8, "int8", 8, LW_TYPE_INTEGER, extra)                                                      \
+  X(LW_U8, "uint8", 8, LW_TYPE_INTEGER, extra)                                                     \
+  X(LW_BOOL, "bool", 8, 0, extra)                                                                  \
+  X(LW_I4, "int4", 4, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                                  \
+  X(LW_FP6_E2M3, "fp6_e2m3", 6, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                        \
+  X(LW_FP6_E3M2, "fp6_e3m2", 6, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                        \
+  X(LW_E8M0, "e8m0", 8, LW_TYPE_STORAGE, extra)
+
+#define LW_DTYPE_NAME(dtype, name, ...) [dtype] = (name),
+#define LW_DTYPE_BITS(dtype, name, bits, ...) [dtype] = (bits),
+#define LW_DTYPE_IF(dtype, name, bits, traits, wanted) | (((traits) & (wanted)) != 0) << (dtype)
+
+// Sets of dtypes have a bit for each. This one holds those with any of the traits.
+#define LW_DTYPES_WITH(traits) (0 LW_DTYPES(LW_DTYPE_IF, traits))
+enum {
+  LW_DTYPE_COUNT = sizeof((uint8_t[]){LW_DTYPES(LW_DTYPE_BITS, 0)}),
+  LW_FLOATS = LW_DTYPES_WITH(LW_TYPE_FLOAT),
+  LW_INTEGERS = LW_DTYPES_WITH(LW_TYPE_INTEGER),
+  LW_INDICES = 1 << LW_I64 | 1 << LW_I32,
+  LW_NUMBERS = LW_FLOATS | LW_INTEGERS,
+  LW_BITS = LW_INTEGERS | 1 << LW_BOOL,
+  LW_PLAIN = LW_NUMBERS | 1 << LW_BOOL,
+};
+
 static inline const char *lw_dtype_name(lw_dtype dtype) {
-  static const char *const names[LW_DTYPE_COUNT] = {
-      "float32", "float16", "bfloat16", "float64", "int64",    "int32",    "int16",
-      "int8",    "uint8",   "bool",     "int4",    "fp6_e2m3", "fp6_e3m2", "e8m0"};
+  static const char *const names[] = {LW_DTYPES(LW_DTYPE_NAME, 0)};
   return (unsigned)dtype < LW_DTYPE_COUNT ? names[dtype] : "an unknown type";
 }
 
 static inline size_t lw_dtype_bits(lw_dtype dtype) {
-  static const uint8_t bits[LW_DTYPE_COUNT] = {32, 16, 16, 64, 64, 32, 16, 8, 8, 8, 4, 6, 6, 8};
+  static const uint8_t bits[] = {LW_DTYPES(LW_DTYPE_BITS, 0)};
   return bits[dtype];
 }
 
@@ -35,13 +73,16 @@ static inline size_t lw_dtype_bytes(lw_dtype dtype, size_t count) {
   return lw_divide_up(count * lw_dtype_bits(dtype), 8);
 }
 
-static inline bool lw_is_float(lw_dtype dtype) { return dtype <= LW_F64; }
+static inline bool lw_dtype_in(uint32_t set, lw_dtype dtype) { return set >> dtype & 1; }
+static inline bool lw_is_float(lw_dtype dtype) { return lw_dtype_in(LW_FLOATS, dtype); }
 static inline bool lw_is_half(lw_dtype dtype) { return dtype == LW_F16 || dtype == LW_BF16; }
-static inline bool lw_is_integer(lw_dtype dtype) { return dtype >= LW_I64 && dtype <= LW_U8; }
-// The types whose arithmetic is done in fp32.
-static inline bool lw_computes_in_f32(lw_dtype dtype) { return dtype <= LW_BF16; }
-// The types that only `dequantize` reads.
-static inline bool lw_is_storage_only(lw_dtype dtype) { return dtype >= LW_I4; }
+static inline bool lw_is_integer(lw_dtype dtype) { return lw_dtype_in(LW_INTEGERS, dtype); }
+static inline bool lw_computes_in_f32(lw_dtype dtype) {
+  return lw_dtype_in(LW_DTYPES_WITH(LW_TYPE_IN_F32), dtype);
+}
+static inline bool lw_is_storage_only(lw_dtype dtype) {
+  return lw_dtype_in(LW_DTYPES_WITH(LW_TYPE_STORAGE), dtype);
+}
 
 static inline uint32_t lw_f32_bits(float value) {
   uint32_t bits;
@@ -110,6 +151,11 @@ static inline size_t lw_tensor_count(const lw_tensor *tensor) {
   return lw_tensor_span(tensor, 0, tensor->rank);
 }
 
+// The length of the last axis, or one for a scalar.
+static inline size_t lw_row_width(const lw_tensor *tensor) {
+  return tensor->rank > 0 ? (size_t)tensor->dims[tensor->rank - 1] : 1;
+}
+
 static inline size_t lw_tensor_bytes(const lw_tensor *tensor) {
   return lw_dtype_bytes(tensor->dtype, lw_tensor_count(tensor));
 }
@@ -157,6 +203,28 @@ static inline lw_tensor lw_tensor_broadcast(const lw_tensor *tensor, int32_t ran
     result.strides[axis] = own >= 0 && tensor->dims[own] != 1 ? tensor->strides[own] : 0;
   }
   return result;
+}
+
+// Calls `body` with an element's size, of 1, 2, 4 or 8 bytes, as a constant first argument.
+#define LW_WITH_SIZE(size, body, ...)                                                              \
+  ((size) == 1   ? body(1, __VA_ARGS__)                                                            \
+   : (size) == 2 ? body(2, __VA_ARGS__)                                                            \
+   : (size) == 4 ? body(4, __VA_ARGS__)                                                            \
+                 : body(8, __VA_ARGS__))
+
+// Copies elements of a constant size. Strides are in elements.
+static inline __attribute__((always_inline)) void
+lw_move_elements(ptrdiff_t size, char *to, ptrdiff_t to_stride, const char *from,
+                 ptrdiff_t from_stride, ptrdiff_t count) {
+  ptrdiff_t i = 0;
+  if (from_stride == 0 && to_stride == 1) {
+    char pattern[32];
+    const ptrdiff_t repeats = (ptrdiff_t)sizeof pattern / size;
+    for (ptrdiff_t j = 0; j < repeats; j++) memcpy(pattern + j * size, from, size);
+    for (; i + repeats <= count; i += repeats) memcpy(to + i * size, pattern, sizeof pattern);
+  }
+#pragma GCC unroll 4
+  for (; i < count; i++) memcpy(to + i * to_stride * size, from + i * from_stride * size, size);
 }
 
 #endif

@@ -95,11 +95,11 @@ static lw_work plan_attention(const lw_call *call) {
                    .flops = 2 * heads * length * keys * features};
 }
 
-static void run_attention(const lw_call *call, size_t begin, size_t end, void *scratch) {
+static void run_attention(const lw_call *call, size_t begin, size_t end) {
   const int64_t *dims = call->inputs[0]->dims;
   const size_t length = (size_t)dims[SEQUENCE], blocks = lw_divide_up(length, LW_BLOCK);
   const size_t keys = (size_t)call->inputs[1]->dims[SEQUENCE];
-  lw_wide_tile *block = scratch;
+  lw_wide_tile *block = call->scratch;
   lw_wide *scores = (void *)(block + 1);
   for (size_t item = begin; item < end; item++) {
     const int64_t head = (int64_t)(item / blocks);

@@ -15,11 +15,6 @@
 #define WHOLES(result) EACH(int64_t, whole, whole, result)
 #define WRAPPING(result) EACH(uint64_t, bits, bits, result)
 
-static inline double real_remainder(double a, double b) {
-  const double rest = fmod(a, b);
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
 // floor(a / b) would be one too high where the quotient rounds up to a whole number.
 static inline double real_div_floor(double a, double b) {
   if (b == 0) return a / b;
@@ -46,7 +41,7 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
   case LW_BINARY_DIV_TRUNC:
     REALS(trunc(lw_rounded_as(dtype, a / b)));
   case LW_BINARY_REMAINDER:
-    REALS(real_remainder(a, b));
+    REALS(lw_real_remainder(a, b));
   case LW_BINARY_FMOD:
     REALS(fmod(a, b));
   case LW_BINARY_POW:

@@ -29,7 +29,7 @@ typedef struct patches {
 static void load_patch(const lw_lines *lines, size_t line, size_t from, size_t count, lw_wide *to) {
   const patches *p = lines->user;
   const lw_tensor *x = p->call->inputs[0], *weight = p->call->inputs[1];
-  const size_t channels = lw_channels(weight);
+  const size_t channels = lw_row_width(weight);
   const lw_pixel target = lw_pixel_of(p->call->outputs[0], p->first_pixel + line);
   lw_pixel tap = lw_pixel_of(weight, from / channels), source = {0};
   for (size_t done = 0, channel = from % channels; done < count; channel = 0) {
@@ -57,7 +57,7 @@ static size_t filters_per_group(const lw_call *call) {
 }
 
 static bool is_depthwise(const lw_call *call) {
-  return call->attrs->window.groups > 1 && lw_channels(call->inputs[1]) == 1 &&
+  return call->attrs->window.groups > 1 && lw_row_width(call->inputs[1]) == 1 &&
          filters_per_group(call) == 1;
 }
 
@@ -66,7 +66,7 @@ static void convolve_block(const lw_call *call, size_t item, lw_wide_tile *block
   const size_t filters = filters_per_group(call), blocks = lw_divide_up(filters, LW_BLOCK);
   const size_t groups = (size_t)call->attrs->window.groups, group = item / blocks % groups;
   const size_t in_group = item % blocks * LW_BLOCK, filter = group * filters + in_group;
-  const patches p = {call, item / blocks / groups * LW_BLOCK, group * lw_channels(weight)};
+  const patches p = {call, item / blocks / groups * LW_BLOCK, group * lw_row_width(weight)};
   const lw_lines left = {.count = LW_MIN(lw_pixel_count(out) - p.first_pixel, LW_BLOCK),
                          .load = load_patch,
                          .user = &p};
@@ -78,7 +78,7 @@ static void convolve_block(const lw_call *call, size_t item, lw_wide_tile *block
   lw_wide_tile_multiply(block, &left, &right, lw_tensor_span(weight, 1, weight->rank));
   for (size_t i = 0; i < left.count; i++) {
     lw_add_bias(lw_optional_input(call, 2), out->dtype, filter, right.count, block->sums[i]);
-    lw_wide_store(out, (ptrdiff_t)((p.first_pixel + i) * lw_channels(out) + filter), right.count,
+    lw_wide_store(out, (ptrdiff_t)((p.first_pixel + i) * lw_row_width(out) + filter), right.count,
                   block->sums[i]);
   }
 }
@@ -86,8 +86,8 @@ static void convolve_block(const lw_call *call, size_t item, lw_wide_tile *block
 static void convolve_depthwise(const lw_call *call, size_t pixel) {
   const lw_tensor *x = call->inputs[0], *weight = call->inputs[1], *out = call->outputs[0];
   const lw_pixel target = lw_pixel_of(out, pixel);
-  for (size_t channel = 0; channel < lw_channels(out); channel += LW_CHUNK) {
-    const size_t count = LW_MIN(lw_channels(out) - channel, LW_CHUNK);
+  for (size_t channel = 0; channel < lw_row_width(out); channel += LW_CHUNK) {
+    const size_t count = LW_MIN(lw_row_width(out) - channel, LW_CHUNK);
     lw_wide sums[LW_CHUNK], values[LW_CHUNK], weights[LW_CHUNK];
     lw_pixel tap = {.image = (int64_t)channel}, source = {0};
     memset(sums, 0, count * sizeof *sums);
@@ -98,7 +98,7 @@ static void convolve_depthwise(const lw_call *call, size_t pixel) {
       lw_wide_multiply_add(x->dtype, count, sums, values, weights);
     } while (lw_next_in_box(tap.at, weight->dims + 1, lw_spatial_rank(x)));
     lw_add_bias(lw_optional_input(call, 2), out->dtype, channel, count, sums);
-    lw_wide_store(out, (ptrdiff_t)(pixel * lw_channels(out) + channel), count, sums);
+    lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(out) + channel), count, sums);
   }
 }
 
@@ -114,13 +114,13 @@ static lw_work plan_conv(const lw_call *call) {
                    .flops = 2 * terms};
 }
 
-static void run_conv(const lw_call *call, size_t begin, size_t end, void *scratch) {
+static void run_conv(const lw_call *call, size_t begin, size_t end) {
   const bool depthwise = is_depthwise(call);
   for (size_t item = begin; item < end; item++) {
     if (depthwise)
       convolve_depthwise(call, item);
     else
-      convolve_block(call, item, scratch);
+      convolve_block(call, item, call->scratch);
   }
 }
 

@@ -36,8 +36,7 @@ static void compute(const lw_call *call, size_t count, chunk *operands) {
   }
 }
 
-static void run_elements(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_elements(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *out = call->outputs[0];
   const size_t inputs = LW_MIN(call->input_count, MAX_OPERANDS);
   lw_walk walks[MAX_OPERANDS];
@@ -71,9 +70,7 @@ static ptrdiff_t find_zero(const lw_tensor *tensor) {
 
 static lw_status check_divisors(const lw_call *call, lw_error *error) {
   const lw_tensor *divisors = call->inputs[1];
-  const lw_binary fn = call->attrs->fn;
-  const bool divides = fn == LW_BINARY_DIV_FLOOR || fn == LW_BINARY_DIV_TRUNC ||
-                       fn == LW_BINARY_REMAINDER || fn == LW_BINARY_FMOD;
+  const bool divides = lw_binary_is(call->attrs->fn, LW_ROUNDS);
   const ptrdiff_t zero = divides && !lw_is_float(divisors->dtype) ? find_zero(divisors) : -1;
   if (zero < 0) return LW_OK;
   return lw_fail(error, LW_BAD_DATA, "integer division by zero (element %td of the divisor)", zero);
@@ -83,13 +80,11 @@ static lw_status check_condition(const lw_call *call, lw_error *error) {
   return find_zero(call->inputs[0]) < 0 ? LW_OK : lw_fail(error, LW_BAD_DATA, "it does not hold");
 }
 
-static void run_assert(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_assert(const lw_call *call, size_t begin, size_t end) {
   memset((char *)call->outputs[0]->data + begin, true, end - begin);
 }
 
-static void run_iota(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_iota(const lw_call *call, size_t begin, size_t end) {
   int64_t *out = call->outputs[0]->data;
   const int64_t first = call->op == LW_OP_SIZE ? call->attrs->size : 0;
   for (size_t i = begin; i < end; i++) out[i] = first + (int64_t)i;

@@ -4,17 +4,6 @@
 
 #include "base/attrs.h"
 #include "base/error.h"
-#include "base/tensor.h"
-
-// One op on tensors that its rule accepts. Inputs have any strides, and are NULL where left out.
-// Outputs are dense. For index_put and scatter, the output may be the first input's memory.
-typedef struct lw_call {
-  lw_op op;
-  const lw_attrs *attrs;
-  const lw_tensor *const *inputs;
-  size_t input_count;
-  const lw_tensor *const *outputs;
-} lw_call;
 
 // Whether the first output is dense and not empty, as each lw_fallback takes for granted.
 static inline bool lw_call_is_runnable(const lw_call *call) {
@@ -37,7 +26,7 @@ typedef struct lw_fallback {
   // Looks at dims and strides, never at data.
   lw_work (*plan)(const lw_call *call);
   // Does items [begin, end), of which there is at least one.
-  void (*run)(const lw_call *call, size_t begin, size_t end, void *scratch);
+  void (*run)(const lw_call *call, size_t begin, size_t end);
   // Finds bad data before anything is written. May be NULL.
   lw_status (*check)(const lw_call *call, lw_error *error);
   bool updates; // the output must hold a copy of the first input before `run`
@@ -50,11 +39,5 @@ const lw_fallback *lw_fallback_of(lw_op op);
 static inline const lw_tensor *lw_optional_input(const lw_call *call, size_t index) {
   return index < call->input_count ? call->inputs[index] : NULL;
 }
-
-extern const lw_fallback lw_fallback_elementwise, lw_fallback_binary, lw_fallback_iota,
-    lw_fallback_reduce, lw_fallback_scan, lw_fallback_sort, lw_fallback_softmax, lw_fallback_norm,
-    lw_fallback_rope, lw_fallback_gemm, lw_fallback_conv, lw_fallback_attention, lw_fallback_pool,
-    lw_fallback_resample, lw_fallback_concat, lw_fallback_pad, lw_fallback_select, lw_fallback_put,
-    lw_fallback_quantize, lw_fallback_dequantize, lw_fallback_choose_scale, lw_fallback_assert;
 
 #endif

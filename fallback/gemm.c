@@ -43,10 +43,10 @@ static ptrdiff_t matrix_offset(const lw_tensor *operand, const lw_tensor *out, s
   return lw_tensor_offset(&stretched, out->rank - 2, index);
 }
 
-static void run_product(const lw_call *call, size_t begin, size_t end, void *scratch) {
+static void run_product(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *a = call->inputs[0], *b = call->inputs[1], *out = call->outputs[0];
   const product p = product_of(call);
-  lw_wide_tile *block = scratch;
+  lw_wide_tile *block = call->scratch;
   for (size_t item = begin; item < end; item++) {
     const size_t column_block = item % p.column_blocks,
                  matrix = item / p.column_blocks / p.row_blocks;

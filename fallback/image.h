@@ -12,9 +12,6 @@ typedef struct lw_pixel {
 } lw_pixel;
 
 static inline int32_t lw_spatial_rank(const lw_tensor *image) { return image->rank - 2; }
-static inline size_t lw_channels(const lw_tensor *image) {
-  return (size_t)image->dims[image->rank - 1];
-}
 static inline ptrdiff_t lw_channel_stride(const lw_tensor *image) {
   return image->strides[image->rank - 1];
 }

@@ -126,28 +126,12 @@ static lw_work plan_select(const lw_call *call) {
                    .cycles = 8 * place_count(&s) + lw_tensor_bytes(&s.view) / 4};
 }
 
-#define PICK(type)                                                                                 \
-  for (size_t i = 0; i < count; i++)                                                               \
-  memcpy((type *)to + i, (const type *)x->data + offsets[i], sizeof(type))
-
-static void pick_elements(const lw_tensor *x, const ptrdiff_t *offsets, size_t count, void *to) {
-  switch (lw_dtype_size(x->dtype)) {
-  case 1:
-    PICK(uint8_t);
-    break;
-  case 2:
-    PICK(uint16_t);
-    break;
-  case 4:
-    PICK(uint32_t);
-    break;
-  default:
-    PICK(uint64_t);
-  }
+static inline __attribute__((always_inline)) void
+pick_elements(ptrdiff_t size, const char *from, const ptrdiff_t *offsets, size_t count, char *to) {
+  for (size_t i = 0; i < count; i++) memcpy(to + i * size, from + offsets[i] * size, size);
 }
 
-static void run_select(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_select(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
   selection s;
   select_from(call, x, &s);
@@ -159,7 +143,8 @@ static void run_select(const lw_call *call, size_t begin, size_t end, void *scra
     ptrdiff_t offsets[LW_CHUNK];
     locate(call, x, &s, (part){.axis = -1}, &s.view, at, count, offsets);
     if (length == 1)
-      pick_elements(x, offsets, count, lw_tensor_at(out, (int64_t)at));
+      LW_WITH_SIZE(lw_dtype_size(x->dtype), pick_elements, x->data, offsets, count,
+                   lw_tensor_at(out, (int64_t)at));
     else
       for (size_t i = 0; i < count; i++)
         lw_walk_copy(&block, x, offsets[i], length,
@@ -244,8 +229,7 @@ static void forget_self(const lw_call *call, const selection *s, part p) {
       fn == LW_PUT_SUM || fn == LW_PUT_PROD ? &neutral : call->inputs[1]);
 }
 
-static void run_put(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_put(const lw_call *call, size_t begin, size_t end) {
   selection s;
   select_from(call, call->outputs[0], &s);
   const part p = {free_axis(call, &s), (int64_t)begin, (int64_t)end};

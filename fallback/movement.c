@@ -24,8 +24,7 @@ static void place(const lw_call *call, const lw_tensor *x, size_t position, size
   }
 }
 
-static void run_concat(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_concat(const lw_call *call, size_t begin, size_t end) {
   for (size_t i = 0, first = 0, position = 0; i < call->input_count; i++) {
     const lw_tensor *x = call->inputs[i];
     const size_t last = first + lw_tensor_count(x);
@@ -103,8 +102,7 @@ static lw_work plan_pad(const lw_call *call) {
   return (lw_work){.items = items, .cycles = 60 * items + lw_tensor_bytes(call->outputs[0]) / 4};
 }
 
-static void run_pad(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_pad(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
   slabs s = {.axis = last_padded_axis(call)};
   s.inner = lw_tensor_span(out, s.axis + 1, out->rank);

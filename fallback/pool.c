@@ -109,20 +109,19 @@ static lw_work plan_pool(const lw_call *call) {
                    .cycles = 4 * lw_tensor_count(call->inputs[0]) + 16 * lw_tensor_count(out)};
 }
 
-static void run_pool(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_pool(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
   for (size_t pixel = begin; pixel < end; pixel++) {
     const lw_pixel target = lw_pixel_of(out, pixel);
     const window w = window_of(call, &target);
-    for (size_t channel = 0; channel < lw_channels(x); channel += LW_CHUNK) {
-      const size_t count = LW_MIN(lw_channels(x) - channel, LW_CHUNK);
+    for (size_t channel = 0; channel < lw_row_width(x); channel += LW_CHUNK) {
+      const size_t count = LW_MIN(lw_row_width(x) - channel, LW_CHUNK);
       lw_wide results[LW_CHUNK];
       if (w.taps)
         pool(x, call->attrs->fn, &w, channel, count, results);
       else
         lw_wide_fill(results, count, empty_result(x->dtype, call->attrs->fn));
-      lw_wide_store(out, (ptrdiff_t)(pixel * lw_channels(x) + channel), count, results);
+      lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(x) + channel), count, results);
     }
   }
 }

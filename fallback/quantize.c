@@ -17,10 +17,6 @@ static void load_reals(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stri
   for (size_t i = 0; i < count; i++) to[i].real = (double)to[i].whole;
 }
 
-static size_t row_length(const lw_tensor *tensor) {
-  return tensor->rank ? (size_t)tensor->dims[tensor->rank - 1] : 1;
-}
-
 static size_t block_extent(const lw_call *call, int32_t axis) {
   const int64_t extent = call->attrs->quantize.block.at[axis];
   return (size_t)(extent ? extent : call->inputs[0]->dims[axis]);
@@ -74,13 +70,13 @@ static void dequantize_elements(const lw_call *call, double scale, double zero, 
 
 // An item is a chunk of one row.
 static lw_work plan_conversion(const lw_call *call) {
-  const size_t count = lw_tensor_count(call->outputs[0]), length = row_length(call->outputs[0]);
+  const size_t count = lw_tensor_count(call->outputs[0]), length = lw_row_width(call->outputs[0]);
   return (lw_work){.items = count / length * lw_divide_up(length, LW_CHUNK), .cycles = 6 * count};
 }
 
 static void convert(const lw_call *call, size_t begin, size_t end, conversion *function) {
   const lw_tensor *x = call->inputs[0];
-  const size_t length = row_length(x), chunks = lw_divide_up(length, LW_CHUNK);
+  const size_t length = lw_row_width(x), chunks = lw_divide_up(length, LW_CHUNK);
   const size_t extent = x->rank ? block_extent(call, x->rank - 1) : 1;
   const ptrdiff_t stride = x->rank ? x->strides[x->rank - 1] : 0;
   for (size_t item = begin; item < end; item++) {
@@ -97,13 +93,11 @@ static void convert(const lw_call *call, size_t begin, size_t end, conversion *f
   }
 }
 
-static void quantize(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void quantize(const lw_call *call, size_t begin, size_t end) {
   convert(call, begin, end, quantize_elements);
 }
 
-static void dequantize(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void dequantize(const lw_call *call, size_t begin, size_t end) {
   convert(call, begin, end, dequantize_elements);
 }
 
@@ -144,8 +138,7 @@ static lw_scale scale_of(const lw_attrs *attrs, const lw_tensor *block) {
   return lw_choose_scale(attrs, block->dtype, low, high);
 }
 
-static void choose_scales(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void choose_scales(const lw_call *call, size_t begin, size_t end) {
   for (size_t index = begin; index < end; index++) {
     const lw_tensor block = block_of(call, index);
     const lw_scale chosen = scale_of(call->attrs, &block);

@@ -137,8 +137,7 @@ static lw_work plan_reduce(const lw_call *call) {
                    .cycles = 3 * lw_tensor_count(call->inputs[0])};
 }
 
-static void run_reduce(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_reduce(const lw_call *call, size_t begin, size_t end) {
   const uint32_t axes = reduced_axes(call);
   const lw_tensor *x = call->inputs[0];
   reduction r = {.x = x, .length = lw_tensor_count(x) / lw_tensor_count(call->outputs[0])};
@@ -224,8 +223,7 @@ static lw_work plan_scan(const lw_call *call) {
                    .cycles = 8 * count};
 }
 
-static void run_scan(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  (void)scratch;
+static void run_scan(const lw_call *call, size_t begin, size_t end) {
   lw_walk from, to;
   lw_walk_start(&from, call->inputs[0], ~(1U << call->attrs->axis), begin);
   lw_walk_start(&to, call->outputs[0], ~(1U << call->attrs->axis), begin);

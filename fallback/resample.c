@@ -114,11 +114,11 @@ static void interpolate(const lw_call *call, const mapping *mappings, size_t pix
     (call->attrs->resample.antialias ? antialiasing_taps : interpolating_taps)(
         &mappings[i], call->attrs, target.at[i], &axes[i]);
   }
-  for (size_t channel = 0; channel < lw_channels(x); channel += LW_CHUNK) {
-    const size_t count = LW_MIN(lw_channels(x) - channel, LW_CHUNK);
+  for (size_t channel = 0; channel < lw_row_width(x); channel += LW_CHUNK) {
+    const size_t count = LW_MIN(lw_row_width(x) - channel, LW_CHUNK);
     lw_wide sums[LW_CHUNK];
     blend(x, target.image, axes, channel, count, sums);
-    lw_wide_store(out, (ptrdiff_t)(pixel * lw_channels(x) + channel), count, sums);
+    lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(x) + channel), count, sums);
   }
 }
 
@@ -127,12 +127,12 @@ static void copy_nearest(const lw_call *call, const mapping *mappings, size_t pi
   lw_pixel source = lw_pixel_of(out, pixel);
   for (int32_t i = 0; i < lw_spatial_rank(x); i++)
     source.at[i] = nearest(&mappings[i], call->attrs->fn, source.at[i]);
-  lw_move(lw_tensor_at(out, (ptrdiff_t)(pixel * lw_channels(x))), 1,
-          lw_tensor_at(x, lw_pixel_offset(x, &source, 0)), lw_channel_stride(x), lw_channels(x),
+  lw_move(lw_tensor_at(out, (ptrdiff_t)(pixel * lw_row_width(x))), 1,
+          lw_tensor_at(x, lw_pixel_offset(x, &source, 0)), lw_channel_stride(x), lw_row_width(x),
           lw_dtype_size(x->dtype));
 }
 
-static bool is_nearest(const lw_call *call) { return call->attrs->fn < LW_RESAMPLE_LINEAR; }
+static bool is_nearest(const lw_call *call) { return lw_resample_is_nearest(call->attrs->fn); }
 
 lw_taps lw_resample_taps(const lw_call *call, int32_t i, int64_t at) {
   const mapping m = mapping_of(call, i);
@@ -156,14 +156,14 @@ static lw_work plan_resample(const lw_call *call) {
   return work;
 }
 
-static void run_resample(const lw_call *call, size_t begin, size_t end, void *scratch) {
+static void run_resample(const lw_call *call, size_t begin, size_t end) {
   mapping mappings[LW_MAX_SPATIAL] = {0};
   for (int32_t i = 0; i < lw_spatial_rank(call->inputs[0]); i++) mappings[i] = mapping_of(call, i);
   for (size_t pixel = begin; pixel < end; pixel++) {
     if (is_nearest(call))
       copy_nearest(call, mappings, pixel);
     else
-      interpolate(call, mappings, pixel, scratch);
+      interpolate(call, mappings, pixel, call->scratch);
   }
 }
 

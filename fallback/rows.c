@@ -6,10 +6,8 @@
 
 enum { ROWS_OF_SCRATCH = 3 };
 
-static size_t width_of(const lw_tensor *tensor) { return (size_t)tensor->dims[tensor->rank - 1]; }
-
 static lw_work plan_rows(const lw_call *call) {
-  const size_t count = lw_tensor_count(call->outputs[0]), width = width_of(call->outputs[0]);
+  const size_t count = lw_tensor_count(call->outputs[0]), width = lw_row_width(call->outputs[0]);
   return (lw_work){.items = count / width,
                    .cycles = 16 * count,
                    .scratch_bytes = ROWS_OF_SCRATCH * width * sizeof(lw_wide)};
@@ -19,11 +17,12 @@ static lw_work plan_rows(const lw_call *call) {
 static void load_row(const lw_call *call, size_t input, size_t row, lw_wide *to) {
   const lw_tensor *out = call->outputs[0];
   const lw_tensor x = lw_tensor_broadcast(call->inputs[input], out->rank, out->dims);
-  lw_wide_load(&x, lw_tensor_offset(&x, x.rank - 1, row), x.strides[x.rank - 1], width_of(&x), to);
+  lw_wide_load(&x, lw_tensor_offset(&x, x.rank - 1, row), x.strides[x.rank - 1], lw_row_width(&x),
+               to);
 }
 
 static void store_row(const lw_call *call, size_t row, const lw_wide *from) {
-  const size_t width = width_of(call->outputs[0]);
+  const size_t width = lw_row_width(call->outputs[0]);
   lw_wide_store(call->outputs[0], (ptrdiff_t)(row * width), width, from);
 }
 
@@ -40,11 +39,11 @@ void lw_wide_softmax(bool logarithm, size_t count, lw_wide *row) {
     row[i].real = logarithm ? row[i].real - log_sum : row[i].real / sum;
 }
 
-static void run_softmax(const lw_call *call, size_t begin, size_t end, void *scratch) {
+static void run_softmax(const lw_call *call, size_t begin, size_t end) {
   for (size_t row = begin; row < end; row++) {
-    load_row(call, 0, row, scratch);
-    lw_wide_softmax(call->attrs->log, width_of(call->outputs[0]), scratch);
-    store_row(call, row, scratch);
+    load_row(call, 0, row, call->scratch);
+    lw_wide_softmax(call->attrs->log, lw_row_width(call->outputs[0]), call->scratch);
+    store_row(call, row, call->scratch);
   }
 }
 
@@ -58,10 +57,10 @@ static void normalize(const lw_attrs *attrs, size_t width, lw_wide *x) {
   for (size_t i = 0; i < width; i++) x[i].real = (x[i].real - mean) * scale;
 }
 
-static void run_norm(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  const size_t width = width_of(call->outputs[0]);
+static void run_norm(const lw_call *call, size_t begin, size_t end) {
+  const size_t width = lw_row_width(call->outputs[0]);
   const bool weighted = lw_optional_input(call, 1), biased = lw_optional_input(call, 2);
-  lw_wide *x = scratch, *weight = x + width, *bias = weight + width;
+  lw_wide *x = call->scratch, *weight = x + width, *bias = weight + width;
   if (weighted) load_row(call, 1, 0, weight);
   if (biased) load_row(call, 2, 0, bias);
   for (size_t row = begin; row < end; row++) {
@@ -73,9 +72,9 @@ static void run_norm(const lw_call *call, size_t begin, size_t end, void *scratc
   }
 }
 
-static void run_rope(const lw_call *call, size_t begin, size_t end, void *scratch) {
-  const size_t width = width_of(call->outputs[0]), half = width / 2;
-  lw_wide *x = scratch, *cosines = x + width, *sines = cosines + width;
+static void run_rope(const lw_call *call, size_t begin, size_t end) {
+  const size_t width = lw_row_width(call->outputs[0]), half = width / 2;
+  lw_wide *x = call->scratch, *cosines = x + width, *sines = cosines + width;
   for (size_t row = begin; row < end; row++) {
     for (size_t input = 0; input < 3; input++) load_row(call, input, row, x + input * width);
     for (size_t i = 0, j = half; i < half; i++, j++) {

@@ -87,12 +87,12 @@ static lw_work plan_sort(const lw_call *call) {
                    .scratch_bytes = (capacity + capacity / 2) * sizeof(entry)};
 }
 
-static void run_sort(const lw_call *call, size_t begin, size_t end, void *scratch) {
+static void run_sort(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *x = call->inputs[0], *values = call->outputs[0];
   const int32_t axis = call->attrs->axis;
   const ptrdiff_t step = (ptrdiff_t)lw_tensor_span(values, axis + 1, values->rank);
   int64_t *indices = call->outputs[1]->data;
-  entry *entries = scratch;
+  entry *entries = call->scratch;
   lw_walk from_lines, to_lines;
   lw_walk_start(&from_lines, x, ~(1U << axis), begin);
   lw_walk_start(&to_lines, values, ~(1U << axis), begin);

@@ -27,6 +27,15 @@ static inline double gelu_tanh(double x) {
   return 0.5 * x * (1 + tanh(M_SQRT2 * M_2_SQRTPI * 0.5 * (x + 0.044715 * x * x * x)));
 }
 
+static double (*const c_functions[LW_UNARY_COUNT])(double) = {
+    [LW_UNARY_EXP] = exp,     [LW_UNARY_EXP2] = exp2,   [LW_UNARY_EXPM1] = expm1,
+    [LW_UNARY_LOG] = log,     [LW_UNARY_LOG2] = log2,   [LW_UNARY_LOG10] = log10,
+    [LW_UNARY_LOG1P] = log1p, [LW_UNARY_SIN] = sin,     [LW_UNARY_COS] = cos,
+    [LW_UNARY_TAN] = tan,     [LW_UNARY_ASIN] = asin,   [LW_UNARY_ACOS] = acos,
+    [LW_UNARY_ATAN] = atan,   [LW_UNARY_SINH] = sinh,   [LW_UNARY_COSH] = cosh,
+    [LW_UNARY_TANH] = tanh,   [LW_UNARY_ASINH] = asinh, [LW_UNARY_ACOSH] = acosh,
+    [LW_UNARY_ATANH] = atanh, [LW_UNARY_ERF] = erf,     [LW_UNARY_ERFC] = erfc};
+
 static void on_reals(lw_unary fn, double alpha, double beta, size_t count, lw_wide *values) {
   switch (fn) {
   case LW_UNARY_ABS:
@@ -53,48 +62,6 @@ static void on_reals(lw_unary fn, double alpha, double beta, size_t count, lw_wi
     EACH_REAL(real, sqrt(x));
   case LW_UNARY_RSQRT:
     EACH_REAL(real, 1 / sqrt(x));
-  case LW_UNARY_EXP:
-    EACH_REAL(real, exp(x));
-  case LW_UNARY_EXP2:
-    EACH_REAL(real, exp2(x));
-  case LW_UNARY_EXPM1:
-    EACH_REAL(real, expm1(x));
-  case LW_UNARY_LOG:
-    EACH_REAL(real, log(x));
-  case LW_UNARY_LOG2:
-    EACH_REAL(real, log2(x));
-  case LW_UNARY_LOG10:
-    EACH_REAL(real, log10(x));
-  case LW_UNARY_LOG1P:
-    EACH_REAL(real, log1p(x));
-  case LW_UNARY_SIN:
-    EACH_REAL(real, sin(x));
-  case LW_UNARY_COS:
-    EACH_REAL(real, cos(x));
-  case LW_UNARY_TAN:
-    EACH_REAL(real, tan(x));
-  case LW_UNARY_ASIN:
-    EACH_REAL(real, asin(x));
-  case LW_UNARY_ACOS:
-    EACH_REAL(real, acos(x));
-  case LW_UNARY_ATAN:
-    EACH_REAL(real, atan(x));
-  case LW_UNARY_SINH:
-    EACH_REAL(real, sinh(x));
-  case LW_UNARY_COSH:
-    EACH_REAL(real, cosh(x));
-  case LW_UNARY_TANH:
-    EACH_REAL(real, tanh(x));
-  case LW_UNARY_ASINH:
-    EACH_REAL(real, asinh(x));
-  case LW_UNARY_ACOSH:
-    EACH_REAL(real, acosh(x));
-  case LW_UNARY_ATANH:
-    EACH_REAL(real, atanh(x));
-  case LW_UNARY_ERF:
-    EACH_REAL(real, erf(x));
-  case LW_UNARY_ERFC:
-    EACH_REAL(real, erfc(x));
   case LW_UNARY_SIGMOID:
     EACH_REAL(real, 1 / (1 + exp(-x)));
   case LW_UNARY_SILU:
@@ -117,9 +84,8 @@ static void on_reals(lw_unary fn, double alpha, double beta, size_t count, lw_wi
     EACH_REAL(whole, x != x);
   case LW_UNARY_ISINF:
     EACH_REAL(whole, fabs(x) == INFINITY);
-  case LW_UNARY_NOT:
-  case LW_UNARY_COUNT:
-    return;
+  default:
+    EACH_REAL(real, c_functions[fn](x));
   }
 }
 

@@ -22,33 +22,13 @@ void lw_walk_start(lw_walk *walk, const lw_tensor *tensor, uint32_t axes, size_t
   }
 }
 
-static inline __attribute__((always_inline)) void move_sized(char *to, ptrdiff_t to_stride,
-                                                             const char *from,
-                                                             ptrdiff_t from_stride, ptrdiff_t count,
-                                                             ptrdiff_t size) {
-  if (to_stride == 1 && from_stride == 0) {
-    uint64_t element;
-    memcpy(&element, from, (size_t)size);
-    for (ptrdiff_t i = 0; i < count; i++) memcpy(to + i * size, &element, (size_t)size);
-    return;
-  }
-  for (ptrdiff_t i = 0; i < count; i++)
-    memcpy(to + i * to_stride * size, from + i * from_stride * size, (size_t)size);
-}
-
 void lw_move(void *to, ptrdiff_t to_stride, const void *from, ptrdiff_t from_stride, size_t count,
              size_t size) {
   if (count == 0) return;
   if (to_stride == 1 && from_stride == 1)
     memcpy(to, from, count * size);
-  else if (size == 1)
-    move_sized(to, to_stride, from, from_stride, (ptrdiff_t)count, 1);
-  else if (size == 2)
-    move_sized(to, to_stride, from, from_stride, (ptrdiff_t)count, 2);
-  else if (size == 4)
-    move_sized(to, to_stride, from, from_stride, (ptrdiff_t)count, 4);
   else
-    move_sized(to, to_stride, from, from_stride, (ptrdiff_t)count, 8);
+    LW_WITH_SIZE(size, lw_move_elements, to, to_stride, from, from_stride, (ptrdiff_t)count);
 }
 
 void lw_walk_copy(lw_walk *walk, const lw_tensor *tensor, ptrdiff_t base, size_t count, void *to) {

@@ -1,90 +1,48 @@
 #include "fallback/wide.h"
 
+// X(dtype, its element, the member of lw_wide that holds it, upcast, downcast)
+#define ELEMENTS(X)                                                                                \
+  X(LW_F32, float, real, (double), (float))                                                        \
+  X(LW_F16, uint16_t, real, lw_f16_to_f32, lw_f32_to_f16)                                          \
+  X(LW_BF16, uint16_t, real, lw_bf16_to_f32, lw_f32_to_bf16)                                       \
+  X(LW_F64, double, real, (double), (double))                                                      \
+  X(LW_I64, int64_t, whole, (int64_t), (int64_t))                                                  \
+  X(LW_I32, int32_t, whole, (int64_t), (int32_t))                                                  \
+  X(LW_I16, int16_t, whole, (int64_t), (int16_t))                                                  \
+  X(LW_I8, int8_t, whole, (int64_t), (int8_t))                                                     \
+  X(LW_U8, uint8_t, whole, (int64_t), (uint8_t))                                                   \
+  X(LW_BOOL, uint8_t, whole, (bool), (bool))
+
 // The loop with a unit stride stands apart so that the compiler vectorizes it.
-#define LOAD(type, member, widen)                                                                  \
-  do {                                                                                             \
+#define LOAD(which, type, member, upcast, downcast)                                                \
+  if (dtype == (which)) {                                                                          \
     const type *from = (const type *)tensor->data + offset;                                        \
     if (stride == 1)                                                                               \
-      for (size_t i = 0; i < count; i++) to[i].member = widen(from[i]);                            \
+      for (size_t i = 0; i < count; i++) to[i].member = upcast(from[i]);                           \
     else                                                                                           \
-      for (size_t i = 0; i < count; i++) to[i].member = widen(from[(ptrdiff_t)i * stride]);        \
-  } while (0)
+      for (size_t i = 0; i < count; i++) to[i].member = upcast(from[(ptrdiff_t)i * stride]);       \
+  }
 
 void lw_wide_load(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stride, size_t count,
                   lw_wide *restrict to) {
   if (count == 0) return;
+  const lw_dtype dtype = tensor->dtype;
   const size_t repeats = stride == 0 ? count - 1 : 0;
   count -= repeats;
-  switch (tensor->dtype) {
-  case LW_F32:
-    LOAD(float, real, (double));
-    break;
-  case LW_F16:
-    LOAD(uint16_t, real, lw_f16_to_f32);
-    break;
-  case LW_BF16:
-    LOAD(uint16_t, real, lw_bf16_to_f32);
-    break;
-  case LW_F64:
-    LOAD(double, real, (double));
-    break;
-  case LW_I64:
-    LOAD(int64_t, whole, (int64_t));
-    break;
-  case LW_I32:
-    LOAD(int32_t, whole, (int64_t));
-    break;
-  case LW_I16:
-    LOAD(int16_t, whole, (int64_t));
-    break;
-  case LW_I8:
-    LOAD(int8_t, whole, (int64_t));
-    break;
-  case LW_U8:
-    LOAD(uint8_t, whole, (int64_t));
-    break;
-  default:
-    LOAD(uint8_t, whole, (bool));
-    break;
-  }
+  ELEMENTS(LOAD)
   lw_wide_fill(to + 1, repeats, to[0]);
 }
 
-#define STORE(type, narrowed)                                                                      \
-  for (size_t i = 0; i < count; i++) ((type *)data)[offset + (ptrdiff_t)i] = (type)(narrowed)
+#define STORE(which, type, member, upcast, downcast)                                               \
+  if (dtype == (which))                                                                            \
+    for (size_t i = 0; i < count; i++)                                                             \
+      ((type *)data)[offset + (ptrdiff_t)i] = downcast(from[i].member);
 
 void lw_wide_store(const lw_tensor *tensor, ptrdiff_t offset, size_t count,
                    const lw_wide *restrict from) {
+  const lw_dtype dtype = tensor->dtype;
   void *data = tensor->data;
-  switch (tensor->dtype) {
-  case LW_F32:
-    STORE(float, from[i].real);
-    break;
-  case LW_F16:
-    STORE(uint16_t, lw_f32_to_f16((float)from[i].real));
-    break;
-  case LW_BF16:
-    STORE(uint16_t, lw_f32_to_bf16((float)from[i].real));
-    break;
-  case LW_F64:
-    STORE(double, from[i].real);
-    break;
-  case LW_I64:
-    STORE(uint64_t, from[i].bits);
-    break;
-  case LW_I32:
-    STORE(uint32_t, from[i].bits);
-    break;
-  case LW_I16:
-    STORE(uint16_t, from[i].bits);
-    break;
-  case LW_BOOL:
-    STORE(uint8_t, from[i].bits != 0);
-    break;
-  default:
-    STORE(uint8_t, from[i].bits);
-    break;
-  }
+  ELEMENTS(STORE)
 }
 
 void lw_wide_read(lw_walk *walk, const lw_tensor *tensor, ptrdiff_t base, size_t count,

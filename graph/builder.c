@@ -184,25 +184,6 @@ static lw_status gather_inputs(const lw_graph *graph, const lw_op_spec *spec,
   return LW_OK;
 }
 
-static lw_status apply_rule(const lw_op_spec *spec, lw_inference *inference) {
-  const lw_type *first = inference->in[0];
-  if (first) {
-    const uint32_t dtypes =
-        spec->functions ? spec->functions[inference->attrs->fn].dtypes : spec->dtypes;
-    LW_TRY(lw_require_dtypes(inference, 0, dtypes));
-    for (const lw_attr_spec *attr = spec->attrs; attr && attr->name; attr++)
-      if (attr->kind == LW_ATTR_AXIS &&
-          (inference->attrs->axis < 0 || inference->attrs->axis >= first->rank))
-        return lw_refuse(inference, "a tensor of rank %d has no axis %d", first->rank,
-                         inference->attrs->axis);
-    inference->out[0] = inference->out[1] = *first;
-  }
-  LW_TRY(spec->inference(inference));
-  for (int32_t i = 0; i < inference->output_count; i++)
-    LW_TRY(lw_require_sound(inference, &inference->out[i]));
-  return lw_sizes_take_status(inference->sizes, inference->error);
-}
-
 static lw_status finish_node(lw_graph *graph, lw_op op, const lw_value *inputs,
                              const lw_inference *inference, lw_node **made) {
   lw_node *node = lw_arena_allocate(&graph->arena, 1, sizeof *node);
@@ -249,9 +230,9 @@ lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const 
   const checkpoint before = checkpoint_of(graph);
   lw_attrs completed = *attrs;
   lw_inference inference = {
-      .sizes = &graph->sizes, .name = name, .attrs = &completed, .output_count = 1, .error = error};
-  lw_status status = gather_inputs(graph, &lw_ops[op], inputs, input_count, &inference);
-  if (status == LW_OK) status = apply_rule(&lw_ops[op], &inference);
+      .sizes = &graph->sizes, .name = name, .attrs = &completed, .error = error};
+  lw_status status = gather_inputs(graph, lw_ops[op], inputs, input_count, &inference);
+  if (status == LW_OK) status = lw_infer(lw_ops[op], &inference);
   if (status == LW_OK) status = finish_node(graph, op, inputs, &inference, node);
   if (status != LW_OK) roll_back(graph, before);
   return status;
@@ -265,9 +246,9 @@ lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error) {
 }
 
 static lw_status find_op(const char *name, lw_op *op, lw_error *error) {
-  for (int known = LW_OP_IDENTITY + 1; known < LW_OP_COUNT; known++) {
+  for (int known = 0; known < LW_OP_COUNT; known++) {
     *op = (lw_op)known;
-    if (strcmp(lw_ops[known].name, name) == 0) return LW_OK;
+    if (known != LW_OP_IDENTITY && strcmp(lw_ops[known]->name, name) == 0) return LW_OK;
   }
   return lw_fail(error, LW_UNSUPPORTED, "there is no such op");
 }

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "base/quantized_values.h"
+
 lw_status lw_graph_create(lw_graph **graph, lw_error *error) {
   if (!graph) return lw_null_argument(error);
   *graph = calloc(1, sizeof **graph);
@@ -68,27 +70,6 @@ lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers) {
   return tensor;
 }
 
-static double first_element(const void *data, lw_dtype dtype) {
-  switch (dtype) {
-  case LW_F64:
-    return *(const double *)data;
-  case LW_I64:
-    return (double)*(const int64_t *)data;
-  case LW_I32:
-    return *(const int32_t *)data;
-  case LW_I16:
-    return *(const int16_t *)data;
-  case LW_I8:
-    return *(const int8_t *)data;
-  case LW_U8:
-    return *(const uint8_t *)data;
-  case LW_BOOL:
-    return *(const uint8_t *)data != 0;
-  default:
-    return lw_load_f32(data, dtype, 0);
-  }
-}
-
 bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar) {
   const lw_node *broadcast = lw_made_by(graph, value, LW_OP_BROADCAST);
   if (broadcast) value = broadcast->inputs[0];
@@ -97,7 +78,8 @@ bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar) {
   if (lw_type_count(&info->type) != 1 || !info->constant->data ||
       lw_is_storage_only(info->type.dtype))
     return false;
-  *scalar = first_element(info->constant->data, info->type.dtype);
+  *scalar = lw_load_number(info->constant->data, info->type.dtype, 0);
+  if (info->type.dtype == LW_BOOL) *scalar = *scalar != 0;
   return true;
 }
 

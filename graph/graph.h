@@ -106,6 +106,11 @@ static inline lw_size lw_dim_from_end(const lw_type *type, int32_t position) {
   return position <= type->rank ? type->dims[type->rank - position] : 1;
 }
 
+static inline void lw_substitute(const lw_value *replacements, lw_value *values, size_t count) {
+  for (size_t i = 0; i < count; i++)
+    if (values[i] != LW_NO_VALUE) values[i] = replacements[values[i]];
+}
+
 // The number of elements, or -1 if it varies between calls.
 int64_t lw_type_count(const lw_type *type);
 

@@ -32,6 +32,6 @@ lw_status lw_graph_add_guard(lw_graph *graph, const char *relation, lw_size a, l
   if (condition != a || b != 0)
     return lw_fail(error, LW_INVALID, "'all' takes a value and 0, not %" PRId64 " and %" PRId64, a,
                    b);
-  return lw_graph_add_node(graph, lw_ops[LW_OP_ASSERT].name, text, &condition, 1, NULL, 0, &unused,
+  return lw_graph_add_node(graph, lw_ops[LW_OP_ASSERT]->name, text, &condition, 1, NULL, 0, &unused,
                            1, error);
 }

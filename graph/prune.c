@@ -105,11 +105,6 @@ static void drop_unused_constants(lw_graph *graph) {
   graph->constants.count = kept;
 }
 
-static void renumber(const lw_value *numbers, lw_value *values, size_t count) {
-  for (size_t i = 0; i < count; i++)
-    if (values[i] != LW_NO_VALUE) values[i] = numbers[values[i]];
-}
-
 lw_status lw_graph_prune(lw_graph *graph, lw_error *error) {
   lw_value *numbers = calloc(graph->values.count + 1, sizeof *numbers);
   if (!numbers) return lw_no_memory(error);
@@ -135,14 +130,14 @@ lw_status lw_graph_prune(lw_graph *graph, lw_error *error) {
 
   for (size_t i = 0; i < graph->nodes.count; i++) {
     lw_node *node = graph->nodes.at[i];
-    renumber(numbers, node->inputs, (size_t)node->input_count);
-    renumber(numbers, node->outputs, (size_t)node->output_count);
+    lw_substitute(numbers, node->inputs, (size_t)node->input_count);
+    lw_substitute(numbers, node->outputs, (size_t)node->output_count);
   }
   for (size_t i = 0; i < graph->values.count; i++)
-    renumber(numbers, &graph->values.at[i]->update, 1);
-  renumber(numbers, graph->inputs.at, graph->inputs.count);
-  renumber(numbers, graph->outputs.at, graph->outputs.count);
-  renumber(numbers, graph->states.at, graph->states.count);
+    lw_substitute(numbers, &graph->values.at[i]->update, 1);
+  lw_substitute(numbers, graph->inputs.at, graph->inputs.count);
+  lw_substitute(numbers, graph->outputs.at, graph->outputs.count);
+  lw_substitute(numbers, graph->states.at, graph->states.count);
   free(numbers);
   drop_unused_constants(graph);
   return LW_OK;

@@ -1,8 +1,8 @@
 #include "graph/sizes.h"
 
 #include <inttypes.h>
-#include <math.h>
 
+#include "base/quantized_values.h"
 #include "graph/graph.h"
 
 const char *const lw_size_op_names[LW_SIZE_OP_COUNT] = {
@@ -87,12 +87,6 @@ static double as_real(const lw_sizes *sizes, lw_size size, int64_t number) {
   return is_real(sizes, size) ? (real_bits){.bits = number}.real : (double)number;
 }
 
-// Python's: the remainder has the divisor's sign.
-static double real_remainder(double a, double b) {
-  const double rest = fmod(a, b);
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
 static double calculate_real(lw_size_op op, double a, double b) {
   switch (op) {
   case LW_SIZE_ADD:
@@ -102,9 +96,9 @@ static double calculate_real(lw_size_op op, double a, double b) {
   case LW_SIZE_MUL:
     return a * b;
   case LW_SIZE_DIV: // 1 // 0.1 is 9, although 1 / 0.1 is 10
-    return round((a - real_remainder(a, b)) / b);
+    return round((a - lw_real_remainder(a, b)) / b);
   case LW_SIZE_MOD:
-    return real_remainder(a, b);
+    return lw_real_remainder(a, b);
   case LW_SIZE_MIN:
     return fmin(a, b);
   case LW_SIZE_MAX:
@@ -124,8 +118,12 @@ static double calculate_real(lw_size_op op, double a, double b) {
   }
 }
 
+static bool always_gives_real(lw_size_op op) {
+  return op == LW_SIZE_TRUE_DIV || op == LW_SIZE_POW || op == LW_SIZE_LDEXP;
+}
+
 static bool works_on_reals(const lw_sizes *sizes, const lw_expression *e) {
-  return e->op >= LW_SIZE_TRUE_DIV || is_real(sizes, e->a) || is_real(sizes, e->b);
+  return always_gives_real(e->op) || is_real(sizes, e->a) || is_real(sizes, e->b);
 }
 
 // How the expression keeps a result, which saturates if it is whole.
@@ -246,7 +244,8 @@ static lw_size find_or_append(lw_sizes *sizes, lw_expression expression) {
 
 // Never regrouped, since that would change the rounding.
 static lw_size apply_to_reals(lw_sizes *sizes, lw_expression expression) {
-  expression.real = expression.op < LW_SIZE_LESS || expression.op >= LW_SIZE_TRUE_DIV;
+  const lw_size_op op = expression.op;
+  expression.real = op != LW_SIZE_LESS && op != LW_SIZE_FLOOR && op != LW_SIZE_ROUND;
   find_real_bounds(sizes, &expression);
   return find_or_append(sizes, expression);
 }

@@ -21,7 +21,7 @@ typedef enum lw_size_op {
   LW_SIZE_AND,      // bit by bit, and never of a real
   LW_SIZE_FLOOR,    // of a; b is zero
   LW_SIZE_ROUND,    // likewise, with ties to even
-  LW_SIZE_TRUE_DIV, // this and the rest give a real
+  LW_SIZE_TRUE_DIV, // gives a real, as do pow and ldexp
   LW_SIZE_POW,
   LW_SIZE_LDEXP, // a * 2^b, which also makes real constants
   LW_SIZE_OP_COUNT

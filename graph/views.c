@@ -49,3 +49,16 @@ bool lw_view_of(lw_op op, const lw_attrs *attrs, const lw_tensor *x, lw_tensor *
   }
   return true;
 }
+
+lw_tensor lw_view_as_copy(lw_op op, const lw_attrs *attrs, const lw_tensor *x, lw_tensor *result) {
+  lw_tensor from = *result;
+  int64_t offset;
+  if (!lw_view_of(op, attrs, x, &from, &offset)) { // so give the result x's shape instead
+    from = *x;
+    result->rank = x->rank;
+    memcpy(result->dims, x->dims, sizeof x->dims);
+    lw_tensor_make_dense(result);
+  }
+  from.data = lw_tensor_at(x, offset);
+  return from;
+}

@@ -8,11 +8,9 @@ static bool decides(const lw_node *node) {
   case LW_OP_CAST:
     return !lw_is_float(node->attrs.dtype);
   case LW_OP_UNARY:
-    return fn == LW_UNARY_SIGN || fn == LW_UNARY_FLOOR || fn == LW_UNARY_CEIL ||
-           fn == LW_UNARY_ROUND || fn == LW_UNARY_TRUNC;
+    return fn == LW_UNARY_SIGN || lw_unary_is(fn, LW_ROUNDS);
   case LW_OP_BINARY:
-    return fn >= LW_BINARY_EQ || fn == LW_BINARY_DIV_FLOOR || fn == LW_BINARY_DIV_TRUNC ||
-           fn == LW_BINARY_REMAINDER || fn == LW_BINARY_FMOD || fn == LW_BINARY_COPYSIGN ||
+    return lw_binary_is(fn, LW_GIVES_BOOL | LW_ROUNDS) || fn == LW_BINARY_COPYSIGN ||
            fn == LW_BINARY_ATAN2;
   case LW_OP_REDUCE:
     return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;

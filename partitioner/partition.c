@@ -126,7 +126,7 @@ static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engin
   }
   return lw_fail(error, LW_UNSUPPORTED,
                  "%s '%s': no engine takes it (xnnpack: %s; simd: %s); add fallback to `engines`",
-                 lw_ops[node->op].name, node->name, refusals[LW_XNNPACK], refusals[LW_SIMD]);
+                 lw_ops[node->op]->name, node->name, refusals[LW_XNNPACK], refusals[LW_SIMD]);
 }
 
 // `alone` marks, by node, those that are offered with fusion off.

@@ -22,7 +22,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
     s->inputs[i] = lw_step_tensor(step, node->inputs[i]);
   for (int32_t i = 0; i < node->output_count; i++)
     s->outputs[i] = lw_step_tensor(step, node->outputs[i]);
-  s->call = (lw_call){node->op, &s->attrs, s->inputs, (size_t)node->input_count, s->outputs};
+  s->call = (lw_call){node->op, &s->attrs, s->inputs, (size_t)node->input_count, s->outputs, NULL};
   const lw_work work = s->fallback->plan(&s->call);
   s->items = work.items;
   s->tasks = lw_task_count(step->env->pool, work.items, work.cycles);
@@ -35,9 +35,10 @@ static lw_status reshape(lw_step *step, lw_error *error) {
 static void run_task(void *user, size_t thread, size_t index) {
   const lw_step *step = user;
   const state *s = step->state;
-  s->fallback->run(&s->call, lw_task_begin(s->items, s->tasks, index),
-                   lw_task_begin(s->items, s->tasks, index + 1),
-                   s->thread_scratch ? (char *)step->scratch + thread * s->thread_scratch : NULL);
+  lw_call call = s->call;
+  if (s->thread_scratch) call.scratch = (char *)step->scratch + thread * s->thread_scratch;
+  s->fallback->run(&call, lw_task_begin(s->items, s->tasks, index),
+                   lw_task_begin(s->items, s->tasks, index + 1));
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
@@ -56,7 +57,7 @@ const char *lw_fallback_claim(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   if (!lw_fallback_of(node->op)) return "a view needs no engine";
   claim->runner = &runner;
-  claim->kernel = lw_ops[node->op].name;
+  claim->kernel = lw_ops[node->op]->name;
   claim->in_place = lw_op_updates(node->op);
   for (int32_t i = 0; i < node->input_count; i++) {
     lw_claim_read(claim, node->inputs[i], LW_NEED_ANY);

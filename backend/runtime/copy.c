@@ -19,25 +19,14 @@ typedef struct copy {
   const lw_transpose_kernels *kernels; // NULL unless it is a transposition that they can do
 } copy;
 
-static inline __attribute__((always_inline)) void copy_elements(const char *from, char *to,
-                                                                const lw_loop *outer,
-                                                                const lw_loop *inner,
-                                                                ptrdiff_t size) {
+static inline __attribute__((always_inline)) void copy_elements(ptrdiff_t size, const char *from,
+                                                                char *to, const lw_loop *outer,
+                                                                const lw_loop *inner) {
   const ptrdiff_t count = (ptrdiff_t)inner->count;
-  const ptrdiff_t from_step = inner->strides[FROM] * size, to_step = inner->strides[TO] * size;
-  for (ptrdiff_t row = 0; row < (ptrdiff_t)outer->count; row++) {
-    const char *source = from + row * outer->strides[FROM] * size;
-    char *target = to + row * outer->strides[TO] * size;
-    ptrdiff_t i = 0;
-    if (from_step == 0 && to_step == size) {
-      char pattern[32];
-      const ptrdiff_t repeats = (ptrdiff_t)sizeof pattern / size;
-      for (ptrdiff_t j = 0; j < repeats; j++) memcpy(pattern + j * size, source, size);
-      for (; i + repeats <= count; i += repeats) memcpy(target + i * size, pattern, sizeof pattern);
-    }
-#pragma GCC unroll 4
-    for (; i < count; i++) memcpy(target + i * to_step, source + i * from_step, size);
-  }
+  const ptrdiff_t from_stride = inner->strides[FROM], to_stride = inner->strides[TO];
+  for (ptrdiff_t row = 0; row < (ptrdiff_t)outer->count; row++)
+    lw_move_elements(size, to + row * outer->strides[TO] * size, to_stride,
+                     from + row * outer->strides[FROM] * size, from_stride, count);
 }
 
 static void copy_block(const copy *c, const char *from, char *to, const lw_loop *rows,
@@ -55,10 +44,7 @@ static void copy_block(const copy *c, const char *from, char *to, const lw_loop 
   } else {
     const bool by_columns = run_bytes <= SHORT_RUN_BYTES && rows->count > columns->count;
     const lw_loop *outer = by_columns ? columns : rows, *inner = by_columns ? rows : columns;
-    if (c->size == 1) copy_elements(from, to, outer, inner, 1);
-    if (c->size == 2) copy_elements(from, to, outer, inner, 2);
-    if (c->size == 4) copy_elements(from, to, outer, inner, 4);
-    if (c->size == 8) copy_elements(from, to, outer, inner, 8);
+    LW_WITH_SIZE(c->size, copy_elements, from, to, outer, inner);
   }
 }
 

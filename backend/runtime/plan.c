@@ -99,11 +99,6 @@ static bool must_set_aside(const lw_model *model, lw_value from, lw_value state)
           !lw_tensor_is_dense(&model->env.tensors[from]));
 }
 
-static bool view_input(const lw_env *env, const lw_node *node, lw_tensor *view, int64_t *offset) {
-  const lw_attrs attrs = lw_attrs_evaluate(node, env->numbers);
-  return lw_view_of(node->op, &attrs, &env->tensors[node->inputs[0]], view, offset);
-}
-
 // Returns whether the view has to be copied.
 static bool plan_view(lw_model *model, const lw_node *node, int32_t step) {
   const lw_value from = node->inputs[0];
@@ -111,8 +106,9 @@ static bool plan_view(lw_model *model, const lw_node *node, int32_t step) {
   const lw_usage *usage = &model->usages[to];
   if (usage->output >= 0) return plan_output(model, from, to);
   lw_tensor *view = &model->env.tensors[to];
+  const lw_attrs attrs = lw_attrs_evaluate(node, model->env.numbers);
   int64_t offset;
-  if (!view_input(&model->env, node, view, &offset) ||
+  if (!lw_view_of(node->op, &attrs, &model->env.tensors[from], view, &offset) ||
       !meets(view, block_of(model, from), usage->need) ||
       (usage->state != LW_NO_VALUE && must_set_aside(model, from, usage->state))) {
     settle_in_arena(model, to, step);
@@ -133,15 +129,8 @@ void lw_view_copy(const lw_step *step) {
   const lw_node *node = lw_step_node(step);
   const lw_tensor *x = lw_step_tensor(step, node->inputs[0]);
   lw_tensor to = *lw_step_tensor(step, node->outputs[0]);
-  lw_tensor from = to;
-  int64_t offset;
-  if (!view_input(step->env, node, &from, &offset)) { // so give the result x's shape instead
-    void *data = to.data;
-    from = to = *x;
-    to.data = data;
-    lw_tensor_make_dense(&to);
-  }
-  from.data = lw_tensor_at(x, offset);
+  const lw_attrs attrs = lw_attrs_evaluate(node, step->env->numbers);
+  const lw_tensor from = lw_view_as_copy(node->op, &attrs, x, &to);
   lw_copy_run(step->env, &from, &to);
 }
 

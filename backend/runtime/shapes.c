@@ -53,7 +53,7 @@ static lw_status check_dim(const lw_tensor *tensor, int32_t axis, int64_t min, i
 }
 
 // Binds the symbols that the input is the first to name, and checks all that is known so far.
-static lw_status bind(lw_model *model, const lw_type *type, const lw_tensor *input,
+static lw_status bind(const lw_model *model, const lw_type *type, const lw_tensor *input,
                       lw_error *error) {
   const lw_sizes *sizes = &model->graph->sizes;
   LW_TRY(check_type(type, input, error));
@@ -83,12 +83,7 @@ static lw_status check_shape(const lw_model *model, const lw_type *type, const l
   return LW_OK;
 }
 
-typedef lw_status input_check(lw_model *, const lw_type *, const lw_tensor *, lw_error *);
-
-static lw_status check_bound_shape(lw_model *model, const lw_type *type, const lw_tensor *input,
-                                   lw_error *error) {
-  return check_shape(model, type, input, error);
-}
+typedef lw_status input_check(const lw_model *, const lw_type *, const lw_tensor *, lw_error *);
 
 static lw_status check_each_input(lw_model *model, input_check *check, const lw_tensor *inputs,
                                   lw_error *error) {
@@ -137,13 +132,12 @@ static lw_status evaluate_sizes(lw_model *model, const lw_tensor *inputs, lw_err
 lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error) {
   const lw_graph *graph = model->graph;
   LW_TRY(check_count("inputs", inputs, count, graph->inputs.count, error));
-  if (model->shaped && check_each_input(model, check_bound_shape, inputs, NULL) == LW_OK)
-    return LW_OK;
+  if (model->shaped && check_each_input(model, check_shape, inputs, NULL) == LW_OK) return LW_OK;
   model->shaped = model->plan.valid = false;
   unbind(model);
   LW_TRY(check_each_input(model, bind, inputs, error));
   LW_TRY(evaluate_sizes(model, inputs, error));
-  LW_TRY(check_each_input(model, check_bound_shape, inputs, error));
+  LW_TRY(check_each_input(model, check_shape, inputs, error));
   for (size_t i = 0; i < graph->values.count; i++) LW_TRY(shape_value(model, (lw_value)i, error));
   const double work = lw_graph_work(graph, model->numbers);
   if (work > LW_MAX_WORK)

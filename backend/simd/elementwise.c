@@ -51,7 +51,7 @@ static lw_map_kernel *kernel_of(const lw_cpu *cpu, const lw_node *node) {
 
 static size_t cycles_of(const lw_node *node) {
   if (node->op == LW_OP_BINARY && node->attrs.fn == LW_BINARY_POW) return 60;
-  return node->op == LW_OP_UNARY && node->attrs.fn >= LW_UNARY_RECIPROCAL ? 12 : 2;
+  return node->op == LW_OP_UNARY && !lw_unary_is(node->attrs.fn, LW_CHEAP) ? 12 : 2;
 }
 
 static lw_status prepare(lw_step *step, lw_error *error) {

@@ -13,7 +13,8 @@ typedef struct chain {
 
 static bool has_function(const lw_node *node, lw_dtype dtype) {
   if (node->op == LW_OP_UNARY) return lw_simd_has_unary(node->attrs.fn);
-  if (node->op != LW_OP_BINARY) return true;
+  if (node->op != LW_OP_BINARY)
+    return node->op == LW_OP_CAST || node->op == LW_OP_WHERE || node->op == LW_OP_AFFINE;
   // The sum of two truths is a truth, not two.
   return lw_simd_has_binary(node->attrs.fn) &&
          !(dtype == LW_BOOL && node->attrs.fn == LW_BINARY_ADD);

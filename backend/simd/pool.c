@@ -23,7 +23,7 @@ typedef struct windows {
 static lw_window_mode mode_of(const lw_node *node) {
   if (node->op != LW_OP_RESAMPLE)
     return node->attrs.fn == LW_POOL_MAX ? LW_WINDOW_MAX : LW_WINDOW_AVERAGE;
-  return node->attrs.fn >= LW_RESAMPLE_LINEAR ? LW_WINDOW_BLEND : LW_WINDOW_MAX;
+  return lw_resample_is_nearest(node->attrs.fn) ? LW_WINDOW_MAX : LW_WINDOW_BLEND;
 }
 
 static lw_window_side side_of(lw_window_mode mode, const lw_taps *taps, int64_t length,

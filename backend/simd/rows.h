@@ -22,9 +22,4 @@ typedef void lw_rows_task(const lw_step *step, size_t thread, const lw_rows *row
 void lw_for_rows(const lw_step *step, const lw_tensor *const *tensors, int32_t count,
                  double cycles_per_element, lw_rows_task *task);
 
-// The length of the last axis, or one for a scalar.
-static inline size_t lw_row_width(const lw_tensor *tensor) {
-  return tensor->rank > 0 ? (size_t)tensor->dims[tensor->rank - 1] : 1;
-}
-
 #endif

@@ -34,13 +34,14 @@ static void put_value(encoder *e, lw_value value) {
   put(e, value == LW_NO_VALUE ? &value : &e->numbers[value], sizeof value);
 }
 
-// Gives the value its number, and writes its type.
+// Gives the value its number, and writes its type and any blob.
 static void define(encoder *e, lw_value value) {
   const lw_type *type = lw_type_of(e->graph, value);
   e->numbers[value] = e->defined++;
   put_u32(e, type->dtype);
   put_u32(e, (size_t)type->rank);
   put(e, type->dims, (size_t)type->rank * sizeof(lw_size));
+  if (lw_info(e->graph, value)->constant) put_u32(e, (size_t)e->blob_of[value]);
 }
 
 static const lw_constant *constant_of(const encoder *e, lw_value value) {
@@ -119,39 +120,28 @@ static void put_blobs(encoder *e) {
   }
 }
 
-static void put_inputs(encoder *e) {
-  const lw_graph *graph = e->graph;
-  put_u32(e, graph->inputs.count);
-  for (size_t i = 0; i < graph->inputs.count; i++) {
-    put_text(e, lw_info(graph, graph->inputs.at[i])->name);
-    define(e, graph->inputs.at[i]);
+static void put_sources(encoder *e, const lw_value *values, size_t count) {
+  put_u32(e, count);
+  for (size_t i = 0; i < count; i++) {
+    put_text(e, lw_info(e->graph, values[i])->name);
+    define(e, values[i]);
   }
 }
+
+static void put_inputs(encoder *e) { put_sources(e, e->graph->inputs.at, e->graph->inputs.count); }
+static void put_states(encoder *e) { put_sources(e, e->graph->states.at, e->graph->states.count); }
 
 static void put_constants(encoder *e) {
   const lw_graph *graph = e->graph;
   size_t constants = 0;
   for (size_t i = 0; i < graph->values.count; i++) constants += lw_is_constant(graph, (lw_value)i);
   put_u32(e, constants);
-  for (lw_value value = 0; value < (lw_value)graph->values.count; value++) {
-    if (!lw_is_constant(graph, value)) continue;
-    define(e, value);
-    put_u32(e, (size_t)e->blob_of[value]);
-  }
-}
-
-static void put_states(encoder *e) {
-  const lw_graph *graph = e->graph;
-  put_u32(e, graph->states.count);
-  for (size_t i = 0; i < graph->states.count; i++) {
-    put_text(e, lw_info(graph, graph->states.at[i])->name);
-    define(e, graph->states.at[i]);
-    put_u32(e, (size_t)e->blob_of[graph->states.at[i]]);
-  }
+  for (lw_value value = 0; value < (lw_value)graph->values.count; value++)
+    if (lw_is_constant(graph, value)) define(e, value);
 }
 
 static void put_node(encoder *e, const lw_node *node) {
-  put_text(e, lw_ops[node->op].name);
+  put_text(e, lw_ops[node->op]->name);
   put_text(e, node->name);
   put_text(e, node->merged);
   int32_t inputs = node->input_count;

@@ -91,3 +91,24 @@ lw_size lw_element_count(lw_inference *inference, const lw_type *type) {
   }
   return lw_mul(inference, varying, fixed);
 }
+
+lw_status lw_infer(const lw_op_spec *spec, lw_inference *inference) {
+  const lw_type *first = inference->in[0];
+  if (first) {
+    const uint32_t dtypes =
+        spec->functions ? spec->functions[inference->attrs->fn].dtypes : spec->dtypes;
+    LW_TRY(lw_require_dtypes(inference, 0, dtypes));
+    LW_TRY(lw_require_rank(inference, 0, spec->min_rank, LW_MAX_RANK));
+    for (const lw_attr_spec *attr = spec->attrs; attr && attr->name; attr++)
+      if (attr->kind == LW_ATTR_AXIS &&
+          (inference->attrs->axis < 0 || inference->attrs->axis >= first->rank))
+        return lw_refuse(inference, "a tensor of rank %d has no axis %d", first->rank,
+                         inference->attrs->axis);
+    inference->out[0] = inference->out[1] = *first;
+  }
+  inference->output_count = 1 + spec->two_outputs;
+  if (spec->infer) LW_TRY(spec->infer(inference));
+  for (int32_t i = 0; i < inference->output_count; i++)
+    LW_TRY(lw_require_sound(inference, &inference->out[i]));
+  return lw_sizes_take_status(inference->sizes, inference->error);
+}

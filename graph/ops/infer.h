@@ -11,10 +11,13 @@ struct lw_inference {
   lw_attrs *attrs;
   int32_t input_count;
   const lw_type *in[LW_MAX_INPUTS]; // NULL where left out
-  int32_t output_count;             // starts at one
+  int32_t output_count;             // as the op's row says
   lw_type out[LW_MAX_OUTPUTS];      // each starts as the first input's type
   lw_error *error;
 };
+
+// Checks the inputs and attributes against the row, and gives the outputs their types.
+lw_status lw_infer(const lw_op_spec *spec, lw_inference *inference);
 
 #define lw_refuse(inference, ...) lw_fail((inference)->error, LW_INVALID, __VA_ARGS__)
 
@@ -59,20 +62,5 @@ static inline lw_size lw_least(lw_inference *inference, lw_size a, lw_size b) {
 static inline uint32_t lw_like_first(const lw_inference *inference) {
   return 1U << inference->in[0]->dtype;
 }
-
-typedef lw_status lw_infer_function(lw_inference *inference);
-
-// rules_movement.c
-lw_infer_function lw_infer_identity, lw_infer_reshape, lw_infer_permute, lw_infer_slice,
-    lw_infer_broadcast, lw_infer_restride, lw_infer_bitcast, lw_infer_concat, lw_infer_pad,
-    lw_infer_index, lw_infer_index_put, lw_infer_gather, lw_infer_scatter, lw_infer_iota,
-    lw_infer_size;
-// rules_math.c
-lw_infer_function lw_infer_cast, lw_infer_unary, lw_infer_binary, lw_infer_where, lw_infer_affine,
-    lw_infer_reduce, lw_infer_scan, lw_infer_sort, lw_infer_softmax, lw_infer_norm, lw_infer_linear,
-    lw_infer_matmul, lw_infer_attention, lw_infer_rope, lw_infer_quantize, lw_infer_dequantize,
-    lw_infer_choose_scale, lw_infer_assert;
-// rules_image.c
-lw_infer_function lw_infer_conv, lw_infer_pool, lw_infer_adaptive_pool, lw_infer_resample;
 
 #endif

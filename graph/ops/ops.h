@@ -1,24 +1,8 @@
-// The op table: each op's name, inputs, attributes, and the rule for its result's type.
+// The op table: each op's name, inputs, attributes, traits and shape inference.
 #ifndef LW_GRAPH_OPS_OPS_H
 #define LW_GRAPH_OPS_OPS_H
 
-#include "graph/graph.h"
-
-// Sets of dtypes.
-enum {
-  LW_FLOATS = 1 << LW_F32 | 1 << LW_F16 | 1 << LW_BF16 | 1 << LW_F64,
-  LW_INDICES = 1 << LW_I64 | 1 << LW_I32,
-  LW_INTEGERS = LW_INDICES | 1 << LW_I16 | 1 << LW_I8 | 1 << LW_U8,
-  LW_NUMBERS = LW_FLOATS | LW_INTEGERS,
-  LW_BITS = LW_INTEGERS | 1 << LW_BOOL,
-  LW_PLAIN = LW_NUMBERS | 1 << LW_BOOL,
-  LW_CODES = LW_NUMBERS | 1 << LW_I4 | 1 << LW_FP6_E2M3 | 1 << LW_FP6_E3M2,
-};
-
-typedef struct lw_function {
-  const char *name;
-  uint32_t dtypes; // of the first input
-} lw_function;
+#include "graph/work.h"
 
 typedef enum lw_attr_kind {
   LW_ATTR_FN,    // int32_t, given by name
@@ -41,24 +25,28 @@ typedef struct lw_attr_spec {
 
 typedef struct lw_inference lw_inference;
 
+// An op's row. All that follows the inputs has a default.
 typedef struct lw_op_spec {
   const char *name;
   int32_t required_inputs, optional_inputs;
-  bool variadic;                // more inputs may follow
-  uint32_t dtypes;              // of the first input, unless `functions` says
-  const lw_function *functions; // ends at a NULL name
-  const lw_attr_spec *attrs;    // likewise; may be NULL
-  lw_status (*inference)(lw_inference *inference);
+  bool variadic;    // more inputs may follow
+  bool two_outputs; // rather than one
+  bool view;        // graph/views.c gives its strides, and it has no kernel
+  bool elementwise; // the inputs broadcast, and each result reads one element of each
+  bool updates;     // the result is the first input with elements changed, and can take its memory
+  int32_t min_rank; // of the first input
+  uint32_t dtypes;  // likewise, unless `functions` says
+  const lw_function *functions;                // ends at a NULL name
+  const lw_attr_spec *attrs;                   // likewise; may be NULL
+  lw_status (*infer)(lw_inference *inference); // NULL if the result has the first input's type
+  double (*terms)(const lw_sized_node *node);  // its work beyond touching each element once
 } lw_op_spec;
 
-extern const lw_op_spec lw_ops[LW_OP_COUNT];
+extern const lw_op_spec *const lw_ops[LW_OP_COUNT];
 
-static inline bool lw_op_is_view(lw_op op) { return op <= LW_OP_BITCAST; }
-
-static inline bool lw_op_is_elementwise(lw_op op) { return op >= LW_OP_CAST && op <= LW_OP_AFFINE; }
-
-// The result is the first input with some elements changed, so it can take that input's memory.
-static inline bool lw_op_updates(lw_op op) { return op == LW_OP_INDEX_PUT || op == LW_OP_SCATTER; }
+static inline bool lw_op_is_view(lw_op op) { return lw_ops[op]->view; }
+static inline bool lw_op_is_elementwise(lw_op op) { return lw_ops[op]->elementwise; }
+static inline bool lw_op_updates(lw_op op) { return lw_ops[op]->updates; }
 
 // Attributes by way of the table.
 

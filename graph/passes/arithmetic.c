@@ -1,12 +1,11 @@
 // Rules that drop elementwise work without changing any result.
-#include "graph/ops/ops.h"
 #include "graph/passes/rewrite.h"
 
 // Whether the node could meet a zero divisor that its own empty result would never have read.
 static bool may_divide_nothing(const lw_graph *graph, const lw_node *node) {
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
   if (node->op != LW_OP_BINARY || !lw_is_integer(type->dtype) ||
-      node->attrs.fn < LW_BINARY_DIV_FLOOR || node->attrs.fn > LW_BINARY_FMOD)
+      !lw_binary_is(node->attrs.fn, LW_ROUNDS))
     return false;
   double divisor;
   if (lw_scalar_of(graph, node->inputs[1], &divisor) && divisor != 0) return false;
@@ -17,7 +16,7 @@ static bool may_divide_nothing(const lw_graph *graph, const lw_node *node) {
 
 // Repeating comes after the op instead, where it is often not needed at all.
 static lw_value hoist_above_broadcasts(lw_rewriter *rewriter, const lw_node *node) {
-  lw_value inputs[3];
+  lw_value inputs[LW_MAX_INPUTS];
   bool any = false;
   for (int32_t i = 0; i < node->input_count; i++) {
     const lw_node *broadcast = lw_made_by(rewriter->graph, node->inputs[i], LW_OP_BROADCAST);

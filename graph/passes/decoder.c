@@ -1,6 +1,5 @@
 // Patterns of language models: rotary embeddings, heads that share keys and values, and a result of
 // which one position is kept.
-#include "graph/ops/ops.h"
 #include "graph/passes/rewrite.h"
 #include "graph/quantized.h"
 
@@ -47,7 +46,7 @@ static lw_value table_of(const lw_graph *graph, lw_value product, lw_value x) {
 // x * cos + concat(-x[D/2:], x[:D/2]) * sin, as transformers writes it.
 static lw_value rope_from_sum(lw_rewriter *rewriter, const lw_node *add) {
   const lw_graph *graph = rewriter->graph;
-  for (int32_t side = 0; side < 2; side++) {
+  for (int32_t side = 0; side < 2 && add->attrs.fn == LW_BINARY_ADD; side++) {
     const lw_node *mul = lw_made_by_fn(graph, add->inputs[side], LW_OP_BINARY, LW_BINARY_MUL);
     for (int32_t factor = 0; mul && factor < 2; factor++) {
       const lw_value x = unrotated(graph, mul->inputs[factor]);
@@ -274,16 +273,9 @@ static lw_value slice_earlier(lw_rewriter *rewriter, const lw_node *node) {
 }
 
 lw_value lw_rewrite_decoder(lw_rewriter *rewriter, const lw_node *node) {
-  switch (node->op) {
-  case LW_OP_BINARY:
-    return node->attrs.fn == LW_BINARY_ADD ? rope_from_sum(rewriter, node) : LW_NO_VALUE;
-  case LW_OP_CONCAT:
-    return rope_from_pairs(rewriter, node);
-  case LW_OP_ATTENTION:
-    return group_heads(rewriter, node);
-  case LW_OP_SLICE:
-    return slice_earlier(rewriter, node);
-  default:
-    return LW_NO_VALUE;
-  }
+  static lw_rewrite_rule *const by_op[LW_OP_COUNT] = {[LW_OP_BINARY] = rope_from_sum,
+                                                      [LW_OP_CONCAT] = rope_from_pairs,
+                                                      [LW_OP_ATTENTION] = group_heads,
+                                                      [LW_OP_SLICE] = slice_earlier};
+  return by_op[node->op] ? by_op[node->op](rewriter, node) : LW_NO_VALUE;
 }

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "base/quantized_values.h"
-#include "graph/ops/ops.h"
 #include "graph/passes/rewrite_state.h"
 #include "graph/views.h"
 #include "graph/work.h"
@@ -105,22 +104,15 @@ static lw_status compute(const lw_rewriter *rewriter, const lw_node *node,
     if (!outputs[i].data) return LW_NO_MEMORY;
   }
   if (lw_tensor_count(&outputs[0]) == 0) return LW_OK;
-  if (!lw_op_is_view(node->op))
-    return rewriter->state->evaluate(node, inputs, (const lw_tensor *[]){outputs, outputs + 1},
-                                     NULL);
+  lw_call call = {node->op, &node->attrs, inputs, (size_t)node->input_count,
+                  .outputs = (const lw_tensor *[]){outputs, outputs + 1}};
+  if (!lw_op_is_view(node->op)) return rewriter->state->evaluate(&call, NULL);
 
-  lw_tensor from = outputs[0];
   lw_tensor to = outputs[0];
-  int64_t offset;
-  if (!lw_view_of(node->op, &node->attrs, inputs[0], &from, &offset)) {
-    from = *inputs[0];
-    to = lw_tensor_of(lw_type_of(rewriter->graph, node->inputs[0]), NULL);
-    to.data = outputs[0].data;
-  }
-  from.data = lw_tensor_at(inputs[0], offset);
-  const lw_node copy = {.op = LW_OP_CAST, .input_count = 1, .attrs.dtype = to.dtype};
-  return rewriter->state->evaluate(&copy, (const lw_tensor *[]){&from}, (const lw_tensor *[]){&to},
-                                   NULL);
+  const lw_tensor from = lw_view_as_copy(node->op, &node->attrs, inputs[0], &to);
+  call = (lw_call){LW_OP_CAST, &(lw_attrs){.dtype = to.dtype}, (const lw_tensor *[]){&from},
+                   1,          (const lw_tensor *[]){&to},     NULL};
+  return rewriter->state->evaluate(&call, NULL);
 }
 
 static lw_status acquire_and_compute(const lw_rewriter *rewriter, const lw_node *node,

@@ -205,20 +205,9 @@ static lw_value fold_binary(lw_rewriter *rewriter, const lw_node *node) {
 }
 
 lw_value lw_rewrite_products(lw_rewriter *rewriter, const lw_node *node) {
-  switch (node->op) {
-  case LW_OP_MATMUL:
-    return matmul_as_linear(rewriter, node);
-  case LW_OP_RESHAPE:
-    return reshape_before_linear(rewriter, node);
-  case LW_OP_CONV:
-    return pad_within_conv(rewriter, node);
-  case LW_OP_ADAPTIVE_POOL:
-    return global_pool_as_mean(rewriter, node);
-  case LW_OP_AFFINE:
-    return fold_affine(rewriter, node);
-  case LW_OP_BINARY:
-    return fold_binary(rewriter, node);
-  default:
-    return LW_NO_VALUE;
-  }
+  static lw_rewrite_rule *const by_op[LW_OP_COUNT] = {
+      [LW_OP_MATMUL] = matmul_as_linear, [LW_OP_RESHAPE] = reshape_before_linear,
+      [LW_OP_CONV] = pad_within_conv,    [LW_OP_ADAPTIVE_POOL] = global_pool_as_mean,
+      [LW_OP_AFFINE] = fold_affine,      [LW_OP_BINARY] = fold_binary};
+  return by_op[node->op] ? by_op[node->op](rewriter, node) : LW_NO_VALUE;
 }

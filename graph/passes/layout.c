@@ -1,6 +1,6 @@
 // Carries layout through a graph. Convolutions and attention come wrapped in permutations; each one
 // sinks below the ops that do not care about order, until it meets its inverse and both vanish.
-#include "graph/passes/layout.h"
+#include "graph/passes/rewrite.h"
 
 bool lw_keeps_order(const lw_type *type, const lw_list *order) {
   int64_t previous = -1;

@@ -1,5 +1,4 @@
 // Remembers which nodes a rewrite replaced, so that an explanation can name them.
-#include "graph/ops/ops.h"
 #include "graph/passes/rewrite_state.h"
 
 enum { MAX_VISITS = 24 };

@@ -1,7 +1,6 @@
 // The rewriter: passes that place each node anew, after folding it or offering it to the rules.
 #include <stdlib.h>
 
-#include "graph/ops/ops.h"
 #include "graph/passes/rewrite_state.h"
 
 enum { MAX_DEPTH = 24, MAX_ROUNDS = 4 };
@@ -104,11 +103,6 @@ lw_value lw_emit_like(lw_rewriter *rewriter, const lw_node *node, const lw_value
   return build(rewriter, node->op, node, inputs, (size_t)node->input_count, &node->attrs);
 }
 
-static void substitute(const lw_value *replacements, lw_value *values, size_t count) {
-  for (size_t i = 0; i < count; i++)
-    if (values[i] != LW_NO_VALUE) values[i] = replacements[values[i]];
-}
-
 static void replace(const lw_graph *graph, lw_value *replacements, lw_value old, lw_value new) {
   replacements[old] = new;
   if (new == old) return;
@@ -126,14 +120,14 @@ static void place_all(lw_rewriter *rewriter, lw_node *const *nodes, size_t count
   for (size_t i = 0; i < count && !rewriter->state->no_memory; i++) {
     lw_node *node = nodes[i];
     lw_value results[LW_MAX_OUTPUTS];
-    substitute(replacements, node->inputs, (size_t)node->input_count);
+    lw_substitute(replacements, node->inputs, (size_t)node->input_count);
     if (!place(rewriter, node, results)) return;
     for (int32_t k = 0; k < node->output_count; k++)
       replace(graph, replacements, node->outputs[k], results[k]);
   }
-  substitute(replacements, graph->outputs.at, graph->outputs.count);
+  lw_substitute(replacements, graph->outputs.at, graph->outputs.count);
   for (size_t i = 0; i < graph->states.count; i++)
-    substitute(replacements, &lw_info(graph, graph->states.at[i])->update, 1);
+    lw_substitute(replacements, &lw_info(graph, graph->states.at[i])->update, 1);
 }
 
 static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {

@@ -3,11 +3,10 @@
 #ifndef LW_GRAPH_PASSES_REWRITE_H
 #define LW_GRAPH_PASSES_REWRITE_H
 
-#include "graph/graph.h"
+#include "graph/ops/ops.h"
 
-// Computes an op that is not a view, on inputs with any strides (NULL if left out).
-typedef lw_status lw_evaluator(const lw_node *node, const lw_tensor *const *inputs,
-                               const lw_tensor *const *outputs, lw_error *error);
+// Computes an op that is not a view.
+typedef lw_status lw_evaluator(const lw_call *call, lw_error *error);
 
 typedef struct lw_rewriter {
   lw_graph *graph;
@@ -71,6 +70,10 @@ static inline const lw_node *lw_made_once_by(const lw_graph *graph, lw_value val
 // something; else LW_NO_VALUE. The scalar may come first only in a sum or a product, and may not
 // add axes.
 lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, double *scalar);
+
+// Whether permuting a tensor of this type, with leading ones added, moves only dimensions of one
+// element, and so is a reshape.
+bool lw_keeps_order(const lw_type *type, const lw_list *order);
 
 // Whether the node casts a constant int8 matrix to a type that products are written in.
 bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node);

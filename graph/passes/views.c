@@ -1,5 +1,5 @@
 // Rules that drop or merge the ops that only arrange elements.
-#include "graph/passes/layout.h"
+#include "graph/passes/rewrite.h"
 
 static lw_value rewrite_reshape(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
@@ -73,27 +73,17 @@ static lw_value rewrite_concat(lw_rewriter *rewriter, const lw_node *node) {
   return lw_emit(rewriter, LW_OP_CONCAT, kept, (size_t)count, &node->attrs);
 }
 
-static lw_value rewrite_pad(const lw_node *node) {
+static lw_value rewrite_pad(lw_rewriter *rewriter, const lw_node *node) {
+  (void)rewriter;
   for (int32_t axis = 0; axis < node->attrs.pad.before.count; axis++)
     if (node->attrs.pad.before.at[axis] || node->attrs.pad.after.at[axis]) return LW_NO_VALUE;
   return node->inputs[0];
 }
 
 lw_value lw_rewrite_views(lw_rewriter *rewriter, const lw_node *node) {
-  switch (node->op) {
-  case LW_OP_RESHAPE:
-    return rewrite_reshape(rewriter, node);
-  case LW_OP_PERMUTE:
-    return rewrite_permute(rewriter, node);
-  case LW_OP_SLICE:
-    return rewrite_slice(rewriter, node);
-  case LW_OP_BROADCAST:
-    return rewrite_broadcast(rewriter, node);
-  case LW_OP_CONCAT:
-    return rewrite_concat(rewriter, node);
-  case LW_OP_PAD:
-    return rewrite_pad(node);
-  default:
-    return LW_NO_VALUE;
-  }
+  static lw_rewrite_rule *const by_op[LW_OP_COUNT] = {
+      [LW_OP_RESHAPE] = rewrite_reshape, [LW_OP_PERMUTE] = rewrite_permute,
+      [LW_OP_SLICE] = rewrite_slice,     [LW_OP_BROADCAST] = rewrite_broadcast,
+      [LW_OP_CONCAT] = rewrite_concat,   [LW_OP_PAD] = rewrite_pad};
+  return by_op[node->op] ? by_op[node->op](rewriter, node) : LW_NO_VALUE;
 }

@@ -34,7 +34,7 @@ class DType(enum.IntEnum):
 
     @property
     def is_float(self) -> bool:
-        return self <= DType.F64
+        return self in (DType.F32, DType.F16, DType.BF16, DType.F64)
 
     @property
     def is_half(self) -> bool:

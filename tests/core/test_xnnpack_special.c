@@ -6,18 +6,12 @@
 #include "tests/core/trial.h"
 
 #define NONE LW_NO_VALUE
-#define NAME(enumerator, name, dtypes) {name, (dtypes) >> LW_F32 & 1},
 
 static const float specials[] = {NAN,    -NAN,   INFINITY, -INFINITY, 0,      -0.0F, 3e38F,
                                  -3e38F, 5e29F,  -5e29F,   1e10F,     -1e10F, 65504, -65504,
                                  30000,  -30000, 300,      -300,      89,     -89,   20,
                                  -20,    1,      -1,       0.5F,      -2.5F,  0.01F, -0.01F};
 enum { SPECIALS = LW_COUNT_OF(specials) };
-
-typedef struct function {
-  const char *name;
-  bool takes_floats;
-} function;
 
 static const char *const options[] = {"engines=xnnpack,fallback fp16_accumulation=0",
                                       "engines=xnnpack,fallback fp16_accumulation=1"};
@@ -45,12 +39,12 @@ static size_t load(trial *t, int variant, lw_value output) {
 
 static void unary_functions(void **state) {
   (void)state;
-  static const function functions[] = {LW_UNARY_FUNCTIONS(NAME)};
+  static const lw_function functions[] = {LW_UNARY_FUNCTIONS(LW_FUNCTION)};
   size_t taken = 0;
   for (size_t i = 0; i < LW_COUNT_OF(functions) * 3; i++) {
     const int variant = (int)(i % 3);
-    const function *fn = &functions[i / 3];
-    if (!fn->takes_floats) continue;
+    const lw_function *fn = &functions[i / 3];
+    if (!lw_dtype_in(fn->dtypes, LW_F32)) continue;
     trial t = trial_begin(i);
     const lw_value x = trial_input(&t, dtype_for(variant), "%d", 5 * SPECIALS + 1);
     if (load(&t, variant,
@@ -71,12 +65,12 @@ static void unary_functions(void **state) {
 
 static void binary_functions(void **state) {
   (void)state;
-  static const function functions[] = {LW_BINARY_FUNCTIONS(NAME)};
+  static const lw_function functions[] = {LW_BINARY_FUNCTIONS(LW_FUNCTION)};
   size_t taken = 0;
   for (size_t i = 0; i < LW_COUNT_OF(functions) * 6; i++) {
     const int variant = (int)(i % 3);
-    const function *fn = &functions[i / 6];
-    if (!fn->takes_floats || i / 6 >= LW_BINARY_EQ) continue;
+    const lw_function *fn = &functions[i / 6];
+    if (!lw_dtype_in(fn->dtypes, LW_F32) || lw_binary_is(i / 6, LW_GIVES_BOOL)) continue;
     trial t = trial_begin(i);
     const lw_value a = trial_input(&t, dtype_for(variant), "%d,1", SPECIALS);
     const lw_value b = i / 6 == LW_BINARY_PRELU

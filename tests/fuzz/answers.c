@@ -64,7 +64,7 @@ static void reject_element(contest *c, const char *who, lw_value value, const bo
   const range r = wanted->ranges[index];
   c->wrong_at = (double)index / (double)wanted->count;
   const lw_node *producer = lw_info(c->g.graph, value)->producer;
-  const lw_op_spec *spec = producer ? &lw_ops[producer->op] : &lw_ops[LW_OP_IDENTITY];
+  const lw_op_spec *spec = producer ? lw_ops[producer->op] : lw_ops[LW_OP_IDENTITY];
   reject(c, who, "%s %s %s v%d[%zu] is %.9g, not in [%.9g, %.9g]%s", lw_dtype_name(answer->dtype),
          spec->name, producer && spec->functions ? spec->functions[producer->attrs.fn].name : "",
          value, index, lw_load_number(answer->data, answer->dtype, (ptrdiff_t)index), r.low, r.high,

@@ -30,7 +30,7 @@ static void print_size(FILE *to, const char *before, lw_size size) {
 }
 
 static void print_node(FILE *to, const lw_node *node) {
-  fputs(lw_ops[node->op].name, to);
+  fputs(lw_ops[node->op]->name, to);
   for (int32_t i = 0; i < node->input_count; i++)
     if (node->inputs[i] != LW_NO_VALUE) fprintf(to, " v%d", node->inputs[i]);
   lw_attr_listing listing;

@@ -68,7 +68,7 @@ static lw_status offer_to_states(guess *g, lw_value value) {
 }
 
 static lw_status guess_node(guess *g, lw_op op, lw_value *first, lw_value *result) {
-  const lw_op_spec *spec = &lw_ops[op];
+  const lw_op_spec *spec = lw_ops[op];
   lw_value inputs[MAX_OPERANDS] = {LW_NO_VALUE}, outputs[LW_MAX_OUTPUTS];
   const int32_t count =
       spec->required_inputs + below(g, spec->optional_inputs + spec->variadic + 1);
@@ -79,7 +79,7 @@ static lw_status guess_node(guess *g, lw_op op, lw_value *first, lw_value *resul
   }
   lw_attr_listing listing;
   guess_attrs(g, spec, &listing);
-  const size_t output_count = op == LW_OP_SORT || op == LW_OP_CHOOSE_SCALE ? 2 : 1;
+  const size_t output_count = 1 + spec->two_outputs;
   LW_TRY(lw_graph_add_node(g->graph, spec->name, "node", inputs, count, listing.attrs,
                            listing.count, outputs, output_count, NULL));
   *first = inputs[0];

@@ -13,7 +13,7 @@ static const float specials[] = {0.0f,   -0.0f,   1,        -1,      2,        -
 
 enum { SPECIALS = LW_COUNT_OF(specials), COUNT = SPECIALS * SPECIALS + 2003 };
 
-#define NAME_OF(enumerator, name, dtypes) name,
+#define NAME_OF(enumerator, name, ...) name,
 static const char *const unary_names[] = {LW_UNARY_FUNCTIONS(NAME_OF)};
 static const char *const binary_names[] = {LW_BINARY_FUNCTIONS(NAME_OF)};
 
@@ -40,7 +40,7 @@ static void compare(lw_map_kernel *kernel, lw_op op, lw_attrs attrs, bool gives_
   const lw_tensor a = operand(1), b = operand(SPECIALS);
   const lw_tensor expected = GUARDED_TENSOR(gives_truths ? LW_BOOL : LW_F32, COUNT);
   const lw_call call = {op, &attrs, (const lw_tensor *[]){&a, &b}, op == LW_OP_UNARY ? 1 : 2,
-                        (const lw_tensor *[]){&expected}};
+                        .outputs = (const lw_tensor *[]){&expected}};
   assert_int_equal(lw_fallback_evaluate(&call, NULL), LW_OK);
   const lw_map job = {{a.data, b.data},
                       guarded(COUNT * sizeof(float)),
@@ -58,7 +58,9 @@ static void compare(lw_map_kernel *kernel, lw_op op, lw_attrs attrs, bool gives_
 }
 
 static bound unary_bound(lw_unary fn) {
-  if (fn < LW_UNARY_RSQRT || fn >= LW_UNARY_ISNAN) return (bound){0, 0};
+  if (lw_unary_is(fn, LW_CHEAP) || fn == LW_UNARY_RECIPROCAL || fn == LW_UNARY_SQRT ||
+      lw_unary_is(fn, LW_GIVES_BOOL))
+    return (bound){0, 0};
   // In the far tail, the rounding of the argument is magnified. Eager's own results there are
   // noise.
   if (fn == LW_UNARY_GELU || fn == LW_UNARY_GELU_TANH) return (bound){3, 5e-8};
@@ -74,7 +76,7 @@ static void unary_functions_match_the_fallback(void **state) {
     assert_int_equal(kernels->of[fn] != NULL, lw_simd_has_unary(fn));
     if (!kernels->of[fn] || fn == LW_UNARY_NOT) continue;
     const lw_attrs attrs = {.fn = fn, .unary = {0.25, fn == LW_UNARY_SOFTPLUS ? 20 : 2}};
-    compare(kernels->of[fn], LW_OP_UNARY, attrs, fn >= LW_UNARY_ISNAN, unary_bound(fn),
+    compare(kernels->of[fn], LW_OP_UNARY, attrs, lw_unary_is(fn, LW_GIVES_BOOL), unary_bound(fn),
             unary_names[fn]);
   }
 }
@@ -85,8 +87,9 @@ static void binary_functions_match_the_fallback(void **state) {
   assert_kernel_name(kernels->name, "binary");
   for (lw_binary fn = 0; fn < LW_BINARY_COUNT; fn++) {
     assert_int_equal(kernels->of[fn] != NULL, lw_simd_has_binary(fn));
-    if (!kernels->of[fn] || (fn >= LW_BINARY_AND && fn <= LW_BINARY_XOR)) continue;
-    compare(kernels->of[fn], LW_OP_BINARY, (lw_attrs){.fn = fn}, fn >= LW_BINARY_EQ,
+    if (!kernels->of[fn] || fn == LW_BINARY_AND || fn == LW_BINARY_OR || fn == LW_BINARY_XOR)
+      continue;
+    compare(kernels->of[fn], LW_OP_BINARY, (lw_attrs){.fn = fn}, lw_binary_is(fn, LW_GIVES_BOOL),
             (bound){fn == LW_BINARY_POW, 0}, binary_names[fn]);
   }
 }

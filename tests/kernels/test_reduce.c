@@ -9,11 +9,11 @@ static void check(lw_reduce fn, const lw_tensor *x, bool in_rows, double toleran
   assert_kernel_name(kernels->name, "reduce");
   const int kept = in_rows ? 1 : 2, reduced = 3 - kept;
   const size_t count = (size_t)x->dims[kept];
-  const lw_dtype dtype = fn >= LW_REDUCE_ARGMAX ? LW_I64 : x->dtype;
+  const lw_dtype dtype = fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN ? LW_I64 : x->dtype;
   const lw_tensor expected =
       GUARDED_TENSOR(dtype, 1, in_rows ? x->dims[1] : 1, in_rows ? 1 : x->dims[2]);
   const lw_attrs attrs = {.fn = fn, .reduce = {{2, {0, reduced}}, 1}};
-  const lw_call call = {LW_OP_REDUCE, &attrs, &x, 1, (const lw_tensor *[]){&expected}};
+  const lw_call call = {LW_OP_REDUCE, &attrs, &x, 1, .outputs = (const lw_tensor *[]){&expected}};
   assert_int_equal(lw_fallback_evaluate(&call, NULL), LW_OK);
 
   const lw_reduction job = {fn,
@@ -37,7 +37,8 @@ static void check(lw_reduce fn, const lw_tensor *x, bool in_rows, double toleran
 
 static void check_every_function(const lw_tensor *x, bool in_rows) {
   for (lw_reduce fn = 0; fn < LW_REDUCE_COUNT; fn++) {
-    const bool rounds = fn >= LW_REDUCE_LOGSUMEXP && fn <= LW_REDUCE_VARIANCE;
+    const bool rounds =
+        fn == LW_REDUCE_LOGSUMEXP || fn == LW_REDUCE_MEAN || fn == LW_REDUCE_VARIANCE;
     if (fn != LW_REDUCE_PROD) check(fn, x, in_rows, rounds ? 5e-7 : 0);
   }
 }

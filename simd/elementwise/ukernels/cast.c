@@ -3,19 +3,15 @@
 #include "simd/elementwise/ukernels/map.h"
 
 LW_INLINE vf32 load_any(lw_dtype dtype, const void *row, size_t i) {
-  if (dtype <= LW_BF16) return vf32_load_as(dtype, row, i);
+  if (lw_computes_in_f32(dtype)) return vf32_load_as(dtype, row, i);
   if (dtype == LW_I8) return vf32_from_i32(vi32_load_i8((const int8_t *)row + i));
   const vi32 bytes = vi32_load_u8((const uint8_t *)row + i);
   return vf32_from_i32(dtype == LW_BOOL ? vi32_min(bytes, vi32_set(1)) : bytes);
 }
 
-LW_INLINE size_t element_bytes(lw_dtype dtype) {
-  return dtype <= LW_BF16 ? lw_float_size(dtype) : 1;
-}
-
 LW_INLINE float load_one(lw_dtype dtype, const void *row, ptrdiff_t i) {
   if (dtype == LW_F16) return vf32_first(vf32_load_upto(dtype, lw_float_at(dtype, row, i), 0, 1));
-  if (dtype <= LW_BF16) return lw_load_f32(row, dtype, i);
+  if (lw_computes_in_f32(dtype)) return lw_load_f32(row, dtype, i);
   if (dtype == LW_I8) return ((const int8_t *)row)[i];
   const uint8_t byte = ((const uint8_t *)row)[i];
   return (float)(dtype == LW_BOOL ? byte != 0 : byte);
@@ -39,7 +35,7 @@ LW_INLINE void upcast_row(lw_dtype dtype, const void *row, ptrdiff_t stride, siz
 LW_INLINE void upcast_as(lw_dtype dtype, lw_slice2d from, float *to) {
   for (size_t r = 0; r < from.rows; r++) {
     const char *row =
-        (const char *)from.data + (ptrdiff_t)(r * element_bytes(dtype)) * from.row_stride;
+        (const char *)from.data + (ptrdiff_t)(r * lw_dtype_size(dtype)) * from.row_stride;
     upcast_row(dtype, row, from.column_stride, from.columns, to + r * from.columns);
   }
 }
@@ -47,7 +43,7 @@ LW_INLINE void upcast_as(lw_dtype dtype, lw_slice2d from, float *to) {
 static void upcast(const lw_slice2d *from, float *to) {
   LW_ASSERT(lw_computes_in_f32(from->dtype) || from->dtype == LW_I8 || from->dtype == LW_U8 ||
             from->dtype == LW_BOOL);
-  if (from->dtype <= LW_BF16) LW_WITH_DTYPE(from->dtype, upcast_as, *from, to);
+  if (lw_computes_in_f32(from->dtype)) LW_WITH_DTYPE(from->dtype, upcast_as, *from, to);
   if (from->dtype == LW_I8) upcast_as(LW_I8, *from, to);
   if (from->dtype == LW_U8) upcast_as(LW_U8, *from, to);
   if (from->dtype == LW_BOOL) upcast_as(LW_BOOL, *from, to);

@@ -1,4 +1,5 @@
 // Bounds for ops that work element by element.
+#include "base/activation.h"
 #include "base/quantized_values.h"
 #include "tests/fuzz/judge/site.h"
 
@@ -9,11 +10,12 @@ static range bound_unary(const site *s, lw_dtype dtype, range x) {
   const lw_unary fn = (lw_unary)s->attrs.fn;
   const arithmetic a = arithmetic_of(dtype);
   range r = range_unary(&s->attrs, dtype, x);
-  const bool jumps =
-      fn == LW_UNARY_SIGN || fn >= LW_UNARY_ISNAN || (fn >= LW_UNARY_FLOOR && fn <= LW_UNARY_TRUNC);
+  const bool jumps = fn == LW_UNARY_SIGN || lw_unary_is(fn, LW_GIVES_BOOL | LW_ROUNDS);
   if (jumps) return settled(fn == LW_UNARY_SIGN ? with_either_zero(r) : r, s->dtype, BY_TIE);
   if (fn == LW_UNARY_CLAMP || fn == LW_UNARY_LEAKY_RELU) r = with_either_zero(r);
-  if (fn < LW_UNARY_RSQRT || fn == LW_UNARY_LEAKY_RELU) return settled(r, dtype, BY_STEEPNESS);
+  if (lw_unary_is(fn, LW_CHEAP) || fn == LW_UNARY_RECIPROCAL || fn == LW_UNARY_SQRT ||
+      fn == LW_UNARY_LEAKY_RELU)
+    return settled(r, dtype, BY_STEEPNESS);
 
   // Softplus counts on its threshold to keep the exponential finite.
   if (fn == LW_UNARY_SOFTPLUS && !(s->attrs.unary.beta < log(a.huge)) &&
@@ -26,7 +28,8 @@ static range bound_unary(const site *s, lw_dtype dtype, range x) {
   // The gate may underflow before it is multiplied.
   if (fn == LW_UNARY_SILU && x.low < -80) r = widened(r, 0, 256 * a.tiny);
   // These add a constant to a function of the operand, and may multiply the operand by that.
-  const bool is_gate = fn >= LW_UNARY_GELU && fn <= LW_UNARY_HARDSWISH;
+  const bool is_gate = fn == LW_UNARY_GELU || fn == LW_UNARY_GELU_TANH ||
+                       fn == LW_UNARY_HARDSIGMOID || fn == LW_UNARY_HARDSWISH;
   if (is_gate) r = widened(r, 0, FEW_STEPS * a.unit * fmin(most(x), 4));
   return settled(r, dtype, is_gate && x.low < 0 ? BY_CANCELLATION : BY_STEEPNESS);
 }
@@ -54,7 +57,7 @@ static range bound_binary(const site *s, lw_dtype dtype, range a, range b) {
     r = with_either_zero(widened(r, FEW_STEPS * unit, 0));
   if (fn == LW_BINARY_MAX || fn == LW_BINARY_MIN || fn == LW_BINARY_PRELU) r = with_either_zero(r);
   if (fn == LW_BINARY_COPYSIGN && b.nan) return settled(r, s->dtype, BY_ZERO_SIGN);
-  const bool jumps = fn >= LW_BINARY_EQ || (fn >= LW_BINARY_DIV_FLOOR && fn <= LW_BINARY_FMOD);
+  const bool jumps = lw_binary_is(fn, LW_GIVES_BOOL | LW_ROUNDS);
   return settled(r, s->dtype, jumps ? BY_TIE : BY_STEEPNESS);
 }
 
@@ -119,10 +122,13 @@ static bool may_be_mask(const bounded *b) {
 static history history_after(const site *s) {
   if (s->op == LW_OP_CAST) return s->in[0]->past;
   // A written-out GELU or SiLU becomes one function.
-  if (s->op == LW_OP_UNARY) return (history){.terms = s->attrs.fn >= LW_UNARY_TANH};
+  if (s->op == LW_OP_UNARY)
+    return (history){.terms = s->attrs.fn == LW_UNARY_ERF ||
+                              (lw_is_activation(s->attrs.fn) && s->attrs.fn != LW_UNARY_CLAMP)};
   const int32_t fn = s->op == LW_OP_BINARY ? s->attrs.fn : LW_BINARY_ADD;
   history past = {0};
-  for (size_t k = 0; k < s->input_count && fn <= LW_BINARY_MUL; k++) {
+  const bool carries = fn == LW_BINARY_ADD || fn == LW_BINARY_SUB || fn == LW_BINARY_MUL;
+  for (size_t k = 0; k < s->input_count && carries; k++) {
     past.terms = fmax(past.terms, s->in[k]->past.terms);
     past.mass = fmax(past.mass, s->in[k]->past.mass);
     past.hides_keys |= fn == LW_BINARY_ADD && may_be_mask(s->in[k]);

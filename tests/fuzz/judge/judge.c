@@ -24,8 +24,9 @@ static lw_tensor tensor_like(lw_arena *arena, lw_tensor tensor, lw_dtype dtype) 
 static lw_status evaluate(const site *s, const lw_tensor *const *inputs, const lw_tensor *outputs) {
   const size_t count = lw_tensor_count(outputs);
   if (!lw_op_is_view(s->op)) {
-    const lw_call call = {s->op, &s->attrs, inputs, s->input_count,
-                          (const lw_tensor *[]){outputs, outputs + 1}};
+    const lw_call call = {
+        s->op, &s->attrs, inputs, s->input_count, (const lw_tensor *[]){outputs, outputs + 1},
+        NULL};
     return lw_fallback_evaluate(&call, NULL);
   }
   if (!count || !inputs[0]) return LW_OK;
@@ -107,12 +108,15 @@ void allow_everything(bounded *b, cause why) {
   for (size_t i = 0; i < b->count; i++) b->ranges[i] = every_value_of(b->plain.dtype, why);
 }
 
-// Integer arithmetic is exact, but wraps, so an uncertain operand could give anything.
-static void bound_integers(const site *s) {
-  if (has_certain_inputs(s))
-    take_plain(s->out[0]);
-  else
-    allow_everything(s->out[0], inherited_cause(s));
+// For what every engine computes exactly as the fallback does: integer arithmetic, and any op that
+// only the fallback has. An uncertain operand could give anything.
+static void bound_exact(const site *s) {
+  for (size_t k = 0; k < LW_MAX_OUTPUTS && s->out[k]; k++) {
+    if (has_certain_inputs(s))
+      take_plain(s->out[k]);
+    else
+      allow_everything(s->out[k], inherited_cause(s));
+  }
 }
 
 static bounding *reduction_rule(lw_reduce fn) {
@@ -128,7 +132,6 @@ static bounding *reduction_rule(lw_reduce fn) {
   return rules[fn];
 }
 
-// It has no default, so the compiler asks for a rule for each new op.
 static bounding *rule_of(lw_op op, int32_t fn) {
   switch (op) {
   case LW_OP_IDENTITY:
@@ -167,34 +170,30 @@ static bounding *rule_of(lw_op op, int32_t fn) {
   case LW_OP_ADAPTIVE_POOL:
     return fn == LW_POOL_MAX ? bound_monotone : fn == LW_POOL_AVERAGE ? bound_sum : bound_positions;
   case LW_OP_RESAMPLE:
-    return fn < LW_RESAMPLE_LINEAR ? bound_movement : bound_sum;
+    return lw_resample_is_nearest(fn) ? bound_movement : bound_sum;
   case LW_OP_ATTENTION:
     return bound_attention;
   case LW_OP_ROPE:
     return bound_rope;
   case LW_OP_INDEX_PUT:
   case LW_OP_SCATTER:
-    return fn == LW_PUT_REPLACE ? bound_movement
-                                : reduction_rule((lw_reduce)(fn - LW_PUT_SUM + LW_REDUCE_SUM));
+    if (fn == LW_PUT_MAX || fn == LW_PUT_MIN) return bound_monotone;
+    return fn == LW_PUT_SUM ? bound_sum : fn == LW_PUT_PROD ? bound_product : bound_movement;
   case LW_OP_QUANTIZE:
     return bound_quantize;
   case LW_OP_DEQUANTIZE:
     return bound_dequantize;
   case LW_OP_CHOOSE_SCALE:
     return bound_choose_scale;
-  case LW_OP_ASSERT:
-  case LW_OP_IOTA:
-  case LW_OP_SIZE:
-  case LW_OP_COUNT:
-    break;
+  default:
+    return bound_exact;
   }
-  return bound_integers;
 }
 
 static bool compares(const lw_node *node) {
   const int32_t fn = node->attrs.fn;
-  if (node->op == LW_OP_BINARY) return fn >= LW_BINARY_EQ;
-  return node->op == LW_OP_UNARY && fn >= LW_UNARY_FLOOR && fn <= LW_UNARY_TRUNC;
+  if (node->op == LW_OP_BINARY) return lw_binary_is(fn, LW_GIVES_BOOL);
+  return node->op == LW_OP_UNARY && lw_unary_is(fn, LW_ROUNDS);
 }
 
 static bool is_compared(const lw_graph *graph, lw_value value) {
@@ -217,12 +216,11 @@ static void bound(judge *j, const site *s) {
     allow_everything(s->out[0], inherited_cause(s));
     return;
   }
-  if (s->op == LW_OP_ASSERT) j->may_fail |= !is_all_certain(s->in[0]);
+  if (rule == bound_exact && lw_fallback_of(s->op)->check) j->may_fail |= !has_certain_inputs(s);
   const bool is_real = lw_is_float(s->dtype);
-  if (s->op == LW_OP_BINARY && !is_real && s->attrs.fn >= LW_BINARY_DIV_FLOOR &&
-      s->attrs.fn <= LW_BINARY_FMOD)
+  if (s->op == LW_OP_BINARY && !is_real && lw_binary_is(s->attrs.fn, LW_ROUNDS))
     j->may_fail |= !is_all_certain(s->in[1]);
-  if (!is_real && (rule == bound_sum || rule == bound_product)) rule = bound_integers;
+  if (!is_real && (rule == bound_sum || rule == bound_product)) rule = bound_exact;
   rule(s);
 }
 

@@ -111,7 +111,7 @@ range range_unary(const lw_attrs *attrs, lw_dtype dtype, range x) {
     add_if_inside(&p, x, threshold * (1 - 0x1p-40) - 0x1p-900);
     add_if_inside(&p, x, threshold * (1 + 0x1p-40) + 0x1p-900);
   }
-  if (fn >= LW_UNARY_SIN && fn <= LW_UNARY_TAN && x.low < x.high) {
+  if ((fn == LW_UNARY_SIN || fn == LW_UNARY_COS || fn == LW_UNARY_TAN) && x.low < x.high) {
     const size_t plain = p.count;
     const double first = floor(x.low / M_PI_2);
     for (int i = 0; i < 6; i++) add_if_inside(&p, x, (first + i) * M_PI_2);
@@ -121,7 +121,7 @@ range range_unary(const lw_attrs *attrs, lw_dtype dtype, range x) {
     if (turns) return (range){-top, top, !is_finite(x), x.cause};
   }
   lw_wide_unary(attrs, dtype, p.count, p.at);
-  return hull(p.at, p.count, fn >= LW_UNARY_ISNAN, x.cause);
+  return hull(p.at, p.count, lw_unary_is(fn, LW_GIVES_BOOL), x.cause);
 }
 
 static range at_corners(lw_binary fn, lw_dtype dtype, range a, range b) {
@@ -137,7 +137,7 @@ static range at_corners(lw_binary fn, lw_dtype dtype, range a, range b) {
   for (size_t i = 0; i < left.count; i++)
     for (size_t j = 0; j < right.count; j++, count++) x[count] = left.at[i], y[count] = right.at[j];
   lw_wide_binary(fn, dtype, count, x, y);
-  return hull(x, count, fn >= LW_BINARY_EQ, LW_MAX(a.cause, b.cause));
+  return hull(x, count, lw_binary_is(fn, LW_GIVES_BOOL), LW_MAX(a.cause, b.cause));
 }
 
 range range_binary(lw_binary fn, lw_dtype dtype, range a, range b) {

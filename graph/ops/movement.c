@@ -1,5 +1,5 @@
 // Rules for the ops that only select and arrange elements.
-#include "graph/ops/infer.h"
+#include "graph/ops/define.h"
 
 static lw_status take_shape(lw_inference *inference, const lw_list *shape) {
   inference->out[0].rank = shape->count;
@@ -7,19 +7,14 @@ static lw_status take_shape(lw_inference *inference, const lw_list *shape) {
   return lw_require_sound(inference, &inference->out[0]);
 }
 
-lw_status lw_infer_identity(lw_inference *inference) {
-  (void)inference;
-  return LW_OK;
-}
-
-lw_status lw_infer_reshape(lw_inference *inference) {
+static lw_status infer_reshape(lw_inference *inference) {
   LW_TRY(take_shape(inference, &inference->attrs->shape));
   return lw_require_equal(inference, lw_element_count(inference, &inference->out[0]),
                           lw_element_count(inference, inference->in[0]),
                           "a new shape must keep the number of elements");
 }
 
-lw_status lw_infer_permute(lw_inference *inference) {
+static lw_status infer_permute(lw_inference *inference) {
   const lw_list *order = &inference->attrs->order;
   const lw_type *x = inference->in[0];
   uint32_t seen = 0;
@@ -31,7 +26,7 @@ lw_status lw_infer_permute(lw_inference *inference) {
   return lw_refuse(inference, "'order' must name each of the %d axes once", x->rank);
 }
 
-lw_status lw_infer_slice(lw_inference *inference) {
+static lw_status infer_slice(lw_inference *inference) {
   static const char what[] = "a slice must lie within its axis";
   const lw_size start = inference->attrs->slice.start;
   const lw_size length = inference->attrs->slice.length;
@@ -48,12 +43,12 @@ lw_status lw_infer_slice(lw_inference *inference) {
                             inference->in[0]->dims[inference->attrs->axis], what);
 }
 
-lw_status lw_infer_broadcast(lw_inference *inference) {
+static lw_status infer_broadcast(lw_inference *inference) {
   LW_TRY(take_shape(inference, &inference->attrs->shape));
   return lw_require_broadcast(inference, inference->in[0], &inference->out[0]);
 }
 
-lw_status lw_infer_restride(lw_inference *inference) {
+static lw_status infer_restride(lw_inference *inference) {
   const lw_list *shape = &inference->attrs->restride.shape;
   const lw_list *strides = &inference->attrs->restride.strides;
   if (shape->count != strides->count)
@@ -72,14 +67,14 @@ lw_status lw_infer_restride(lw_inference *inference) {
                             "a strided view must lie within its input");
 }
 
-lw_status lw_infer_bitcast(lw_inference *inference) {
+static lw_status infer_bitcast(lw_inference *inference) {
   const lw_dtype from = inference->in[0]->dtype;
   const lw_dtype to = inference->out[0].dtype = inference->attrs->dtype;
   if (LW_NUMBERS >> to & 1 && lw_dtype_bits(to) == lw_dtype_bits(from)) return LW_OK;
   return lw_refuse(inference, "%s cannot be read as %s", lw_dtype_name(from), lw_dtype_name(to));
 }
 
-lw_status lw_infer_concat(lw_inference *inference) {
+static lw_status infer_concat(lw_inference *inference) {
   lw_type *out = &inference->out[0];
   for (int32_t i = 1; i < inference->input_count; i++) {
     LW_TRY(lw_require_dtypes(inference, i, lw_like_first(inference)));
@@ -104,7 +99,7 @@ static lw_status check_padding(lw_inference *inference, lw_size amount, lw_size 
                             "reflected padding must be shorter than its axis");
 }
 
-lw_status lw_infer_pad(lw_inference *inference) {
+static lw_status infer_pad(lw_inference *inference) {
   const lw_list *before = &inference->attrs->pad.before;
   const lw_list *after = &inference->attrs->pad.after;
   lw_type *out = &inference->out[0];
@@ -144,11 +139,11 @@ static lw_status select_by_indices(lw_inference *inference, int32_t first, lw_ty
   return LW_OK;
 }
 
-lw_status lw_infer_index(lw_inference *inference) {
+static lw_status infer_index(lw_inference *inference) {
   return select_by_indices(inference, 1, &inference->out[0]);
 }
 
-lw_status lw_infer_index_put(lw_inference *inference) {
+static lw_status infer_index_put(lw_inference *inference) {
   lw_type selected;
   LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
   LW_TRY(select_by_indices(inference, 2, &selected));
@@ -169,12 +164,12 @@ static lw_status check_along_axis(lw_inference *inference, int32_t indices) {
   return LW_OK;
 }
 
-lw_status lw_infer_gather(lw_inference *inference) {
+static lw_status infer_gather(lw_inference *inference) {
   memcpy(inference->out[0].dims, inference->in[1]->dims, sizeof inference->out[0].dims);
   return check_along_axis(inference, 1);
 }
 
-lw_status lw_infer_scatter(lw_inference *inference) {
+static lw_status infer_scatter(lw_inference *inference) {
   const int32_t rank = inference->in[0]->rank;
   LW_TRY(check_along_axis(inference, 2));
   LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
@@ -185,12 +180,64 @@ lw_status lw_infer_scatter(lw_inference *inference) {
   return LW_OK;
 }
 
-lw_status lw_infer_iota(lw_inference *inference) {
+static lw_status infer_iota(lw_inference *inference) {
   inference->out[0] = (lw_type){LW_I64, 1, {inference->attrs->size}};
   return LW_OK;
 }
 
-lw_status lw_infer_size(lw_inference *inference) {
+static lw_status infer_size(lw_inference *inference) {
   inference->out[0] = (lw_type){.dtype = LW_I64};
   return LW_OK;
 }
+
+// The indices broadcast together, and each of their places takes all the other axes with it.
+static double put_terms(const lw_sized_node *n) {
+  const lw_node *node = n->node;
+  const lw_value x = node->inputs[0];
+  const int32_t axis = node->attrs.axis;
+  double count = lw_work_count(n, x) / lw_work_span(n, x, axis, axis + node->input_count - 2);
+  for (int32_t position = 1; position <= LW_MAX_RANK; position++) {
+    double longest = 1;
+    for (int32_t i = 2; i < node->input_count; i++)
+      longest = LW_MAX(
+          longest, lw_work_dim(n, node->inputs[i], lw_work_rank(n, node->inputs[i]) - position));
+    count *= longest;
+  }
+  return count;
+}
+
+#define WRAP OPTIONAL("wrap", FLAG, index.wrap, 0)
+#define PUT OPTIONAL("fn", FN, fn, LW_PUT_REPLACE)
+
+DEFINE_OP(identity, 1, .dtypes = LW_PLAIN, .view = true);
+DEFINE_OP(reshape, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_reshape,
+          .attrs = ATTRS(SHAPE));
+DEFINE_OP(permute, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_permute,
+          .attrs = ATTRS(LIST("order", INT, order, true)));
+DEFINE_OP(slice, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_slice,
+          .attrs = ATTRS(AXIS, REQUIRED("start", SIZE, slice.start),
+                         REQUIRED("length", SIZE, slice.length),
+                         OPTIONAL("step", INT, slice.step, 1)));
+DEFINE_OP(broadcast, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_broadcast,
+          .attrs = ATTRS(SHAPE));
+DEFINE_OP(restride, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_restride,
+          .attrs = ATTRS(LIST("shape", SIZE, restride.shape, true),
+                         LIST("strides", SIZE, restride.strides, true),
+                         OPTIONAL("offset", SIZE, restride.offset, 0)));
+DEFINE_OP(bitcast, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_bitcast,
+          .attrs = ATTRS(DTYPE));
+DEFINE_OP(concat, 1, .variadic = true, .dtypes = LW_PLAIN, .infer = infer_concat,
+          .attrs = ATTRS(AXIS));
+DEFINE_OP(pad, 1, 1, .functions = FUNCTIONS(LW_PAD_FUNCTIONS), .infer = infer_pad,
+          .attrs = ATTRS(FN, LIST("before", SIZE, pad.before, true),
+                         LIST("after", SIZE, pad.after, true)));
+DEFINE_OP(index, 2, .variadic = true, .dtypes = LW_PLAIN, .infer = infer_index,
+          .attrs = ATTRS(AXIS, WRAP));
+DEFINE_OP(index_put, 3, .variadic = true, .functions = FUNCTIONS(LW_PUT_FUNCTIONS), .updates = true,
+          .terms = put_terms, .infer = infer_index_put, .attrs = ATTRS(AXIS, WRAP, PUT));
+DEFINE_OP(gather, 2, .dtypes = LW_PLAIN, .infer = infer_gather, .attrs = ATTRS(AXIS));
+DEFINE_OP(scatter, 3, .functions = FUNCTIONS(LW_PUT_FUNCTIONS), .updates = true,
+          .infer = infer_scatter,
+          .attrs = ATTRS(AXIS, PUT, OPTIONAL("exclude_self", FLAG, index.exclude_self, 0)));
+DEFINE_OP(iota, 0, .infer = infer_iota, .attrs = ATTRS(REQUIRED("size", SIZE, size)));
+DEFINE_OP(size, 0, .infer = infer_size, .attrs = ATTRS(REQUIRED("size", SIZE, size)));

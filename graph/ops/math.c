@@ -1,7 +1,7 @@
 // Rules for arithmetic: elementwise ops, reductions, products and quantization.
 #include <math.h>
 
-#include "graph/ops/infer.h"
+#include "graph/ops/define.h"
 
 static lw_status take_dtype(lw_inference *inference, uint32_t dtypes) {
   const lw_dtype dtype = inference->out[0].dtype = inference->attrs->dtype;
@@ -9,10 +9,10 @@ static lw_status take_dtype(lw_inference *inference, uint32_t dtypes) {
   return lw_refuse(inference, "the result cannot be %s", lw_dtype_name(dtype));
 }
 
-lw_status lw_infer_cast(lw_inference *inference) { return take_dtype(inference, LW_PLAIN); }
+static lw_status infer_cast(lw_inference *inference) { return take_dtype(inference, LW_PLAIN); }
 
-lw_status lw_infer_unary(lw_inference *inference) {
-  if (inference->attrs->fn >= LW_UNARY_ISNAN) inference->out[0].dtype = LW_BOOL;
+static lw_status infer_unary(lw_inference *inference) {
+  if (lw_unary_is(inference->attrs->fn, LW_GIVES_BOOL)) inference->out[0].dtype = LW_BOOL;
   return LW_OK;
 }
 
@@ -20,16 +20,16 @@ static bool is_wide_scalar_beside(const lw_type *scalar, const lw_type *other) {
   return scalar->dtype == LW_F32 && scalar->rank == 0 && lw_is_half(other->dtype);
 }
 
-lw_status lw_infer_binary(lw_inference *inference) {
+static lw_status infer_binary(lw_inference *inference) {
   if (is_wide_scalar_beside(inference->in[0], inference->in[1]))
     inference->out[0].dtype = inference->in[1]->dtype;
   else if (!is_wide_scalar_beside(inference->in[1], inference->in[0]))
     LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
-  if (inference->attrs->fn >= LW_BINARY_EQ) inference->out[0].dtype = LW_BOOL;
+  if (lw_binary_is(inference->attrs->fn, LW_GIVES_BOOL)) inference->out[0].dtype = LW_BOOL;
   return lw_broadcast_with(inference, &inference->out[0], inference->in[1]);
 }
 
-lw_status lw_infer_where(lw_inference *inference) {
+static lw_status infer_where(lw_inference *inference) {
   inference->out[0].dtype = inference->in[1]->dtype;
   LW_TRY(lw_require_dtypes(inference, 1, LW_PLAIN));
   LW_TRY(lw_require_dtypes(inference, 2, 1U << inference->in[1]->dtype));
@@ -37,7 +37,7 @@ lw_status lw_infer_where(lw_inference *inference) {
   return lw_broadcast_with(inference, &inference->out[0], inference->in[2]);
 }
 
-lw_status lw_infer_affine(lw_inference *inference) {
+static lw_status infer_affine(lw_inference *inference) {
   for (int32_t i = 1; i <= 2; i++) {
     LW_TRY(lw_require_dtypes(inference, i,
                              inference->in[0]->dtype == LW_F64 ? 1 << LW_F64 : 1 << LW_F32));
@@ -46,7 +46,7 @@ lw_status lw_infer_affine(lw_inference *inference) {
   return LW_OK;
 }
 
-lw_status lw_infer_reduce(lw_inference *inference) {
+static lw_status infer_reduce(lw_inference *inference) {
   const lw_list *axes = &inference->attrs->reduce.axes;
   const int32_t fn = inference->attrs->fn;
   const bool position = fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
@@ -63,35 +63,31 @@ lw_status lw_infer_reduce(lw_inference *inference) {
   return LW_OK;
 }
 
-lw_status lw_infer_scan(lw_inference *inference) {
-  if (inference->attrs->fn <= LW_REDUCE_LOGSUMEXP) return LW_OK;
+static lw_status infer_scan(lw_inference *inference) {
+  const int32_t fn = inference->attrs->fn;
+  if (fn == LW_REDUCE_SUM || fn == LW_REDUCE_PROD || fn == LW_REDUCE_MAX || fn == LW_REDUCE_MIN ||
+      fn == LW_REDUCE_LOGSUMEXP)
+    return LW_OK;
   return lw_refuse(inference, "'fn' must be sum, prod, max, min or logsumexp");
 }
 
-lw_status lw_infer_sort(lw_inference *inference) {
+static lw_status infer_sort(lw_inference *inference) {
   const int32_t axis = inference->attrs->axis;
-  inference->output_count = 2;
   inference->out[0].dims[axis] = inference->out[1].dims[axis] = inference->attrs->sort.count;
   inference->out[1].dtype = LW_I64;
   return lw_require_at_most(inference, inference->attrs->sort.count, inference->in[0]->dims[axis],
                             "'count' must fit the axis");
 }
 
-lw_status lw_infer_softmax(lw_inference *inference) {
-  return lw_require_rank(inference, 0, 1, LW_MAX_RANK);
-}
-
-lw_status lw_infer_norm(lw_inference *inference) {
-  LW_TRY(lw_require_rank(inference, 0, 1, LW_MAX_RANK));
+static lw_status infer_norm(lw_inference *inference) {
   LW_TRY(lw_require_vector(inference, 1, LW_FLOATS, lw_dim_from_end(inference->in[0], 1)));
   return lw_require_vector(inference, 2, LW_FLOATS, lw_dim_from_end(inference->in[0], 1));
 }
 
 static const char inner_mismatch[] = "a product's inner dimensions must match";
 
-lw_status lw_infer_linear(lw_inference *inference) {
+static lw_status infer_linear(lw_inference *inference) {
   const lw_type *weight = inference->in[1];
-  LW_TRY(lw_require_rank(inference, 0, 1, LW_MAX_RANK));
   LW_TRY(lw_require_rank(inference, 1, 2, 2));
   LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
   LW_TRY(lw_require_vector(inference, 2, lw_like_first(inference) | 1 << LW_F32, weight->dims[0]));
@@ -100,8 +96,7 @@ lw_status lw_infer_linear(lw_inference *inference) {
                           inner_mismatch);
 }
 
-lw_status lw_infer_matmul(lw_inference *inference) {
-  LW_TRY(lw_require_rank(inference, 0, 2, LW_MAX_RANK));
+static lw_status infer_matmul(lw_inference *inference) {
   LW_TRY(lw_require_rank(inference, 1, 2, LW_MAX_RANK));
   LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
   lw_type *out = &inference->out[0];
@@ -112,7 +107,7 @@ lw_status lw_infer_matmul(lw_inference *inference) {
   return lw_broadcast_with(inference, out, &columns);
 }
 
-lw_status lw_infer_attention(lw_inference *inference) {
+static lw_status infer_attention(lw_inference *inference) {
   for (int32_t i = 0; i < 3; i++) {
     LW_TRY(lw_require_rank(inference, i, 4, 4));
     LW_TRY(lw_require_dtypes(inference, i, lw_like_first(inference)));
@@ -135,7 +130,7 @@ lw_status lw_infer_attention(lw_inference *inference) {
   return inference->in[3] ? lw_require_broadcast(inference, inference->in[3], &scores) : LW_OK;
 }
 
-lw_status lw_infer_rope(lw_inference *inference) {
+static lw_status infer_rope(lw_inference *inference) {
   const lw_size width = lw_dim_from_end(inference->in[0], 1);
   for (int32_t i = 0; i < 3; i++) {
     LW_TRY(lw_require_rank(inference, i, 1, LW_MAX_RANK));
@@ -193,29 +188,89 @@ static lw_status check_code_range(lw_inference *inference, lw_dtype dtype) {
                    lw_dtype_name(dtype));
 }
 
-lw_status lw_infer_quantize(lw_inference *inference) {
+static lw_status infer_quantize(lw_inference *inference) {
   LW_TRY(take_dtype(inference, LW_NUMBERS));
   LW_TRY(check_code_range(inference, inference->attrs->dtype));
   return check_scales(inference, LW_FLOATS, LW_INTEGERS);
 }
 
-lw_status lw_infer_dequantize(lw_inference *inference) {
+static lw_status infer_dequantize(lw_inference *inference) {
   LW_TRY(take_dtype(inference, LW_FLOATS));
   return check_scales(inference, LW_FLOATS | 1 << LW_E8M0, LW_INTEGERS | 1 << LW_I4);
 }
 
-lw_status lw_infer_choose_scale(lw_inference *inference) {
+static lw_status infer_choose_scale(lw_inference *inference) {
   LW_TRY(check_code_range(inference, LW_I32));
   if (!(inference->attrs->quantize.epsilon >= 0) || isinf(inference->attrs->quantize.epsilon))
     return lw_refuse(inference, "'epsilon' must be finite and not negative");
   LW_TRY(count_blocks(inference, &inference->out[0]));
-  inference->output_count = 2;
   inference->out[1] = inference->out[0];
   inference->out[1].dtype = LW_I32;
   return take_dtype(inference, LW_FLOATS);
 }
 
-lw_status lw_infer_assert(lw_inference *inference) {
+static lw_status infer_assert(lw_inference *inference) {
   inference->out[0] = (lw_type){.dtype = LW_BOOL};
   return LW_OK;
 }
+
+static double sort_terms(const lw_sized_node *n) {
+  return 16 * lw_work_count(n, n->node->inputs[0]);
+}
+
+static double gemm_terms(const lw_sized_node *n) {
+  const lw_value a = n->node->inputs[0];
+  return lw_work_count(n, n->node->outputs[0]) * lw_work_dim(n, a, lw_work_rank(n, a) - 1);
+}
+
+static double attention_terms(const lw_sized_node *n) {
+  const lw_value *in = n->node->inputs;
+  return (lw_work_count(n, in[0]) + lw_work_count(n, n->node->outputs[0])) *
+         lw_work_dim(n, in[1], 1);
+}
+
+#define BLOCK LIST("block", INT, quantize.block, false)
+#define RANGE REQUIRED("min", INT, quantize.min), REQUIRED("max", INT, quantize.max)
+#define LEVELS OPTIONAL("levels", REAL, quantize.levels, 1)
+
+DEFINE_OP(cast, 1, .dtypes = LW_PLAIN, .elementwise = true, .infer = infer_cast,
+          .attrs = ATTRS(DTYPE));
+DEFINE_OP(unary, 1, .functions = FUNCTIONS(LW_UNARY_FUNCTIONS), .elementwise = true,
+          .infer = infer_unary,
+          .attrs = ATTRS(FN, OPTIONAL("alpha", REAL, unary.alpha, 0),
+                         OPTIONAL("beta", REAL, unary.beta, 0)));
+DEFINE_OP(binary, 2, .functions = FUNCTIONS(LW_BINARY_FUNCTIONS), .elementwise = true,
+          .infer = infer_binary, .attrs = ATTRS(FN));
+DEFINE_OP(where, 3, .dtypes = 1 << LW_BOOL, .elementwise = true, .infer = infer_where);
+DEFINE_OP(affine, 3, .dtypes = LW_FLOATS, .elementwise = true, .infer = infer_affine);
+DEFINE_OP(reduce, 1, .functions = FUNCTIONS(LW_REDUCE_FUNCTIONS), .infer = infer_reduce,
+          .attrs = ATTRS(FN, LIST("axes", INT, reduce.axes, true),
+                         OPTIONAL("correction", REAL, reduce.correction, 0)));
+DEFINE_OP(scan, 1, .functions = FUNCTIONS(LW_REDUCE_FUNCTIONS), .infer = infer_scan,
+          .attrs = ATTRS(FN, AXIS));
+DEFINE_OP(sort, 1, .dtypes = LW_PLAIN, .two_outputs = true, .terms = sort_terms,
+          .infer = infer_sort,
+          .attrs = ATTRS(AXIS, REQUIRED("count", SIZE, sort.count),
+                         OPTIONAL("descending", FLAG, sort.descending, 0)));
+DEFINE_OP(softmax, 1, .dtypes = LW_FLOATS, .min_rank = 1,
+          .attrs = ATTRS(OPTIONAL("log", FLAG, log, 0)));
+DEFINE_OP(norm, 1, 2, .functions = FUNCTIONS(LW_NORM_FUNCTIONS), .min_rank = 1, .infer = infer_norm,
+          .attrs = ATTRS(FN, REQUIRED("epsilon", REAL, epsilon)));
+DEFINE_OP(linear, 2, 1, .dtypes = LW_NUMBERS, .min_rank = 1, .terms = gemm_terms,
+          .infer = infer_linear);
+DEFINE_OP(matmul, 2, .dtypes = LW_NUMBERS, .min_rank = 2, .terms = gemm_terms,
+          .infer = infer_matmul);
+DEFINE_OP(attention, 3, 1, .dtypes = LW_FLOATS, .terms = attention_terms, .infer = infer_attention,
+          .attrs = ATTRS(REQUIRED("scale", REAL, attention.scale),
+                         OPTIONAL("causal", FLAG, attention.causal, 0),
+                         OPTIONAL("empty_is_nan", FLAG, attention.empty_is_nan, 0)));
+DEFINE_OP(rope, 3, .dtypes = LW_FLOATS, .infer = infer_rope);
+DEFINE_OP(quantize, 2, 1, .dtypes = LW_FLOATS, .infer = infer_quantize,
+          .attrs = ATTRS(DTYPE, BLOCK, RANGE, LEVELS,
+                         OPTIONAL("ties_away", FLAG, quantize.ties_away, 0)));
+DEFINE_OP(dequantize, 2, 1, .dtypes = LW_NUMBERS | LW_DTYPES_WITH(LW_TYPE_QUANTIZED),
+          .infer = infer_dequantize, .attrs = ATTRS(DTYPE, BLOCK, LEVELS));
+DEFINE_OP(choose_scale, 1, .functions = FUNCTIONS(LW_SCALE_FUNCTIONS), .two_outputs = true,
+          .infer = infer_choose_scale,
+          .attrs = ATTRS(FN, DTYPE, BLOCK, RANGE, OPTIONAL("epsilon", REAL, quantize.epsilon, 0)));
+DEFINE_OP(assert, 1, .dtypes = 1 << LW_BOOL, .infer = infer_assert);

@@ -1,7 +1,12 @@
-// Reads and writes lw_attrs by way of the op table.
+// The op table, and reading and writing lw_attrs by way of it.
 #include <inttypes.h>
 
 #include "graph/ops/ops.h"
+
+#define DECLARE(op, name, kernel) extern const lw_op_spec lw_op_##name;
+#define ENTRY(op, name, kernel) [op] = &lw_op_##name,
+LW_OPS(DECLARE)
+const lw_op_spec *const lw_ops[LW_OP_COUNT] = {LW_OPS(ENTRY)};
 
 // Every kind of list is a count followed by 8-byte items.
 enum { ITEMS = offsetof(lw_list, at) };
@@ -10,7 +15,8 @@ _Static_assert(offsetof(lw_spatial_list, at) == ITEMS && offsetof(lw_spatial_rea
 
 static size_t item_size(lw_attr_kind kind) {
   if (kind == LW_ATTR_FLAG) return sizeof(bool);
-  return kind <= LW_ATTR_DTYPE ? sizeof(int32_t) : sizeof(int64_t);
+  return kind == LW_ATTR_FN || kind == LW_ATTR_AXIS || kind == LW_ATTR_DTYPE ? sizeof(int32_t)
+                                                                             : sizeof(int64_t);
 }
 
 static size_t item_offset(const lw_attr_spec *spec, size_t index) {
@@ -100,13 +106,13 @@ static lw_status parse_items(const lw_sizes *sizes, const lw_attr_spec *spec, co
 
 static size_t spec_count(lw_op op) {
   size_t count = 0;
-  while (lw_ops[op].attrs && lw_ops[op].attrs[count].name) count++;
+  while (lw_ops[op]->attrs && lw_ops[op]->attrs[count].name) count++;
   return count;
 }
 
 lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, size_t count,
                          lw_attrs *attrs, lw_error *error) {
-  const lw_attr_spec *specs = lw_ops[op].attrs;
+  const lw_attr_spec *specs = lw_ops[op]->attrs;
   const size_t known = spec_count(op);
   uint32_t seen = 0;
   memset(attrs, 0, sizeof *attrs);
@@ -117,9 +123,10 @@ lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, 
     if (s == known) return lw_fail(error, LW_UNSUPPORTED, "there is no attribute '%s'", name);
     if (seen >> s & 1) return lw_fail(error, LW_INVALID, "attribute '%s' is given twice", name);
     seen |= 1U << s;
-    const lw_status status = specs[s].kind == LW_ATTR_FN
-                                 ? parse_function(lw_ops[op].functions, given[i].text, attrs, error)
-                                 : parse_items(sizes, &specs[s], &given[i], attrs, error);
+    const lw_status status =
+        specs[s].kind == LW_ATTR_FN
+            ? parse_function(lw_ops[op]->functions, given[i].text, attrs, error)
+            : parse_items(sizes, &specs[s], &given[i], attrs, error);
     if (status == LW_OK) continue;
     lw_error_prefix(error, "attribute '%s'", name);
     return status;
@@ -140,13 +147,13 @@ lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, 
 void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing) {
   listing->count = spec_count(op);
   for (size_t s = 0; s < listing->count; s++) {
-    const lw_attr_spec *spec = &lw_ops[op].attrs[s];
+    const lw_attr_spec *spec = &lw_ops[op]->attrs[s];
     lw_attr *attr = &listing->attrs[s];
     *attr = (lw_attr){.name = spec->name, .count = item_count(spec, attrs)};
     listing->kinds[s] = spec->kind;
     for (size_t i = 0; i < attr->count; i++) listing->ints[s][i] = get_item(spec, attrs, i);
     if (spec->kind == LW_ATTR_FN)
-      attr->text = lw_ops[op].functions[attrs->fn].name;
+      attr->text = lw_ops[op]->functions[attrs->fn].name;
     else if (spec->kind != LW_ATTR_REAL)
       attr->ints = listing->ints[s];
     else
@@ -155,7 +162,7 @@ void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing) {
 }
 
 bool lw_attrs_equal(lw_op op, const lw_attrs *a, const lw_attrs *b) {
-  for (const lw_attr_spec *spec = lw_ops[op].attrs; spec && spec->name; spec++) {
+  for (const lw_attr_spec *spec = lw_ops[op]->attrs; spec && spec->name; spec++) {
     if (item_count(spec, a) != item_count(spec, b)) return false;
     for (size_t i = 0; i < item_count(spec, a); i++)
       if (get_item(spec, a, i) != get_item(spec, b, i)) return false;
@@ -165,14 +172,14 @@ bool lw_attrs_equal(lw_op op, const lw_attrs *a, const lw_attrs *b) {
 
 uint64_t lw_attrs_hash(lw_op op, const lw_attrs *attrs) {
   uint64_t hash = op;
-  for (const lw_attr_spec *spec = lw_ops[op].attrs; spec && spec->name; spec++)
+  for (const lw_attr_spec *spec = lw_ops[op]->attrs; spec && spec->name; spec++)
     for (size_t i = 0; i < item_count(spec, attrs); i++)
       hash = lw_hash_mix(hash, (uint64_t)get_item(spec, attrs, i));
   return hash;
 }
 
 bool lw_attrs_vary(lw_op op, const lw_attrs *attrs) {
-  for (const lw_attr_spec *spec = lw_ops[op].attrs; spec && spec->name; spec++)
+  for (const lw_attr_spec *spec = lw_ops[op]->attrs; spec && spec->name; spec++)
     for (size_t i = 0; spec->kind == LW_ATTR_SIZE && i < item_count(spec, attrs); i++)
       if (!lw_size_is_fixed(get_item(spec, attrs, i))) return true;
   return false;
@@ -180,7 +187,7 @@ bool lw_attrs_vary(lw_op op, const lw_attrs *attrs) {
 
 lw_attrs lw_attrs_evaluate(const lw_node *node, const int64_t *numbers) {
   lw_attrs attrs = node->attrs;
-  for (const lw_attr_spec *spec = lw_ops[node->op].attrs; spec && spec->name; spec++)
+  for (const lw_attr_spec *spec = lw_ops[node->op]->attrs; spec && spec->name; spec++)
     for (size_t i = 0; spec->kind == LW_ATTR_SIZE && i < item_count(spec, &attrs); i++)
       set_item(spec, &attrs, i, lw_size_value(numbers, get_item(spec, &attrs, i)));
   return attrs;

@@ -1,5 +1,5 @@
 // Rules for the ops on channels-last images.
-#include "graph/ops/infer.h"
+#include "graph/ops/define.h"
 
 // Keeps products of window sizes, strides and padding far from overflow.
 enum { MAX_WINDOW = 1 << 20 };
@@ -60,7 +60,7 @@ static lw_status slide(lw_inference *inference, int32_t i, lw_size window) {
   return lw_require_at_most(inference, 0, last, "the window must fit the padded image");
 }
 
-lw_status lw_infer_conv(lw_inference *inference) {
+static lw_status infer_conv(lw_inference *inference) {
   const lw_type *weight = inference->in[1];
   const int32_t rank = inference->in[0]->rank;
   const int64_t groups = inference->attrs->window.groups;
@@ -81,7 +81,7 @@ lw_status lw_infer_conv(lw_inference *inference) {
   return LW_OK;
 }
 
-lw_status lw_infer_pool(lw_inference *inference) {
+static lw_status infer_pool(lw_inference *inference) {
   lw_window_attrs *attrs = &inference->attrs->window;
   LW_TRY(complete_window(inference));
   LW_TRY(complete(inference, "window", &attrs->window, 0, 1));
@@ -111,12 +111,12 @@ static lw_status take_spatial_dims(lw_inference *inference, int32_t count, const
   return LW_OK;
 }
 
-lw_status lw_infer_adaptive_pool(lw_inference *inference) {
+static lw_status infer_adaptive_pool(lw_inference *inference) {
   if (inference->attrs->fn == LW_POOL_ARGMAX) inference->out[0].dtype = LW_I64;
   return take_spatial_dims(inference, inference->attrs->shape.count, inference->attrs->shape.at);
 }
 
-lw_status lw_infer_resample(lw_inference *inference) {
+static lw_status infer_resample(lw_inference *inference) {
   lw_resample_attrs *attrs = &inference->attrs->resample;
   LW_TRY(take_spatial_dims(inference, attrs->shape.count, attrs->shape.at));
   if (attrs->scales.count == 0) attrs->scales.count = attrs->shape.count;
@@ -129,3 +129,50 @@ lw_status lw_infer_resample(lw_inference *inference) {
   }
   return LW_OK;
 }
+
+// How many pixels along spatial axis `i` go into one result.
+static double taps(const lw_sized_node *n, int32_t i) {
+  const lw_attrs *attrs = &n->node->attrs;
+  const double side = lw_work_dim(n, n->node->inputs[0], i + 1);
+  const double step = side / lw_work_dim(n, n->node->outputs[0], i + 1);
+  if (n->node->op == LW_OP_POOL) return LW_MIN((double)attrs->window.window.at[i], side);
+  if (n->node->op == LW_OP_ADAPTIVE_POOL) return step + 1;
+  if (!attrs->resample.antialias) return 4;
+  const double scale = attrs->resample.scales.at[i];
+  return LW_MIN(4 * LW_MAX(step, scale ? 1 / scale : 1), side);
+}
+
+static double window_terms(const lw_sized_node *n) {
+  double terms = lw_work_count(n, n->node->outputs[0]);
+  for (int32_t i = 0; i < lw_work_rank(n, n->node->inputs[0]) - 2; i++) terms *= taps(n, i);
+  return terms;
+}
+
+static double conv_terms(const lw_sized_node *n) {
+  const lw_value weight = n->node->inputs[1];
+  return lw_work_count(n, n->node->outputs[0]) *
+         lw_work_span(n, weight, 1, lw_work_rank(n, weight));
+}
+
+#define SLIDING                                                                                    \
+  LIST("stride", INT, window.stride, false), LIST("dilation", INT, window.dilation, false),        \
+      LIST("before", INT, window.before, false), LIST("after", INT, window.after, false)
+
+DEFINE_OP(conv, 2, 1, .dtypes = LW_NUMBERS, .terms = conv_terms, .infer = infer_conv,
+          .attrs = ATTRS(SLIDING, OPTIONAL("groups", INT, window.groups, 1),
+                         OPTIONAL("transposed", FLAG, window.transposed, 0)));
+DEFINE_OP(pool, 1, .functions = FUNCTIONS(LW_POOL_FUNCTIONS), .terms = window_terms,
+          .infer = infer_pool,
+          .attrs = ATTRS(FN, LIST("window", INT, window.window, true), SLIDING,
+                         OPTIONAL("ceil", FLAG, window.ceil, 0),
+                         OPTIONAL("count_padding", FLAG, window.count_padding, 0),
+                         OPTIONAL("divisor", INT, window.divisor, 0)));
+DEFINE_OP(adaptive_pool, 1, .functions = FUNCTIONS(LW_POOL_FUNCTIONS), .terms = window_terms,
+          .infer = infer_adaptive_pool, .attrs = ATTRS(FN, SHAPE));
+DEFINE_OP(resample, 1, .functions = FUNCTIONS(LW_RESAMPLE_FUNCTIONS), .terms = window_terms,
+          .infer = infer_resample,
+          .attrs = ATTRS(FN, LIST("shape", SIZE, resample.shape, true),
+                         LIST("scales", REAL, resample.scales, false),
+                         OPTIONAL("align_corners", FLAG, resample.align_corners, 0),
+                         OPTIONAL("antialias", FLAG, resample.antialias, 0),
+                         OPTIONAL("snap_up_to", INT, resample.snap_up_to, 0)));
