@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "graph/lower/composite.h"
 #include "graph/ops/infer.h"
 
 const char *lw_graph_name(lw_graph *graph, const char *name) {
@@ -168,8 +169,8 @@ lw_status lw_graph_update_state(lw_graph *graph, lw_value state, lw_value value,
   return LW_OK;
 }
 
-static lw_status gather_inputs(const lw_graph *graph, const lw_op_spec *spec,
-                               const lw_value *inputs, size_t count, lw_inference *inference) {
+lw_status lw_gather_inputs(const lw_graph *graph, const lw_op_spec *spec, const lw_value *inputs,
+                           size_t count, lw_inference *inference) {
   const int32_t most =
       spec->variadic ? LW_MAX_INPUTS : spec->required_inputs + spec->optional_inputs;
   if (count < (size_t)spec->required_inputs || count > (size_t)most)
@@ -208,16 +209,21 @@ static lw_status finish_node(lw_graph *graph, lw_op op, const lw_value *inputs,
 }
 
 typedef struct checkpoint {
-  size_t values, expressions, guards;
+  size_t values, nodes, constants, expressions, guards;
+  double given_bytes;
 } checkpoint;
 
 static checkpoint checkpoint_of(const lw_graph *graph) {
-  return (checkpoint){graph->values.count, graph->sizes.expressions.count,
-                      graph->sizes.guards.count};
+  return (checkpoint){graph->values.count,       graph->nodes.count,
+                      graph->constants.count,    graph->sizes.expressions.count,
+                      graph->sizes.guards.count, graph->given_bytes};
 }
 
 static void roll_back(lw_graph *graph, checkpoint before) {
   graph->values.count = before.values;
+  graph->nodes.count = before.nodes;
+  graph->constants.count = before.constants; // a composite's own, which are all in the arena
+  graph->given_bytes = before.given_bytes;
   graph->sizes.expressions.count = before.expressions;
   graph->sizes.guards.count = before.guards;
   graph->sizes.status = LW_OK;
@@ -231,7 +237,7 @@ lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const 
   lw_attrs completed = *attrs;
   lw_inference inference = {
       .sizes = &graph->sizes, .name = name, .attrs = &completed, .error = error};
-  lw_status status = gather_inputs(graph, lw_ops[op], inputs, input_count, &inference);
+  lw_status status = lw_gather_inputs(graph, lw_ops[op], inputs, input_count, &inference);
   if (status == LW_OK) status = lw_infer(lw_ops[op], &inference);
   if (status == LW_OK) status = finish_node(graph, op, inputs, &inference, node);
   if (status != LW_OK) roll_back(graph, before);
@@ -245,10 +251,16 @@ lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error) {
   return LW_APPEND(graph->nodes, node) ? LW_OK : lw_no_memory(error);
 }
 
-static lw_status find_op(const char *name, lw_op *op, lw_error *error) {
+static lw_status add_node(lw_graph *graph, const char *op, const char *name, const lw_value *inputs,
+                          size_t input_count, const lw_attr *attrs, size_t attr_count,
+                          lw_node **node, lw_error *error) {
   for (int known = 0; known < LW_OP_COUNT; known++) {
-    *op = (lw_op)known;
-    if (known != LW_OP_IDENTITY && strcmp(lw_ops[known]->name, name) == 0) return LW_OK;
+    if (known == LW_OP_IDENTITY || strcmp(lw_ops[known]->name, op) != 0) continue;
+    lw_attrs parsed;
+    LW_TRY(lw_attrs_parse(&graph->sizes, lw_ops[known], attrs, attr_count, &parsed, error));
+    LW_TRY(
+        lw_graph_make_node(graph, (lw_op)known, name, inputs, input_count, &parsed, node, error));
+    return lw_graph_append(graph, *node, error);
   }
   return lw_fail(error, LW_UNSUPPORTED, "there is no such op");
 }
@@ -262,18 +274,16 @@ lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
   name = lw_graph_name(graph, name);
   if (!name) return lw_no_memory(error);
   const checkpoint before = checkpoint_of(graph);
-  lw_op found;
-  lw_attrs parsed;
-  lw_node *node = NULL;
-  lw_status status = find_op(op, &found, error);
-  if (status == LW_OK)
-    status = lw_attrs_parse(&graph->sizes, found, attrs, attr_count, &parsed, error);
-  if (status == LW_OK)
-    status = lw_graph_make_node(graph, found, name, inputs, input_count, &parsed, &node, error);
+  const lw_composite *composite = lw_find_composite(op, attrs, attr_count);
+  lw_node expanded = {.output_count = 1};
+  lw_node *node = &expanded;
+  lw_status status =
+      composite ? lw_expand(graph, composite, name, inputs, input_count, attrs, attr_count,
+                            expanded.outputs, error)
+                : add_node(graph, op, name, inputs, input_count, attrs, attr_count, &node, error);
   if (status == LW_OK && output_count != (size_t)node->output_count)
     status =
         lw_fail(error, LW_INVALID, "it has %d outputs, not %zu", node->output_count, output_count);
-  if (status == LW_OK) status = lw_graph_append(graph, node, error);
   if (status == LW_OK) {
     memcpy(outputs, node->outputs, output_count * sizeof *outputs);
     return LW_OK;

@@ -122,7 +122,7 @@ LW_API lw_status lw_graph_update_state(lw_graph *graph, lw_value state, lw_value
                                        lw_error *error);
 
 // Adds a node and makes its outputs, whose types and shapes follow from the op.
-// `name` (or NULL) comes back in errors and in lw_node_info.
+// `name` (or NULL) comes back in errors and in lw_node_info. A composite op adds several nodes.
 LW_API lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
                                    const lw_value *inputs, size_t input_count, const lw_attr *attrs,
                                    size_t attr_count, lw_value *outputs, size_t output_count,

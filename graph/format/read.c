@@ -4,6 +4,7 @@
 
 #include "base/sized.h"
 #include "graph/format/stored.h"
+#include "graph/lower/composite.h"
 #include "graph/ops/ops.h"
 
 typedef struct decoder {
@@ -201,6 +202,8 @@ static lw_status read_node(decoder *d) {
   get_attrs(d, &listing);
   const size_t output_count = get_up_to(d, LW_MAX_OUTPUTS);
   LW_TRY(check(d));
+  if (lw_find_composite(op, listing.attrs, listing.count))
+    return lw_fail(d->error, LW_DAMAGED, "%s '%s' is a composite, which no file holds", op, name);
   LW_TRY(lw_graph_add_node(d->graph, op, name, inputs, input_count, listing.attrs, listing.count,
                            outputs, output_count, d->error));
   merged = lw_graph_name(d->graph, merged);

@@ -19,6 +19,10 @@ struct lw_inference {
 // Checks the inputs and attributes against the row, and gives the outputs their types.
 lw_status lw_infer(const lw_op_spec *spec, lw_inference *inference);
 
+// Checks that the inputs are values, as many as the row allows, and fills in their types.
+lw_status lw_gather_inputs(const lw_graph *graph, const lw_op_spec *spec, const lw_value *inputs,
+                           size_t count, lw_inference *inference);
+
 #define lw_refuse(inference, ...) lw_fail((inference)->error, LW_INVALID, __VA_ARGS__)
 
 // `what` is static text that says what is wrong if the condition does not hold.

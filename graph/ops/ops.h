@@ -61,8 +61,8 @@ typedef struct lw_attr_listing {
   double reals[LW_MAX_ATTRS][LW_MAX_SPATIAL];
 } lw_attr_listing;
 
-lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, size_t count,
-                         lw_attrs *attrs, lw_error *error);
+lw_status lw_attrs_parse(const lw_sizes *sizes, const lw_op_spec *op, const lw_attr *given,
+                         size_t count, lw_attrs *attrs, lw_error *error);
 void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing);
 bool lw_attrs_equal(lw_op op, const lw_attrs *a, const lw_attrs *b);
 uint64_t lw_attrs_hash(lw_op op, const lw_attrs *attrs);

@@ -104,15 +104,15 @@ static lw_status parse_items(const lw_sizes *sizes, const lw_attr_spec *spec, co
   return LW_OK;
 }
 
-static size_t spec_count(lw_op op) {
+static size_t spec_count(const lw_op_spec *op) {
   size_t count = 0;
-  while (lw_ops[op]->attrs && lw_ops[op]->attrs[count].name) count++;
+  while (op->attrs && op->attrs[count].name) count++;
   return count;
 }
 
-lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, size_t count,
-                         lw_attrs *attrs, lw_error *error) {
-  const lw_attr_spec *specs = lw_ops[op]->attrs;
+lw_status lw_attrs_parse(const lw_sizes *sizes, const lw_op_spec *op, const lw_attr *given,
+                         size_t count, lw_attrs *attrs, lw_error *error) {
+  const lw_attr_spec *specs = op->attrs;
   const size_t known = spec_count(op);
   uint32_t seen = 0;
   memset(attrs, 0, sizeof *attrs);
@@ -123,10 +123,9 @@ lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, 
     if (s == known) return lw_fail(error, LW_UNSUPPORTED, "there is no attribute '%s'", name);
     if (seen >> s & 1) return lw_fail(error, LW_INVALID, "attribute '%s' is given twice", name);
     seen |= 1U << s;
-    const lw_status status =
-        specs[s].kind == LW_ATTR_FN
-            ? parse_function(lw_ops[op]->functions, given[i].text, attrs, error)
-            : parse_items(sizes, &specs[s], &given[i], attrs, error);
+    const lw_status status = specs[s].kind == LW_ATTR_FN
+                                 ? parse_function(op->functions, given[i].text, attrs, error)
+                                 : parse_items(sizes, &specs[s], &given[i], attrs, error);
     if (status == LW_OK) continue;
     lw_error_prefix(error, "attribute '%s'", name);
     return status;
@@ -145,7 +144,7 @@ lw_status lw_attrs_parse(const lw_sizes *sizes, lw_op op, const lw_attr *given, 
 }
 
 void lw_attrs_list(lw_op op, const lw_attrs *attrs, lw_attr_listing *listing) {
-  listing->count = spec_count(op);
+  listing->count = spec_count(lw_ops[op]);
   for (size_t s = 0; s < listing->count; s++) {
     const lw_attr_spec *spec = &lw_ops[op]->attrs[s];
     lw_attr *attr = &listing->attrs[s];

@@ -129,6 +129,24 @@ static void damage_is_named(void **state) {
   assert_null(graph);
 }
 
+static void a_file_cannot_hold_a_composite(void **state) {
+  (void)state;
+  store s = {0};
+  lw_graph *graph = sketch_graph();
+  const lw_value x = sketch_input(graph, LW_F32, DIMS(2, 3));
+  sketch_output(graph, sketch_node(graph, "scan", VALUES(x), ATTRS(FN("sum"), INTS("axis", 0))));
+  SUCCEEDS(lw_graph_save(graph, &(lw_writer){sizeof(lw_writer), &s, append, NULL}, &sketch_error));
+  lw_graph_destroy(graph);
+  for (size_t i = 0; i < s.size; i++)
+    if (memcmp(s.bytes + i, "scan", 4) == 0)
+      memcpy(s.bytes + i, ARRAY(char, 'n', 'o', 'r', 'm'), 4);
+  lw_header header;
+  memcpy(&header, s.bytes, sizeof header);
+  header.structure_key = lw_key_of(s.bytes + sizeof header, header.structure_bytes);
+  memcpy(s.bytes, &header, sizeof header);
+  FAILS(lw_graph_load(s.bytes, s.size, NULL, &graph, &sketch_error), LW_DAMAGED, "is a composite");
+}
+
 // Puts a section of three bytes before the others, as a later release might.
 static void add_section(store *s, uint32_t needed) {
   const lw_section_header section = {"future", needed, 3};
@@ -187,6 +205,7 @@ int main(void) {
       cmocka_unit_test(a_graph_comes_back_from_any_address),
       cmocka_unit_test(weights_kept_apart_are_fetched_once_and_released),
       cmocka_unit_test(damage_is_named),
+      cmocka_unit_test(a_file_cannot_hold_a_composite),
       cmocka_unit_test(an_unknown_section_is_skipped_unless_it_is_needed),
       cmocka_unit_test(a_callers_struct_may_be_longer_but_not_shorter),
   };

@@ -1,7 +1,4 @@
-"""Convolution, pooling, resampling and padding.
-
-Lanewise's images are channels-last, so each op is wrapped in permutes, which the library cancels.
-"""
+"""Convolution, pooling, resampling and padding."""
 
 import functools
 from collections.abc import Sequence
@@ -19,29 +16,22 @@ from lanewise._graph import Dim, Value
 _SPATIAL_RANKS = (1, 2, 3)
 
 
-def _channels_last(t: Translator, x: Value, rank: int) -> Value:
+def _batched(t: Translator, x: Value, rank: int) -> Value:
     """`x` has `rank` spatial dimensions, and may lack a batch."""
-    x = x if x.rank == rank + 2 else t.reshape(x, [1, *x.shape])
-    return t.permute(x, [0, *range(2, x.rank), 1])
+    return x if x.rank == rank + 2 else t.reshape(x, [1, *x.shape])
 
 
-def _channels_first(t: Translator, x: Value) -> Value:
-    x = t.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])
-    return x if x.rank == t.results[0].dim() else t.reshape(x, x.shape[1:])
+def _image_op(
+    t: Translator, op: str, rank: int, x: Value, *inputs: Value | None, **attributes: Any
+) -> Value:
+    result = t.node(op, _batched(t, x, rank), *inputs, channels_first=True, **attributes)
+    return t.reshape(result, result.shape[-x.rank :])
 
 
 def _each(values: Sequence[int] | int, rank: int) -> list[int]:
     """One entry stands for every spatial dimension."""
     listed = [values] if isinstance(values, int) else [int(value) for value in values]
     return listed * rank if len(listed) == 1 else listed
-
-
-def _transposed_filters(t: Translator, weight: Value, groups: int) -> Value:
-    """From [inputs, outputs / groups, window...] to [outputs, window..., inputs / groups]."""
-    inputs, outputs, *window = weight.shape
-    grouped = t.reshape(weight, [groups, inputs // groups, outputs, *window])
-    moved = t.permute(grouped, [0, *range(2, grouped.rank), 1])
-    return t.reshape(moved, [groups * outputs, *window, inputs // groups])
 
 
 @translates("aten.convolution", "aten._convolution")
@@ -67,10 +57,12 @@ def _convolution(
         before = after = _each(0 if isinstance(padding, str) else padding, rank)
     if transposed:
         after = [a - b for a, b in zip(before, _each(output_padding, rank), strict=True)]
-    result = t.node(
+    return _image_op(
+        t,
         "conv",
-        _channels_last(t, x, rank),
-        _transposed_filters(t, weight, groups) if transposed else _channels_last(t, weight, rank),
+        rank,
+        x,
+        weight,
         bias,
         stride=_each(stride, rank),
         dilation=dilation,
@@ -79,7 +71,6 @@ def _convolution(
         groups=groups,
         transposed=transposed,
     )
-    return _channels_first(t, result)
 
 
 @translates(*(f"aten.conv{n}d{form}" for n in _SPATIAL_RANKS for form in ("", ".padding")))
@@ -121,9 +112,11 @@ def _pool(
     padding: Sequence[int],
     **attributes: Any,
 ) -> Value:
-    result = t.node(
+    return _image_op(
+        t,
         "pool",
-        _channels_last(t, x, rank),
+        rank,
+        x,
         fn=fn,
         window=_each(window, rank),
         stride=_each(stride or window, rank),
@@ -131,7 +124,6 @@ def _pool(
         after=_each(padding, rank),
         **attributes,
     )
-    return _channels_first(t, result)
 
 
 def _max_pool(
@@ -170,8 +162,8 @@ def _adaptive_pool(fn: str, rank: int, t: Translator, x: Value, shape: object) -
     """Uses the plainer ops where they will do, since those have the faster kernels."""
     pairs = list(zip(x.shape[-rank:], t.shape[-rank:], strict=True))
     if fn == "average" and all(new == 1 for _, new in pairs):
-        image = _channels_last(t, x, rank)
-        return _channels_first(t, t.node("reduce", image, fn="mean", axes=range(1, rank + 1)))
+        mean = t.node("reduce", _batched(t, x, rank), fn="mean", axes=range(2, rank + 2))
+        return t.reshape(mean, mean.shape[-x.rank :])
     window = [
         old // new
         for old, new in pairs
@@ -179,8 +171,7 @@ def _adaptive_pool(fn: str, rank: int, t: Translator, x: Value, shape: object) -
     ]
     if len(window) == rank:
         return _pool(t, fn, rank, x, window, window, [0])
-    image = _channels_last(t, x, rank)
-    return _channels_first(t, t.node("adaptive_pool", image, fn=fn, shape=t.shape[-rank:]))
+    return _image_op(t, "adaptive_pool", rank, x, fn=fn, shape=t.shape[-rank:])
 
 
 def _adaptive_max_pool(rank: int, t: Translator, x: Value, shape: object) -> list[Value]:
@@ -223,8 +214,7 @@ def _resample(
     attributes = {"scales": scales, "align_corners": align_corners, "antialias": antialias}
     if fn == "nearest":
         attributes["snap_up_to"] = _snapping_limit(t.examples[0])
-    image = _channels_last(t, x, rank)
-    return _channels_first(t, t.node("resample", image, fn=fn, shape=sides, **attributes))
+    return _image_op(t, "resample", rank, x, fn=fn, shape=sides, **attributes)
 
 
 _RESAMPLINGS = {

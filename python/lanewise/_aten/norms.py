@@ -8,14 +8,12 @@ import torch
 
 from lanewise._aten.nodes import TORCH_TYPES, dtype_of
 from lanewise._aten.operands import (
-    along,
     apply,
     at_least_1d,
     axis_of,
     choose,
     filled,
     finish,
-    inverse,
     product,
     widened,
     working_type,
@@ -28,8 +26,7 @@ from lanewise._graph import Dim, Value
 
 def _softmax(log: bool, t: Translator, x: Value, dim: int, *_: object) -> Value:
     axis, x = axis_of(x, dim), at_least_1d(t, t.cast(x, t.dtype))
-    order = [*range(axis), *range(axis + 1, x.rank), axis]
-    return finish(t, t.permute(t.node("softmax", t.permute(x, order), log=log), inverse(order)))
+    return finish(t, t.node("softmax", x, axis=axis, log=log))
 
 
 translates("aten.softmax.int", "aten._softmax")(functools.partial(_softmax, False))
@@ -45,13 +42,6 @@ def _safe_softmax(t: Translator, x: Value, dim: int, dtype: object) -> Value:
 def _as_rows(t: Translator, x: Value, axes: int) -> Value:
     """Joins the last axes into one."""
     return t.reshape(x, [*x.shape[: x.rank - axes], product(x.shape[x.rank - axes :])])
-
-
-def _norm(
-    t: Translator, fn: str, x: Value, axes: int, vectors: Sequence[Value | None], epsilon: float
-) -> Value:
-    flat = [None if vector is None else _as_rows(t, vector, axes) for vector in vectors]
-    return t.reshape(t.node("norm", _as_rows(t, x, axes), *flat, fn=fn, epsilon=epsilon), x.shape)
 
 
 def _statistics(t: Translator, rows: Value, epsilon: float) -> list[Value]:
@@ -74,7 +64,7 @@ def _layer_norm(
     epsilon: float,
     *_: object,
 ) -> Value:
-    return _norm(t, "layer", x, len(shape), [weight, bias], epsilon)
+    return t.node("norm", x, weight, bias, fn="layer", axis=x.rank - len(shape), epsilon=epsilon)
 
 
 @translates("aten.native_layer_norm")
@@ -96,19 +86,8 @@ def _rms_norm(
 ) -> Value:
     if epsilon is None:
         epsilon = torch.finfo(TORCH_TYPES[working_type(x.dtype)]).eps
-    return t.cast(_norm(t, "rms", x, len(shape), [weight], epsilon), t.dtype)
-
-
-def _per_channel(t: Translator, x: Value, scale: Value | None, shift: Value | None) -> Value:
-    if scale is None and shift is None:
-        return x
-    scale = filled(t, 1, x.dtype, x.shape[1:2]) if scale is None else scale
-    shift = filled(t, 0, x.dtype, x.shape[1:2]) if shift is None else shift
-    return t.node("affine", x, *(along(t, widened(t, v), 1, x.rank) for v in (scale, shift)))
-
-
-def _groups(t: Translator, x: Value, groups: Dim) -> Value:
-    return t.reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+    result = t.node("norm", x, weight, fn="rms", axis=x.rank - len(shape), epsilon=epsilon)
+    return t.cast(result, t.dtype)
 
 
 @translates("aten.group_norm")
@@ -121,9 +100,10 @@ def _group_norm(
     epsilon: float,
     *_: object,
 ) -> Value:
-    x = x if weight is None and bias is None else widened(t, x)
-    normal = t.node("norm", _groups(t, x, groups), fn="layer", epsilon=epsilon)
-    return t.cast(_per_channel(t, t.reshape(normal, x.shape), weight, bias), t.dtype)
+    result = t.node(
+        "group_norm", x, weight, bias, groups=groups, epsilon=epsilon, channels_first=True
+    )
+    return t.cast(result, t.dtype)
 
 
 @translates("aten.native_group_norm")
@@ -139,7 +119,8 @@ def _native_group_norm(
     epsilon: float,
 ) -> list[Value]:
     result = _group_norm(t, x, groups, weight, bias, epsilon)
-    return [result, *_statistics(t, _groups(t, x, groups), epsilon)]
+    rows = t.reshape(x, [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+    return [result, *_statistics(t, rows, epsilon)]
 
 
 def _with_statistics(
@@ -151,22 +132,21 @@ def _with_statistics(
     variance: Value,
     epsilon: float,
 ) -> Value:
-    scale = t.unary("rsqrt", apply(t, "add", widened(t, variance), epsilon))
-    scale = scale if weight is None else apply(t, "mul", scale, weight)
-    shift = t.binary("sub", widened(t, 0 if bias is None else bias), apply(t, "mul", scale, mean))
-    return _per_channel(t, x, scale, shift)
+    return t.node(
+        "batch_norm", x, mean, variance, weight, bias, epsilon=epsilon, channels_first=True
+    )
 
 
 def _with_batch_statistics(
     t: Translator, x: Value, weight: Value | None, bias: Value | None, epsilon: float
 ) -> list[Value]:
+    """This is an instance norm of the whole batch as one image."""
     order = [1, 0, *range(2, x.rank)]
-    channels = t.permute(widened(t, x), order)
-    normal = t.permute(_norm(t, "layer", channels, x.rank - 1, [], epsilon), order)
-    result = t.cast(_per_channel(t, normal, weight, bias), t.dtype)
-    if len(t.results) == 1:
-        return [result]
-    return [result, *_statistics(t, _as_rows(t, channels, x.rank - 1), epsilon)]
+    channels = t.permute(x, order)
+    image = t.reshape(channels, [1, x.shape[1], product(channels.shape[1:])])
+    normal = _group_norm(t, image, x.shape[1], weight, bias, epsilon)
+    result = t.permute(t.reshape(normal, channels.shape), order)
+    return [result, *_statistics(t, image, epsilon)] if len(t.results) > 1 else [result]
 
 
 @translates("aten._native_batch_norm_legit_no_training", "aten._batch_norm_no_update")

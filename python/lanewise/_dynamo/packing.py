@@ -113,7 +113,10 @@ class _Uses(RegionTranslator):
                 self._foldable.add(joined)
             if op == "index" and _count(results[0]) > _count(given[0]):
                 self._spread.add(joined)
-        if op in _QUANTIZERS:
+        if op == "batch_norm" or (op == "group_norm" and any(v.dtype.is_half for v in given[1:])):
+            # The library computes a scale and a shift from the vectors.
+            self._foldable.add(frozenset[fx.Node]().union(*filter(None, sources[1:])))
+        elif op in _QUANTIZERS:
             self._need(*given[op == "quantize" :])
         elif op in ("linear", "conv", "matmul"):
             self._note_layer(op, results[0], *given[1:])
@@ -131,7 +134,8 @@ class _Uses(RegionTranslator):
             return
         self._need(weight)
         quantized = not all(example(node).is_floating_point() for node in sources)
-        self._layers[result.id] = quantized
+        if op != "conv":  # the operands of what follows one are read in place
+            self._layers[result.id] = quantized
         if bias is not None and (quantized or self._for_xnnpack):
             self._need(bias)
 

@@ -5,25 +5,25 @@ from functools import partial
 
 import numpy as np
 
-from lanewise._graph import DType, Value
+from lanewise._graph import Value
 from lanewise._library import MAX_RANK
 from lanewise.paddle._call import BadOperator, Call, translates
 
 
-def _is_channels_last(call: Call) -> bool:
+def _is_channels_first(call: Call) -> bool:
     layouts = ("NCHW", "NHWC", "AnyLayout")
-    return call.choice("data_format|data_layout", "NCHW", layouts) == "NHWC"
+    return call.choice("data_format|data_layout", "NCHW", layouts) != "NHWC"
 
 
 def _image(call: Call) -> Value:
     x = call.value(0)
     if x.rank != 4:
         raise BadOperator(f"its input is {x}, but must have four axes")
-    return x if _is_channels_last(call) else call.graph.permute(x, [0, 2, 3, 1])
+    return x
 
 
-def _in_own_layout(call: Call, image: Value) -> Value:
-    return image if _is_channels_last(call) else call.graph.permute(image, [0, 3, 1, 2])
+def _sides(call: Call, image: Value) -> list[int]:
+    return list(map(int, image.shape[2:] if _is_channels_first(call) else image.shape[1:3]))
 
 
 def _pair(
@@ -42,7 +42,7 @@ def _algorithm(call: Call) -> str:
 def _padding(call: Call, x: Value, window: list[int], stride: list[int]) -> list[list[int]]:
     """Before, and after."""
     if _algorithm(call) == "SAME":
-        sides = zip(map(int, x.shape[1:3]), window, stride, strict=True)
+        sides = zip(_sides(call, x), window, stride, strict=True)
         totals = [max((size - 1) // step * step + taps - size, 0) for size, taps, step in sides]
         return [[total // 2 for total in totals], [total - total // 2 for total in totals]]
     given = [0, 0] if _algorithm(call) == "VALID" else call.integers("paddings", [0, 0])
@@ -53,33 +53,36 @@ def _padding(call: Call, x: Value, window: list[int], stride: list[int]) -> list
 
 @translates("conv2d", "depthwise_conv2d")
 def _convolution(call: Call) -> Value:
-    x, weight = _image(call), call.graph.permute(call.value(1), [0, 2, 3, 1])
+    x, weight, first = _image(call), call.value(1), _is_channels_first(call)
+    if weight.rank != 4:
+        raise BadOperator(f"its filter is {weight}, but must have four axes")
     stride, groups = _pair(call, "strides", [1, 1]), call.integer("groups", 1)
     if groups < 1:
         raise call.refuse("groups", "must be positive")
-    before, after = _padding(call, x, [int(dim) for dim in weight.shape[1:3]], stride)
+    before, after = _padding(call, x, [int(dim) for dim in weight.shape[2:]], stride)
     dilation = [1, 1] if _algorithm(call) == "SAME" else _pair(call, "dilations", [1, 1])
-    y = call.graph.node(
+    return call.graph.node(
         "conv",
         x,
-        weight,
+        weight if first else call.graph.permute(weight, [0, 2, 3, 1]),
+        channels_first=first,
         stride=stride,
         dilation=dilation,
         before=before,
         after=after,
         groups=groups,
     )
-    return _in_own_layout(call, y)
 
 
 @translates("pool2d")
 def _pool(call: Call) -> Value:
     x = _image(call)
     fn = "max" if call.choice("pooling_type", "max", ("max", "avg")) == "max" else "average"
+    node = partial(call.graph.node, fn=fn, channels_first=_is_channels_first(call))
     whole = call.flag("global_pooling", False)
     window = [1, 1] if whole else _pair(call, "ksize|kernel_size", None, 1)
     if whole or call.flag("adaptive", False):
-        return _in_own_layout(call, call.graph.node("adaptive_pool", x, fn=fn, shape=window))
+        return node("adaptive_pool", x, shape=window)
 
     stride, ceil = _pair(call, "strides", [1, 1]), call.flag("ceil_mode", False)
     before, after = _padding(call, x, window, stride)
@@ -87,27 +90,21 @@ def _pool(call: Call) -> Value:
     if count_padding and before != after:
         raise call.refuse("exclusive", "must be true when the padding is uneven")
     geometry = {"window": window, "stride": stride, "before": before, "after": after}
-    y = call.graph.node("pool", x, fn=fn, ceil=ceil, count_padding=count_padding, **geometry)
+    y = node("pool", x, ceil=ceil, count_padding=count_padding, **geometry)
     for i in range(2):
-        covered = (int(y.shape[i + 1]) - 1) * stride[i] + window[i]
-        if ceil and covered < int(x.shape[i + 1]) + before[i] + after[i]:
+        covered = (_sides(call, y)[i] - 1) * stride[i] + window[i]
+        if ceil and covered < _sides(call, x)[i] + before[i] + after[i]:
             raise ValueError("its attribute ceil_mode adds a window that holds no pixel")
-    return _in_own_layout(call, y)
+    return y
 
 
 @translates("batch_norm")
 def _batch_norm(call: Call) -> Value:
     if not call.flag("is_test", False) and not call.flag("use_global_stats", False):
         raise call.refuse("is_test", "must be true; save the model after calling eval()")
-    g, x = call.graph, call.value(0)
-    dtype = DType.F64 if x.dtype == DType.F64 else DType.F32
-    mean, variance = (g.cast(call.value(i), dtype) for i in (1, 2))
-    scale, bias = (g.tensor(call.value(i) if call.has(i) else 4 - i, dtype) for i in (3, 4))
-    spread = g.unary("sqrt", g.binary("add", variance, g.tensor(call.real("epsilon", 1e-5), dtype)))
-    gain = g.binary("div", scale, spread)
-    shift = g.binary("sub", bias, g.binary("mul", mean, gain))
-    shape = [*mean.shape, *[1] * (0 if _is_channels_last(call) else x.rank - 2)]
-    return g.node("affine", x, g.reshape(gain, shape), g.reshape(shift, shape))
+    inputs = [call.value(i) if i < 3 or call.has(i) else None for i in range(5)]
+    epsilon, first = call.real("epsilon", 1e-5), _is_channels_first(call)
+    return call.graph.node("batch_norm", *inputs, epsilon=epsilon, channels_first=first)
 
 
 def _scaled(call: Call, x: Value, factor: float, offset: float = 0) -> Value:
@@ -236,10 +233,8 @@ def _plain_function(call: Call) -> Value:
 
 @translates("softmax")
 def _softmax(call: Call) -> Value:
-    g, x = call.graph, call.value(0)
-    axis, order = call.axis("axis", call.integer("axis", -1), x.rank), list(range(x.rank))
-    order[axis], order[-1] = order[-1], order[axis]
-    return g.permute(g.node("softmax", g.permute(x, order)), order)
+    x = call.value(0)
+    return call.graph.node("softmax", x, axis=call.axis("axis", call.integer("axis", -1), x.rank))
 
 
 @translates("mean")

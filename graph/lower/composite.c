@@ -1,0 +1,281 @@
+#include "graph/lower/composite.h"
+
+#include "graph/ops/infer.h"
+
+enum { MAX_INPUTS = 5, MAX_OWN_ATTRS = 3 };
+
+typedef struct composite_attrs {
+  lw_attrs op; // first, so that one parse fills it and the rest
+  bool channels_first;
+  lw_size groups;
+} composite_attrs;
+
+typedef struct expansion {
+  lw_graph *graph;
+  lw_op op;
+  composite_attrs attrs;
+  lw_value in[MAX_INPUTS]; // LW_NO_VALUE where left out
+  lw_inference checks;     // on the composite's own inputs
+  lw_status status;        // the first failure to build
+} expansion;
+
+// Shorthands. After a failure each gives the composite's first input, so callers need not check.
+
+static lw_value emit(expansion *e, lw_op op, const lw_value *inputs, size_t count, lw_attrs attrs) {
+  lw_node *node;
+  if (e->status != LW_OK) return e->in[0];
+  e->status = lw_graph_make_node(e->graph, op, e->checks.name, inputs, count, &attrs, &node,
+                                 e->checks.error);
+  if (e->status == LW_OK) e->status = lw_graph_append(e->graph, node, e->checks.error);
+  return e->status == LW_OK ? node->outputs[0] : e->in[0];
+}
+
+static lw_value binary(expansion *e, lw_binary fn, lw_value a, lw_value b) {
+  return emit(e, LW_OP_BINARY, (lw_value[]){a, b}, 2, (lw_attrs){.fn = (int32_t)fn});
+}
+
+static lw_value cast(expansion *e, lw_value x, lw_dtype dtype) {
+  if (lw_dtype_of(e->graph, x) == dtype) return x;
+  return emit(e, LW_OP_CAST, &x, 1, (lw_attrs){.dtype = dtype});
+}
+
+static lw_dtype working_dtype(const expansion *e) {
+  return e->checks.in[0]->dtype == LW_F64 ? LW_F64 : LW_F32;
+}
+
+static lw_value upcast(expansion *e, lw_value x) { return cast(e, x, working_dtype(e)); }
+
+static lw_value scalar(expansion *e, double number) {
+  const lw_dtype dtype = working_dtype(e);
+  void *data = lw_arena_allocate(&e->graph->arena, 1, sizeof number);
+  lw_value value = e->in[0];
+  if (!data) e->status = lw_no_memory(e->checks.error);
+  if (!data || e->status != LW_OK) return value;
+  const float narrow = (float)number;
+  memcpy(data, dtype == LW_F64 ? (const void *)&number : &narrow, lw_dtype_size(dtype));
+  e->status = lw_graph_add_constant(e->graph, dtype, 0, NULL, data, lw_dtype_size(dtype), &value,
+                                    e->checks.error);
+  return value;
+}
+
+static lw_value reshape(expansion *e, lw_value x, const lw_type *like) {
+  if (lw_same_dims(lw_type_of(e->graph, x), like)) return x;
+  lw_attrs attrs = {.shape.count = like->rank};
+  memcpy(attrs.shape.at, like->dims, sizeof like->dims);
+  return emit(e, LW_OP_RESHAPE, &x, 1, attrs);
+}
+
+// As NumPy's moveaxis.
+static lw_value move_axis(expansion *e, lw_value x, int32_t from, int32_t to) {
+  if (from == to) return x;
+  lw_attrs attrs = {.order.count = lw_type_of(e->graph, x)->rank};
+  for (int32_t axis = 0, next = 0; axis < attrs.order.count; axis++) {
+    next += next == from;
+    attrs.order.at[axis] = axis == to ? from : next++;
+  }
+  return emit(e, LW_OP_PERMUTE, &x, 1, attrs);
+}
+
+// The type with its axes from `axis` on joined into one.
+static lw_type joined(expansion *e, lw_type type, int32_t axis) {
+  for (int32_t next = axis + 1; next < type.rank; next++)
+    type.dims[axis] = lw_mul(&e->checks, type.dims[axis], type.dims[next]);
+  type.rank = axis + 1;
+  return type;
+}
+
+static int32_t last_axis(const expansion *e) { return e->checks.in[0]->rank - 1; }
+
+static int32_t channel_axis(const expansion *e) {
+  return e->attrs.channels_first ? 1 : last_axis(e);
+}
+
+// The op that the composite extends, with `axis` last for its sake.
+static lw_value along(expansion *e, int32_t axis) {
+  e->in[0] = move_axis(e, e->in[0], axis, last_axis(e));
+  const lw_value y = emit(e, e->op, e->in, (size_t)e->checks.input_count, e->attrs.op);
+  return move_axis(e, y, last_axis(e), axis);
+}
+
+// The expansions.
+
+static lw_status expand_softmax(expansion *e, lw_value *y) {
+  *y = along(e, e->attrs.op.axis);
+  return LW_OK;
+}
+
+static lw_status expand_image(expansion *e, lw_value *y) {
+  LW_TRY(lw_require_rank(&e->checks, 0, 3, 2 + LW_MAX_SPATIAL));
+  *y = along(e, channel_axis(e));
+  return LW_OK;
+}
+
+// From [C, O / groups, window...] to [O, window..., C / groups].
+static lw_status transpose_filters(expansion *e) {
+  const int64_t groups = e->attrs.op.window.groups;
+  lw_type weight = *e->checks.in[1];
+  if (groups < 1) return lw_refuse(&e->checks, "'groups' must be positive");
+  const lw_size inputs = lw_div(&e->checks, weight.dims[0], groups);
+  LW_TRY(lw_require_equal(&e->checks, lw_mul(&e->checks, inputs, groups), weight.dims[0],
+                          "'groups' must divide the input channels"));
+  lw_type grouped = {.rank = weight.rank + 1, .dims = {groups, inputs}};
+  for (int32_t axis = 1; axis < weight.rank; axis++)
+    grouped.dims[axis + 1] = weight.dims[axis - 1] = weight.dims[axis];
+  weight.dims[0] = lw_mul(&e->checks, groups, weight.dims[0]);
+  weight.dims[weight.rank - 1] = inputs;
+  e->in[1] = reshape(e, move_axis(e, reshape(e, e->in[1], &grouped), 1, weight.rank), &weight);
+  return LW_OK;
+}
+
+static lw_status expand_conv(expansion *e, lw_value *y) {
+  LW_TRY(lw_require_rank(&e->checks, 0, 3, 2 + LW_MAX_SPATIAL));
+  LW_TRY(lw_require_rank(&e->checks, 1, last_axis(e) + 1, last_axis(e) + 1));
+  if (e->attrs.channels_first && e->attrs.op.window.transposed)
+    LW_TRY(transpose_filters(e));
+  else
+    e->in[1] = move_axis(e, e->in[1], channel_axis(e), last_axis(e));
+  return expand_image(e, y);
+}
+
+static lw_status expand_norm(expansion *e, lw_value *y) {
+  const lw_type *x = e->checks.in[0];
+  const int32_t axis = e->attrs.op.axis;
+  for (int32_t i = 0; i < 3; i++) {
+    const lw_type *type = e->checks.in[i];
+    if (!type) continue;
+    if (i > 0) LW_TRY(lw_require_rank(&e->checks, i, x->rank - axis, x->rank - axis));
+    for (int32_t k = 0; i > 0 && k < type->rank; k++)
+      LW_TRY(lw_require_equal(&e->checks, type->dims[k], x->dims[axis + k],
+                              "a weight or a bias must have the normalized axes' shape"));
+    const lw_type rows = joined(e, *type, i > 0 ? 0 : axis);
+    e->in[i] = reshape(e, e->in[i], &rows);
+  }
+  *y = reshape(e, emit(e, LW_OP_NORM, e->in, 3, e->attrs.op), x);
+  return LW_OK;
+}
+
+static lw_status check_channel_vectors(expansion *e) {
+  for (int32_t i = 1; i < e->checks.input_count; i++)
+    LW_TRY(lw_require_vector(&e->checks, i, LW_FLOATS, e->checks.in[0]->dims[channel_axis(e)]));
+  return LW_OK;
+}
+
+// A vector that broadcasts along the channels. One that is left out is all `preset`.
+static lw_value per_channel(expansion *e, lw_value vector, double preset) {
+  const lw_attrs channels = {.shape = {1, {e->checks.in[0]->dims[channel_axis(e)]}}};
+  if (vector == LW_NO_VALUE)
+    vector = emit(e, LW_OP_BROADCAST, (lw_value[]){scalar(e, preset)}, 1, channels);
+  lw_type type = {.rank = 1, .dims = {lw_type_of(e->graph, vector)->dims[0]}};
+  while (type.rank <= last_axis(e) - channel_axis(e)) type.dims[type.rank++] = 1;
+  return reshape(e, upcast(e, vector), &type);
+}
+
+static lw_value affine(expansion *e, lw_value x, lw_value scale, lw_value shift) {
+  scale = per_channel(e, scale, 1);
+  shift = per_channel(e, shift, 0);
+  return emit(e, LW_OP_AFFINE, (lw_value[]){x, scale, shift}, 3, (lw_attrs){0});
+}
+
+// Each statement builds in one order whatever the compiler, so that stored graphs are the same.
+static lw_status expand_batch_norm(expansion *e, lw_value *y) {
+  const lw_value mean = e->in[1], weight = e->in[3], bias = e->in[4];
+  LW_TRY(check_channel_vectors(e));
+  lw_value scale = upcast(e, e->in[2]);
+  scale = binary(e, LW_BINARY_ADD, scale, scalar(e, e->attrs.op.epsilon));
+  scale = emit(e, LW_OP_UNARY, &scale, 1, (lw_attrs){.fn = LW_UNARY_RSQRT});
+  if (weight != LW_NO_VALUE) scale = binary(e, LW_BINARY_MUL, scale, upcast(e, weight));
+  lw_value shift = bias == LW_NO_VALUE ? scalar(e, 0) : upcast(e, bias);
+  shift = binary(e, LW_BINARY_SUB, shift, binary(e, LW_BINARY_MUL, scale, upcast(e, mean)));
+  *y = affine(e, e->in[0], scale, shift);
+  return LW_OK;
+}
+
+static lw_status expand_group_norm(expansion *e, lw_value *y) {
+  LW_TRY(check_channel_vectors(e));
+  const lw_size groups = e->attrs.groups, channels = e->checks.in[0]->dims[channel_axis(e)];
+  lw_size group = 1;
+  if (groups != channels) {
+    LW_TRY(lw_require_at_most(&e->checks, 1, groups, "'groups' must be positive"));
+    group = lw_div(&e->checks, channels, groups);
+    LW_TRY(lw_require_equal(&e->checks, lw_mul(&e->checks, group, groups), channels,
+                            "'groups' must divide the channels"));
+  }
+  // 16-bit results are rounded once, after the weight and the bias.
+  const bool is_affine = e->in[1] != LW_NO_VALUE || e->in[2] != LW_NO_VALUE;
+  lw_value x = move_axis(e, is_affine ? upcast(e, e->in[0]) : e->in[0], channel_axis(e), 1);
+  const lw_type *planar = lw_type_of(e->graph, x);
+  const lw_size pixels = planar->rank > 2 ? joined(e, *planar, 2).dims[2] : 1;
+  const lw_type rows = {.rank = 3,
+                        .dims = {planar->dims[0], groups, lw_mul(&e->checks, group, pixels)}};
+  x = emit(e, LW_OP_NORM, (lw_value[]){reshape(e, x, &rows)}, 1,
+           (lw_attrs){.fn = LW_NORM_LAYER, .epsilon = e->attrs.op.epsilon});
+  x = move_axis(e, reshape(e, x, planar), 1, channel_axis(e));
+  *y = is_affine ? cast(e, affine(e, x, e->in[1], e->in[2]), e->checks.in[0]->dtype) : x;
+  return LW_OK;
+}
+
+// The table. As in the op table, its names are public.
+
+struct lw_composite {
+  lw_status (*expand)(expansion *e, lw_value *y);
+  lw_attr_spec attrs[MAX_OWN_ATTRS];
+  lw_op op;               // that it extends, whenever the first of `attrs` is given
+  const lw_op_spec *spec; // or else the op that it adds
+};
+
+#define ATTR(key, type, field, needed)                                                             \
+  {.name = (key), .kind = (type), .offset = offsetof(composite_attrs, field), .required = (needed)}
+#define AXIS ATTR("axis", LW_ATTR_AXIS, op.axis, true)
+#define CHANNELS_FIRST ATTR("channels_first", LW_ATTR_FLAG, channels_first, false)
+#define EPSILON ATTR("epsilon", LW_ATTR_REAL, op.epsilon, true)
+#define NEW_OP(key, required)                                                                      \
+  &(const lw_op_spec){.name = (key),                                                               \
+                      .required_inputs = (required),                                               \
+                      .optional_inputs = 2,                                                        \
+                      .min_rank = 2,                                                               \
+                      .dtypes = LW_FLOATS}
+
+static const lw_composite composites[] = {
+    {expand_conv, {CHANNELS_FIRST}, .op = LW_OP_CONV},
+    {expand_image, {CHANNELS_FIRST}, .op = LW_OP_POOL},
+    {expand_image, {CHANNELS_FIRST}, .op = LW_OP_ADAPTIVE_POOL},
+    {expand_image, {CHANNELS_FIRST}, .op = LW_OP_RESAMPLE},
+    {expand_softmax, {AXIS}, .op = LW_OP_SOFTMAX},
+    {expand_norm, {AXIS}, .op = LW_OP_NORM},
+    {expand_batch_norm, {CHANNELS_FIRST, EPSILON}, .spec = NEW_OP("batch_norm", 3)},
+    {expand_group_norm,
+     {CHANNELS_FIRST, EPSILON, ATTR("groups", LW_ATTR_SIZE, groups, true)},
+     .spec = NEW_OP("group_norm", 1)},
+};
+
+const lw_composite *lw_find_composite(const char *op, const lw_attr *attrs, size_t attr_count) {
+  for (const lw_composite *c = composites; c < composites + LW_COUNT_OF(composites); c++) {
+    if (strcmp(op, (c->spec ? c->spec : lw_ops[c->op])->name) != 0) continue;
+    if (c->spec) return c;
+    for (size_t i = 0; i < attr_count; i++)
+      if (attrs[i].name && strcmp(attrs[i].name, c->attrs[0].name) == 0) return c;
+  }
+  return NULL;
+}
+
+lw_status lw_expand(lw_graph *graph, const lw_composite *composite, const char *name,
+                    const lw_value *inputs, size_t input_count, const lw_attr *attrs,
+                    size_t attr_count, lw_value *output, lw_error *error) {
+  lw_op_spec spec = *(composite->spec ? composite->spec : lw_ops[composite->op]);
+  lw_attr_spec known[LW_MAX_ATTRS + MAX_OWN_ATTRS + 1] = {0};
+  size_t count = 0;
+  for (; spec.attrs && spec.attrs[count].name; count++) known[count] = spec.attrs[count];
+  memcpy(known + count, composite->attrs, sizeof composite->attrs);
+  spec.attrs = known;
+  spec.infer = NULL; // which leaves the checks of the first input and the axis
+  expansion e = {.graph = graph, .op = composite->op};
+  e.checks =
+      (lw_inference){.sizes = &graph->sizes, .name = name, .attrs = &e.attrs.op, .error = error};
+  LW_TRY(lw_attrs_parse(&graph->sizes, &spec, attrs, attr_count, &e.attrs.op, error));
+  LW_TRY(lw_gather_inputs(graph, &spec, inputs, input_count, &e.checks));
+  LW_TRY(lw_infer(&spec, &e.checks));
+  for (int32_t i = 0; i < MAX_INPUTS; i++) e.in[i] = e.checks.in[i] ? inputs[i] : LW_NO_VALUE;
+  LW_TRY(composite->expand(&e, output));
+  LW_TRY(e.status);
+  return lw_sizes_take_status(&graph->sizes, error);
+}
