@@ -92,7 +92,7 @@ bench: build/native/build.ninja build $(PEERS)
 	$(NINJA) bench_kernels
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
-neon-loops: | $(ENVIRONMENT)
+neon-loops: build/native/build.ninja
 	"$(BIN)/python" -m benchmarks.neon $(ARGS)
 
 # Links the library and the C tests for Apple Silicon, and compiles the plugin, on any machine.

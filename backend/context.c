@@ -7,12 +7,17 @@
 #include "base/machine.h"
 #include "base/quota.h"
 #include "graph/format/stored.h"
+#include "simd/dispatch.h"
 
 const char *lw_version(void) { return LW_VERSION; }
 
 // Reading it takes as long as loading a small model, so that is done once.
 static size_t quota;
 static void read_quota(void) { quota = lw_cpu_quota(""); }
+
+static bool uses_int8_dot(const lw_cpu *cpu) {
+  return lw_cpu_uses(cpu, LW_NEEDS_avx512vnni) || lw_cpu_uses(cpu, LW_NEEDS_neondot);
+}
 
 static void describe(lw_context *context) {
   const lw_target target = lw_options_target(&context->options, &context->cpu);
@@ -24,7 +29,7 @@ static void describe(lw_context *context) {
                  "int8 dot product: %s\nfp16 accumulation: %s\nthreads: %zu\ncpu quota: %s\n"
                  "cache per core: %zu KiB, %zu KiB, %zu KiB\n",
                  LW_VERSION, LW_FORMAT_VERSION, LW_XNNPACK_VERSION, lw_machine_name(),
-                 lw_isa_name(cpu->isa), cpu->int8_dot ? "yes" : "no",
+                 lw_isa_name(cpu), uses_int8_dot(cpu) ? "yes" : "no",
                  target.fp16_accumulation ? "on" : "off", context->threads, cpus,
                  cpu->l1_bytes >> 10, cpu->l2_bytes >> 10, cpu->l3_bytes >> 10);
 }

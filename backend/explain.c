@@ -5,7 +5,9 @@
 #include "base/sized.h"
 #include "graph/ops/ops.h"
 
+// A NULL `first`, which is what running out of memory gives, is passed on.
 static const char *dotted(lw_model *model, const char *first, const char *second) {
+  if (!first || !second) return first;
   const size_t size = strlen(first) + strlen(second) + 2;
   char *text = lw_arena_allocate(&model->arena, size, 1);
   if (text) (void)snprintf(text, size, "%s.%s", first, second);
@@ -29,9 +31,8 @@ static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool 
                        .kernel = claim->kernel ? claim->kernel : "",
                        .reason = tag->reason,
                        .step = step};
-  if (model->steps[step].kernel) info.kernel = model->steps[step].kernel;
-  if (tag->engine == LW_SIMD)
-    info.kernel = dotted(model, info.kernel, lw_isa_name(model->env.target.cpu.isa));
+  const char *method = model->steps[step].method ? model->steps[step].method : claim->method;
+  info.kernel = dotted(model, dotted(model, info.kernel, method), claim->tier);
   if (!info.kernel) return false;
   for (int32_t i = 0; i < claim->covered_count; i++) {
     if (!add_node(model, claim->covered[i], info)) return false;

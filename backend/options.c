@@ -1,9 +1,12 @@
 #include "backend/options.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
+#include "backend/targets.h"
+
 const lw_options lw_default_options = {
-    .engines = (1 << LW_VIEW) - 1, .isa = LW_UNSET, .target = LW_UNSET, .winograd = 1, .fusion = 1};
+    .engines = (1 << LW_VIEW) - 1, .target = LW_UNSET, .winograd = 1, .fusion = 1};
 
 const char *const lw_engine_names[LW_VIEW + 1] = {"xnnpack", "simd", "fallback", "view"};
 
@@ -44,10 +47,32 @@ static int parse_engines(word value) {
   return engines ? engines : -1;
 }
 
+// Gives the features to mask. A ceiling that belongs to the other architecture caps nothing.
 static int parse_isa(word value) {
-  for (int isa = 0; isa < LW_ISA_COUNT; isa++)
-    if (is(value, lw_isa_name((lw_isa)isa))) return isa;
-  return -1;
+  int masked = 0;
+  do {
+    const word item = split(&value, ",");
+#define MASK_IF_NAMED(feature, name, ...) | (is(item, "-" name) ? (feature) : 0)
+    const int features = is(item, "scalar") ? INT_MAX
+                         : is(item, "avx2") ? LW_CPU_AVX512
+                                            : 0 LW_FEATURES(MASK_IF_NAMED);
+    if (!features && !is(item, "avx512") && !is(item, "neon")) return -1;
+    masked |= features;
+  } while (value.length);
+  return masked;
+}
+
+#define DESCRIBE_TARGET(name, features, vendor, l1, l2, l3)                                        \
+  {name, {features, features, vendor, (l1) << 10, (l2) << 10, (l3) << 10}},
+static const struct {
+  const char *name;
+  lw_cpu cpu;
+} targets[] = {LW_TARGETS(DESCRIBE_TARGET)};
+
+static int parse_target(word value) {
+  int index = LW_COUNT_OF(targets) - 1;
+  while (index >= 0 && !is(value, targets[index].name)) index--;
+  return index;
 }
 
 static int parse_flag(word value) {
@@ -62,7 +87,7 @@ typedef struct option {
   const char *expected;
 } option;
 
-static const char isas[] = "scalar, avx2, avx512 or neon";
+#define LIST_TARGET(name, ...) " " name
 static const char flags[] = "0 or 1";
 #define OPTION(field, variable, parse, expected)                                                   \
   {#field, variable, offsetof(lw_options, field), parse, expected}
@@ -70,12 +95,13 @@ static const char flags[] = "0 or 1";
 static const option known[] = {
     OPTION(threads, "LANEWISE_THREADS", parse_threads, "from 1 to 1024, or 0 for the default"),
     OPTION(engines, "LANEWISE_ENGINES", parse_engines, "a list among xnnpack,simd,fallback"),
-    OPTION(isa, "LANEWISE_ISA", parse_isa, isas),
+    OPTION(isa, "LANEWISE_ISA", parse_isa,
+           "scalar, avx2, avx512 or neon, or features to mask, as in avx512,-vnni,-bf16"),
     OPTION(fp16_accumulation, "LANEWISE_FP16_ACCUMULATION", parse_flag, flags),
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
     OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
     OPTION(fusion, "LANEWISE_FUSION", parse_flag, flags),
-    OPTION(target, NULL, parse_isa, isas),
+    OPTION(target, NULL, parse_target, "one of" LW_TARGETS(LIST_TARGET)),
 };
 
 static lw_status set(const option *which, const char *label, word value, lw_options *options,
@@ -112,24 +138,14 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
 }
 
 lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
-  lw_target target = {.cpu = *cpu,
+  lw_target target = {.cpu = options->target == LW_UNSET ? *cpu : targets[options->target].cpu,
                       .engines = (uint32_t)options->engines,
                       .fp16_accumulation = options->fp16_accumulation,
                       .int8_activations = options->int8_activations,
                       .winograd = options->winograd,
                       .fusion = options->fusion};
-  lw_cpu *chosen = &target.cpu;
-  if (options->target != LW_UNSET) { // a typical CPU of that kind: for NEON, Apple Silicon
-    chosen->isa = (lw_isa)options->target;
-    chosen->arm = chosen->fp16_arithmetic = chosen->isa == LW_NEON;
-    chosen->fp16 = chosen->isa != LW_SCALAR;
-    chosen->int8_dot = chosen->isa == LW_AVX512 || chosen->isa == LW_NEON;
-  }
-  // A ceiling that belongs to the other architecture caps nothing.
-  if (options->isa == LW_SCALAR || (options->isa == LW_AVX2 && chosen->isa == LW_AVX512)) {
-    chosen->isa = (lw_isa)options->isa;
-    chosen->int8_dot = false;
-  }
-  chosen->bf16_dot &= chosen->isa == LW_AVX512;
+  target.cpu.use &= ~(lw_features)options->isa;
+  // Intel's bf16 dot product is published as slower than its fp32, and has not been timed.
+  if (target.cpu.vendor == LW_INTEL) target.cpu.use &= ~(lw_features)LW_CPU_BF16;
   return target;
 }

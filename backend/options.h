@@ -7,9 +7,10 @@
 enum { LW_MAX_THREADS = 1024, LW_UNSET = -1 };
 
 typedef struct lw_options {
-  int threads;     // zero for the default
-  int engines;     // a bit for each lw_engine_id
-  int isa, target; // or LW_UNSET
+  int threads; // zero for the default
+  int engines; // a bit for each lw_engine_id
+  int isa;     // the features to mask
+  int target;  // or LW_UNSET
   int fp16_accumulation, int8_activations, winograd, fusion;
 } lw_options;
 

@@ -42,7 +42,7 @@ struct lw_step {
   // The values that cross the step's edge, each once.
   const lw_value *reads, *writes;
   size_t read_count, write_count;
-  const char *kernel; // set by a `prepare` that finds the claim's kernel unfit for the weights
+  const char *method; // set by a `prepare` that finds the claim's method unfit for the weights
   void *state;
   size_t scratch_bytes;
   void *scratch;                // aligned, uninitialized, and this step's only while it runs

@@ -24,25 +24,16 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
   if (!cpuinfo_initialize()) return lw_fail(error, LW_UNSUPPORTED, "the CPU cannot be identified");
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   if (pthread_once(&once, watch_forks) != 0 || !watches_forks) return lw_no_memory(error);
-  *cpu = (lw_cpu){.isa = LW_SCALAR};
-#if defined(__x86_64__)
-  cpu->fp16 = cpuinfo_has_x86_avx2() && cpuinfo_has_x86_fma3() && cpuinfo_has_x86_f16c();
-  if (cpu->fp16) cpu->isa = LW_AVX2;
-  if (cpu->fp16 && cpuinfo_has_x86_avx512f() && cpuinfo_has_x86_avx512bw() &&
-      cpuinfo_has_x86_avx512dq() && cpuinfo_has_x86_avx512vl())
-    cpu->isa = LW_AVX512;
-  cpu->int8_dot = cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512vnni();
-  const bool amd = cpuinfo_get_core(0)->vendor == cpuinfo_vendor_amd;
-  cpu->free_fp16_loads = amd;
-  // Intel's CPUs have the instruction too, but it has not been timed on one.
-  cpu->bf16_dot = amd && cpu->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
-  cpu->fp16_arithmetic = cpuinfo_has_x86_avx512fp16();
-#elif defined(__aarch64__)
-  cpu->isa = LW_NEON;
-  cpu->arm = true;
-  cpu->int8_dot = cpuinfo_has_arm_neon_dot();
-  cpu->fp16 = cpu->fp16_arithmetic = cpuinfo_has_arm_neon_fp16_arith();
-#endif
+  const enum cpuinfo_vendor vendor = cpuinfo_get_core(0)->vendor;
+  *cpu = (lw_cpu){.vendor = vendor == cpuinfo_vendor_amd     ? LW_AMD
+                            : vendor == cpuinfo_vendor_intel ? LW_INTEL
+                            : vendor == cpuinfo_vendor_apple ? LW_APPLE
+                                                             : LW_OTHER_VENDOR};
+#define X86(name) cpuinfo_has_x86_##name()
+#define ARM(name) cpuinfo_has_arm_##name()
+#define DETECT(feature, name, found) cpu->has |= (found) ? (feature) : 0;
+  LW_FEATURES(DETECT)
+  cpu->use = cpu->has;
   const struct cpuinfo_processor *first = cpuinfo_get_processor(0);
   cpu->l1_bytes = share_of(first->cache.l1d, 32 << 10);
   cpu->l2_bytes = share_of(first->cache.l2, 256 << 10);

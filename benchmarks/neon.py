@@ -13,7 +13,16 @@ from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parent.parent
 _TARGET = "aarch64-linux-gnu"
-_FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-DLW_ISA_NEON", "-I.", "-Iinclude")
+_FLAGS = (
+    "-O3",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-DLW_ISA_NEON",
+    "-DLW_THIS_TIER=neon",
+    "-I.",
+    "-Iinclude",
+    "-Ibuild/native/generated",
+)
 _DOT_FLAGS = ("-DLW_ISA_DOT", "-march=armv8.2-a+dotprod")
 _PRODUCT = re.compile(r"(fml[as]|sdot|smlal2?|smull2?)\s+v")
 _SPILL = re.compile(r"(ld|st)u?[rp]\s+[qd]\d+,.*\[(sp|x29)\b")

@@ -117,7 +117,8 @@ def _decoder_memory(run: Results) -> float:
 
 def _kernel_share(pattern: str, isa: str, run: Results) -> float:
     """The least share of its ceiling among the matching cases."""
-    kernels = (k for k in run.kernels if k["variant"] == isa and re.fullmatch(pattern, k["case"]))
+    tiers = {"avx512": ("avx512", "avx512vnni"), "neon": ("neon", "neondot")}.get(isa, (isa,))
+    kernels = (k for k in run.kernels if k["variant"] in tiers and re.fullmatch(pattern, k["case"]))
     shares = [float(kernel["share"]) for kernel in kernels]
     if not shares:
         raise KeyError(pattern)

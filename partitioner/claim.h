@@ -35,8 +35,8 @@ enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = 8, LW_MAX_DETAIL = 256 };
 
 typedef struct lw_claim {
   const struct lw_runner *runner;
-  // Static text, such as "linear.f16". The instruction set is added for the simd engine.
-  const char *kernel;
+  // Static text that `explain` joins, as in "conv.f16" "winograd" "avx2". The last two may be NULL.
+  const char *kernel, *method, *tier;
   bool joins;    // forms one step with neighbouring claims that join and have the same runner
   bool in_place; // writes[0] may share memory with reads[0], if they are of one size
   bool insists;  // XNNPACK only: it should have the node even if simd can run it

@@ -1,48 +1,47 @@
 // How a kernel family reaches the code for this CPU.
 //
 // A family is a struct that starts with `const char *name` and goes on with function pointers. Its
-// file in a ukernels folder defines `const TYPE LW_ISA_SYMBOL(TYPE)`, and its header says
-// LW_KERNEL_FAMILY(TYPE). That gives `const TYPE *TYPE_for(const lw_cpu *)`, which is NULL for
-// LW_SCALAR. For another machine's CPU it is NULL too, so support checks must go by `cpu->isa`.
+// header says LW_KERNEL_FAMILY(TYPE, NAME). A file NAME.c in a ukernels folder defines
+// `const TYPE LW_TIER_SYMBOL(lw_NAME_kernels)`, for each tier of simd/tiers.def that has the
+// folder.
 #ifndef LW_SIMD_DISPATCH_H
 #define LW_SIMD_DISPATCH_H
 
 #include "base/cpu.h"
+// From cmake/Kernels.cmake: LW_TIERS_OF_NAME(BUILT, FOREIGN) lists the tiers that have NAME.c.
+#include <lw_tiers_of.h>
 
-#if defined(__x86_64__)
+#define LW_TIER(name, architecture, needs, folders, flags) LW_NEEDS_##name = (needs),
+enum {
+#include "simd/tiers.def"
+};
+#undef LW_TIER
 
-#define LW_KERNEL_FAMILY(type)                                                                     \
-  extern const type type##_avx2, type##_avx512;                                                    \
-  static inline const type *type##_for(const lw_cpu *cpu) {                                        \
-    if (cpu->isa == LW_AVX512) return &type##_avx512;                                              \
-    return cpu->isa == LW_AVX2 ? &type##_avx2 : NULL;                                              \
+// Gives two functions, which are NULL if the CPU may use none of the family's tiers:
+//   lw_NAME_tier(cpu)         the best tier's name, even for a CPU of the other architecture
+//   lw_NAME_kernels_for(cpu)  its kernels, for a CPU of this one
+#define LW_KERNEL_FAMILY(type, name)                                                               \
+  static inline const char *lw_##name##_tier(const lw_cpu *cpu) {                                  \
+    const char *best = NULL;                                                                       \
+    LW_TIERS_OF_##name(LW_OFFER_NAME, LW_OFFER_NAME) return best;                                  \
+  }                                                                                                \
+  static inline const type *lw_##name##_kernels_for(const lw_cpu *cpu) {                           \
+    const type *best = NULL;                                                                       \
+    LW_TIERS_OF_##name(LW_OFFER_KERNELS, LW_OFFER_NOTHING) return (void)cpu, best;                 \
   }
 
-// For a file in ukernels/int8.
-#define LW_INT8_KERNEL_FAMILY(type)                                                                \
-  extern const type type##_avx2, type##_avx512vnni;                                                \
-  static inline const type *type##_for(const lw_cpu *cpu) {                                        \
-    if (cpu->isa == LW_AVX512 && cpu->int8_dot) return &type##_avx512vnni;                         \
-    return cpu->isa == LW_AVX2 || cpu->isa == LW_AVX512 ? &type##_avx2 : NULL;                     \
-  }
+// For the tier that is being compiled: name_avx2 and "avx2", say.
+#define LW_TIER_SYMBOL(name) LW_EXPANDED(LW_JOIN, name, LW_THIS_TIER)
+#define LW_TIER_NAME LW_EXPANDED(LW_QUOTE, LW_THIS_TIER)
+#define LW_EXPANDED(macro, ...) macro(__VA_ARGS__)
+#define LW_JOIN(name, tier) name##_##tier
+#define LW_QUOTE(tier) #tier
 
-#elif defined(__aarch64__)
-
-#define LW_KERNEL_FAMILY(type)                                                                     \
-  extern const type type##_neon;                                                                   \
-  static inline const type *type##_for(const lw_cpu *cpu) {                                        \
-    return cpu->isa == LW_NEON ? &type##_neon : NULL;                                              \
-  }
-
-#define LW_INT8_KERNEL_FAMILY(type)                                                                \
-  extern const type type##_neon, type##_neondot;                                                   \
-  static inline const type *type##_for(const lw_cpu *cpu) {                                        \
-    if (cpu->isa != LW_NEON) return NULL;                                                          \
-    return cpu->int8_dot ? &type##_neondot : &type##_neon;                                         \
-  }
-
-#else
-#error "Lanewise runs on x86-64 and 64-bit Arm"
-#endif
+#define LW_OFFER_NAME(name, tier)                                                                  \
+  if (lw_cpu_uses(cpu, LW_NEEDS_##tier)) best = #tier;
+#define LW_OFFER_KERNELS(name, tier)                                                               \
+  extern __typeof__(*best) lw_##name##_kernels_##tier;                                             \
+  if (lw_cpu_uses(cpu, LW_NEEDS_##tier)) best = &lw_##name##_kernels_##tier;
+#define LW_OFFER_NOTHING(name, tier)
 
 #endif

@@ -166,6 +166,7 @@ const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
   if (dtype == LW_F64 || (mask != LW_NO_VALUE && lw_dtype_of(offer->graph, mask) == LW_F64))
     return LW_NO_FLOAT64;
   claim->runner = &runner;
+  claim->tier = lw_attention_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("attention", dtype);
   for (int i = 0; i < 4; i++) lw_claim_read(claim, node->inputs[i], LW_NEED_ROWS);
   lw_claim_write(claim, node->outputs[0]);

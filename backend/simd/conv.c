@@ -45,7 +45,7 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   LW_TRY(lw_pack_panels(step, weight, groups, uses_bf16_dot(cpu, graph, node), weights, error));
   if (!LW_DETAIL(step->claim, const detail)->winograd) return LW_OK;
   s->winograd = lw_winograd_suits(cpu, &weights->matrix);
-  if (!s->winograd) step->kernel = LW_TYPED_NAME("conv", weights->matrix.dtype);
+  if (!s->winograd) step->method = "igemm";
   return LW_OK;
 }
 
@@ -168,10 +168,8 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   if (bf16_dot) claim->kernel = "conv.bf16.paired";
   detail *own = LW_DETAIL(claim, detail);
   own->winograd = may_use_winograd(offer);
-  if (own->winograd)
-    claim->kernel = dtype == LW_F32   ? "conv.f32.winograd"
-                    : dtype == LW_F16 ? "conv.f16.winograd"
-                                      : "conv.bf16.winograd";
+  if (own->winograd) claim->method = "winograd";
+  claim->tier = lw_float_tier(&offer->target->cpu);
   own->fusion = lw_claim_fusion(offer, claim);
   lw_claim_operand_in_place(claim, &own->fusion);
   lw_claim_read(claim, node->inputs[0], bf16_dot ? LW_NEED_DENSE : LW_NEED_ROWS);

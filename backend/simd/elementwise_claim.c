@@ -128,6 +128,7 @@ const char *lw_simd_claim_elementwise(const lw_offer *offer, lw_claim *claim) {
   claim->in_place =
       claim->write_count == 1 && first->dtype == result->dtype && lw_fills(first, result);
   claim->runner = &lw_elementwise_runner;
+  claim->tier = lw_binary_tier(&offer->target->cpu);
   claim->kernel = c.count > 1 ? "elementwise_chain" : "elementwise";
   return NULL;
 }

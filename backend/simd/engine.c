@@ -29,13 +29,8 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_INDEX] = {lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding},
 };
 
-// Where the benchmarks show our kernels ahead of XNNPACK. A family that loses on some shapes says
-// so with claim->defers. NEON has only been run under emulation, so it has no such evidence.
-static const bool wins[LW_ISA_COUNT] = {[LW_AVX2] = true, [LW_AVX512] = true};
-
 const char *lw_simd_claim(const lw_offer *offer, lw_claim *claim) {
-  const lw_isa isa = offer->target->cpu.isa;
-  if (isa == LW_SCALAR) return "there is no vector instruction set to use";
+  if (!lw_cpu_uses_vectors(&offer->target->cpu)) return "there is no vector instruction set to use";
   const char *refusal = "there is no vector kernel for this op";
   const lw_claim blank = *claim;
   lw_claim_function *const *family = families[offer->node->op];
@@ -43,6 +38,7 @@ const char *lw_simd_claim(const lw_offer *offer, lw_claim *claim) {
     *claim = blank;
     refusal = family[i](offer, claim);
   }
-  claim->defers |= !wins[isa];
+  // NEON has only been run under emulation, so nothing shows that our kernels win there.
+  claim->defers |= lw_cpu_is_arm(&offer->target->cpu);
   return refusal;
 }

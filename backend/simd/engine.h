@@ -1,5 +1,6 @@
 // The simd engine is a list of kernel families, each in a file of its own with its claim and its
-// runner. A family is offered only the ops that engine.c lists it for, and never for LW_SCALAR.
+// runner. A family is offered only the ops that engine.c lists it for, and only on a CPU with
+// vectors.
 #ifndef LW_BACKEND_SIMD_ENGINE_H
 #define LW_BACKEND_SIMD_ENGINE_H
 

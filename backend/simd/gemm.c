@@ -23,8 +23,8 @@ lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion) {
 
 bool lw_uses_bf16_dot(const lw_cpu *cpu, const lw_graph *graph, lw_value weight) {
   const lw_type *type = lw_type_of(graph, weight);
-  return cpu->bf16_dot && type->dtype == LW_BF16 && lw_is_constant(graph, weight) &&
-         lw_dim_from_end(type, 1) % 2 == 0;
+  return lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16) && type->dtype == LW_BF16 &&
+         lw_is_constant(graph, weight) && lw_dim_from_end(type, 1) % 2 == 0;
 }
 
 lw_tensor lw_input_for(const lw_weights *weights, const lw_tensor *input) {

@@ -63,6 +63,7 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   const bool constant = has_constant_weight(offer, node);
   claim->runner = constant ? &packed : &unpacked;
   const bool bf16_dot = lw_uses_bf16_dot(&offer->target->cpu, offer->graph, node->inputs[1]);
+  claim->tier = lw_float_tier(&offer->target->cpu);
   claim->kernel = bf16_dot ? "linear.bf16.paired" : LW_TYPED_NAME("linear", dtype);
   *LW_DETAIL(claim, lw_projections) =
       lw_claim_projections(offer, claim, constant ? has_constant_weight : NULL);

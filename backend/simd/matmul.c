@@ -54,6 +54,7 @@ const char *lw_simd_claim_matmul(const lw_offer *offer, lw_claim *claim) {
   const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
   if (!lw_computes_in_f32(dtype)) return "the matrix kernels take only fp32, fp16 and bf16";
   claim->runner = &runner;
+  claim->tier = lw_float_tier(&offer->target->cpu);
   claim->kernel = LW_TYPED_NAME("matmul", dtype);
   *LW_DETAIL(claim, lw_fusion) = lw_claim_fusion(offer, claim);
   lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);

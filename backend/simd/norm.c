@@ -109,6 +109,7 @@ const char *lw_simd_claim_norm(const lw_offer *offer, lw_claim *claim) {
   }
   const lw_dtype dtype = lw_dtype_of(graph, node->inputs[0]);
   claim->runner = &runner;
+  claim->tier = lw_norm_tier(&offer->target->cpu);
   claim->kernel = node == first ? LW_KERNEL_NAME("norm", dtype) : LW_KERNEL_NAME("add_norm", dtype);
   claim->in_place = first->inputs[0] != node->inputs[1] && first->inputs[0] != node->inputs[2];
   lw_claim_read(claim, first->inputs[0], LW_NEED_ROWS);

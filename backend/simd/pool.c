@@ -126,6 +126,7 @@ const char *lw_simd_claim_pool(const lw_offer *offer, lw_claim *claim) {
   if (resamples ? node->attrs.resample.antialias : node->attrs.fn == LW_POOL_ARGMAX)
     return "no SIMD kernel has this function";
   claim->runner = &runner;
+  claim->tier = lw_window_tier(&offer->target->cpu);
   claim->kernel = resamples ? LW_KERNEL_NAME("resample", dtype) : LW_KERNEL_NAME("pool", dtype);
   lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
   lw_claim_write(claim, node->outputs[0]);

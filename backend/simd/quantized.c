@@ -253,6 +253,7 @@ const char *lw_simd_claim_quantized_linear(const lw_offer *offer, lw_claim *clai
     lw_see_through_input(claim, &linear.input);
   }
   claim->runner = &runner;
+  claim->tier = lw_integer_tier(&offer->target->cpu);
   claim->kernel = linear_name(linear.weight.format, detail->activations);
   claim->defers = linear.input.kind == LW_STATIC_INPUT;
   detail->projections = lw_claim_projections(offer, claim, is_like_offered);
@@ -341,6 +342,7 @@ const char *lw_simd_claim_quantized_embedding(const lw_offer *offer, lw_claim *c
   if (reason) return reason;
   detail->activations = tied_activations(offer);
   claim->runner = &runner;
+  claim->tier = lw_integer_tier(&offer->target->cpu);
   claim->kernel = FORMAT_NAME("embedding", detail->table.format, "");
   lw_claim_see_through(claim, detail->table.dequantize);
   lw_claim_read(claim, offer->node->inputs[1], LW_NEED_DENSE);

@@ -91,6 +91,7 @@ const char *lw_simd_claim_reduce(const lw_offer *offer, lw_claim *claim) {
   if (!lw_computes_in_f32(dtype)) return lw_not_computed_in_f32(dtype);
   if (node->attrs.fn == LW_REDUCE_PROD) return "no SIMD kernel has this function";
   claim->runner = &runner;
+  claim->tier = lw_reduce_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("reduce", dtype);
   lw_claim_read(claim, node->inputs[0], LW_NEED_DENSE);
   lw_claim_write(claim, node->outputs[0]);

@@ -64,6 +64,7 @@ const char *lw_simd_claim_rope(const lw_offer *offer, lw_claim *claim) {
   const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
   if (dtype == LW_F64) return LW_NO_FLOAT64;
   claim->runner = &runner;
+  claim->tier = lw_rope_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("rope", dtype);
   for (int i = 0; i < 3; i++) lw_claim_read(claim, offer->node->inputs[i], LW_NEED_ROWS);
   lw_claim_write(claim, offer->node->outputs[0]);

@@ -41,6 +41,7 @@ const char *lw_simd_claim_softmax(const lw_offer *offer, lw_claim *claim) {
   const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
   if (dtype == LW_F64) return LW_NO_FLOAT64;
   claim->runner = &runner;
+  claim->tier = lw_softmax_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("softmax", dtype);
   claim->in_place = true;
   lw_claim_read(claim, offer->node->inputs[0], LW_NEED_ROWS);

@@ -81,7 +81,7 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   const layer *l = LW_DETAIL(step->claim, const layer);
   lw_static_conv *conv = step->state;
   *conv = weights_of(step->env->graph, lw_step_node(step));
-  conv->kernels = lw_static_kernels_for(&step->env->target.cpu);
+  conv->kernels = lw_static_int8_kernels_for(&step->env->target.cpu);
   conv->zero = l->coding.zero;
   conv->requantization = l->requantization;
   lw_packing packing = {.layout = conv->kernels->name,
@@ -290,6 +290,7 @@ const char *lw_simd_claim_static_layer(const lw_offer *offer, lw_claim *claim) {
   const lw_static_conv shape = weights_of(graph, node);
   claim->runner = &runner;
   claim->defers = lw_static_is_depthwise(&shape);
+  claim->tier = lw_static_int8_tier(&offer->target->cpu);
   claim->kernel = node->op == LW_OP_LINEAR ? "linear.int8"
                   : claim->defers          ? "depthwise.int8"
                                            : "conv.int8";

@@ -25,7 +25,7 @@ static void convert_part(void *user, size_t thread, size_t task) {
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   const lw_node *node = lw_step_node(step);
-  const lw_static_kernels *kernels = lw_static_kernels_for(&step->env->target.cpu);
+  const lw_static_int8_kernels *kernels = lw_static_int8_kernels_for(&step->env->target.cpu);
   job j = {.conversion = LW_DETAIL(step->claim, const lw_conversion),
            .convert = node->op == LW_OP_QUANTIZE ? kernels->quantize : kernels->dequantize,
            .from = lw_step_tensor(step, node->inputs[0]),
@@ -53,6 +53,7 @@ const char *lw_simd_claim_static_conversion(const lw_offer *offer, lw_claim *cla
       .ties_away = node->attrs.quantize.ties_away,
   };
   claim->runner = &runner;
+  claim->tier = lw_static_int8_tier(&offer->target->cpu);
   claim->kernel = encodes ? "quantize.int8" : "dequantize.int8";
   lw_claim_read(claim, node->inputs[0], LW_NEED_DENSE);
   lw_claim_write(claim, node->outputs[0]);

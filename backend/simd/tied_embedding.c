@@ -78,6 +78,7 @@ const char *lw_simd_claim_tied_embedding(const lw_offer *offer, lw_claim *claim)
       !lw_is_constant(offer->graph, table) || !is_linear_weight(offer, table))
     return "it does not look up rows of a linear layer's weight";
   claim->runner = &runner;
+  claim->tier = lw_float_tier(&offer->target->cpu);
   claim->kernel = LW_TYPED_NAME("tied_embedding", dtype);
   lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
   lw_claim_write(claim, node->outputs[0]);

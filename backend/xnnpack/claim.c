@@ -47,25 +47,26 @@ const char *lw_xnn_choose_precision(const lw_offer *offer, lw_claim *claim, cons
   if (!reason) reason = check_float(lw_dtype_of(offer->graph, offer->node->outputs[0]));
   if (reason) return reason;
   if (lw_dtype_of(offer->graph, offer->node->outputs[0]) == LW_F32) return NULL;
-  if (!offer->target->cpu.fp16) flaw = "XNNPACK has no fp16 kernels for this CPU";
+  if (!lw_xnn_has_fp16(&offer->target->cpu)) flaw = "XNNPACK has no fp16 kernels for this CPU";
   claim->concedes = flaw;
   lw_xnn_job_of(claim)->widened = flaw != NULL;
   return NULL;
 }
 
 const char *lw_xnn_fp16_flaw(const lw_offer *offer) {
-  if (!offer->target->cpu.arm || offer->target->fp16_accumulation) return NULL;
+  if (!lw_cpu_is_arm(&offer->target->cpu) || offer->target->fp16_accumulation) return NULL;
   return "fp16_accumulation is off, and XNNPACK would compute in fp16";
 }
 
 const char *lw_xnn_fp16_clamp_flaw(const lw_offer *offer) {
-  if (!offer->target->cpu.arm) return "on x86-64, XNNPACK's fp16 kernel turns NaN into a number";
+  if (!lw_cpu_is_arm(&offer->target->cpu))
+    return "on x86-64, XNNPACK's fp16 kernel turns NaN into a number";
   return lw_xnn_fp16_flaw(offer);
 }
 
 const char *lw_xnn_check_clamp(const lw_offer *offer) {
   // On x86-64, XNNPACK runs fp16 exactly where it finds AVX2.
-  if (offer->target->cpu.arm || offer->target->cpu.fp16) return NULL;
+  if (lw_cpu_is_arm(&offer->target->cpu) || lw_xnn_has_fp16(&offer->target->cpu)) return NULL;
   return "without AVX2, XNNPACK's kernel turns NaN into a number";
 }
 

@@ -31,8 +31,12 @@ const char *lw_xnn_check_clamp(const lw_offer *offer);
 // Why XNNPACK's mean or average will not do for the offered node.
 const char *lw_xnn_check_average(const lw_offer *offer);
 
+static inline bool lw_xnn_has_fp16(const lw_cpu *cpu) {
+  return lw_cpu_has(cpu, lw_cpu_is_arm(cpu) ? LW_CPU_FP16 : LW_CPU_AVX2);
+}
+
 static inline bool lw_xnn_has_rival(const lw_target *target) {
-  return (target->engines & 1U << LW_SIMD) && target->cpu.isa != LW_SCALAR;
+  return (target->engines & 1U << LW_SIMD) && lw_cpu_uses_vectors(&target->cpu);
 }
 
 static inline bool lw_xnn_runs_fp16(const lw_offer *offer, const lw_claim *claim) {

@@ -80,7 +80,7 @@ const char *lw_xnn_claim_unary(const lw_offer *offer, lw_claim *claim) {
                      : clamp          ? lw_xnn_fp16_clamp_flaw(offer)
                                       : lw_xnn_fp16_flaw(offer);
   const char *reason = take_unary(offer->node, claim);
-  if (!reason && !offer->target->cpu.arm) reason = function->x86_flaw;
+  if (!reason && !lw_cpu_is_arm(&offer->target->cpu)) reason = function->x86_flaw;
   if (!reason && clamp) reason = lw_xnn_check_clamp(offer);
   if (!reason) reason = lw_xnn_choose_precision(offer, claim, flaw);
   lw_xnn_add_input(claim, offer->node->inputs[0]);
@@ -161,12 +161,12 @@ const char *lw_xnn_claim_binary(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const int32_t fn = node->attrs.fn;
   if (binary_operator(fn) == xnn_binary_invalid) return "XNNPACK has no such function";
-  if ((fn == LW_BINARY_MAX || fn == LW_BINARY_MIN) && !offer->target->cpu.arm)
+  if ((fn == LW_BINARY_MAX || fn == LW_BINARY_MIN) && !lw_cpu_is_arm(&offer->target->cpu))
     return "on x86-64, XNNPACK's maximum and minimum drop NaN";
   if (fn == LW_BINARY_PRELU && !lw_is_constant(graph, node->inputs[1]))
     return "XNNPACK's PReLU of zero ignores a slope of NaN";
   const char *flaw = lw_xnn_fp16_flaw(offer);
-  if (fn == LW_BINARY_DIV && offer->target->cpu.arm)
+  if (fn == LW_BINARY_DIV && lw_cpu_is_arm(&offer->target->cpu))
     flaw = "XNNPACK's fp16 kernel takes a subnormal divisor for zero";
   if (lw_dtype_of(graph, node->inputs[0]) != lw_dtype_of(graph, node->inputs[1]))
     flaw = "XNNPACK would round the fp32 operand to fp16";

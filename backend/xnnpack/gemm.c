@@ -146,7 +146,7 @@ const char *lw_xnn_claim_linear(const lw_offer *offer, lw_claim *claim) {
   if (!reason) reason = lw_xnn_check_clamp(offer);
   if (!reason) reason = lw_xnn_take_float_weights(offer, claim);
   if (reason) return reason;
-  if (!offer->target->cpu.arm &&
+  if (!lw_cpu_is_arm(&offer->target->cpu) &&
       lw_type_of(graph, node->inputs[1])->dims[0] < LW_XNN_LEAST_X86_CHANNELS)
     return "on x86-64, XNNPACK's kernel for so few channels turns NaN into a number";
   lw_xnn_add_input(claim, node->inputs[0]);

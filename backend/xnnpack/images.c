@@ -89,7 +89,7 @@ static enum xnn_status define_conv(const lw_xnn_site *site) {
 
 // Two of XNNPACK's special cases have only SSE kernels on x86-64.
 static const char *check_conv_kernel(const lw_offer *offer) {
-  if (offer->target->cpu.arm) return NULL;
+  if (lw_cpu_is_arm(&offer->target->cpu)) return NULL;
   const lw_window_attrs *attrs = &offer->node->attrs.window;
   const lw_type *filter = lw_type_of(offer->graph, offer->node->inputs[1]);
   if (attrs->transposed ? filter->dims[0] / attrs->groups < LW_XNN_LEAST_X86_CHANNELS
@@ -179,7 +179,8 @@ static const char *take_pool(const lw_offer *offer, lw_claim *claim) {
 const char *lw_xnn_claim_pool(const lw_offer *offer, lw_claim *claim) {
   const bool average = offer->node->attrs.fn == LW_POOL_AVERAGE;
   const char *reason = take_pool(offer, claim);
-  if (!reason && !offer->target->cpu.arm) reason = "on x86-64, XNNPACK's pooling drops NaN";
+  if (!reason && !lw_cpu_is_arm(&offer->target->cpu))
+    reason = "on x86-64, XNNPACK's pooling drops NaN";
   if (!reason && average) reason = lw_xnn_check_average(offer);
   if (!reason)
     reason = lw_xnn_choose_precision(

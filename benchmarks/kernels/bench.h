@@ -5,8 +5,8 @@
 #include <pthreadpool.h>
 
 #include "base/attrs.h"
-#include "base/cpu.h"
 #include "base/tensor.h"
+#include "simd/gemm/float.h"
 
 // Defines a suite, which needs listing nowhere else: BENCH_SUITE(norm) { ... }
 #define BENCH_SUITE(name)                                                                          \
@@ -25,8 +25,11 @@ void *bench_bytes(size_t bytes);
 void *bench_floats(lw_dtype dtype, size_t count);
 float *bench_normal_floats(size_t count); // from the standard normal distribution
 
-// This CPU at each instruction set that it has, then NULL.
-const lw_cpu *bench_cpu(size_t index);
+// Walks over this CPU, masked down to each tier that has the family.
+#define FOR_EACH_TIER(cpu, family)                                                                 \
+  for (const lw_cpu *cpu = NULL; ((cpu) = bench_next_tier(cpu, lw_##family##_tier));)
+const lw_cpu *bench_next_tier(const lw_cpu *previous, const char *(*tier_for)(const lw_cpu *cpu));
+const char *bench_tier_name(const lw_cpu *cpu);
 size_t bench_threads(void);
 lw_context *bench_context(void);
 pthreadpool_t bench_pool(void); // NULL for one thread

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "benchmarks/kernels/bench.h"
+#include "simd/gemm/quantized.h"
 
 enum { ROUNDS = 1 << 14, CHAINS = 12, READ_BYTES = 512 << 20, READ_STREAMS = 4 };
 
@@ -61,10 +62,11 @@ typedef struct peak {
 
 static peak peak_of(const lw_cpu *cpu, bench_ceiling ceiling) {
 #if defined(__x86_64__)
-  if (ceiling == BENCH_INT8) return cpu->int8_dot ? (peak){int8_vnni, 64} : (peak){int8_avx2, 32};
-  return cpu->isa == LW_AVX512 ? (peak){fp32_avx512, 16} : (peak){fp32_avx2, 8};
+  if (ceiling == BENCH_INT8)
+    return lw_cpu_uses(cpu, LW_CPU_AVX512_VNNI) ? (peak){int8_vnni, 64} : (peak){int8_avx2, 32};
+  return lw_cpu_uses(cpu, LW_CPU_AVX512) ? (peak){fp32_avx512, 16} : (peak){fp32_avx2, 8};
 #else
-  if (ceiling == BENCH_INT8) return (peak){cpu->int8_dot ? int8_dot : int8_neon, 16};
+  if (ceiling == BENCH_INT8) return (peak){lw_cpu_uses(cpu, LW_CPU_DOT) ? int8_dot : int8_neon, 16};
   return (peak){fp32_neon, 4};
 #endif
 }
@@ -134,9 +136,10 @@ bench_yardstick bench_yardstick_for(const lw_cpu *cpu, bench_work work) {
 BENCH_SUITE(ceiling) {
   for (bench_ceiling ceiling = BENCH_FP32; ceiling <= BENCH_INT8; ceiling++) {
     if (!bench_case(ceiling == BENCH_FP32 ? "fp32" : "int8")) continue;
-    for (size_t i = 0; bench_cpu(i); i++) {
-      peak p = peak_of(bench_cpu(i), ceiling);
-      bench_time(bench_cpu(i), (bench_work){peak_operations(p), 0, ceiling}, run_peak, &p);
+    for (const lw_cpu *cpu = NULL;
+         (cpu = bench_next_tier(cpu, ceiling == BENCH_INT8 ? lw_integer_tier : lw_float_tier));) {
+      peak p = peak_of(cpu, ceiling);
+      bench_time(cpu, (bench_work){peak_operations(p), 0, ceiling}, run_peak, &p);
     }
   }
   const size_t share = READ_BYTES / bench_threads();

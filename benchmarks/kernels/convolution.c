@@ -26,7 +26,7 @@ static void time_ours(layer *l, const lw_conv_method *method, bench_work work) {
   l->method = method;
   l->scratch = bench_bytes(method->scratch_bytes(&l->conv));
   char variant[32];
-  snprintf(variant, sizeof variant, "%s%s", lw_isa_name(l->conv.cpu->isa),
+  snprintf(variant, sizeof variant, "%s%s", bench_tier_name(l->conv.cpu),
            method == &lw_conv_winograd ? " winograd" : "");
   bench_time_named(variant, l->conv.cpu, work, run_ours, l);
 }
@@ -89,9 +89,10 @@ static void time_layer(lw_dtype dtype, const shape *s) {
   const bench_work work = {2.0 * (double)(outputs * l.conv.weights.matrix.depth),
                            (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
                            BENCH_FP32};
-  for (size_t i = 0; (l.conv.cpu = bench_cpu(i)); i++) {
-    const bool bf16_dot =
-        l.conv.cpu->bf16_dot && dtype == LW_BF16 && !depthwise && s->channels / s->groups % 2 == 0;
+  FOR_EACH_TIER(cpu, float) {
+    l.conv.cpu = cpu;
+    const bool bf16_dot = lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16) && dtype == LW_BF16 &&
+                          !depthwise && s->channels / s->groups % 2 == 0;
     layer own = bf16_dot ? in_pairs(l) : l;
     const lw_conv_method *across =
         lw_suits_direct_depthwise(&own.conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;

@@ -26,7 +26,7 @@ static void run_ours(void *user) {
 
 // Random weights need no packing.
 static void time_ours(layer *l, const lw_cpu *cpu, bench_work work) {
-  const bool bf16_dot = l->dtype == LW_BF16 && cpu->bf16_dot;
+  const bool bf16_dot = l->dtype == LW_BF16 && lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16);
   lw_weights weights = {.matrix = {.dtype = l->dtype, .columns = l->columns, .depth = l->depth}};
   if (bf16_dot) weights = lw_bf16_dot_weights(weights.matrix);
   const size_t depth = weights.matrix.depth;
@@ -76,7 +76,7 @@ static void time_layer(lw_dtype dtype, size_t rows, size_t depth, size_t columns
   l.output = bench_floats(LW_F32, rows * columns);
   const bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
                            rows <= 4 ? BENCH_READ : BENCH_FP32};
-  for (size_t i = 0; bench_cpu(i); i++) time_ours(&l, bench_cpu(i), work);
+  FOR_EACH_TIER(cpu, float) time_ours(&l, cpu, work);
   if (dtype == LW_F32) time_xnnpack(&l, work);
 }
 

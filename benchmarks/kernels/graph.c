@@ -64,7 +64,7 @@ static bool uses_xnnpack(void) {
 
 static void time_engine(const lw_cpu *cpu, bench_work work) {
   char options[64] = "engines=xnnpack";
-  if (cpu) snprintf(options, sizeof options, "engines=simd isa=%s", lw_isa_name(cpu->isa));
+  if (cpu) snprintf(options, sizeof options, "engines=simd isa=%s", lw_isa_name(cpu));
   const lw_status status =
       lw_model_create(bench_context(), current.graph, options, &current.model, &current.error);
   if (!cpu && status == LW_UNSUPPORTED) return;
@@ -82,7 +82,7 @@ void bench_time_graph(lw_value output, bench_work work) {
     for (size_t i = 0; i < current.input_count; i++)
       work.bytes += (double)lw_tensor_bytes(&current.inputs[i]);
   }
-  for (size_t i = 0; bench_cpu(i); i++) time_engine(bench_cpu(i), work);
+  FOR_EACH_TIER(cpu, float) time_engine(cpu, work);
   time_engine(NULL, work);
   lw_graph_destroy(current.graph);
   current.graph = NULL;

@@ -18,11 +18,19 @@ typedef struct suite {
   void (*run)(void);
 } suite;
 
+#define LW_TIER(name, architecture, needs, folders, flags) {#name, needs},
+static const struct {
+  const char *name;
+  lw_features needs;
+} tiers[] = {
+#include "simd/tiers.def"
+};
+
 static struct {
   suite suites[MAX_SUITES];
   size_t suite_count;
-  lw_cpu cpus[2];
-  size_t cpu_count, threads;
+  lw_cpu machine, cpus[LW_COUNT_OF(tiers)];
+  size_t threads;
   lw_context *context;
   pthreadpool_t pool;
   double seconds;
@@ -50,9 +58,19 @@ void bench_add_suite(const char *name, void (*run)(void)) {
   bench.suites[bench.suite_count++] = (suite){name, run};
 }
 
-const lw_cpu *bench_cpu(size_t index) {
-  return index < bench.cpu_count ? &bench.cpus[index] : NULL;
+const char *bench_tier_name(const lw_cpu *cpu) { return tiers[cpu - bench.cpus].name; }
+
+const lw_cpu *bench_next_tier(const lw_cpu *previous, const char *(*tier_for)(const lw_cpu *cpu)) {
+  for (size_t i = previous ? previous - bench.cpus + 1 : 0; i < LW_COUNT_OF(tiers); i++) {
+    if (!lw_cpu_uses(&bench.machine, tiers[i].needs)) continue;
+    bench.cpus[i] = bench.machine;
+    bench.cpus[i].use = tiers[i].needs;
+    const char *chosen = tier_for(&bench.cpus[i]);
+    if (chosen && strcmp(chosen, tiers[i].name) == 0) return &bench.cpus[i];
+  }
+  return NULL;
 }
+
 size_t bench_threads(void) { return bench.threads; }
 lw_context *bench_context(void) { return bench.context; }
 pthreadpool_t bench_pool(void) { return bench.pool; }
@@ -153,8 +171,7 @@ static size_t alternate(sampler *job, sampler *yardstick) {
 void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
                       void (*run)(void *user), void *user) {
   static const char *const ceilings[] = {"fp32", "int8", "read", "memcpy"};
-  const bench_yardstick yardstick =
-      bench_yardstick_for(cpu ? cpu : &bench.cpus[bench.cpu_count - 1], work);
+  const bench_yardstick yardstick = bench_yardstick_for(cpu ? cpu : &bench.machine, work);
   sampler job = {.run = run, .user = user}, peak = {.run = yardstick.run, .user = yardstick.user};
   const size_t middle = alternate(&job, &peak) / 2;
   const double seconds = job.samples[middle], ceiling = yardstick.work / peak.samples[middle];
@@ -176,7 +193,7 @@ void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
 }
 
 void bench_time(const lw_cpu *cpu, bench_work work, void (*run)(void *user), void *user) {
-  bench_time_named(cpu ? lw_isa_name(cpu->isa) : "xnnpack", cpu, work, run, user);
+  bench_time_named(cpu ? bench_tier_name(cpu) : "xnnpack", cpu, work, run, user);
 }
 
 // The library's own threads and view of the CPU serve the raw kernels too.
@@ -190,15 +207,8 @@ static void open_context(void) {
     bench_fail("%s", error.message);
   bench.pool = env.pool;
   bench.threads = env.threads;
-  const lw_cpu cpu = env.target.cpu;
-  if (cpu.isa == LW_SCALAR) bench_fail("this CPU has none of the kernels' instruction sets");
-  if (cpu.isa == LW_AVX512) {
-    bench.cpus[0] = cpu;
-    bench.cpus[0].isa = LW_AVX2;
-    bench.cpus[0].int8_dot = bench.cpus[0].bf16_dot = false;
-    bench.cpu_count++;
-  }
-  bench.cpus[bench.cpu_count++] = cpu;
+  bench.machine = env.target.cpu;
+  if (!lw_cpu_uses_vectors(&bench.machine)) bench_fail("this CPU has none of the kernels' tiers");
 }
 
 static void read_options(int argc, char **argv) {

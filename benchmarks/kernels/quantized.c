@@ -179,11 +179,11 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
   const bench_ceiling arithmetic = s->activations == LW_FLOAT_ACTIVATIONS ? BENCH_FP32 : BENCH_INT8;
   bench_work work = {.operations = 2.0 * (double)(rows * depth * columns),
                      .ceiling = rows <= LW_GEMV_ROWS ? BENCH_READ : arithmetic};
-  for (size_t i = 0; bench_cpu(i); i++) {
-    make_weights(s, &l, bench_cpu(i));
-    plan(&l, bench_cpu(i));
+  FOR_EACH_TIER(cpu, integer) {
+    make_weights(s, &l, cpu);
+    plan(&l, cpu);
     work.bytes = (double)l.weight_bytes;
-    bench_time(bench_cpu(i), work, run, &l);
+    bench_time(cpu, work, run, &l);
   }
   if (s->activations == LW_SCALED_BY_ROW) time_xnnpack(&l, work);
 }

@@ -19,7 +19,7 @@ from lanewise._text import printable
 _OPTIONS = {
     "threads": "how many threads to use",
     "engines": "the engines allowed, such as xnnpack,fallback",
-    "isa": "a ceiling on Lanewise's own kernels: scalar, avx2, avx512 or neon",
+    "isa": "a ceiling on Lanewise's own kernels: scalar, avx2, avx512 or neon; -vnni masks that",
     "fp16_accumulation": "0 or 1: whether sums may be kept in fp16",
     "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
     "winograd": "0 to run every convolution by the direct method",
@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("explain", parents=[model], help="what runs where, and why")
     add.set_defaults(run=_explain)
     add.add_argument("--nodes", action="store_true", help="list every node")
-    add.add_argument("--target", help="scalar, avx2, avx512 or neon (default: this CPU)")
+    add.add_argument("--target", help="a CPU such as apple-m4 or zen4 (default: this one)")
 
     add = commands.add_parser("profile", parents=[model], help="time by operator and by node")
     add.set_defaults(run=_profile)

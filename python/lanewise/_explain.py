@@ -147,7 +147,7 @@ def explain(
 
     For a result of torch.compile, it explains each graph that has run.
 
-    `target` is scalar, avx2, avx512 or neon; the default is this CPU. With `nodes`, the text lists
+    `target` names a CPU, such as apple-m4 or zen4; the default is this one. With `nodes`, the text lists
     every node. `data` is a .pte's data file. `options` are those of the C API.
     """
     chosen = {**options, "target": target}

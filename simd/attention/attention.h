@@ -32,7 +32,7 @@ static inline bool lw_attention_is_valid(const lw_attention *job) {
 }
 
 static inline bool lw_attention_pairs(const lw_cpu *cpu, lw_dtype dtype, int64_t key_width) {
-  return cpu->bf16_dot && dtype == LW_BF16 && key_width % 2 == 0;
+  return lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16) && dtype == LW_BF16 && key_width % 2 == 0;
 }
 
 static inline size_t lw_attention_groups(const lw_attention *job) {
@@ -87,6 +87,6 @@ typedef struct lw_attention_kernels {
                      float *partials);
 } lw_attention_kernels;
 
-LW_KERNEL_FAMILY(lw_attention_kernels)
+LW_KERNEL_FAMILY(lw_attention_kernels, attention)
 
 #endif

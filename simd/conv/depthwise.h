@@ -45,6 +45,6 @@ typedef struct lw_depthwise_kernels {
   void (*direct)(const lw_direct_depthwise *job);
 } lw_depthwise_kernels;
 
-LW_KERNEL_FAMILY(lw_depthwise_kernels)
+LW_KERNEL_FAMILY(lw_depthwise_kernels, depthwise)
 
 #endif

@@ -15,7 +15,7 @@ typedef struct lw_static_axis {
 
 typedef struct lw_static_conv {
   // These settle how the weights are packed.
-  const lw_static_kernels *kernels;
+  const lw_static_int8_kernels *kernels;
   size_t groups, channels, outputs; // the last two of one group
   size_t depth;                     // taps times channels
   int32_t zero;                     // of the input

@@ -28,6 +28,6 @@ typedef struct lw_winograd_kernels {
   void (*find_largest)(const void *panel, lw_dtype dtype, size_t depth, float *largest);
 } lw_winograd_kernels;
 
-LW_KERNEL_FAMILY(lw_winograd_kernels)
+LW_KERNEL_FAMILY(lw_winograd_kernels, winograd)
 
 #endif

@@ -12,6 +12,6 @@ typedef struct lw_fp6_kernels {
   lw_fp6_conversion *encode, *decode, *pack, *unpack;
 } lw_fp6_kernels;
 
-LW_INT8_KERNEL_FAMILY(lw_fp6_kernels)
+LW_KERNEL_FAMILY(lw_fp6_kernels, fp6)
 
 #endif

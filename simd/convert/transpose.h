@@ -18,6 +18,6 @@ typedef struct lw_transpose_kernels {
   void (*transpose)(const lw_transposition *job);
 } lw_transpose_kernels;
 
-LW_KERNEL_FAMILY(lw_transpose_kernels)
+LW_KERNEL_FAMILY(lw_transpose_kernels, transpose)
 
 #endif

@@ -91,7 +91,7 @@ typedef struct lw_unary_kernels {
   lw_map_kernel *of[LW_UNARY_COUNT];
 } lw_unary_kernels;
 
-LW_KERNEL_FAMILY(lw_unary_kernels)
+LW_KERNEL_FAMILY(lw_unary_kernels, unary)
 
 typedef struct lw_binary_kernels {
   const char *name;
@@ -99,7 +99,7 @@ typedef struct lw_binary_kernels {
   lw_map_kernel *where, *affine; // these take three operands
 } lw_binary_kernels;
 
-LW_KERNEL_FAMILY(lw_binary_kernels)
+LW_KERNEL_FAMILY(lw_binary_kernels, binary)
 
 // Part of a tensor of fp32, fp16, bf16, int8, uint8 or bool, with any strides.
 typedef struct lw_slice2d {
@@ -121,6 +121,9 @@ typedef struct lw_cast_kernels {
   void (*round)(lw_dtype dtype, const float *from, float *to, size_t count);
 } lw_cast_kernels;
 
-LW_KERNEL_FAMILY(lw_cast_kernels)
+LW_KERNEL_FAMILY(lw_cast_kernels, cast)
+#ifdef LW_THIS_TIER // other microkernels call their own tier's
+extern const lw_cast_kernels LW_TIER_SYMBOL(lw_cast_kernels);
+#endif
 
 #endif

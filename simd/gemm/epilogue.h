@@ -38,6 +38,6 @@ typedef struct lw_epilogue_kernels {
   void (*finish)(const lw_epilogue *epilogue, const lw_accumulators *acc);
 } lw_epilogue_kernels;
 
-LW_KERNEL_FAMILY(lw_epilogue_kernels)
+LW_KERNEL_FAMILY(lw_epilogue_kernels, epilogue)
 
 #endif

@@ -61,6 +61,6 @@ typedef struct lw_float_kernels {
                  size_t to_stride, size_t rows, size_t count);
 } lw_float_kernels;
 
-LW_KERNEL_FAMILY(lw_float_kernels)
+LW_KERNEL_FAMILY(lw_float_kernels, float)
 
 #endif

@@ -101,7 +101,8 @@ void lw_plan_gemm(lw_gemm *product, const lw_cpu *cpu, size_t threads) {
   const lw_weights *weights = &product->parts[0].weights;
   const lw_dtype dtype = weights->matrix.dtype;
   const bool loads_freely =
-      dtype == LW_F32 || (dtype == LW_F16 && cpu->isa == LW_AVX2 && cpu->free_fp16_loads);
+      dtype == LW_F32 ||
+      (dtype == LW_F16 && !lw_cpu_uses(cpu, LW_CPU_AVX512) && cpu->vendor == LW_AMD);
   plan->expands = weights->expand || (!loads_freely && plan->rows > UPCASTING_TILES * mr);
   plan_depth(product, cpu);
 

@@ -35,7 +35,7 @@ typedef struct lw_split_tile {
 } lw_split_tile;
 
 // For symmetric int8 weights with one scale for each column, laid out for lw_integer_kernels.
-typedef struct lw_outlier_kernels {
+typedef struct lw_outliers_kernels {
   const char *name;
   // The largest sum of squares among the sets of weights that share a 16-bit sum; at least one.
   int32_t (*squared_norm)(const lw_qpanel_layout *layout, const uint8_t *panels);
@@ -44,16 +44,8 @@ typedef struct lw_outlier_kernels {
   bool (*trim)(const lw_qpanel_layout *layout, const lw_input_tile *tile, int32_t squared_norm,
                size_t most, lw_outliers *outliers);
   void (*multiply)(const lw_split_tile *strip);
-} lw_outlier_kernels;
+} lw_outliers_kernels;
 
-// NULL where the integer kernels need no such help.
-static inline const lw_outlier_kernels *lw_outlier_kernels_for(const lw_cpu *cpu) {
-#if defined(__x86_64__)
-  extern const lw_outlier_kernels lw_outlier_kernels_avx2;
-  if (lw_integer_kernels_for(cpu) == &lw_integer_kernels_avx2) return &lw_outlier_kernels_avx2;
-#endif
-  (void)cpu;
-  return NULL;
-}
+LW_KERNEL_FAMILY(lw_outliers_kernels, outliers)
 
 #endif

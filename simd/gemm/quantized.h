@@ -113,8 +113,8 @@ typedef struct lw_weight_only_kernels {
                      float *weights, size_t stride);
 } lw_weight_only_kernels;
 
-LW_INT8_KERNEL_FAMILY(lw_quantize_kernels)
-LW_INT8_KERNEL_FAMILY(lw_integer_kernels)
-LW_INT8_KERNEL_FAMILY(lw_weight_only_kernels)
+LW_KERNEL_FAMILY(lw_quantize_kernels, quantize)
+LW_KERNEL_FAMILY(lw_integer_kernels, integer)
+LW_KERNEL_FAMILY(lw_weight_only_kernels, weight_only)
 
 #endif

@@ -38,8 +38,9 @@ static const uint8_t *panel_of(const lw_qpanels *codes, size_t index) {
 
 void lw_measure_codes(lw_qpanels *codes, lw_activations activations, const lw_cpu *cpu) {
   const lw_qpanel_layout *layout = &codes->layout;
-  const lw_outlier_kernels *kernels = lw_outlier_kernels_for(cpu);
-  const bool suits = kernels && activations >= LW_SCALED_BY_ROW && layout->format == LW_I8 &&
+  const lw_outliers_kernels *kernels = lw_outliers_kernels_for(cpu);
+  const bool suits = kernels && !strcmp(lw_integer_tier(cpu), "avx2") &&
+                     activations >= LW_SCALED_BY_ROW && layout->format == LW_I8 &&
                      !layout->asymmetric && layout->groups == 1 && layout->depth <= LW_MAX_SPLIT_K;
   codes->squared_norm = suits ? kernels->squared_norm(layout, codes->panels) : 0;
 }
@@ -84,7 +85,7 @@ static void plan_trimming(lw_quantized_gemm *product, const lw_cpu *cpu) {
     if (!product->weights[i].squared_norm) return;
     plan->squared_norm = LW_MAX(plan->squared_norm, product->weights[i].squared_norm);
   }
-  plan->trimmed = lw_outlier_kernels_for(cpu);
+  plan->trimmed = lw_outliers_kernels_for(cpu);
   plan->row_outliers = product->weights[0].layout.depth / INPUTS_PER_OUTLIER;
 }
 

@@ -36,7 +36,7 @@ void lw_use_codes(lw_gemm *product, size_t part, const lw_qpanels *codes);
 typedef struct lw_quantized_plan {
   const lw_quantize_kernels *quantize;
   const lw_integer_kernels *integer;
-  const lw_outlier_kernels *trimmed; // or NULL
+  const lw_outliers_kernels *trimmed; // or NULL
   const lw_epilogue_kernels *epilogue;
   int32_t squared_norm; // the greatest among the parts
   size_t mr, tiles, step_bytes, row_bytes, row_outliers;

@@ -58,7 +58,7 @@ typedef struct lw_static_shape {
   int32_t weight_bias;
 } lw_static_shape;
 
-typedef struct lw_static_kernels {
+typedef struct lw_static_int8_kernels {
   const char *name;
   lw_static_shape (*shape)(void);
   // Stores whole steps of codes as one row of a tile, and returns that row's start.
@@ -70,8 +70,8 @@ typedef struct lw_static_kernels {
                              size_t stride, size_t first, size_t count, int32_t *acc);
   void (*finish)(const lw_requantization *requantization, const lw_static_patch *patch);
   lw_convert *quantize, *dequantize;
-} lw_static_kernels;
+} lw_static_int8_kernels;
 
-LW_INT8_KERNEL_FAMILY(lw_static_kernels)
+LW_KERNEL_FAMILY(lw_static_int8_kernels, static_int8)
 
 #endif

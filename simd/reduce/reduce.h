@@ -28,6 +28,6 @@ typedef struct lw_reduce_kernels {
   void (*reduce_columns)(const lw_reduction *job, const void *x, size_t count, void *out);
 } lw_reduce_kernels;
 
-LW_KERNEL_FAMILY(lw_reduce_kernels)
+LW_KERNEL_FAMILY(lw_reduce_kernels, reduce)
 
 #endif

@@ -41,6 +41,6 @@ typedef struct lw_window_kernels {
   void (*gather)(const lw_window_line *line);
 } lw_window_kernels;
 
-LW_KERNEL_FAMILY(lw_window_kernels)
+LW_KERNEL_FAMILY(lw_window_kernels, window)
 
 #endif

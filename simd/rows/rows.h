@@ -29,7 +29,7 @@ typedef struct lw_norm_kernels {
   void (*normalize)(const lw_norm *job);
 } lw_norm_kernels;
 
-LW_KERNEL_FAMILY(lw_norm_kernels)
+LW_KERNEL_FAMILY(lw_norm_kernels, norm)
 
 // `out` may be x's memory.
 typedef struct lw_softmax {
@@ -45,7 +45,7 @@ typedef struct lw_softmax_kernels {
   void (*softmax)(const lw_softmax *job);
 } lw_softmax_kernels;
 
-LW_KERNEL_FAMILY(lw_softmax_kernels)
+LW_KERNEL_FAMILY(lw_softmax_kernels, softmax)
 
 // As LW_OP_ROPE. The width is even.
 typedef struct lw_rope {
@@ -60,7 +60,7 @@ typedef struct lw_rope_kernels {
   void (*rotate)(const lw_rope *job);
 } lw_rope_kernels;
 
-LW_KERNEL_FAMILY(lw_rope_kernels)
+LW_KERNEL_FAMILY(lw_rope_kernels, rope)
 
 static inline void *lw_row(lw_rows rows, lw_dtype dtype, size_t index) {
   return (char *)rows.data + (ptrdiff_t)index * rows.stride * (dtype == LW_F32 ? 4 : 2);

@@ -6,9 +6,6 @@
 
 #include "simd/vec/words.h"
 
-#define LW_ISA_SYMBOL(name) name##_avx2
-#define LW_ISA_NAME "avx2"
-
 enum { LW_LANES = 8, LW_VECTOR_REGISTERS = 16 };
 
 typedef __m256 vf32;

@@ -8,14 +8,6 @@
 #include <immintrin.h>
 #endif
 
-#ifdef LW_ISA_VNNI
-#define LW_ISA_SYMBOL(name) name##_avx512vnni
-#define LW_ISA_NAME "avx512vnni"
-#else
-#define LW_ISA_SYMBOL(name) name##_avx512
-#define LW_ISA_NAME "avx512"
-#endif
-
 enum { LW_LANES = 16, LW_VECTOR_REGISTERS = 32 };
 
 typedef __m512 vf32;

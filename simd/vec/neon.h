@@ -6,14 +6,6 @@
 
 #include "simd/vec/words.h"
 
-#ifdef LW_ISA_DOT
-#define LW_ISA_SYMBOL(name) name##_neondot
-#define LW_ISA_NAME "neondot"
-#else
-#define LW_ISA_SYMBOL(name) name##_neon
-#define LW_ISA_NAME "neon"
-#endif
-
 enum { LW_LANES = 4, LW_VECTOR_REGISTERS = 32 };
 
 typedef float32x4_t vf32;

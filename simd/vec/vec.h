@@ -35,7 +35,6 @@
 #define LW_UNROLL _Pragma("GCC unroll 32")
 #endif
 
-// Each of these also defines LW_ISA_SYMBOL(name), which gives name_avx2 and so on, and LW_ISA_NAME.
 #if defined(LW_ISA_AVX2)
 #include "simd/vec/avx2.h"
 #elif defined(LW_ISA_AVX512)

@@ -111,12 +111,35 @@ static void options_are_checked_and_the_environment_wins(void **state) {
   unsetenv("LANEWISE_THREADS");
 }
 
+static void isa_masks_features_and_target_replaces_the_cpu(void **state) {
+  (void)state;
+  static const char *const cases[][2] = {
+      {"target=zen4", "kernels: avx512\nint8 dot product: yes"},
+      {"target=zen4 isa=avx512,-vnni", "kernels: avx512\nint8 dot product: no"},
+      {"target=zen4 isa=avx2", "kernels: avx2\nint8 dot product: no"},
+      {"target=zen3 isa=avx512", "kernels: avx2\n"},
+      {"target=graviton3 isa=avx2", "kernels: neon\nint8 dot product: yes"},
+      {"target=apple-m1 isa=-dot,-bf16", "kernels: neon\nint8 dot product: no"},
+      {"target=apple-m4 isa=scalar", "kernels: scalar\n"},
+      {"target=sapphirerapids", "cache per core: 48 KiB, 2048 KiB"}};
+  lw_context *context;
+  for (size_t i = 0; i < LW_COUNT_OF(cases); i++) {
+    SUCCEEDS(lw_context_create(cases[i][0], &context, &sketch_error));
+    assert_non_null(strstr(lw_context_describe(context), cases[i][1]));
+    lw_context_destroy(context);
+  }
+  FAILS(lw_context_create("isa=avx2,-sse", &context, &sketch_error), LW_INVALID, "not 'avx2,-sse'");
+  FAILS(lw_context_create("isa=", &context, &sketch_error), LW_INVALID, "isa must be");
+  FAILS(lw_context_create("target=m4", &context, &sketch_error), LW_INVALID, " apple-m4 ");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(bad_nodes_are_refused),
       cmocka_unit_test(a_refused_node_leaves_no_condition_behind),
       cmocka_unit_test(bad_calls_are_refused),
       cmocka_unit_test(options_are_checked_and_the_environment_wins),
+      cmocka_unit_test(isa_masks_features_and_target_replaces_the_cpu),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

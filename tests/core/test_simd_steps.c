@@ -11,7 +11,7 @@ static double one_place(lw_dtype dtype) {
 
 static trial begin(int index) {
   trial t = trial_begin(1 + (uint64_t)index * (index % 3 == 2 ? 1 : 16));
-  if (t.context->cpu.isa == LW_SCALAR) {
+  if (!lw_cpu_uses_vectors(&t.context->cpu)) {
     trial_end(&t);
     skip();
   }

@@ -39,7 +39,7 @@ static lw_status exercise_setting(const lw_graph *graph, const setting *s) {
   context->threads = s->threads;
   context->pool = serial_pool(context->threads);
   context->pool_owner = lw_machine_process();
-  context->cpu.arm |= s->as_on_arm;
+  if (s->as_on_arm) context->cpu.has |= LW_CPU_NEON | LW_CPU_FP16;
   lw_model *model;
   lw_status status = lw_model_create(context, graph, s->options, &model, NULL);
   if (status == LW_OK) status = exercise_model(model);

@@ -1,31 +1,22 @@
 #include "tests/kernels/harness.h"
 
-#include <cpuinfo.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/machine.h"
+
 const lw_dtype float_dtypes[3] = {LW_F32, LW_F16, LW_BF16};
 
-typedef struct variant {
+typedef struct tier {
   const char *name;
-  lw_isa isa;
-  bool int8_dot;
-  bool for_float, for_int8;
-} variant;
+  lw_features needs;
+} tier;
 
-static const variant variants[] = {
-#if defined(__aarch64__)
-    {"neon", LW_NEON, false, true, true},
-    {"neondot", LW_NEON, true, false, true},
-#else
-#ifndef LW_SIMDE
-    {"avx2", LW_AVX2, false, true, true},
-#endif
-    {"avx512", LW_AVX512, false, true, false},
-    {"avx512vnni", LW_AVX512, true, false, true},
-#endif
+#define LW_TIER(name, architecture, needs, folders, flags) {#name, needs},
+static const tier tiers[] = {
+#include "simd/tiers.def"
 };
 
 typedef struct mapping {
@@ -35,36 +26,19 @@ typedef struct mapping {
 } mapping;
 
 static struct {
-  const variant *variant;
+  const tier *tier;
+  lw_features runnable;
   lw_cpu cpu;
   bool guard_start;
   mapping *mappings;
   uint64_t random;
 } current;
 
-static bool can_run(const variant *v) {
-  if (v->isa == LW_NEON) return !v->int8_dot || cpuinfo_has_arm_neon_dot();
-  if (!cpuinfo_has_x86_avx2() || !cpuinfo_has_x86_fma3() || !cpuinfo_has_x86_f16c()) return false;
-#ifdef LW_SIMDE
-  return true;
-#else
-  if (v->isa == LW_AVX2) return true;
-  return cpuinfo_has_x86_avx512bw() && cpuinfo_has_x86_avx512dq() && cpuinfo_has_x86_avx512vl() &&
-         (!v->int8_dot || cpuinfo_has_x86_avx512vnni());
-#endif
-}
-
-static bool can_pair(const variant *v) {
-#ifdef LW_SIMDE
-  return v->isa == LW_AVX512;
-#else
-  return v->isa == LW_AVX512 && cpuinfo_has_x86_avx512bf16();
-#endif
-}
+bool can_run(lw_features features) { return !(features & ~current.runnable); }
 
 static void run_both_ways(void **state) {
   const struct CMUnitTest *test = *state;
-  if (!can_run(current.variant)) skip();
+  if (!can_run(current.tier->needs)) skip();
   for (int pass = 0; pass < 2; pass++) {
     current.guard_start = pass == 1;
     current.random = 1;
@@ -74,15 +48,8 @@ static void run_both_ways(void **state) {
   }
 }
 
-static int run_variant(const variant *v, const struct CMUnitTest *tests, size_t count) {
-  current.variant = v;
-  current.cpu = (lw_cpu){.isa = v->isa,
-                         .int8_dot = v->int8_dot,
-                         .bf16_dot = can_pair(v),
-                         .arm = v->isa == LW_NEON,
-                         .l1_bytes = 32 << 10,
-                         .l2_bytes = 512 << 10,
-                         .l3_bytes = 2 << 20};
+static int run_tier(const tier *v, const struct CMUnitTest *tests, size_t count) {
+  current.tier = v;
   struct CMUnitTest wrapped[count];
   char names[count][128];
   for (size_t i = 0; i < count; i++) {
@@ -93,12 +60,23 @@ static int run_variant(const variant *v, const struct CMUnitTest *tests, size_t 
   return cmocka_run_group_tests_name(v->name, wrapped, NULL, NULL);
 }
 
-int run_kernel_tests(const struct CMUnitTest *tests, size_t count, bool int8) {
-  if (!cpuinfo_initialize()) return 1;
+int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
+                     const char *(*tier_for)(const lw_cpu *cpu)) {
+  lw_cpu machine;
+  if (lw_machine_detect(&machine, NULL) != LW_OK) return 1;
+  current.runnable = machine.has;
+#ifdef LW_SIMDE
+  if (lw_cpu_has(&machine, LW_CPU_AVX2)) current.runnable = ~(lw_features)0;
+#endif
   int failures = 0;
-  for (size_t i = 0; i < LW_COUNT_OF(variants); i++) {
-    if (int8 ? variants[i].for_int8 : variants[i].for_float)
-      failures += run_variant(&variants[i], tests, count);
+  for (const tier *t = tiers; t < tiers + LW_COUNT_OF(tiers); t++) {
+    current.cpu = (lw_cpu){t->needs, t->needs, LW_OTHER_VENDOR, 32 << 10, 512 << 10, 2 << 20};
+    const char *chosen = tier_for(&current.cpu);
+    if (lw_cpu_is_arm(&current.cpu) != lw_cpu_is_arm(&machine)) continue;
+#ifdef LW_SIMDE
+    if (t->needs == LW_CPU_AVX2) continue; // which is not emulated
+#endif
+    if (chosen && strcmp(chosen, t->name) == 0) failures += run_tier(t, tests, count);
   }
   return failures != 0;
 }
@@ -107,7 +85,7 @@ const lw_cpu *test_cpu(void) { return &current.cpu; }
 
 void assert_kernel_name(const char *name, const char *family) {
   char expected[128];
-  snprintf(expected, sizeof expected, "%s_%s", family, current.variant->name);
+  snprintf(expected, sizeof expected, "%s_%s", family, current.tier->name);
   assert_string_equal(name, expected);
 }
 

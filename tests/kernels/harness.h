@@ -1,4 +1,4 @@
-// What the kernel tests share: a run for each instruction set, guarded buffers, data and checks.
+// What the kernel tests share: a run for each tier, guarded buffers, data and checks.
 #ifndef LW_TESTS_KERNELS_HARNESS_H
 #define LW_TESTS_KERNELS_HARNESS_H
 
@@ -14,17 +14,21 @@
 #include "base/tensor.h"
 #include "tests/kernels/serial_pool.h"
 
-// Runs an array of cmocka_unit_test for each instruction set, and reports those that this CPU lacks
-// as skipped. Each test runs twice: with its buffers ending at a guard page, then starting at one.
-#define RUN_KERNEL_TESTS(tests) run_kernel_tests(tests, LW_COUNT_OF(tests), false)
-// For a family in ukernels/int8.
-#define RUN_INT8_KERNEL_TESTS(tests) run_kernel_tests(tests, LW_COUNT_OF(tests), true)
-int run_kernel_tests(const struct CMUnitTest *tests, size_t count, bool int8);
+// Runs an array of cmocka_unit_test for each tier that has the family, and reports those that this
+// CPU lacks as skipped. Each test runs twice: with its buffers ending at a guard page, then
+// starting at one.
+#define RUN_KERNEL_TESTS(tests, family)                                                            \
+  run_kernel_tests(tests, LW_COUNT_OF(tests), lw_##family##_tier)
+int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
+                     const char *(*tier_for)(const lw_cpu *cpu));
 
-// The CPU that the running test should choose kernels for.
+// Whether this machine has the features, or this build emulates them.
+bool can_run(lw_features features);
+
+// The CPU that the running test should choose kernels for: it has just its tier's features.
 const lw_cpu *test_cpu(void);
 
-// Fails unless `name` is `family`, an underscore, and the instruction set under test.
+// Fails unless `name` is `family`, an underscore, and the tier under test.
 void assert_kernel_name(const char *name, const char *family);
 
 // Bytes of 0xFF, which is NaN in every float type, against an unreadable page. They last until

@@ -29,7 +29,9 @@ static void set_up(problem *p, lw_dtype dtype, shape s) {
   p->v = random_cache(dtype, &s, s.value_width);
   p->out = GUARDED_TENSOR(dtype, s.batch, s.queries, s.heads, s.value_width);
   p->job = (lw_attention){&p->q, &p->k, &p->v, &p->out, .scale = 1 / sqrtf((float)s.width + 1)};
-  p->job.bf16_dot = lw_attention_pairs(test_cpu(), dtype, s.width);
+  lw_cpu cpu = *test_cpu();
+  if (can_run(LW_CPU_BF16)) cpu.use |= LW_CPU_BF16;
+  p->job.bf16_dot = lw_attention_pairs(&cpu, dtype, s.width);
 }
 
 // Returns the mask as stored, for the caller to fill.
@@ -238,5 +240,5 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(takes_any_shape), cmocka_unit_test(follows_any_mask),
       cmocka_unit_test(hidden_keys_never_leak), cmocka_unit_test(spans_follow_the_filled_part)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, attention);
 }

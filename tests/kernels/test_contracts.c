@@ -35,5 +35,5 @@ static void a_broken_contract_aborts(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(a_broken_contract_aborts)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, rope);
 }

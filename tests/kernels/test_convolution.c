@@ -177,7 +177,7 @@ static void transposed_is_exact(void **state) {
 
 static void pairs_are_exact(void **state) {
   (void)state;
-  if (!test_cpu()->bf16_dot) skip();
+  if (!lw_cpu_uses(test_cpu(), LW_CPU_AVX512) || !can_run(LW_CPU_BF16)) skip();
   for (int i = 0; i < 40; i++) {
     problem p = random_problem(&lw_conv_igemm);
     p.dtype = LW_BF16;
@@ -322,5 +322,5 @@ int main(void) {
                                      cmocka_unit_test(winograd_sums_zeros_to_zero),
                                      cmocka_unit_test(winograd_trusts_ordinary_tiles),
                                      cmocka_unit_test(winograd_suits_only_learned_weights)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, float);
 }

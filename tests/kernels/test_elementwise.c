@@ -195,5 +195,5 @@ int main(void) {
                                      cmocka_unit_test(whole_results_are_exact),
                                      cmocka_unit_test(halves_convert_exactly),
                                      cmocka_unit_test(blocks_take_any_length_and_stride)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, unary);
 }

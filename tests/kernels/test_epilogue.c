@@ -98,5 +98,5 @@ static void every_combination_matches_float64(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(every_combination_matches_float64)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, epilogue);
 }

@@ -137,5 +137,5 @@ int main(void) {
       cmocka_unit_test(packs_bit_by_bit),
       cmocka_unit_test(stops_at_bad_data),
   };
-  return RUN_INT8_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, fp6);
 }

@@ -125,7 +125,7 @@ static void real_data_is_close_with_any_threads(void **state) {
 
 static void pairs_are_exact(void **state) {
   (void)state;
-  if (!test_cpu()->bf16_dot) skip();
+  if (!lw_cpu_uses(test_cpu(), LW_CPU_AVX512) || !can_run(LW_CPU_BF16)) skip();
   static const size_t columns[] = {1, 16, 17, 32, 33, 159};
   for (size_t rows = 1; rows <= LW_MAX_MR + 1; rows++) {
     for (size_t i = 0; i < LW_COUNT_OF(columns); i++)
@@ -143,5 +143,5 @@ int main(void) {
                                      cmocka_unit_test(strided_weights_need_no_packing),
                                      cmocka_unit_test(real_data_is_close_with_any_threads),
                                      cmocka_unit_test(pairs_are_exact)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, float);
 }

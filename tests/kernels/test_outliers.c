@@ -150,5 +150,5 @@ int main(void) {
       cmocka_unit_test(tiles_with_many_outliers_are_left_whole),
       cmocka_unit_test(sums_at_the_bounds_do_not_overflow),
   };
-  return RUN_INT8_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, integer);
 }

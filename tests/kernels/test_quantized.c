@@ -254,7 +254,7 @@ static void int8_by_column_is_summed_whole(void **state) {
     while (m.packed.layout.asymmetric);
     lw_quantized_gemm product = product_of(&m, LW_SCALED_BY_ROW, &attrs, &input);
     run_product(&product, 1);
-    assert_int_equal(product.plan.whole, test_cpu()->isa != LW_AVX2);
+    assert_int_equal(product.plan.whole, test_cpu()->use != LW_CPU_AVX2);
     check_part(&product, 0, &m);
     release_guarded();
   }
@@ -334,5 +334,5 @@ int main(void) {
       cmocka_unit_test(parts_are_the_same_on_any_threads),
       cmocka_unit_test(columns_unpack_from_every_layout),
   };
-  return RUN_INT8_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, integer);
 }

@@ -84,5 +84,5 @@ int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(small_integers_reduce_exactly),
                                      cmocka_unit_test(special_values_carry_through),
                                      cmocka_unit_test(long_sums_and_large_means_keep_their_digits)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, reduce);
 }

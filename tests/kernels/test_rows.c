@@ -207,5 +207,5 @@ int main(void) {
                                      cmocka_unit_test(softmax_matches_float64),
                                      cmocka_unit_test(softmax_follows_special_values),
                                      cmocka_unit_test(rope_matches_float64)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, norm);
 }

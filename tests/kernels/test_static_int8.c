@@ -2,8 +2,8 @@
 #include "simd/conv/static_conv.h"
 #include "tests/kernels/harness.h"
 
-static const lw_static_kernels *kernels(void) {
-  const lw_static_kernels *found = lw_static_kernels_for(test_cpu());
+static const lw_static_int8_kernels *kernels(void) {
+  const lw_static_int8_kernels *found = lw_static_int8_kernels_for(test_cpu());
   assert_kernel_name(found->name, "static_int8");
   return found;
 }
@@ -186,5 +186,5 @@ int main(void) {
       cmocka_unit_test(the_deepest_sums_of_extreme_codes_do_not_overflow),
       cmocka_unit_test(conversions_round_as_asked),
   };
-  return RUN_INT8_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, static_int8);
 }

@@ -71,5 +71,5 @@ static void windows_match_float64(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(windows_match_float64)};
-  return RUN_KERNEL_TESTS(tests);
+  return RUN_KERNEL_TESTS(tests, window);
 }

@@ -4,6 +4,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "simd/gemm/float.h"
 #include "tests/stored/fixtures.h"
 
 // Asked of the system, since the library asks cpuinfo.
@@ -151,7 +152,7 @@ static void heavy_nodes_run_on_this_cpus_kernels(void **state) {
 static void callers_buffers_may_touch_guard_pages(void **state) {
   (void)state;
   char own[64];
-  snprintf(own, sizeof own, "threads=1 isa=%s", lw_isa_name(test_cpu()->isa));
+  snprintf(own, sizeof own, "threads=1 isa=%s", lw_isa_name(test_cpu()));
   FOR_EACH_FIXTURE (f) {
     assert_right(f, own, guarded);
     assert_right(f, "threads=1 engines=xnnpack,fallback", guarded);
@@ -166,5 +167,5 @@ int main(void) {
       cmocka_unit_test(heavy_nodes_run_on_this_cpus_kernels),
   };
   const struct CMUnitTest guard_tests[] = {cmocka_unit_test(callers_buffers_may_touch_guard_pages)};
-  return cmocka_run_group_tests(tests, NULL, NULL) | RUN_KERNEL_TESTS(guard_tests);
+  return cmocka_run_group_tests(tests, NULL, NULL) | RUN_KERNEL_TESTS(guard_tests, float);
 }

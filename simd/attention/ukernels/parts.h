@@ -7,12 +7,12 @@
 #include "simd/attention/attention.h"
 #include "simd/vec/math.h"
 
-#define lw_find_spans LW_ISA_SYMBOL(lw_find_spans)
-#define lw_load_odd_mask LW_ISA_SYMBOL(lw_load_odd_mask)
-#define lw_partial_floats LW_ISA_SYMBOL(lw_partial_floats)
-#define lw_row_scratch_floats LW_ISA_SYMBOL(lw_row_scratch_floats)
-#define lw_attend_split_k LW_ISA_SYMBOL(lw_attend_split_k)
-#define lw_merge_rows LW_ISA_SYMBOL(lw_merge_rows)
+#define lw_find_spans LW_TIER_SYMBOL(lw_find_spans)
+#define lw_load_odd_mask LW_TIER_SYMBOL(lw_load_odd_mask)
+#define lw_partial_floats LW_TIER_SYMBOL(lw_partial_floats)
+#define lw_row_scratch_floats LW_TIER_SYMBOL(lw_row_scratch_floats)
+#define lw_attend_split_k LW_TIER_SYMBOL(lw_attend_split_k)
+#define lw_merge_rows LW_TIER_SYMBOL(lw_merge_rows)
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
 size_t lw_partial_floats(const lw_attention *job);

@@ -35,7 +35,7 @@ static block load_block(const lw_tensor *t, const place *at, size_t key, size_t 
   if (t->dtype == LW_F32 || width == 0)
     return (block){key_row(t, at, key), t->strides[1], keys, width};
   const size_t rows = t->strides[1] == t->dims[3] ? 1 : keys;
-  LW_ISA_SYMBOL(lw_cast_kernels)
+  LW_TIER_SYMBOL(lw_cast_kernels)
       .upcast(
           &(lw_slice2d){t->dtype, key_row(t, at, key), rows, keys / rows * width, t->strides[1], 1},
           scratch);

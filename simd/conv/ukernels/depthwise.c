@@ -154,5 +154,5 @@ static void direct(const lw_direct_depthwise *job) {
   by_window[job->taps - 3 + job->stride - 1](job);
 }
 
-const lw_depthwise_kernels LW_ISA_SYMBOL(lw_depthwise_kernels) = {"depthwise_" LW_ISA_NAME,
-                                                                  multiply, spread, direct};
+const lw_depthwise_kernels LW_TIER_SYMBOL(lw_depthwise_kernels) = {"depthwise_" LW_TIER_NAME,
+                                                                   multiply, spread, direct};

@@ -215,5 +215,5 @@ static void find_largest(const void *panel, lw_dtype dtype, size_t depth, float 
   LW_WITH_DTYPE(dtype, largest_as, panel, depth, largest);
 }
 
-const lw_winograd_kernels LW_ISA_SYMBOL(lw_winograd_kernels) = {
-    "winograd_" LW_ISA_NAME, transform_input, transform_weights, transform_output, find_largest};
+const lw_winograd_kernels LW_TIER_SYMBOL(lw_winograd_kernels) = {
+    "winograd_" LW_TIER_NAME, transform_input, transform_weights, transform_output, find_largest};

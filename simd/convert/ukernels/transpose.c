@@ -61,5 +61,5 @@ static void transpose(const lw_transposition *job) {
   if (job->element_bytes == 1) transpose_as(job, 1);
 }
 
-const lw_transpose_kernels LW_ISA_SYMBOL(lw_transpose_kernels) = {
-    .name = "transpose_" LW_ISA_NAME, .tile_bytes = TILE_BYTES, .transpose = transpose};
+const lw_transpose_kernels LW_TIER_SYMBOL(lw_transpose_kernels) = {
+    .name = "transpose_" LW_TIER_NAME, .tile_bytes = TILE_BYTES, .transpose = transpose};

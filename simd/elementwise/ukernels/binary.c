@@ -83,8 +83,8 @@ LW_SIMD_BINARY_FUNCTIONS(BINARY_KERNEL)
 MAP_KERNEL(where, 3, vf32_select(vf32_eq(x[0], vf32_zero()), x[2], x[1]))
 MAP_KERNEL(affine, 3, vf32_fma(x[0], x[1], x[2]))
 
-const lw_binary_kernels LW_ISA_SYMBOL(lw_binary_kernels) = {
-    .name = "binary_" LW_ISA_NAME,
+const lw_binary_kernels LW_TIER_SYMBOL(lw_binary_kernels) = {
+    .name = "binary_" LW_TIER_NAME,
     .of = {LW_SIMD_BINARY_FUNCTIONS(MAP_ENTRY)},
     .where = where,
     .affine = affine};

@@ -88,5 +88,5 @@ static void round_to(lw_dtype dtype, const float *from, float *to, size_t count)
   if (dtype == LW_BOOL) round_to_truth(&job);
 }
 
-const lw_cast_kernels LW_ISA_SYMBOL(lw_cast_kernels) = {
-    .name = "cast_" LW_ISA_NAME, .upcast = upcast, .downcast = downcast, .round = round_to};
+const lw_cast_kernels LW_TIER_SYMBOL(lw_cast_kernels) = {
+    .name = "cast_" LW_TIER_NAME, .upcast = upcast, .downcast = downcast, .round = round_to};

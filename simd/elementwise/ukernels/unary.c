@@ -122,6 +122,6 @@ LW_INLINE vf32 softplus(vf32 x, vf32 sharpness, vf32 threshold) {
 LW_SIMD_UNARY_FUNCTIONS(UNARY_KERNEL)
 LW_SIMD_PARAMETRIC_FUNCTIONS(PARAMETRIC_KERNEL)
 
-const lw_unary_kernels LW_ISA_SYMBOL(lw_unary_kernels) = {
-    .name = "unary_" LW_ISA_NAME,
+const lw_unary_kernels LW_TIER_SYMBOL(lw_unary_kernels) = {
+    .name = "unary_" LW_TIER_NAME,
     .of = {LW_SIMD_UNARY_FUNCTIONS(MAP_ENTRY) LW_SIMD_PARAMETRIC_FUNCTIONS(MAP_ENTRY)}};

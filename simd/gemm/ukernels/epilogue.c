@@ -153,5 +153,5 @@ static void finish(const lw_epilogue *epilogue, const lw_accumulators *acc) {
   if (first < acc->columns) finish_columns(epilogue, acc, as, first, 1, acc->columns - first);
 }
 
-const lw_epilogue_kernels LW_ISA_SYMBOL(lw_epilogue_kernels) = {.name = "epilogue_" LW_ISA_NAME,
-                                                                .finish = finish};
+const lw_epilogue_kernels LW_TIER_SYMBOL(lw_epilogue_kernels) = {.name = "epilogue_" LW_TIER_NAME,
+                                                                 .finish = finish};

@@ -283,9 +283,9 @@ static void upcast(const void *from, lw_dtype dtype, ptrdiff_t from_stride, floa
   }
 }
 
-const lw_float_kernels LW_ISA_SYMBOL(lw_float_kernels) = {.name = "tiles_" LW_ISA_NAME,
-                                                          .mr = ROWS,
-                                                          .nr = COLUMNS,
-                                                          .multiply = multiply,
-                                                          .pack = pack,
-                                                          .upcast = upcast};
+const lw_float_kernels LW_TIER_SYMBOL(lw_float_kernels) = {.name = "tiles_" LW_TIER_NAME,
+                                                           .mr = ROWS,
+                                                           .nr = COLUMNS,
+                                                           .multiply = multiply,
+                                                           .pack = pack,
+                                                           .upcast = upcast};

@@ -91,7 +91,7 @@ static const float *upcast(batch *b, const void *x, size_t rows, size_t columns,
   const bool adjacent = row_stride == (ptrdiff_t)columns;
   const lw_slice2d block = {
       b->job->dtype, x, adjacent ? 1 : rows, adjacent ? rows * columns : columns, row_stride, 1};
-  LW_ISA_SYMBOL(lw_cast_kernels).upcast(&block, b->widened);
+  LW_TIER_SYMBOL(lw_cast_kernels).upcast(&block, b->widened);
   return b->widened;
 }
 
@@ -243,7 +243,7 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
       ((int64_t *)out)[i] = b.totals[i] < elements ? (int64_t)b.totals[i] : 0;
   } else {
     for (size_t i = 0; i < count; i++) b.widened[i] = (float)b.totals[i];
-    LW_ISA_SYMBOL(lw_cast_kernels).downcast(job->dtype, b.widened, out, count);
+    LW_TIER_SYMBOL(lw_cast_kernels).downcast(job->dtype, b.widened, out, count);
   }
 }
 
@@ -266,5 +266,5 @@ static void reduce_columns(const lw_reduction *job, const void *x, size_t count,
   reduce_batch(job, x, false, 0, count, out);
 }
 
-const lw_reduce_kernels LW_ISA_SYMBOL(lw_reduce_kernels) = {
-    .name = "reduce_" LW_ISA_NAME, .reduce_rows = reduce_rows, .reduce_columns = reduce_columns};
+const lw_reduce_kernels LW_TIER_SYMBOL(lw_reduce_kernels) = {
+    .name = "reduce_" LW_TIER_NAME, .reduce_rows = reduce_rows, .reduce_columns = reduce_columns};

@@ -95,5 +95,5 @@ static void gather(const lw_window_line *line) {
   if (line->mode == LW_WINDOW_BLEND) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_BLEND, line);
 }
 
-const lw_window_kernels LW_ISA_SYMBOL(lw_window_kernels) = {.name = "window_" LW_ISA_NAME,
-                                                            .gather = gather};
+const lw_window_kernels LW_TIER_SYMBOL(lw_window_kernels) = {.name = "window_" LW_TIER_NAME,
+                                                             .gather = gather};

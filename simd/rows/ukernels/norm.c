@@ -276,5 +276,5 @@ static void normalize(const lw_norm *job) {
   }
 }
 
-const lw_norm_kernels LW_ISA_SYMBOL(lw_norm_kernels) = {
-    .name = "norm_" LW_ISA_NAME, .arrange_vector = arrange_vector, .normalize = normalize};
+const lw_norm_kernels LW_TIER_SYMBOL(lw_norm_kernels) = {
+    .name = "norm_" LW_TIER_NAME, .arrange_vector = arrange_vector, .normalize = normalize};

@@ -52,5 +52,5 @@ static void rotate(const lw_rope *job) {
   LW_WITH_DTYPE(job->dtype, rotate_as, job);
 }
 
-const lw_rope_kernels LW_ISA_SYMBOL(lw_rope_kernels) = {.name = "rope_" LW_ISA_NAME,
-                                                        .rotate = rotate};
+const lw_rope_kernels LW_TIER_SYMBOL(lw_rope_kernels) = {.name = "rope_" LW_TIER_NAME,
+                                                         .rotate = rotate};

@@ -77,5 +77,5 @@ static void softmax(const lw_softmax *job) {
   LW_WITH_DTYPE(job->dtype, softmax_as, job);
 }
 
-const lw_softmax_kernels LW_ISA_SYMBOL(lw_softmax_kernels) = {.name = "softmax_" LW_ISA_NAME,
-                                                              .softmax = softmax};
+const lw_softmax_kernels LW_TIER_SYMBOL(lw_softmax_kernels) = {.name = "softmax_" LW_TIER_NAME,
+                                                               .softmax = softmax};

@@ -136,5 +136,8 @@ static size_t unpack(const lw_fp6_job *job, size_t at, size_t end) {
   return at;
 }
 
-const lw_fp6_kernels LW_ISA_SYMBOL(lw_fp6_kernels) = {
-    .name = "fp6_" LW_ISA_NAME, .encode = encode, .decode = decode, .pack = pack, .unpack = unpack};
+const lw_fp6_kernels LW_TIER_SYMBOL(lw_fp6_kernels) = {.name = "fp6_" LW_TIER_NAME,
+                                                       .encode = encode,
+                                                       .decode = decode,
+                                                       .pack = pack,
+                                                       .unpack = unpack};

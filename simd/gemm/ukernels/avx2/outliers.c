@@ -261,5 +261,5 @@ static void multiply(const lw_split_tile *strip) {
   scale_totals(strip);
 }
 
-const lw_outlier_kernels lw_outlier_kernels_avx2 = {
+const lw_outliers_kernels lw_outliers_kernels_avx2 = {
     .name = "trimmed_avx2", .squared_norm = squared_norm, .trim = trim, .multiply = multiply};

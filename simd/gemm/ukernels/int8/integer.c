@@ -369,8 +369,8 @@ static void multiply_whole(const lw_qpanel_layout *layout, const lw_input_tile *
   }
 }
 
-const lw_integer_kernels LW_ISA_SYMBOL(lw_integer_kernels) = {
-    .name = "integer_" LW_ISA_NAME,
+const lw_integer_kernels LW_TIER_SYMBOL(lw_integer_kernels) = {
+    .name = "integer_" LW_TIER_NAME,
     .mr = DOT_MR,
     .style = style,
     .stream = {gemv_one, gemv_two, gemv_four},

@@ -137,5 +137,5 @@ static void quantize(const lw_qpanel_layout *layout, const lw_input_row *row,
     quantize_as(LW_BF16, false, layout, row, quantizer, tile);
 }
 
-const lw_quantize_kernels LW_ISA_SYMBOL(lw_quantize_kernels) = {
-    .name = "quantize_" LW_ISA_NAME, .range = range, .quantize = quantize};
+const lw_quantize_kernels LW_TIER_SYMBOL(lw_quantize_kernels) = {
+    .name = "quantize_" LW_TIER_NAME, .range = range, .quantize = quantize};

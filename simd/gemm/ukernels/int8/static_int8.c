@@ -10,7 +10,7 @@ LW_INLINE void store_codes(void *to, const vi32 *codes) { dot_store_input(LW_I4,
 static int32_t store_row(const int8_t *codes, size_t steps, void *row, size_t step_bytes) {
   vi32 total = vi32_set(0);
   size_t step = 0;
-#ifdef LW_ISA_VNNI
+#ifdef LW_ISA_AVX512
   for (; step + VECTOR_BYTES / LW_QBLOCK <= steps; step += VECTOR_BYTES / LW_QBLOCK) {
     total = _mm512_dpbusd_epi32(total, bytes_set(1), bytes_load(codes + step * LW_QBLOCK));
     LW_UNROLL
@@ -262,8 +262,8 @@ static lw_static_shape shape(void) {
   return (lw_static_shape){TILE_ROWS, WIDTH, dot_element_size(LW_I8), dot_bias(LW_I8)};
 }
 
-const lw_static_kernels LW_ISA_SYMBOL(lw_static_kernels) = {
-    .name = "static_int8_" LW_ISA_NAME,
+const lw_static_int8_kernels LW_TIER_SYMBOL(lw_static_int8_kernels) = {
+    .name = "static_int8_" LW_TIER_NAME,
     .shape = shape,
     .store_row = store_row,
     .multiply = multiply,

@@ -253,8 +253,8 @@ static void dequantize(const lw_qpanel_layout *layout, const void *panel, size_t
   WITH_FORMAT(dequantize_as, layout, panel, k, k + depth, weights, stride);
 }
 
-const lw_weight_only_kernels LW_ISA_SYMBOL(lw_weight_only_kernels) = {
-    .name = "weight_only_" LW_ISA_NAME,
+const lw_weight_only_kernels LW_TIER_SYMBOL(lw_weight_only_kernels) = {
+    .name = "weight_only_" LW_TIER_NAME,
     .style = {WIDTH, LONGEST_SPAN, 0},
     .prepare = prepare,
     .stream = {gemv_one, gemv_two, gemv_four},

@@ -460,8 +460,8 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   for (size_t i = 0; i < tiles; i++) finish_tile(job, &w->tiles[i], w->keys);
 }
 
-const lw_attention_kernels LW_ISA_SYMBOL(lw_attention_kernels) = {
-    .name = "attention_" LW_ISA_NAME,
+const lw_attention_kernels LW_TIER_SYMBOL(lw_attention_kernels) = {
+    .name = "attention_" LW_TIER_NAME,
     .few_rows = LW_LANES,
     .count_tiles = count_tiles,
     .tile_scratch_bytes = tile_scratch_bytes,
