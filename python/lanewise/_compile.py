@@ -1,5 +1,6 @@
 """Runs an ExportedProgram as one Lanewise graph, with no host."""
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -7,19 +8,19 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from lanewise import _stored
 from lanewise._aten.nodes import example
 from lanewise._aten.symbols import Symbolic
+from lanewise._compat import pytree
 from lanewise._graph import Graph
 from lanewise._library import Error, Status
 from lanewise._runtime import Model, Option, Options
 from lanewise._stored import StoredGraph
-from lanewise._torch.assumptions import assumptions_of, warn_of_fixed_lengths
+from lanewise._torch.assumptions import Assumptions, assumptions_of, warn_of_fixed_lengths
 from lanewise._torch.call import Call, Order, order_of, with_torchs_threads
 from lanewise._torch.guards import Guard
-from lanewise._torch.plan import drop_costly_assertions, plan
+from lanewise._torch.plan import plan
 from lanewise._torch.program import Program
 from lanewise._torch.region import Refusal, Region, RegionTranslator
 
@@ -112,6 +113,19 @@ def _fixed(nodes: list[Any]) -> dict[int, object]:
     }
 
 
+def _translate(
+    program: Program, inputs: list[fx.Node], outputs: list[fx.Node], assumptions: Assumptions
+) -> Graph:
+    region = Region(
+        [node for node in program.graph.nodes if node.op == "call_function"],
+        inputs,
+        outputs,
+        {n: weight for n, weight in program.weights.items() if n.users or n in program.writes},
+        {node: value for node, value in program.writes.items() if node in program.weights},
+    )
+    return RegionTranslator(assumptions=assumptions, hosted=False).build(region)
+
+
 def compile(exported: ExportedProgram, **options: Option) -> Compiled:
     """Makes a callable of a program that Lanewise can run whole. Options are as in the C API."""
     if not isinstance(exported, ExportedProgram):
@@ -121,27 +135,24 @@ def compile(exported: ExportedProgram, **options: Option) -> Compiled:
     assumptions = assumptions_of(exported)
     warn_of_fixed_lengths(exported)
     program = Program.from_aten(exported)
-    drop_costly_assertions(program)
     inputs = list(filter(_varies, program.inputs))
     results = list(filter(_varies, program.outputs))
     written = [index for index, node in enumerate(inputs) if node in program.writes]
     outputs = results + [program.writes[inputs[index]] for index in written]
-    region = Region(
-        [node for node in program.graph.nodes if node.op == "call_function"],
-        inputs,
-        outputs,
-        {n: weight for n, weight in program.weights.items() if n.users or n in program.writes},
-        {node: value for node, value in program.writes.items() if node in program.weights},
-    )
+    translate = functools.partial(_translate, program, inputs, outputs, assumptions)
     try:
-        graph = RegionTranslator(assumptions=assumptions, hosted=False).build(region)
-    except Refusal as refusal:
-        causes = list(map(str, plan(program.graph, program.weights).leftovers)) or [str(refusal)]
-        raise Error(
-            "Lanewise cannot run the whole program. torch.compile and ExecuTorch can leave these "
-            "to their own operators:\n  " + "\n  ".join(causes),
-            Status.UNSUPPORTED,
-        ) from None
+        graph = translate()
+    except Refusal:
+        leftovers = plan(program.graph, program.weights, drops_assertions=True).leftovers
+        try:
+            graph = translate()  # the refusal may have gone with an assertion
+        except Refusal as refusal:
+            causes = list(map(str, leftovers)) or [str(refusal)]
+            raise Error(
+                "Lanewise cannot run the whole program. torch.compile and ExecuTorch can leave "
+                "these to their own operators:\n  " + "\n  ".join(causes),
+                Status.UNSUPPORTED,
+            ) from None
     examples = [example(node) for node in outputs]
     interface = _Interface(
         exported.call_spec.in_spec,

@@ -10,6 +10,7 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 from torchao.utils import TorchAOBaseTensor
 
 from lanewise import fp6
+from lanewise._compat import make_wrapper_subclass
 
 MX_BLOCK = 32
 _LARGEST = {"e2m3": 7.5, "e3m2": 28.0}
@@ -102,7 +103,7 @@ class Fp6Tensor(TorchAOBaseTensor):
         dims: tuple[int, int],
         dtype: torch.dtype,
     ) -> Any:
-        return torch.Tensor._make_wrapper_subclass(cls, dims, dtype=dtype, device=qdata.device)
+        return make_wrapper_subclass(cls, dims, dtype=dtype, device=qdata.device)
 
     def __init__(
         self,

@@ -236,6 +236,23 @@ def test_partitioners_choose_in_their_order(first):
     torch.testing.assert_close(program.load_method("forward").execute([x])[0], module(x))
 
 
+@pytest.mark.parametrize("goes_first", [None, True, False])
+def test_outside_a_lowering_the_partitioner_must_be_told_its_place(goes_first):
+    exported = export(lambda x: x.cos(), (torch.randn(5),))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = LanewisePartitioner(goes_first=goes_first).transform_for_pre_decomposition(
+            exported
+        )
+    assert any("Pass goes_first" in str(w.message) for w in caught) == (goes_first is None)
+    assert ("aten.cos" in str(result.graph)) == (goes_first is False)
+
+
+@pytest.mark.filterwarnings("error:.*goes_first")
+def test_within_a_lowering_the_partitioner_finds_its_place():
+    transform_and_lower(export(lambda x: x.cos(), (torch.randn(5),)))
+
+
 def test_a_weight_is_stored_once_for_all_its_users():
     weight = nn.Parameter(torch.randn(512, 128))
     ids, x = torch.tensor([3, 500]), torch.randn(2, 128)

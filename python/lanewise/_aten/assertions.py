@@ -1,18 +1,25 @@
 """A model's run-time assertions, which become guards."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from lanewise._aten import expressions
-from lanewise._aten.nodes import asserts_numbers, example
+from lanewise._aten.nodes import asserts_numbers, asserts_tensor, example
 from lanewise._aten.registry import operator_name
+from lanewise._aten.short_slices import too_small
+from lanewise._aten.symbols import expression_of
+from lanewise._compat import ValueRanges, bound_sympy, int_oo
+from lanewise._graph import Size, Value
+
+if TYPE_CHECKING:
+    from lanewise._aten.translator import Translator
 
 UNWORDED = "a condition is false"
 _CONSTRAINTS = ("aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
@@ -24,6 +31,36 @@ _INEQUALITIES = {
     "GreaterThan": (1, 0),
     "StrictGreaterThan": (1, 1),
 }
+
+
+def require(t: Translator, node: fx.Node) -> None:
+    """Adds the guard for an assertion, if it needs one."""
+    if asserts_numbers(node) and not is_inferred(node):
+        condition, wording = condition_of(node, lambda argument: _as_written(t, argument))
+        t.symbols.require(condition, failure(t.name, wording))
+    elif asserts_tensor(node):
+        wording = str(node.args[1]) if len(node.args) > 1 else UNWORDED
+        t.require_all(t.operand(node.args[0]), failure(t.name, wording))
+
+
+def require_rounding(t: Translator, node: fx.Node) -> None:
+    """Has a size round as the model wrote it. Torch's expression may have its floats regrouped."""
+    number = example(node)
+    if isinstance(number, torch.SymInt) and (expressions.function_of(node) or "").endswith("ToInt"):
+        size = t.symbols.find(_as_written(t, node))
+        if size is not None:
+            t.symbols.equate(number.node.expr, size, too_small(t, f"is {number}"))
+
+
+def _as_written(t: Translator, argument: object) -> sympy.Expr:
+    def leaf(node: fx.Node) -> sympy.Expr | None:
+        if not isinstance(value := t.values.get(node), Value):
+            return expression_of(example(node)) if isinstance(value, Size) else None
+        symbol = sympy.Dummy()
+        t.symbols.data[symbol] = value
+        return symbol
+
+    return expressions.of_node(argument, leaf)
 
 
 def condition_of(node: fx.Node, follow: Callable[[object], sympy.Expr]) -> tuple[sympy.Expr, str]:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from lanewise._compat import has_kernel, is_composite, pytree
 
 REMEDY = (
     "if the program was exported under torch.autocast, export it outside, and convert the model "
@@ -32,9 +33,9 @@ def operand_type(operator: Any, operands: Any, results: Any) -> torch.dtype | No
     given = set(_types(operands))
     if operator.namespace != "aten" or not wanted or given <= set(wanted):
         return None
-    known = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastCPU")
+    known = has_kernel(operator.name(), "AutocastCPU")
     # A composite, such as pad, may be one operator that autocast runs in fp32.
-    widens = wanted[0] == torch.float32 and torch.float32 not in given and operator._can_decompose()
+    widens = wanted[0] == torch.float32 and torch.float32 not in given and is_composite(operator)
     return wanted[0] if known or widens else None
 
 

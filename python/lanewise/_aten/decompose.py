@@ -6,21 +6,26 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lanewise._aten import autocast
 from lanewise._aten.registry import Unsupported
+from lanewise._compat import (
+    FunctionalTensorMode,
+    ShapeEnvGuardError,
+    decomposition_table,
+    detect_fake_mode,
+    disable_current_modes,
+    dispatch_functionalize,
+    enable_python_dispatcher,
+    is_composite,
+    pytree,
+    schema_of,
+    trace_with_constants,
+)
 
 
 def _decomposition(operator: Any) -> Callable[..., Any] | None:
-    if operator._can_decompose():
+    if is_composite(operator):
         return operator.decompose  # type: ignore[no-any-return]
     return decomposition_table.get(operator)
 
@@ -30,7 +35,7 @@ def decompose(
 ) -> fx.GraphModule:
     """A functional graph of the call, with a placeholder for each tensor among its arguments."""
     function = _decomposition(operator)
-    if function is None or operator._schema.is_mutable:
+    if function is None or schema_of(operator).is_mutable:
         raise Unsupported("Lanewise has no such operator")
     leaves, structure = pytree.tree_flatten((args, kwargs))
     # The tracer tells tensors apart by identity, and one may be passed twice.
@@ -46,22 +51,20 @@ def decompose(
         return function(*positional, **named)
 
     mode = detect_fake_mode([*tensors, *pytree.tree_leaves(result)])
-    trace = make_fx(
-        dispatch_functionalize(call, FunctionalTensorMode()), _allow_non_fake_inputs=True
-    )
+    trace = trace_with_constants(dispatch_functionalize(call, FunctionalTensorMode()))
     with contextlib.ExitStack() as stack:
         # torch.compile makes a graph's first call under a mode, which would sit above the tracer's.
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(disable_current_modes())
         for context in (enable_python_dispatcher(), torch.no_grad(), mode):
             stack.enter_context(context or contextlib.nullcontext())
-        lowered = autocast.lowered_type(tensors, result) if operator._can_decompose() else None
+        lowered = autocast.lowered_type(tensors, result) if is_composite(operator) else None
         stack.enter_context(torch.autocast("cpu", lowered, bool(lowered), cache_enabled=False))
         if mode and mode.shape_env:
             # A guard would make the expansion right for some sizes only.
             stack.enter_context(mode.shape_env.error_on_new_guards())
         try:
             return trace(*tensors, *sizes)
-        except _ShapeEnvGuardError as error:
+        except ShapeEnvGuardError as error:
             raise Unsupported(
                 "Lanewise has no such operator, and torch's expansion of it depends on a size",
                 "export it with a fixed shape",

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from lanewise._aten import Dim, DType, Translator, Unsupported, Value, translates
 from lanewise._aten.nodes import TORCH_TYPES, dtype_of
+from lanewise._compat import is_fake
 
 Block = list[int]  # an extent for each axis; zero is the whole axis
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from lanewise._compat import schema_of
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 REWRITE = "express it with the operators in docs/operators.md, or leave it to the host"
@@ -55,7 +57,7 @@ def translates(*names: str, data_ints: bool = False) -> Callable[[Function], Fun
 
 def operator_name(target: Any) -> str:
     """The name that `translates` uses. An edge operator has that of its ATen original."""
-    schema = getattr(target, "_schema", None)
+    schema = schema_of(target)
     if schema is None:
         return str(getattr(target, "__name__", target))
     return f"{schema.name.replace('::', '.')}.{schema.overload_name}".removesuffix(".")

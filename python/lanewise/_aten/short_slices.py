@@ -5,23 +5,33 @@ true length, and the shapes after it are inferred again from that. Where they ca
 keeps its traced length, and a guard refuses the sizes that would cut it short.
 """
 
+from __future__ import annotations
+
 import contextlib
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import sympy
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.numbers import int_oo
 
 from lanewise._aten import registry
 from lanewise._aten.nodes import example
 from lanewise._aten.symbols import expression_of, is_data
+from lanewise._compat import (
+    FakeTensorMode,
+    aten_original,
+    enable_python_dispatcher,
+    int_oo,
+    pytree,
+    schema_of,
+)
+from lanewise._graph import Dim
+
+if TYPE_CHECKING:
+    from lanewise._aten.translator import Translator
 
 Shapes: TypeAlias = list[list[sympy.Expr]]  # of a node's results
 
@@ -52,6 +62,39 @@ def true_shapes(
         if kept.isdisjoint(cuts.values()):
             return shapes
         cuts = {node: cut for node, cut in cuts.items() if cut not in kept}
+
+
+def result_shape(t: Translator, result: int) -> Sequence[Any]:
+    """Of the operator being translated: the true shape if it is known, or else torch's."""
+    shapes = t.true_shapes.get(t.current) if t.current else None
+    return shapes[result] if shapes else t.results[result].shape
+
+
+def claim_length(t: Translator, axis: int, length: Dim) -> None:
+    """Gives an axis's true length in the result, which torch may not know at small sizes."""
+    dim = expression_of(result_shape(t, 0)[axis])
+    if not isinstance(dim, sympy.Dummy):
+        t.symbols.dim(dim)
+    t.symbols.equate(dim, length, too_small(t, f"has the length {t.results[0].shape[axis]}"))
+
+
+def as_traced(t: Translator, node: fx.Node) -> Any:
+    """The node's value in the shape that torch gave it, which an expansion relies on."""
+    value = t.operand(node)
+    if node not in t.true_shapes:
+        return value
+    traced = list(map(t.symbols.dim, example(node).shape))
+    for ours, theirs in zip(value.shape, traced, strict=True):
+        t.require("eq", ours, theirs, too_small(t, "reads no slice that is cut short"))
+    return t.reshape(value, traced)
+
+
+def too_small(t: Translator, assumption: str) -> str:
+    """The error for a call in which what torch traced for this operator is not so."""
+    return (
+        f"export assumed that '{t.name[-200:]}' {assumption}, which is not so at these "
+        "sizes. Pass larger inputs, or export again for these shapes as fixed ones"
+    )
 
 
 def _traced(node: fx.Node) -> list[sympy.Expr]:
@@ -106,7 +149,7 @@ def _propagate(
 def _may_use_length(node: fx.Node, part: fx.Node, shapes: dict[fx.Node, Shapes]) -> bool:
     """Whether a number in the node may be the slice's len(), which tracing made a constant."""
     length = example(part).shape[_axis(part)]
-    if not isinstance(length, int) or node is part or not hasattr(node.target, "_schema"):
+    if not isinstance(length, int) or node is part or not schema_of(node.target):
         return False
     if (name := registry.operator_name(node.target)) in (*_DIVISIONS, *_PRODUCTS):
         number = example(node.args[1]) if isinstance(node.args[1], fx.Node) else node.args[1]
@@ -114,7 +157,7 @@ def _may_use_length(node: fx.Node, part: fx.Node, shapes: dict[fx.Node, Shapes])
             _is_number(number, count if name in _DIVISIONS else 1 / count)
             for count in _counts(part)
         )
-    formals = zip(node.target._schema.arguments, node.args, strict=False)
+    formals = zip(schema_of(node.target).arguments, node.args, strict=False)
     sizes = [given for formal, given in formals if formal.name in ("size", "shape")]
     return length in pytree.tree_leaves(sizes) and not shapes.keys().isdisjoint(
         node.all_input_nodes
@@ -147,7 +190,7 @@ def _infer(
         shape[_axis(node)] = cuts[node]
         return [shape]
     name = registry.operator_name(node.target)
-    if not hasattr(node.target, "_schema") or not registry.find(name) or "as_strided" in name:
+    if not schema_of(node.target) or not registry.find(name) or "as_strided" in name:
         return None
     found = _infer_without_assumptions(node, shapes)
     ranks = [
@@ -176,8 +219,7 @@ def _infer_without_assumptions(node: fx.Node, shapes: dict[fx.Node, Shapes]) -> 
         shape = shapes[source][0] if source in shapes else _traced(source)
         return torch.empty(list(map(unknown, shape)), dtype=value.dtype)
 
-    target = getattr(node.target, "_op", None)
-    target = target if isinstance(target, torch._ops.OpOverload) else node.target
+    target = aten_original(node.target)
     with (
         contextlib.suppress(Exception),  # an operator may refuse such sizes in any way
         FakeTensorMode(shape_env=environment),
@@ -186,7 +228,7 @@ def _infer_without_assumptions(node: fx.Node, shapes: dict[fx.Node, Shapes]) -> 
     ):
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), stand_in)
         symbols = {number.node.expr: size for size, number in unknowns.items()}
-        results = pytree.tree_leaves(target(*args, **kwargs))  # type: ignore[operator]
+        results = pytree.tree_leaves(target(*args, **kwargs))
         found = [list(map(expression_of, result.shape)) for result in results]
         is_known = all(dim.free_symbols <= symbols.keys() for shape in found for dim in shape)
         if is_known and not environment.deferred_runtime_asserts:

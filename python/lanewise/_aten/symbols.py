@@ -8,10 +8,10 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._sympy.numbers import int_oo
 
 from lanewise._aten import sizes
 from lanewise._aten.registry import Unsupported
+from lanewise._compat import int_oo
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
 from lanewise._library import MAX_SIZE
 

@@ -4,19 +4,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils import _pytree as pytree
 
-from lanewise._aten import assertions, autocast, expressions, registry
+from lanewise._aten import assertions, autocast, registry, short_slices
 from lanewise._aten.decompose import decompose
 from lanewise._aten.nodes import (
     READS,
     TORCH_TYPES,
-    asserts_numbers,
-    asserts_tensor,
     check_tensor,
     dtype_of,
     example,
@@ -25,8 +20,8 @@ from lanewise._aten.nodes import (
     source_name,
 )
 from lanewise._aten.registry import Unsupported
-from lanewise._aten.short_slices import Shapes
-from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, expression_of, is_data
+from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, is_data
+from lanewise._compat import aten_original, is_composite, is_fake, pytree, schema_of
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
 from lanewise._library import Error, Status
 
@@ -59,7 +54,7 @@ class Translator(Graph):
         self.examples: list[Any] = []
         self.results: list[Any] = []
         self.current: fx.Node | None = None
-        self.true_shapes: dict[fx.Node, Shapes] = {}  # where torch's may be wrong
+        self.true_shapes: dict[fx.Node, short_slices.Shapes] = {}  # where torch's may be wrong
         self._data: dict[Value, torch.Tensor] = {}
         self._mutations: dict[Value, Value] = {}
         self._expanding: list[str] = []
@@ -75,27 +70,7 @@ class Translator(Graph):
         return self.shape_of(0)
 
     def shape_of(self, result: int) -> list[Dim]:
-        return list(map(self.symbols.dim, self._traced_shape(result)))
-
-    def claim_length(self, axis: int, length: Dim) -> None:
-        """Gives an axis's true length in the result, which torch may not know at small sizes."""
-        dim = expression_of(self._traced_shape(0)[axis])
-        if not isinstance(dim, sympy.Dummy):
-            self.symbols.dim(dim)
-        self.symbols.equate(
-            dim, length, self.too_small(f"has the length {self.results[0].shape[axis]}")
-        )
-
-    def too_small(self, assumption: str) -> str:
-        """The error for a call in which what torch traced for this operator is not so."""
-        return (
-            f"export assumed that '{self.name[-200:]}' {assumption}, which is not so at these "
-            "sizes. Pass larger inputs, or export again for these shapes as fixed ones"
-        )
-
-    def _traced_shape(self, result: int) -> Sequence[Any]:
-        shapes = self.true_shapes.get(self.current)  # type: ignore[arg-type]
-        return shapes[result] if shapes else self.results[result].shape
+        return list(map(self.symbols.dim, short_slices.result_shape(self, result)))
 
     def promoted(self, a: Operand, b: Operand) -> DType:
         """The type in which torch would combine the two."""
@@ -143,9 +118,9 @@ class Translator(Graph):
             self.name = source_name(node)
         try:
             if is_arithmetic(node):
-                self._round_as_written(node)
+                assertions.require_rounding(self, node)
             elif is_assertion(node):
-                self._assert(node)
+                assertions.require(self, node)
             else:
                 self.current = node
                 self.values[node] = self._dispatch(node)
@@ -172,34 +147,6 @@ class Translator(Graph):
             raise Unsupported("Lanewise has no complex numbers", "use real tensors")
         return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
 
-    def _as_written(self, argument: object) -> sympy.Expr:
-        def leaf(node: fx.Node) -> sympy.Expr | None:
-            if (value := self.values.get(node)) is None or not isinstance(value, Value):
-                return expression_of(example(node)) if isinstance(value, Size) else None
-            symbol = sympy.Dummy()
-            self.symbols.data[symbol] = value
-            return symbol
-
-        return expressions.of_node(argument, leaf)
-
-    def _round_as_written(self, node: fx.Node) -> None:
-        """Torch's expression for the number may have its floats regrouped."""
-        number = example(node)
-        if isinstance(number, torch.SymInt) and (expressions.function_of(node) or "").endswith(
-            "ToInt"
-        ):
-            size = self.symbols.find(self._as_written(node))
-            if size is not None:
-                self.symbols.equate(number.node.expr, size, self.too_small(f"is {number}"))
-
-    def _assert(self, node: fx.Node) -> None:
-        if asserts_numbers(node) and not assertions.is_inferred(node):
-            condition, wording = assertions.condition_of(node, self._as_written)
-            self.symbols.require(condition, assertions.failure(self.name, wording))
-        elif asserts_tensor(node):
-            wording = str(node.args[1]) if len(node.args) > 1 else assertions.UNWORDED
-            self.require_all(self.operand(node.args[0]), assertions.failure(self.name, wording))
-
     def _dispatch(self, node: fx.Node) -> Any:
         name = registry.operator_name(node.target)
         if node.target is operator.getitem:
@@ -211,10 +158,9 @@ class Translator(Graph):
             raise Unsupported("control flow stays with the host", "use torch.where if you can")
         if name in ("auto_functionalized", "auto_functionalized_v2"):
             return self._functionalized(node)
-        if not hasattr(node.target, "_schema"):
+        if not schema_of(node.target):
             raise Unsupported("Lanewise has no such operator")
-        target = getattr(node.target, "_op", None)
-        target = target if isinstance(target, torch._ops.OpOverload) else node.target
+        target = aten_original(node.target)
         result = self._apply(target, node.args, node.kwargs, example(node))
         if result is NotImplemented and _is_random(target):
             raise Unsupported(
@@ -236,7 +182,7 @@ class Translator(Graph):
         if translation is None:
             return NotImplemented
         arguments, self.examples = [], []
-        for index, formal in enumerate(target._schema.arguments):
+        for index, formal in enumerate(schema_of(target).arguments):
             if formal.name in _STORAGE:
                 continue
             given = args[index] if index < len(args) else kwargs.get(formal.name, _default(formal))
@@ -265,7 +211,7 @@ class Translator(Graph):
         target: Any = node.args[0]
         kwargs: dict[str, Any] = dict(node.kwargs)
         written = [
-            f.name for f in target._schema.arguments if f.alias_info and f.alias_info.is_write
+            f.name for f in schema_of(target).arguments if f.alias_info and f.alias_info.is_write
         ]
         bases = kwargs.get("_all_bases")
         if bases is None:
@@ -294,22 +240,13 @@ class Translator(Graph):
             leaf for leaf in pytree.tree_leaves((node.args, node.kwargs)) if _is_tensor(leaf)
         ]
         placeholders = module.graph.find_nodes(op="placeholder")
-        self.values.update(zip(placeholders, map(self._as_traced, sources), strict=False))
+        operands = (short_slices.as_traced(self, source) for source in sources)
+        self.values.update(zip(placeholders, operands, strict=False))
         self._expanding.append(name)
         try:
             return self._inline(module)
         finally:
             self._expanding.pop()
-
-    def _as_traced(self, node: fx.Node) -> Any:
-        """The node's value in the shape that torch gave it, which an expansion relies on."""
-        value = self.operand(node)
-        if node not in self.true_shapes:
-            return value
-        traced = list(map(self.symbols.dim, example(node).shape))
-        for ours, theirs in zip(value.shape, traced, strict=True):
-            self.require("eq", ours, theirs, self.too_small("reads no slice that is cut short"))
-        return self.reshape(value, traced)
 
     def _inline(self, module: fx.GraphModule) -> Any:
         module.graph.eliminate_dead_code()
@@ -368,7 +305,7 @@ def _default(formal: Any) -> Any:
 
 def _is_random(target: Any) -> bool:
     """A composite, such as an LSTM with no dropout, has the tag for what it might call."""
-    return torch.Tag.nondeterministic_seeded in target.tags and not target._can_decompose()
+    return torch.Tag.nondeterministic_seeded in target.tags and not is_composite(target)
 
 
 def _is_tensor(argument: object) -> bool:

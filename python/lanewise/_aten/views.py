@@ -19,6 +19,7 @@ from lanewise._aten.operands import (
     scaled,
 )
 from lanewise._aten.registry import Unsupported, operator_name, translates
+from lanewise._aten.short_slices import claim_length, too_small
 from lanewise._aten.translator import Translator
 from lanewise._graph import Dim, Size, Value
 
@@ -56,7 +57,7 @@ def _squeeze(t: Translator, x: Value, dims: int | Sequence[int] | None = None) -
         if isinstance(length := x.shape[axis], Size):
             leads = all(dim == 1 for dim in x.shape[:axis])
             if not (leads and t.current and _ignores_leading_axes(t.current)):
-                t.require("ne", length, 1, t.too_small(f"keeps axis {axis}"))
+                t.require("ne", length, 1, too_small(t, f"keeps axis {axis}"))
     return t.reshape(x, t.shape)
 
 
@@ -146,7 +147,7 @@ def _slice(
     if not isinstance(start, Value) and not isinstance(end, Value):
         span = _slice_end(t, end, x.shape[axis]) - slice_start(t, start, x.shape[axis])
         step = min(step, 1 << 40) if isinstance(step, int) else step
-        t.claim_length(axis, (t.size("max", span, 0) + step - 1) // step)
+        claim_length(t, axis, (t.size("max", span, 0) + step - 1) // step)
     return _take_slice(t, x, axis, start, step)
 
 
@@ -190,7 +191,7 @@ def _chunk(t: Translator, x: Value, count: int, dim: int) -> list[Value]:
     """An axis that is too short gives fewer parts, unless it is empty."""
     parts, axis = _split(t, x, count, dim), axis_of(x, dim)
     least = t.size("min", x.shape[axis], 1)
-    t.require("le", least, parts[-1].shape[axis], t.too_small(f"has {len(parts)} parts"))
+    t.require("le", least, parts[-1].shape[axis], too_small(t, f"has {len(parts)} parts"))
     return parts
 
 
@@ -287,7 +288,7 @@ def _as_strided(
 def _unfold(t: Translator, x: Value, dim: int, size: int, step: int) -> Value:
     axis, strides = axis_of(x, dim), _dense_strides(x)
     within = strides[axis] if x.rank else 1
-    t.require("le", size, x.shape[axis] if x.rank else 1, t.too_small("has room for a window"))
+    t.require("le", size, x.shape[axis] if x.rank else 1, too_small(t, "has room for a window"))
     strides = [stride * step if i == axis else stride for i, stride in enumerate(strides)]
     return t.node("restride", x, shape=t.shape, strides=[*strides, within])
 

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
-from torch.utils import _pytree as pytree
 
+from lanewise._compat import aot_autograd, make_boxed_func, on_backend_init, pytree
 from lanewise._dynamo import history, tracing
 from lanewise._dynamo.graph import CompiledGraph
 from lanewise._inspect.method import Method
@@ -45,10 +43,11 @@ def backend(
         ),
     )
     with tracing.whole_operators(module.graph):
-        return compiler(module, inputs)
+        compiled: Callable[..., Any] = compiler(module, inputs)
+    return compiled
 
 
-backend._dynamo_backend_init = tracing.TorchLayers(backend).install  # type: ignore[attr-defined]
+on_backend_init(backend, tracing.TorchLayers(backend).install)
 
 
 class _WithGradients:

@@ -8,14 +8,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import (
-    InputMutationAOTOutput,
-    SubclassGetAttrAOTInput,
-)
-from torch._guards import TracingContext
 
 from lanewise import _locks
 from lanewise._aten.nodes import example
+from lanewise._compat import InputMutationAOTOutput, SubclassGetAttrAOTInput, TracingContext
 from lanewise._dynamo import history, packing
 from lanewise._dynamo.build import Build
 from lanewise._runtime import Options

@@ -16,14 +16,11 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
-from torch._dynamo.eval_frame import _TorchDynamoContext
 
+from lanewise._compat import WRAPPER_CONTEXT, compile_wrapper_code
 from lanewise._inspect.method import Method
 
-_WRAPPER = {
-    code.co_name: code
-    for code in filter(inspect.iscode, _TorchDynamoContext.__call__.__code__.co_consts)
-}.get("compile_wrapper")
+_WRAPPER = compile_wrapper_code()
 _NOTHING_RAN = (
     "Nothing has run in Lanewise. Call the compiled model first, with backend='lanewise'. "
     "Methods such as generate() and encode() bypass torch.compile(model): use "
@@ -53,7 +50,7 @@ def _wrapper_depth() -> int:
 
 def running_context() -> Any:
     depth = _wrapper_depth()
-    return sys._getframe(depth).f_locals["self"] if depth else None
+    return sys._getframe(depth).f_locals[WRAPPER_CONTEXT] if depth else None
 
 
 class Callers:
@@ -73,7 +70,7 @@ class Callers:
             if not self._depth:
                 return
             frame = sys._getframe(self._depth)
-        context = frame.f_locals["self"]
+        context = frame.f_locals[WRAPPER_CONTEXT]
         graphs = _ran.get(context) or _ran.setdefault(context, {})
         graphs[self._graph] = weakref.ref(code)
 
@@ -91,7 +88,7 @@ def contexts(source: object) -> Iterator[Any]:
         function = candidate.__func__ if inspect.ismethod(candidate) else candidate
         while inspect.isfunction(function):
             if function.__code__ is _WRAPPER:
-                yield inspect.getclosurevars(function).nonlocals["self"]
+                yield inspect.getclosurevars(function).nonlocals[WRAPPER_CONTEXT]
             function = getattr(function, "__wrapped__", None)
 
 

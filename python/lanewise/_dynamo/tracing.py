@@ -7,46 +7,44 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C import DispatchKey
-from torch._dynamo.callback import callback_handler
-from torch._dynamo.eval_frame import innermost_backend
-from torch._dynamo.variables import (
-    TorchInGraphFunctionVariable,
-    UserFunctionVariable,
-    VariableTracker,
-)
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.functions import FunctoolsPartialVariable
-from torch._export.utils import (
-    _get_decomp_for_cia,
-    _is_preservable_cia_op,
-    _special_op_to_preserve_cia,
-)
-from torch._functorch import predispatch
-from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx.experimental.symbolic_shapes import has_static_value
-from torch.nn.modules.transformer import _detect_is_causal_mask
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lanewise._aten.registry import TRANSLATIONS
+from lanewise._compat import (
+    AutoDispatchBelowAutograd,
+    DispatchKey,
+    FunctoolsPartialVariable,
+    TorchInGraphFunctionVariable,
+    UserFunctionVariable,
+    builders_by_id,
+    callback_handler,
+    composite_decomposition,
+    detect_is_causal_mask,
+    dynamo_config,
+    enter_dual_level,
+    graph_break,
+    innermost_backend,
+    is_preservable_composite,
+    is_traceable_wrapper_subclass,
+    override_composites,
+    preserve_composite,
+    pytree,
+)
 from lanewise._dynamo import history
 
 # Their schemas do not say that one may return its input, and that the other may write.
 _IMPURE = {"aten.type_as", "aten.instance_norm"}
-_REPLACED = (_detect_is_causal_mask, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_REPLACED = (detect_is_causal_mask, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 @contextlib.contextmanager
 def whole_operators(graph: fx.Graph) -> Iterator[None]:
     """Keeps tracing from expanding the composite operators that have a translation."""
     # No tensor shows that it has a forward derivative.
-    is_dual = bool(graph.find_nodes(op="call_function", target=predispatch._enter_dual_level))
+    is_dual = bool(graph.find_nodes(op="call_function", target=enter_dual_level))
     kept = [op for op in _translated_composites() if not (is_dual and op.namespace == "aten")]
-    expansions = {op: _get_decomp_for_cia(op) for op in kept}
-    with _override_composite_implicit_decomp(
-        dict.fromkeys(expansions, _special_op_to_preserve_cia)
-    ):
+    expansions = {op: composite_decomposition(op) for op in kept}
+    with override_composites(dict.fromkeys(expansions, preserve_composite)):
         for op, expand in expansions.items():
             if op.namespace == "aten":
                 op.py_kernels[DispatchKey.AutogradCPU] = functools.partial(_trace, op, expand)
@@ -58,7 +56,7 @@ def _translated_composites() -> Iterator[Any]:
         namespace, name, *overload = full_name.split(".")
         packet = getattr(getattr(torch.ops, namespace), name, None)  # torchao may not be in use
         op = getattr(packet, overload[0] if overload else "default", None)
-        if op is not None and _is_preservable_cia_op(op):
+        if op is not None and is_preservable_composite(op):
             yield op
 
 
@@ -72,7 +70,7 @@ def _trace(op: Any, expand: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         or any(map(is_traceable_wrapper_subclass, tensors))
     ):
         return expand(*args, **kwargs)
-    with torch._C._AutoDispatchBelowAutograd():
+    with AutoDispatchBelowAutograd():
         return op(*args, **kwargs)
 
 
@@ -85,15 +83,15 @@ def _recurrent(op: Any, x: torch.Tensor, *args: Any) -> Any:
     """Tracing would fix a length that varies, and compile the whole frame again for each."""
     is_packed, batch_first = x.dim() == 2, args[-1]
     if is_packed or not has_static_value(x.shape[1 if batch_first else 0]):
-        torch._dynamo.graph_break("Lanewise unrolls a recurrent layer only for a fixed length")
+        graph_break("Lanewise unrolls a recurrent layer only for a fixed length")
     return op(x, *args)
 
 
-def _stand_in(builder: VariableBuilder, function: Any) -> VariableTracker:
-    if function is _detect_is_causal_mask:
-        return UserFunctionVariable(_stated_causality)  # type: ignore[arg-type]
+def _stand_in(builder: object, function: Any) -> object:
+    if function is detect_is_causal_mask:
+        return UserFunctionVariable(_stated_causality)
     op = TorchInGraphFunctionVariable(function)
-    return FunctoolsPartialVariable(UserFunctionVariable(_recurrent), [op], {})  # type: ignore[arg-type]
+    return FunctoolsPartialVariable(UserFunctionVariable(_recurrent), [op], {})
 
 
 class TorchLayers:
@@ -116,8 +114,8 @@ class TorchLayers:
         wrapper = context and innermost_backend(context.callback)
         if getattr(wrapper, "compiler_fn", None) is not self._backend:
             return
-        self._patches.enter_context(torch._dynamo.config.patch(allow_rnn=True))
-        builders: dict[int, Any] = VariableBuilder._id_dispatch()
+        self._patches.enter_context(dynamo_config.patch(allow_rnn=True))
+        builders: dict[int, Any] = builders_by_id()
         for function in _REPLACED:
             builders[id(function)] = _stand_in
             self._patches.callback(builders.pop, id(function))

@@ -4,13 +4,13 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.utils import is_same_node
 from torch.export import ExportedProgram
 
 from lanewise import _stored
+from lanewise._compat import NamedDataStore
 from lanewise._executorch.collapse import ASSUMPTIONS, HOST_BUFFERS
 from lanewise._library import Error, Status
 from lanewise._torch.assumptions import Assumptions, assumptions_of

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
     ConstantArgument,
@@ -25,9 +24,10 @@ from torch.export.graph_signature import (
 )
 
 from lanewise._aten.nodes import FROM_TORCH, example, is_channels_last
+from lanewise._compat import detect_fake_mode
 from lanewise._executorch.operator import add_call
 from lanewise._torch.assumptions import Assumptions, symbols_told_by
-from lanewise._torch.plan import drop_costly_assertions, plan, regions_of
+from lanewise._torch.plan import plan, regions_of
 from lanewise._torch.program import Program, Weight
 from lanewise._torch.rebuild import rebuild
 from lanewise._torch.region import Region
@@ -51,8 +51,9 @@ def collapse(
     wanted: Callable[[fx.Node], bool],
 ) -> ExportedProgram:
     program = Program.from_aten(exported)
-    drop_costly_assertions(program)
-    found = plan(program.graph, program.constants(host_buffers), wanted=wanted)
+    found = plan(
+        program.graph, program.constants(host_buffers), wanted=wanted, drops_assertions=True
+    )
     regions = regions_of(program, found, host_buffers)
     _show_sizes(program, regions, assumptions)
     for region in regions:

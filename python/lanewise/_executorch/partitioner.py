@@ -1,7 +1,6 @@
 """Decides what of an ExecuTorch program Lanewise runs."""
 
 import dataclasses
-import inspect
 import json
 import warnings
 import weakref
@@ -9,21 +8,21 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data, tag_mutated_buffer
 from executorch.exir.graph_module import get_control_flow_submodules
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from lanewise import _runtime
 from lanewise._aten.assertions import UNWORDED
 from lanewise._aten.nodes import asserts_tensor, example, source_name
+from lanewise._compat import lowering_in_progress, pytree, schema_of
 from lanewise._executorch.backend import LanewiseBackend
 from lanewise._executorch.collapse import ANCHOR, ASSUMPTIONS, HOST_BUFFERS, collapse
 from lanewise._inspect.method import Leftover
+from lanewise._library import Error
 from lanewise._runtime import Option
 from lanewise._torch.assumptions import (
     Assumptions,
@@ -55,13 +54,24 @@ class LanewisePartitioner(Partitioner):
     """Delegates all that Lanewise can run, and warns about the rest.
 
     `options` are those of the C API, and are stored in the program. `host_buffers` names mutable
-    buffers that ExecuTorch should keep rather than the delegate.
+    buffers that ExecuTorch should keep rather than the delegate. `goes_first` says whether no
+    transform pass or other partitioner is to see the graph before this one; by default that is read
+    from the call of to_edge_transform_and_lower.
     """
 
-    def __init__(self, *, host_buffers: Collection[str] = (), **options: Option) -> None:
+    def __init__(
+        self,
+        *,
+        host_buffers: Collection[str] = (),
+        goes_first: bool | None = None,
+        **options: Option,
+    ) -> None:
         super().__init__()
         _runtime.check_options(options)
+        if goes_first not in (None, False, True):
+            raise Error(f"goes_first is True or False, not {goes_first!r}")
         self._options = options
+        self._first = goes_first
         self._host_buffers = {host_buffers} if isinstance(host_buffers, str) else set(host_buffers)
         self._whole: list[Any] = []
 
@@ -108,20 +118,17 @@ class LanewisePartitioner(Partitioner):
         return PartitionResult(exported_program, tags)
 
     def _goes_first(self) -> bool:
-        """Whether no pass or other partitioner is to see the graph before this one does.
-
-        ExecuTorch does not tell its hook, so this reads the arguments of the call in progress.
-        """
-        entry = inspect.unwrap(to_edge_transform_and_lower).__globals__
-        frame = inspect.currentframe()
-        while frame and not (frame.f_globals is entry and "transform_passes" in frame.f_locals):
-            frame = frame.f_back
-        if frame is None:
+        if self._first is not None:
+            return self._first
+        if (lowering := lowering_in_progress()) is None:
+            warnings.warn(
+                "LanewisePartitioner cannot tell whether a transform pass or another partitioner "
+                "comes before it, and assumes that none does. Pass goes_first=True or False.",
+                stacklevel=3,
+            )
             return True
-        lists = frame.f_locals["partitioner"].values()
-        return not frame.f_locals["transform_passes"] and all(
-            partitioners[0] is self for partitioners in lists if self in partitioners
-        )
+        passes, lists = lowering
+        return not passes and all(found[0] is self for found in lists if self in found)
 
     def _specs(self, tag: str, leftovers: list[Leftover]) -> list[CompileSpec]:
         texts = {"name": tag, "options": _runtime.option_text(self._options)}
@@ -176,9 +183,7 @@ def _pass_on_assumptions(exported: ExportedProgram, groups: list[list[fx.Node]])
     if assumed is None:
         warn_of_lost_guards(exported)
     is_decomposed = any(
-        hasattr(node.target, "_schema") and not collapsed_region(node)
-        for group in groups
-        for node in group
+        schema_of(node.target) and not collapsed_region(node) for group in groups for node in group
     )
     if assumed is None or is_decomposed:  # decompositions may have assumed more
         assumed = assumptions_of(exported) | (assumed or Assumptions())

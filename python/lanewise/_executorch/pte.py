@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.schema import DelegateCall, KernelCall
 from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 
+from lanewise._compat import deserialize_pte_binary
 from lanewise._inspect.method import Delegate, Leftover, Method
 from lanewise._library import Error, Status
 from lanewise._stored import StoredGraph, Weights

@@ -81,10 +81,10 @@ def _from_object(source: Any) -> list[Method]:
     if any(history.contexts(source)):
         return history.methods(source)
     if hasattr(source, "executorch_program"):
+        from lanewise._compat import data_files
         from lanewise._executorch import pte
 
-        files = getattr(source, "_tensor_data", None) or {}
-        return pte.read(source.buffer, map(bytes, files.values()))
+        return pte.read(source.buffer, map(bytes, data_files(source)))
     raise TypeError(
         "expected an exported program, a result of torch.compile or a file's path, "
         f"not {type(source).__name__}"
@@ -92,17 +92,15 @@ def _from_object(source: Any) -> list[Method]:
 
 
 def _from_exported(exported: Any) -> Method:
-    from torch.utils import _pytree as pytree
-
+    from lanewise._compat import pytree
     from lanewise._torch.assumptions import assumptions_of
-    from lanewise._torch.plan import drop_costly_assertions, plan, regions_of
+    from lanewise._torch.plan import plan, regions_of
     from lanewise._torch.program import Program
     from lanewise._torch.region import RegionTranslator
 
     assumptions = assumptions_of(exported)
     program = Program.from_aten(exported)
-    drop_costly_assertions(program)
-    found = plan(program.graph, program.constants())
+    found = plan(program.graph, program.constants(), drops_assertions=True)
     examples = dict(zip(program.inputs, pytree.tree_leaves(exported.example_inputs), strict=False))
     delegates = []
     for region in regions_of(program, found):

@@ -2,16 +2,16 @@
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from lanewise._aten.nodes import example
+from lanewise._compat import pytree, schema_of, storage_id
 
 
 def storage_of(node: fx.Node) -> int | None:
     tensor = example(node)
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         return None
-    return int(tensor.untyped_storage()._cdata)
+    return storage_id(tensor)
 
 
 def views_up_to(node: fx.Node) -> list[fx.Node]:
@@ -20,7 +20,7 @@ def views_up_to(node: fx.Node) -> list[fx.Node]:
     while node.all_input_nodes and any(
         isinstance(part, torch.Tensor)
         and part.layout == torch.strided
-        and part.untyped_storage()._cdata == storage
+        and storage_id(part) == storage
         for part in pytree.tree_leaves(example(node.all_input_nodes[0]))
     ):
         views.append(node)
@@ -35,7 +35,7 @@ def overlapping_writes(module: fx.GraphModule) -> list[fx.Node]:
         for part in module.modules()
         if isinstance(part, fx.GraphModule)
         for node in part.graph.nodes
-        if hasattr(node.target, "_schema") and node.target._schema.is_mutable
+        if (schema := schema_of(node.target)) and schema.is_mutable
     )
     placeholders = module.graph.find_nodes(op="placeholder")
     for storage in dict.fromkeys(filter(None, written)):

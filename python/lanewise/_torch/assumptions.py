@@ -10,18 +10,15 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from lanewise._aten import assertions, expressions
 from lanewise._aten.nodes import asserts_numbers, example, source_name
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import expression_of
+from lanewise._compat import ValueRanges, bound_sympy, detect_fake_mode, guards_code, int_oo, pytree
 
 _LONGEST = 250  # of a condition in a message, which must leave room for the remedy
 # Such as L['x']['key'].field.size()[0]. The group is what follows the variable.
@@ -61,7 +58,7 @@ def shape_environment(exported: ExportedProgram) -> Any:
 def assumptions_of(exported: ExportedProgram) -> Assumptions:
     """Call this on the program as it was exported, since tracing it again can lose guards."""
     environment = shape_environment(exported)
-    if not environment or not (exported.range_constraints or exported._guards_code):
+    if not environment or not (exported.range_constraints or guards_code(exported)):
         return Assumptions()
     names, leaves = _input_sizes(exported, environment)
     least = _least_sizes(exported, environment)
@@ -94,7 +91,7 @@ def warn_of_fixed_lengths(exported: ExportedProgram) -> None:
     for node in exported.graph.nodes:
         if operator_name(node.target) in _RECURRENT:
             length = example(node.args[0]).shape[1 if node.args[-1] else 0]
-            if any(code.endswith(f"] == {length}") for code in exported._guards_code):
+            if any(code.endswith(f"] == {length}") for code in guards_code(exported)):
                 warnings.warn(
                     f"Export fixed the sequence length of {source_name(node)} at {length}, so "
                     "other lengths will be refused. Pad to that length, or use torch.compile.",
@@ -105,7 +102,7 @@ def warn_of_fixed_lengths(exported: ExportedProgram) -> None:
 def warn_of_lost_guards(exported: ExportedProgram) -> None:
     """For an edge program. Only automatic dimensions have guards, and they start at 2 or more."""
     environment = shape_environment(exported)
-    if not environment or environment.var_to_sources or environment.guards or exported._guards_code:
+    if not environment or environment.var_to_sources or environment.guards or guards_code(exported):
         return
     if any(
         size.is_Symbol and allowed.lower >= 2 and not free_unbacked_symbols(size)
@@ -219,7 +216,7 @@ def _written_guards(
     def variable(source: re.Match[str]) -> str:
         return variables.get(source[0]) or variables.get(f"L[**]{source[1]}", source[0])
 
-    for code in dict.fromkeys(exported._guards_code):
+    for code in dict.fromkeys(guards_code(exported)):
         if ".stride()" in code or ".storage_offset()" in code:  # no result depends on these
             continue
         tree = ast.parse(_SOURCE.sub(variable, code), mode="eval").body

@@ -12,11 +12,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lanewise._aten.nodes import example, is_assertion
 from lanewise._aten.registry import operator_name
+from lanewise._compat import (
+    HigherOrderOperator,
+    OpOverload,
+    is_traceable_wrapper_subclass,
+    pytree,
+    schema_of,
+)
 from lanewise._torch.aliasing import storage_of
 
 _GIVE_BOOL = {"eq", "ne", "lt", "le", "gt", "ge"} | {
@@ -70,7 +75,7 @@ def _inline_blocks(root: fx.GraphModule, graph: fx.Graph) -> bool:
 
 
 def _is_higher_order(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
+    return isinstance(node.target, HigherOrderOperator)
 
 
 def _unwrap_subclasses(
@@ -105,7 +110,7 @@ def _replace_in_place(graph: fx.Graph, changes: Changes) -> bool:
     for node in position:
         if _writes_secretly(node):
             return False
-        aliases, schema = views[storage_of(node)], getattr(node.target, "_schema", None)
+        aliases, schema = views[storage_of(node)], schema_of(node.target)
         if schema and schema.is_mutable:
             # A program that was read from a file has forgotten what aliases what.
             if not node.args or storage_of(node) is None or node.args[0] not in aliases:
@@ -134,9 +139,9 @@ def _redirect(
 
 def _writes_secretly(node: fx.Node) -> bool:
     """Norms in training mode update their statistics, although their schemas do not say so."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return False
-    names = [formal.name for formal in node.target._schema.arguments]
+    names = [formal.name for formal in schema_of(node.target).arguments]
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     training = given.get("training") or given.get("use_input_stats")
     return bool(training) and given.get("running_mean") is not None
@@ -144,7 +149,7 @@ def _writes_secretly(node: fx.Node) -> bool:
 
 @functools.cache
 def _functional_twin(target: Any) -> Any:
-    namespace, _, name = target._schema.name.partition("::")
+    namespace, _, name = schema_of(target).name.partition("::")
     packet = getattr(torch.ops.aten, name.removesuffix("_"), None)
     if namespace != "aten" or not name.endswith("_") or packet is None:
         return None
@@ -152,7 +157,7 @@ def _functional_twin(target: Any) -> Any:
         return None
 
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(formal.name, str(formal.type)) for formal in overload._schema.arguments]
+        return [(formal.name, str(formal.type)) for formal in schema_of(overload).arguments]
 
     twins = (getattr(packet, overload) for overload in packet.overloads())
     return next((twin for twin in twins if signature(twin) == signature(target)), None)

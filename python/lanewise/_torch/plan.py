@@ -38,10 +38,16 @@ def plan(
     *,
     integer_results: bool = False,
     wanted: Callable[[fx.Node], bool] = lambda node: True,
+    drops_assertions: bool = False,
 ) -> Plan:
-    """With `integer_results`, a region may hand the host integers as well as tensors."""
-    calls = [node for node in graph.nodes if node.op == "call_function"]
+    """With `integer_results`, a region may hand the host integers as well as tensors.
+
+    With `drops_assertions`, the graph loses the assertions that alone would need the host.
+    """
     refusals = probe(graph, weights, RegionTranslator())
+    if drops_assertions and _drop_costly_assertions(graph, refusals):
+        refusals = probe(graph, weights, RegionTranslator())
+    calls = [node for node in graph.nodes if node.op == "call_function"]
     host = {node for node in calls if node in refusals or not wanted(node)}
     while True:
         _spread(calls, host)
@@ -71,22 +77,25 @@ def plan(
         return found
 
 
-def drop_costly_assertions(program: Program) -> None:
-    """Drops, with a warning, those that need an operator which only a host has, for themselves."""
-    graph = program.graph
-    if not (asserted := list(filter(is_assertion, graph.nodes))):
-        return
-    needed = _behind([graph.output_node()])
-    refusals = probe(graph, program.weights, RegionTranslator())
-    for node in asserted:
-        if causes := sorted((_behind([node]) - needed) & refusals.keys()):
+def _drop_costly_assertions(graph: fx.Graph, refusals: Mapping[fx.Node, Unsupported]) -> bool:
+    """Drops, with a warning, those that need an operator which only a host has, for themselves.
+
+    It returns whether there were any.
+    """
+    avoidable = refusals.keys() - _behind([graph.output_node()])
+    dropped = False
+    for node in list(filter(is_assertion, graph.nodes)) if avoidable else ():
+        if causes := sorted(_behind([node]) & avoidable):
             warnings.warn(
                 f"Lanewise cannot check the assertion {source_name(node)}, and leaves it out: it "
                 f"needs {operator_name(causes[0].target)}, and {refusals[causes[0]].reason}",
                 stacklevel=2,
             )
             graph.erase_node(node)
-    drop_unused(graph)
+            dropped = True
+    if dropped:
+        drop_unused(graph)
+    return dropped
 
 
 def _behind(waiting: list[fx.Node]) -> set[fx.Node]:

@@ -19,6 +19,7 @@ from lanewise._aten.nodes import (
 )
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import is_data
+from lanewise._compat import schema_of, storage_id
 from lanewise._library import Error, Status
 from lanewise._torch.aliasing import overlapping_writes
 from lanewise._torch.functionalize import functionalize
@@ -37,7 +38,7 @@ class Weight:
     def identity(self) -> str:
         """Equal for the weights of any programs that are one tensor."""
         tensor = self.tensor
-        return f"{tensor.untyped_storage()._cdata}+{tensor.storage_offset()}{list(tensor.shape)}"
+        return f"{storage_id(tensor)}+{tensor.storage_offset()}{list(tensor.shape)}"
 
 
 def _specs_of(exported: ExportedProgram, graph: fx.Graph) -> dict[fx.Node, InputSpec]:
@@ -197,7 +198,7 @@ def _refuse_written_constants(exported: ExportedProgram) -> None:
     """Torch cannot trace these again, and does not say why."""
     constants = exported.graph_signature.inputs_to_lifted_tensor_constants
     for node in exported.graph.nodes:
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         if not (schema and node.args and schema.arguments[0].is_write):
             continue
         written = None if torch.Tag.inplace_view in node.target.tags else node.args[0]

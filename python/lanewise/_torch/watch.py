@@ -4,12 +4,12 @@ import ctypes
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from lanewise._compat import after_loading, has_storage, is_traceable_wrapper_subclass, write_count
 
 # Weights up to these sizes in bytes are compared in full.
 _WHOLE = 4096
@@ -77,7 +77,7 @@ class Watch:
 
     def _mark(self, tensors: Sequence[torch.Tensor]) -> list[tuple[int, bytes]]:
         return [
-            (counted and tensors[index]._version, sample.tobytes())
+            (counted and write_count(tensors[index]), sample.tobytes())
             for index, counted, sample in self._probes
         ]
 
@@ -97,7 +97,7 @@ def _report(tensors: Iterable[torch.Tensor]) -> None:
         if is_traceable_wrapper_subclass(tensor):
             parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
             _report(part for part in parts if isinstance(part, torch.Tensor))
-        elif not torch.nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor):
+        elif not torch.nn.parameter.is_lazy(tensor) and has_storage(tensor):
             storage = tensor.untyped_storage()
             if storage in _written:
                 _written[storage] = _last_write = next(_clock)
@@ -119,16 +119,4 @@ def _listen() -> None:
     It has no global hook for loading, and a hook on a module would end up in the module's pickles.
     """
     register_optimizer_step_post_hook(_after_step)
-    load = torch.nn.Module._load_from_state_dict
-
-    @functools.wraps(load)
-    def load_and_report(
-        self: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        try:
-            load(self, state_dict, prefix, *args, **kwargs)
-        finally:
-            own = [*self._parameters.items(), *self._buffers.items()]
-            _report(t for name, t in own if t is not None and prefix + name in state_dict)
-
-    torch.nn.Module._load_from_state_dict = load_and_report  # type: ignore[method-assign]
+    after_loading(_report)

@@ -1,0 +1,202 @@
+"""Every private name of PyTorch and ExecuTorch that Lanewise uses. A new release starts here.
+
+Importing this loads torch, but neither Dynamo nor ExecuTorch: their names load on first use.
+"""
+
+import functools
+import inspect
+import operator
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any
+
+import torch
+
+TORCH_SERIES = "2.15"  # as in pyproject.toml
+_ADVICE = (
+    f"Lanewise relies on private parts of PyTorch {TORCH_SERIES}, and {torch.__version__} is "
+    f"installed: pip install 'torch=={TORCH_SERIES}.*'"
+)
+
+if torch.__version__.split(".")[:2] != TORCH_SERIES.split("."):
+    warnings.warn(_ADVICE, stacklevel=2)
+
+try:
+    from torch._C import DispatchKey
+    from torch._C import _AutoDispatchBelowAutograd as AutoDispatchBelowAutograd
+    from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
+    from torch._C import _has_storage as has_storage
+    from torch._decomp import decomposition_table
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import TracingContext, detect_fake_mode
+    from torch._ops import HigherOrderOperator, OpOverload
+    from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import _ShapeEnvGuardError as ShapeEnvGuardError
+    from torch.nn.modules.transformer import _detect_is_causal_mask as detect_is_causal_mask
+    from torch.utils import _pytree as pytree
+    from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+    from torch.utils._sympy.numbers import int_oo
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+except ImportError as error:
+    raise ImportError(f"{error}. {_ADVICE}") from error
+
+__all__ = [
+    "AutoDispatchBelowAutograd",
+    "DispatchKey",
+    "FakeTensorMode",
+    "FunctionalTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "ShapeEnvGuardError",
+    "TracingContext",
+    "ValueRanges",
+    "bound_sympy",
+    "decomposition_table",
+    "detect_fake_mode",
+    "detect_is_causal_mask",
+    "disable_current_modes",
+    "dispatch_functionalize",
+    "enable_python_dispatcher",
+    "has_kernel",
+    "has_storage",
+    "int_oo",
+    "is_fake",
+    "is_traceable_wrapper_subclass",
+    "pytree",
+]
+
+LAZY = {
+    "FunctoolsPartialVariable": "torch._dynamo.variables.functions:FunctoolsPartialVariable",
+    "InputMutationAOTOutput": "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
+    "SubclassGetAttrAOTInput": "torch._functorch._aot_autograd.descriptors:SubclassGetAttrAOTInput",
+    "TorchInGraphFunctionVariable": "torch._dynamo.variables:TorchInGraphFunctionVariable",
+    "UserFunctionVariable": "torch._dynamo.variables:UserFunctionVariable",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "builders_by_id": "torch._dynamo.variables.builder:VariableBuilder._id_dispatch",
+    "callback_handler": "torch._dynamo.callback:callback_handler",
+    "composite_decomposition": "torch._export.utils:_get_decomp_for_cia",
+    "dynamo_call": "torch._dynamo.eval_frame:_TorchDynamoContext.__call__",
+    "dynamo_config": "torch._dynamo:config",
+    "enter_dual_level": "torch._functorch.predispatch:_enter_dual_level",
+    "graph_break": "torch._dynamo:graph_break",
+    "innermost_backend": "torch._dynamo.eval_frame:innermost_backend",
+    "is_preservable_composite": "torch._export.utils:_is_preservable_cia_op",
+    "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
+    "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
+    "preserve_composite": "torch._export.utils:_special_op_to_preserve_cia",
+    "NamedDataStore": "executorch.exir._serialize._named_data_store:NamedDataStore",
+    "deserialize_pte_binary": "executorch.exir._serialize._program:deserialize_pte_binary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return pkgutil.resolve_name(LAZY[name])
+    except (ImportError, AttributeError) as error:
+        is_torchs = LAZY[name].startswith("torch")
+        advice = _ADVICE if is_torchs else "This needs: pip install 'lanewise[executorch]'"
+        raise ImportError(f"{error}. {advice}") from error
+
+
+# Operators
+
+
+def schema_of(target: object) -> Any:
+    """None for a node's target that is no operator."""
+    return getattr(target, "_schema", None)
+
+
+def aten_original(target: Any) -> Any:
+    """What an edge operator stands for. Any other target is its own."""
+    original = getattr(target, "_op", None)
+    return original if isinstance(original, OpOverload) else target
+
+
+def is_composite(op: Any) -> bool:
+    return bool(op._can_decompose())
+
+
+def trace_with_constants(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:
+    """As make_fx, for a function that may make real tensors of its own."""
+    return make_fx(function, _allow_non_fake_inputs=True)
+
+
+# Tensors, modules and programs
+
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+write_count: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Also for a fake tensor, which has no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def after_loading(report: Callable[[Iterable[torch.Tensor]], None]) -> None:
+    """Has every module report the tensors of its own that load_state_dict may have written."""
+    load = torch.nn.Module._load_from_state_dict
+
+    @functools.wraps(load)
+    def load_and_report(
+        self: torch.nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            load(self, state_dict, prefix, *args, **kwargs)
+        finally:
+            own = [*self._parameters.items(), *self._buffers.items()]
+            report(t for name, t in own if t is not None and prefix + name in state_dict)
+
+    torch.nn.Module._load_from_state_dict = load_and_report  # type: ignore[method-assign]
+
+
+def guards_code(exported: torch.export.ExportedProgram) -> list[str]:
+    """What export assumed of the inputs, as Python source."""
+    return exported._guards_code
+
+
+# Dynamo
+
+
+def on_backend_init(backend: Any, hook: Callable[[], None]) -> None:
+    """Has torch.compile call `hook` when it is given the backend."""
+    backend._dynamo_backend_init = hook
+
+
+def compile_wrapper_code() -> CodeType | None:
+    """Of the function that torch.compile returns. Its variable WRAPPER_CONTEXT is its context."""
+    inner = filter(inspect.iscode, __getattr__("dynamo_call").__code__.co_consts)
+    return next((code for code in inner if code.co_name == "compile_wrapper"), None)
+
+
+WRAPPER_CONTEXT = "self"
+
+
+# ExecuTorch
+
+
+def data_files(manager: object) -> Iterable[Any]:
+    """The contents of the .ptd files that an ExecutorchProgramManager would write."""
+    return (getattr(manager, "_tensor_data", None) or {}).values()
+
+
+def lowering_in_progress() -> tuple[Any, Iterable[list[Any]]] | None:
+    """The transform passes and each method's partitioners, in to_edge_transform_and_lower.
+
+    ExecuTorch tells a partitioner neither, so this reads them from the stack.
+    """
+    from executorch.exir import to_edge_transform_and_lower
+
+    entry = inspect.unwrap(to_edge_transform_and_lower).__globals__
+    frame = inspect.currentframe()
+    while frame and not (frame.f_globals is entry and "transform_passes" in frame.f_locals):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    return frame.f_locals["transform_passes"], frame.f_locals["partitioner"].values()
