@@ -16,7 +16,7 @@ export PYTHONPATH := $(CURDIR)/python
 # Without bytecode, each import of PyTorch compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo chat bench macos clean test fuzz skipped lint format
+.PHONY: fetch build demo chat bench macos clean test fuzz skipped lint format
 .NOTPARALLEL:
 .DEFAULT_GOAL := build
 
@@ -81,6 +81,10 @@ build/%/build.ninja: Makefile | $(ENVIRONMENT)
 
 NINJA = "$(BIN)/ninja" -j $(JOBS) -C $(<D)
 CTEST = "$(BIN)/ctest" -j $(JOBS) --test-dir $(<D) --output-on-failure --no-tests=error
+
+# Configuring runs the same script for whatever is missing.
+fetch: | $(ENVIRONMENT)
+	"$(BIN)/cmake" -P cmake/Fetch.cmake $(ARGS)
 
 build: build/native/build.ninja build/metadata
 	$(NINJA) libraries

@@ -6,10 +6,12 @@ set(LANEWISE_XNNPACK_PREFIX "" CACHE PATH
   "Where another compiler's build of third_party/ is installed, to use in place of building it")
 
 # Builds the CMake project in `source` with this build's toolchain and the arguments that follow,
-# unless the cache has it. Sets LW_PREFIX_<name> to where it is installed.
+# unless the cache has it. Any further files that the result depends on follow DEPENDS.
+# Sets LW_PREFIX_<name> to where it is installed.
 function(lw_build_once name source)
-  set(arguments ${ARGN} -DCMAKE_BUILD_TYPE=Release -DCMAKE_POSITION_INDEPENDENT_CODE=ON
-    -DCMAKE_INSTALL_LIBDIR=lib)
+  cmake_parse_arguments(LW "" "" DEPENDS ${ARGN})
+  set(arguments ${LW_UNPARSED_ARGUMENTS} -DCMAKE_BUILD_TYPE=Release
+    -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DCMAKE_INSTALL_LIBDIR=lib)
   foreach(variable C_FLAGS CXX_FLAGS OSX_ARCHITECTURES OSX_DEPLOYMENT_TARGET OSX_SYSROOT)
     string(STRIP "${CMAKE_${variable}}" value)
     if(value)
@@ -17,12 +19,11 @@ function(lw_build_once name source)
     endif()
   endforeach()
   set(recipe "")
-  foreach(file CMakeLists.txt amendments.cmake gcc.cmake)
-    if(EXISTS "${source}/${file}")
-      file(SHA256 "${source}/${file}" hash)
-      string(APPEND recipe ${hash})
-      set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${source}/${file}")
-    endif()
+  foreach(file "${source}/CMakeLists.txt" ${LW_DEPENDS})
+    file(SHA256 "${file}" hash)
+    file(RELATIVE_PATH path "${source}" "${file}")
+    string(APPEND recipe "${path} ${hash} ")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${file}")
   endforeach()
   set(target "${CMAKE_SYSTEM_NAME}-${LW_PROCESSOR}")
   set(compiler "${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION} ${CMAKE_C_COMPILER_TARGET}")
@@ -77,9 +78,13 @@ endforeach()
 if(LANEWISE_XNNPACK_PREFIX)
   set(LW_PREFIX_xnnpack "${LANEWISE_XNNPACK_PREFIX}")
 else()
+  # The pins count through the sources' paths, so that another library's pin does not.
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS third_party/*.cmake third_party/*.patch)
+  list(FILTER files EXCLUDE REGEX "/pins\.cmake$")
   lw_build_once(xnnpack "${PROJECT_SOURCE_DIR}/third_party"
     "-DXNNPACK_SOURCE_DIR=${LW_SOURCE_xnnpack}" "-DCPUINFO_SOURCE_DIR=${LW_SOURCE_cpuinfo}"
-    "-DPTHREADPOOL_SOURCE_DIR=${LW_SOURCE_pthreadpool}" "-DFXDIV_SOURCE_DIR=${LW_SOURCE_fxdiv}")
+    "-DPTHREADPOOL_SOURCE_DIR=${LW_SOURCE_pthreadpool}" "-DFXDIV_SOURCE_DIR=${LW_SOURCE_fxdiv}"
+    DEPENDS ${files})
 endif()
 
 set(LW_XNNPACK_IN_USE "${LW_PREFIX_xnnpack}" CACHE INTERNAL "For another compiler's tree to share")

@@ -1,34 +1,10 @@
 # The ExecuTorch plugin. It is built if CMake finds ExecuTorch's package.
 
-file(STRINGS pyproject.toml requirement REGEX "^executorch = ")
-string(REGEX MATCH "[0-9]+\\.[0-9]+" LW_EXECUTORCH_SERIES "${requirement}")
-
 # A wheel always carries the plugin, because pip does not tell a build which extras were asked for.
-# ExecuTorch's wheel is fetched alone: as a build requirement it would bring all of PyTorch.
-function(lw_fetch_executorch)
-  set(folder "${LW_CACHE}/sources/executorch-${LW_EXECUTORCH_SERIES}-${LW_PROCESSOR}")
-  file(LOCK "${LW_CACHE}/sources/lock" GUARD FUNCTION)
-  if(NOT EXISTS "${folder}")
-    message(STATUS "Fetching ExecuTorch's headers and runtime")
-    set(staging "${folder}.partial")
-    file(REMOVE_RECURSE "${staging}")
-    execute_process(COMMAND "${Python_EXECUTABLE}" -m pip download --no-deps --only-binary=:all:
-      --dest "${staging}" "executorch==${LW_EXECUTORCH_SERIES}.*")
-    file(GLOB wheel "${staging}/*.whl")
-    if(NOT wheel)
-      return()
-    endif()
-    file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${staging}"
-      PATTERNS executorch/include executorch/lib executorch/share)
-    file(RENAME "${staging}/executorch" "${folder}")
-    file(REMOVE_RECURSE "${staging}")
-  endif()
-  set(executorch_DIR "${folder}/share/cmake" CACHE PATH "" FORCE)
-endfunction()
-
 find_package(executorch ${LW_EXECUTORCH_SERIES} CONFIG QUIET)
 if(SKBUILD AND NOT executorch_FOUND)
-  lw_fetch_executorch()
+  lw_fetch(executorch)
+  set(executorch_DIR "${LW_SOURCE_executorch}/share/cmake" CACHE PATH "" FORCE)
   find_package(executorch ${LW_EXECUTORCH_SERIES} CONFIG QUIET)
 endif()
 if(NOT EXECUTORCH_INCLUDE_DIRS)

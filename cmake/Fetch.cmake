@@ -1,4 +1,7 @@
-# Fetches the sources that third_party/pins.cmake names into a per-user cache.
+# Everything that the build downloads: the sources that third_party/pins.cmake names, and
+# ExecuTorch's wheel. They go into a per-user cache. Configuring calls lw_fetch for what it needs;
+# `cmake -P cmake/Fetch.cmake [NAME...]` fetches ahead, by default all the pins.
+cmake_policy(VERSION 3.25)
 include_guard()
 
 if(NOT "$ENV{LANEWISE_CACHE}" STREQUAL "")
@@ -12,8 +15,12 @@ set(LW_DOWNLOADS "${LW_CACHE}/downloads")
 
 macro(lw_pin name)
   cmake_parse_arguments(LW_PIN_${name} "" "GIT;COMMIT;URL;DEBIAN;ARCHIVE;SHA256" "" ${ARGN})
+  list(APPEND LW_PINS ${name})
 endmacro()
 include("${CMAKE_CURRENT_LIST_DIR}/../third_party/pins.cmake")
+
+file(STRINGS "${CMAKE_CURRENT_LIST_DIR}/../pyproject.toml" requirement REGEX "^executorch = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" LW_EXECUTORCH_SERIES "${requirement}")
 
 # Unpacks `archive` to `destination`, without its top folder if it has one.
 function(_lw_unpack name archive destination)
@@ -110,19 +117,68 @@ function(_lw_obtain name destination)
   endif()
 endfunction()
 
-# Sets LW_SOURCE_<name> to the folder that holds the pinned source.
+# The wheel is fetched alone: as a build requirement it would bring all of PyTorch.
+function(_lw_obtain_executorch destination)
+  if(NOT Python_EXECUTABLE)
+    set(Python_EXECUTABLE python3)
+  endif()
+  set(staging "${destination}.partial")
+  file(REMOVE_RECURSE "${staging}")
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m pip download --no-deps --only-binary=:all:
+    --dest "${staging}" "executorch==${LW_EXECUTORCH_SERIES}.*")
+  file(GLOB wheel "${staging}/*.whl")
+  if(wheel)
+    file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${staging}"
+      PATTERNS executorch/include executorch/lib executorch/share)
+    file(RENAME "${staging}/executorch" "${destination}")
+  endif()
+  file(REMOVE_RECURSE "${staging}")
+endfunction()
+
+# Sets LW_SOURCE_<name> to the folder that holds the source. Only ExecuTorch's may be missing.
 function(lw_fetch name)
-  string(SUBSTRING "${LW_PIN_${name}_SHA256}" 0 12 key)
+  if(name STREQUAL "executorch")
+    if(NOT LW_PROCESSOR)
+      cmake_host_system_information(RESULT LW_PROCESSOR QUERY OS_PLATFORM)
+    endif()
+    set(key "${LW_EXECUTORCH_SERIES}-${LW_PROCESSOR}")
+  elseif(name IN_LIST LW_PINS)
+    string(SUBSTRING "${LW_PIN_${name}_SHA256}" 0 12 key)
+  else()
+    list(JOIN LW_PINS ", " names)
+    message(FATAL_ERROR "Cannot fetch ${name}: the names are ${names} and executorch.")
+  endif()
   set(destination "${LW_CACHE}/sources/${name}-${key}")
   set(LW_SOURCE_${name} "${destination}" PARENT_SCOPE)
   file(LOCK "${LW_CACHE}/sources/lock" GUARD FUNCTION)
-  if(NOT EXISTS "${destination}")
-    message(STATUS "Fetching ${name}")
-    file(MAKE_DIRECTORY "${LW_DOWNLOADS}")
-    _lw_obtain(${name} "${destination}")
+  if(EXISTS "${destination}")
+    return()
   endif()
+  message(STATUS "Fetching ${name}")
+  if(name STREQUAL "executorch")
+    _lw_obtain_executorch("${destination}")
+    return()
+  endif()
+  file(MAKE_DIRECTORY "${LW_DOWNLOADS}")
+  _lw_obtain(${name} "${destination}")
   if(NOT EXISTS "${destination}")
     message(FATAL_ERROR "Could not fetch ${name}. To build offline, set LANEWISE_SOURCES to a "
       "folder that holds ${LW_PIN_${name}_ARCHIVE}, from Debian's source package.")
   endif()
 endfunction()
+
+if(CMAKE_SCRIPT_MODE_FILE STREQUAL CMAKE_CURRENT_LIST_FILE)
+  foreach(index RANGE ${CMAKE_ARGC})
+    list(APPEND words ${CMAKE_ARGV${index}})
+  endforeach()
+  string(REGEX REPLACE "^.*;-P;[^;]*;?" "" names "${words}")
+  if(NOT names)
+    set(names ${LW_PINS})
+  endif()
+  foreach(name IN LISTS names)
+    lw_fetch(${name})
+    if(NOT EXISTS "${LW_SOURCE_${name}}")
+      message(FATAL_ERROR "Could not fetch ${name}.")
+    endif()
+  endforeach()
+endif()

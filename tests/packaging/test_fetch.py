@@ -1,14 +1,18 @@
-"""The routes by which cmake/Fetch.cmake finds a source, with local stand-ins for upstream."""
+"""How a source is fetched and patched, with local stand-ins for upstream."""
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
-FETCH = Path(__file__).parents[2] / "cmake/Fetch.cmake"
+ROOT = Path(__file__).parents[2]
+FETCH = ROOT / "cmake/Fetch.cmake"
 
 
 @pytest.fixture
@@ -74,3 +78,68 @@ def test_a_commit_behind_the_tip(tmp_path, source):
     (source / "sample.h").write_text("later")
     subprocess.check_call([*git, "commit", "-am", "second"])
     assert fetch(tmp_path, f"GIT {source.as_uri()} COMMIT {commit} SHA256 0") == "pinned"
+
+
+def run_script(folder, *names):
+    """Runs the script as `make fetch` does, with no source but `folder`."""
+    environment = os.environ | {
+        "LANEWISE_CACHE": str(folder / "cache"),
+        "LANEWISE_SOURCES": str(folder),
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(folder),
+    }
+    command = ["cmake", f"-DPython_EXECUTABLE={sys.executable}", "-P", FETCH, *names]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return done.returncode, " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([], "Could not fetch xnnpack."),
+        (["cmocka"], "Could not fetch cmocka."),
+        (["executorch"], "Could not fetch executorch."),
+        (["other"], "Cannot fetch other: the names are xnnpack, "),
+    ],
+)
+def test_the_script_fails_on_what_it_cannot_fetch(tmp_path, names, message):
+    status, errors = run_script(tmp_path, *names)
+    assert status == 1
+    assert message in errors
+
+
+def test_executorch_comes_from_its_wheel(tmp_path):
+    series = re.search(r"executorch==([\d.]+)\.\*", (ROOT / "pyproject.toml").read_text())[1]
+    info = f"executorch-{series}.0.dist-info"
+    with zipfile.ZipFile(tmp_path / f"executorch-{series}.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0")
+        wheel.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: executorch\nVersion: {series}.0"
+        )
+        for folder in ("include", "lib", "share", "exir"):
+            wheel.writestr(f"executorch/{folder}/file", "")
+    assert run_script(tmp_path, "executorch")[0] == 0
+    fetched = tmp_path.glob("cache/sources/executorch-*/*")
+    assert sorted(path.name for path in fetched) == ["include", "lib", "share"]
+
+
+@pytest.mark.parametrize("program", ["patch", "git"])
+def test_a_patch_applies_or_is_named(tmp_path, source, program):
+    if not shutil.which(program):
+        pytest.skip(f"no {program}")
+    # The cache may lie within somebody's repository.
+    subprocess.check_call(["git", "init", "-q", tmp_path])
+    (source / "sample.h").write_text("pinned\n")
+    patch = tmp_path / "change.patch"
+    patch.write_text(
+        "Why.\n\ndiff --git a/sample.h b/sample.h\n--- a/sample.h\n+++ b/sample.h\n"
+        "@@ -1 +1 @@\n-pinned\n+patched\n"
+    )
+    script = tmp_path / "script.cmake"
+    script.write_text(f'include("{ROOT}/third_party/patch.cmake")\nlw_patch("{source}" "{patch}")')
+    command = ["cmake", f"-DLW_PATCH_PROGRAM={shutil.which(program)}", "-P", script]
+    subprocess.check_call(command)
+    assert (source / "sample.h").read_text() == "patched\n"
+    again = subprocess.run(command, capture_output=True, text=True)
+    assert again.returncode == 1
+    assert "change.patch no longer applies" in " ".join(again.stderr.split())
