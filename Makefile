@@ -240,6 +240,7 @@ TYPED_FILES = $(filter-out tests/%,$(PYTHON_FILES))
 lint: build/native/build.ninja
 	@$(NINJA) --quiet build.ninja
 	@$(if $(C_FILES),"$(BIN)/clang-format" --dry-run --Werror $(C_FILES))
+	@"$(BIN)/python" tests/includes.py
 	@$(if $(PYTHON_FILES),"$(BIN)/ruff" format --check $(PYTHON_FILES))
 	@$(if $(PYTHON_FILES),"$(BIN)/ruff" check $(PYTHON_FILES))
 	@$(if $(TIDY_FILES),echo $(TIDY_FILES) | xargs -n 4 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(<D))
