@@ -57,7 +57,14 @@ static lw_value rewrite_broadcast(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_value x = node->inputs[0];
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
-  if (lw_fills(lw_type_of(graph, x), type)) return lw_emit_with_rank(rewriter, x, type->rank);
+  // A varying dimension never stretches, so where it must be one, later rewrites must see a one.
+  lw_type source = *lw_type_of(graph, x);
+  for (int32_t axis = 0; axis < source.rank; axis++)
+    if (lw_dim_from_end(type, source.rank - axis) == 1) source.dims[axis] = 1;
+  if (!lw_same_dims(&source, lw_type_of(graph, x)))
+    return lw_emit_broadcast(rewriter, lw_emit_reshape(rewriter, x, source.rank, source.dims),
+                             type);
+  if (lw_fills(&source, type)) return lw_emit_with_rank(rewriter, x, type->rank);
   const lw_node *inner = lw_made_by(graph, x, LW_OP_BROADCAST);
   return inner ? lw_emit_like(rewriter, node, inner->inputs) : LW_NO_VALUE;
 }

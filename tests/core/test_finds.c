@@ -215,6 +215,15 @@ static void an_empty_quotient_divides_by_nothing(void **state) {
   }
 }
 
+static void a_dimension_that_must_be_one_still_stretches(void **state) {
+  (void)state;
+  lw_graph *graph = sketch_graph();
+  const lw_value x = sketch_input(graph, LW_F32, DIMS(sketch_symbol(graph, 1, 9), 1));
+  const lw_value row = sketch_node(graph, "broadcast", VALUES(x), ATTRS(INTS("shape", 1, 2)));
+  const lw_value y = sketch_node(graph, "broadcast", VALUES(row), ATTRS(INTS("shape", 2, 2)));
+  ANSWERS(graph, y, "", sketch_tensor(ARRAY(float, 3), LW_F32, DIMS(1, 1)), 3, 3, 3, 3);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(uint8_weights_keep_their_wide_zero_points),
@@ -227,6 +236,7 @@ int main(void) {
       cmocka_unit_test(an_int8_layer_times_infinity_is_infinite),
       cmocka_unit_test(a_dynamic_layer_keeps_a_bias_of_nan),
       cmocka_unit_test(an_empty_quotient_divides_by_nothing),
+      cmocka_unit_test(a_dimension_that_must_be_one_still_stretches),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
