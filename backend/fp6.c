@@ -13,16 +13,15 @@ typedef enum direction { ENCODE, DECODE, PACK, UNPACK } direction;
 typedef struct converting {
   const lw_fp6_job *job;
   lw_fp6_conversion *fast, *portable;
-  size_t count, tasks;
+  size_t count;
   atomic_size_t first_bad;
 } converting;
 
-static void convert_task(void *user, size_t thread, size_t index) {
+static void convert_blocks(void *user, size_t thread, size_t first, size_t last) {
   (void)thread;
   converting *c = user;
-  const size_t blocks = lw_divide_up(c->count, BLOCK);
-  const size_t end = LW_MIN(lw_task_begin(blocks, c->tasks, index + 1) * BLOCK, c->count);
-  size_t at = lw_task_begin(blocks, c->tasks, index) * BLOCK;
+  const size_t end = LW_MIN(last * BLOCK, c->count);
+  size_t at = first * BLOCK;
   if (c->fast) at = c->fast(c->job, at, end);
   at = c->portable(c->job, at, end);
   size_t known = atomic_load(&c->first_bad);
@@ -49,9 +48,8 @@ static lw_status convert(lw_context *context, direction way, const lw_fp6_job *j
                   .fast = kernel_of(lw_fp6_kernels_for(&env.target.cpu), way),
                   .portable = kernel_of(&portable, way),
                   .count = count,
-                  .tasks = lw_task_count(env.pool, lw_divide_up(count, BLOCK), count / 4),
                   .first_bad = count};
-  lw_parallel_exact(env.pool, c.tasks, convert_task, &c);
+  lw_parallel_ranges_exact(env.pool, lw_divide_up(count, BLOCK), count / 4, convert_blocks, &c);
   const size_t bad = atomic_load(&c.first_bad);
   if (bad == count) return LW_OK;
   if (way == ENCODE)

@@ -69,10 +69,9 @@ void *lw_arena_allocate(lw_arena *arena, size_t count, size_t item_size) {
   return (char *)block->data + block->used - bytes;
 }
 
-char *lw_arena_string(lw_arena *arena, const char *text, size_t length) {
-  char *copy = lw_arena_allocate(arena, length + 1, 1);
-  if (copy) memcpy(copy, text, length);
-  return copy;
+void *lw_arena_copy(lw_arena *arena, const void *data, size_t bytes) {
+  void *copy = lw_arena_allocate(arena, bytes + 1, 1);
+  return copy ? memcpy(copy, data, bytes) : NULL;
 }
 
 void lw_arena_free(lw_arena *arena) {

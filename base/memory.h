@@ -40,7 +40,8 @@ typedef struct lw_arena {
 
 // Zeroed. NULL only if out of memory.
 void *lw_arena_allocate(lw_arena *arena, size_t count, size_t item_size);
-char *lw_arena_string(lw_arena *arena, const char *text, size_t length);
+// A zero byte follows the copy, so a copy of text is a string.
+void *lw_arena_copy(lw_arena *arena, const void *data, size_t bytes);
 void lw_arena_free(lw_arena *arena);
 
 #endif

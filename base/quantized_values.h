@@ -44,22 +44,27 @@ static inline uint32_t lw_load_field(const void *data, size_t bits, size_t index
   return window >> shift & ((1U << bits) - 1);
 }
 
+// X(dtype, its C type, `real` or `whole`, upcast, downcast) for each type that is not only storage.
+#define LW_ELEMENTS(X)                                                                             \
+  X(LW_F32, float, real, (double), (float))                                                        \
+  X(LW_F16, uint16_t, real, lw_f16_to_f32, lw_f32_to_f16)                                          \
+  X(LW_BF16, uint16_t, real, lw_bf16_to_f32, lw_f32_to_bf16)                                       \
+  X(LW_F64, double, real, (double), (double))                                                      \
+  X(LW_I64, int64_t, whole, (int64_t), (int64_t))                                                  \
+  X(LW_I32, int32_t, whole, (int64_t), (int32_t))                                                  \
+  X(LW_I16, int16_t, whole, (int64_t), (int16_t))                                                  \
+  X(LW_I8, int8_t, whole, (int64_t), (int8_t))                                                     \
+  X(LW_U8, uint8_t, whole, (int64_t), (uint8_t))                                                   \
+  X(LW_BOOL, uint8_t, whole, (bool), (bool))
+
+#define LW_LOAD_CASE(which, type, member, upcast, downcast)                                        \
+  case which:                                                                                      \
+    return (double)upcast(((const type *)data)[index]);
+
 // Element `index` of codes, scales or zero points of any dtype.
 static inline double lw_load_number(const void *data, lw_dtype dtype, ptrdiff_t index) {
   switch (dtype) {
-  case LW_F64:
-    return ((const double *)data)[index];
-  case LW_I64:
-    return (double)((const int64_t *)data)[index];
-  case LW_I32:
-    return ((const int32_t *)data)[index];
-  case LW_I16:
-    return ((const int16_t *)data)[index];
-  case LW_I8:
-    return ((const int8_t *)data)[index];
-  case LW_U8:
-  case LW_BOOL:
-    return ((const uint8_t *)data)[index];
+    LW_ELEMENTS(LW_LOAD_CASE)
   case LW_I4:
     return (int32_t)(lw_load_field(data, 4, (size_t)index) ^ 8) - 8;
   case LW_FP6_E2M3:
@@ -67,9 +72,8 @@ static inline double lw_load_number(const void *data, lw_dtype dtype, ptrdiff_t 
     return lw_fp6_to_f32(dtype, lw_load_field(data, 6, (size_t)index));
   case LW_E8M0:
     return lw_e8m0_to_f32(((const uint8_t *)data)[index]);
-  default:
-    return lw_load_f32(data, dtype, index);
   }
+  return NAN;
 }
 
 // `value` as a float type would hold it. The 16-bit types round by way of fp32, as in PyTorch.

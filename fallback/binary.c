@@ -11,9 +11,22 @@
   return
 
 #define REALS(result) EACH(double, real, real, result)
-#define COMPARE_REALS(result) EACH(double, real, whole, result)
 #define WHOLES(result) EACH(int64_t, whole, whole, result)
 #define WRAPPING(result) EACH(uint64_t, bits, bits, result)
+
+#define COMPARISONS(type, operand)                                                                 \
+  case LW_BINARY_EQ:                                                                               \
+    EACH(type, operand, whole, a == b);                                                            \
+  case LW_BINARY_NE:                                                                               \
+    EACH(type, operand, whole, a != b);                                                            \
+  case LW_BINARY_LT:                                                                               \
+    EACH(type, operand, whole, a < b);                                                             \
+  case LW_BINARY_LE:                                                                               \
+    EACH(type, operand, whole, a <= b);                                                            \
+  case LW_BINARY_GT:                                                                               \
+    EACH(type, operand, whole, a > b);                                                             \
+  case LW_BINARY_GE:                                                                               \
+    EACH(type, operand, whole, a >= b)
 
 // floor(a / b) would be one too high where the quotient rounds up to a whole number.
 static inline double real_div_floor(double a, double b) {
@@ -56,18 +69,7 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
     REALS(copysign(a, b));
   case LW_BINARY_PRELU:
     REALS(a > 0 ? a : a * b);
-  case LW_BINARY_EQ:
-    COMPARE_REALS(a == b);
-  case LW_BINARY_NE:
-    COMPARE_REALS(a != b);
-  case LW_BINARY_LT:
-    COMPARE_REALS(a < b);
-  case LW_BINARY_LE:
-    COMPARE_REALS(a <= b);
-  case LW_BINARY_GT:
-    COMPARE_REALS(a > b);
-  case LW_BINARY_GE:
-    COMPARE_REALS(a >= b);
+    COMPARISONS(double, real);
   default:
     return;
   }
@@ -127,18 +129,7 @@ static void on_wholes(lw_binary fn, size_t count, lw_wide *restrict left,
     WRAPPING(b < 64 ? a << b : 0);
   case LW_BINARY_SHIFT_RIGHT:
     WHOLES(a >> LW_MIN((uint64_t)b, 63));
-  case LW_BINARY_EQ:
-    WHOLES(a == b);
-  case LW_BINARY_NE:
-    WHOLES(a != b);
-  case LW_BINARY_LT:
-    WHOLES(a < b);
-  case LW_BINARY_LE:
-    WHOLES(a <= b);
-  case LW_BINARY_GT:
-    WHOLES(a > b);
-  case LW_BINARY_GE:
-    WHOLES(a >= b);
+    COMPARISONS(int64_t, whole);
   default:
     return;
   }

@@ -109,10 +109,8 @@ static void reduce(reduction *r, const lw_attrs *attrs, lw_wide *results) {
     fold(r, LW_BINARY_MUL, ELEMENT, results);
     break;
   case LW_REDUCE_MAX:
-    fold(r, LW_BINARY_MAX, ELEMENT, results);
-    break;
   case LW_REDUCE_MIN:
-    fold(r, LW_BINARY_MIN, ELEMENT, results);
+    fold(r, attrs->fn == LW_REDUCE_MAX ? LW_BINARY_MAX : LW_BINARY_MIN, ELEMENT, results);
     break;
   case LW_REDUCE_LOGSUMEXP:
     log_sum_exp(r, results);

@@ -1,18 +1,5 @@
 #include "fallback/wide.h"
 
-// X(dtype, its element, the member of lw_wide that holds it, upcast, downcast)
-#define ELEMENTS(X)                                                                                \
-  X(LW_F32, float, real, (double), (float))                                                        \
-  X(LW_F16, uint16_t, real, lw_f16_to_f32, lw_f32_to_f16)                                          \
-  X(LW_BF16, uint16_t, real, lw_bf16_to_f32, lw_f32_to_bf16)                                       \
-  X(LW_F64, double, real, (double), (double))                                                      \
-  X(LW_I64, int64_t, whole, (int64_t), (int64_t))                                                  \
-  X(LW_I32, int32_t, whole, (int64_t), (int32_t))                                                  \
-  X(LW_I16, int16_t, whole, (int64_t), (int16_t))                                                  \
-  X(LW_I8, int8_t, whole, (int64_t), (int8_t))                                                     \
-  X(LW_U8, uint8_t, whole, (int64_t), (uint8_t))                                                   \
-  X(LW_BOOL, uint8_t, whole, (bool), (bool))
-
 // The loop with a unit stride stands apart so that the compiler vectorizes it.
 #define LOAD(which, type, member, upcast, downcast)                                                \
   if (dtype == (which)) {                                                                          \
@@ -29,7 +16,7 @@ void lw_wide_load(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stride, s
   const lw_dtype dtype = tensor->dtype;
   const size_t repeats = stride == 0 ? count - 1 : 0;
   count -= repeats;
-  ELEMENTS(LOAD)
+  LW_ELEMENTS(LOAD)
   lw_wide_fill(to + 1, repeats, to[0]);
 }
 
@@ -42,7 +29,7 @@ void lw_wide_store(const lw_tensor *tensor, ptrdiff_t offset, size_t count,
                    const lw_wide *restrict from) {
   const lw_dtype dtype = tensor->dtype;
   void *data = tensor->data;
-  ELEMENTS(STORE)
+  LW_ELEMENTS(STORE)
 }
 
 void lw_wide_read(lw_walk *walk, const lw_tensor *tensor, ptrdiff_t base, size_t count,

@@ -9,7 +9,7 @@ const char *lw_graph_name(lw_graph *graph, const char *name) {
   if (!name || !*name) return "";
   size_t length = strnlen(name, LW_MAX_NAME);
   while (length > 0 && (name[length] & 0xC0) == 0x80) length--; // not inside a UTF-8 character
-  return lw_arena_string(&graph->arena, name, length);
+  return lw_arena_copy(&graph->arena, name, length);
 }
 
 static bool is_value(const lw_graph *graph, lw_value value) {

@@ -71,15 +71,13 @@ lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers) {
 }
 
 bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar) {
-  const lw_node *broadcast = lw_made_by(graph, value, LW_OP_BROADCAST);
-  if (broadcast) value = broadcast->inputs[0];
+  value = lw_behind(graph, value, LW_OP_BROADCAST);
   if (!lw_is_constant(graph, value)) return false;
   const lw_value_info *info = lw_info(graph, value);
   if (lw_type_count(&info->type) != 1 || !info->constant->data ||
       lw_is_storage_only(info->type.dtype))
     return false;
   *scalar = lw_load_number(info->constant->data, info->type.dtype, 0);
-  if (info->type.dtype == LW_BOOL) *scalar = *scalar != 0;
   return true;
 }
 

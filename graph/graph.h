@@ -96,6 +96,12 @@ static inline const lw_node *lw_made_by_fn(const lw_graph *graph, lw_value value
   return node && node->attrs.fn == fn ? node : NULL;
 }
 
+// The first input of the value's producer, if that is of the op, and otherwise the value itself.
+static inline lw_value lw_behind(const lw_graph *graph, lw_value value, lw_op op) {
+  const lw_node *node = lw_made_by(graph, value, op);
+  return node ? node->inputs[0] : value;
+}
+
 // The operand of a binary node that is not `value`.
 static inline lw_value lw_other_operand(const lw_node *node, lw_value value) {
   return node->inputs[node->inputs[0] == value];

@@ -5,16 +5,11 @@
 
 #define COPY_ARRAY(to, from) LW_EXTEND(to, (from).at, (from).count)
 
-static void *duplicate(lw_graph *graph, const void *items, size_t count, size_t item_size) {
-  void *copy = lw_arena_allocate(&graph->arena, count, item_size);
-  return copy ? memcpy(copy, items, count * item_size) : NULL;
-}
-
 static bool copy_values(const lw_graph *graph, lw_graph *copy) {
   if (!COPY_ARRAY(copy->values, graph->values)) return false;
   for (size_t i = 0; i < copy->values.count; i++) {
     lw_value_info *info = copy->values.at[i] =
-        duplicate(copy, graph->values.at[i], 1, sizeof *info);
+        lw_arena_copy(&copy->arena, graph->values.at[i], sizeof *info);
     if (!info) return false;
     info->name = lw_graph_name(copy, info->name);
     if (!info->name) return false;
@@ -30,9 +25,11 @@ static bool copy_values(const lw_graph *graph, lw_graph *copy) {
 static bool copy_nodes(const lw_graph *graph, lw_graph *copy) {
   if (!COPY_ARRAY(copy->nodes, graph->nodes)) return false;
   for (size_t i = 0; i < copy->nodes.count; i++) {
-    lw_node *node = copy->nodes.at[i] = duplicate(copy, graph->nodes.at[i], 1, sizeof *node);
+    lw_node *node = copy->nodes.at[i] =
+        lw_arena_copy(&copy->arena, graph->nodes.at[i], sizeof *node);
     if (!node) return false;
-    node->inputs = duplicate(copy, node->inputs, (size_t)node->input_count, sizeof(lw_value));
+    node->inputs =
+        lw_arena_copy(&copy->arena, node->inputs, (size_t)node->input_count * sizeof(lw_value));
     node->name = lw_graph_name(copy, node->name);
     node->merged = lw_graph_name(copy, node->merged);
     if (!node->inputs || !node->name || !node->merged) return false;

@@ -9,7 +9,8 @@ typedef struct state {
   lw_attrs attrs;
   const lw_tensor *inputs[LW_MAX_INPUTS], *outputs[LW_MAX_OUTPUTS];
   lw_call call;
-  size_t items, tasks, thread_scratch;
+  lw_work work;
+  size_t thread_scratch;
 } state;
 
 static lw_status reshape(lw_step *step, lw_error *error) {
@@ -23,22 +24,19 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   for (int32_t i = 0; i < node->output_count; i++)
     s->outputs[i] = lw_step_tensor(step, node->outputs[i]);
   s->call = (lw_call){node->op, &s->attrs, s->inputs, (size_t)node->input_count, s->outputs, NULL};
-  const lw_work work = s->fallback->plan(&s->call);
-  s->items = work.items;
-  s->tasks = lw_task_count(step->env->pool, work.items, work.cycles);
-  s->thread_scratch = lw_round_up(work.scratch_bytes, LW_ALIGNMENT);
+  s->work = s->fallback->plan(&s->call);
+  s->thread_scratch = lw_round_up(s->work.scratch_bytes, LW_ALIGNMENT);
   step->scratch_bytes = s->thread_scratch * step->env->threads;
-  step->flops = work.flops;
+  step->flops = s->work.flops;
   return LW_OK;
 }
 
-static void run_task(void *user, size_t thread, size_t index) {
+static void run_items(void *user, size_t thread, size_t begin, size_t end) {
   const lw_step *step = user;
   const state *s = step->state;
   lw_call call = s->call;
   if (s->thread_scratch) call.scratch = (char *)step->scratch + thread * s->thread_scratch;
-  s->fallback->run(&call, lw_task_begin(s->items, s->tasks, index),
-                   lw_task_begin(s->items, s->tasks, index + 1));
+  s->fallback->run(&call, begin, end);
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
@@ -47,7 +45,7 @@ static lw_status run(lw_step *step, lw_error *error) {
   if (s->fallback->check) LW_TRY(s->fallback->check(&s->call, error));
   if (s->fallback->updates && s->outputs[0]->data != s->inputs[0]->data)
     lw_copy_run(step->env, s->inputs[0], s->outputs[0]);
-  lw_parallel_exact(step->env->pool, s->tasks, run_task, step);
+  lw_parallel_ranges_exact(step->env->pool, s->work.items, s->work.cycles, run_items, step);
   return LW_OK;
 }
 

@@ -15,7 +15,7 @@ typedef struct copy {
   ptrdiff_t size;
   lw_loops planes;
   lw_loop rows, columns;
-  size_t row_blocks, column_blocks, blocks, tasks;
+  size_t row_blocks, column_blocks;
   const lw_transpose_kernels *kernels; // NULL unless it is a transposition that they can do
 } copy;
 
@@ -55,13 +55,12 @@ static ptrdiff_t narrow(lw_loop *loop, size_t count, size_t blocks, size_t block
   return (ptrdiff_t)begin;
 }
 
-static void copy_blocks(void *user, size_t thread, size_t task) {
+static void copy_blocks(void *user, size_t thread, size_t begin, size_t end) {
   (void)thread;
   const copy *c = user;
-  const size_t end = lw_task_begin(c->blocks, c->tasks, task + 1);
   lw_loop rows = c->rows, columns = c->columns;
   lw_cursor plane;
-  for (size_t block = lw_task_begin(c->blocks, c->tasks, task); block < end; block++) {
+  for (size_t block = begin; block < end; block++) {
     const size_t band = block / c->column_blocks;
     lw_cursor_seek(&plane, &c->planes, band / c->row_blocks);
     const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, band % c->row_blocks);
@@ -128,8 +127,8 @@ void lw_copy_run(const lw_env *env, const lw_tensor *from, const lw_tensor *to) 
   c.column_blocks = count_blocks(c.columns.count, width);
   c.row_blocks =
       count_blocks(c.rows.count, RUN_BLOCK_BYTES / size / LW_MIN(width, c.columns.count));
-  c.blocks = lw_loops_count(&c.planes) * c.row_blocks * c.column_blocks;
+  const size_t blocks = lw_loops_count(&c.planes) * c.row_blocks * c.column_blocks;
   const bool by_vectors = c.kernels || llabs(c.columns.strides[FROM]) <= 1;
-  c.tasks = lw_task_count(env->pool, c.blocks, by_vectors ? count * size / 8 : count);
-  lw_parallel_exact(env->pool, c.tasks, copy_blocks, &c);
+  lw_parallel_ranges_exact(env->pool, blocks, by_vectors ? count * size / 8 : count, copy_blocks,
+                           &c);
 }

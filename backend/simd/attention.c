@@ -16,8 +16,7 @@ typedef struct attention {
   lw_attention job;
   lw_tensor mask;
   size_t groups, rows; // rows of one group
-  size_t items, tasks;
-  char *scratch; // starts with `thread_bytes` for each thread
+  char *scratch;       // starts with `thread_bytes` for each thread
   size_t thread_bytes;
   // In tiles.
   size_t tiles, batches;
@@ -79,26 +78,19 @@ static lw_status reshape(lw_step *step, lw_error *error) {
 }
 
 // Items are few and large, so grouping them into tasks would leave threads unevenly loaded.
-static void count_tasks(attention *a, const lw_env *env, size_t items, uint64_t cycles) {
-  a->items = items;
-  a->tasks = lw_task_count(env->pool, items, cycles) > 1 ? items : 1;
+static void run_items(attention *a, const lw_env *env, size_t items, uint64_t cycles,
+                      lw_task *task) {
+  lw_parallel(lw_task_count(env->pool, items, cycles) > 1 ? env->pool : NULL, items, task, a);
 }
 
 // Later tiles come first, because under a causal mask they take longest.
-static void attend_batches(void *user, size_t thread, size_t task) {
+static void attend_batches(void *user, size_t thread, size_t item) {
   const attention *a = user;
-  for (size_t item = task; item < a->items; item += a->tasks) {
-    const size_t batch = a->batches - 1 - item % a->batches;
-    const size_t first = lw_task_begin(a->tiles, a->batches, batch);
-    const size_t count = lw_task_begin(a->tiles, a->batches, batch + 1) - first;
-    a->kernels->attend_tiles(&a->job, item / a->batches, first, count,
-                             a->scratch + thread * a->thread_bytes);
-  }
-}
-
-static void run_tiles(attention *a, const lw_env *env) {
-  count_tasks(a, env, a->groups * a->batches, multiplications(a, (size_t)a->job.k->dims[1]) / 12);
-  lw_parallel(env->pool, a->tasks, attend_batches, a);
+  const size_t batch = a->batches - 1 - item % a->batches;
+  const size_t first = lw_task_begin(a->tiles, a->batches, batch);
+  const size_t count = lw_task_begin(a->tiles, a->batches, batch + 1) - first;
+  a->kernels->attend_tiles(&a->job, item / a->batches, first, count,
+                           a->scratch + thread * a->thread_bytes);
 }
 
 static lw_key_span *spans_of(const attention *a, size_t group) {
@@ -110,18 +102,16 @@ static float *partials_of(const attention *a, size_t item) {
          item * a->rows * a->kernels->partial_floats(&a->job);
 }
 
-static void attend_parts(void *user, size_t thread, size_t task) {
+static void attend_parts(void *user, size_t thread, size_t item) {
   const attention *a = user;
-  for (size_t item = task; item < a->items; item += a->tasks) {
-    const size_t group = item / a->parts, part = item % a->parts;
-    const lw_key_range all = lw_key_spans_cover(spans_of(a, group), a->rows);
-    const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
-                               all.begin + lw_task_begin(all.end - all.begin, a->parts, part + 1)};
-    a->kernels->attend_rows(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
-                            partials_of(a, item), (float *)(a->scratch + thread * a->thread_bytes));
-    if (a->parts == 1)
-      a->kernels->merge_rows(&a->job, group * a->rows, a->rows, 1, partials_of(a, item));
-  }
+  const size_t group = item / a->parts, part = item % a->parts;
+  const lw_key_range all = lw_key_spans_cover(spans_of(a, group), a->rows);
+  const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
+                             all.begin + lw_task_begin(all.end - all.begin, a->parts, part + 1)};
+  a->kernels->attend_rows(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
+                          partials_of(a, item), (float *)(a->scratch + thread * a->thread_bytes));
+  if (a->parts == 1)
+    a->kernels->merge_rows(&a->job, group * a->rows, a->rows, 1, partials_of(a, item));
 }
 
 static void run_rows(attention *a, lw_step *step) {
@@ -131,8 +121,7 @@ static void run_rows(attention *a, lw_step *step) {
   step->flops = 2 * multiplications(a, keys);
   // An even number divides among more thread counts.
   a->parts = LW_MAX(1, LW_MIN(a->most_parts, 2 * ((keys + PART_KEYS) / (2 * PART_KEYS))));
-  count_tasks(a, step->env, a->groups * a->parts, multiplications(a, keys) / 4);
-  lw_parallel(step->env->pool, a->tasks, attend_parts, a);
+  run_items(a, step->env, a->groups * a->parts, multiplications(a, keys) / 4, attend_parts);
   for (size_t group = 0; a->parts > 1 && group < a->groups; group++) {
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, a->parts,
                            partials_of(a, group * a->parts));
@@ -152,7 +141,8 @@ static lw_status run(lw_step *step, lw_error *error) {
   if (goes_by_rows(a)) {
     run_rows(a, step);
   } else {
-    run_tiles(a, step->env);
+    const uint64_t cycles = multiplications(a, (size_t)a->job.k->dims[1]) / 12;
+    run_items(a, step->env, a->groups * a->batches, cycles, attend_batches);
   }
   return LW_OK;
 }
@@ -160,15 +150,8 @@ static lw_status run(lw_step *step, lw_error *error) {
 static const lw_runner runner = {.state_bytes = sizeof(attention), .reshape = reshape, .run = run};
 
 const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
-  const lw_node *node = offer->node;
-  const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
-  const lw_value mask = node->inputs[3];
-  if (dtype == LW_F64 || (mask != LW_NO_VALUE && lw_dtype_of(offer->graph, mask) == LW_F64))
-    return LW_NO_FLOAT64;
-  claim->runner = &runner;
+  const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
   claim->tier = lw_attention_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("attention", dtype);
-  for (int i = 0; i < 4; i++) lw_claim_read(claim, node->inputs[i], LW_NEED_ROWS);
-  lw_claim_write(claim, node->outputs[0]);
-  return NULL;
+  return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);
 }

@@ -29,7 +29,7 @@ typedef struct program {
   const lw_tensor *tensors[1 + LW_MAX_CHAIN_READS];
   lw_loops planes;
   lw_loop rows, columns;
-  size_t block_rows, block_columns, row_blocks, column_blocks, blocks, tasks;
+  size_t block_rows, block_columns, row_blocks, column_blocks, blocks;
   size_t cycles_per_vector, thread_floats;
   float *scratch;
 } program;
@@ -101,8 +101,6 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   p->block_rows = BLOCK / p->block_columns;
   p->row_blocks = lw_divide_up(p->rows.count, p->block_rows);
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
-  p->tasks = lw_task_count(step->env->pool, p->blocks,
-                           lw_tensor_count(p->tensors[0]) * p->cycles_per_vector / 8);
   step->scratch_bytes = step->env->threads * p->thread_floats * sizeof(float);
   return LW_OK;
 }
@@ -175,16 +173,16 @@ static void next_block(const program *p, frame *f) {
   lw_cursor_next(&f->plane, &p->planes);
 }
 
-static void run_blocks(void *user, size_t thread, size_t task) {
+static void run_blocks(void *user, size_t thread, size_t first, size_t end) {
   const program *p = user;
-  const size_t first = lw_task_begin(p->blocks, p->tasks, task), band = first / p->column_blocks;
+  const size_t band = first / p->column_blocks;
   frame f;
   memset(f.held, 0, sizeof f.held);
   f.slots = p->scratch + thread * p->thread_floats;
   f.column = first % p->column_blocks * p->block_columns;
   f.row = band % p->row_blocks * p->block_rows;
   lw_cursor_seek(&f.plane, &p->planes, band / p->row_blocks);
-  for (size_t left = lw_task_begin(p->blocks, p->tasks, task + 1) - first; left > 0; left--) {
+  for (size_t left = end - first; left > 0; left--) {
     f.rows = LW_MIN(p->block_rows, p->rows.count - f.row);
     f.columns = LW_MIN(p->block_columns, p->columns.count - f.column);
     for (int32_t i = 0; i < p->read_count; i++)
@@ -200,7 +198,8 @@ static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
   p->scratch = step->scratch;
-  lw_parallel(step->env->pool, p->tasks, run_blocks, p);
+  const size_t cycles = lw_tensor_count(p->tensors[0]) * p->cycles_per_vector / 8;
+  lw_parallel_ranges(step->env->pool, p->blocks, cycles, run_blocks, p);
   return LW_OK;
 }
 

@@ -73,10 +73,6 @@ static lw_status run(lw_step *step, lw_error *error) {
 
 static const lw_runner runner = {.state_bytes = sizeof(norm), .reshape = reshape, .run = run};
 
-static bool is_float64(const lw_graph *graph, lw_value value) {
-  return value != LW_NO_VALUE && lw_dtype_of(graph, value) == LW_F64;
-}
-
 static bool precedes(const lw_graph *graph, lw_value value, const lw_node *node) {
   const lw_node *producer = value == LW_NO_VALUE ? NULL : lw_info(graph, value)->producer;
   return !producer || producer->index < node->index;
@@ -104,9 +100,8 @@ const char *lw_simd_claim_norm(const lw_offer *offer, lw_claim *claim) {
   const lw_node *first = offer->node;
   const lw_node *node = first->op == LW_OP_NORM ? first : norm_of_sum(offer);
   if (!node) return "not the residual sum before a norm";
-  for (int i = 0; i < 3; i++) {
-    if (is_float64(graph, node->inputs[i])) return LW_NO_FLOAT64;
-  }
+  const char *reason = lw_refuse_dtypes(graph, node);
+  if (reason) return reason;
   const lw_dtype dtype = lw_dtype_of(graph, node->inputs[0]);
   claim->runner = &runner;
   claim->tier = lw_norm_tier(&offer->target->cpu);

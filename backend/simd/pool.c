@@ -16,7 +16,7 @@ typedef struct windows {
   LW_ARRAY(lw_window_side) sides;
   const lw_window_side *of_axis[LW_MAX_SPATIAL];
   size_t lengths[LW_MAX_SPATIAL];
-  size_t channels, pixels, tasks;
+  size_t channels, pixels, cycles;
 } windows;
 
 // The nearest pixel is the maximum of a window of one.
@@ -79,18 +79,16 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   const lw_attrs attrs = lw_attrs_evaluate(node, step->env->numbers);
   const lw_call call = {
       .op = node->op, .attrs = &attrs, .inputs = &w->x, .input_count = 1, .outputs = &w->out};
-  uint64_t cycles = w->pixels * (4 + w->channels / 8);
-  for (int32_t axis = DEPTH; axis <= WIDTH; axis++) cycles *= add_axis(w, &call, axis);
-  w->tasks = lw_task_count(step->env->pool, w->pixels, cycles);
+  w->cycles = w->pixels * (4 + w->channels / 8);
+  for (int32_t axis = DEPTH; axis <= WIDTH; axis++) w->cycles *= add_axis(w, &call, axis);
   return LW_OK;
 }
 
-static void gather_pixels(void *user, size_t thread, size_t task) {
+static void gather_pixels(void *user, size_t thread, size_t pixel, size_t end) {
   (void)thread;
   const lw_step *step = user;
   const windows *w = step->state;
-  const size_t end = lw_task_begin(w->pixels, w->tasks, task + 1);
-  for (size_t pixel = lw_task_begin(w->pixels, w->tasks, task); pixel < end;) {
+  while (pixel < end) {
     const size_t column = pixel % w->lengths[WIDTH], row = pixel / w->lengths[WIDTH];
     const size_t plane = row / w->lengths[HEIGHT], image = plane / w->lengths[DEPTH];
     const lw_window_line line = {.mode = w->mode,
@@ -109,7 +107,8 @@ static void gather_pixels(void *user, size_t thread, size_t task) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_parallel(step->env->pool, ((const windows *)step->state)->tasks, gather_pixels, step);
+  const windows *w = step->state;
+  lw_parallel_ranges(step->env->pool, w->pixels, w->cycles, gather_pixels, step);
   return LW_OK;
 }
 
@@ -122,13 +121,9 @@ const char *lw_simd_claim_pool(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
   const bool resamples = node->op == LW_OP_RESAMPLE;
-  if (!lw_computes_in_f32(dtype)) return lw_not_computed_in_f32(dtype);
   if (resamples ? node->attrs.resample.antialias : node->attrs.fn == LW_POOL_ARGMAX)
     return "no SIMD kernel has this function";
-  claim->runner = &runner;
   claim->tier = lw_window_tier(&offer->target->cpu);
   claim->kernel = resamples ? LW_KERNEL_NAME("resample", dtype) : LW_KERNEL_NAME("pool", dtype);
-  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
-  lw_claim_write(claim, node->outputs[0]);
-  return NULL;
+  return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);
 }

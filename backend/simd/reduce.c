@@ -56,13 +56,12 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   return LW_OK;
 }
 
-static void reduce_blocks(void *user, size_t thread, size_t task) {
+static void reduce_blocks(void *user, size_t thread, size_t begin, size_t end) {
   (void)thread;
   const lw_step *step = user;
   const reduction *r = step->state;
   const lw_reduce_kernels *kernels = lw_reduce_kernels_for(&step->env->target.cpu);
-  const size_t end = lw_task_begin(r->blocks, r->tasks, task + 1);
-  for (size_t block = lw_task_begin(r->blocks, r->tasks, task); block < end; block++) {
+  for (size_t block = begin; block < end; block++) {
     const size_t line = block / r->line_blocks, first = block % r->line_blocks * r->block;
     const size_t count = LW_MIN(r->block, r->line.count - first);
     lw_cursor cursor;
@@ -79,7 +78,8 @@ static void reduce_blocks(void *user, size_t thread, size_t task) {
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_parallel(step->env->pool, ((const reduction *)step->state)->tasks, reduce_blocks, step);
+  const reduction *r = step->state;
+  lw_parallel_split(step->env->pool, r->blocks, r->tasks, reduce_blocks, step, true);
   return LW_OK;
 }
 
@@ -88,12 +88,8 @@ static const lw_runner runner = {.state_bytes = sizeof(reduction), .reshape = re
 const char *lw_simd_claim_reduce(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
-  if (!lw_computes_in_f32(dtype)) return lw_not_computed_in_f32(dtype);
   if (node->attrs.fn == LW_REDUCE_PROD) return "no SIMD kernel has this function";
-  claim->runner = &runner;
   claim->tier = lw_reduce_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("reduce", dtype);
-  lw_claim_read(claim, node->inputs[0], LW_NEED_DENSE);
-  lw_claim_write(claim, node->outputs[0]);
-  return NULL;
+  return lw_claim_alone(offer, claim, &runner, LW_NEED_DENSE);
 }

@@ -25,18 +25,6 @@ static bool pairs_adjoin(const lw_step *step) {
   return true;
 }
 
-static lw_status reshape(lw_step *step, lw_error *error) {
-  (void)error;
-  rope *r = step->state;
-  r->neighbours = pairs_adjoin(step);
-  for (int i = 0; i < OPERANDS; i++) {
-    lw_tensor *view = &r->views[i];
-    *view = *operand(step, i);
-    if (r->neighbours) view->dims[--view->rank - 1] *= 2;
-  }
-  return LW_OK;
-}
-
 static void rotate_rows(const lw_step *step, size_t thread, const lw_rows *rows, size_t count) {
   (void)thread;
   const rope *r = step->state;
@@ -49,24 +37,23 @@ static void rotate_rows(const lw_step *step, size_t thread, const lw_rows *rows,
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   rope *r = step->state;
+  r->neighbours = pairs_adjoin(step);
   const lw_tensor *views[OPERANDS];
   for (int i = 0; i < OPERANDS; i++) {
-    r->views[i].data = operand(step, i)->data;
-    views[i] = &r->views[i];
+    lw_tensor *view = &r->views[i];
+    *view = *operand(step, i);
+    if (r->neighbours) view->dims[--view->rank - 1] *= 2;
+    views[i] = view;
   }
   lw_for_rows(step, views, OPERANDS, 0.3, rotate_rows);
   return LW_OK;
 }
 
-static const lw_runner runner = {.state_bytes = sizeof(rope), .reshape = reshape, .run = run};
+static const lw_runner runner = {.state_bytes = sizeof(rope), .run = run};
 
 const char *lw_simd_claim_rope(const lw_offer *offer, lw_claim *claim) {
   const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
-  if (dtype == LW_F64) return LW_NO_FLOAT64;
-  claim->runner = &runner;
   claim->tier = lw_rope_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("rope", dtype);
-  for (int i = 0; i < 3; i++) lw_claim_read(claim, offer->node->inputs[i], LW_NEED_ROWS);
-  lw_claim_write(claim, offer->node->outputs[0]);
-  return NULL;
+  return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);
 }

@@ -10,13 +10,10 @@ typedef struct walk {
   lw_rows_task *task;
   lw_loops outer;
   lw_loop inner;
-  size_t rows, tasks;
 } walk;
 
-static void walk_rows(void *user, size_t thread, size_t index) {
+static void walk_rows(void *user, size_t thread, size_t row, size_t end) {
   const walk *w = user;
-  size_t row = lw_task_begin(w->rows, w->tasks, index);
-  const size_t end = lw_task_begin(w->rows, w->tasks, index + 1);
   lw_cursor cursor;
   lw_cursor_seek(&cursor, &w->outer, row / w->inner.count);
   for (size_t first = row % w->inner.count; row < end; first = 0) {
@@ -40,9 +37,27 @@ void lw_for_rows(const lw_step *step, const lw_tensor *const *tensors, int32_t c
   w.tensors = tensors;
   w.task = task;
   lw_loops_over(&w.outer, tensors, count, tensors[0]->rank - 1);
-  w.rows = lw_loops_count(&w.outer);
+  const size_t rows = lw_loops_count(&w.outer);
   w.inner = lw_loops_take_inner(&w.outer);
   const double row_cycles = CYCLES_PER_ROW + cycles_per_element * (double)lw_row_width(tensors[0]);
-  w.tasks = lw_task_count(step->env->pool, w.rows, (uint64_t)(row_cycles * (double)w.rows));
-  lw_parallel(step->env->pool, w.tasks, walk_rows, &w);
+  lw_parallel_ranges(step->env->pool, rows, (uint64_t)(row_cycles * (double)rows), walk_rows, &w);
+}
+
+const char *lw_refuse_dtypes(const lw_graph *graph, const lw_node *node) {
+  for (int32_t i = 0; i < node->input_count; i++) {
+    const lw_dtype dtype =
+        node->inputs[i] == LW_NO_VALUE ? LW_F32 : lw_dtype_of(graph, node->inputs[i]);
+    if (!lw_computes_in_f32(dtype) && (i == 0 || dtype != LW_BOOL))
+      return lw_not_computed_in_f32(dtype);
+  }
+  return NULL;
+}
+
+const char *lw_claim_alone(const lw_offer *offer, lw_claim *claim, const lw_runner *runner,
+                           lw_need need) {
+  claim->runner = runner;
+  for (int32_t i = 0; i < offer->node->input_count; i++)
+    lw_claim_read(claim, offer->node->inputs[i], need);
+  lw_claim_write(claim, offer->node->outputs[0]);
+  return lw_refuse_dtypes(offer->graph, offer->node);
 }

@@ -5,11 +5,17 @@
 #include "backend/step.h"
 #include "simd/rows/rows.h"
 
-#define LW_NO_FLOAT64 "the SIMD kernels compute in float32, not float64"
-
 static inline const char *lw_not_computed_in_f32(lw_dtype dtype) {
-  return dtype == LW_F64 ? LW_NO_FLOAT64 : "the SIMD kernels have no integer arithmetic";
+  return dtype == LW_F64 ? "the SIMD kernels compute in float32, not float64"
+                         : "the SIMD kernels have no integer arithmetic";
 }
+
+// Why the kernels cannot take the node's inputs, or NULL. All but the first may be bool.
+const char *lw_refuse_dtypes(const lw_graph *graph, const lw_node *node);
+
+// Claims the offered node alone, with one need for all its inputs.
+const char *lw_claim_alone(const lw_offer *offer, lw_claim *claim, const lw_runner *runner,
+                           lw_need need);
 
 // "family.f16" and so on, as static text.
 #define LW_KERNEL_NAME(family, dtype)                                                              \

@@ -39,12 +39,8 @@ static const lw_runner runner = {.reshape = reshape, .run = run};
 
 const char *lw_simd_claim_softmax(const lw_offer *offer, lw_claim *claim) {
   const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
-  if (dtype == LW_F64) return LW_NO_FLOAT64;
-  claim->runner = &runner;
   claim->tier = lw_softmax_tier(&offer->target->cpu);
   claim->kernel = LW_KERNEL_NAME("softmax", dtype);
   claim->in_place = true;
-  lw_claim_read(claim, offer->node->inputs[0], LW_NEED_ROWS);
-  lw_claim_write(claim, offer->node->outputs[0]);
-  return NULL;
+  return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);
 }

@@ -16,7 +16,7 @@ typedef struct encoder {
   LW_ARRAY(char) bytes;
   bool no_memory;
   LW_ARRAY(blob) blobs;
-  lw_lookup blobs_by_key;
+  lw_lookup blobs_by_key, guards;
   int32_t *blob_of;  // by value
   lw_value *numbers; // by value: its number in the stored form
   lw_value defined;
@@ -30,18 +30,21 @@ static void put_u32(encoder *e, size_t number) { put(e, &(uint32_t){(uint32_t)nu
 static void put_i64(encoder *e, int64_t number) { put(e, &number, 8); }
 static void put_text(encoder *e, const char *text) { put(e, text, strlen(text) + 1); }
 
-static void put_value(encoder *e, lw_value value) {
+static bool put_value(encoder *e, lw_value value) {
   put(e, value == LW_NO_VALUE ? &value : &e->numbers[value], sizeof value);
+  return true;
 }
 
-// Gives the value its number, and writes its type and any blob.
-static void define(encoder *e, lw_value value) {
+// Gives the value its number, and writes its type with any name and blob.
+static bool define(encoder *e, lw_value value) {
   const lw_type *type = lw_type_of(e->graph, value);
+  if (!lw_is_constant(e->graph, value)) put_text(e, lw_info(e->graph, value)->name);
   e->numbers[value] = e->defined++;
   put_u32(e, type->dtype);
   put_u32(e, (size_t)type->rank);
   put(e, type->dims, (size_t)type->rank * sizeof(lw_size));
   if (lw_info(e->graph, value)->constant) put_u32(e, (size_t)e->blob_of[value]);
+  return true;
 }
 
 static const lw_constant *constant_of(const encoder *e, lw_value value) {
@@ -70,77 +73,48 @@ static lw_status find_blob(encoder *e, lw_value value, lw_error *error) {
   return lw_no_memory(error);
 }
 
-static void put_sizes(encoder *e) {
-  const lw_sizes *sizes = &e->graph->sizes;
-  put_u32(e, sizes->expressions.count);
-  for (size_t i = 0; i < sizes->expressions.count; i++) {
-    put_text(e, lw_size_op_names[sizes->expressions.at[i].op]);
-    put_i64(e, sizes->expressions.at[i].a);
-    put_i64(e, sizes->expressions.at[i].b);
-  }
+// Each of these writes entry `i` of a section, or returns false to leave it out.
+typedef bool entry_writer(encoder *e, size_t i);
+
+static bool put_size(encoder *e, size_t i) {
+  const lw_expression *expression = &e->graph->sizes.expressions.at[i];
+  put_text(e, lw_size_op_names[expression->op]);
+  put_i64(e, expression->a);
+  put_i64(e, expression->b);
+  return true;
 }
 
-static bool repeats(const lw_guard *guards, const lw_lookup *earlier, size_t index, uint64_t hash) {
-  int32_t found;
-  for (int32_t cursor = 0; lw_lookup_next(earlier, hash, &cursor, &found);)
-    if (lw_same_guard(&guards[found], &guards[index])) return true;
-  return false;
+// Those of shape inference too, since simplification may have removed the nodes that had them.
+static bool put_guard(encoder *e, size_t i) {
+  const lw_guard *guards = e->graph->sizes.guards.at, *guard = &guards[i];
+  const uint64_t hash = lw_hash_mix(lw_hash_mix(0, (uint64_t)guard->a), (uint64_t)guard->b);
+  for (int32_t cursor = 0, found; lw_lookup_next(&e->guards, hash, &cursor, &found);)
+    if (lw_same_guard(&guards[found], guard)) return false;
+  e->no_memory |= !lw_lookup_add(&e->guards, hash, (int32_t)i);
+  put_text(e, lw_relation_names[guard->relation]);
+  put_i64(e, guard->a);
+  put_i64(e, guard->b);
+  put_text(e, guard->what);
+  put_text(e, guard->node ? guard->node : "");
+  return true;
 }
 
-// Those of the ops' rules too, since simplification may have removed the nodes that had them.
-static void put_guards(encoder *e) {
-  const lw_sizes *sizes = &e->graph->sizes;
-  lw_lookup distinct = {0};
-  e->no_memory |= !lw_lookup_init(&distinct, sizes->guards.count);
-  for (size_t i = 0; i < sizes->guards.count && !e->no_memory; i++) {
-    const uint64_t hash = lw_hash_mix(lw_hash_mix(0, (uint64_t)sizes->guards.at[i].a),
-                                      (uint64_t)sizes->guards.at[i].b);
-    if (!repeats(sizes->guards.at, &distinct, i, hash))
-      e->no_memory |= !lw_lookup_add(&distinct, hash, (int32_t)i);
-  }
-  put_u32(e, distinct.entries.count);
-  for (size_t i = 0; i < distinct.entries.count; i++) {
-    const lw_guard *guard = &sizes->guards.at[distinct.entries.at[i].item];
-    put_text(e, lw_relation_names[guard->relation]);
-    put_i64(e, guard->a);
-    put_i64(e, guard->b);
-    put_text(e, guard->what);
-    put_text(e, guard->node ? guard->node : "");
-  }
-  lw_lookup_free(&distinct);
+static bool put_blob(encoder *e, size_t i) {
+  const lw_constant *constant = constant_of(e, e->blobs.at[i].value);
+  put_u32(e, e->blobs.at[i].kind);
+  put_i64(e, (int64_t)constant->bytes);
+  put(e, &constant->key, sizeof constant->key);
+  return true;
 }
 
-static void put_blobs(encoder *e) {
-  put_u32(e, e->blobs.count);
-  for (size_t i = 0; i < e->blobs.count; i++) {
-    const lw_constant *constant = constant_of(e, e->blobs.at[i].value);
-    put_u32(e, e->blobs.at[i].kind);
-    put_i64(e, (int64_t)constant->bytes);
-    put(e, &constant->key, sizeof constant->key);
-  }
+static bool put_input(encoder *e, size_t i) { return define(e, e->graph->inputs.at[i]); }
+static bool put_state(encoder *e, size_t i) { return define(e, e->graph->states.at[i]); }
+static bool put_constant(encoder *e, size_t i) {
+  return lw_is_constant(e->graph, (lw_value)i) && define(e, (lw_value)i);
 }
 
-static void put_sources(encoder *e, const lw_value *values, size_t count) {
-  put_u32(e, count);
-  for (size_t i = 0; i < count; i++) {
-    put_text(e, lw_info(e->graph, values[i])->name);
-    define(e, values[i]);
-  }
-}
-
-static void put_inputs(encoder *e) { put_sources(e, e->graph->inputs.at, e->graph->inputs.count); }
-static void put_states(encoder *e) { put_sources(e, e->graph->states.at, e->graph->states.count); }
-
-static void put_constants(encoder *e) {
-  const lw_graph *graph = e->graph;
-  size_t constants = 0;
-  for (size_t i = 0; i < graph->values.count; i++) constants += lw_is_constant(graph, (lw_value)i);
-  put_u32(e, constants);
-  for (lw_value value = 0; value < (lw_value)graph->values.count; value++)
-    if (lw_is_constant(graph, value)) define(e, value);
-}
-
-static void put_node(encoder *e, const lw_node *node) {
+static bool put_node(encoder *e, size_t index) {
+  const lw_node *node = e->graph->nodes.at[index];
   put_text(e, lw_ops[node->op]->name);
   put_text(e, node->name);
   put_text(e, node->merged);
@@ -164,46 +138,42 @@ static void put_node(encoder *e, const lw_node *node) {
   }
   put_u32(e, (size_t)node->output_count);
   for (int32_t i = 0; i < node->output_count; i++) e->numbers[node->outputs[i]] = e->defined++;
+  return true;
 }
 
-static void put_nodes(encoder *e) {
-  put_u32(e, e->graph->nodes.count);
-  for (size_t i = 0; i < e->graph->nodes.count; i++) put_node(e, e->graph->nodes.at[i]);
+static bool put_update(encoder *e, size_t i) {
+  return put_value(e, lw_info(e->graph, e->graph->states.at[i])->update);
 }
 
-static void put_updates(encoder *e) {
-  for (size_t i = 0; i < e->graph->states.count; i++)
-    put_value(e, lw_info(e->graph, e->graph->states.at[i])->update);
-}
+static bool put_output(encoder *e, size_t i) { return put_value(e, e->graph->outputs.at[i]); }
 
-static void put_outputs(encoder *e) {
-  put_u32(e, e->graph->outputs.count);
-  for (size_t i = 0; i < e->graph->outputs.count; i++) put_value(e, e->graph->outputs.at[i]);
-}
-
-static void put_section(encoder *e, const char *tag, void (*put_content)(encoder *)) {
+// The number of entries comes first, unless the section has one for each state.
+static void put_section(encoder *e, const char *tag, size_t count, entry_writer *put_entry) {
   lw_section_header header = {.needed = 1};
-  const size_t start = e->bytes.count;
+  uint32_t written = 0;
+  const size_t start = e->bytes.count, count_bytes = put_entry == put_update ? 0 : sizeof written;
   put(e, &header, sizeof header);
-  put_content(e);
+  put(e, &written, count_bytes);
+  for (size_t i = 0; i < count; i++) written += put_entry(e, i);
   if (e->no_memory) return;
   memcpy(header.tag, tag, strlen(tag) + 1);
   header.bytes = e->bytes.count - start - sizeof header;
   memcpy(e->bytes.at + start, &header, sizeof header);
+  memcpy(e->bytes.at + start + sizeof header, &written, count_bytes);
 }
 
 static lw_status encode_structure(encoder *e, lw_error *error) {
   for (lw_value value = 0; value < (lw_value)e->graph->values.count; value++)
     if (constant_of(e, value)) LW_TRY(find_blob(e, value, error));
-  put_section(e, "sizes", put_sizes);
-  put_section(e, "guards", put_guards);
-  put_section(e, "blobs", put_blobs);
-  put_section(e, "inputs", put_inputs);
-  put_section(e, "constants", put_constants);
-  put_section(e, "states", put_states);
-  put_section(e, "nodes", put_nodes);
-  put_section(e, "updates", put_updates);
-  put_section(e, "outputs", put_outputs);
+  put_section(e, "sizes", e->graph->sizes.expressions.count, put_size);
+  put_section(e, "guards", e->graph->sizes.guards.count, put_guard);
+  put_section(e, "blobs", e->blobs.count, put_blob);
+  put_section(e, "inputs", e->graph->inputs.count, put_input);
+  put_section(e, "constants", e->graph->values.count, put_constant);
+  put_section(e, "states", e->graph->states.count, put_state);
+  put_section(e, "nodes", e->graph->nodes.count, put_node);
+  put_section(e, "updates", e->graph->states.count, put_update);
+  put_section(e, "outputs", e->graph->outputs.count, put_output);
   return e->no_memory ? lw_no_memory(error) : LW_OK;
 }
 
@@ -257,7 +227,9 @@ lw_status lw_graph_write(const lw_graph *graph, const lw_writer *writer, lw_erro
                .writer = writer,
                .blob_of = calloc(graph->values.count + 1, sizeof(int32_t)),
                .numbers = calloc(graph->values.count + 1, sizeof(lw_value))};
-  lw_status status = e.blob_of && e.numbers && lw_lookup_init(&e.blobs_by_key, graph->values.count)
+  lw_status status = e.blob_of && e.numbers &&
+                             lw_lookup_init(&e.blobs_by_key, graph->values.count) &&
+                             lw_lookup_init(&e.guards, graph->sizes.guards.count)
                          ? encode_structure(&e, error)
                          : lw_no_memory(error);
   if (status == LW_OK) status = write_all(&e, error);
@@ -266,5 +238,6 @@ lw_status lw_graph_write(const lw_graph *graph, const lw_writer *writer, lw_erro
   free(e.blob_of);
   free(e.numbers);
   lw_lookup_free(&e.blobs_by_key);
+  lw_lookup_free(&e.guards);
   return status;
 }

@@ -19,10 +19,10 @@ static lw_value hoist_above_broadcasts(lw_rewriter *rewriter, const lw_node *nod
   lw_value inputs[LW_MAX_INPUTS];
   bool any = false;
   for (int32_t i = 0; i < node->input_count; i++) {
-    const lw_node *broadcast = lw_made_by(rewriter->graph, node->inputs[i], LW_OP_BROADCAST);
-    if (node->op == LW_OP_AFFINE && i == 0) broadcast = NULL; // it sets the shape
-    inputs[i] = broadcast ? broadcast->inputs[0] : node->inputs[i];
-    any |= broadcast != NULL;
+    const bool sets_shape = node->op == LW_OP_AFFINE && i == 0;
+    inputs[i] =
+        sets_shape ? node->inputs[i] : lw_behind(rewriter->graph, node->inputs[i], LW_OP_BROADCAST);
+    any |= inputs[i] != node->inputs[i];
   }
   if (!any || may_divide_nothing(rewriter->graph, node)) return LW_NO_VALUE;
   return lw_emit_broadcast(rewriter, lw_emit_like(rewriter, node, inputs),

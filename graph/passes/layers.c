@@ -6,15 +6,13 @@
 #include "graph/passes/rewrite.h"
 
 static bool is_weight(const lw_graph *graph, lw_value value) {
-  const lw_node *dequantize = lw_made_by(graph, value, LW_OP_DEQUANTIZE);
-  return lw_is_constant(graph, dequantize ? dequantize->inputs[0] : value);
+  return lw_is_constant(graph, lw_behind(graph, value, LW_OP_DEQUANTIZE));
 }
 
 static lw_value matmul_as_linear(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_type *result = lw_type_of(graph, node->outputs[0]);
-  const lw_node *broadcast = lw_made_by(graph, node->inputs[1], LW_OP_BROADCAST);
-  const lw_value weight = broadcast ? broadcast->inputs[0] : node->inputs[1];
+  const lw_value weight = lw_behind(graph, node->inputs[1], LW_OP_BROADCAST);
   const lw_type *type = lw_type_of(graph, weight);
   const lw_type *seen = lw_type_of(graph, node->inputs[1]);
   if (!is_weight(graph, weight)) return LW_NO_VALUE;

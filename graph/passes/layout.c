@@ -44,9 +44,8 @@ static bool is_free_to_unpermute(const lw_graph *graph, lw_value value, const lw
   if (value == LW_NO_VALUE || lw_constant_data(graph, value) ||
       same_order(order_of(graph, value), order))
     return true;
-  const lw_node *broadcast = lw_made_by(graph, value, LW_OP_BROADCAST);
   const lw_list inverse = inverse_of(order);
-  return lw_keeps_order(lw_type_of(graph, broadcast ? broadcast->inputs[0] : value), &inverse);
+  return lw_keeps_order(lw_type_of(graph, lw_behind(graph, value, LW_OP_BROADCAST)), &inverse);
 }
 
 static lw_value unpermute(lw_rewriter *rewriter, lw_value value, const lw_list *order) {

@@ -35,8 +35,8 @@
   X(LW_UNARY_SILU, vf32_silu)                                                                      \
   X(LW_UNARY_GELU, vf32_gelu)                                                                      \
   X(LW_UNARY_GELU_TANH, vf32_gelu_tanh)                                                            \
-  X(LW_UNARY_HARDSIGMOID, hard_sigmoid)                                                            \
-  X(LW_UNARY_HARDSWISH, hard_swish)                                                                \
+  X(LW_UNARY_HARDSIGMOID, vf32_hardsigmoid)                                                        \
+  X(LW_UNARY_HARDSWISH, vf32_hardswish)                                                            \
   X(LW_UNARY_ISNAN, is_nan)                                                                        \
   X(LW_UNARY_ISINF, is_infinite)
 

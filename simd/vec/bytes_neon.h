@@ -36,15 +36,7 @@ LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) {
 
 // The products are signed, but nibbles unpack faster without a sign.
 LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 0; }
-LW_INLINE size_t dot_element_size(lw_dtype format) { return (void)format, 1; }
-LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
-  return (void)format, (void)part, quad;
-}
-
-LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
-  (void)format;
-  bytes_store_narrowed(step, codes);
-}
+#include "simd/vec/bytes_dot.h"
 
 // Without `volatile`, GCC starts many loads early and spills. With it, Clang repeats every load.
 #ifdef __clang__
@@ -57,13 +49,6 @@ LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
 
 enum { DOT_MR = 8 };
 
-LW_INLINE size_t dot_longest_span(lw_dtype format) { return (void)format, 32; }
-LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }
-
-typedef vi32 dot_sum;
-
-LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
-
 LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
                           int slice) {
   (void)format;
@@ -75,8 +60,6 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
 
   return sum;
 }
-
-LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum; }
 
 #else
 

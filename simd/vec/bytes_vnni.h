@@ -40,22 +40,7 @@ LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices)
 LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm512_shuffle_epi8(x, indices); }
 
 LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 128; }
-LW_INLINE size_t dot_element_size(lw_dtype format) { return (void)format, 1; }
-LW_INLINE size_t dot_longest_span(lw_dtype format) { return (void)format, 32; }
-LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
-  return (void)format, (void)part, quad;
-}
-
-LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
-  (void)format;
-  bytes_store_narrowed(step, codes);
-}
-
-LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }
-
-typedef vi32 dot_sum;
-
-LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
+#include "simd/vec/bytes_dot.h"
 
 LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
                           int slice) {
@@ -69,7 +54,5 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
   return sum;
 #endif
 }
-
-LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum; }
 
 #endif

@@ -98,52 +98,31 @@ EMULATED_REDUCTION(emulated_min, x.f32[i] = x.f32[i] < x.f32[j] ? x.f32[i] : x.f
 #define OF_HALF(x) ((emulated_vector){.half_si = {(x)}})
 #define OF_QUARTER(x) ((emulated_vector){.quarter = {(x)}})
 
+// These replace any of SIMDe's macros, which only a system header may do without a warning.
+#pragma GCC system_header
 // NOLINTBEGIN(bugprone-reserved-identifier): these are the intrinsics' names.
-#undef _mm512_maskz_loadu_ps
 #define _mm512_maskz_loadu_ps(m, p) emulated_masked_load(m, p, 4).ps
-#undef _mm512_maskz_loadu_epi8
 #define _mm512_maskz_loadu_epi8(m, p) emulated_masked_load(m, p, 1).si
-#undef _mm256_maskz_loadu_epi16
 #define _mm256_maskz_loadu_epi16(m, p) emulated_masked_load(m, p, 2).half_si[0]
-#undef _mm512_mask_storeu_ps
 #define _mm512_mask_storeu_ps(p, m, x) emulated_masked_store(p, m, OF_PS(x), 4)
-#undef _mm512_mask_storeu_epi8
 #define _mm512_mask_storeu_epi8(p, m, x) emulated_masked_store(p, m, OF_SI(x), 1)
-#undef _mm256_mask_storeu_epi16
 #define _mm256_mask_storeu_epi16(p, m, x) emulated_masked_store(p, m, OF_HALF(x), 2)
-#undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi8_epi32(x) emulated_widen_i8(OF_QUARTER(x)).si
-#undef _mm512_cvtepu8_epi32
 #define _mm512_cvtepu8_epi32(x) emulated_widen_u8(OF_QUARTER(x)).si
-#undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x) emulated_widen_u16(OF_HALF(x)).si
-#undef _mm512_cvtepi32_epi16
 #define _mm512_cvtepi32_epi16(x) emulated_narrow_16(OF_SI(x)).half_si[0]
-#undef _mm512_cvtepi32_epi8
 #define _mm512_cvtepi32_epi8(x) emulated_narrow_8(OF_SI(x)).quarter[0]
-#undef _mm512_cvtepi32_ps
 #define _mm512_cvtepi32_ps(x) emulated_from_i32(OF_SI(x)).ps
-#undef _mm512_cvtps_epi32
 #define _mm512_cvtps_epi32(x) emulated_to_i32(OF_PS(x)).si
-#undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(x) emulated_from_f16(OF_HALF(x)).ps
-#undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, nearest) emulated_to_f16(OF_PS(x)).half_si[0]
-#undef _mm512_srai_epi32
 #define _mm512_srai_epi32(x, bits) emulated_shift_right(OF_SI(x), bits)
-#undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps(a, b, c) emulated_fma(OF_PS(a), OF_PS(b), OF_PS(c))
-#undef _mm512_fnmadd_ps
 #define _mm512_fnmadd_ps(a, b, c) emulated_fma(OF_PS(-(a)), OF_PS(b), OF_PS(c))
-#undef _mm512_shuffle_f32x4
 #define _mm512_shuffle_f32x4(a, b, order) emulated_shuffle_quarters(OF_PS(a), OF_PS(b), order).ps
-#undef _mm512_reduce_add_ps
 #define _mm512_reduce_add_ps(x) emulated_sum(OF_PS(x)).f32[0]
-#undef _mm512_reduce_add_epi32
 #define _mm512_reduce_add_epi32(x) emulated_sum_i32(OF_SI(x)).i32[0]
-#undef _mm512_reduce_max_ps
 #define _mm512_reduce_max_ps(x) emulated_max(OF_PS(x)).f32[0]
-#undef _mm512_reduce_min_ps
 #define _mm512_reduce_min_ps(x) emulated_min(OF_PS(x)).f32[0]
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -110,6 +110,12 @@ LW_INLINE vf32 vf32_one_plus_decay(vf32 x) {
 LW_INLINE vf32 vf32_sigmoid(vf32 x) { return vf32_div(vf32_set(1.0f), vf32_one_plus_decay(x)); }
 LW_INLINE vf32 vf32_silu(vf32 x) { return vf32_div(x, vf32_one_plus_decay(x)); }
 
+LW_INLINE vf32 vf32_hardsigmoid(vf32 x) {
+  const vf32 ramp = vf32_clamp(vf32_add(x, vf32_set(3.0f)), vf32_zero(), vf32_set(6.0f));
+  return vf32_mul(ramp, vf32_set(1.0f / 6));
+}
+LW_INLINE vf32 vf32_hardswish(vf32 x) { return vf32_mul(x, vf32_hardsigmoid(x)); }
+
 // Where the fit below reaches -127, so that the tail is exactly 0.
 #define LW_NORMAL_TAIL_END 10.23f
 

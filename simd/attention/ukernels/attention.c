@@ -96,6 +96,11 @@ static int vectors_of(const tile *t) {
   return t->rows > TILE_ROWS - LW_LANES ? TILE_VECTORS : TILE_VECTORS - 1;
 }
 
+// Calls `body` with that count as a constant first argument.
+#define WITH_VECTORS(vectors, body, ...)                                                           \
+  ((vectors) == TILE_VECTORS ? body(TILE_VECTORS, __VA_ARGS__)                                     \
+                             : body(TILE_VECTORS - 1, __VA_ARGS__))
+
 LW_INLINE void load_square(lw_dtype dtype, void *const *rows, size_t column, vf32 *square) {
   LW_UNROLL
   for (int i = 0; i < LW_LANES; i++) square[i] = vf32_load_as(dtype, rows[i], column);
@@ -271,30 +276,18 @@ LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const
 // Each product is compiled on its own, since it needs every register.
 __attribute__((noinline)) static void score_tile(int vectors, const tile *t, size_t slot,
                                                  size_t count, workspace *w) {
-  if (vectors == TILE_VECTORS) {
-    score_keys(TILE_VECTORS, false, 1, t, slot, count, w);
-  } else {
-    score_keys(TILE_VECTORS - 1, false, 1, t, slot, count, w);
-  }
+  WITH_VECTORS(vectors, score_keys, false, 1, t, slot, count, w);
 }
 
 __attribute__((noinline)) static void score_bf16_dot_tile(int vectors, float scale, const tile *t,
                                                           size_t slot, size_t count, workspace *w) {
-  if (vectors == TILE_VECTORS) {
-    score_keys(TILE_VECTORS, true, scale, t, slot, count, w);
-  } else {
-    score_keys(TILE_VECTORS - 1, true, scale, t, slot, count, w);
-  }
+  WITH_VECTORS(vectors, score_keys, true, scale, t, slot, count, w);
 }
 
 __attribute__((noinline)) static void add_tile_values(int vectors, tile *t, size_t slot,
                                                       size_t count, const line *of_earlier,
                                                       workspace *w) {
-  if (vectors == TILE_VECTORS) {
-    add_values(TILE_VECTORS, t, slot, count, of_earlier, w);
-  } else {
-    add_values(TILE_VECTORS - 1, t, slot, count, of_earlier, w);
-  }
+  WITH_VECTORS(vectors, add_values, t, slot, count, of_earlier, w);
 }
 
 // False if no row sees any of the keys.
@@ -380,9 +373,7 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   } else if (first < t->all.begin || end > t->all.end) {
     hide_outside_spans(vectors, t, first, count, w->scores);
   }
-  const line of_earlier = vectors == TILE_VECTORS
-                              ? weigh_keys(TILE_VECTORS, t, count, w->scores)
-                              : weigh_keys(TILE_VECTORS - 1, t, count, w->scores);
+  const line of_earlier = WITH_VECTORS(vectors, weigh_keys, t, count, w->scores);
   add_tile_values(vectors, t, slot, count, &of_earlier, w);
 }
 

@@ -88,13 +88,6 @@ LW_INLINE vf32 shifted_sine(vf32 x, int quarter_turns) {
 LW_INLINE vf32 sine(vf32 x) { return shifted_sine(x, 0); }
 LW_INLINE vf32 cosine(vf32 x) { return shifted_sine(x, 1); }
 
-LW_INLINE vf32 hard_sigmoid(vf32 x) {
-  return vf32_mul(vf32_clamp(vf32_add(x, vf32_set(3.0f)), vf32_zero(), vf32_set(6.0f)),
-                  vf32_set(1.0f / 6));
-}
-
-LW_INLINE vf32 hard_swish(vf32 x) { return vf32_mul(x, hard_sigmoid(x)); }
-
 // A bound that is NaN makes the result NaN.
 LW_INLINE vf32 clamp(vf32 x, vf32 low, vf32 high) {
   return vf32_select(vmask_or(vf32_is_nan(low), vf32_is_nan(high)), vf32_set(NAN),

@@ -7,11 +7,6 @@
 // Vectors that go through the arithmetic side by side.
 enum { VECTORS = 2 };
 
-LW_INLINE vf32 hardsigmoid(vf32 x) {
-  const vf32 ramp = vf32_clamp(vf32_add(x, vf32_set(3.0f)), vf32_zero(), vf32_set(6.0f));
-  return vf32_mul(ramp, vf32_set(1.0f / 6));
-}
-
 LW_INLINE vf32 activate(lw_unary fn, vf32 x, vf32 alpha, vf32 beta) {
   switch (fn) {
   case LW_UNARY_GELU:
@@ -25,9 +20,9 @@ LW_INLINE vf32 activate(lw_unary fn, vf32 x, vf32 alpha, vf32 beta) {
   case LW_UNARY_TANH:
     return vf32_tanh(x);
   case LW_UNARY_HARDSWISH:
-    return vf32_mul(x, hardsigmoid(x));
+    return vf32_hardswish(x);
   case LW_UNARY_HARDSIGMOID:
-    return hardsigmoid(x);
+    return vf32_hardsigmoid(x);
   case LW_UNARY_LEAKY_RELU:
     return vf32_select(vf32_lt(vf32_zero(), x), x, vf32_mul(x, alpha));
   default:

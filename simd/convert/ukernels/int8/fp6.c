@@ -21,7 +21,7 @@ LW_INLINE vi32 encode_vector(lw_dtype format, vf32 x) {
   return vi32_or(sign, vi32_add(exponent, mantissa));
 }
 
-LW_INLINE size_t encode_as(lw_dtype format, lw_dtype dtype, lw_fp6_job job, size_t at, size_t end) {
+LW_INLINE size_t encode_as(lw_dtype dtype, lw_dtype format, lw_fp6_job job, size_t at, size_t end) {
   for (; at + LW_QBLOCK <= end; at += LW_QBLOCK) {
     vi32 codes[QBLOCK_VECTORS];
     vmask nan = vmask_first(0);
@@ -51,7 +51,7 @@ LW_INLINE bool are_codes(vi32 bytes) {
   return vmask_all(vi32_eq(bytes_keep(bytes, 0xC0), vi32_set(0)));
 }
 
-LW_INLINE size_t decode_as(lw_dtype format, lw_dtype dtype, lw_fp6_job job, size_t at, size_t end) {
+LW_INLINE size_t decode_as(lw_dtype dtype, lw_dtype format, lw_fp6_job job, size_t at, size_t end) {
   const uint8_t *codes = job.from;
   for (; at + VECTOR_BYTES <= end && are_codes(bytes_load(codes + at)); at += VECTOR_BYTES) {
     LW_UNROLL
@@ -61,21 +61,18 @@ LW_INLINE size_t decode_as(lw_dtype format, lw_dtype dtype, lw_fp6_job job, size
   return at;
 }
 
-#define WITH_DTYPE(function, format, job, ...)                                                     \
-  ((job)->dtype == LW_F32   ? function(format, LW_F32, *(job), __VA_ARGS__)                        \
-   : (job)->dtype == LW_F16 ? function(format, LW_F16, *(job), __VA_ARGS__)                        \
-                            : function(format, LW_BF16, *(job), __VA_ARGS__))
-
 static size_t encode(const lw_fp6_job *job, size_t begin, size_t end) {
   LW_ASSERT(lw_is_fp6(job->format) && lw_computes_in_f32(job->dtype));
-  return job->format == LW_FP6_E2M3 ? WITH_DTYPE(encode_as, LW_FP6_E2M3, job, begin, end)
-                                    : WITH_DTYPE(encode_as, LW_FP6_E3M2, job, begin, end);
+  return job->format == LW_FP6_E2M3
+             ? LW_WITH_DTYPE(job->dtype, encode_as, LW_FP6_E2M3, *job, begin, end)
+             : LW_WITH_DTYPE(job->dtype, encode_as, LW_FP6_E3M2, *job, begin, end);
 }
 
 static size_t decode(const lw_fp6_job *job, size_t begin, size_t end) {
   LW_ASSERT(lw_is_fp6(job->format) && lw_computes_in_f32(job->dtype));
-  return job->format == LW_FP6_E2M3 ? WITH_DTYPE(decode_as, LW_FP6_E2M3, job, begin, end)
-                                    : WITH_DTYPE(decode_as, LW_FP6_E3M2, job, begin, end);
+  return job->format == LW_FP6_E2M3
+             ? LW_WITH_DTYPE(job->dtype, decode_as, LW_FP6_E2M3, *job, begin, end)
+             : LW_WITH_DTYPE(job->dtype, decode_as, LW_FP6_E3M2, *job, begin, end);
 }
 
 // Packing works on lanes of four codes and words of three bytes. The big order reverses both.

@@ -1,0 +1,24 @@
+// What bytes_vnni.h and bytes_neon.h share: every format is multiplied as bytes.
+#ifndef LW_SIMD_VEC_BYTES_DOT_H
+#define LW_SIMD_VEC_BYTES_DOT_H
+
+LW_INLINE size_t dot_element_size(lw_dtype format) { return (void)format, 1; }
+LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
+  return (void)format, (void)part, quad;
+}
+
+LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
+  (void)format;
+  bytes_store_narrowed(step, codes);
+}
+
+// With a dot product instruction, an accumulator is a plain vector.
+#if defined(LW_ISA_DOT) || !defined(LW_ISA_NEON)
+typedef vi32 dot_sum;
+LW_INLINE size_t dot_longest_span(lw_dtype format) { return (void)format, 32; }
+LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }
+LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
+LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum; }
+#endif
+
+#endif
