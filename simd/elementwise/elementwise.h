@@ -76,13 +76,22 @@ static inline bool lw_simd_has_binary(lw_binary fn) {
   return false LW_SIMD_BINARY_FUNCTIONS(LW_IS_FUNCTION);
 }
 
-// The result may be the same memory as an operand.
+// The result may be the same memory as an operand, but may not overlap one otherwise.
 typedef struct lw_map {
   const float *operands[3];
   float *result;
   size_t count;
   float alpha, beta;
 } lw_map;
+
+static inline bool lw_map_is_valid(const lw_map *job, int arity) {
+  for (int i = 0; i < arity; i++) {
+    const uintptr_t x = (uintptr_t)job->operands[i], y = (uintptr_t)job->result;
+    if (!x || !y || (x != y && LW_MAX(x, y) - LW_MIN(x, y) < job->count * sizeof(float)))
+      return false;
+  }
+  return true;
+}
 
 typedef void lw_map_kernel(const lw_map *job);
 

@@ -1,6 +1,5 @@
 // Attention for many rows, a row to a lane. Queries, scores and results are all held transposed, so
 // both products broadcast K and V as they are, and the softmax never crosses lanes.
-#include "base/assert.h"
 #include "simd/attention/ukernels/parts.h"
 
 enum {

@@ -4,6 +4,7 @@
 
 #include <float.h>
 
+#include "base/assert.h"
 #include "simd/attention/attention.h"
 #include "simd/vec/math.h"
 

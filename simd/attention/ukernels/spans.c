@@ -94,6 +94,8 @@ static const void *mask_row(const lw_tensor *mask, const place *at) {
 }
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans) {
+  LW_ASSERT(lw_attention_is_valid(job));
+  LW_ASSERT(first + count <= lw_attention_groups(job) * lw_attention_group_rows(job));
   const size_t keys = (size_t)job->k->dims[1];
   const void *last_row = NULL;
   size_t last_limit = 0;

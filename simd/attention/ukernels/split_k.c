@@ -1,6 +1,5 @@
 // Attention for a few rows, with lanes along the head dimension. K and V come in blocks that stay
 // in the first-level cache, and up to three rows share each load from those.
-#include "base/assert.h"
 #include "simd/attention/ukernels/parts.h"
 #include "simd/elementwise/elementwise.h"
 
@@ -249,6 +248,7 @@ static void merge_partial(float *into, const float *from, size_t width) {
 
 void lw_merge_rows(const lw_attention *job, size_t first, size_t count, size_t parts,
                    float *partials) {
+  LW_ASSERT(lw_attention_is_valid(job) && parts > 0);
   const size_t floats = lw_partial_floats(job), width = (size_t)job->v->dims[3];
   const vf32 empty = vf32_set(job->empty_is_nan ? NAN : 0.0f);
   place at = place_of(job, first);

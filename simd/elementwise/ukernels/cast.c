@@ -1,5 +1,3 @@
-#include "base/assert.h"
-#include "base/tensor.h"
 #include "simd/elementwise/ukernels/map.h"
 
 LW_INLINE vf32 load_any(lw_dtype dtype, const void *row, size_t i) {

@@ -2,6 +2,7 @@
 #ifndef LW_SIMD_ELEMENTWISE_UKERNELS_MAP_H
 #define LW_SIMD_ELEMENTWISE_UKERNELS_MAP_H
 
+#include "base/assert.h"
 #include "simd/elementwise/elementwise.h"
 #include "simd/vec/math.h"
 
@@ -16,6 +17,7 @@
     vf32_store_upto(LW_F32, job->result, i, expression, count);                                    \
   }                                                                                                \
   static void name(const lw_map *shared) {                                                         \
+    LW_ASSERT(lw_map_is_valid(shared, arity));                                                     \
     const lw_map job = *shared; /* which no store can then change */                               \
     size_t i = 0;                                                                                  \
     for (; i + LW_LANES <= job.count; i += LW_LANES) name##_vector(&job, i, LW_LANES);             \

@@ -251,6 +251,7 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
 static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride, size_t count,
                         void *out) {
   LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
+  LW_ASSERT(job->run.count <= 1 || job->run.strides[0] == 1);
   const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, 1 + 4096 / (job->run.count + 1));
   const size_t result_bytes =
       gives_positions(job->fn) ? sizeof(int64_t) : lw_float_size(job->dtype);

@@ -103,6 +103,7 @@ LW_INLINE vi32 open_gap(vi32 x, int32_t low, int32_t high, int gap) {
 }
 
 static size_t pack(const lw_fp6_job *job, size_t at, size_t end) {
+  LW_ASSERT(at % 4 == 0 && at <= end);
   uint8_t order[16];
   for (int i = 0; i < 16; i++)
     order[i] = i < 12 ? i / 3 * 4 + (job->big ? 2 - i % 3 : i % 3) : NOTHING;
@@ -119,6 +120,7 @@ static size_t pack(const lw_fp6_job *job, size_t at, size_t end) {
 }
 
 static size_t unpack(const lw_fp6_job *job, size_t at, size_t end) {
+  LW_ASSERT(at % 4 == 0 && at <= end);
   uint8_t order[16];
   for (int i = 0; i < 16; i++)
     order[i] = i % 4 < 3 ? i / 4 * 3 + (job->big ? 2 - i % 4 : i % 4) : NOTHING;
