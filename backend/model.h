@@ -45,7 +45,7 @@ struct lw_model {
 // A simplified copy, which borrows the graph's constants.
 lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error);
 
-// Fills in steps and roles from the partition.
+// Fills in steps and usages from the partition.
 lw_status lw_form_steps(lw_model *model, lw_error *error);
 
 // Fills in nodes and first_node from the steps.

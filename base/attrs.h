@@ -285,7 +285,7 @@ typedef struct lw_resample_attrs {
 typedef struct lw_quantize_attrs {
   lw_list block; // its extent on each axis, or zero for the whole axis; the last may be partial
   int64_t min, max;
-  double levels;  // 1, unless a scale is the range that this many steps cover
+  double levels;  // 1, unless a scale is the range that this many levels cover
   double epsilon; // the least scale that choose_scale gives
   bool ties_away; // rather than to even
 } lw_quantize_attrs;

@@ -44,7 +44,7 @@ static inline void lw_loops_over(lw_loops *loops, const lw_tensor *const *tensor
   }
 }
 
-// Removes a loop and returns it. An empty nest gives a loop of one step.
+// Removes a loop and returns it. An empty nest gives a loop of one iteration.
 static inline lw_loop lw_loops_take(lw_loops *loops, int32_t level) {
   if (loops->depth == 0) return (lw_loop){.count = 1};
   const lw_loop taken = loops->at[level];
@@ -85,8 +85,8 @@ static inline void lw_cursor_next(lw_cursor *cursor, const lw_loops *loops) {
   for (int32_t level = loops->depth - 1; level >= 0; level--) {
     const lw_loop *loop = &loops->at[level];
     const bool wraps = ++cursor->indices[level] == loop->count;
-    const ptrdiff_t steps = wraps ? 1 - (ptrdiff_t)loop->count : 1;
-    for (int32_t i = 0; i < loops->operands; i++) cursor->offsets[i] += steps * loop->strides[i];
+    const ptrdiff_t moved = wraps ? 1 - (ptrdiff_t)loop->count : 1;
+    for (int32_t i = 0; i < loops->operands; i++) cursor->offsets[i] += moved * loop->strides[i];
     if (!wraps) return;
     cursor->indices[level] = 0;
   }

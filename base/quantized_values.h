@@ -61,7 +61,7 @@ static inline uint32_t lw_load_field(const void *data, size_t bits, size_t index
   case which:                                                                                      \
     return (double)upcast(((const type *)data)[index]);
 
-// Element `index` of codes, scales or zero points of any dtype.
+// Element `index` of quantized values, scales or zero points of any dtype.
 static inline double lw_load_number(const void *data, lw_dtype dtype, ptrdiff_t index) {
   switch (dtype) {
     LW_ELEMENTS(LW_LOAD_CASE)
@@ -88,9 +88,9 @@ static inline double lw_rounded_as(lw_dtype dtype, double value) {
 static inline bool lw_are_round(const void *data, lw_dtype dtype, size_t count, size_t stride) {
   bool any = false;
   for (size_t i = 0; i < count; i++) {
-    const double steps = lw_load_f32(data, dtype, (ptrdiff_t)(i * stride)) * 0x1p12;
-    if (steps != floor(steps)) return false;
-    any |= steps != 0;
+    const double scaled = lw_load_f32(data, dtype, (ptrdiff_t)(i * stride)) * 0x1p12;
+    if (scaled != floor(scaled)) return false;
+    any |= scaled != 0;
   }
   return any;
 }

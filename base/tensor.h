@@ -11,8 +11,8 @@
 #define LW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LW_MAX(a, b) ((a) > (b) ? (a) : (b))
 
-static inline size_t lw_divide_up(size_t n, size_t step) { return (n + step - 1) / step; }
-static inline size_t lw_round_up(size_t n, size_t step) { return lw_divide_up(n, step) * step; }
+static inline size_t lw_divide_up(size_t n, size_t unit) { return (n + unit - 1) / unit; }
+static inline size_t lw_round_up(size_t n, size_t unit) { return lw_divide_up(n, unit) * unit; }
 
 enum {
   LW_TYPE_FLOAT = 1,

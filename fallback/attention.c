@@ -1,4 +1,4 @@
-// Attention as two products with a softmax between. An item is one block of one head's queries.
+// Attention as two GEMMs with a softmax between. An item is one block of one head's queries.
 #include <math.h>
 
 #include "fallback/block.h"
@@ -27,7 +27,7 @@ static void score(const lw_call *call, const queries *q, lw_wide_tile *block, lw
     lw_wide_tile_multiply(block, &left, &right, (size_t)key->dims[FEATURE]);
     for (size_t i = 0; i < left.count; i++)
       for (size_t j = 0; j < right.count; j++)
-        scores[i * keys + first + j].real = block->sums[i][j].real * call->attrs->attention.scale;
+        scores[i * keys + first + j].real = block->acc[i][j].real * call->attrs->attention.scale;
   }
 }
 
@@ -79,7 +79,7 @@ static void blend(const lw_call *call, const queries *q, lw_wide_tile *block, lw
     const ptrdiff_t start = head_offset(call, out, q) + (ptrdiff_t)first;
     for (size_t i = 0; i < q->count; i++)
       lw_wide_store(out, start + (ptrdiff_t)(q->first + i) * out->strides[SEQUENCE], right.count,
-                    block->sums[i]);
+                    block->acc[i]);
   }
 }
 

@@ -1,6 +1,6 @@
 #include "fallback/block.h"
 
-// Eight sums of two lanes, and their operands, fit the registers of every baseline CPU.
+// Eight accumulators of two lanes, and their operands, fit the registers of every baseline CPU.
 enum { TILE_ROWS = 2, TILE_COLUMNS = 4, LANES = 2 };
 
 typedef double real_lanes __attribute__((vector_size(LANES * sizeof(double))));
@@ -38,15 +38,15 @@ static inline real_lanes load_lanes(const lw_wide *from) {
 }
 
 static void add_real_tile(lw_wide_tile *block, size_t row, size_t column, size_t depth) {
-  real_lanes sums[TILE_ROWS][TILE_COLUMNS] = {0};
+  real_lanes acc[TILE_ROWS][TILE_COLUMNS] = {0};
   for (size_t k = 0; k < depth; k += LANES)
     for (size_t i = 0; i < TILE_ROWS; i++)
       for (size_t j = 0; j < TILE_COLUMNS; j++)
-        sums[i][j] +=
+        acc[i][j] +=
             load_lanes(&block->left[row + i][k]) * load_lanes(&block->right[column + j][k]);
   for (size_t i = 0; i < TILE_ROWS; i++)
     for (size_t j = 0; j < TILE_COLUMNS; j++)
-      block->sums[row + i][column + j].real += sums[i][j][0] + sums[i][j][1];
+      block->acc[row + i][column + j].real += acc[i][j][0] + acc[i][j][1];
 }
 
 static void add_whole_tile(lw_wide_tile *block, size_t row, size_t column, size_t depth) {
@@ -54,14 +54,14 @@ static void add_whole_tile(lw_wide_tile *block, size_t row, size_t column, size_
     for (size_t j = column; j < column + TILE_COLUMNS; j++) {
       uint64_t sum = 0;
       for (size_t k = 0; k < depth; k++) sum += block->left[i][k].bits * block->right[j][k].bits;
-      block->sums[i][j].bits += sum;
+      block->acc[i][j].bits += sum;
     }
 }
 
 void lw_wide_tile_multiply(lw_wide_tile *block, const lw_lines *left, const lw_lines *right,
                            size_t depth) {
   const bool real = lw_is_float(right->tensor->dtype);
-  memset(block->sums, 0, lw_round_up(left->count, TILE_ROWS) * sizeof block->sums[0]);
+  memset(block->acc, 0, lw_round_up(left->count, TILE_ROWS) * sizeof block->acc[0]);
   for (size_t from = 0; from < depth; from += LW_BLOCK_DEPTH) {
     const size_t count = LW_MIN(depth - from, LW_BLOCK_DEPTH);
     pack(left, TILE_ROWS, from, count, block->left);
@@ -72,10 +72,10 @@ void lw_wide_tile_multiply(lw_wide_tile *block, const lw_lines *left, const lw_l
   }
 }
 
-void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *sums) {
+void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *acc) {
   if (!bias) return;
   lw_wide values[LW_CHUNK];
   lw_wide_load(bias, (ptrdiff_t)first * bias->strides[0], bias->strides[0], count, values);
   lw_wide_convert(bias->dtype, dtype, count, values);
-  lw_wide_binary(LW_BINARY_ADD, dtype, count, sums, values);
+  lw_wide_binary(LW_BINARY_ADD, dtype, count, acc, values);
 }

@@ -1,4 +1,4 @@
-// One block of a matrix product, which linear, matmul, convolution and attention all come down to.
+// One block of a GEMM, which linear, matmul, convolution and attention all come down to.
 #ifndef LW_FALLBACK_BLOCK_H
 #define LW_FALLBACK_BLOCK_H
 
@@ -18,7 +18,7 @@ typedef struct lw_lines {
 } lw_lines;
 
 typedef struct lw_wide_tile {
-  lw_wide sums[LW_BLOCK][LW_BLOCK];
+  lw_wide acc[LW_BLOCK][LW_BLOCK];
   lw_wide left[LW_BLOCK][LW_BLOCK_DEPTH], right[LW_BLOCK][LW_BLOCK_DEPTH];
 } lw_wide_tile;
 
@@ -26,11 +26,11 @@ typedef struct lw_wide_tile {
 lw_lines lw_lines_of(const lw_tensor *tensor, ptrdiff_t offset, int32_t axis, size_t index,
                      int32_t depth_axis);
 
-// Sets sums[i][j] to the dot product of left line i and right line j.
+// Sets acc[i][j] to the dot product of left line i and right line j.
 void lw_wide_tile_multiply(lw_wide_tile *block, const lw_lines *left, const lw_lines *right,
                            size_t depth);
 
-// Adds a bias, which may be NULL, from its element `first` on, to a row of sums of `dtype`.
-void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *sums);
+// Adds a bias, which may be NULL, from its element `first` on, to a row of accumulators of `dtype`.
+void lw_add_bias(const lw_tensor *bias, lw_dtype dtype, size_t first, size_t count, lw_wide *acc);
 
 #endif

@@ -1,4 +1,4 @@
-// Convolution, plain or transposed: a product of image patches and filters, one group at a time.
+// Convolution, plain or transposed: a GEMM of image patches and filters, one group at a time.
 // A depthwise one has too little to multiply that way, so it runs along the channels instead.
 #include "fallback/block.h"
 #include "fallback/fallback.h"
@@ -77,9 +77,9 @@ static void convolve_block(const lw_call *call, size_t item, lw_wide_tile *block
                           .line_stride = weight->strides[0]};
   lw_wide_tile_multiply(block, &left, &right, lw_tensor_span(weight, 1, weight->rank));
   for (size_t i = 0; i < left.count; i++) {
-    lw_add_bias(lw_optional_input(call, 2), out->dtype, filter, right.count, block->sums[i]);
+    lw_add_bias(lw_optional_input(call, 2), out->dtype, filter, right.count, block->acc[i]);
     lw_wide_store(out, (ptrdiff_t)((p.first_pixel + i) * lw_row_width(out) + filter), right.count,
-                  block->sums[i]);
+                  block->acc[i]);
   }
 }
 
@@ -88,17 +88,17 @@ static void convolve_depthwise(const lw_call *call, size_t pixel) {
   const lw_pixel target = lw_pixel_of(out, pixel);
   for (size_t channel = 0; channel < lw_row_width(out); channel += LW_CHUNK) {
     const size_t count = LW_MIN(lw_row_width(out) - channel, LW_CHUNK);
-    lw_wide sums[LW_CHUNK], values[LW_CHUNK], weights[LW_CHUNK];
+    lw_wide acc[LW_CHUNK], values[LW_CHUNK], weights[LW_CHUNK];
     lw_pixel tap = {.image = (int64_t)channel}, source = {0};
-    memset(sums, 0, count * sizeof *sums);
+    memset(acc, 0, count * sizeof *acc);
     do {
       if (!find_source(call, &target, tap.at, &source)) continue;
       lw_wide_load(x, lw_pixel_offset(x, &source, channel), lw_channel_stride(x), count, values);
       lw_wide_load(weight, lw_pixel_offset(weight, &tap, 0), weight->strides[0], count, weights);
-      lw_wide_multiply_add(x->dtype, count, sums, values, weights);
+      lw_wide_multiply_add(x->dtype, count, acc, values, weights);
     } while (lw_next_in_box(tap.at, weight->dims + 1, lw_spatial_rank(x)));
-    lw_add_bias(lw_optional_input(call, 2), out->dtype, channel, count, sums);
-    lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(out) + channel), count, sums);
+    lw_add_bias(lw_optional_input(call, 2), out->dtype, channel, count, acc);
+    lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(out) + channel), count, acc);
   }
 }
 

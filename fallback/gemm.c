@@ -2,25 +2,25 @@
 #include "fallback/block.h"
 #include "fallback/fallback.h"
 
-typedef struct product {
+typedef struct gemm {
   size_t matrices, rows, columns, depth, row_blocks, column_blocks;
-} product;
+} gemm;
 
-static product product_of(const lw_call *call) {
+static gemm gemm_of(const lw_call *call) {
   const lw_tensor *a = call->inputs[0], *out = call->outputs[0];
   const int32_t batch_axes = call->op == LW_OP_LINEAR ? 0 : out->rank - 2;
   const size_t rows = lw_tensor_span(out, batch_axes, out->rank - 1);
   const size_t columns = (size_t)out->dims[out->rank - 1];
-  return (product){.matrices = lw_tensor_span(out, 0, batch_axes),
-                   .rows = rows,
-                   .columns = columns,
-                   .depth = (size_t)a->dims[a->rank - 1],
-                   .row_blocks = lw_divide_up(rows, LW_BLOCK),
-                   .column_blocks = lw_divide_up(columns, LW_BLOCK)};
+  return (gemm){.matrices = lw_tensor_span(out, 0, batch_axes),
+                .rows = rows,
+                .columns = columns,
+                .depth = (size_t)a->dims[a->rank - 1],
+                .row_blocks = lw_divide_up(rows, LW_BLOCK),
+                .column_blocks = lw_divide_up(columns, LW_BLOCK)};
 }
 
-static lw_work plan_product(const lw_call *call) {
-  const product p = product_of(call);
+static lw_work plan_gemm(const lw_call *call) {
+  const gemm p = gemm_of(call);
   const uint64_t terms = lw_tensor_count(call->outputs[0]) * p.depth;
   return (lw_work){.items = p.matrices * p.row_blocks * p.column_blocks,
                    .cycles = terms + p.matrices * p.columns * p.depth,
@@ -43,9 +43,9 @@ static ptrdiff_t matrix_offset(const lw_tensor *operand, const lw_tensor *out, s
   return lw_tensor_offset(&stretched, out->rank - 2, index);
 }
 
-static void run_product(const lw_call *call, size_t begin, size_t end) {
+static void run_gemm(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *a = call->inputs[0], *b = call->inputs[1], *out = call->outputs[0];
-  const product p = product_of(call);
+  const gemm p = gemm_of(call);
   lw_wide_tile *block = call->scratch;
   for (size_t item = begin; item < end; item++) {
     const size_t column_block = item % p.column_blocks,
@@ -62,11 +62,11 @@ static void run_product(const lw_call *call, size_t begin, size_t end) {
     }
     lw_wide_tile_multiply(block, &left, &right, p.depth);
     for (size_t i = 0; i < left.count; i++) {
-      lw_add_bias(lw_optional_input(call, 2), out->dtype, column, right.count, block->sums[i]);
+      lw_add_bias(lw_optional_input(call, 2), out->dtype, column, right.count, block->acc[i]);
       lw_wide_store(out, (ptrdiff_t)((matrix * p.rows + row + i) * p.columns + column), right.count,
-                    block->sums[i]);
+                    block->acc[i]);
     }
   }
 }
 
-const lw_fallback lw_fallback_gemm = {.plan = plan_product, .run = run_product};
+const lw_fallback lw_fallback_gemm = {.plan = plan_gemm, .run = run_gemm};

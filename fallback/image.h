@@ -38,7 +38,7 @@ static inline ptrdiff_t lw_pixel_offset(const lw_tensor *image, const lw_pixel *
   return offset + (ptrdiff_t)channel * lw_channel_stride(image);
 }
 
-// Steps `at` row-major through a box of `rank` sides. False once it is back at the first corner.
+// Moves `at` row-major through a box of `rank` sides. False once it is back at the first corner.
 static inline bool lw_next_in_box(int64_t *at, const int64_t *sides, int32_t rank) {
   for (int32_t i = rank - 1; i >= 0; i--) {
     if (++at[i] < sides[i]) return true;

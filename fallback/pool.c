@@ -8,14 +8,14 @@
 // The part of a window that lies inside the image.
 typedef struct window {
   lw_pixel corner;
-  int64_t sides[LW_MAX_SPATIAL], steps[LW_MAX_SPATIAL];
+  int64_t sides[LW_MAX_SPATIAL], spacings[LW_MAX_SPATIAL];
   int64_t taps, divisor;
 } window;
 
 // How many of a window's taps lie less than `distance` past its first.
-static int64_t taps_within(int64_t distance, int64_t step, int64_t taps) {
+static int64_t taps_within(int64_t distance, int64_t spacing, int64_t taps) {
   if (distance <= 0) return 0;
-  return LW_MIN(step == 1 ? distance : (distance + step - 1) / step, taps);
+  return LW_MIN(spacing == 1 ? distance : (distance + spacing - 1) / spacing, taps);
 }
 
 lw_taps lw_pool_taps(const lw_call *call, int32_t i, int64_t at) {
@@ -23,18 +23,18 @@ lw_taps lw_pool_taps(const lw_call *call, int32_t i, int64_t at) {
   if (call->op == LW_OP_ADAPTIVE_POOL) {
     const int64_t parts = call->outputs[0]->dims[i + 1], first = at * length / parts;
     const int64_t count = ((at + 1) * length + parts - 1) / parts - first;
-    return (lw_taps){.first = first, .step = 1, .count = count, .divisor = count};
+    return (lw_taps){.first = first, .spacing = 1, .count = count, .divisor = count};
   }
   const lw_window_attrs *attrs = &call->attrs->window;
   const int64_t start = at * attrs->stride.at[i] - attrs->before.at[i];
-  const int64_t step = attrs->dilation.at[i], all = attrs->window.at[i];
-  const int64_t skipped = taps_within(-start, step, all);
-  lw_taps taps = {.first = start + skipped * step, .step = step};
-  taps.divisor = taps.count = taps_within(length - start, step, all) - skipped;
+  const int64_t spacing = attrs->dilation.at[i], all = attrs->window.at[i];
+  const int64_t skipped = taps_within(-start, spacing, all);
+  lw_taps taps = {.first = start + skipped * spacing, .spacing = spacing};
+  taps.divisor = taps.count = taps_within(length - start, spacing, all) - skipped;
   if (attrs->divisor)
     taps.divisor = i == 0 ? attrs->divisor : 1;
   else if (attrs->count_padding)
-    taps.divisor = taps_within(length + attrs->after.at[i] - start, step, all);
+    taps.divisor = taps_within(length + attrs->after.at[i] - start, spacing, all);
   return taps;
 }
 
@@ -43,7 +43,7 @@ static window window_of(const lw_call *call, const lw_pixel *target) {
   for (int32_t i = 0; i < lw_spatial_rank(call->inputs[0]); i++) {
     const lw_taps taps = lw_pool_taps(call, i, target->at[i]);
     w.corner.at[i] = taps.first;
-    w.steps[i] = taps.step;
+    w.spacings[i] = taps.spacing;
     w.taps *= w.sides[i] = taps.count;
     w.divisor *= taps.divisor;
   }
@@ -56,7 +56,7 @@ static int64_t load_tap(const lw_tensor *x, const window *w, const int64_t *tap,
   lw_pixel source = w->corner;
   int64_t position = 0;
   for (int32_t i = 0; i < lw_spatial_rank(x); i++) {
-    source.at[i] += tap[i] * w->steps[i];
+    source.at[i] += tap[i] * w->spacings[i];
     position = position * x->dims[i + 1] + source.at[i];
   }
   lw_wide_load(x, lw_pixel_offset(x, &source, channel), lw_channel_stride(x), count, to);

@@ -1,5 +1,5 @@
-// quantize, dequantize and choose_scale. Each step rounds as it does in PyTorch: to the type that
-// its operands promote to.
+// quantize, dequantize and choose_scale. Each operation rounds as it does in PyTorch: to the type
+// that its operands promote to.
 #include "base/scales.h"
 #include "fallback/fallback.h"
 #include "fallback/wide.h"
@@ -46,9 +46,9 @@ static void quantize_elements(const lw_call *call, double scale, double zero, si
   const double min = (double)attrs->min, max = (double)attrs->max;
   for (size_t i = 0; i < count; i++) {
     const double scaled = lw_rounded_as(dtype, x[i].real * inverse);
-    double code = attrs->ties_away ? round(scaled) : rint(scaled);
-    if (zero != 0) code = lw_rounded_as(dtype, code + zero);
-    x[i].real = code < min ? min : code > max ? max : code;
+    double quantized = attrs->ties_away ? round(scaled) : rint(scaled);
+    if (zero != 0) quantized = lw_rounded_as(dtype, quantized + zero);
+    x[i].real = quantized < min ? min : quantized > max ? max : quantized;
   }
   if (lw_is_float(call->outputs[0]->dtype)) return;
   for (size_t i = 0; i < count; i++) x[i].whole = isnan(x[i].real) ? 0 : (int64_t)x[i].real;
@@ -59,7 +59,7 @@ static void dequantize_elements(const lw_call *call, double scale, double zero, 
   const lw_dtype result = call->outputs[0]->dtype;
   const lw_dtype dtype = lw_promoted(result, call->inputs[1]->dtype);
   const double levels = call->attrs->quantize.levels;
-  // Every type holds the difference of two 8-bit codes.
+  // Every type holds the difference of two 8-bit values.
   const bool wide = lw_dtype_bits(call->inputs[0]->dtype) > 8;
   const lw_dtype difference = wide ? lw_promoted(result, LW_F32) : LW_F64;
   for (size_t i = 0; i < count; i++)

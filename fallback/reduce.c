@@ -62,9 +62,9 @@ static void fold(reduction *r, lw_binary fn, term kind, lw_wide *results) {
     return;
   }
   size_t lanes = r->across ? r->width : LW_MIN(r->length, LW_CHUNK);
-  const size_t step = r->across ? 1 : lanes;
+  const size_t stride = r->across ? 1 : lanes;
   read_terms(r, kind, 0, lanes, results);
-  for (size_t position = step; position < r->length; position += step) {
+  for (size_t position = stride; position < r->length; position += stride) {
     const size_t count = r->across ? lanes : LW_MIN(lanes, r->length - position);
     lw_wide x[LW_CHUNK];
     read_terms(r, kind, position, count, x);
@@ -196,9 +196,9 @@ static void scan_line(const lw_call *call, ptrdiff_t from, ptrdiff_t to) {
   const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
   const int32_t axis = call->attrs->axis;
   const lw_reduce fn = call->attrs->fn;
-  const ptrdiff_t step = (ptrdiff_t)lw_tensor_span(out, axis + 1, out->rank);
-  lw_wide line[1 + LW_CHUNK], narrowed[LW_CHUNK];
-  const lw_tensor staged = {.data = narrowed, .dtype = out->dtype};
+  const ptrdiff_t stride = (ptrdiff_t)lw_tensor_span(out, axis + 1, out->rank);
+  lw_wide line[1 + LW_CHUNK], downcast[LW_CHUNK];
+  const lw_tensor staged = {.data = downcast, .dtype = out->dtype};
   if (fn == LW_REDUCE_MAX || fn == LW_REDUCE_MIN)
     lw_wide_load(x, from, 1, 1, line);
   else if (fn == LW_REDUCE_LOGSUMEXP)
@@ -210,7 +210,8 @@ static void scan_line(const lw_call *call, ptrdiff_t from, ptrdiff_t to) {
     lw_wide_load(x, from + at * x->strides[axis], x->strides[axis], count, line + 1);
     (lw_is_float(x->dtype) ? scan_reals : scan_wholes)(fn, count, line);
     lw_wide_store(&staged, 0, count, line + 1);
-    lw_move(lw_tensor_at(out, to + at * step), step, narrowed, 1, count, lw_dtype_size(out->dtype));
+    lw_move(lw_tensor_at(out, to + at * stride), stride, downcast, 1, count,
+            lw_dtype_size(out->dtype));
     line[0] = line[count];
   }
 }

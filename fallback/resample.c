@@ -9,7 +9,7 @@
 // How one axis of the result maps onto the input's.
 typedef struct mapping {
   int64_t from, to; // lengths
-  double step;      // input pixels for each one of the result
+  double ratio;     // input pixels for each one of the result
   lw_dtype precision;
 } mapping;
 
@@ -29,16 +29,16 @@ static mapping mapping_of(const lw_call *call, int32_t i) {
   const bool snaps = sides <= attrs->snap_up_to && (m.to == m.from || m.to == 2 * m.from);
   const double scale = snaps ? 0 : attrs->scales.at[i];
   if (attrs->align_corners)
-    m.step = m.to > 1 ? (double)(m.from - 1) / (double)(m.to - 1) : 0;
+    m.ratio = m.to > 1 ? (double)(m.from - 1) / (double)(m.to - 1) : 0;
   else
-    m.step = scale ? 1 / scale : (double)m.from / (double)m.to;
-  m.step = lw_rounded_as(m.precision, m.step);
+    m.ratio = scale ? 1 / scale : (double)m.from / (double)m.to;
+  m.ratio = lw_rounded_as(m.precision, m.ratio);
   return m;
 }
 
 static int64_t nearest(const mapping *m, int32_t fn, int64_t at) {
   const double centre = (double)at + (fn == LW_RESAMPLE_NEAREST_EXACT ? 0.5 : 0);
-  return (int64_t)fmin((float)(centre * m->step), (double)(m->from - 1));
+  return (int64_t)fmin((float)(centre * m->ratio), (double)(m->from - 1));
 }
 
 // Keys' cubic kernel.
@@ -51,7 +51,7 @@ static double cubic(double distance, double a) {
 static void interpolating_taps(const mapping *m, const lw_attrs *attrs, int64_t at, taps *t) {
   const bool linear = attrs->fn == LW_RESAMPLE_LINEAR;
   const double shift = attrs->resample.align_corners ? 0 : 0.5;
-  double source = lw_rounded_as(m->precision, ((double)at + shift) * m->step - shift);
+  double source = lw_rounded_as(m->precision, ((double)at + shift) * m->ratio - shift);
   if (linear) source = m->from == m->to ? (double)at : fmax(source, 0);
   const double below = fmin(floor(source), (double)(m->from - 1));
   const double fraction = fmin(source - below, 1);
@@ -64,8 +64,8 @@ static void interpolating_taps(const mapping *m, const lw_attrs *attrs, int64_t 
 // When shrinking, the kernel widens to cover every input pixel.
 static void antialiasing_taps(const mapping *m, const lw_attrs *attrs, int64_t at, taps *t) {
   const bool linear = attrs->fn == LW_RESAMPLE_LINEAR;
-  const double stretch = fmax(m->step, 1), reach = stretch * (linear ? 1 : 2);
-  const double centre = lw_rounded_as(m->precision, ((double)at + 0.5) * m->step);
+  const double stretch = fmax(m->ratio, 1), reach = stretch * (linear ? 1 : 2);
+  const double centre = lw_rounded_as(m->precision, ((double)at + 0.5) * m->ratio);
   t->first = LW_MAX((int64_t)(centre - reach + 0.5), 0);
   t->count = LW_MIN((int64_t)(centre + reach + 0.5), m->from) - t->first;
   if (t->count < 1) {
@@ -87,10 +87,10 @@ static size_t most_taps(const lw_call *call, int32_t i) {
 }
 
 static void blend(const lw_tensor *x, int64_t image, const taps *axes, size_t channel, size_t count,
-                  lw_wide *sums) {
+                  lw_wide *acc) {
   int64_t tap[LW_MAX_SPATIAL] = {0}, sides[LW_MAX_SPATIAL];
   for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) sides[i] = axes[i].count;
-  memset(sums, 0, count * sizeof *sums);
+  memset(acc, 0, count * sizeof *acc);
   do {
     lw_pixel source = {.image = image};
     double weight = 1;
@@ -100,7 +100,7 @@ static void blend(const lw_tensor *x, int64_t image, const taps *axes, size_t ch
     }
     lw_wide values[LW_CHUNK];
     lw_wide_load(x, lw_pixel_offset(x, &source, channel), lw_channel_stride(x), count, values);
-    for (size_t i = 0; i < count; i++) sums[i].real += weight * values[i].real;
+    for (size_t i = 0; i < count; i++) acc[i].real += weight * values[i].real;
   } while (lw_next_in_box(tap, sides, lw_spatial_rank(x)));
 }
 
@@ -116,9 +116,9 @@ static void interpolate(const lw_call *call, const mapping *mappings, size_t pix
   }
   for (size_t channel = 0; channel < lw_row_width(x); channel += LW_CHUNK) {
     const size_t count = LW_MIN(lw_row_width(x) - channel, LW_CHUNK);
-    lw_wide sums[LW_CHUNK];
-    blend(x, target.image, axes, channel, count, sums);
-    lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(x) + channel), count, sums);
+    lw_wide acc[LW_CHUNK];
+    blend(x, target.image, axes, channel, count, acc);
+    lw_wide_store(out, (ptrdiff_t)(pixel * lw_row_width(x) + channel), count, acc);
   }
 }
 
@@ -136,7 +136,7 @@ static bool is_nearest(const lw_call *call) { return lw_resample_is_nearest(call
 
 lw_taps lw_resample_taps(const lw_call *call, int32_t i, int64_t at) {
   const mapping m = mapping_of(call, i);
-  lw_taps result = {.step = 1, .weights = {1}};
+  lw_taps result = {.spacing = 1, .weights = {1}};
   taps found = {.count = 1, .weights = result.weights};
   if (is_nearest(call))
     found.first = nearest(&m, call->attrs->fn, at);

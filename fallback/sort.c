@@ -90,7 +90,7 @@ static lw_work plan_sort(const lw_call *call) {
 static void run_sort(const lw_call *call, size_t begin, size_t end) {
   const lw_tensor *x = call->inputs[0], *values = call->outputs[0];
   const int32_t axis = call->attrs->axis;
-  const ptrdiff_t step = (ptrdiff_t)lw_tensor_span(values, axis + 1, values->rank);
+  const ptrdiff_t stride = (ptrdiff_t)lw_tensor_span(values, axis + 1, values->rank);
   int64_t *indices = call->outputs[1]->data;
   entry *entries = call->scratch;
   lw_walk from_lines, to_lines;
@@ -100,8 +100,8 @@ static void run_sort(const lw_call *call, size_t begin, size_t end) {
     const ptrdiff_t from = lw_walk_next(&from_lines), to = lw_walk_next(&to_lines);
     rank_line(call, from, entries);
     for (int64_t i = 0; i < values->dims[axis]; i++) {
-      indices[to + i * step] = entries[i].index;
-      memcpy(lw_tensor_at(values, to + i * step),
+      indices[to + i * stride] = entries[i].index;
+      memcpy(lw_tensor_at(values, to + i * stride),
              lw_tensor_at(x, from + entries[i].index * x->strides[axis]), lw_dtype_size(x->dtype));
     }
   }

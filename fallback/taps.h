@@ -8,7 +8,7 @@ enum { LW_CUBIC_TAPS = 4 };
 
 // The input pixels along spatial axis `i` that position `at` of the result reads.
 typedef struct lw_taps {
-  int64_t first, step, count;
+  int64_t first, spacing, count;
   int64_t divisor;               // pool: this axis's factor of an average's divisor
   double weights[LW_CUBIC_TAPS]; // resample
 } lw_taps;

@@ -41,7 +41,7 @@ static inline void lw_walk_advance(lw_walk *walk, size_t count) {
   }
 }
 
-// The present offset; then one step on.
+// The present offset; then on by one.
 static inline ptrdiff_t lw_walk_next(lw_walk *walk) {
   const ptrdiff_t offset = walk->offset;
   lw_walk_advance(walk, 1);

@@ -41,12 +41,12 @@ void lw_wide_read(lw_walk *walk, const lw_tensor *tensor, ptrdiff_t base, size_t
   }
 }
 
-void lw_wide_multiply_add(lw_dtype dtype, size_t count, lw_wide *restrict sums, const lw_wide *a,
+void lw_wide_multiply_add(lw_dtype dtype, size_t count, lw_wide *restrict acc, const lw_wide *a,
                           const lw_wide *b) {
   if (lw_is_float(dtype))
-    for (size_t i = 0; i < count; i++) sums[i].real += a[i].real * b[i].real;
+    for (size_t i = 0; i < count; i++) acc[i].real += a[i].real * b[i].real;
   else
-    for (size_t i = 0; i < count; i++) sums[i].bits += a[i].bits * b[i].bits;
+    for (size_t i = 0; i < count; i++) acc[i].bits += a[i].bits * b[i].bits;
 }
 
 // C leaves a float that does not fit undefined. This gives what eager PyTorch does on x86-64.

@@ -1,6 +1,6 @@
-// Arithmetic is written once, on chunks of widened elements: double for every float type, and
+// Arithmetic is written once, on chunks of upcast elements: double for every float type, and
 // int64 for integers and bool. One sum, product, quotient or root taken in double and then rounded
-// to fp32 equals the fp32 operation, and integers wrap when they are narrowed.
+// to fp32 equals the fp32 operation, and integers wrap when they are downcast.
 #ifndef LW_FALLBACK_WIDE_H
 #define LW_FALLBACK_WIDE_H
 
@@ -26,7 +26,7 @@ void lw_wide_store(const lw_tensor *tensor, ptrdiff_t offset, size_t count,
 void lw_wide_read(lw_walk *walk, const lw_tensor *tensor, ptrdiff_t base, size_t count,
                   lw_wide *to);
 
-// As a cast does, but for the narrowing that a store will do.
+// As a cast does, but for the downcast that a store will do.
 void lw_wide_convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x);
 
 static inline lw_wide lw_wide_number(lw_dtype dtype, int number) {
@@ -37,13 +37,13 @@ static inline void lw_wide_fill(lw_wide *to, size_t count, lw_wide value) {
   for (size_t i = 0; i < count; i++) to[i] = value;
 }
 
-// x = fn(x), and a = fn(a, b), on elements widened from `dtype`. No integer divisor may be zero.
+// x = fn(x), and a = fn(a, b), on elements upcast from `dtype`. No integer divisor may be zero.
 void lw_wide_unary(const lw_attrs *attrs, lw_dtype dtype, size_t count, lw_wide *x);
 void lw_wide_binary(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restrict a,
                     const lw_wide *restrict b);
 
-// sums += a * b
-void lw_wide_multiply_add(lw_dtype dtype, size_t count, lw_wide *restrict sums, const lw_wide *a,
+// acc += a * b
+void lw_wide_multiply_add(lw_dtype dtype, size_t count, lw_wide *restrict acc, const lw_wide *a,
                           const lw_wide *b);
 
 // Turns a row of reals into its softmax, or the logarithm of that.

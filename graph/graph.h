@@ -1,4 +1,5 @@
-// The IR: values and nodes in an order that can be run. Every node in it has passed its op's rule.
+// The IR: values and nodes in an order that can be run. Every node in it has passed shape
+// inference.
 #ifndef LW_GRAPH_GRAPH_H
 #define LW_GRAPH_GRAPH_H
 
@@ -132,7 +133,7 @@ bool lw_is_per_channel(const lw_type *operand, const lw_type *result);
 // Whether the value is a constant of one element, or a broadcast of one; if so, gives it.
 bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar);
 
-// Lends a constant's dense bytes, fetching them if they are kept elsewhere. They may be gone once
+// Gives a constant's dense bytes, fetching them if they are kept elsewhere. They may be gone once
 // the model is made, are aligned only to their element type, and have no slack.
 lw_status lw_graph_acquire(const lw_graph *graph, lw_value value, const void **data,
                            lw_error *error);

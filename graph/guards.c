@@ -1,4 +1,4 @@
-// Adding the conditions that a call must meet, beyond those of the ops' own rules.
+// Adding the conditions that a call must meet, beyond those of shape inference.
 #include <inttypes.h>
 
 #include "graph/ops/ops.h"

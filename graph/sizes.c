@@ -138,7 +138,8 @@ static bool evaluate(const lw_sizes *sizes, const lw_expression *e, int64_t a, i
   const double real = calculate_real(e->op, as_real(sizes, e->a, a), as_real(sizes, e->b, b));
   *result = kept(e, real);
   if (e->real) return isfinite(real);
-  // Rules rely on the bounds, which may have been found under another rounding or subnormal mode.
+  // Shape inference relies on the bounds, which may have been found under another rounding or
+  // subnormal mode.
   return fabs(real) <= (double)LW_MAX_SIZE && *result >= e->min && *result <= e->max;
 }
 

@@ -1,5 +1,6 @@
 // Sizes that vary between calls: a table of expressions, and the conditions that they must meet.
-// Equal expressions get equal handles. Shape rules run once, on handles; a call only evaluates.
+// Equal expressions get equal handles. Shape inference runs once, on handles; a call only
+// evaluates.
 #ifndef LW_GRAPH_SIZES_H
 #define LW_GRAPH_SIZES_H
 
@@ -46,7 +47,7 @@ typedef struct lw_guard {
   lw_size a, b;
   lw_relation relation;
   const char *what; // is wrong if the relation does not hold
-  const char *node; // whose rule needs it; NULL if it came through lw_graph_add_guard
+  const char *node; // whose shape inference needs it; NULL if it came through lw_graph_add_guard
 } lw_guard;
 
 typedef struct lw_sizes {

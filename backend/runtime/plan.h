@@ -54,7 +54,7 @@ lw_status lw_plan_create(lw_model *model, lw_error *error);
 lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs,
                        lw_error *error);
 
-// Gives an offset to each block whose home is the arena, such that blocks whose steps overlap do
+// Gives an offset to each block whose storage is the arena, such that blocks whose steps overlap do
 // not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`; `live` is
 // scratch with room for `count` items.
 size_t lw_assign_offsets(lw_allocation *blocks, size_t count, int32_t *live);

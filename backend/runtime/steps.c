@@ -54,7 +54,7 @@ static bool list_writes(lw_model *model, int32_t index) {
   return true;
 }
 
-static void mark_boundary_roles(lw_model *model) {
+static void mark_boundary_usages(lw_model *model) {
   const lw_graph *graph = model->graph;
   for (size_t i = 0; i < graph->values.count; i++)
     model->usages[i] = (lw_usage){.last_use = -1, .output = -1, .state = LW_NO_VALUE};
@@ -75,7 +75,7 @@ lw_status lw_form_steps(lw_model *model, lw_error *error) {
   model->usages = lw_arena_allocate(&model->arena, values, sizeof *model->usages);
   int32_t *met = lw_arena_allocate(&model->arena, values, sizeof *met);
   if (!model->steps || !model->usages || !met) return lw_no_memory(error);
-  mark_boundary_roles(model);
+  mark_boundary_usages(model);
   for (size_t first = 0; first < partition->claims.count;) {
     const int32_t index = (int32_t)model->step_count++;
     lw_step *step = &model->steps[index];

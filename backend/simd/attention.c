@@ -1,4 +1,4 @@
-// The attention step: batches of tiles for many rows, or parts of the keys for a few.
+// The attention step: batches of tiles for many rows, or split-K decoding for a few.
 #include "simd/attention/attention.h"
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
@@ -6,7 +6,7 @@
 enum {
   TASKS_PER_THREAD = 4,
   LEAST_BATCH = 2, // tiles that share the cost of loading K and V, unless threads would go short
-  // How a few rows' keys are cut depends on these and never on the threads, so neither do the sums.
+  // How a few rows' keys are cut depends on these and never on the threads, so neither do results.
   WANTED_PARTS = 32,
   PART_KEYS = 80,
 };
@@ -20,11 +20,11 @@ typedef struct attention {
   size_t thread_bytes;
   // In tiles.
   size_t tiles, batches;
-  // Row by row.
+  // Split-K.
   size_t most_parts, parts, spans_offset, partials_offset;
 } attention;
 
-static bool goes_by_rows(const attention *a) { return a->rows <= a->kernels->few_rows; }
+static bool splits_k(const attention *a) { return a->rows <= a->kernels->few_rows; }
 
 static uint64_t multiplications(const attention *a, size_t keys) {
   const double count = (double)(a->groups * a->rows) * (double)keys *
@@ -46,7 +46,7 @@ static size_t plan_tiles(attention *a, const lw_env *env) {
   return env->threads * a->thread_bytes;
 }
 
-static size_t plan_rows(attention *a, const lw_env *env) {
+static size_t plan_split_k(attention *a, const lw_env *env) {
   const size_t rows = a->groups * a->rows;
   a->most_parts = lw_divide_up(WANTED_PARTS, a->groups);
   a->thread_bytes = a->kernels->row_scratch_floats(&a->job) * sizeof(float);
@@ -69,10 +69,11 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                           .causal = node->attrs.attention.causal,
                           .empty_is_nan = node->attrs.attention.empty_is_nan};
   a->job.empty_is_nan &= a->job.k->dims[1] > 0;
-  a->job.bf16_dot = lw_attention_pairs(&step->env->target.cpu, a->job.k->dtype, a->job.k->dims[3]);
+  a->job.bf16_dot =
+      lw_attention_uses_bf16_dot(&step->env->target.cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);
-  step->scratch_bytes = goes_by_rows(a) ? plan_rows(a, step->env) : plan_tiles(a, step->env);
+  step->scratch_bytes = splits_k(a) ? plan_split_k(a, step->env) : plan_tiles(a, step->env);
   step->flops = 2 * multiplications(a, (size_t)a->job.k->dims[1]);
   return LW_OK;
 }
@@ -108,13 +109,14 @@ static void attend_parts(void *user, size_t thread, size_t item) {
   const lw_key_range all = lw_key_spans_cover(spans_of(a, group), a->rows);
   const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
                              all.begin + lw_task_begin(all.end - all.begin, a->parts, part + 1)};
-  a->kernels->attend_rows(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
-                          partials_of(a, item), (float *)(a->scratch + thread * a->thread_bytes));
+  a->kernels->attend_split_k(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
+                             partials_of(a, item),
+                             (float *)(a->scratch + thread * a->thread_bytes));
   if (a->parts == 1)
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, 1, partials_of(a, item));
 }
 
-static void run_rows(attention *a, lw_step *step) {
+static void run_split_k(attention *a, lw_step *step) {
   a->kernels->find_spans(&a->job, 0, a->groups * a->rows, spans_of(a, 0));
   const lw_key_range seen = lw_key_spans_cover(spans_of(a, 0), a->groups * a->rows);
   const size_t keys = seen.end - seen.begin;
@@ -138,8 +140,8 @@ static lw_status run(lw_step *step, lw_error *error) {
     a->job.mask = &a->mask;
   }
   a->scratch = step->scratch;
-  if (goes_by_rows(a)) {
-    run_rows(a, step);
+  if (splits_k(a)) {
+    run_split_k(a, step);
   } else {
     const uint64_t cycles = multiplications(a, (size_t)a->job.k->dims[1]) / 12;
     run_items(a, step->env, a->groups * a->batches, cycles, attend_batches);

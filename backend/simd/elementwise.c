@@ -111,7 +111,7 @@ typedef struct frame {
   size_t row, column, rows, columns;
   float *slots;
   const float *values[MAX_SLOTS];
-  // What each read's slot holds, so that a repeated operand is widened only once.
+  // What each read's slot holds, so that a repeated operand is upcast only once.
   struct {
     const void *data;
     size_t count;

@@ -25,8 +25,8 @@ static const char *refusal(const lw_graph *graph, const lw_node *node) {
   const lw_dtype result = lw_dtype_of(graph, node->outputs[0]);
   for (int32_t i = -1; i < node->input_count; i++) {
     const lw_dtype dtype = i < 0 ? result : lw_dtype_of(graph, node->inputs[i]);
-    const bool widens = i == 0 && node->op == LW_OP_CAST && (dtype == LW_I8 || dtype == LW_U8);
-    if (!lw_computes_in_f32(dtype) && dtype != LW_BOOL && !widens)
+    const bool upcasts = i == 0 && node->op == LW_OP_CAST && (dtype == LW_I8 || dtype == LW_U8);
+    if (!lw_computes_in_f32(dtype) && dtype != LW_BOOL && !upcasts)
       return lw_not_computed_in_f32(dtype);
   }
   return has_function(node, result) ? NULL : "no SIMD kernel has this function";

@@ -46,21 +46,21 @@ static void normalize_rows(const lw_step *step, size_t thread, const lw_rows *ro
 }
 
 // The norm's input 1 or 2, as the kernel takes it.
-static const float *arranged(const lw_step *step, int input) {
+static const float *upcast_input(const lw_step *step, int input) {
   const norm *n = step->state;
   const lw_tensor *vector = lw_step_tensor(step, norm_node(step)->inputs[input]);
   if (!vector) return NULL;
   if (vector->dtype == LW_F32 && n->job.dtype != LW_BF16) return vector->data;
   float *floats = (float *)((char *)step->scratch + (input - 1) * vector_bytes(n->job.width));
-  n->kernels->arrange_vector(n->job.dtype, vector, floats);
+  n->kernels->upcast_vector(n->job.dtype, vector, floats);
   return floats;
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   norm *n = step->state;
-  n->job.weight = arranged(step, 1);
-  n->job.bias = arranged(step, 2);
+  n->job.weight = upcast_input(step, 1);
+  n->job.bias = upcast_input(step, 2);
   const lw_node *first = lw_step_node(step);
   const lw_tensor *tensors[] = {[OUT] = lw_step_tensor(step, norm_node(step)->outputs[0]),
                                 [X] = lw_step_tensor(step, first->inputs[0]),

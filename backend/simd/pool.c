@@ -36,7 +36,7 @@ static lw_window_side side_of(lw_window_mode mode, const lw_taps *taps, int64_t 
     }
   } else {
     side.pool.first = taps->count > 0 ? taps->first * stride : 0;
-    side.pool.step = taps->count > 1 ? taps->step * stride : 0;
+    side.pool.spacing = taps->count > 1 ? taps->spacing * stride : 0;
     side.pool.divisor = taps->count > 0 ? (float)taps->divisor : 1; // no pixels average to zero
   }
   return side;

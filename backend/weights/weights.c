@@ -17,7 +17,7 @@ typedef struct lw_slab {
 typedef struct lw_weight {
   struct lw_weight *next; // in its bucket
   lw_key key;
-  size_t weight_refs;
+  size_t references;
   void *data;
   lw_slab *slab; // or NULL if `data` is a buffer of its own
 } lw_weight;
@@ -26,8 +26,8 @@ static void leave_slab(lw_slab *slab) {
   if (slab && atomic_fetch_sub(&slab->users, 1) == 1) free(slab);
 }
 
-static void *allocate_data(lw_weight_refs *weight_refs, size_t bytes, lw_slab **storage) {
-  *storage = NULL;
+static void *allocate_data(lw_weight_refs *weight_refs, size_t bytes, lw_slab **holder) {
+  *holder = NULL;
   weight_refs->packed_bytes += bytes;
   if (weight_refs->packed_bytes < 2 * (size_t)LW_HUGE_PAGE || bytes > SLAB_BYTES / 4)
     return lw_buffer_allocate(bytes);
@@ -38,7 +38,7 @@ static void *allocate_data(lw_weight_refs *weight_refs, size_t bytes, lw_slab **
     atomic_init(&weight_refs->slab->users, 1);
     weight_refs->slab->used = LW_ALIGNMENT;
   }
-  lw_slab *slab = *storage = weight_refs->slab;
+  lw_slab *slab = *holder = weight_refs->slab;
   char *data = (char *)slab + slab->used;
   memset(data + bytes, 0, LW_SLACK);
   slab->used += lw_round_up(bytes + LW_SLACK, LW_ALIGNMENT);
@@ -60,14 +60,15 @@ static lw_weight **link_to(lw_context *context, lw_key key) {
   return link;
 }
 
-// Lends the weight with the key, which is `offered` if there is none yet. That may be NULL.
-static lw_weight *lend(lw_weight_refs *weight_refs, lw_key key, lw_weight *offered) {
+// Takes a reference to the weight with the key, which is `offered` if there is none yet. That may
+// be NULL.
+static lw_weight *take_reference(lw_weight_refs *weight_refs, lw_key key, lw_weight *offered) {
   lw_spinlock_lock(&weight_refs->context->lock);
   lw_weight **link = link_to(weight_refs->context, key);
   if (!*link) *link = offered;
   lw_weight *weight = *link;
   if (weight) {
-    weight->weight_refs++;
+    weight->references++;
     weight_refs->weights.at[weight_refs->weights.count++] = weight;
   }
   lw_spinlock_unlock(&weight_refs->context->lock);
@@ -77,7 +78,7 @@ static lw_weight *lend(lw_weight_refs *weight_refs, lw_key key, lw_weight *offer
 lw_status lw_packed_find(lw_env *env, lw_key key, const void **packed, lw_error *error) {
   *packed = NULL;
   if (!LW_RESERVE(env->weight_refs->weights, 1)) return lw_no_memory(error);
-  const lw_weight *weight = lend(env->weight_refs, key, NULL);
+  const lw_weight *weight = take_reference(env->weight_refs, key, NULL);
   if (weight) *packed = weight->data;
   return LW_OK;
 }
@@ -88,7 +89,7 @@ static lw_status add(lw_env *env, lw_key key, void *buffer, lw_slab *slab, const
   const lw_weight *weight = NULL;
   if (offered && LW_RESERVE(env->weight_refs->weights, 1)) {
     *offered = (lw_weight){.key = key, .data = buffer, .slab = slab};
-    weight = lend(env->weight_refs, key, offered);
+    weight = take_reference(env->weight_refs, key, offered);
   }
   *packed = weight ? weight->data : NULL;
   if (!weight || weight != offered) {
@@ -107,7 +108,7 @@ void lw_weight_refs_release(lw_weight_refs *weight_refs) {
   lw_spinlock_lock(&weight_refs->context->lock);
   for (size_t i = 0; i < weight_refs->weights.count; i++) {
     lw_weight *weight = weight_refs->weights.at[i];
-    if (--weight->weight_refs) continue;
+    if (--weight->references) continue;
     *link_to(weight_refs->context, weight->key) = weight->next;
     free_data(weight->data, weight->slab);
     free(weight);

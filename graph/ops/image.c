@@ -1,4 +1,4 @@
-// Rules for the ops on channels-last images.
+// The ops on channels-last images: their shape inference, work and rows.
 #include "graph/ops/define.h"
 
 // Keeps products of window sizes, strides and padding far from overflow.
@@ -134,12 +134,12 @@ static lw_status infer_resample(lw_inference *inference) {
 static double taps(const lw_sized_node *n, int32_t i) {
   const lw_attrs *attrs = &n->node->attrs;
   const double side = lw_work_dim(n, n->node->inputs[0], i + 1);
-  const double step = side / lw_work_dim(n, n->node->outputs[0], i + 1);
+  const double ratio = side / lw_work_dim(n, n->node->outputs[0], i + 1);
   if (n->node->op == LW_OP_POOL) return LW_MIN((double)attrs->window.window.at[i], side);
-  if (n->node->op == LW_OP_ADAPTIVE_POOL) return step + 1;
+  if (n->node->op == LW_OP_ADAPTIVE_POOL) return ratio + 1;
   if (!attrs->resample.antialias) return 4;
   const double scale = attrs->resample.scales.at[i];
-  return LW_MIN(4 * LW_MAX(step, scale ? 1 / scale : 1), side);
+  return LW_MIN(4 * LW_MAX(ratio, scale ? 1 / scale : 1), side);
 }
 
 static double window_terms(const lw_sized_node *n) {

@@ -1,4 +1,4 @@
-// Shape and dtype rules. A rule is all the validation that a node gets, so it must establish
+// Shape inference. It is all the validation that a node gets, so it must establish
 // whatever kernels take for granted. It may also fill in attributes that were left out.
 #ifndef LW_GRAPH_OPS_INFER_H
 #define LW_GRAPH_OPS_INFER_H

@@ -1,4 +1,4 @@
-// Rules for arithmetic: elementwise ops, reductions, products and quantization.
+// Elementwise ops, reductions, GEMMs and quantization: their shape inference, work and rows.
 #include <math.h>
 
 #include "graph/ops/define.h"
@@ -84,7 +84,7 @@ static lw_status infer_norm(lw_inference *inference) {
   return lw_require_vector(inference, 2, LW_FLOATS, lw_dim_from_end(inference->in[0], 1));
 }
 
-static const char inner_mismatch[] = "a product's inner dimensions must match";
+static const char inner_mismatch[] = "a matrix product's inner dimensions must match";
 
 static lw_status infer_linear(lw_inference *inference) {
   const lw_type *weight = inference->in[1];
@@ -178,7 +178,7 @@ static lw_status check_scales(lw_inference *inference, uint32_t scale_dtypes,
   return LW_OK;
 }
 
-static lw_status check_code_range(lw_inference *inference, lw_dtype dtype) {
+static lw_status check_quantized_range(lw_inference *inference, lw_dtype dtype) {
   const lw_quantize_attrs *attrs = &inference->attrs->quantize;
   const int64_t half = INT64_C(1) << (LW_MIN(lw_dtype_bits(dtype), 32) - 1);
   const int64_t lowest = dtype == LW_U8 ? 0 : -half;
@@ -190,7 +190,7 @@ static lw_status check_code_range(lw_inference *inference, lw_dtype dtype) {
 
 static lw_status infer_quantize(lw_inference *inference) {
   LW_TRY(take_dtype(inference, LW_NUMBERS));
-  LW_TRY(check_code_range(inference, inference->attrs->dtype));
+  LW_TRY(check_quantized_range(inference, inference->attrs->dtype));
   return check_scales(inference, LW_FLOATS, LW_INTEGERS);
 }
 
@@ -200,7 +200,7 @@ static lw_status infer_dequantize(lw_inference *inference) {
 }
 
 static lw_status infer_choose_scale(lw_inference *inference) {
-  LW_TRY(check_code_range(inference, LW_I32));
+  LW_TRY(check_quantized_range(inference, LW_I32));
   if (!(inference->attrs->quantize.epsilon >= 0) || isinf(inference->attrs->quantize.epsilon))
     return lw_refuse(inference, "'epsilon' must be finite and not negative");
   LW_TRY(count_blocks(inference, &inference->out[0]));

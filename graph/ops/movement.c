@@ -1,4 +1,4 @@
-// Rules for the ops that only select and arrange elements.
+// The ops that only select and move elements: their shape inference, work and rows.
 #include "graph/ops/define.h"
 
 static lw_status take_shape(lw_inference *inference, const lw_list *shape) {

@@ -1,4 +1,5 @@
-// Rules that find GELU, SiLU and hard swish where a model writes them out, in any order of factors.
+// Rewrites that find GELU, SiLU and hard swish where a model writes them out, in any order of
+// factors.
 #include <math.h>
 
 #include "graph/passes/rewrite.h"

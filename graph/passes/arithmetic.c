@@ -1,4 +1,4 @@
-// Rules that drop elementwise work without changing any result.
+// Rewrites that drop elementwise work without changing any result.
 #include "graph/passes/rewrite.h"
 
 // Whether the node could meet a zero divisor that its own empty result would never have read.

@@ -1,4 +1,5 @@
-// Rules that find attention written out as products and a softmax, and that tidy its operands.
+// Rewrites that find attention written out as matmuls and a softmax, and that canonicalize its
+// operands.
 #include <math.h>
 
 #include "graph/passes/rewrite.h"
@@ -19,8 +20,8 @@ static lw_value peel(const lw_graph *graph, lw_value value) {
   }
 }
 
-// The product behind scores that may have been scaled, or NULL.
-static const lw_node *score_product(const lw_graph *graph, lw_value scores, double *scale) {
+// The matmul behind scores that may have been scaled, or NULL.
+static const lw_node *score_matmul(const lw_graph *graph, lw_value scores, double *scale) {
   scores = peel(graph, scores);
   double scalar = 1;
   lw_value unscaled = lw_beside_scalar(graph, scores, LW_BINARY_MUL, &scalar);
@@ -36,7 +37,7 @@ static const lw_node *score_product(const lw_graph *graph, lw_value scores, doub
 }
 
 typedef struct score_parts {
-  const lw_node *product;
+  const lw_node *matmul;
   double scale;
   lw_value mask;
   bool mask_hides; // true in it means "do not attend"
@@ -52,24 +53,24 @@ static score_parts take_scores_apart(const lw_graph *graph, lw_value scores) {
   const lw_node *sum = lw_made_once_by(graph, scores, LW_OP_BINARY);
   const lw_node *where = lw_made_once_by(graph, scores, LW_OP_WHERE);
   if (!where && !(sum && sum->attrs.fn == LW_BINARY_ADD)) {
-    parts.product = score_product(graph, scores, &parts.scale);
+    parts.matmul = score_matmul(graph, scores, &parts.scale);
     return parts;
   }
-  for (int side = 0; side < 2 && !parts.product; side++) {
+  for (int side = 0; side < 2 && !parts.matmul; side++) {
     const lw_value raw = where ? where->inputs[1 + side] : sum->inputs[side];
     if (!lw_fills(lw_type_of(graph, raw), lw_type_of(graph, scores))) continue;
     if (where && !is_minus_infinity(graph, where->inputs[2 - side])) continue;
-    parts.product = score_product(graph, raw, &parts.scale);
+    parts.matmul = score_matmul(graph, raw, &parts.scale);
     parts.mask = where ? where->inputs[0] : sum->inputs[1 - side];
     parts.mask_hides = where && side == 1;
   }
   return parts;
 }
 
-// Whether each of a product's matrices has its own left and right operand.
-static bool pairs_matrices(const lw_graph *graph, const lw_node *product) {
-  const lw_type *a = lw_type_of(graph, product->inputs[0]);
-  const lw_type *b = lw_type_of(graph, product->inputs[1]);
+// Whether each of a matmul's matrices has its own left and right operand.
+static bool pairs_matrices(const lw_graph *graph, const lw_node *matmul) {
+  const lw_type *a = lw_type_of(graph, matmul->inputs[0]);
+  const lw_type *b = lw_type_of(graph, matmul->inputs[1]);
   for (int32_t position = 3; position <= LW_MAX(a->rank, b->rank); position++)
     if ((lw_dim_from_end(a, position) == 1) != (lw_dim_from_end(b, position) == 1)) return false;
   return true;
@@ -96,15 +97,15 @@ static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
   const lw_value scores = peel(graph, softmax->inputs[0]);
   const lw_type *shape = lw_type_of(graph, scores);
   const score_parts parts = take_scores_apart(graph, scores);
-  if (!parts.product || shape->rank > 4 || !pairs_matrices(graph, parts.product) ||
+  if (!parts.matmul || shape->rank > 4 || !pairs_matrices(graph, parts.matmul) ||
       !pairs_matrices(graph, node))
     return LW_NO_VALUE;
   // Scores that are made in fp32 may not fit the values' type.
-  const bool wide = lw_dtype_of(graph, parts.product->outputs[0]) == LW_F32;
+  const bool wide = lw_dtype_of(graph, parts.matmul->outputs[0]) == LW_F32;
   const lw_value values = lw_emit_cast(rewriter, node->inputs[1], wide ? LW_F32 : result->dtype);
   if (values < 0) return values;
-  const lw_value inputs[] = {by_heads(rewriter, parts.product->inputs[0], shape, false),
-                             by_heads(rewriter, parts.product->inputs[1], shape, true),
+  const lw_value inputs[] = {by_heads(rewriter, parts.matmul->inputs[0], shape, false),
+                             by_heads(rewriter, parts.matmul->inputs[1], shape, true),
                              by_heads(rewriter, values, shape, false),
                              parts.mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts.mask)
                                               : parts.mask};
@@ -153,16 +154,16 @@ static lw_value without_factor(lw_rewriter *rewriter, lw_value x, double *scale,
 }
 
 static lw_value canonicalize_operands(lw_rewriter *rewriter, const lw_node *node) {
-  lw_node tidied = *node;
+  lw_node canonical = *node;
   lw_value inputs[4];
   memcpy(inputs, node->inputs, sizeof inputs);
   inputs[3] = simpler_mask(rewriter->graph, inputs[3]);
   for (int i = 0; i < 2; i++) {
-    const lw_value plain = without_factor(rewriter, inputs[i], &tidied.attrs.attention.scale, 0);
+    const lw_value plain = without_factor(rewriter, inputs[i], &canonical.attrs.attention.scale, 0);
     if (plain != LW_NO_VALUE) inputs[i] = plain;
   }
   if (memcmp(inputs, node->inputs, sizeof inputs) == 0) return LW_NO_VALUE;
-  return lw_emit_like(rewriter, &tidied, inputs);
+  return lw_emit_like(rewriter, &canonical, inputs);
 }
 
 lw_value lw_rewrite_attention(lw_rewriter *rewriter, const lw_node *node) {

@@ -185,7 +185,7 @@ static lw_value group_heads(lw_rewriter *rewriter, const lw_node *attention) {
   if (keys < 0) return LW_NO_VALUE;
   const lw_value values = distinct_heads(rewriter, inputs[VALUE]);
   if (values < 0) return LW_NO_VALUE;
-  // The op's rule refuses keys and values that turn out to be grouped differently.
+  // Shape inference refuses keys and values that turn out to be grouped differently.
   return lw_emit_like(rewriter, attention, (lw_value[]){inputs[QUERY], keys, values, inputs[MASK]});
 }
 
@@ -222,8 +222,8 @@ static lw_value slice_linear(lw_rewriter *rewriter, const lw_attrs *slice, const
   const lw_node *choice = lw_made_by(rewriter->graph, scale, LW_OP_CHOOSE_SCALE);
   if (!choice) return LW_NO_VALUE;
   const lw_value zero = input.zero == LW_NO_VALUE ? LW_NO_VALUE : choice->outputs[1];
-  const lw_value codes = lw_emit_like(rewriter, input.quantize, (lw_value[]){row, scale, zero});
-  const lw_value x = lw_emit_like(rewriter, input.dequantize, (lw_value[]){codes, scale, zero});
+  const lw_value quantized = lw_emit_like(rewriter, input.quantize, (lw_value[]){row, scale, zero});
+  const lw_value x = lw_emit_like(rewriter, input.dequantize, (lw_value[]){quantized, scale, zero});
   return lw_emit_like(rewriter, linear, (lw_value[]){x, linear->inputs[1], linear->inputs[2]});
 }
 
@@ -273,9 +273,9 @@ static lw_value slice_earlier(lw_rewriter *rewriter, const lw_node *node) {
 }
 
 lw_value lw_rewrite_decoder(lw_rewriter *rewriter, const lw_node *node) {
-  static lw_rewrite_rule *const by_op[LW_OP_COUNT] = {[LW_OP_BINARY] = rope_from_sum,
-                                                      [LW_OP_CONCAT] = rope_from_pairs,
-                                                      [LW_OP_ATTENTION] = group_heads,
-                                                      [LW_OP_SLICE] = slice_earlier};
+  static lw_rewrite *const by_op[LW_OP_COUNT] = {[LW_OP_BINARY] = rope_from_sum,
+                                                 [LW_OP_CONCAT] = rope_from_pairs,
+                                                 [LW_OP_ATTENTION] = group_heads,
+                                                 [LW_OP_SLICE] = slice_earlier};
   return by_op[node->op] ? by_op[node->op](rewriter, node) : LW_NO_VALUE;
 }

@@ -1,4 +1,4 @@
-// Shorthands for what rules build and look for most.
+// Shorthands for what rewrites build and look for most.
 #include "graph/passes/rewrite.h"
 
 lw_value lw_emit_reshape(lw_rewriter *rewriter, lw_value x, int32_t rank, const lw_size *dims) {

@@ -85,7 +85,7 @@ static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
   if (lw_type_count(type) < 0 || lw_attrs_vary(node->op, &node->attrs)) return false;
   const size_t after = lw_dtype_bytes(type->dtype, (size_t)lw_type_count(type));
-  // A widened weight must still be a constant, or no engine could pack it.
+  // An upcast weight must still be a constant, or no engine could pack it.
   const bool grows =
       after > (node->op == LW_OP_CAST && lw_is_float(type->dtype) ? 2 * before : before);
   lw_rewrite_state *state = rewriter->state;

@@ -1,5 +1,5 @@
-// Rules that gather into a linear layer or a convolution what belongs to it: its weight's layout,
-// its bias, its padding, and the batch norm after it.
+// Rewrites that gather into a linear layer or a convolution what belongs to it: its weight's
+// layout, its bias, its padding, and the batch norm after it.
 #include <float.h>
 
 #include "base/quantized_values.h"
@@ -134,8 +134,8 @@ static bool stays_in_range(const float *weights, size_t count, float scale) {
   return stays;
 }
 
-// Engines apply to the sums whatever scale is not folded. Folding would round 16-bit weights a
-// second time, store shared ones twice, and make round ones sum whole numbers inexactly.
+// Engines apply to the accumulators whatever scale is not folded. Folding would round 16-bit
+// weights a second time, store shared ones twice, and make round ones sum whole numbers inexactly.
 static bool can_scale(const lw_graph *graph, const lw_node *layer, lw_value scale) {
   const lw_value weight = layer->inputs[1], bias = layer->inputs[2];
   const float *weights = lw_constant_data(graph, weight);
@@ -202,8 +202,8 @@ static lw_value fold_binary(lw_rewriter *rewriter, const lw_node *node) {
   return LW_NO_VALUE;
 }
 
-lw_value lw_rewrite_products(lw_rewriter *rewriter, const lw_node *node) {
-  static lw_rewrite_rule *const by_op[LW_OP_COUNT] = {
+lw_value lw_rewrite_layers(lw_rewriter *rewriter, const lw_node *node) {
+  static lw_rewrite *const by_op[LW_OP_COUNT] = {
       [LW_OP_MATMUL] = matmul_as_linear, [LW_OP_RESHAPE] = reshape_before_linear,
       [LW_OP_CONV] = pad_within_conv,    [LW_OP_ADAPTIVE_POOL] = global_pool_as_mean,
       [LW_OP_AFFINE] = fold_affine,      [LW_OP_BINARY] = fold_binary};

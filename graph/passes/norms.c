@@ -1,4 +1,4 @@
-// Rules that find layer and RMS norms which a model writes out.
+// Rewrites that find layer and RMS norms which a model writes out.
 #include "graph/passes/rewrite.h"
 
 // The node that reduces some tensor by `fn` over its last axis to give `value`, or NULL.
@@ -62,15 +62,15 @@ static lw_value absorb(lw_rewriter *rewriter, lw_value normed, lw_value vector, 
 }
 
 // A norm works in fp32 anyway, so casts to it and back are needless.
-static lw_value drop_casts(lw_rewriter *rewriter, const lw_node *narrowing) {
+static lw_value drop_casts(lw_rewriter *rewriter, const lw_node *downcast) {
   const lw_graph *graph = rewriter->graph;
-  const lw_node *norm = lw_made_once_by(graph, narrowing->inputs[0], LW_OP_NORM);
-  const lw_node *widening = norm ? lw_made_by(graph, norm->inputs[0], LW_OP_CAST) : NULL;
-  if (!widening || widening->attrs.dtype != LW_F32 || !lw_is_half(narrowing->attrs.dtype) ||
-      lw_dtype_of(graph, widening->inputs[0]) != narrowing->attrs.dtype)
+  const lw_node *norm = lw_made_once_by(graph, downcast->inputs[0], LW_OP_NORM);
+  const lw_node *upcast = norm ? lw_made_by(graph, norm->inputs[0], LW_OP_CAST) : NULL;
+  if (!upcast || upcast->attrs.dtype != LW_F32 || !lw_is_half(downcast->attrs.dtype) ||
+      lw_dtype_of(graph, upcast->inputs[0]) != downcast->attrs.dtype)
     return LW_NO_VALUE;
   return lw_emit_like(rewriter, norm,
-                      (lw_value[]){widening->inputs[0], norm->inputs[1], norm->inputs[2]});
+                      (lw_value[]){upcast->inputs[0], norm->inputs[1], norm->inputs[2]});
 }
 
 lw_value lw_rewrite_norms(lw_rewriter *rewriter, const lw_node *node) {

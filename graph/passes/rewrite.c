@@ -1,4 +1,4 @@
-// The rewriter: passes that place each node anew, after folding it or offering it to the rules.
+// The rewriter: passes that place each node anew, after folding it or offering it to the rewrites.
 #include <stdlib.h>
 
 #include "graph/passes/rewrite_state.h"
@@ -34,7 +34,7 @@ static bool can_replace(const lw_type *old, const lw_type *new) {
   return true;
 }
 
-static lw_value apply_rules(lw_rewriter *rewriter, const lw_node *node) {
+static lw_value apply_rewrites(lw_rewriter *rewriter, const lw_node *node) {
   lw_rewrite_state *state = rewriter->state;
   const lw_graph *graph = rewriter->graph;
   if (node->output_count != 1 || state->depth == MAX_DEPTH) return LW_NO_VALUE;
@@ -42,9 +42,9 @@ static lw_value apply_rules(lw_rewriter *rewriter, const lw_node *node) {
   lw_value result = LW_NO_VALUE;
   state->name = node->name;
   state->depth++;
-  for (lw_rewrite_rule *const *rule = state->rules; *rule && result < 0; rule++) {
+  for (lw_rewrite *const *rewrite = state->rewrites; *rewrite && result < 0; rewrite++) {
     const size_t first_built = graph->nodes.count;
-    result = (*rule)(rewriter, node);
+    result = (*rewrite)(rewriter, node);
     if (result < 0) continue;
     lw_node *heir = lw_info(graph, result)->producer;
     if (!can_replace(lw_type_of(graph, node->outputs[0]), lw_type_of(graph, result)))
@@ -65,7 +65,7 @@ static bool place(lw_rewriter *rewriter, lw_node *node, lw_value *results) {
   const lw_node *placed = find_repeat(rewriter, node, hash);
   if (!placed) {
     if (lw_fold(rewriter, node, results)) return true;
-    results[0] = apply_rules(rewriter, node);
+    results[0] = apply_rewrites(rewriter, node);
     if (results[0] >= 0) return true;
     if (lw_graph_append(rewriter->graph, node, NULL) != LW_OK ||
         !lw_lookup_add(&state->nodes, hash, node->index)) {
@@ -158,27 +158,26 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
       lw_rewrite_arithmetic, lw_rewrite_layout
 
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
-  static lw_rewrite_rule *const tidying[] = {CANONICALIZATION, NULL};
-  static lw_rewrite_rule *const patterns[] = {lw_rewrite_attention,
-                                              lw_rewrite_decoder,
-                                              lw_rewrite_norms,
-                                              lw_rewrite_activations,
-                                              lw_rewrite_products,
-                                              CANONICALIZATION,
-                                              NULL};
-  static lw_rewrite_rule *const narrowing[] = {lw_rewrite_downcast_weights, lw_rewrite_layer_codes,
-                                               NULL};
+  static lw_rewrite *const canonicalization[] = {CANONICALIZATION, NULL};
+  static lw_rewrite *const patterns[] = {lw_rewrite_attention,
+                                         lw_rewrite_decoder,
+                                         lw_rewrite_norms,
+                                         lw_rewrite_activations,
+                                         lw_rewrite_layers,
+                                         CANONICALIZATION,
+                                         NULL};
+  static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_layer_codes, NULL};
   // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
   lw_rewrite_state state = {.evaluate = evaluate,
-                            .rules = tidying,
+                            .rewrites = canonicalization,
                             .room = (size_t)256 << 20,
                             .work = 0x1p26 + 64 * graph->given_bytes};
   lw_rewriter rewriter = {graph, &state};
   LW_TRY(lw_graph_prune(graph, error));
   LW_TRY(run_pass(&rewriter, error));
-  state.rules = patterns;
+  state.rewrites = patterns;
   for (int round = 0; round < MAX_ROUNDS && (round == 0 || state.changed); round++)
     LW_TRY(run_pass(&rewriter, error));
-  state.rules = narrowing;
+  state.rewrites = packing;
   return run_pass(&rewriter, error);
 }

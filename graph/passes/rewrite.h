@@ -1,4 +1,4 @@
-// Rewriting by rules. Nodes are visited in order, so a rule looks back at inputs that are already
+// Rewriting. Nodes are visited in order, so a rewrite looks back at inputs that are already
 // simplified, and may build a replacement for the node. What it builds is simplified in turn.
 #ifndef LW_GRAPH_PASSES_REWRITE_H
 #define LW_GRAPH_PASSES_REWRITE_H
@@ -13,15 +13,15 @@ typedef struct lw_rewriter {
   struct lw_rewrite_state *state;
 } lw_rewriter;
 
-// What building gives when an op's rule refuses, and whenever an input is LW_FAILED itself. So a
-// rewrite rule can build freely and need not check: returning LW_FAILED leaves the node as it was.
+// What building gives when shape inference refuses, and whenever an input is LW_FAILED itself. So a
+// rewrite can build freely and need not check: returning LW_FAILED leaves the node as it was.
 #define LW_FAILED (-2)
 
 // Returns a value of the same type as the node's one output, or LW_NO_VALUE to leave the node.
-// A rule must make progress: what it builds may not match it again for ever. It must also know that
-// varying sizes fit what it builds, since a shape rule turns an open question into a run-time
-// check.
-typedef lw_value lw_rewrite_rule(lw_rewriter *rewriter, const lw_node *node);
+// A rewrite must make progress: what it builds may not match it again for ever. It must also know
+// that varying sizes fit what it builds, since shape inference turns an open question into a
+// run-time check.
+typedef lw_value lw_rewrite(lw_rewriter *rewriter, const lw_node *node);
 
 // `attrs` may be NULL for all zeros. The table's defaults do not apply.
 lw_value lw_emit(lw_rewriter *rewriter, lw_op op, const lw_value *inputs, size_t count,
@@ -45,7 +45,7 @@ lw_value lw_emit_binary(lw_rewriter *rewriter, lw_binary fn, lw_value a, lw_valu
 lw_value lw_emit_constant(lw_rewriter *rewriter, const lw_type *type, void *buffer);
 
 // A constant's bytes if they are in memory, or NULL. At export they always are. At load only small
-// ones may be, but by then the rules have already been applied once.
+// ones may be, but by then the rewrites have already been applied once.
 const void *lw_constant_data(const lw_graph *graph, lw_value value);
 
 // Whether the value is a constant in memory whose elements all lie within `limit` of zero.
@@ -75,21 +75,21 @@ lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, d
 // element, and so is a reshape.
 bool lw_keeps_order(const lw_type *type, const lw_list *order);
 
-// Whether the node casts a constant int8 matrix to a type that products are written in.
+// Whether the node casts a constant int8 matrix to a type that GEMMs are written in.
 bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node);
 
-// Folds constants, removes repeated and unused nodes, and applies every rule below.
+// Folds constants, removes repeated and unused nodes, and applies every rewrite below.
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
 
 // Each of these is offered every node with one output.
-lw_rewrite_rule lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized,
+lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized,
     lw_rewrite_codes, lw_rewrite_int8;
 // These come once layouts have settled, when use counts are close.
-lw_rewrite_rule lw_rewrite_products, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
+lw_rewrite lw_rewrite_layers, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_decoder;
 // This comes last, since nothing can rearrange what it packs.
-lw_rewrite_rule lw_rewrite_downcast_weights;
+lw_rewrite lw_rewrite_downcast_weights;
 // So does this, which layouts would undo.
-lw_rewrite_rule lw_rewrite_layer_codes;
+lw_rewrite lw_rewrite_layer_codes;
 
 #endif

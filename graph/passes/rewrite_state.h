@@ -1,4 +1,4 @@
-// What the parts of the rewriter share, and rules do not see.
+// What the parts of the rewriter share, and rewrites do not see.
 #ifndef LW_GRAPH_PASSES_REWRITE_STATE_H
 #define LW_GRAPH_PASSES_REWRITE_STATE_H
 
@@ -7,13 +7,13 @@
 
 typedef struct lw_rewrite_state {
   lw_evaluator *evaluate;
-  lw_rewrite_rule *const *rules; // ends at NULL
-  lw_lookup nodes, constants;    // those placed in this pass, to find repeats
-  const char *name;              // for what is being built
-  int depth;                     // of rules within rules
-  size_t fuel;                   // nodes that rules may still build in this pass
-  size_t room;                   // bytes that folding may still add
-  double work;                   // that folding may still do
+  lw_rewrite *const *rewrites; // ends at NULL
+  lw_lookup nodes, constants;  // those placed in this pass, to find repeats
+  const char *name;            // for what is being built
+  int depth;                   // of rewrites within rewrites
+  size_t fuel;                 // nodes that rewrites may still build in this pass
+  size_t room;                 // bytes that folding may still add
+  double work;                 // that folding may still do
   bool changed;
   bool no_memory;
 } lw_rewrite_state;

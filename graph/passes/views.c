@@ -1,4 +1,4 @@
-// Rules that drop or merge the ops that only arrange elements.
+// Rewrites that drop or merge the ops that only arrange elements.
 #include "graph/passes/rewrite.h"
 
 static lw_value rewrite_reshape(lw_rewriter *rewriter, const lw_node *node) {
@@ -88,7 +88,7 @@ static lw_value rewrite_pad(lw_rewriter *rewriter, const lw_node *node) {
 }
 
 lw_value lw_rewrite_views(lw_rewriter *rewriter, const lw_node *node) {
-  static lw_rewrite_rule *const by_op[LW_OP_COUNT] = {
+  static lw_rewrite *const by_op[LW_OP_COUNT] = {
       [LW_OP_RESHAPE] = rewrite_reshape, [LW_OP_PERMUTE] = rewrite_permute,
       [LW_OP_SLICE] = rewrite_slice,     [LW_OP_BROADCAST] = rewrite_broadcast,
       [LW_OP_CONCAT] = rewrite_concat,   [LW_OP_PAD] = rewrite_pad};

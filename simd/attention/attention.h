@@ -2,7 +2,8 @@
 //
 // A group is one key head of one batch entry. Its rows are the queries of all the heads that share
 // it, by position and then by head, and rows are numbered on through the groups. Many rows are
-// done in tiles, a row to a lane. A few, as in decoding, are done one by one.
+// done in tiles, a row to a lane. A few, as in decoding, are done by split-K: each task takes part
+// of the keys.
 //
 // A hidden key plays no part in a row, whatever K and V hold there. A float mask hides a key with
 // -inf, or with its type's lowest value if the row has an entry that outweighs it.
@@ -31,7 +32,8 @@ static inline bool lw_attention_is_valid(const lw_attention *job) {
   return job->q->dims[2] % job->k->dims[2] == 0 && (!job->mask || job->mask->dtype != LW_F64);
 }
 
-static inline bool lw_attention_pairs(const lw_cpu *cpu, lw_dtype dtype, int64_t key_width) {
+static inline bool lw_attention_uses_bf16_dot(const lw_cpu *cpu, lw_dtype dtype,
+                                              int64_t key_width) {
   return lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16) && dtype == LW_BF16 && key_width % 2 == 0;
 }
 
@@ -67,7 +69,7 @@ static inline lw_key_range lw_key_spans_cover(const lw_key_span *spans, size_t c
 
 typedef struct lw_attention_kernels {
   const char *name;
-  size_t few_rows; // up to this many in a group, going row by row is faster
+  size_t few_rows; // up to this many in a group, split-K is faster
 
   size_t (*count_tiles)(const lw_attention *job); // of one group
   size_t (*tile_scratch_bytes)(const lw_attention *job, size_t tiles);
@@ -80,9 +82,10 @@ typedef struct lw_attention_kernels {
   void (*find_spans)(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
   size_t (*partial_floats)(const lw_attention *job);
   size_t (*row_scratch_floats)(const lw_attention *job);
-  void (*attend_rows)(const lw_attention *job, size_t first, size_t count, const lw_key_span *spans,
-                      lw_key_range keys, float *partials, float *scratch);
-  // Writes the rows from what `parts` calls of attend_rows left one after another.
+  void (*attend_split_k)(const lw_attention *job, size_t first, size_t count,
+                         const lw_key_span *spans, lw_key_range keys, float *partials,
+                         float *scratch);
+  // Writes the rows from what `parts` calls of attend_split_k left one after another.
   void (*merge_rows)(const lw_attention *job, size_t first, size_t count, size_t parts,
                      float *partials);
 } lw_attention_kernels;

@@ -15,7 +15,7 @@ typedef struct lw_window_side {
   size_t count;
   union {
     struct {
-      ptrdiff_t first, step;
+      ptrdiff_t first, spacing;
       float divisor; // this axis's factor of an average's
     } pool;
     struct {

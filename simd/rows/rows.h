@@ -17,15 +17,15 @@ typedef struct lw_norm {
   lw_dtype dtype;
   size_t rows, width;
   lw_rows x, addend, sum, out;
-  const float *weight, *bias; // from arrange_vector, or NULL
+  const float *weight, *bias; // from upcast_vector, or NULL
   float epsilon;
   bool centered; // layer norm rather than RMS norm
 } lw_norm;
 
 typedef struct lw_norm_kernels {
   const char *name;
-  // Widens a weight or a bias to fp32, in the order in which rows of `dtype` are read.
-  void (*arrange_vector)(lw_dtype dtype, const lw_tensor *vector, float *arranged);
+  // Upcasts a weight or a bias to fp32, in the order in which rows of `dtype` are read.
+  void (*upcast_vector)(lw_dtype dtype, const lw_tensor *vector, float *floats);
   void (*normalize)(const lw_norm *job);
 } lw_norm_kernels;
 

@@ -1,7 +1,7 @@
 // The vocabulary of simd/gemm/ukernels/int8/panel.h in AVX2.
 //
 // vpmaddubsw saturates at 16 bits, so each format takes the cheapest route that cannot reach that:
-// int4 sums eight of its results in 16 bits, E2M3 widens each one, and int8 avoids it altogether.
+// int4 sums eight of its results in 16 bits, E2M3 upcasts each one, and int8 avoids it altogether.
 #ifndef LW_SIMD_VEC_BYTES_AVX2_H
 #define LW_SIMD_VEC_BYTES_AVX2_H
 
@@ -56,7 +56,7 @@ LW_INLINE int32_t dot_bias(lw_dtype format) {
 LW_INLINE size_t dot_element_size(lw_dtype format) { return format == LW_I8 ? 2 : 1; }
 LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 16; }
 
-// int8 weights are widened in place: a quad's even bytes, then its odd ones.
+// int8 weights are upcast in place: a quad's even bytes, then its odd ones.
 LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
   if (format != LW_I8) return quad;
   return part ? _mm256_srli_epi16(quad, 8) : vi32_and(quad, _mm256_set1_epi16(0xFF));
@@ -68,14 +68,14 @@ LW_INLINE vi32 swap_middle_words(vi32 x) {
   return _mm256_shuffle_epi8(x, _mm256_setr_epi64x(order, next, order, next));
 }
 
-LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
+LW_INLINE void dot_store_input(lw_dtype format, void *inputs, const vi32 *quantized) {
   if (format == LW_I8)
-    bytes_store(step, swap_middle_words(narrowed_to_words(codes)));
+    bytes_store(inputs, swap_middle_words(narrowed_to_words(quantized)));
   else
-    bytes_store_narrowed(step, codes);
+    bytes_store_narrowed(inputs, quantized);
 }
 
-// int4 splits it between the two 16-bit sums of a lane, which then end within +-30720.
+// int4 splits it between the two 16-bit accumulators of a lane, which then end within +-30720.
 LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) {
   return format == LW_I4 ? (int32_t)((uint16_t)(total / 2) * 0x10001U) : total;
 }
@@ -84,7 +84,7 @@ typedef vi32 dot_sum;
 
 LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
 
-// Given intrinsics, GCC regroups the additions, and spills the sums or copies them about.
+// Given intrinsics, GCC regroups the additions, and spills the accumulators or copies them about.
 // NOLINTBEGIN(bugprone-macro-parentheses): an asm template must be a bare string.
 #define DOT_ADD(instructions)                                                                      \
   __asm__(instructions                                                                             \
@@ -95,16 +95,16 @@ LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
 // AMD does the float broadcast in the load unit alone.
 LW_INLINE vi32 bytes_repeat_quad(const void *p) { return vf32_bits(_mm256_broadcast_ss(p)); }
 
-// Two 16-bit sums in each lane.
+// Two 16-bit accumulators in each lane.
 LW_INLINE vi32 add_narrow_products(vi32 sum, vi32 weights, vi32 input) {
   vi32 products;
   DOT_ADD("vpmaddubsw %[input], %[weights], %[products]; vpaddw %[products], %[sum], %[sum]");
   return sum;
 }
 
-LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
                           int slice) {
-  const vi32 input = bytes_repeat_quad((const int32_t *)step + slice);
+  const vi32 input = bytes_repeat_quad((const int32_t *)inputs + slice);
   if (format == LW_I4) return add_narrow_products(sum, weights, input);
   vi32 products;
   if (format == LW_I8) {

@@ -7,9 +7,9 @@ LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
   return (void)format, (void)part, quad;
 }
 
-LW_INLINE void dot_store_input(lw_dtype format, void *step, const vi32 *codes) {
+LW_INLINE void dot_store_input(lw_dtype format, void *inputs, const vi32 *quantized) {
   (void)format;
-  bytes_store_narrowed(step, codes);
+  bytes_store_narrowed(inputs, quantized);
 }
 
 // With a dot product instruction, an accumulator is a plain vector.

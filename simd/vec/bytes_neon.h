@@ -49,10 +49,10 @@ LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 0; }
 
 enum { DOT_MR = 8 };
 
-LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
                           int slice) {
   (void)format;
-  const int8x16_t input = vld1q_s8((const int8_t *)step);
+  const int8x16_t input = vld1q_s8((const int8_t *)inputs);
   if (slice == 0) ORDERED("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(weights), "w"(input));
   if (slice == 1) ORDERED("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sum) : "w"(weights), "w"(input));
   if (slice == 2) ORDERED("sdot %0.4s, %1.16b, %2.4b[2]" : "+w"(sum) : "w"(weights), "w"(input));
@@ -68,7 +68,7 @@ enum { DOT_MR = 4 };
 // int4 is summed in 16 bits, eight products to a lane.
 LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 32; }
 
-// A column has four 16-bit sums or two 32-bit ones, and each starts from an equal share.
+// A column has four 16-bit accumulators or two 32-bit ones, and each starts from an equal share.
 LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) {
   return format == LW_I4 ? (int32_t)((uint16_t)(total / 4) * 0x10001U) : total / 2;
 }
@@ -80,9 +80,9 @@ typedef struct dot_sum {
 
 LW_INLINE dot_sum dot_begin(int32_t start) { return (dot_sum){vi32_set(start), vi32_set(start)}; }
 
-LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
                           int slice) {
-  const int8x16_t x = as_s8(vld1q_dup_s32((const int32_t *)step + slice));
+  const int8x16_t x = as_s8(vld1q_dup_s32((const int32_t *)inputs + slice));
   const int8x16_t w = as_s8(weights);
   if (format == LW_I4) {
     ORDERED("smlal %0.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b" : "+&w"(sum.low),
@@ -91,7 +91,7 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
   }
   sum.low = vpadalq_s16(sum.low, vmull_s8(vget_low_s8(w), vget_low_s8(x)));
   sum.high = vpadalq_s16(sum.high, vmull_high_s8(w, x));
-  ORDERED("" : "+w"(sum.low), "+w"(sum.high)); // or GCC multiplies far ahead, and spills
+  ORDERED("" : "+w"(sum.low), "+w"(sum.high)); // or GCC multiplies too early, and spills
   return sum;
 }
 

@@ -42,10 +42,10 @@ LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm512_shuffle_epi8(
 LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 128; }
 #include "simd/vec/bytes_dot.h"
 
-LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *step,
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
                           int slice) {
   (void)format;
-  const vi32 input = vi32_set(((const int32_t *)step)[slice]);
+  const vi32 input = vi32_set(((const int32_t *)inputs)[slice]);
 #ifdef LW_SIMDE
   return _mm512_dpbusd_epi32(sum, weights, input);
 #else

@@ -82,8 +82,8 @@ EMULATED emulated_vector emulated_shuffle_quarters(emulated_vector a, emulated_v
 
 #define EMULATED_REDUCTION(name, lane)                                                             \
   EMULATED emulated_vector name(emulated_vector x) {                                               \
-    for (int step = 8; step > 0; step /= 2) {                                                      \
-      for (int i = 0, j = step; i < step; i++, j++) lane;                                          \
+    for (int half = 8; half > 0; half /= 2) {                                                      \
+      for (int i = 0, j = half; i < half; i++, j++) lane;                                          \
     }                                                                                              \
     return x;                                                                                      \
   }

@@ -69,7 +69,7 @@ LW_INLINE vf32 vf32_exp_bounded(vf32 x) {
   return vf32_mul(vf32_exp_reduced(r), vf32_power_of_two(biased));
 }
 
-// x * 2^n for a whole n in [-252, 254], in two steps so that it can overflow and underflow.
+// x * 2^n for a whole n in [-252, 254], in two halves so that it can overflow and underflow.
 LW_INLINE vf32 vf32_scale(vf32 x, vf32 n) {
   const vf32 magic = vf32_set(LW_EXPONENT_MAGIC);
   const vf32 half = vf32_fma(n, vf32_set(0.5f), magic);

@@ -1,4 +1,4 @@
-// The shape of the float products' tile, for the files in a ukernels folder that read its panels.
+// The shape of the float GEMM's tile, for the files in a ukernels folder that read its panels.
 #ifndef LW_SIMD_VEC_TILE_H
 #define LW_SIMD_VEC_TILE_H
 
@@ -14,7 +14,8 @@ enum { ROWS = 5, VECTORS = 4 };
 #endif
 enum { COLUMNS = VECTORS * LW_LANES };
 
-// In assembly, because GCC otherwise moves the sums from register to register, and spills some.
+// In assembly, because GCC otherwise moves the accumulators from register to register, and spills
+// some.
 LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
 #if defined(LW_ISA_NEON) || defined(LW_SIMDE)
   return vf32_fma(x, w, sum);
@@ -24,7 +25,7 @@ LW_INLINE vf32 add_product(vf32 sum, vf32 x, vf32 w) {
 #endif
 }
 
-// Keeps the compiler from hoisting the next step's loads, for which there are no registers.
+// Keeps the compiler from hoisting the next iteration's loads, for which there are no registers.
 LW_INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
 #endif

@@ -31,7 +31,7 @@ static void set_up(problem *p, lw_dtype dtype, shape s) {
   p->job = (lw_attention){&p->q, &p->k, &p->v, &p->out, .scale = 1 / sqrtf((float)s.width + 1)};
   lw_cpu cpu = *test_cpu();
   if (can_run(LW_CPU_BF16)) cpu.use |= LW_CPU_BF16;
-  p->job.bf16_dot = lw_attention_pairs(&cpu, dtype, s.width);
+  p->job.bf16_dot = lw_attention_uses_bf16_dot(&cpu, dtype, s.width);
 }
 
 // Returns the mask as stored, for the caller to fill.
@@ -118,8 +118,8 @@ static void run_rows(const lw_attention_kernels *kernels, const problem *p, size
     for (size_t i = 0; i < parts; i++) {
       const lw_key_range keys = {all.begin + count * i / parts,
                                  all.begin + count * (i + 1) / parts};
-      kernels->attend_rows(&p->job, first, rows, spans + first, keys, partials + i * floats,
-                           scratch);
+      kernels->attend_split_k(&p->job, first, rows, spans + first, keys, partials + i * floats,
+                              scratch);
     }
     kernels->merge_rows(&p->job, first, rows, parts, partials);
   }

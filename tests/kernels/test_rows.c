@@ -37,7 +37,7 @@ static lw_tensor random_vector(size_t width) {
 static const float *arranged(lw_dtype dtype, const lw_tensor *vector) {
   if (!vector) return NULL;
   float *floats = guarded(lw_tensor_count(vector) * sizeof *floats);
-  norm_kernels()->arrange_vector(dtype, vector, floats);
+  norm_kernels()->upcast_vector(dtype, vector, floats);
   return floats;
 }
 

@@ -13,7 +13,7 @@ static lw_window_side random_side(lw_window_mode mode, ptrdiff_t stride) {
   } else {
     const int step = random_between(1, 2);
     side.pool.first = random_between(0, SIDE - 1 - step * ((int)side.count - 1)) * stride;
-    side.pool.step = step * stride;
+    side.pool.spacing = step * stride;
     side.pool.divisor = (float)random_between(1, 3);
   }
   return side;
@@ -29,7 +29,7 @@ static double expected_at(const lw_window_line *line, size_t pixel, size_t chann
     for (size_t axis = 0, rest = tap; axis < 3; rest /= sides[axis++]->count) {
       const lw_window_side *side = sides[axis];
       const ptrdiff_t i = (ptrdiff_t)(rest % side->count);
-      at += blends ? side->blend.offsets[i] : side->pool.first + i * side->pool.step;
+      at += blends ? side->blend.offsets[i] : side->pool.first + i * side->pool.spacing;
       weight *= blends ? side->blend.weights[i] : 1.0 / side->pool.divisor;
     }
     const double x = lw_load_f32(line->image, line->dtype, at);

@@ -1,11 +1,11 @@
 // Attention for many rows, a row to a lane. Queries, scores and results are all held transposed, so
-// both products broadcast K and V as they are, and the softmax never crosses lanes.
+// both GEMMs broadcast K and V as they are, and the softmax never crosses lanes.
 #include "simd/attention/ukernels/parts.h"
 
 enum {
   TILE_VECTORS = 3, // or one fewer
   TILE_ROWS = TILE_VECTORS * LW_LANES,
-  STRIP = LW_VECTOR_REGISTERS / 4, // keys, or columns of V, that one product keeps in registers
+  STRIP = LW_VECTOR_REGISTERS / 4,       // keys, or columns of V, that one GEMM keeps in registers
   BLOCK_KEYS = LW_LANES < 16 ? 128 : 64, // so that their scores take 12 KiB at most
   PANEL = 16,                            // columns of V that are stored together: one cache line
   PANEL_FLOATS = (BLOCK_KEYS + 1) * PANEL,
@@ -25,14 +25,14 @@ typedef struct tile {
   lw_key_span spans[TILE_ROWS];
 } tile;
 
-// A block of K and V in fp32. Products may run past its last key, into results that
+// A block of K and V in fp32. GEMMs may run past its last key, into results that
 // nothing reads.
 typedef struct workspace {
   line scores[BLOCK_KEYS + STRIP], bias[BLOCK_KEYS];
   float *keys, *values;
   size_t key_width, value_width, key_stride;
   tile *tiles;
-  coming next_keys, next_values;
+  prefetcher next_keys, next_values;
 } workspace;
 
 // A pair of bf16 numbers is then moved as one fp32, and the scale waits until the scores are made.
@@ -77,8 +77,8 @@ static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) 
   return w;
 }
 
-// Lists a tile's rows in q or the result, repeating the last, and asks for them all at once: their
-// cache misses would otherwise come one after another.
+// Lists a tile's rows in q or the result, repeating the last, and prefetches them all at once:
+// their cache misses would otherwise come one after another.
 static void list_rows(const lw_attention *job, const tile *t, const lw_tensor *tensor,
                       void *rows[TILE_ROWS]) {
   const size_t bytes = (size_t)tensor->dims[3] * lw_float_size(tensor->dtype);
@@ -119,15 +119,15 @@ static void load_queries(const lw_attention *job, size_t width, tile *t) {
   list_rows(job, t, job->q, rows);
   for (int j = 0; j < vectors_of(t); j++) {
     for (size_t d = 0; d < width; d += LW_LANES) {
-      vf32 square[LW_LANES], downcast[LW_LANES];
+      vf32 square[LW_LANES], partial[LW_LANES];
       if (d + LW_LANES <= width) {
         LW_WITH_DTYPE(dtype, load_square, rows + j * LW_LANES, d, square);
       } else {
 #pragma GCC unroll 1
         for (int i = 0; i < LW_LANES; i++)
-          downcast[i] = vf32_load_upto(dtype, rows[j * LW_LANES + i], d, width - d);
+          partial[i] = vf32_load_upto(dtype, rows[j * LW_LANES + i], d, width - d);
         LW_UNROLL
-        for (int i = 0; i < LW_LANES; i++) square[i] = downcast[i];
+        for (int i = 0; i < LW_LANES; i++) square[i] = partial[i];
       }
       vf32_transpose(square);
       LW_UNROLL
@@ -164,11 +164,11 @@ static void start_tile(const lw_attention *job, size_t group, size_t index, tile
   memset(t->values, 0, padded_width(job->v) * sizeof(line));
 }
 
-// Each PANEL of columns goes `panel_step` after the last, and the last is filled up with zeros.
+// Each PANEL of columns goes `panel_stride` after the last, and the last is filled up with zeros.
 LW_INLINE void upcast_row(lw_dtype dtype, const void *row, size_t width, float *to,
-                          size_t panel_step) {
+                          size_t panel_stride) {
   size_t d = 0;
-  for (; d + PANEL <= width; d += PANEL, to += panel_step) {
+  for (; d + PANEL <= width; d += PANEL, to += panel_stride) {
     LW_UNROLL
     for (int i = 0; i < PANEL; i += LW_LANES) vf32_store(to + i, vf32_load_as(dtype, row, d + i));
   }
@@ -180,16 +180,16 @@ LW_INLINE void upcast_row(lw_dtype dtype, const void *row, size_t width, float *
 LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
                           lw_key_range keys, workspace *w) {
   const size_t key_width = w->key_width, value_width = w->value_width, key_stride = w->key_stride;
-  const ptrdiff_t key_step = job->k->strides[1], value_step = job->v->strides[1];
+  const ptrdiff_t k_stride = job->k->strides[1], v_stride = job->v->strides[1];
   const void *first_k = key_row(job->k, at, keys.begin), *first_v = key_row(job->v, at, keys.begin);
   const size_t slot = keys.begin % BLOCK_KEYS, count = keys.end - keys.begin;
   float *const to_keys = w->keys + slot * key_stride, *const to_values = w->values + slot * PANEL;
   for (size_t i = 0; i < count; i++) {
-    const void *v = lw_float_at(dtype, first_v, (ptrdiff_t)i * value_step);
+    const void *v = lw_float_at(dtype, first_v, (ptrdiff_t)i * v_stride);
     upcast_row(dtype, v, value_width, to_values + i * PANEL, PANEL_FLOATS);
   }
   for (size_t i = 0; i < count; i++) {
-    const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * key_step);
+    const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * k_stride);
     if (dtype == LW_BF16 && uses_bf16_dot(job))
       upcast_row(LW_F32, k, key_width, to_keys + i * key_stride, PANEL);
     else
@@ -208,7 +208,7 @@ LW_INLINE vf32 add_multiple(bool bf16_dot, vf32 sum, vf32 x, float scalar) {
 #endif
 }
 
-// sums[i] = the sum over n of scalars[i * across + n * along] * lines[n].
+// acc[i] = the sum over n of scalars[i * across + n * along] * lines[n].
 LW_INLINE void multiply_strip(int vectors, bool bf16_dot, const float *scalars, size_t across,
                               size_t along, const line *lines, size_t count, line acc[STRIP]) {
   LW_UNROLL
@@ -242,7 +242,7 @@ LW_INLINE void multiply_strip(int vectors, bool bf16_dot, const float *scalars, 
 LW_INLINE void score_keys(int vectors, bool bf16_dot, float scale, const tile *t, size_t slot,
                           size_t count, workspace *w) {
   for (size_t key = 0; key < count; key += STRIP) {
-    ask_for(&w->next_keys, STRIP / 2);
+    prefetch(&w->next_keys, STRIP / 2);
     line acc[STRIP];
     multiply_strip(vectors, bf16_dot, w->keys + (slot + key) * w->key_stride, w->key_stride, 1,
                    t->queries, w->key_width, acc);
@@ -259,7 +259,7 @@ LW_INLINE void score_keys(int vectors, bool bf16_dot, float scale, const tile *t
 LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const line *of_earlier,
                           workspace *w) {
   for (size_t d = 0; d < w->value_width; d += STRIP) {
-    ask_for(&w->next_values, STRIP);
+    prefetch(&w->next_values, STRIP);
     line acc[STRIP], *values = t->values + d;
     multiply_strip(vectors, false, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL,
                    1, PANEL, w->scores, count, acc);
@@ -272,7 +272,7 @@ LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const
   }
 }
 
-// Each product is compiled on its own, since it needs every register.
+// Each GEMM is compiled on its own, since it needs every register.
 __attribute__((noinline)) static void score_tile(int vectors, const tile *t, size_t slot,
                                                  size_t count, workspace *w) {
   WITH_VECTORS(vectors, score_keys, false, 1, t, slot, count, w);
@@ -329,7 +329,7 @@ static void hide_outside_spans(int vectors, const tile *t, size_t first, size_t 
   }
 }
 
-// Turns scores into weights, and returns what the sums so far are worth under the new maximum.
+// Turns scores into weights, and returns what the accumulators are worth under the new maximum.
 LW_INLINE line weigh_keys(int vectors, tile *t, size_t count, line *scores) {
   line maximum = t->maximum, total = {0}, of_earlier = {0};
   for (size_t key = 0; key < count; key++) {
@@ -387,7 +387,7 @@ static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector, vo
   const vf32 empty = vf32_set(job->empty_is_nan ? NAN : 0.0f);
   vf32 nans = vf32_zero();
   for (size_t d = 0; d < width; d += LW_LANES) {
-    vf32 square[LW_LANES], downcast[LW_LANES], sum = vf32_zero();
+    vf32 square[LW_LANES], partial[LW_LANES], sum = vf32_zero();
     LW_UNROLL
     for (int i = 0; i < LW_LANES; i++) {
       square[i] = vf32_select(is_empty, empty, vf32_mul(values[d + i].at[vector], scale));
@@ -400,9 +400,9 @@ static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector, vo
       continue;
     }
     LW_UNROLL
-    for (int i = 0; i < LW_LANES; i++) downcast[i] = square[i];
+    for (int i = 0; i < LW_LANES; i++) partial[i] = square[i];
 #pragma GCC unroll 1
-    for (int i = 0; i < LW_LANES; i++) vf32_store_upto(dtype, rows[i], d, downcast[i], width - d);
+    for (int i = 0; i < LW_LANES; i++) vf32_store_upto(dtype, rows[i], d, partial[i], width - d);
   }
   return nans;
 }
@@ -424,7 +424,7 @@ static void finish_tile(const lw_attention *job, const tile *t, float *partial) 
   }
 }
 
-// Blocks start at fixed keys, so that a tile's sums do not depend on its neighbours.
+// Blocks start at fixed keys, so that a tile's results do not depend on its neighbours.
 static void attend_tiles(const lw_attention *job, size_t group, size_t first_tile, size_t tiles,
                          void *scratch) {
   LW_ASSERT(lw_attention_is_valid(job) && group < lw_attention_groups(job));
@@ -442,8 +442,8 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   for (size_t key = keys.begin; key < keys.end;) {
     const lw_key_range block = {key, LW_MIN(keys.end, lw_round_up(key + 1, BLOCK_KEYS))};
     LW_WITH_DTYPE(job->k->dtype, load_block, job, &at, block, w);
-    w->next_keys = rows_to_come(job->k, &at, block.end, keys.end, BLOCK_KEYS);
-    w->next_values = rows_to_come(job->v, &at, block.end, keys.end, BLOCK_KEYS);
+    w->next_keys = prefetcher_of(job->k, &at, block.end, keys.end, BLOCK_KEYS);
+    w->next_values = prefetcher_of(job->v, &at, block.end, keys.end, BLOCK_KEYS);
     for (size_t i = 0; i < tiles; i++) attend_block(job, &w->tiles[i], block, w);
     key = block.end;
   }
@@ -459,6 +459,6 @@ const lw_attention_kernels LW_TIER_SYMBOL(lw_attention_kernels) = {
     .find_spans = lw_find_spans,
     .partial_floats = lw_partial_floats,
     .row_scratch_floats = lw_row_scratch_floats,
-    .attend_rows = lw_attend_split_k,
+    .attend_split_k = lw_attend_split_k,
     .merge_rows = lw_merge_rows,
 };

@@ -100,24 +100,24 @@ LW_INLINE vf32 load_bias(const lw_attention *job, const lw_key_span *span, size_
   return vf32_select(vmask_first(keys_before(span->keys.begin, key, LW_LANES)), hidden, bias);
 }
 
-// Rows of K or V that the next block will load. Asking for a few between products hides the wait.
-typedef struct coming {
+// Rows of K or V that the next block will load. Prefetching a few between GEMMs hides the wait.
+typedef struct prefetcher {
   const char *row;
-  ptrdiff_t step;
+  ptrdiff_t stride;
   size_t bytes, count;
-} coming;
+} prefetcher;
 
-static inline coming rows_to_come(const lw_tensor *t, const place *at, size_t key, size_t end,
-                                  size_t most) {
+static inline prefetcher prefetcher_of(const lw_tensor *t, const place *at, size_t key, size_t end,
+                                       size_t most) {
   const size_t size = lw_float_size(t->dtype), count = keys_before(end, key, most);
-  return (coming){count > 0 ? key_row(t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
-                  (size_t)t->dims[3] * size, count};
+  return (prefetcher){count > 0 ? key_row(t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
+                      (size_t)t->dims[3] * size, count};
 }
 
-LW_INLINE void ask_for(coming *c, size_t rows) {
+LW_INLINE void prefetch(prefetcher *c, size_t rows) {
   for (; rows > 0 && c->count > 0; rows--) {
     for (size_t at = 0; at < c->bytes; at += 64) __builtin_prefetch(c->row + at, 0, 2);
-    if (--c->count > 0) c->row += c->step;
+    if (--c->count > 0) c->row += c->stride;
   }
 }
 

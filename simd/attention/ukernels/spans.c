@@ -26,13 +26,13 @@ LW_INLINE bool all_false(const uint8_t *flags, int vectors) {
 }
 
 static lw_key_span span_of_flags(const uint8_t *row, size_t limit) {
-  const size_t step = sizeof(vi32);
+  const size_t stride = sizeof(vi32);
   size_t begin = 0, end = limit;
-  while (end >= 4 * step && all_false(row + end - 4 * step, 4)) end -= 4 * step;
-  while (end >= step && all_false(row + end - step, 1)) end -= step;
+  while (end >= 4 * stride && all_false(row + end - 4 * stride, 4)) end -= 4 * stride;
+  while (end >= stride && all_false(row + end - stride, 1)) end -= stride;
   while (end >= 8 && memcmp(row + end - 8, &(uint64_t){0}, 8) == 0) end -= 8;
   while (end > 0 && !row[end - 1]) end--;
-  while (begin + step <= end && all_false(row + begin, 1)) begin += step;
+  while (begin + stride <= end && all_false(row + begin, 1)) begin += stride;
   while (begin < end && !row[begin]) begin++;
   const bool has_holes = memchr(row + begin, 0, end - begin) != NULL;
   return (lw_key_span){{begin, end}, has_holes ? row : NULL, -INFINITY};

@@ -1,5 +1,5 @@
-// Attention for a few rows, with lanes along the head dimension. K and V come in blocks that stay
-// in the first-level cache, and up to three rows share each load from those.
+// Split-K attention for a few rows, with lanes along the head dimension. K and V come in blocks
+// that stay in the first-level cache, and up to three rows share each load from those.
 #include "simd/attention/ukernels/parts.h"
 #include "simd/elementwise/elementwise.h"
 
@@ -49,23 +49,23 @@ typedef struct team {
   struct weights {
     float of_key[BLOCK_KEYS];
     float bias[BLOCK_KEYS];
-    float of_earlier; // what the sums so far are worth under the new maximum
+    float of_earlier; // what the accumulators are worth under the new maximum
     bool has_hidden;
   } weights[TEAM];
-  coming next_keys, next_values;
+  prefetcher next_keys, next_values;
 } team;
 
 LW_INLINE void multiply_keys(int rows, block k, team *t) {
   const size_t whole = k.width / LW_LANES * LW_LANES;
   for (size_t key = 0; key < lw_round_up(k.keys, LW_LANES); key += DOT_KEYS) {
-    ask_for(&t->next_keys, DOT_KEYS);
+    prefetch(&t->next_keys, DOT_KEYS);
     const float *keys[DOT_KEYS];
-    vf32 sum[DOT_KEYS][TEAM];
+    vf32 acc[DOT_KEYS][TEAM];
     LW_UNROLL
     for (int j = 0; j < DOT_KEYS; j++) {
       keys[j] = k.data + (ptrdiff_t)LW_MIN(key + j, k.keys - 1) * k.stride;
       LW_UNROLL
-      for (int r = 0; r < rows; r++) sum[j][r] = vf32_zero();
+      for (int r = 0; r < rows; r++) acc[j][r] = vf32_zero();
     }
     for (size_t d = 0; d < whole; d += LW_LANES) {
       LW_UNROLL
@@ -73,13 +73,13 @@ LW_INLINE void multiply_keys(int rows, block k, team *t) {
         const vf32 x = vf32_load(keys[j] + d);
         LW_UNROLL
         for (int r = 0; r < rows; r++)
-          sum[j][r] = vf32_fma(x, vf32_load(t->queries[r] + d), sum[j][r]);
+          acc[j][r] = vf32_fma(x, vf32_load(t->queries[r] + d), acc[j][r]);
       }
     }
     LW_UNROLL
     for (int j = 0; j < DOT_KEYS; j++) {
       LW_UNROLL
-      for (int r = 0; r < rows; r++) t->acc[r][key + j] = sum[j][r];
+      for (int r = 0; r < rows; r++) t->acc[r][key + j] = acc[j][r];
     }
   }
   for (size_t key = 0; whole < k.width && key < k.keys; key++) {
@@ -131,11 +131,11 @@ static void weigh_keys(const lw_attention *job, const lw_key_span *span, size_t 
 LW_INLINE void add_value_strip(int first, int rows, block v, size_t column, int vectors,
                                size_t lanes, const team *t) {
   const struct weights *w = t->weights + first;
-  vf32 sum[8][TEAM];
+  vf32 acc[8][TEAM];
   LW_UNROLL
   for (int i = 0; i < vectors; i++) {
     LW_UNROLL
-    for (int r = 0; r < rows; r++) sum[i][r] = vf32_zero();
+    for (int r = 0; r < rows; r++) acc[i][r] = vf32_zero();
   }
   for (size_t key = 0; key < v.keys; key++) {
     if (rows == 1 && w->has_hidden && w->bias[key] == -INFINITY) continue;
@@ -144,7 +144,7 @@ LW_INLINE void add_value_strip(int first, int rows, block v, size_t column, int 
     for (int i = 0; i < vectors; i++) {
       const vf32 x = vf32_load_upto(LW_F32, row, i * LW_LANES, lanes);
       LW_UNROLL
-      for (int r = 0; r < rows; r++) sum[i][r] = vf32_fma(x, vf32_set(w[r].of_key[key]), sum[i][r]);
+      for (int r = 0; r < rows; r++) acc[i][r] = vf32_fma(x, vf32_set(w[r].of_key[key]), acc[i][r]);
     }
   }
   LW_UNROLL
@@ -153,7 +153,7 @@ LW_INLINE void add_value_strip(int first, int rows, block v, size_t column, int 
     LW_UNROLL
     for (int i = 0; i < vectors; i++)
       vf32_store(values + i * LW_LANES,
-                 vf32_fma(vf32_load(values + i * LW_LANES), vf32_set(w[r].of_earlier), sum[i][r]));
+                 vf32_fma(vf32_load(values + i * LW_LANES), vf32_set(w[r].of_earlier), acc[i][r]));
   }
 }
 
@@ -166,7 +166,7 @@ LW_INLINE void add_values(int first, int rows, block v, const team *t) {
   for (; d < v.width; d += LW_LANES) add_value_strip(first, rows, v, d, 1, v.width - d, t);
 }
 
-// Each product is compiled on its own, since it needs every register.
+// Each GEMM is compiled on its own, since it needs every register.
 __attribute__((noinline)) static void score_team(int rows, block k, team *t) {
   if (rows == 1) multiply_keys(1, k, t);
   if (rows == 2) multiply_keys(2, k, t);
@@ -184,13 +184,13 @@ static void attend_team(const lw_attention *job, const lw_key_span *spans, int r
   score_team(rows, k, t);
   bool has_hidden = false;
   for (int r = 0; r < rows; r++) {
-    ask_for(&t->next_values, BLOCK_KEYS / 4);
+    prefetch(&t->next_values, BLOCK_KEYS / 4);
     weigh_keys(job, &spans[r], key, k.keys, t->acc[r], t->partials[r], &t->weights[r]);
     has_hidden |= t->weights[r].has_hidden;
   }
   for (int r = 0; r < rows; r += has_hidden ? 1 : rows)
     add_team_values(r, has_hidden ? 1 : rows, v, t);
-  ask_for(&t->next_values, BLOCK_KEYS);
+  prefetch(&t->next_values, BLOCK_KEYS);
 }
 
 static void start_partial(const lw_attention *job, const place *at, float *partial) {
@@ -212,8 +212,8 @@ void lw_attend_split_k(const lw_attention *job, size_t first, size_t count,
   const size_t floats = lw_partial_floats(job);
   const place group = place_of(job, first);
   team t;
-  t.next_values = rows_to_come(job->v, &group, keys.begin, keys.end, BLOCK_KEYS);
-  ask_for(&t.next_values, BLOCK_KEYS);
+  t.next_values = prefetcher_of(job->v, &group, keys.begin, keys.end, BLOCK_KEYS);
+  prefetch(&t.next_values, BLOCK_KEYS);
   place at = group;
   for (size_t row = 0; row < count; row++, next_place(job, &at))
     start_partial(job, &at, partials + row * floats);
@@ -222,8 +222,8 @@ void lw_attend_split_k(const lw_attention *job, size_t first, size_t count,
   for (size_t key = keys.begin; key < keys.end; key += BLOCK_KEYS) {
     const block k = load_block(job->k, &group, key, LW_MIN(BLOCK_KEYS, keys.end - key), scratch);
     const block v = load_block(job->v, &group, key, k.keys, value_scratch);
-    t.next_keys = rows_to_come(job->k, &group, key + BLOCK_KEYS, keys.end, BLOCK_KEYS);
-    t.next_values = rows_to_come(job->v, &group, key + BLOCK_KEYS, keys.end, BLOCK_KEYS);
+    t.next_keys = prefetcher_of(job->k, &group, key + BLOCK_KEYS, keys.end, BLOCK_KEYS);
+    t.next_values = prefetcher_of(job->v, &group, key + BLOCK_KEYS, keys.end, BLOCK_KEYS);
     for (size_t row = 0, rows; row < count; row += rows) {
       rows = count - row == 4 ? 2 : LW_MIN(TEAM, count - row);
       for (size_t r = 0; r < rows; r++) {

@@ -38,7 +38,7 @@ LW_INLINE void transpose_tile(const char *from, ptrdiff_t from_stride, char *to,
   }
 }
 
-// The last tile of each dimension steps back to overlap the one before it.
+// The last tile of each dimension moves back to overlap the one before it.
 LW_INLINE void transpose_as(const lw_transposition *job, int size) {
   const ptrdiff_t side = TILE_BYTES / size, rows = job->rows, columns = job->columns;
   const ptrdiff_t from_stride = job->from_stride * size, to_stride = job->to_stride * size;

@@ -54,20 +54,20 @@ LW_INLINE void downcast_as(lw_dtype dtype, const float *from, void *to, size_t c
   if (i < count) vf32_store_upto(dtype, to, i, vf32_load_part(from + i, count - i), count - i);
 }
 
-static void narrow_truths(const float *restrict from, uint8_t *restrict to, size_t count) {
+static void downcast_truths(const float *restrict from, uint8_t *restrict to, size_t count) {
   for (size_t i = 0; i < count; i++) to[i] = from[i] != 0;
 }
 
 static void downcast(lw_dtype dtype, const float *from, void *to, size_t count) {
   LW_ASSERT(lw_computes_in_f32(dtype) || dtype == LW_BOOL);
   if (dtype == LW_BOOL) {
-    narrow_truths(from, to, count);
+    downcast_truths(from, to, count);
   } else {
     LW_WITH_DTYPE(dtype, downcast_as, from, to, count);
   }
 }
 
-// Without the narrowing and widening that vf32_round_as goes through.
+// Without the downcast and upcast that vf32_round_as goes through.
 LW_INLINE vf32 nearest_bf16(vf32 x) {
   const vi32 odd = vi32_and(vi32_shift_right(vf32_bits(x), 16), vi32_set(1));
   const vi32 rounded = vi32_add(vi32_add(vf32_bits(x), vi32_set(0x7FFF)), odd);

@@ -83,7 +83,7 @@ typedef struct batch {
   size_t count;
   float centers[LW_MAX_REDUCED_COLUMNS];
   double totals[LW_MAX_REDUCED_COLUMNS];
-  float widened[LW_MAX(ROW_BLOCK, COLUMN_BLOCK *STRIP) + STRIP + LW_UPCAST_SLACK];
+  float staged[LW_MAX(ROW_BLOCK, COLUMN_BLOCK *STRIP) + STRIP + LW_UPCAST_SLACK];
 } batch;
 
 static const float *upcast(batch *b, const void *x, size_t rows, size_t columns,
@@ -91,8 +91,8 @@ static const float *upcast(batch *b, const void *x, size_t rows, size_t columns,
   const bool adjacent = row_stride == (ptrdiff_t)columns;
   const lw_slice2d block = {
       b->job->dtype, x, adjacent ? 1 : rows, adjacent ? rows * columns : columns, row_stride, 1};
-  LW_TIER_SYMBOL(lw_cast_kernels).upcast(&block, b->widened);
-  return b->widened;
+  LW_TIER_SYMBOL(lw_cast_kernels).upcast(&block, b->staged);
+  return b->staged;
 }
 
 // A match's position within a block becomes one within the result. Adding -0 changes nothing.
@@ -116,17 +116,17 @@ LW_INLINE void fold_rows(fold kind, batch *b, const void *x, size_t position) {
   }
 }
 
-LW_INLINE void fold_strip(fold kind, const float *x, ptrdiff_t stride, size_t steps,
+LW_INLINE void fold_strip(fold kind, const float *x, ptrdiff_t stride, size_t rows,
                           const float *centers, float *results) {
   vf32 chains[CHAINS];
   LW_UNROLL
   for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
-  for (size_t step = 0; step < steps; step++) {
-    const float *row = x + (ptrdiff_t)step * stride;
+  for (size_t r = 0; r < rows; r++) {
+    const float *row = x + (ptrdiff_t)r * stride;
     LW_UNROLL
     for (int j = 0; j < CHAINS; j++)
       chains[j] = fold_in(kind, chains[j], vf32_load(row + j * LW_LANES),
-                          vf32_load(centers + j * LW_LANES), step);
+                          vf32_load(centers + j * LW_LANES), r);
   }
   LW_UNROLL
   for (int j = 0; j < CHAINS; j++) vf32_store(results + j * LW_LANES, chains[j]);
@@ -138,14 +138,14 @@ LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position)
   const size_t length = b->job->run.count, count = b->count;
   const ptrdiff_t stride = b->job->run.strides[0];
   for (size_t i = 0; i < length; i += COLUMN_BLOCK) {
-    const size_t steps = LW_MIN(length - i, COLUMN_BLOCK);
+    const size_t rows = LW_MIN(length - i, COLUMN_BLOCK);
     float block[LW_MAX_REDUCED_COLUMNS];
     for (size_t c = 0; c < count; c += STRIP) {
       const void *first = lw_float_at(dtype, x, (ptrdiff_t)i * stride + (ptrdiff_t)c);
       const size_t columns = LW_MIN(count - c, STRIP);
       const bool direct = dtype == LW_F32 && columns == STRIP;
-      fold_strip(kind, direct ? first : upcast(b, first, steps, columns, stride),
-                 direct ? stride : (ptrdiff_t)columns, steps, b->centers + c, block + c);
+      fold_strip(kind, direct ? first : upcast(b, first, rows, columns, stride),
+                 direct ? stride : (ptrdiff_t)columns, rows, b->centers + c, block + c);
     }
     for (size_t c = 0; c < count; c++)
       b->totals[c] = combine(kind, b->totals[c], block_offset(kind, position + i) + block[c]);
@@ -242,8 +242,8 @@ static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, p
     for (size_t i = 0; i < count; i++)
       ((int64_t *)out)[i] = b.totals[i] < elements ? (int64_t)b.totals[i] : 0;
   } else {
-    for (size_t i = 0; i < count; i++) b.widened[i] = (float)b.totals[i];
-    LW_TIER_SYMBOL(lw_cast_kernels).downcast(job->dtype, b.widened, out, count);
+    for (size_t i = 0; i < count; i++) b.staged[i] = (float)b.totals[i];
+    LW_TIER_SYMBOL(lw_cast_kernels).downcast(job->dtype, b.staged, out, count);
   }
 }
 

@@ -9,7 +9,7 @@ enum { STRIP = 4 }; // vectors of channels
 
 LW_INLINE ptrdiff_t tap_offset(lw_window_mode mode, const lw_window_side *side, size_t tap) {
   return mode == LW_WINDOW_BLEND ? side->blend.offsets[tap]
-                                 : side->pool.first + (ptrdiff_t)tap * side->pool.step;
+                                 : side->pool.first + (ptrdiff_t)tap * side->pool.spacing;
 }
 
 LW_INLINE float tap_weight(lw_window_mode mode, const lw_window_side *side, size_t tap) {
@@ -65,7 +65,7 @@ LW_INLINE void gather_strip(lw_dtype dtype, lw_window_mode mode, const lw_window
   }
 }
 
-// A last strip that would be short steps back over channels that are already done.
+// A last strip that would be short moves back over channels that are already done.
 LW_INLINE void gather_pixels(lw_dtype dtype, lw_window_mode mode, lw_window_line line, int vectors,
                              size_t lanes) {
   const size_t strip = (size_t)vectors * lanes;

@@ -37,30 +37,29 @@ LW_INLINE void store_pair(lw_dtype dtype, void *row, size_t i, pair x) {
 
 LW_INLINE vf32 plain_nan(vf32 x) { return vf32_select(vf32_is_nan(x), vf32_set(NAN), x); }
 
-LW_INLINE void arrange_from(lw_dtype from, lw_dtype dtype, const void *vector, size_t width,
-                            float *arranged) {
+LW_INLINE void upcast_from(lw_dtype from, lw_dtype dtype, const void *vector, size_t width,
+                           float *floats) {
   size_t i = 0;
   for (; dtype == LW_BF16 && i + PAIR <= width; i += PAIR) {
     if (from == LW_BF16) {
-      store_pair(LW_F32, arranged, i, load_pair(from, vector, i));
+      store_pair(LW_F32, floats, i, load_pair(from, vector, i));
       continue;
     }
     float plain[PAIR];
     const pair x = load_pair(from, vector, i);
     store_pair(LW_F32, plain, 0, (pair){{plain_nan(x.at[0]), plain_nan(x.at[1])}});
     for (size_t j = 0; j < LW_LANES; j++) {
-      arranged[i + j] = plain[2 * j];
-      arranged[i + LW_LANES + j] = plain[2 * j + 1];
+      floats[i + j] = plain[2 * j];
+      floats[i + LW_LANES + j] = plain[2 * j + 1];
     }
   }
   for (; i < width; i += LW_LANES)
-    vf32_store_upto(LW_F32, arranged, i, vf32_load_upto(from, vector, i, width - i), width - i);
+    vf32_store_upto(LW_F32, floats, i, vf32_load_upto(from, vector, i, width - i), width - i);
 }
 
-static void arrange_vector(lw_dtype dtype, const lw_tensor *vector, float *arranged) {
+static void upcast_vector(lw_dtype dtype, const lw_tensor *vector, float *floats) {
   LW_ASSERT(lw_computes_in_f32(dtype) && lw_computes_in_f32(vector->dtype));
-  LW_WITH_DTYPE(vector->dtype, arrange_from, dtype, vector->data, lw_tensor_count(vector),
-                arranged);
+  LW_WITH_DTYPE(vector->dtype, upcast_from, dtype, vector->data, lw_tensor_count(vector), floats);
 }
 
 LW_INLINE void add_row(lw_dtype dtype, const void *x, const void *addend, void *sum, size_t width) {
@@ -179,8 +178,8 @@ LW_INLINE void prefetch(const void *rows, size_t offset) {
   __builtin_prefetch((const void *)((uintptr_t)rows + offset), 0, 2);
 }
 
-// Does the whole pairs of rows from `index` on. Only a row alone can be shifted. Meanwhile it asks
-// for the next rows, so that memory works while the multipliers do.
+// Does the whole pairs of rows from `index` on. Only a row alone can be shifted. Meanwhile it
+// prefetches the next rows, so that memory works while the multipliers do.
 LW_INLINE void scale_pairs(lw_dtype dtype, const lw_norm *job, size_t index,
                            const void *const *from, const scaling *scalings, int count,
                            bool has_both) {
@@ -277,4 +276,4 @@ static void normalize(const lw_norm *job) {
 }
 
 const lw_norm_kernels LW_TIER_SYMBOL(lw_norm_kernels) = {
-    .name = "norm_" LW_TIER_NAME, .arrange_vector = arrange_vector, .normalize = normalize};
+    .name = "norm_" LW_TIER_NAME, .upcast_vector = upcast_vector, .normalize = normalize};

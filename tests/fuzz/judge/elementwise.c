@@ -4,7 +4,7 @@
 #include "tests/fuzz/judge/site.h"
 
 // Errors in units of one rounding. docs/kernels.md promises six for a transcendental function.
-enum { TRANSCENDENTAL = 8, FEW_STEPS = 4 };
+enum { TRANSCENDENTAL = 8, FEW_ROUNDINGS = 4 };
 
 static range bound_unary(const site *s, lw_dtype dtype, range x) {
   const lw_unary fn = (lw_unary)s->attrs.fn;
@@ -30,7 +30,7 @@ static range bound_unary(const site *s, lw_dtype dtype, range x) {
   // These add a constant to a function of the operand, and may multiply the operand by that.
   const bool is_gate = fn == LW_UNARY_GELU || fn == LW_UNARY_GELU_TANH ||
                        fn == LW_UNARY_HARDSIGMOID || fn == LW_UNARY_HARDSWISH;
-  if (is_gate) r = widened(r, 0, FEW_STEPS * a.unit * fmin(most(x), 4));
+  if (is_gate) r = widened(r, 0, FEW_ROUNDINGS * a.unit * fmin(most(x), 4));
   return settled(r, dtype, is_gate && x.low < 0 ? BY_CANCELLATION : BY_STEEPNESS);
 }
 
@@ -54,7 +54,7 @@ static range bound_binary(const site *s, lw_dtype dtype, range a, range b) {
   }
   if (fn == LW_BINARY_POW || fn == LW_BINARY_ATAN2) r = widened(r, TRANSCENDENTAL * unit, 0);
   if (fn == LW_BINARY_MUL && s->out[0]->past.terms)
-    r = with_either_zero(widened(r, FEW_STEPS * unit, 0));
+    r = with_either_zero(widened(r, FEW_ROUNDINGS * unit, 0));
   if (fn == LW_BINARY_MAX || fn == LW_BINARY_MIN || fn == LW_BINARY_PRELU) r = with_either_zero(r);
   if (fn == LW_BINARY_COPYSIGN && b.nan) return settled(r, s->dtype, BY_ZERO_SIGN);
   const bool jumps = lw_binary_is(fn, LW_GIVES_BOOL | LW_ROUNDS);

@@ -1,4 +1,4 @@
-// Follows a graph, and gives each node to the rule that bounds it.
+// Follows a graph, and gives each node to the function that bounds it.
 #include <stdlib.h>
 
 #include "base/quantized_values.h"
@@ -7,7 +7,7 @@
 #include "graph/views.h"
 #include "tests/fuzz/judge/site.h"
 
-static bounding *rule_of(lw_op op, int32_t fn);
+static bounding *bounding_of(lw_op op, int32_t fn);
 
 void *must_allocate(lw_arena *arena, size_t count, size_t item_size) {
   void *memory = lw_arena_allocate(arena, count + 1, item_size);
@@ -58,10 +58,10 @@ double *evaluate_with(const site *s, int32_t result, choice *choose, const void 
         ((double *)chosen[k].data)[i] = x;
     }
   }
-  bounding *rule = rule_of(s->op, s->attrs.fn);
-  const lw_dtype dtype = rule == bound_positions            ? LW_I64
-                         : narrow && rule == bound_movement ? LW_F32
-                                                            : LW_F64;
+  bounding *bounder = bounding_of(s->op, s->attrs.fn);
+  const lw_dtype dtype = bounder == bound_positions            ? LW_I64
+                         : narrow && bounder == bound_movement ? LW_F32
+                                                               : LW_F64;
   outputs[0] = tensor_like(s->arena, s->out[0]->plain, dtype);
   if (s->out[1]) outputs[1] = tensor_like(s->arena, s->out[1]->plain, LW_I64);
   if (evaluate(s, inputs, outputs) != LW_OK) abort();
@@ -119,20 +119,20 @@ static void bound_exact(const site *s) {
   }
 }
 
-static bounding *reduction_rule(lw_reduce fn) {
-  static bounding *const rules[LW_REDUCE_COUNT] = {[LW_REDUCE_SUM] = bound_sum,
-                                                   [LW_REDUCE_PROD] = bound_product,
-                                                   [LW_REDUCE_MAX] = bound_monotone,
-                                                   [LW_REDUCE_MIN] = bound_monotone,
-                                                   [LW_REDUCE_LOGSUMEXP] = bound_monotone,
-                                                   [LW_REDUCE_MEAN] = bound_sum,
-                                                   [LW_REDUCE_VARIANCE] = bound_variance,
-                                                   [LW_REDUCE_ARGMAX] = bound_positions,
-                                                   [LW_REDUCE_ARGMIN] = bound_positions};
-  return rules[fn];
+static bounding *reduction_bounding(lw_reduce fn) {
+  static bounding *const boundings[LW_REDUCE_COUNT] = {[LW_REDUCE_SUM] = bound_sum,
+                                                       [LW_REDUCE_PROD] = bound_product,
+                                                       [LW_REDUCE_MAX] = bound_monotone,
+                                                       [LW_REDUCE_MIN] = bound_monotone,
+                                                       [LW_REDUCE_LOGSUMEXP] = bound_monotone,
+                                                       [LW_REDUCE_MEAN] = bound_sum,
+                                                       [LW_REDUCE_VARIANCE] = bound_variance,
+                                                       [LW_REDUCE_ARGMAX] = bound_positions,
+                                                       [LW_REDUCE_ARGMIN] = bound_positions};
+  return boundings[fn];
 }
 
-static bounding *rule_of(lw_op op, int32_t fn) {
+static bounding *bounding_of(lw_op op, int32_t fn) {
   switch (op) {
   case LW_OP_IDENTITY:
   case LW_OP_RESHAPE:
@@ -155,7 +155,7 @@ static bounding *rule_of(lw_op op, int32_t fn) {
     return bound_elementwise;
   case LW_OP_REDUCE:
   case LW_OP_SCAN:
-    return reduction_rule((lw_reduce)fn);
+    return reduction_bounding((lw_reduce)fn);
   case LW_OP_SORT:
     return bound_monotone;
   case LW_OP_SOFTMAX:
@@ -209,19 +209,19 @@ static bounded start_value(lw_arena *arena, lw_tensor plain) {
 }
 
 static void bound(judge *j, const site *s) {
-  bounding *rule = rule_of(s->op, s->attrs.fn);
+  bounding *bounder = bounding_of(s->op, s->attrs.fn);
   for (size_t k = s->data_count; k < s->input_count; k++) {
     if (is_all_certain(s->in[k])) continue;
     j->may_fail = true;
     allow_everything(s->out[0], inherited_cause(s));
     return;
   }
-  if (rule == bound_exact && lw_fallback_of(s->op)->check) j->may_fail |= !has_certain_inputs(s);
+  if (bounder == bound_exact && lw_fallback_of(s->op)->check) j->may_fail |= !has_certain_inputs(s);
   const bool is_real = lw_is_float(s->dtype);
   if (s->op == LW_OP_BINARY && !is_real && lw_binary_is(s->attrs.fn, LW_ROUNDS))
     j->may_fail |= !is_all_certain(s->in[1]);
-  if (!is_real && (rule == bound_sum || rule == bound_product)) rule = bound_exact;
-  rule(s);
+  if (!is_real && (bounder == bound_sum || bounder == bound_product)) bounder = bound_exact;
+  bounder(s);
 }
 
 static lw_status judge_node(judge *j, const lw_node *node, const int64_t *numbers) {

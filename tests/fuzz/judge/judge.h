@@ -11,8 +11,8 @@
 typedef struct history {
   double terms;         // of a sum or a formula that later factors and addends may join; or zero
   double mass;          // of that sum, at the most
-  bool is_codes;        // dequantized, so kernels may sum its codes and scale the sum
-  double step;          // of those codes, at the most
+  bool is_quantized;    // dequantized, so kernels may sum its quantized values and scale the sum
+  double quantum;       // the gap between those values, at the most
   bool has_one_scale;   // for all of them
   bool has_fine_groups; // they are int4 in groups, with scales that bf16 does not hold
   bool hides_keys;      // it is masked scores, or their softmax

@@ -71,7 +71,7 @@ typedef struct arithmetic {
 } arithmetic;
 
 arithmetic arithmetic_of(lw_dtype dtype);
-// The same for arithmetic that rounds to the type at each step.
+// The same for arithmetic that rounds to the type at each operation.
 arithmetic storage_of(lw_dtype dtype);
 
 // Whether two answers are as close as a plain comparison would ask. This excuses nothing: it only

@@ -6,7 +6,7 @@ static range plus(range a, range b) { return range_binary(LW_BINARY_ADD, LW_F64,
 static range times(range a, range b) { return range_binary(LW_BINARY_MUL, LW_F64, a, b); }
 static range apply(lw_unary fn, range x) { return range_unary(&(lw_attrs){.fn = fn}, LW_F64, x); }
 
-// As a step of a kernel leaves it.
+// As an operation of a kernel leaves it.
 static range rounded(range r, lw_dtype dtype, cause own) {
   return settled(widened(r, arithmetic_of(dtype).unit, 0), lw_promoted(dtype, LW_F32), own);
 }

@@ -1,4 +1,4 @@
-// One node at one call, as the rules that bound its results see it.
+// One node at one call, as the functions that bound its results see it.
 #ifndef LW_TESTS_FUZZ_JUDGE_SITE_H
 #define LW_TESTS_FUZZ_JUDGE_SITE_H
 
@@ -39,7 +39,7 @@ bounding bound_elementwise, bound_rope, bound_bitcast;               // elementw
 bounding bound_sum, bound_product;                                   // sums.c
 bounding bound_movement, bound_monotone, bound_positions;            // selections.c
 bounding bound_softmax, bound_norm, bound_variance, bound_attention; // rows.c
-bounding bound_quantize, bound_dequantize, bound_choose_scale;       // codes.c
+bounding bound_quantize, bound_dequantize, bound_choose_scale;       // quantized.c
 
 // Walks an operand as it broadcasts to `result`.
 static inline void walk_as(lw_walk *walk, const bounded *operand, const lw_tensor *result) {

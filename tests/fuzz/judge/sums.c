@@ -87,30 +87,30 @@ static bool is_layer(const site *s) {
 static double greatest_partial_sum(const site *s, const survey *v, double terms, double mass) {
   const bool averages = s->op == LW_OP_POOL || s->op == LW_OP_ADAPTIVE_POOL ||
                         (s->op == LW_OP_REDUCE && s->attrs.fn == LW_REDUCE_MEAN);
-  const bool rescales = s->op == LW_OP_MATMUL || (is_layer(s) && s->in[1]->past.is_codes);
+  const bool rescales = s->op == LW_OP_MATMUL || (is_layer(s) && s->in[1]->past.is_quantized);
   return LW_MAX(averages ? mass * terms : mass, rescales ? v->greatest * terms * 0x1p9 : 0);
 }
 
 static bool rounds_group_scales(const site *s) {
-  return is_layer(s) && s->in[0]->past.is_codes && s->in[1]->past.has_fine_groups;
+  return is_layer(s) && s->in[0]->past.is_quantized && s->in[1]->past.has_fine_groups;
 }
 
-// What a product of two sets of codes adds to the error of result `index`.
-static double error_of_codes(const site *s, size_t index, double mass) {
-  if (!is_layer(s) || !s->in[0]->past.is_codes || !s->in[1]->past.is_codes) return 0;
+// What a product of two sets of quantized values adds to the error of result `index`.
+static double error_of_quantized(const site *s, size_t index, double mass) {
+  if (!is_layer(s) || !s->in[0]->past.is_quantized || !s->in[1]->past.is_quantized) return 0;
   const history *x = &s->in[0]->past, *weight = &s->in[1]->past;
   double error = rounds_group_scales(s) ? storage_of(LW_BF16).unit * mass : 0;
-  // The bias may be rounded to a step of the integer sums.
-  if (x->has_one_scale) error += x->step * weight->step / 2;
+  // The bias may be rounded to a unit of the integer accumulators.
+  if (x->has_one_scale) error += x->quantum * weight->quantum / 2;
   if (s->op == LW_OP_CONV) return error;
-  // The zero point, which the extent of the codes bounds, may be taken off after the sums are
-  // scaled.
+  // The zero point, which the extent of the quantized values bounds, may be taken off after the
+  // sums are scaled.
   const lw_tensor *out = &s->out[0]->plain;
   const size_t depth = (size_t)terms_of(s), row = index / (size_t)out->dims[out->rank - 1];
-  double extent = x->has_one_scale && isfinite(x->step) ? 256 * x->step : 0;
+  double extent = x->has_one_scale && isfinite(x->quantum) ? 256 * x->quantum : 0;
   for (size_t i = row * depth; i < LW_MIN((row + 1) * depth, s->in[0]->count); i++)
     if (is_finite(s->in[0]->ranges[i])) extent = LW_MAX(extent, most(s->in[0]->ranges[i]));
-  return error + 2 * arithmetic_of(s->dtype).unit * extent * (double)depth * 128 * weight->step;
+  return error + 2 * arithmetic_of(s->dtype).unit * extent * (double)depth * 128 * weight->quantum;
 }
 
 static bool has_outlier(const bounded *b) {
@@ -164,9 +164,9 @@ void bound_sum(const site *s) {
     if (is_layer(s) && isfinite(mass)) out->past.mass = LW_MAX(out->past.mass, mass);
     // Whole numbers must sum exactly where the model would notice.
     const bool is_exact = is_layer(s) && s->is_compared && v.whole && mass < 0x1p24;
-    const double error =
-        is_exact ? 0
-                 : fmax(sum_error(a, terms, mass), winograd * mass) + error_of_codes(s, i, mass);
+    const double error = is_exact ? 0
+                                  : fmax(sum_error(a, terms, mass), winograd * mass) +
+                                        error_of_quantized(s, i, mass);
     range r = with_either_zero(widened(exactly(centres[i]), 0, spread + error));
     if (skips_keys && (!isfinite(centres[i]) || s->in[0]->past.hides_infinity))
       r = any_value(BY_SKIPPED_TERM);

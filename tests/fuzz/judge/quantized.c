@@ -16,7 +16,8 @@ static size_t block_of(const site *s, const lw_tensor *blocks, size_t index) {
 
 static range held_as(lw_dtype dtype, range r) { return settled(r, dtype, BY_ROUNDING); }
 
-static double code_of(const lw_quantize_attrs *attrs, lw_dtype dtype, double scaled, double zero) {
+static double quantized_as(const lw_quantize_attrs *attrs, lw_dtype dtype, double scaled,
+                           double zero) {
   const double code = lw_rounded_as(dtype, (attrs->ties_away ? round : rint)(scaled) + zero);
   return fmin(fmax(code, (double)attrs->min), (double)attrs->max) + 0.0;
 }
@@ -36,8 +37,8 @@ void bound_quantize(const site *s) {
       s->out[0]->ranges[i] = every_value_of(s->dtype, BY_NO_CODE);
     } else if (!is_certain(x) || !is_certain(scale) || !is_certain(zero)) {
       scaled = widened(scaled, 4 * arithmetic_of(dtype).unit, 0);
-      range r = {code_of(attrs, dtype, scaled.low, zero.low),
-                 code_of(attrs, dtype, scaled.high, zero.high), false,
+      range r = {quantized_as(attrs, dtype, scaled.low, zero.low),
+                 quantized_as(attrs, dtype, scaled.high, zero.high), false,
                  scaled.high - scaled.low > 1 ? scaled.cause : zero.cause};
       s->out[0]->ranges[i] =
           settled(lw_is_float(s->dtype) ? with_either_zero(r) : r, s->dtype, BY_TIE);
@@ -45,16 +46,16 @@ void bound_quantize(const site *s) {
   }
 }
 
-static history history_of_codes(const site *s) {
+static history history_of_quantized(const site *s) {
   const bounded *scales = s->in[1];
-  history past = {.terms = 1, .is_codes = true};
+  history past = {.terms = 1, .is_quantized = true};
   past.has_one_scale = scales->count == 1;
   const bool is_grouped =
       s->in[0]->plain.dtype == LW_I4 && scales->plain.rank == 2 && scales->plain.dims[1] > 1;
   for (size_t i = 0; i < scales->count; i++) {
-    const double step = most(scales->ranges[i]) / s->attrs.quantize.levels;
-    past.step = fmax(past.step, step);
-    past.has_fine_groups |= is_grouped && step != lw_rounded_as(LW_BF16, step);
+    const double quantum = most(scales->ranges[i]) / s->attrs.quantize.levels;
+    past.quantum = fmax(past.quantum, quantum);
+    past.has_fine_groups |= is_grouped && quantum != lw_rounded_as(LW_BF16, quantum);
   }
   return past;
 }
@@ -63,11 +64,11 @@ void bound_dequantize(const site *s) {
   const lw_dtype wide = lw_promoted(s->dtype, LW_F32);
   const lw_dtype product = lw_promoted(s->dtype, s->in[1]->plain.dtype);
   const double levels = s->attrs.quantize.levels, unit = arithmetic_of(s->dtype).unit;
-  s->out[0]->past = history_of_codes(s);
+  s->out[0]->past = history_of_quantized(s);
   for (size_t i = 0; i < s->out[0]->count; i++) {
     const size_t block = block_of(s, &s->in[1]->plain, i);
     range r = s->in[0]->ranges[i];
-    r.nan |= r.cause == BY_NO_CODE; // where the codes are fused away, NaN may stay NaN
+    r.nan |= r.cause == BY_NO_CODE; // where quantization is fused away, NaN may stay NaN
     if (s->in[2]) r = range_binary(LW_BINARY_SUB, LW_F64, r, s->in[2]->ranges[block]);
     r = range_binary(LW_BINARY_MUL, LW_F64, held_as(wide, r),
                      held_as(wide, s->in[1]->ranges[block]));
@@ -88,9 +89,9 @@ static range zero_point(const site *s, range low, range scale) {
   const double unit = storage_of(dtype).unit + storage_of(s->dtype).unit;
   if (!is_finite(scale) || least(scale) < fmax(storage_of(dtype).tiny, storage_of(s->dtype).tiny))
     return (range){min, max, false, BY_UNDERFLOW};
-  const range steps = widened(range_binary(LW_BINARY_DIV, LW_F64, low, scale), 2 * unit, 0);
+  const range units = widened(range_binary(LW_BINARY_DIV, LW_F64, low, scale), 2 * unit, 0);
   const range zero =
-      held_as(dtype, (range){min - rint(steps.high), min - rint(steps.low), false, BY_ROUNDING});
+      held_as(dtype, (range){min - rint(units.high), min - rint(units.low), false, BY_ROUNDING});
   return (range){fmin(fmax(zero.low, min), max), fmin(fmax(zero.high, min), max), false,
                  BY_ROUNDING};
 }
