@@ -25,11 +25,10 @@ static bool add_node(lw_model *model, const lw_node *node, lw_node_info info) {
 
 // `listed` marks, by node, those that some claim covers or has seen through already.
 static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool *listed) {
-  const lw_tag *tag = &model->partition.tags.at[claim - model->partition.claims.at];
   lw_node_info info = {.size = sizeof info,
-                       .engine = lw_engine_names[tag->engine],
+                       .engine = lw_engine_names[claim->engine],
                        .kernel = claim->kernel ? claim->kernel : "",
-                       .reason = tag->reason,
+                       .reason = claim->reason,
                        .step = step};
   const char *method = model->steps[step].method ? model->steps[step].method : claim->method;
   info.kernel = dotted(model, dotted(model, info.kernel, method), claim->tier);

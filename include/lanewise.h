@@ -215,7 +215,7 @@ typedef struct lw_node_info {
   const char *op;     // such as "linear" or "unary.gelu"
   const char *engine; // "xnnpack", "simd", "fallback", or "view" for what needs no arithmetic
   const char *kernel;
-  const char *reason; // why XNNPACK did not take the node, or why it is not fused, or ""
+  const char *reason; // why this engine has the node, or why it is not fused
   const char *merged; // names of the nodes that simplification merged into this one, one a line
   size_t step;
   bool fused; // into the nearest earlier node that is not fused

@@ -1,12 +1,13 @@
-// How an engine takes nodes. It is offered each node that nobody has, in order, and answers with a
-// claim or a reason. A claim becomes one step, and so is also how nodes are fused:
+// How an engine takes nodes. It is offered a node that nobody has, and answers with a claim or a
+// reason. A claim becomes one step, and so is also how nodes are fused:
 //
-// - Forward, it covers later nodes, such as an activation after a product. A value that it covers
+// - Forward, it covers later nodes, such as an activation after a GEMM. A value that it covers
 //   but does not write is never stored. It may also cover siblings that read the same input.
 // - Backward, it sees through earlier nodes, such as the dequantization of a weight, by reading
 //   their inputs instead. They get no step of their own unless something else needs their result.
 //
-// Claiming only looks: it allocates nothing, and must work for a CPU that is not this one.
+// Claiming keeps nothing, and must work for a CPU that is not this one. It may fetch scales to
+// check their values, so engines are asked in the order of policy.c, and only until one accepts.
 #ifndef LW_PARTITIONER_CLAIM_H
 #define LW_PARTITIONER_CLAIM_H
 
@@ -39,9 +40,10 @@ typedef struct lw_claim {
   const char *kernel, *method, *tier;
   bool joins;    // forms one step with neighbouring claims that join and have the same runner
   bool in_place; // writes[0] may share memory with reads[0], if they are of one size
-  bool insists;  // XNNPACK only: it should have the node even if simd can run it
-  const char *concedes; // XNNPACK only: why simd should have the node if it can run it
-  bool defers;          // simd only: XNNPACK should have the node if it can run it
+
+  // The partitioner sets these: who has the claim, and why.
+  lw_engine_id engine;
+  const char *reason;
 
   // Fill these through the functions below. covered[0] is the node that was offered.
   int32_t covered_count, seen_count, read_count, write_count;
@@ -78,6 +80,7 @@ typedef struct lw_offer {
   const lw_target *target;
   const lw_node *node;
   const struct lw_tagging *tagging;
+  uint64_t types; // unless empty, a bit for each type that the kernel may be for
 } lw_offer;
 
 // The `index`th node that reads the value, whoever has it, or NULL past the last.
@@ -90,7 +93,7 @@ const lw_node *lw_free_user(const lw_offer *offer, lw_value value, lw_op op);
 const lw_node *lw_sole_user(const lw_offer *offer, lw_value value);
 
 // Whether the model compares, rounds or ranks the value, or what it becomes short of the next
-// product. Its last bit can then change an answer outright.
+// GEMM. Its last bit can then change an answer outright.
 bool lw_is_decisive(const lw_offer *offer, lw_value value);
 
 // Fills the claim, which already covers the offered node, and returns NULL; or returns why not, as

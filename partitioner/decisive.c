@@ -25,8 +25,8 @@ static bool decides(const lw_node *node) {
   }
 }
 
-// A product's own rounding drowns that of its inputs. Were it otherwise, a classifier's final
-// argmax would make every value decisive. So does a quantizer's, for which a neighbouring code is
+// A GEMM's own rounding drowns that of its inputs. Were it otherwise, a classifier's final
+// argmax would make every value decisive. So does a quantizer's, for which a neighbouring value is
 // as good.
 static bool drowns_rounding(lw_op op) {
   return op == LW_OP_LINEAR || op == LW_OP_MATMUL || op == LW_OP_CONV || op == LW_OP_ATTENTION ||

@@ -1,10 +1,11 @@
-// Tagging: XNNPACK has each node that it can run, unless a kernel of ours is known to do better.
+// Tagging: each node goes to the first engine, in the order of policy.c, that can run it.
 #include "partitioner/partition.h"
 
 #include <stdlib.h>
 
 #include "base/assert.h"
 #include "graph/ops/ops.h"
+#include "partitioner/policy.h"
 #include "partitioner/tagging.h"
 
 static lw_status add_identity(lw_graph *graph, const char *name, lw_value *value, lw_error *error) {
@@ -100,33 +101,43 @@ static const char *ask(lw_claim_function *engine, const lw_offer *offer, lw_clai
   return ask(engine, &alone, claim);
 }
 
+// Otherwise it leaves the engine's reason in refusals[id].
+static bool accepts(lw_claim_function *const *engines, lw_engine_id id, const lw_offer *offer,
+                    lw_claim *claim, const char **refusals) {
+  refusals[id] = offer->target->engines >> id & 1 ? ask(engines[id], offer, claim)
+                 : id == LW_XNNPACK               ? "the `engines` option leaves XNNPACK out"
+                                                  : "the `engines` option leaves our kernels out";
+  claim->engine = id;
+  return !refusals[id];
+}
+
 static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engines, lw_claim *claim,
-                          lw_tag *tag, lw_error *error) {
+                          lw_error *error) {
   const lw_node *node = offer->node;
   if (lw_op_is_view(node->op)) {
-    *tag = (lw_tag){LW_VIEW, "a view needs no arithmetic"};
     (void)ask(claim_view, offer, claim);
+    claim->engine = LW_VIEW;
+    claim->reason = "a view needs no arithmetic";
     return LW_OK;
   }
-  lw_claim claims[LW_VIEW];
+  const lw_preference *row = lw_preference_for(offer);
+  const lw_engine_id second = row->first == LW_SIMD ? LW_XNNPACK : LW_SIMD;
+  lw_offer typed = *offer;
+  typed.types = row->condition.types;
   const char *refusals[LW_VIEW];
-  for (int id = 0; id < LW_VIEW; id++)
-    refusals[id] = offer->target->engines >> id & 1 ? ask(engines[id], offer, &claims[id])
-                                                    : "the `engines` option leaves it out";
-  if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD])
-    refusals[LW_XNNPACK] = claims[LW_XNNPACK].concedes;
-  if (!refusals[LW_XNNPACK] && !refusals[LW_SIMD] && !claims[LW_SIMD].defers &&
-      !claims[LW_XNNPACK].insists)
-    refusals[LW_XNNPACK] = "our kernel is faster on this instruction set";
-  for (int id = 0; id < LW_VIEW; id++) {
-    if (refusals[id]) continue;
-    *claim = claims[id];
-    *tag = (lw_tag){(lw_engine_id)id, id == LW_XNNPACK ? "" : refusals[LW_XNNPACK]};
-    return LW_OK;
-  }
-  return lw_fail(error, LW_UNSUPPORTED,
-                 "%s '%s': no engine takes it (xnnpack: %s; simd: %s); add fallback to `engines`",
-                 lw_ops[node->op]->name, node->name, refusals[LW_XNNPACK], refusals[LW_SIMD]);
+  if (accepts(engines, row->first, &typed, claim, refusals))
+    claim->reason = row->why;
+  else if (accepts(engines, second, offer, claim, refusals))
+    claim->reason = refusals[row->first];
+  else if (typed.types && accepts(engines, row->first, offer, claim, refusals))
+    claim->reason = refusals[second];
+  else if (accepts(engines, LW_FALLBACK, offer, claim, refusals))
+    claim->reason = refusals[LW_XNNPACK];
+  else
+    return lw_fail(error, LW_UNSUPPORTED,
+                   "%s '%s': no engine takes it (xnnpack: %s; simd: %s); add fallback to `engines`",
+                   lw_ops[node->op]->name, node->name, refusals[LW_XNNPACK], refusals[LW_SIMD]);
+  return LW_OK;
 }
 
 // `alone` marks, by node, those that are offered with fusion off.
@@ -137,13 +148,11 @@ static lw_status tag_all(const lw_graph *graph, const lw_target *target,
   unfused.fusion = false;
   for (size_t i = 0; i < graph->nodes.count; i++) {
     if (tagging->taken[i]) continue;
-    if (!LW_RESERVE(partition->claims, 1) || !LW_RESERVE(partition->tags, 1))
-      return lw_no_memory(error);
-    const lw_offer offer = {graph, alone[i] ? &unfused : target, graph->nodes.at[i], tagging};
+    if (!LW_RESERVE(partition->claims, 1)) return lw_no_memory(error);
+    const lw_offer offer = {graph, alone[i] ? &unfused : target, graph->nodes.at[i], tagging, 0};
     lw_claim *claim = &partition->claims.at[partition->claims.count++];
-    lw_tag *tag = &partition->tags.at[partition->tags.count++];
-    LW_TRY(tag_node(&offer, engines, claim, tag, error));
-    if (alone[i]) tag->reason = "not fused, because the fused steps would wait for each other";
+    LW_TRY(tag_node(&offer, engines, claim, error));
+    if (alone[i]) claim->reason = "not fused, because the fused steps would wait for each other";
     for (int32_t k = 0; k < claim->covered_count; k++)
       tagging->taken[claim->covered[k]->index] = true;
     for (int32_t k = 0; k < claim->read_count; k++) tagging->wanted[claim->reads[k]] = true;
@@ -188,6 +197,5 @@ lw_status lw_partition_graph(const lw_graph *graph, const lw_target *target,
 
 void lw_partition_free(lw_partition *partition) {
   free(partition->claims.at);
-  free(partition->tags.at);
   *partition = (lw_partition){0};
 }

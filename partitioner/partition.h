@@ -4,17 +4,10 @@
 
 #include "partitioner/claim.h"
 
-typedef struct lw_tag {
-  lw_engine_id engine;
-  const char *reason; // why it was unfused, or else why XNNPACK does not have the claim, or ""
-} lw_tag;
-
-// Claims and their tags, in an order that can be run. Claims that nothing needs are gone.
+// Claims in an order that can be run. Claims that nothing needs are gone.
 typedef struct lw_partition {
   LW_ARRAY(lw_claim) claims;
-  LW_ARRAY(lw_tag) tags;
-  bool
-      had_cycle; // an engine broke the rule of lw_claim_cover, and the claims concerned are unfused
+  bool had_cycle; // an engine broke the rule of lw_claim_cover, so some claims are unfused
 } lw_partition;
 
 // Puts an identity node on each input, output and update, where the memory plan may have to copy.

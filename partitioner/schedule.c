@@ -44,16 +44,10 @@ static int32_t first_unplaced_source(const scheduler *s, const lw_claim *claim) 
   return -1;
 }
 
-static void place(const lw_partition *from, int32_t claim, lw_partition *to) {
-  to->claims.at[to->claims.count++] = from->claims.at[claim];
-  to->tags.at[to->tags.count++] = from->tags.at[claim];
-}
-
 // The cycle is the stack from `first` up.
-static void keep_only_cycle(scheduler *s, int32_t first, const lw_partition *from,
-                            lw_partition *to) {
-  to->claims.count = to->tags.count = 0;
-  do place(from, s->stack[--s->depth], to);
+static void keep_only_cycle(scheduler *s, int32_t first, lw_partition *to) {
+  to->claims.count = 0;
+  do to->claims.at[to->claims.count++] = s->claims[s->stack[--s->depth]];
   while (s->stack[s->depth] != first);
 }
 
@@ -65,10 +59,10 @@ static lw_status order(scheduler *s, const lw_partition *from, lw_partition *to,
       const int32_t source = first_unplaced_source(s, &s->claims[claim]);
       s->progress[claim] = source < 0 ? PLACED : WAITING;
       if (source < 0) {
-        place(from, claim, to);
+        to->claims.at[to->claims.count++] = s->claims[claim];
         s->depth--;
       } else if (s->progress[source] == WAITING) {
-        keep_only_cycle(s, source, from, to);
+        keep_only_cycle(s, source, to);
         return lw_fail(error, LW_INVALID, "the steps at '%s' wait for each other",
                        s->claims[claim].covered[0]->name);
       } else {
@@ -86,8 +80,7 @@ static lw_status schedule(scheduler *s, const lw_graph *graph, const lw_partitio
     for (int32_t k = 0; k < s->claims[i].write_count; k++)
       s->writer[s->claims[i].writes[k]] = (int32_t)i + 1;
   const size_t count = find_needed(s, graph);
-  if (!LW_RESERVE(to->claims, count + 1) || !LW_RESERVE(to->tags, count + 1))
-    return lw_no_memory(error);
+  if (!LW_RESERVE(to->claims, count + 1)) return lw_no_memory(error);
   return order(s, from, to, error);
 }
 

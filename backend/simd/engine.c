@@ -1,4 +1,4 @@
-// Which families are offered which ops, and where XNNPACK is left what it can run.
+// Which families are offered which ops.
 #include "backend/simd/engine.h"
 
 #include "backend/engines.h"
@@ -38,7 +38,5 @@ const char *lw_simd_claim(const lw_offer *offer, lw_claim *claim) {
     *claim = blank;
     refusal = family[i](offer, claim);
   }
-  // NEON has only been run under emulation, so nothing shows that our kernels win there.
-  claim->defers |= lw_cpu_is_arm(&offer->target->cpu);
   return refusal;
 }

@@ -255,7 +255,6 @@ const char *lw_simd_claim_quantized_linear(const lw_offer *offer, lw_claim *clai
   claim->runner = &runner;
   claim->tier = lw_integer_tier(&offer->target->cpu);
   claim->kernel = linear_name(linear.weight.format, detail->activations);
-  claim->defers = linear.input.kind == LW_STATIC_INPUT;
   detail->projections = lw_claim_projections(offer, claim, is_like_offered);
   for (int32_t i = 0; i < detail->projections.count; i++) {
     const lw_value weight = detail->projections.at[i].node->inputs[1];

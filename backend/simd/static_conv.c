@@ -289,10 +289,9 @@ const char *lw_simd_claim_static_layer(const lw_offer *offer, lw_claim *claim) {
 
   const lw_static_conv shape = weights_of(graph, node);
   claim->runner = &runner;
-  claim->defers = lw_static_is_depthwise(&shape);
   claim->tier = lw_static_int8_tier(&offer->target->cpu);
-  claim->kernel = node->op == LW_OP_LINEAR ? "linear.int8"
-                  : claim->defers          ? "depthwise.int8"
-                                           : "conv.int8";
+  claim->kernel = node->op == LW_OP_LINEAR         ? "linear.int8"
+                  : lw_static_is_depthwise(&shape) ? "depthwise.int8"
+                                                   : "conv.int8";
   return NULL;
 }

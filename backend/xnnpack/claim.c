@@ -1,101 +1,61 @@
-// Decides which nodes XNNPACK takes. The refusals record what the pinned release gets wrong, and
-// tests/core/test_xnnpack_special.c shows when raising the pin makes one needless or misses one.
+// Decides which nodes XNNPACK can run, and in which type.
 #include "backend/xnnpack/claim.h"
 
-#include <math.h>
-
 #include "backend/engines.h"
-#include "base/quantized_values.h"
+#include "graph/ops/ops.h"
 
 static const struct {
-  lw_claim_function *plain, *int8;
+  lw_claim_function *claim;
+  bool int8; // it is tried in int8 first. A layer goes by its weights instead
 } claimers[LW_OP_COUNT] = {
-    [LW_OP_CAST] = {lw_xnn_claim_cast, NULL},
-    [LW_OP_UNARY] = {lw_xnn_claim_unary, lw_xnn_claim_int8_unary},
-    [LW_OP_BINARY] = {lw_xnn_claim_binary, lw_xnn_claim_int8_binary},
-    [LW_OP_AFFINE] = {lw_xnn_claim_affine, NULL},
-    [LW_OP_REDUCE] = {lw_xnn_claim_reduce, lw_xnn_claim_int8_reduce},
-    [LW_OP_SOFTMAX] = {lw_xnn_claim_softmax, NULL},
-    [LW_OP_LINEAR] = {lw_xnn_claim_linear, lw_xnn_claim_int8_linear},
-    [LW_OP_MATMUL] = {lw_xnn_claim_matmul, NULL},
-    [LW_OP_CONV] = {lw_xnn_claim_conv, lw_xnn_claim_int8_conv},
-    [LW_OP_POOL] = {lw_xnn_claim_pool, lw_xnn_claim_int8_pool},
-    [LW_OP_QUANTIZE] = {lw_xnn_claim_quantize, lw_xnn_claim_int8_quantize},
-    [LW_OP_DEQUANTIZE] = {lw_xnn_claim_dequantize, NULL},
+    [LW_OP_CAST] = {lw_xnn_claim_cast, false},
+    [LW_OP_UNARY] = {lw_xnn_claim_unary, true},
+    [LW_OP_BINARY] = {lw_xnn_claim_binary, true},
+    [LW_OP_AFFINE] = {lw_xnn_claim_affine, false},
+    [LW_OP_REDUCE] = {lw_xnn_claim_reduce, true},
+    [LW_OP_SOFTMAX] = {lw_xnn_claim_softmax, false},
+    [LW_OP_LINEAR] = {lw_xnn_claim_linear, false},
+    [LW_OP_MATMUL] = {lw_xnn_claim_matmul, false},
+    [LW_OP_CONV] = {lw_xnn_claim_conv, false},
+    [LW_OP_POOL] = {lw_xnn_claim_pool, true},
+    [LW_OP_QUANTIZE] = {lw_xnn_claim_quantize, true},
+    [LW_OP_DEQUANTIZE] = {lw_xnn_claim_dequantize, false},
 };
 
-void lw_xnn_add_input(lw_claim *claim, lw_value value) {
-  lw_xnn_job *job = lw_xnn_job_of(claim);
-  job->inputs[job->input_count++] = (lw_xnn_port){.value = value};
-}
-
+// The subgraph takes any other type for fp32, and XNNPACK would then misjudge its size.
 static const char *check_float(lw_dtype dtype) {
-  if (dtype == LW_BF16) return "XNNPACK has no bfloat16 arithmetic";
-  if (dtype == LW_F64) return "XNNPACK has no float64 arithmetic";
-  return lw_is_float(dtype) ? NULL : "XNNPACK has no such arithmetic on integers or booleans";
+  if (dtype == LW_F32 || dtype == LW_F16) return NULL;
+  return lw_is_float(dtype) ? "XNNPACK has no bfloat16 or float64 arithmetic"
+                            : "XNNPACK has no such arithmetic on integers or booleans";
 }
 
-// The subgraph takes any other type for one of these, and XNNPACK would then misjudge its size.
-static const char *check_port(const lw_graph *graph, const lw_xnn_port *port) {
-  const lw_dtype dtype = lw_dtype_of(graph, port->value);
-  if (port->scale == 0) return check_float(dtype);
-  return dtype == LW_I8 ? NULL : "XNNPACK's codes must be int8";
-}
-
-const char *lw_xnn_choose_precision(const lw_offer *offer, lw_claim *claim, const char *flaw) {
-  const char *reason = check_float(lw_dtype_of(offer->graph, offer->node->inputs[0]));
-  if (!reason) reason = check_float(lw_dtype_of(offer->graph, offer->node->outputs[0]));
-  if (reason) return reason;
-  if (lw_dtype_of(offer->graph, offer->node->outputs[0]) == LW_F32) return NULL;
-  if (!lw_xnn_has_fp16(&offer->target->cpu)) flaw = "XNNPACK has no fp16 kernels for this CPU";
-  claim->concedes = flaw;
-  lw_xnn_job_of(claim)->widened = flaw != NULL;
-  return NULL;
-}
-
-const char *lw_xnn_fp16_flaw(const lw_offer *offer) {
-  if (!lw_cpu_is_arm(&offer->target->cpu) || offer->target->fp16_accumulation) return NULL;
-  return "fp16_accumulation is off, and XNNPACK would compute in fp16";
-}
-
-const char *lw_xnn_fp16_clamp_flaw(const lw_offer *offer) {
-  if (!lw_cpu_is_arm(&offer->target->cpu))
-    return "on x86-64, XNNPACK's fp16 kernel turns NaN into a number";
-  return lw_xnn_fp16_flaw(offer);
-}
-
-const char *lw_xnn_check_clamp(const lw_offer *offer) {
-  // On x86-64, XNNPACK runs fp16 exactly where it finds AVX2.
-  if (lw_cpu_is_arm(&offer->target->cpu) || lw_xnn_has_fp16(&offer->target->cpu)) return NULL;
-  return "without AVX2, XNNPACK's kernel turns NaN into a number";
-}
-
-const char *lw_xnn_check_average(const lw_offer *offer) {
-  if (!lw_is_decisive(offer, offer->node->outputs[0])) return NULL;
-  return "XNNPACK multiplies by a rounded reciprocal, and the model compares or rounds the result";
-}
-
-bool lw_xnn_take_bounds(lw_xnn_job *job, const lw_node *clamp) {
-  const double min = clamp->attrs.unary.alpha;
-  const double max = clamp->attrs.unary.beta;
-  // The fp16 kernels need bounds that differ in fp16.
-  if (!(lw_rounded_as(LW_F16, min) < lw_rounded_as(LW_F16, max))) return false;
-  job->min = (float)min;
-  job->max = (float)max;
-  return true;
-}
-
-void lw_xnn_cover_clamp(const lw_offer *offer, lw_claim *claim) {
+const char *lw_xnn_add_input(const lw_offer *offer, lw_claim *claim, lw_value value) {
   lw_xnn_job *job = lw_xnn_job_of(claim);
-  const lw_node *user = lw_sole_user(offer, job->output.value);
-  if (!user || user->op != LW_OP_UNARY || user->attrs.fn != LW_UNARY_CLAMP) return;
-  if (!lw_xnn_take_bounds(job, user)) return;
-  lw_claim_cover(claim, user);
-  job->output.value = user->outputs[0];
+  if (job->dtype == LW_I8) {
+    const lw_node *dequantize = lw_made_by(offer->graph, value, LW_OP_DEQUANTIZE);
+    if (!dequantize) return "XNNPACK's int8 kernels need every operand quantized";
+    lw_claim_see_through(claim, dequantize);
+    return lw_xnn_add_quantized(offer->graph, claim, dequantize);
+  }
+  job->inputs[job->input_count++] = (lw_xnn_port){.value = value};
+  return check_float(lw_dtype_of(offer->graph, value));
 }
 
-bool lw_xnn_is_clamped(const lw_xnn_job *job) {
-  return job->min != -INFINITY || job->max != INFINITY;
+const char *lw_xnn_choose_kernel(const lw_offer *offer, lw_claim *claim, const char *fp16_flaw) {
+  lw_xnn_job *job = lw_xnn_job_of(claim);
+  const lw_dtype result = lw_dtype_of(offer->graph, job->output.value);
+  const char *reason = lw_xnn_add_input(offer, claim, offer->node->inputs[0]);
+  if (!reason) reason = check_float(result);
+  if (reason) return reason;
+  claim->method = job->dtype == LW_I8 ? "qs8" : "f32";
+  if (result == LW_F16 && job->dtype != LW_I8) {
+    reason = fp16_flaw ? fp16_flaw : lw_xnn_fault(offer, LW_F16);
+    job->dtype = reason ? LW_F32 : LW_F16;
+    claim->method = reason ? "f16_via_f32" : "f16";
+  }
+  if (offer->types && !(offer->types & LW_BIT(job->dtype)))
+    return reason ? reason : "XNNPACK would dequantize the input";
+  return lw_xnn_fault(offer, job->dtype);
 }
 
 static const char *check_shapes(const lw_graph *graph, const lw_value *values, int32_t count) {
@@ -109,16 +69,17 @@ static const char *check_shapes(const lw_graph *graph, const lw_value *values, i
   return NULL;
 }
 
-// Leaves the claim as it was if `claimer` refuses.
-static const char *attempt(lw_claim_function *claimer, const lw_offer *offer, lw_claim *claim) {
+// Leaves the claim as it was on a refusal.
+static const char *attempt(const lw_offer *offer, lw_claim *claim, lw_dtype dtype) {
+  const lw_node *node = offer->node;
   lw_claim draft = *claim;
   draft.runner = &lw_xnn_runner;
+  draft.kernel = lw_ops[node->op]->name;
   draft.joins = true;
   lw_xnn_job *job = lw_xnn_job_of(&draft);
-  *job = (lw_xnn_job){.output.value = offer->node->outputs[0], .min = -INFINITY, .max = INFINITY};
-  const char *reason = claimer(offer, &draft);
-  for (int32_t i = 0; !reason && i <= job->input_count; i++)
-    reason = check_port(offer->graph, i < job->input_count ? &job->inputs[i] : &job->output);
+  *job = (lw_xnn_job){
+      .output.value = node->outputs[0], .dtype = dtype, .min = -INFINITY, .max = INFINITY};
+  const char *reason = claimers[node->op].claim(offer, &draft);
   if (reason) return reason;
   for (int32_t i = 0; i < job->input_count; i++)
     lw_claim_read(&draft, job->inputs[i].value, LW_NEED_SLACK);
@@ -127,25 +88,16 @@ static const char *attempt(lw_claim_function *claimer, const lw_offer *offer, lw
   return NULL;
 }
 
-// Our own kernels have these layers in int8 too. Any other op they would run in floats.
-static bool has_int8_rival(const lw_node *node) {
-  return node->op == LW_OP_LINEAR || (node->op == LW_OP_CONV && !node->attrs.window.transposed);
-}
-
 const char *lw_xnnpack_claim(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
-  if (node->op == LW_OP_ATTENTION) return "XNNPACK's attention is experimental, and slower";
-  if (!claimers[node->op].plain) return "XNNPACK has no such op";
+  if (node->op == LW_OP_ATTENTION) return "XNNPACK's attention is experimental";
+  if (!claimers[node->op].claim) return "XNNPACK has no such op";
   const char *reason = check_shapes(offer->graph, node->inputs, node->input_count);
   if (!reason) reason = check_shapes(offer->graph, node->outputs, node->output_count);
   if (reason) return reason;
-
-  const char *int8_reason = NULL;
   if (claimers[node->op].int8 && lw_made_by(offer->graph, node->inputs[0], LW_OP_DEQUANTIZE)) {
-    int8_reason = attempt(claimers[node->op].int8, offer, claim);
-    claim->insists = !int8_reason && !has_int8_rival(node);
-    if (!int8_reason) return NULL;
+    reason = attempt(offer, claim, LW_I8);
+    if (!reason || offer->types == LW_BIT(LW_I8)) return reason;
   }
-  reason = attempt(claimers[node->op].plain, offer, claim);
-  return reason && int8_reason && node->op == LW_OP_CONV ? int8_reason : reason;
+  return attempt(offer, claim, LW_F32);
 }

@@ -1,12 +1,10 @@
 // Which weights of a linear layer or a convolution XNNPACK can pack.
-#include <math.h>
-
 #include "backend/xnnpack/claim.h"
 #include "backend/xnnpack/staging.h"
 #include "graph/coding.h"
 #include "graph/quantized.h"
 
-// A sum of this many products of codes, and a bias below the limit, fit in int32.
+// An int32 accumulator holds this many int8 products, and a bias below the limit.
 enum { MAX_INT8_DEPTH = 1 << 15, MAX_INT8_BIAS = 1 << 29 };
 
 // A graph without its data gets the benefit of the doubt.
@@ -32,60 +30,37 @@ static const char *take_filter_and_bias(const lw_offer *offer, lw_claim *claim, 
   return NULL;
 }
 
-// Whether fp32 holds the product of each gain with any fp16 weight and input.
-static bool gains_fit(const lw_graph *graph, const lw_xnn_job *job) {
+// Only into fp16 weights that are packed as fp32, and so not rounded to fp16 again. Export has
+// already folded into fp32 weights whatever is safe to fold.
+bool lw_xnn_can_fold(const lw_graph *graph, const lw_xnn_job *job, const lw_node *affine) {
+  if (job->weights.format != LW_XNN_F32 || job->dtype == lw_dtype_of(graph, job->output.value) ||
+      !lw_is_channel_affine(graph, affine))
+    return false;
   if (is_only_explained(graph, job)) return true;
-  lw_xnn_sources sources;
-  bool fit = lw_xnn_borrow(graph, job, LW_XNN_GAIN, &sources, NULL) == LW_OK;
-  for (size_t i = 0; fit && i < sources.at[LW_XNN_GAIN].count; i++) {
-    const float gain = fabsf(((const float *)sources.at[LW_XNN_GAIN].data)[i]);
+  const void *gains;
+  if (lw_graph_acquire(graph, affine->inputs[1], &gains, NULL) != LW_OK) return false;
+  bool fit = true; // fp32 holds the product of each gain with any fp16 weight and input
+  for (int64_t i = lw_type_count(lw_type_of(graph, affine->inputs[1])); fit && i-- > 0;) {
+    const float gain = fabsf(((const float *)gains)[i]);
     fit = gain == 0 || (gain >= 0x1p-60F && gain <= 0x1p60F);
   }
-  lw_xnn_return(graph, &sources);
+  lw_graph_release(graph, affine->inputs[1], gains);
   return fit;
-}
-
-// Folds a batch norm into fp16 weights that are packed as fp32, and so not rounded to fp16 again.
-// Export has already folded into fp32 weights whatever is safe to fold.
-static void cover_affine(const lw_offer *offer, lw_claim *claim) {
-  const lw_graph *graph = offer->graph;
-  lw_xnn_job *job = lw_xnn_job_of(claim);
-  const lw_node *user = lw_sole_user(offer, job->output.value);
-  if (!job->widened || !lw_is_channel_affine(graph, user)) return;
-  lw_xnn_job folded = *job;
-  folded.weights.sources[LW_XNN_GAIN] = user->inputs[1];
-  folded.weights.sources[LW_XNN_SHIFT] = user->inputs[2];
-  folded.output.value = user->outputs[0];
-  if (!gains_fit(graph, &folded)) return;
-  lw_claim_cover(claim, user);
-  *job = folded;
-}
-
-const char *lw_xnn_take_float_weights(const lw_offer *offer, lw_claim *claim) {
-  const lw_value filter = offer->node->inputs[1];
-  if (lw_dequantized_constant(offer->graph, filter))
-    return "XNNPACK convolves with quantized weights only from int8 to int8";
-  if (!lw_is_constant(offer->graph, filter)) return "XNNPACK needs constant weights";
-  const char *reason = take_filter_and_bias(offer, claim, filter);
-  if (reason) return reason;
-  lw_xnn_job_of(claim)->weights.format = lw_xnn_runs_fp16(offer, claim) ? LW_XNN_F16 : LW_XNN_F32;
-  cover_affine(offer, claim);
-  return NULL;
 }
 
 static const char *choose_format(const lw_graph *graph, const lw_node *dequantize,
                                  lw_xnn_job *job) {
-  const lw_type *codes = lw_type_of(graph, dequantize->inputs[0]);
+  const lw_type *values = lw_type_of(graph, dequantize->inputs[0]);
   const lw_type *scales = lw_type_of(graph, dequantize->inputs[1]);
-  if (codes->dtype != LW_I8 && codes->dtype != LW_I4) return "XNNPACK has no such weight format";
+  if (values->dtype != LW_I8 && values->dtype != LW_I4) return "XNNPACK has no such weight format";
   if (dequantize->inputs[2] != LW_NO_VALUE) return "XNNPACK's weights have no zero points";
-  const int64_t depth = lw_type_count(codes) / codes->dims[0];
+  const int64_t depth = lw_type_count(values) / values->dims[0];
   const int64_t groups = lw_type_count(scales) / scales->dims[0];
-  if (depth > MAX_INT8_DEPTH) return "XNNPACK's sums would overflow";
-  if (scales->dims[0] != codes->dims[0] && lw_type_count(scales) != 1)
+  if (depth > MAX_INT8_DEPTH) return "XNNPACK's accumulators would overflow";
+  if (scales->dims[0] != values->dims[0] && lw_type_count(scales) != 1)
     return "XNNPACK needs scales for each output channel, or one for all";
   // The int8 kernels have no 4-bit form, and the 4-bit ones fail on an odd depth.
-  const bool int4 = codes->dtype == LW_I4 && job->inputs[0].scale == 0 && depth % 2 == 0;
+  const bool int4 = values->dtype == LW_I4 && job->dtype != LW_I8 && depth % 2 == 0;
   job->weights.format = !int4 ? LW_XNN_QC8W : groups == 1 ? LW_XNN_QC4W : LW_XNN_QB4W;
   if (groups == 1) return NULL;
   const int64_t group = dequantize->attrs.quantize.block.at[1];
@@ -96,8 +71,8 @@ static const char *choose_format(const lw_graph *graph, const lw_node *dequantiz
 
 static const char *check_values(const lw_xnn_sources *sources) {
   for (size_t i = 0; i < sources->at[LW_XNN_FILTER_SCALE].count; i++) {
-    const float step = lw_xnn_filter_step(sources, i);
-    if (!isnormal(step) || step < 0 || step > 0x1p60F)
+    const float scale = lw_xnn_filter_scale(sources, i);
+    if (!isnormal(scale) || scale < 0 || scale > 0x1p60F)
       return "XNNPACK needs scales that are positive and normal";
   }
   const lw_xnn_job *job = sources->job;
@@ -105,9 +80,9 @@ static const char *check_values(const lw_xnn_sources *sources) {
     if (isnan(lw_xnn_bias(sources, i))) return "XNNPACK would turn a bias of NaN into a number";
   for (size_t i = 0; job->weights.scales_bias && i < sources->channels; i++)
     if (!(fabs(lw_xnn_bias(sources, i)) < 0x1p100)) return "XNNPACK's bias would overflow";
-  for (size_t i = 0; job->inputs[0].scale != 0 && i < sources->channels; i++) {
-    // The bias is rounded to a step of the sum, which must be no coarser than the result's.
-    if (job->inputs[0].scale * lw_xnn_filter_step(sources, i) > job->output.scale ||
+  for (size_t i = 0; job->dtype == LW_I8 && i < sources->channels; i++) {
+    // The bias is rounded to the accumulator's scale, which must be no coarser than the result's.
+    if (job->inputs[0].scale * lw_xnn_filter_scale(sources, i) > job->output.scale ||
         !(fabs(lw_xnn_bias(sources, i)) < MAX_INT8_BIAS))
       return "the scales and the bias are too far apart for XNNPACK's int8 kernel";
   }
@@ -124,15 +99,21 @@ static const char *check_scales(const lw_graph *graph, const lw_xnn_job *job) {
   return reason;
 }
 
-const char *lw_xnn_take_quantized_weights(const lw_offer *offer, lw_claim *claim) {
+const char *lw_xnn_take_weights(const lw_offer *offer, lw_claim *claim, bool clamps) {
+  const lw_graph *graph = offer->graph;
   lw_xnn_job *job = lw_xnn_job_of(claim);
-  const lw_node *dequantize = lw_dequantized_constant(offer->graph, offer->node->inputs[1]);
-  if (!dequantize) return "the weights are not quantized constants";
-  const char *reason = choose_format(offer->graph, dequantize, job);
-  if (!reason) reason = take_filter_and_bias(offer, claim, dequantize->inputs[0]);
-  if (reason) return reason;
+  const lw_node *dequantize = lw_dequantized_constant(graph, offer->node->inputs[1]);
+  const lw_value filter = dequantize ? dequantize->inputs[0] : offer->node->inputs[1];
+  if (!lw_is_constant(graph, filter)) return "XNNPACK needs constant weights";
+  // A convolution takes only fp32 weights, and downcasts them for itself.
+  const bool fp16 = job->dtype == LW_F16 && offer->node->op == LW_OP_LINEAR;
+  job->weights.format = fp16 ? LW_XNN_F16 : LW_XNN_F32;
+  const char *reason = dequantize ? choose_format(graph, dequantize, job) : NULL;
+  if (!reason) reason = take_filter_and_bias(offer, claim, filter);
+  if (!reason) reason = lw_xnn_cover_epilogue(offer, claim, clamps);
+  if (reason || !dequantize) return reason;
   lw_claim_see_through(claim, dequantize);
   job->weights.sources[LW_XNN_FILTER_SCALE] = dequantize->inputs[1];
   job->weights.levels = dequantize->attrs.quantize.levels;
-  return check_scales(offer->graph, job);
+  return check_scales(graph, job);
 }

@@ -3,16 +3,21 @@
 #ifndef LW_BACKEND_XNNPACK_JOB_H
 #define LW_BACKEND_XNNPACK_JOB_H
 
+#include <math.h>
 #include <xnnpack.h>
 
 #include "backend/step.h"
 
-// A tensor as XNNPACK sees it: floats, or int8 codes if `scale` is not zero.
+// A tensor as XNNPACK sees it: floats, or quantized int8 if `scale` is not zero.
 typedef struct lw_xnn_port {
   lw_value value;
   float scale;
   int32_t zero;
 } lw_xnn_port;
+
+static inline bool lw_xnn_same_scale(const lw_xnn_port *a, const lw_xnn_port *b) {
+  return a->scale == b->scale && a->zero == b->zero;
+}
 
 typedef enum lw_xnn_format {
   LW_XNN_NO_WEIGHTS,
@@ -59,8 +64,8 @@ typedef struct lw_xnn_job {
   lw_xnn_define *define;
   int32_t input_count;
   lw_xnn_port inputs[LW_XNN_MAX_INPUTS], output;
+  lw_dtype dtype;  // of the kernel. For LW_F32, fp16 is upcast on the way in and downcast after
   float min, max;  // the output's clamp
-  bool widened;    // fp16 is converted to fp32 on the way in, and back on the way out
   bool lifted;     // images of one spatial dimension get a height of one
   bool transposed; // a matmul's second operand is [N, K]
   lw_xnn_weights weights;
@@ -68,6 +73,10 @@ typedef struct lw_xnn_job {
 
 static inline lw_xnn_job *lw_xnn_job_of(const lw_claim *claim) {
   return LW_DETAIL(claim, lw_xnn_job);
+}
+
+static inline bool lw_xnn_is_clamped(const lw_xnn_job *job) {
+  return job->min != -INFINITY || job->max != INFINITY;
 }
 
 // Gives one of the job's tensors the dims that XNNPACK sees, and returns their number.

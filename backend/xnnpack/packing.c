@@ -69,13 +69,14 @@ static lw_key key_of(const lw_step *step, const lw_claim *claim) {
   const lw_node *node = claim->covered[0];
   const bool conv = node->op == LW_OP_CONV;
   lw_packing packing = {
-      .layout = claim->kernel,
+      .layout = "xnnpack",
       .parameters = {job->weights.format, lw_f32_bits(job->inputs[0].scale), job->inputs[0].zero,
                      lw_f32_bits(job->output.scale), conv ? node->attrs.window.groups : 0,
-                     conv && node->attrs.window.transposed},
+                     conv && node->attrs.window.transposed,
+                     job->dtype | job->weights.scales_bias << 8},
       .source_count = LW_XNN_SOURCE_COUNT,
   };
-  memcpy(&packing.parameters[6], &job->weights.levels, sizeof job->weights.levels);
+  memcpy(&packing.parameters[7], &job->weights.levels, sizeof job->weights.levels);
   memcpy(packing.sources, job->weights.sources, sizeof job->weights.sources);
   const lw_xnn_window window = conv ? lw_xnn_window_of(graph, node) : (lw_xnn_window){0};
   return lw_key_extend(lw_packing_key(graph, &packing), &window, sizeof window);

@@ -12,7 +12,7 @@ static enum xnn_status define_reduce(const lw_xnn_site *site) {
                                      XNN_FLAG_KEEP_DIMS);
 }
 
-static const char *take_reduce(const lw_offer *offer, lw_claim *claim) {
+const char *lw_xnn_claim_reduce(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   if (node->attrs.fn != LW_REDUCE_SUM && node->attrs.fn != LW_REDUCE_MEAN)
     return "XNNPACK has no such reduction";
@@ -27,23 +27,8 @@ static const char *take_reduce(const lw_offer *offer, lw_claim *claim) {
   if (node->attrs.reduce.axes.count == 0 || least < 1) return "XNNPACK cannot reduce nothing";
   if (most > MAX_TERMS) return "XNNPACK's sum of so many terms would be inaccurate";
   lw_xnn_job_of(claim)->define = define_reduce;
-  return NULL;
-}
-
-const char *lw_xnn_claim_reduce(const lw_offer *offer, lw_claim *claim) {
-  const char *reason = take_reduce(offer, claim);
-  if (!reason && offer->node->attrs.fn == LW_REDUCE_MEAN) reason = lw_xnn_check_average(offer);
-  if (!reason) reason = lw_xnn_choose_precision(offer, claim, NULL); // fp16 is summed in fp32
-  lw_xnn_add_input(claim, offer->node->inputs[0]);
-  claim->kernel = LW_XNN_KERNEL(offer, claim, "reduce");
-  return reason;
-}
-
-const char *lw_xnn_claim_int8_reduce(const lw_offer *offer, lw_claim *claim) {
-  const char *reason = take_reduce(offer, claim);
-  if (!reason) reason = lw_xnn_add_codes(offer, claim, offer->node->inputs[0]);
-  claim->kernel = "reduce.qs8";
-  return reason ? reason : lw_xnn_cover_quantize(offer, claim, false);
+  const char *reason = lw_xnn_choose_kernel(offer, claim, NULL);
+  return reason ? reason : lw_xnn_cover_epilogue(offer, claim, false);
 }
 
 static enum xnn_status define_softmax(const lw_xnn_site *site) {
@@ -54,9 +39,6 @@ const char *lw_xnn_claim_softmax(const lw_offer *offer, lw_claim *claim) {
   if (offer->node->attrs.log) return "XNNPACK has no log-softmax";
   if (lw_type_of(offer->graph, offer->node->inputs[0])->rank == 0)
     return "XNNPACK's softmax needs an axis";
-  const char *reason = lw_xnn_choose_precision(offer, claim, "XNNPACK would sum in fp16");
-  lw_xnn_add_input(claim, offer->node->inputs[0]);
   lw_xnn_job_of(claim)->define = define_softmax;
-  claim->kernel = LW_XNN_KERNEL(offer, claim, "softmax");
-  return reason;
+  return lw_xnn_choose_kernel(offer, claim, NULL);
 }

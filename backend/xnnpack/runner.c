@@ -97,7 +97,7 @@ static void delete_runtime(runner_state *state) {
 
 static uint64_t weight_bytes(const lw_graph *graph, const lw_xnn_job *job) {
   const lw_type *filter = lw_type_of(graph, job->weights.sources[LW_XNN_FILTER]);
-  const bool as_fp32 = job->widened && job->weights.format == LW_XNN_F32;
+  const bool as_fp32 = job->dtype == LW_F32 && job->weights.format == LW_XNN_F32;
   return lw_dtype_bytes(as_fp32 ? LW_F32 : filter->dtype, (size_t)lw_type_count(filter));
 }
 
@@ -149,7 +149,7 @@ static posture posture_of(const lw_step *step, const lw_claim *claim) {
   if (lw_type_count(result) >= 0) return 0;
   const bool elementwise = lw_op_is_elementwise(claim->covered[0]->op);
   posture bits = 0;
-  for (int32_t i = elementwise ? 0 : 2; i < job->input_count; i++) { // else only a product's bias
+  for (int32_t i = elementwise ? 0 : 2; i < job->input_count; i++) { // else only a GEMM's bias
     const lw_value input = job->inputs[i].value;
     if (!lw_fills(lw_type_of(graph, input), result) && count_of(step, input) == count)
       bits |= 1 << i;

@@ -4,7 +4,7 @@
 
 #include "base/quantized_values.h"
 
-// XNNPACK's int4 codes are unsigned.
+// XNNPACK's int4 values are unsigned.
 enum { INT4_ZERO = 8 };
 
 static size_t count_of(const lw_graph *graph, lw_value value) {
@@ -60,16 +60,16 @@ static double element(const lw_xnn_sources *sources, lw_xnn_source which, size_t
                         sources->at[which].count == 1 ? 0 : (ptrdiff_t)index);
 }
 
-float lw_xnn_filter_step(const lw_xnn_sources *sources, size_t index) {
+float lw_xnn_filter_scale(const lw_xnn_sources *sources, size_t index) {
   return (float)(element(sources, LW_XNN_FILTER_SCALE, index, 1) / sources->job->weights.levels);
 }
 
 double lw_xnn_bias(const lw_xnn_sources *sources, size_t channel) {
   const double bias =
       element(sources, LW_XNN_BIAS, channel, 0) * element(sources, LW_XNN_BIAS_SCALE, channel, 1);
-  const double input_step = sources->job->inputs[0].scale;
-  if (input_step != 0) return rint(bias / (input_step * lw_xnn_filter_step(sources, channel)));
-  if (sources->job->weights.scales_bias) return bias / lw_xnn_filter_step(sources, channel);
+  const double input_scale = sources->job->inputs[0].scale;
+  if (input_scale != 0) return rint(bias / (input_scale * lw_xnn_filter_scale(sources, channel)));
+  if (sources->job->weights.scales_bias) return bias / lw_xnn_filter_scale(sources, channel);
   return bias * element(sources, LW_XNN_GAIN, channel, 1) +
          element(sources, LW_XNN_SHIFT, channel, 0);
 }
@@ -89,7 +89,7 @@ static void fill_floats(const lw_xnn_sources *sources, lw_dtype dtype, void *fil
   }
 }
 
-static void fill_codes(const lw_xnn_sources *sources, lw_dtype dtype, uint8_t *filter) {
+static void fill_integers(const lw_xnn_sources *sources, lw_dtype dtype, uint8_t *filter) {
   const uint8_t *from = sources->at[LW_XNN_FILTER].data;
   const size_t bytes = lw_dtype_bytes(dtype, sources->at[LW_XNN_FILTER].count);
   if (dtype == LW_I4) {
@@ -107,13 +107,13 @@ static void fill_all(const lw_xnn_sources *sources, size_t scales, const lw_xnn_
   if (lw_is_float(dtype))
     fill_floats(sources, dtype, staged->filter);
   else
-    fill_codes(sources, dtype, staged->filter);
+    fill_integers(sources, dtype, staged->filter);
   for (size_t i = 0; i < scales; i++)
     lw_store_f32(staged->scales, format == LW_XNN_QB4W ? LW_BF16 : LW_F32, i,
-                 lw_xnn_filter_step(sources, i));
+                 lw_xnn_filter_scale(sources, i));
   for (size_t channel = 0; channel < sources->channels; channel++) {
     const double bias = lw_xnn_bias(sources, channel);
-    if (sources->job->inputs[0].scale != 0)
+    if (sources->job->dtype == LW_I8)
       ((int32_t *)staged->bias)[channel] = (int32_t)bias;
     else
       lw_store_f32(staged->bias, dtype == LW_F16 ? LW_F16 : LW_F32, channel, (float)bias);
@@ -177,7 +177,7 @@ static enum xnn_status define_filter(lw_xnn_site *site, const lw_xnn_staged *sta
 enum xnn_status lw_xnn_define_weights(lw_xnn_site *site, const lw_xnn_staged *staged) {
   LW_XNN_TRY(define_filter(site, staged));
   const size_t channels = channels_of(site->graph, site->job);
-  if (site->job->inputs[0].scale != 0) // XNNPACK works out the bias's scales for itself
+  if (site->job->dtype == LW_I8) // XNNPACK works out the bias's scales for itself
     return xnn_define_channelwise_quantized_tensor_value(
         site->subgraph, xnn_datatype_qcint32, staged->scales, 1, 0, &channels, staged->bias,
         XNN_INVALID_VALUE_ID, 0, &site->bias);

@@ -4,7 +4,7 @@
 
 #include "backend/xnnpack/job.h"
 
-// A job's constants, on loan from the graph.
+// A job's constants, borrowed from the graph.
 typedef struct lw_xnn_sources {
   const lw_xnn_job *job;
   size_t channels, depth; // the filter as a matrix
@@ -19,9 +19,9 @@ typedef struct lw_xnn_sources {
 lw_status lw_xnn_borrow(const lw_graph *graph, const lw_xnn_job *job, lw_xnn_source first,
                         lw_xnn_sources *sources, lw_error *error);
 void lw_xnn_return(const lw_graph *graph, const lw_xnn_sources *sources);
-// The step between codes, for a channel or for a block.
-float lw_xnn_filter_step(const lw_xnn_sources *sources, size_t index);
-// In the unit of the sum that XNNPACK adds it to.
+// Of a channel or of a block.
+float lw_xnn_filter_scale(const lw_xnn_sources *sources, size_t index);
+// In the unit of the accumulator that XNNPACK adds it to.
 double lw_xnn_bias(const lw_xnn_sources *sources, size_t channel);
 
 // These must last until the runtime is created.

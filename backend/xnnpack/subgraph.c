@@ -35,8 +35,7 @@ static enum xnn_status find_input(lw_xnn_subgraph *subgraph, const lw_xnn_job *j
                                   const lw_xnn_port *port, uint32_t *id) {
   for (*id = subgraph->tensor_count; (*id)-- > 0;) {
     const lw_xnn_port *known = &subgraph->tensors[*id].port;
-    if (known->value == port->value && known->scale == port->scale && known->zero == port->zero)
-      return xnn_status_success;
+    if (known->value == port->value && lw_xnn_same_scale(known, port)) return xnn_status_success;
   }
   return add_tensor(subgraph, job, port, XNN_VALUE_FLAG_EXTERNAL_INPUT, id);
 }
@@ -48,16 +47,16 @@ static enum xnn_status convert(const lw_xnn_site *site, uint32_t from, uint32_t 
 static enum xnn_status define_upcast(lw_xnn_site site) {
   for (int32_t i = 0; i < site.job->input_count; i++) {
     if (type_of(site.graph, &site.job->inputs[i]) != xnn_datatype_fp16) continue;
-    const uint32_t narrow = site.inputs[i];
+    const uint32_t half = site.inputs[i];
     LW_XNN_TRY(lw_xnn_temporary(&site, xnn_datatype_fp32, &site.inputs[i]));
-    LW_XNN_TRY(convert(&site, narrow, site.inputs[i]));
+    LW_XNN_TRY(convert(&site, half, site.inputs[i]));
   }
   if (site.type != xnn_datatype_fp16) return site.job->define(&site);
-  const uint32_t narrow = site.output;
+  const uint32_t half = site.output;
   site.type = xnn_datatype_fp32;
   LW_XNN_TRY(lw_xnn_temporary(&site, site.type, &site.output));
   LW_XNN_TRY(site.job->define(&site));
-  return convert(&site, site.output, narrow);
+  return convert(&site, site.output, half);
 }
 
 enum xnn_status lw_xnn_add_job(lw_xnn_subgraph *subgraph, const lw_claim *claim,
@@ -73,7 +72,7 @@ enum xnn_status lw_xnn_add_job(lw_xnn_subgraph *subgraph, const lw_claim *claim,
   if (job->weights.format != LW_XNN_NO_WEIGHTS) LW_XNN_TRY(lw_xnn_define_weights(&site, staged));
   LW_XNN_TRY(add_tensor(subgraph, job, &job->output, is_output ? XNN_VALUE_FLAG_EXTERNAL_OUTPUT : 0,
                         &site.output));
-  return job->widened ? define_upcast(site) : job->define(&site);
+  return job->dtype == LW_F32 ? define_upcast(site) : job->define(&site);
 }
 
 lw_status lw_xnn_report(enum xnn_status status, const char *action, lw_error *error) {

@@ -80,7 +80,7 @@ class Explanation:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
         lines += _trades(steps)
         if steps and self._with_nodes:
-            header = ("step", "op", "engine", "kernel", "source", "why not XNNPACK", "fused")
+            header = ("step", "op", "engine", "kernel", "source", "why this engine", "fused")
             lines += [*table(header, map(_row, steps), numbers=1), ""]
         if method.leftovers:
             lines += ["Left to the host:", *_leftover_lines(method.leftovers, self._with_nodes), ""]

@@ -69,7 +69,7 @@ static void only_a_cycle_is_unfused_and_it_says_why(void **state) {
     for (size_t i = 0; i < partition.claims.count; i++) {
       const lw_node *node = partition.claims.at[i].covered[0];
       fused += partition.claims.at[i].covered_count > 1;
-      if (!strstr(partition.tags.at[i].reason, "wait for each other")) continue;
+      if (!strstr(partition.claims.at[i].reason, "wait for each other")) continue;
       assert_true(node->op == LW_OP_UNARY && node->attrs.fn == LW_UNARY_ABS);
       explained++;
     }

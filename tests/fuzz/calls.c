@@ -95,7 +95,7 @@ static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_t
 static double cost_of(const lw_model *model) {
   double cost = lw_graph_work(model->graph, model->numbers) / 16;
   for (size_t i = 0; i < model->partition.claims.count; i++)
-    if (model->partition.tags.at[i].engine >= LW_FALLBACK)
+    if (model->partition.claims.at[i].engine >= LW_FALLBACK)
       cost += lw_node_work(model->graph, model->partition.claims.at[i].covered[0], model->numbers);
   return cost;
 }
