@@ -15,10 +15,10 @@ typedef __m256 vmask;
 
 #define LW_MM(name) _mm256_##name
 #define LW_MM_SI(name) _mm256_##name##256
+#define LW_MM_ROUND _mm256_round_ps
+#define LW_MM_COMPARE _mm256_cmp_ps
 #include "simd/vec/x86.h"
 
-LW_INLINE vi32 vi32_load(const int32_t *p) { return _mm256_loadu_si256((const __m256i *)p); }
-LW_INLINE void vi32_store(int32_t *p, vi32 x) { _mm256_storeu_si256((__m256i *)p, x); }
 LW_INLINE vi32 vi32_load_i8(const int8_t *p) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
 LW_INLINE vi32 vi32_load_u8(const uint8_t *p) { return _mm256_cvtepu8_epi32(_mm_loadu_si64(p)); }
 LW_INLINE vmask vi32_eq(vi32 a, vi32 b) { return _mm256_castsi256_ps(_mm256_cmpeq_epi32(a, b)); }
@@ -34,14 +34,6 @@ LW_INLINE vmask vmask_first(size_t count) {
 
 LW_INLINE float vf32_first(vf32 x) { return _mm256_cvtss_f32(x); }
 LW_INLINE vf32 vf32_abs(vf32 x) { return _mm256_andnot_ps(vf32_set(-0.0f), x); }
-LW_INLINE vf32 vf32_round(vf32 x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
-LW_INLINE vf32 vf32_floor(vf32 x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEG_INF); }
-LW_INLINE vf32 vf32_ceil(vf32 x) { return _mm256_round_ps(x, _MM_FROUND_TO_POS_INF); }
-LW_INLINE vf32 vf32_trunc(vf32 x) { return _mm256_round_ps(x, _MM_FROUND_TO_ZERO); }
-LW_INLINE vmask vf32_eq(vf32 a, vf32 b) { return _mm256_cmp_ps(a, b, _CMP_EQ_OQ); }
-LW_INLINE vmask vf32_lt(vf32 a, vf32 b) { return _mm256_cmp_ps(a, b, _CMP_LT_OQ); }
-LW_INLINE vmask vf32_le(vf32 a, vf32 b) { return _mm256_cmp_ps(a, b, _CMP_LE_OQ); }
-LW_INLINE vmask vf32_is_nan(vf32 x) { return _mm256_cmp_ps(x, x, _CMP_UNORD_Q); }
 LW_INLINE vf32 vf32_select(vmask m, vf32 a, vf32 b) { return _mm256_blendv_ps(b, a, m); }
 
 LW_INLINE vu16 vu16_load(const uint16_t *p) { return _mm_loadu_si128((const __m128i *)p); }

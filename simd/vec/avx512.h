@@ -17,10 +17,10 @@ typedef __mmask16 vmask;
 
 #define LW_MM(name) _mm512_##name
 #define LW_MM_SI(name) _mm512_##name##512
+#define LW_MM_ROUND _mm512_roundscale_ps
+#define LW_MM_COMPARE _mm512_cmp_ps_mask
 #include "simd/vec/x86.h"
 
-LW_INLINE vi32 vi32_load(const int32_t *p) { return _mm512_loadu_si512(p); }
-LW_INLINE void vi32_store(int32_t *p, vi32 x) { _mm512_storeu_si512(p, x); }
 LW_INLINE vi32 vi32_load_i8(const int8_t *p) {
   return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p));
 }
@@ -40,14 +40,6 @@ LW_INLINE float vf32_first(vf32 x) { return _mm_cvtss_f32(_mm512_castps512_ps128
 LW_INLINE vf32 vf32_abs(vf32 x) {
   return vf32_of_bits(vi32_and(vf32_bits(x), vi32_set(INT32_MAX)));
 }
-LW_INLINE vf32 vf32_round(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
-LW_INLINE vf32 vf32_floor(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEG_INF); }
-LW_INLINE vf32 vf32_ceil(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_POS_INF); }
-LW_INLINE vf32 vf32_trunc(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_ZERO); }
-LW_INLINE vmask vf32_eq(vf32 a, vf32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
-LW_INLINE vmask vf32_lt(vf32 a, vf32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
-LW_INLINE vmask vf32_le(vf32 a, vf32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
-LW_INLINE vmask vf32_is_nan(vf32 x) { return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q); }
 LW_INLINE vf32 vf32_select(vmask m, vf32 a, vf32 b) { return _mm512_mask_blend_ps(m, b, a); }
 
 LW_INLINE vu16 vu16_load(const uint16_t *p) { return _mm256_loadu_si256((const __m256i *)p); }

@@ -6,6 +6,8 @@
 
 LW_INLINE vf32 vf32_of_bits(vi32 x) { return (vf32)x; }
 LW_INLINE vi32 vi32_set(int32_t x) { return LW_MM(set1_epi32)(x); }
+LW_INLINE vi32 vi32_load(const int32_t *p) { return LW_MM_SI(loadu_si)((const void *)p); }
+LW_INLINE void vi32_store(int32_t *p, vi32 x) { LW_MM_SI(storeu_si)((void *)p, x); }
 LW_INLINE vi32 vi32_add(vi32 a, vi32 b) { return LW_MM(add_epi32)(a, b); }
 LW_INLINE vi32 vi32_sub(vi32 a, vi32 b) { return LW_MM(sub_epi32)(a, b); }
 LW_INLINE vi32 vi32_mul(vi32 a, vi32 b) { return LW_MM(mullo_epi32)(a, b); }
@@ -32,6 +34,14 @@ LW_INLINE vf32 vf32_div(vf32 a, vf32 b) { return LW_MM(div_ps)(a, b); }
 LW_INLINE vf32 vf32_fma(vf32 a, vf32 b, vf32 c) { return LW_MM(fmadd_ps)(a, b, c); }
 LW_INLINE vf32 vf32_fnma(vf32 a, vf32 b, vf32 c) { return LW_MM(fnmadd_ps)(a, b, c); }
 LW_INLINE vf32 vf32_sqrt(vf32 x) { return LW_MM(sqrt_ps)(x); }
+LW_INLINE vf32 vf32_round(vf32 x) { return LW_MM_ROUND(x, _MM_FROUND_TO_NEAREST_INT); }
+LW_INLINE vf32 vf32_floor(vf32 x) { return LW_MM_ROUND(x, _MM_FROUND_TO_NEG_INF); }
+LW_INLINE vf32 vf32_ceil(vf32 x) { return LW_MM_ROUND(x, _MM_FROUND_TO_POS_INF); }
+LW_INLINE vf32 vf32_trunc(vf32 x) { return LW_MM_ROUND(x, _MM_FROUND_TO_ZERO); }
+LW_INLINE vmask vf32_eq(vf32 a, vf32 b) { return LW_MM_COMPARE(a, b, _CMP_EQ_OQ); }
+LW_INLINE vmask vf32_lt(vf32 a, vf32 b) { return LW_MM_COMPARE(a, b, _CMP_LT_OQ); }
+LW_INLINE vmask vf32_le(vf32 a, vf32 b) { return LW_MM_COMPARE(a, b, _CMP_LE_OQ); }
+LW_INLINE vmask vf32_is_nan(vf32 x) { return LW_MM_COMPARE(x, x, _CMP_UNORD_Q); }
 LW_INLINE vf32 vf32_min_fast(vf32 a, vf32 b) { return LW_MM(min_ps)(a, b); }
 LW_INLINE vf32 vf32_max_fast(vf32 a, vf32 b) { return LW_MM(max_ps)(a, b); }
 LW_INLINE vf32 vf32_from_f16(vu16 x) { return LW_MM(cvtph_ps)(x); }
@@ -40,8 +50,7 @@ LW_INLINE vf32 vf32_from_bf16(vu16 x) {
   return vf32_of_bits(vi32_shift_left(LW_MM(cvtepu16_epi32)(x), 16));
 }
 
-// These need a few of the including header's own.
-LW_INLINE vmask vf32_is_nan(vf32 x);
+// These need two of the including header's own.
 LW_INLINE vf32 vf32_select(vmask m, vf32 a, vf32 b);
 LW_INLINE vi32 vi32_blend_halves(vi32 low, vi32 high); // of each lane
 LW_INLINE vf32 vf32_min(vf32 a, vf32 b) {
