@@ -1,6 +1,5 @@
 // The part of simd/vec/vec.h's vocabulary that AVX2 and AVX-512 spell alike, but for the width.
-// LW_MM(add_ps) is _mm256_add_ps or _mm512_add_ps, and LW_MM_SI(or_si) is _mm256_or_si256 and so
-// on.
+// LW_MM(add_ps) is _mm256_add_ps in AVX2, say, and LW_MM_SI(or_si) is _mm256_or_si256.
 #ifndef LW_SIMD_VEC_X86_H
 #define LW_SIMD_VEC_X86_H
 

@@ -45,7 +45,7 @@ static inline lw_status combine(lw_status so_far, lw_status next) {
 lw_status exercise_stored(const uint8_t *data, size_t bytes);
 
 // Reads the bytes as a recipe for a valid graph of odd shapes and attributes, with one symbol.
-// Mutating a stored graph rarely gets past the shape rules; this always does.
+// Mutating a stored graph rarely gets past shape inference; this always does.
 lw_status build_recipe(lw_graph *graph, const uint8_t *data, size_t bytes);
 lw_status store_recipe(const uint8_t *data, size_t bytes, stored_graph *stored);
 lw_status exercise_recipe(const uint8_t *data, size_t bytes);
