@@ -18,7 +18,8 @@ typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engin
 
 typedef struct lw_target {
   lw_cpu cpu;
-  uint32_t engines; // a bit for each lw_engine_id
+  lw_features unused; // the CPU has these, but no tier that it may run does
+  uint32_t engines;   // a bit for each lw_engine_id
   bool fp16_accumulation, int8_activations, winograd;
   bool fusion; // off, no node offers a user to cover
 } lw_target;

@@ -24,6 +24,20 @@ static bool wants_int8_activations(const lw_offer *offer) {
          linear.input.kind == LW_FLOAT_INPUT;
 }
 
+// XNNPACK has neither AVX-VNNI nor AMX kernels for scales in groups.
+static bool is_int8_gemm(const lw_offer *offer) {
+  lw_quantized_linear linear;
+  return offer->node->op == LW_OP_CONV ||
+         (lw_match_quantized_linear(offer->graph, offer->node, &linear) &&
+          linear.input.kind != LW_FLOAT_INPUT && linear.weight.group == linear.weight.depth);
+}
+
+static bool gets_amx(const lw_offer *offer) { return LW_XNNPACK_HAS_AMX && is_int8_gemm(offer); }
+
+static bool gets_avx_vnni(const lw_offer *offer) {
+  return LW_XNNPACK_HAS_AVX_VNNI && is_int8_gemm(offer);
+}
+
 // The first row that holds decides.
 static const lw_preference preferences[] = {
     {{.ops = LW_BIT(LW_OP_LINEAR), .when = wants_int8_activations},
@@ -47,6 +61,17 @@ static const lw_preference preferences[] = {
      LW_XNNPACK,
      UNMEASURED("XNNPACK goes first for int8 depthwise convolutions")},
 
+    {{.ops = LAYERS, .types = LW_BIT(LW_I8), .unused = LW_CPU_AMX, .when = gets_amx},
+     LW_XNNPACK,
+     UNMEASURED("XNNPACK uses AMX, and our kernels do not")},
+    {{.ops = LAYERS,
+      .types = LW_BIT(LW_I8),
+      .lacks = LW_CPU_AVX512_VNNI,
+      .unused = LW_CPU_AVX_VNNI,
+      .when = gets_avx_vnni},
+     LW_XNNPACK,
+     UNMEASURED("XNNPACK uses AVX-VNNI, and our kernels do not")},
+
     {{0}, LW_SIMD, MEASURED("on x86-64, our kernels win most layers", "Zen 3 and Zen 4")},
 };
 
@@ -57,7 +82,8 @@ bool lw_condition_holds(const lw_condition *condition, const lw_offer *offer, ui
   return admits(condition->ops, LW_BIT(offer->node->op)) &&
          admits(condition->functions, LW_BIT(offer->node->attrs.fn)) &&
          admits(condition->types, types) && lw_cpu_has(cpu, condition->has) &&
-         !(cpu->has & condition->lacks) && (!condition->when || condition->when(offer));
+         !(cpu->has & condition->lacks) && !(condition->unused & ~offer->target->unused) &&
+         (!condition->when || condition->when(offer));
 }
 
 const lw_preference *lw_preference_for(const lw_offer *offer) {

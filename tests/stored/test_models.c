@@ -97,6 +97,8 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
   bool theirs = scalar ? e->without_vectors : is(best_isa(), "neon") && e->on_arm;
   // XNNPACK takes weight-only int4 by channel, but not in groups.
   if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
+  // On x86-64 it has the int8 layers for which it has newer instructions: see core/test_policy.c.
+  theirs |= e->without_vectors && (strstr(node->reason, "VNNI") || strstr(node->reason, "AMX"));
   if (theirs && with_xnnpack) return runs_as(node, "xnnpack", e->xnnpack);
   return scalar ? runs_as(node, "fallback", "linear") : runs_as(node, "simd", e->ours);
 }

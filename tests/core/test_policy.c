@@ -1,0 +1,131 @@
+// Which engine has a node on each CPU, and the reason that `explain` gives.
+#include "partitioner/policy.h"
+#include "tests/core/trial.h"
+
+#define NONE LW_NO_VALUE
+
+typedef lw_value builder(trial *t);
+
+static void expect(builder *build, const char *op, const char *options, const char *engine,
+                   const char *words) {
+  trial t = trial_begin(0);
+  trial_output(&t, build(&t));
+  trial_load(&t, options);
+  const lw_node_info info = trial_info(&t, op);
+  if (strcmp(info.engine, engine) != 0 || !strstr(info.reason, words))
+    fail_msg("%s is on %s: %s, in%s", op, info.engine, info.reason, t.story);
+  trial_end(&t);
+}
+
+static lw_value dequantize(trial *t, lw_value q, int rank, double scale) {
+  return trial_node(t, "dequantize", q, trial_scalar(t, LW_F32, rank, scale), NONE, "dtype=%d",
+                    LW_F32);
+}
+
+static lw_value quantize(trial *t, lw_value x) {
+  return trial_node(t, "quantize", x, trial_scalar(t, LW_F32, 2, 0.5), NONE,
+                    "dtype=%d min=-128 max=127", LW_I8);
+}
+
+static lw_value int8_input(trial *t) {
+  return dequantize(t, trial_input(t, LW_I8, "3,64"), 2, 0.1);
+}
+
+static lw_value int8_weight(trial *t) {
+  return dequantize(t, trial_constant(t, LW_I8, -127, 127, "32,64"), 2, 0.01);
+}
+
+static lw_value linear(trial *t, lw_value x, lw_value weight) {
+  return trial_node(t, "linear", x, weight, NONE, " ");
+}
+
+static lw_value float_linear(trial *t, lw_dtype dtype) {
+  return linear(t, trial_input(t, dtype, "3,64"), trial_constant(t, dtype, -1, 1, "32,64"));
+}
+
+static lw_value fp32_linear(trial *t) { return float_linear(t, LW_F32); }
+static lw_value fp16_linear(trial *t) { return float_linear(t, LW_F16); }
+static lw_value fp64_linear(trial *t) { return float_linear(t, LW_F64); }
+static lw_value int8_linear(trial *t) {
+  return quantize(t, linear(t, int8_input(t), int8_weight(t)));
+}
+
+static lw_value weight_only_linear(trial *t) {
+  return linear(t, trial_input(t, LW_F32, "3,64"), int8_weight(t));
+}
+
+static lw_value per_token_input(trial *t) {
+  const lw_value x = trial_input(t, LW_F32, "3,64");
+  const lw_value scale =
+      trial_node(t, "choose_scale", x, NONE, NONE,
+                 "fn=asymmetric block=1,0 min=-128 max=127 epsilon=1e-7 dtype=%d", LW_F32);
+  const lw_value q =
+      trial_node(t, "quantize", x, scale, scale + 1, "block=1,0 min=-128 max=127 dtype=%d", LW_I8);
+  return trial_node(t, "dequantize", q, scale, scale + 1, "block=1,0 dtype=%d", LW_F32);
+}
+
+static lw_value dynamic_linear(trial *t) { return linear(t, per_token_input(t), int8_weight(t)); }
+
+static lw_value grouped_linear(trial *t) {
+  const lw_value weight =
+      trial_node(t, "dequantize", trial_constant(t, LW_I8, -8, 7, "32,64"),
+                 trial_constant(t, LW_F32, 0.01, 0.1, "32,2"), NONE, "dtype=%d block=1,32", LW_F32);
+  return linear(t, per_token_input(t), weight);
+}
+
+static lw_value sum_as_floats(trial *t) {
+  return trial_node(t, "binary", int8_input(t), int8_input(t), NONE, "fn=add");
+}
+
+static lw_value int8_sum(trial *t) { return quantize(t, sum_as_floats(t)); }
+
+static void the_first_engine_gives_the_rows_reason(void **state) {
+  (void)state;
+  expect(fp32_linear, "linear", "target=zen3", "simd", "measured on Zen 3");
+  expect(fp32_linear, "linear", "target=apple-m1", "xnnpack", "not measured");
+  expect(weight_only_linear, "linear", "target=apple-m1", "xnnpack", "not measured");
+  expect(weight_only_linear, "linear", "target=apple-m1 int8_activations=1", "simd", "each block");
+}
+
+static void a_later_engine_gives_the_refusal_before_it(void **state) {
+  (void)state;
+  expect(weight_only_linear, "linear", "target=zen3 isa=scalar int8_activations=1", "xnnpack",
+         "no vector instruction set");
+  expect(fp32_linear, "linear", "target=apple-m1 engines=simd", "simd", "leaves XNNPACK out");
+  expect(fp32_linear, "linear", "target=scalar", "fallback", "without AVX2");
+  expect(fp64_linear, "linear", "target=zen3", "fallback", "float64");
+}
+
+static void xnnpack_goes_first_only_in_the_rows_type(void **state) {
+  (void)state;
+  expect(fp16_linear, "linear", "target=apple-m1 fp16_accumulation=1", "xnnpack", "in fp16");
+  expect(fp16_linear, "linear", "target=apple-m1", "simd", "fp16_accumulation is off");
+  expect(fp16_linear, "linear", "target=apple-m1 engines=xnnpack", "xnnpack", "our kernels out");
+  expect(int8_sum, "binary.add", "target=zen3", "xnnpack", "stays in int8");
+  expect(sum_as_floats, "binary.add", "target=zen3", "simd", "needed as floats");
+}
+
+static void int8_layers_go_to_instructions_that_no_tier_has(void **state) {
+  (void)state;
+  const bool amx = LW_XNNPACK_HAS_AMX, vnni = LW_XNNPACK_HAS_AVX_VNNI;
+  builder *const layers[] = {int8_linear, dynamic_linear};
+  for (size_t i = 0; i < LW_COUNT_OF(layers); i++) {
+    expect(layers[i], "linear", "target=alderlake", vnni ? "xnnpack" : "simd",
+           vnni ? "AVX-VNNI, and our kernels do not (not measured)" : "Zen");
+    expect(layers[i], "linear", "target=sapphirerapids", amx ? "xnnpack" : "simd",
+           amx ? "AMX, and our kernels do not (not measured)" : "Zen");
+    expect(layers[i], "linear", "target=zen4", "simd", "Zen 4");
+  }
+  expect(grouped_linear, "linear", "target=alderlake", "simd", "Zen");
+  expect(weight_only_linear, "linear", "target=alderlake", "simd", "Zen");
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(the_first_engine_gives_the_rows_reason),
+      cmocka_unit_test(a_later_engine_gives_the_refusal_before_it),
+      cmocka_unit_test(xnnpack_goes_first_only_in_the_rows_type),
+      cmocka_unit_test(int8_layers_go_to_instructions_that_no_tier_has),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
