@@ -1,5 +1,7 @@
 #include "partitioner/policy.h"
 
+#include "graph/ops/ops.h"
+
 #define MEASURED(why, where) why " (measured on " where ")"
 #define UNMEASURED(why) why " (not measured)"
 
@@ -38,6 +40,43 @@ static bool gets_avx_vnni(const lw_offer *offer) {
   return LW_XNNPACK_HAS_AVX_VNNI && is_int8_gemm(offer);
 }
 
+// Whether XNNPACK's step would do as much as ours. It fuses only a clamp, and a view on either side
+// may cost it a copy.
+static bool stands_alone(const lw_offer *offer) {
+  const lw_node *producer = lw_info(offer->graph, offer->node->inputs[0])->producer;
+  const lw_node *last = lw_sole_user(offer, offer->node->outputs[0]), *user;
+  if (!last || last->op != LW_OP_UNARY || last->attrs.fn != LW_UNARY_CLAMP) last = offer->node;
+  for (size_t i = 0; (user = lw_user(offer, last->outputs[0], i)); i++)
+    if (lw_op_is_elementwise(user->op) || lw_op_is_view(user->op)) return false;
+  return producer && !lw_op_is_view(producer->op);
+}
+
+// Whether it stands alone, with constant weights and always at least 56 × 56 rows of results.
+static bool is_tall(const lw_offer *offer) {
+  const lw_type *y = lw_type_of(offer->graph, offer->node->outputs[0]);
+  double rows = 1;
+  for (int32_t axis = 0; axis < y->rank - 1; axis++)
+    rows *= (double)LW_MAX(lw_size_min(&offer->graph->sizes, y->dims[axis]), 1);
+  return rows >= 56 * 56 && lw_is_constant(offer->graph, offer->node->inputs[1]) &&
+         stands_alone(offer);
+}
+
+static bool is_shallow_gemm(const lw_offer *offer) {
+  const lw_type *weight = weight_of(offer);
+  const int64_t n = weight->dims[0], k = lw_dim_from_end(weight, 1);
+  if (offer->node->op == LW_OP_CONV &&
+      (offer->node->attrs.window.groups > 1 || is_transposed(offer)))
+    return false;
+  return is_tall(offer) && n >= 64 && k >= 16 && k <= 64 && lw_type_count(weight) == n * k;
+}
+
+static bool is_narrow_3x3_depthwise(const lw_offer *offer) {
+  const lw_type *weight = weight_of(offer);
+  return is_depthwise(offer) && !is_transposed(offer) && weight->rank == 4 &&
+         weight->dims[1] == 3 && weight->dims[2] == 3 && weight->dims[0] >= 64 &&
+         weight->dims[0] <= 72 && is_tall(offer);
+}
+
 // The first row that holds decides.
 static const lw_preference preferences[] = {
     {{.ops = LW_BIT(LW_OP_LINEAR), .when = wants_int8_activations},
@@ -71,6 +110,16 @@ static const lw_preference preferences[] = {
       .when = gets_avx_vnni},
      LW_XNNPACK,
      UNMEASURED("XNNPACK uses AVX-VNNI, and our kernels do not")},
+
+    {{.ops = LAYERS, .types = LW_BIT(LW_F32), .when = is_shallow_gemm},
+     LW_XNNPACK,
+     MEASURED("XNNPACK's kernel is faster on a tall GEMM of small K", "Zen 3 and Zen 4")},
+    {{.ops = LW_BIT(LW_OP_CONV),
+      .types = LW_BIT(LW_F32),
+      .lacks = LW_CPU_AVX512,
+      .when = is_narrow_3x3_depthwise},
+     LW_XNNPACK,
+     MEASURED("XNNPACK's depthwise kernel is faster at this shape", "Zen 3")},
 
     {{0}, LW_SIMD, MEASURED("on x86-64, our kernels win most layers", "Zen 3 and Zen 4")},
 };

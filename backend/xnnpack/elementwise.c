@@ -69,26 +69,13 @@ const char *lw_xnn_claim_unary(const lw_offer *offer, lw_claim *claim) {
   return reason ? reason : lw_xnn_cover_epilogue(offer, claim, false);
 }
 
-static enum xnn_binary_operator binary_operator(lw_binary fn) {
-  switch (fn) {
-  case LW_BINARY_ADD:
-    return xnn_binary_add;
-  case LW_BINARY_SUB:
-    return xnn_binary_subtract;
-  case LW_BINARY_MUL:
-    return xnn_binary_multiply;
-  case LW_BINARY_DIV:
-    return xnn_binary_divide;
-  case LW_BINARY_MAX:
-    return xnn_binary_maximum;
-  case LW_BINARY_MIN:
-    return xnn_binary_minimum;
-  case LW_BINARY_PRELU:
-    return xnn_binary_prelu;
-  default:
-    return xnn_binary_invalid;
-  }
-}
+// Functions that are left out have zero, as the addition does.
+static const enum xnn_binary_operator binary_operators[LW_BINARY_COUNT] = {
+    [LW_BINARY_ADD] = xnn_binary_add,      [LW_BINARY_SUB] = xnn_binary_subtract,
+    [LW_BINARY_MUL] = xnn_binary_multiply, [LW_BINARY_DIV] = xnn_binary_divide,
+    [LW_BINARY_MAX] = xnn_binary_maximum,  [LW_BINARY_MIN] = xnn_binary_minimum,
+    [LW_BINARY_PRELU] = xnn_binary_prelu,
+};
 
 static enum xnn_status define_last(const lw_xnn_site *site, enum xnn_binary_operator op, uint32_t a,
                                    uint32_t b) {
@@ -97,7 +84,8 @@ static enum xnn_status define_last(const lw_xnn_site *site, enum xnn_binary_oper
 }
 
 static enum xnn_status define_binary(const lw_xnn_site *site) {
-  return define_last(site, binary_operator(site->node->attrs.fn), site->inputs[0], site->inputs[1]);
+  return define_last(site, binary_operators[site->node->attrs.fn], site->inputs[0],
+                     site->inputs[1]);
 }
 
 static enum xnn_status define_affine(const lw_xnn_site *site) {
@@ -130,7 +118,8 @@ static const char *check_int8_binary(const lw_xnn_job *job, lw_binary fn) {
 const char *lw_xnn_claim_binary(const lw_offer *offer, lw_claim *claim) {
   lw_xnn_job *job = lw_xnn_job_of(claim);
   const lw_node *node = offer->node;
-  if (binary_operator(node->attrs.fn) == xnn_binary_invalid) return "XNNPACK has no such function";
+  if (!binary_operators[node->attrs.fn] && node->attrs.fn != LW_BINARY_ADD)
+    return "XNNPACK has no such function";
   job->define = define_binary;
   const bool mixed =
       lw_dtype_of(offer->graph, node->inputs[0]) != lw_dtype_of(offer->graph, node->inputs[1]);

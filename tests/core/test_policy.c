@@ -120,12 +120,42 @@ static void int8_layers_go_to_instructions_that_no_tier_has(void **state) {
   expect(weight_only_linear, "linear", "target=alderlake", "simd", "Zen");
 }
 
+// tanh(x), a convolution, the activation if any, and pooling.
+static void expect_conv(const char *target, int side, int channels, const char *weight, int groups,
+                        const char *activation, const char *engine) {
+  trial t = trial_begin(0);
+  lw_value x = trial_input(&t, LW_F32, "1,%d,%d,%d", side, side, channels);
+  x = trial_node(&t, "unary", x, NONE, NONE, "fn=tanh");
+  x = trial_node(&t, "conv", x, trial_constant(&t, LW_F32, -1, 1, "%s", weight), NONE, "groups=%d",
+                 groups);
+  if (activation) x = trial_node(&t, "unary", x, NONE, NONE, "fn=%s alpha=0 beta=6", activation);
+  trial_output(&t, trial_node(&t, "pool", x, NONE, NONE, "fn=max window=2,2 stride=2,2"));
+  trial_load(&t, target);
+  assert_string_equal(trial_info(&t, "conv").engine, engine);
+  assert_non_null(strstr(trial_info(&t, "conv").reason, "measured on Zen 3"));
+  trial_end(&t);
+}
+
+static void xnnpack_has_the_shapes_where_it_wins(void **state) {
+  (void)state;
+  expect_conv("target=zen3", 56, 16, "64,1,1,16", 1, NULL, "xnnpack");
+  expect_conv("target=zen4", 56, 64, "256,1,1,64", 1, "clamp", "xnnpack");
+  expect_conv("target=zen3", 56, 16, "64,1,1,16", 1, "hardswish", "simd");
+  expect_conv("target=zen3", 55, 16, "64,1,1,16", 1, NULL, "simd");
+  expect_conv("target=zen3", 56, 72, "64,1,1,72", 1, NULL, "simd");
+  expect_conv("target=zen3", 58, 16, "64,3,3,16", 1, NULL, "simd");
+  expect_conv("target=zen3", 58, 72, "72,3,3,1", 72, "clamp", "xnnpack");
+  expect_conv("target=zen4", 58, 72, "72,3,3,1", 72, "clamp", "simd");
+  expect_conv("target=zen3", 58, 16, "16,3,3,1", 16, "clamp", "simd");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_first_engine_gives_the_rows_reason),
       cmocka_unit_test(a_later_engine_gives_the_refusal_before_it),
       cmocka_unit_test(xnnpack_goes_first_only_in_the_rows_type),
       cmocka_unit_test(int8_layers_go_to_instructions_that_no_tier_has),
+      cmocka_unit_test(xnnpack_has_the_shapes_where_it_wins),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
