@@ -80,7 +80,31 @@ static void only_a_cycle_is_unfused_and_it_says_why(void **state) {
   }
 }
 
+static const char *must_not_be_asked(const lw_offer *offer, lw_claim *claim) {
+  (void)claim;
+  fail_msg("a second engine was asked about node %zu", (size_t)offer->node->index);
+  return NULL;
+}
+
+// Claiming may fetch scales, which is wasted on a node that another engine gets.
+static void engines_are_asked_only_until_one_accepts(void **state) {
+  (void)state;
+  for (lw_engine_id first = LW_XNNPACK; first <= LW_SIMD; first++) {
+    lw_claim_function *engines[LW_VIEW] = {must_not_be_asked, must_not_be_asked, must_not_be_asked};
+    engines[first] = claim_greedily;
+    const lw_target target = {.cpu.has = first == LW_SIMD ? LW_CPU_AVX2 : LW_CPU_NEON,
+                              .engines = 7};
+    lw_graph *graph = make_graph(1);
+    lw_partition partition = {0};
+    SUCCEEDS(lw_partition_graph(graph, &target, engines, &partition, &sketch_error));
+    assert_in_order(graph, &partition);
+    lw_partition_free(&partition);
+    lw_graph_destroy(graph);
+  }
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {cmocka_unit_test(only_a_cycle_is_unfused_and_it_says_why)};
+  const struct CMUnitTest tests[] = {cmocka_unit_test(only_a_cycle_is_unfused_and_it_says_why),
+                                     cmocka_unit_test(engines_are_asked_only_until_one_accepts)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

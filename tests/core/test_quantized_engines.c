@@ -9,29 +9,29 @@
 static const char *const engines[] = {"engines=xnnpack,fallback", "engines=simd,fallback", ""};
 enum { XNNPACK_ONLY, ENGINE_CHOICES = LW_COUNT_OF(engines) };
 
-typedef struct coding {
+typedef struct qparams {
   double scale;
   int zero;
-} coding;
+} qparams;
 
-static lw_value dequantized(trial *t, lw_value codes, int rank, coding c) {
-  return trial_node(t, "dequantize", codes, trial_scalar(t, LW_F32, rank, c.scale),
+static lw_value dequantized(trial *t, lw_value q, int rank, qparams c) {
+  return trial_node(t, "dequantize", q, trial_scalar(t, LW_F32, rank, c.scale),
                     trial_scalar(t, LW_I32, rank, c.zero), "dtype=%d", LW_F32);
 }
 
-static lw_value quantized(trial *t, lw_value x, int rank, coding c, int limit) {
+static lw_value quantized(trial *t, lw_value x, int rank, qparams c, int limit) {
   return trial_node(t, "quantize", x, trial_scalar(t, LW_F32, rank, c.scale),
                     trial_scalar(t, LW_I32, rank, c.zero), "dtype=%d min=%d max=%d", LW_I8,
                     -limit - 1, limit);
 }
 
-static lw_value image_input(trial *t, int channels, coding c) {
+static lw_value image_input(trial *t, int channels, qparams c) {
   return dequantized(t, trial_input(t, LW_I8, "a,9,8,%d", channels), 4, c);
 }
 
-// Checks that `op` runs on XNNPACK's `kernel`, and that codes are within one step.
-static void finish_int8(trial *t, int engine, lw_value codes, const char *op, const char *kernel) {
-  trial_output(t, codes);
+// Checks that `op` runs on XNNPACK's `kernel`, and that quantized results differ by at most one.
+static void finish_int8(trial *t, int engine, lw_value q, const char *op, const char *kernel) {
+  trial_output(t, q);
   trial_load(t, engines[engine]);
   const lw_node_info info = trial_info(t, op);
   if (engine == XNNPACK_ONLY && strcmp(info.kernel, kernel) != 0)
@@ -58,7 +58,7 @@ static void static_convolutions(void **state) {
     const int groups = depthwise ? trial_pick(&t, 2, 20) : 1 + (seed % 4 == 2);
     const int in = depthwise ? 1 : trial_pick(&t, 1, 20), side = trial_pick(&t, 1, 3);
     const int out = groups * (depthwise ? 1 : trial_pick(&t, 1, 35));
-    const lw_value x = image_input(&t, in * groups, (coding){0.02, trial_pick(&t, -128, 127)});
+    const lw_value x = image_input(&t, in * groups, (qparams){0.02, trial_pick(&t, -128, 127)});
     const int largest = seed % 7 ? 127 : 7;
     const lw_value w =
         trial_node(&t, "dequantize",
@@ -69,7 +69,7 @@ static void static_convolutions(void **state) {
     const lw_value y =
         trial_node(&t, "conv", x, w, bias, "groups=%d stride=%d,1 before=%d,1 transposed=%d",
                    groups, trial_pick(&t, 1, 2), side / 2, seed % 6 == 0);
-    const coding result = {0.03, trial_pick(&t, -60, 0)};
+    const qparams result = {0.03, trial_pick(&t, -60, 0)};
     finish_int8(&t, i % ENGINE_CHOICES,
                 quantized(&t, maybe_clamp(&t, y), 4, result, seed % 8 ? 127 : 63), "conv",
                 "conv.qs8");
@@ -82,16 +82,16 @@ static void static_linear_layers(void **state) {
     const int seed = i / ENGINE_CHOICES;
     trial t = trial_begin(seed);
     const int k = trial_pick(&t, 1, 70), n = trial_pick(&t, 1, 40);
-    const lw_value x = image_input(&t, k, (coding){0.02, trial_pick(&t, -128, 127)});
+    const lw_value x = image_input(&t, k, (qparams){0.02, trial_pick(&t, -128, 127)});
     const lw_value w = trial_node(
         &t, "dequantize", trial_constant(&t, LW_I8, -128, 127, "%d,%d", n, k),
         trial_constant(&t, LW_F32, 0.001, 0.003, "%d,1", n), NONE, "dtype=%d block=1,0", LW_F32);
     const lw_value bias = seed % 2
                               ? trial_constant(&t, LW_F32, -1, 1, "%d", n)
                               : dequantized(&t, trial_constant(&t, LW_I32, -9999, 9999, "%d", n), 1,
-                                            (coding){1e-4, 0});
+                                            (qparams){1e-4, 0});
     const lw_value y = maybe_clamp(&t, trial_node(&t, "linear", x, w, bias, " "));
-    finish_int8(&t, i % ENGINE_CHOICES, quantized(&t, y, 4, (coding){0.05, 3}, 127), "linear",
+    finish_int8(&t, i % ENGINE_CHOICES, quantized(&t, y, 4, (qparams){0.05, 3}, 127), "linear",
                 "linear.qs8");
   }
 }
@@ -105,16 +105,16 @@ static void a_residual_block_is_one_step_of_our_own(void **state) {
         trial_node(&t, "dequantize", trial_constant(&t, LW_I8, -127, 127, "21,3,3,5"),
                    trial_constant(&t, LW_F32, 0.1, 0.3, "21,1,1,1"), NONE,
                    "dtype=%d block=1,0,0,0 levels=127", LW_F32);
-    lw_value y = trial_node(&t, "conv", image_input(&t, 5, (coding){0.02, 7}), w, NONE,
+    lw_value y = trial_node(&t, "conv", image_input(&t, 5, (qparams){0.02, 7}), w, NONE,
                             "before=1,1 after=1,1");
     y = trial_node(&t, "affine", y, trial_constant(&t, LW_F32, -1, 1, "21"),
                    trial_constant(&t, LW_F32, -1, 1, "21"), " ");
     if (variant & 1)
-      y = dequantized(&t, quantized(&t, y, 4, (coding){0.03, -5}, 127), 4, (coding){0.03, -5});
-    const lw_value other = variant & 2 ? image_input(&t, 21, (coding){0.017, 40})
+      y = dequantized(&t, quantized(&t, y, 4, (qparams){0.03, -5}, 127), 4, (qparams){0.03, -5});
+    const lw_value other = variant & 2 ? image_input(&t, 21, (qparams){0.017, 40})
                                        : trial_input(&t, LW_F32, "a,9,8,21");
     y = maybe_clamp(&t, trial_node(&t, "binary", other, y, NONE, "fn=add"));
-    trial_output(&t, variant & 4 ? quantized(&t, y, 4, (coding){0.04, -99}, 127) : y);
+    trial_output(&t, variant & 4 ? quantized(&t, y, 4, (qparams){0.04, -99}, 127) : y);
     trial_load(&t, "engines=simd,fallback");
     assert_non_null(strstr(trial_info(&t, "conv").kernel, "conv.int8"));
     assert_int_equal(trial_steps_on(&t, "simd") + trial_steps_on(&t, "fallback"), 1);
@@ -125,9 +125,9 @@ static void a_residual_block_is_one_step_of_our_own(void **state) {
   }
 }
 
-static void codes_pass_through_views_and_concatenation(void **state) {
+static void quantized_values_pass_through_views_and_concatenation(void **state) {
   (void)state;
-  const coding shared = {0.02, 9};
+  const qparams shared = {0.02, 9};
   trial t = trial_begin(0);
   lw_value y = trial_node(&t, "concat", image_input(&t, 3, shared), image_input(&t, 4, shared),
                           NONE, "axis=3");
@@ -151,7 +151,7 @@ static void static_ops_without_weights(void **state) {
   (void)state;
   static const struct {
     const char *op, *attrs, *name, *kernel;
-    coding result;
+    qparams result;
   } cases[] = {
       {"binary", "fn=add", "binary.add", "binary.qs8", {0.05, -20}},
       {"binary", "fn=sub", "binary.sub", "binary.qs8", {0.05, 20}},
@@ -174,9 +174,9 @@ static void static_ops_without_weights(void **state) {
   for (size_t i = 0; i < LW_COUNT_OF(cases) * ENGINE_CHOICES; i++) {
     const size_t c = i / ENGINE_CHOICES;
     trial t = trial_begin(c);
-    lw_value y = image_input(&t, 37, (coding){0.02, 9});
+    lw_value y = image_input(&t, 37, (qparams){0.02, 9});
     const bool binary = cases[c].op && strcmp(cases[c].op, "binary") == 0;
-    const lw_value other = binary ? image_input(&t, c == 2 ? 1 : 37, (coding){0.031, -77}) : NONE;
+    const lw_value other = binary ? image_input(&t, c == 2 ? 1 : 37, (qparams){0.031, -77}) : NONE;
     if (cases[c].op) y = trial_node(&t, cases[c].op, y, other, NONE, "%s", cases[c].attrs);
     if (binary) y = maybe_clamp(&t, y);
     finish_int8(&t, (int)(i % ENGINE_CHOICES), quantized(&t, y, 4, cases[c].result, 127),
@@ -184,12 +184,12 @@ static void static_ops_without_weights(void **state) {
   }
 }
 
-static void codes_may_be_read_under_another_scale(void **state) {
+static void quantized_values_may_be_read_under_another_scale(void **state) {
   (void)state;
   trial t = trial_begin(0);
-  const lw_value codes = quantized(&t, trial_input(&t, LW_F32, "50"), 1, (coding){0.01, 3}, 127);
-  trial_output(&t, dequantized(&t, codes, 1, (coding){0.5, -7}));
-  trial_output(&t, dequantized(&t, codes, 1, (coding){0.01, 3}));
+  const lw_value q = quantized(&t, trial_input(&t, LW_F32, "50"), 1, (qparams){0.01, 3}, 127);
+  trial_output(&t, dequantized(&t, q, 1, (qparams){0.5, -7}));
+  trial_output(&t, dequantized(&t, q, 1, (qparams){0.01, 3}));
   trial_load(&t, engines[XNNPACK_ONLY]);
   assert_int_equal(trial_steps_on(&t, "fallback"), 0);
   trial_fill(&t, 2);
@@ -203,9 +203,9 @@ static lw_value per_token(trial *t, lw_value x) {
   const lw_value scale =
       trial_node(t, "choose_scale", x, NONE, NONE,
                  "fn=asymmetric block=1,0 min=-128 max=127 epsilon=1e-7 dtype=%d", LW_F32);
-  const lw_value codes =
+  const lw_value q =
       trial_node(t, "quantize", x, scale, scale + 1, "block=1,0 min=-128 max=127 dtype=%d", LW_I8);
-  return trial_node(t, "dequantize", codes, scale, scale + 1, "block=1,0 dtype=%d", LW_F32);
+  return trial_node(t, "dequantize", q, scale, scale + 1, "block=1,0 dtype=%d", LW_F32);
 }
 
 static void float_activations_with_quantized_weights(void **state) {
@@ -251,7 +251,7 @@ static void float_activations_with_quantized_weights(void **state) {
     for (t.sizes[0] = 1; t.sizes[0] < 14; t.sizes[0] += 6) {
       trial_fill(&t, 1);
       if (t.sizes[0] > 1) ((float *)t.inputs[0].data)[k + 1] = NAN;
-      // An activation near a tie may land on either code, which is worth 2 / 255 of a weight.
+      // An activation near a tie may land on either value, which is worth 2 / 255 of a weight.
       trial_compare(&t, 1e-5, cases[c].dynamic ? 0.01 : 1e-5);
     }
     trial_end(&t);
@@ -264,11 +264,11 @@ static void siblings_may_differ_in_having_zero_points(void **state) {
     trial t = trial_begin(0);
     const lw_value x = per_token(&t, trial_input(&t, LW_F32, "a,48"));
     for (int sibling = 0; sibling < 2; sibling++) {
-      const lw_value codes = trial_constant(&t, LW_I8, -127, 127, "20,48");
+      const lw_value q = trial_constant(&t, LW_I8, -127, 127, "20,48");
       const lw_value scales = trial_constant(&t, LW_F32, 0.002, 0.004, "20,1");
       const lw_value zeros = sibling == i % 2 ? trial_constant(&t, LW_I8, 20, 60, "20,1") : NONE;
       const lw_value w =
-          trial_node(&t, "dequantize", codes, scales, zeros, "dtype=%d block=1,0", LW_F32);
+          trial_node(&t, "dequantize", q, scales, zeros, "dtype=%d block=1,0", LW_F32);
       trial_output(&t, trial_node(&t, "linear", x, w, NONE, " "));
     }
     trial_load(&t, engines[i / 2]);
@@ -280,7 +280,7 @@ static void siblings_may_differ_in_having_zero_points(void **state) {
   }
 }
 
-// Without its zero point, a row is clamped where the chosen codes would not be.
+// Without its zero point, a row is clamped where the chosen range would not be.
 static void a_zero_point_that_is_left_out_is_zero(void **state) {
   (void)state;
   static const struct {
@@ -317,9 +317,9 @@ int main(void) {
       cmocka_unit_test(static_convolutions),
       cmocka_unit_test(static_linear_layers),
       cmocka_unit_test(a_residual_block_is_one_step_of_our_own),
-      cmocka_unit_test(codes_pass_through_views_and_concatenation),
+      cmocka_unit_test(quantized_values_pass_through_views_and_concatenation),
       cmocka_unit_test(static_ops_without_weights),
-      cmocka_unit_test(codes_may_be_read_under_another_scale),
+      cmocka_unit_test(quantized_values_may_be_read_under_another_scale),
       cmocka_unit_test(float_activations_with_quantized_weights),
       cmocka_unit_test(siblings_may_differ_in_having_zero_points),
       cmocka_unit_test(a_zero_point_that_is_left_out_is_zero),

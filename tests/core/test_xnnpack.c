@@ -55,7 +55,7 @@ static void linear_layers(void **state) {
   }
 }
 
-static void matrix_products_broadcast_and_transpose(void **state) {
+static void matmuls_broadcast_and_transpose(void **state) {
   (void)state;
   for (int seed = 0; seed < 16; seed++) {
     trial t = trial_begin(seed);
@@ -328,7 +328,7 @@ static void a_second_clamp_leaves_the_padding_alone(void **state) {
   trial_end(&t);
 }
 
-// Kept in fp16, these sums would stop growing at 2048 terms.
+// Kept in fp16, these accumulators would stop growing at 2048 terms.
 static void no_sum_is_kept_in_fp16_by_default(void **state) {
   (void)state;
   trial t = trial_begin(5);
@@ -387,7 +387,7 @@ static void refusals_give_their_reason(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(linear_layers),
-      cmocka_unit_test(matrix_products_broadcast_and_transpose),
+      cmocka_unit_test(matmuls_broadcast_and_transpose),
       cmocka_unit_test(convolutions),
       cmocka_unit_test(transposed_convolutions_cropped_below_their_stride),
       cmocka_unit_test(pooling),

@@ -130,7 +130,7 @@ static void layers_with_and_without_a_clamp(void **state) {
     const bool on_xnnpack = load(&t, variant, y);
     taken += on_xnnpack && i % 6 < 3;
     for (size_t k = 0; on_xnnpack && k < 4; k++) {
-      // Whole numbers keep the products' sums exact, even in fp16.
+      // Whole numbers keep the accumulators exact, even in fp16.
       for (size_t at = 0; at < 49 * 35; at++) put(&t, 0, at, (float)trial_pick(&t, -2, 2));
       put(&t, 0, 24 * 35 + 3, specials[k]);
       put(&t, 0, 49 * 35 - 1, specials[k]);

@@ -29,7 +29,7 @@ static bool has_int8_dot(void) {
 
 static bool is(const char *text, const char *other) { return strcmp(text, other) == 0; }
 
-// Relative RMS error. The narrow types round each of about a dozen results, to 2^-11 and 2^-8. With
+// Relative RMS error. The 16-bit types round each of about a dozen results, to 2^-11 and 2^-8. With
 // int8 activations, a value near a tie may round the other way and so move by 1/255 of the range.
 static double tolerance(const fixture *f, bool int8_activations) {
   if (is(f->format, "fp16")) return 4 * 0x1p-11;
