@@ -99,6 +99,7 @@ static const struct {
     {"conv", "2,3,3,35", "before=1,1 after=1,1"},
     {"conv", "35,1,1,1", "groups=35"},
     {"conv", "35,2,2,1", "groups=35"},
+    {"conv", "35,2,3,1", "groups=35"},
     {"conv", "35,3,3,1", "groups=35 before=1,1 after=1,1"},
     {"conv", "35,5,5,1", "groups=35"},
     {"conv", "35,7,7,1", "groups=35"},
@@ -202,6 +203,22 @@ static void an_average_that_is_rounded_is_exact(void **state) {
   trial_end(&t);
 }
 
+// Dividing by a zero shows its sign.
+static void zeros_are_negated_and_meet_a_slope_of_nan(void **state) {
+  (void)state;
+  trial t = trial_begin(0);
+  const lw_value x = trial_input(&t, LW_F32, "40"), y = trial_input(&t, LW_F32, "40");
+  const lw_value negated = trial_node(&t, "unary", x, NONE, NONE, "fn=neg");
+  trial_output(&t, trial_node(&t, "binary", y, negated, NONE, "fn=div"));
+  load(&t, 0, trial_node(&t, "binary", x, y, NONE, "fn=prelu"));
+  for (size_t at = 0; at < 40; at++) {
+    put(&t, 0, at, 0);
+    put(&t, 1, at, at % 2 ? NAN : 1);
+  }
+  trial_compare(&t, 0, 0);
+  trial_end(&t);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(unary_functions),
@@ -211,6 +228,7 @@ int main(void) {
       cmocka_unit_test(fp16_subnormals_are_kept),
       cmocka_unit_test(a_gain_is_not_rounded_into_fp16_weights),
       cmocka_unit_test(an_average_that_is_rounded_is_exact),
+      cmocka_unit_test(zeros_are_negated_and_meet_a_slope_of_nan),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
