@@ -31,7 +31,9 @@ static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool 
                        .reason = claim->reason,
                        .step = step};
   const char *method = model->steps[step].method ? model->steps[step].method : claim->method;
-  info.kernel = dotted(model, dotted(model, info.kernel, method), claim->tier);
+  const char *const parts[] = {claim->type, claim->scheme, method, claim->tier};
+  for (size_t i = 0; i < LW_COUNT_OF(parts); i++)
+    info.kernel = dotted(model, info.kernel, parts[i]);
   if (!info.kernel) return false;
   for (int32_t i = 0; i < claim->covered_count; i++) {
     if (!add_node(model, claim->covered[i], info)) return false;

@@ -29,13 +29,3 @@ bool lw_match_constant_bias(const lw_graph *graph, lw_value value, lw_constant_b
   *bias = (lw_constant_bias){node->inputs[0], node->inputs[1], node};
   return node->attrs.quantize.block.at[0] <= 1;
 }
-
-bool lw_is_channel_affine(const lw_graph *graph, const lw_node *node) {
-  if (!node || node->op != LW_OP_AFFINE) return false;
-  const lw_type *result = lw_type_of(graph, node->outputs[0]);
-  for (int32_t i = 1; i <= 2; i++)
-    if (!lw_is_constant(graph, node->inputs[i]) ||
-        !lw_is_per_channel(lw_type_of(graph, node->inputs[i]), result))
-      return false;
-  return true;
-}

@@ -2,7 +2,7 @@
 #ifndef LW_GRAPH_CODING_H
 #define LW_GRAPH_CODING_H
 
-#include "graph/graph.h"
+#include "graph/quant.h"
 
 // A code stands for (code - zero) * scale / levels.
 typedef struct lw_coding {
@@ -25,8 +25,5 @@ typedef struct lw_constant_bias {
 } lw_constant_bias;
 
 bool lw_match_constant_bias(const lw_graph *graph, lw_value value, lw_constant_bias *bias);
-
-// Whether the node is an `affine` with a constant scale and shift for each channel.
-bool lw_is_channel_affine(const lw_graph *graph, const lw_node *node);
 
 #endif

@@ -33,12 +33,13 @@ typedef enum lw_need {
   LW_NEED_SLACK, // LW_SLACK readable bytes follow
 } lw_need;
 
-enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = 8, LW_MAX_DETAIL = 256 };
+enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = 8, LW_MAX_DETAIL = 352 };
 
 typedef struct lw_claim {
   const struct lw_runner *runner;
-  // Static text that `explain` joins, as in "conv.f16" "winograd" "avx2". The last two may be NULL.
-  const char *kernel, *method, *tier;
+  // Static text that `explain` joins, as in linear.int4.dynamic.gemv.avx2. All but the first may be
+  // NULL.
+  const char *kernel, *type, *scheme, *method, *tier;
   bool joins;    // forms one step with neighbouring claims that join and have the same runner
   bool in_place; // writes[0] may share memory with reads[0], if they are of one size
 

@@ -1,25 +1,43 @@
-// What a product's step takes over from the nodes around it: its epilogue, and sibling products.
+// The one matcher of what a step takes over from the nodes after its own. The whole pattern is
+//
+//   node, scale and shift?, first stage, (dequantize?, sum or product with an operand, last stage)?
+//
+// where a stage is an activation and then a quantize, either of which may be missing. Each engine
+// says through a test how much of that its kernels can do.
 #ifndef LW_PARTITIONER_EPILOGUE_H
 #define LW_PARTITIONER_EPILOGUE_H
 
-#include "base/activation.h"
 #include "partitioner/claim.h"
 
-// An lw_epilogue in terms of the graph. What is left out is LW_NO_VALUE.
+typedef struct lw_stage {
+  const lw_node *activation, *quantize;
+} lw_stage;
+
+// What is left out is NULL or LW_NO_VALUE.
 typedef struct lw_fusion {
-  const lw_node *node; // the linear, conv or matmul
-  lw_value bias, scale, shift, operand, output;
-  lw_activation activation;
-  lw_combine combine;
+  const lw_node *node;
+  lw_stage first, last;
+  const lw_node *dequantize;         // of the first stage's result
+  const lw_node *operand_dequantize; // seen through, so that `operand` is its input
+  lw_value scale, shift;             // each has a number for each column, or one for all
+  lw_value operand, output;
+  bool multiplies; // by the operand, rather than adding it
 } lw_fusion;
 
-// Covers what can be fused after the offered linear, conv or matmul. Declares the step's output and
-// all that the epilogue reads, the bias included, but neither the input nor the weight.
-lw_fusion lw_claim_fusion(const lw_offer *offer, lw_claim *claim);
+typedef enum lw_epilogue_role {
+  LW_SCALES,    // an `affine`, or a multiplication or an addition by column
+  LW_ACTIVATES, // a `unary`
+  LW_QUANTIZES, // a `quantize`
+  LW_DEQUANTIZES,
+  LW_COMBINES, // an addition or a multiplication
+} lw_epilogue_role;
 
-// Lets the result take the operand's memory, for a step that finishes each element only once and
-// reads nothing else but the node's inputs. Call it straight after claiming the fusion.
-void lw_claim_operand_in_place(lw_claim *claim, const lw_fusion *fusion);
+// Whether the engine's epilogue, having done `so_far`, can do `next` too.
+typedef bool lw_epilogue_test(const lw_offer *offer, const lw_claim *claim, const lw_fusion *so_far,
+                              lw_epilogue_role role, const lw_node *next);
+
+// Covers the offered node's epilogue. The engine declares what it reads and writes.
+lw_fusion lw_cover_epilogue(const lw_offer *offer, lw_claim *claim, lw_epilogue_test *test);
 
 enum { LW_MAX_PROJECTIONS = 4 };
 
@@ -32,11 +50,12 @@ typedef struct lw_projections {
 } lw_projections;
 
 // Whether a linear node that shares the offered one's input can share its step. It must refuse a
-// weight that could depend on another sibling's result. It may be asked about nodes that stay out.
+// weight that could depend on another projection's result. It may be asked about nodes that stay
+// out.
 typedef bool lw_projection_test(const lw_offer *offer, const lw_node *projection);
 
-// As lw_claim_fusion, for the offered linear and its siblings. A NULL `test` admits none.
-lw_projections lw_claim_projections(const lw_offer *offer, lw_claim *claim,
-                                    lw_projection_test *test);
+// As lw_cover_epilogue, for the offered node and those that `joins` admits, if it is not NULL.
+lw_projections lw_cover_projections(const lw_offer *offer, lw_claim *claim, lw_epilogue_test *test,
+                                    lw_projection_test *joins);
 
 #endif

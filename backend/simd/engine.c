@@ -3,7 +3,7 @@
 
 #include "backend/engines.h"
 
-enum { MAX_FAMILIES = 3 };
+enum { MAX_FAMILIES = 2 };
 
 // In order of preference. The last one's refusal is the engine's.
 static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
@@ -15,18 +15,17 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_REDUCE] = {lw_simd_claim_reduce},
     [LW_OP_SOFTMAX] = {lw_simd_claim_softmax},
     [LW_OP_NORM] = {lw_simd_claim_norm},
-    [LW_OP_LINEAR] = {lw_simd_claim_static_layer, lw_simd_claim_quantized_linear,
-                      lw_simd_claim_linear},
-    [LW_OP_MATMUL] = {lw_simd_claim_matmul},
-    [LW_OP_CONV] = {lw_simd_claim_static_layer, lw_simd_claim_conv},
+    [LW_OP_LINEAR] = {lw_simd_claim_linear},
+    [LW_OP_MATMUL] = {lw_simd_claim_linear},
+    [LW_OP_CONV] = {lw_simd_claim_conv},
     [LW_OP_POOL] = {lw_simd_claim_pool},
     [LW_OP_ADAPTIVE_POOL] = {lw_simd_claim_pool},
     [LW_OP_RESAMPLE] = {lw_simd_claim_pool},
     [LW_OP_ATTENTION] = {lw_simd_claim_attention},
     [LW_OP_ROPE] = {lw_simd_claim_rope},
-    [LW_OP_QUANTIZE] = {lw_simd_claim_static_conversion},
-    [LW_OP_DEQUANTIZE] = {lw_simd_claim_static_conversion},
-    [LW_OP_INDEX] = {lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding},
+    [LW_OP_QUANTIZE] = {lw_simd_claim_quantize},
+    [LW_OP_DEQUANTIZE] = {lw_simd_claim_quantize},
+    [LW_OP_INDEX] = {lw_simd_claim_embedding},
 };
 
 const char *lw_simd_claim(const lw_offer *offer, lw_claim *claim) {

@@ -6,15 +6,9 @@
 
 #include "backend/step.h"
 
-// Products: linear, conv and matmul.
-lw_claim_function lw_simd_claim_quantized_linear, lw_simd_claim_linear, lw_simd_claim_conv,
-    lw_simd_claim_matmul;
-
-// Statically quantized activations: linear and conv; quantize and dequantize.
-lw_claim_function lw_simd_claim_static_layer, lw_simd_claim_static_conversion;
-
-// `index` into a table that is quantized, or that a linear layer also packs.
-lw_claim_function lw_simd_claim_quantized_embedding, lw_simd_claim_tied_embedding;
+// The first is also offered `matmul`, the third `index`, and the last `dequantize`.
+lw_claim_function lw_simd_claim_linear, lw_simd_claim_conv, lw_simd_claim_embedding,
+    lw_simd_claim_quantize;
 
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,

@@ -1,6 +1,78 @@
+// Claims a GEMM with its epilogue, and turns that into the kernels' terms.
 #include "backend/simd/gemm.h"
 
-#include "backend/weights/weights.h"
+#include <math.h>
+
+static lw_value bias_of(const lw_node *node) {
+  return node->op == LW_OP_MATMUL ? LW_NO_VALUE : node->inputs[2];
+}
+
+// There is one activation: before an operand, or after one that is added.
+static bool float_test(const lw_offer *offer, const lw_claim *claim, const lw_fusion *so_far,
+                       lw_epilogue_role role, const lw_node *next) {
+  (void)offer, (void)claim;
+  if (role != LW_ACTIVATES) return role == LW_SCALES || role == LW_COMBINES;
+  return !so_far->first.activation && !so_far->multiplies && lw_is_activation(next->attrs.fn) &&
+         !isnan((float)next->attrs.unary.alpha) && !isnan((float)next->attrs.unary.beta);
+}
+
+static void see_through(lw_claim *claim, const lw_quantized *x) {
+  lw_claim_see_through(claim, x->choose_scale);
+  lw_claim_see_through(claim, x->quantize);
+  lw_claim_see_through(claim, x->dequantize);
+}
+
+const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
+                          lw_projection_test *joins, lw_need input_need) {
+  const lw_graph *graph = offer->graph;
+  if (!lw_computes_in_f32(lw_dtype_of(graph, offer->node->inputs[0])))
+    return "the GEMM kernels take only fp32, fp16 and bf16";
+  const bool is_static = lw_is_static(layer);
+  lw_gemm_detail *detail = LW_DETAIL(claim, lw_gemm_detail);
+  const lw_projections *all = &detail->projections;
+  see_through(claim, &layer->a);
+  see_through(claim, &layer->bias);
+  *detail = (lw_gemm_detail){
+      lw_cover_projections(offer, claim, is_static ? lw_requantization_test : float_test, joins),
+      layer->a.source};
+  // The result may take the operand's memory, since each element is finished only once.
+  const lw_value operand = all->count == 1 ? all->at[0].operand : LW_NO_VALUE;
+  lw_claim_read(claim, operand, LW_NEED_DENSE);
+  claim->in_place = operand != LW_NO_VALUE && !is_static;
+  for (const lw_fusion *f = all->at; f < all->at + all->count; f++) {
+    if (layer->b.quant.kind)
+      lw_claim_see_through(claim, lw_info(graph, f->node->inputs[1])->producer);
+    const lw_value by_column[] = {bias_of(f->node), f->scale, f->shift};
+    for (size_t i = 0; !is_static && i < LW_COUNT_OF(by_column); i++)
+      lw_claim_read(claim, by_column[i], LW_NEED_DENSE);
+    lw_claim_write(claim, f->output);
+  }
+  lw_claim_read(claim, detail->input, input_need);
+  claim->type = lw_weight_type_name(graph, layer);
+  claim->scheme = is_static               ? "static"
+                  : layer->a.choose_scale ? "dynamic"
+                  : layer->a.quant.kind   ? "blocks"
+                                          : NULL;
+  claim->tier = layer->tier;
+  return NULL;
+}
+
+lw_status lw_prepare_epilogue(lw_step *step, const lw_layer *layer, const lw_fusion *fusion,
+                              lw_epilogue *epilogue, lw_error *error) {
+  *epilogue = (lw_epilogue){.activation = LW_NO_ACTIVATION,
+                            .dtype = lw_dtype_of(step->env->graph, fusion->output)};
+  if (lw_is_static(layer)) return lw_prepare_requantization(step, layer, fusion, epilogue, error);
+  const lw_node *unary =
+      fusion->first.activation ? fusion->first.activation : fusion->last.activation;
+  if (unary)
+    epilogue->activation = (lw_activation){unary->attrs.fn, (float)unary->attrs.unary.alpha,
+                                           (float)unary->attrs.unary.beta};
+  if (fusion->operand != LW_NO_VALUE)
+    epilogue->combine = fusion->multiplies         ? LW_MULTIPLY_AFTER
+                        : fusion->first.activation ? LW_ADD_AFTER
+                                                   : LW_ADD_BEFORE;
+  return LW_OK;
+}
 
 static lw_by_column by_column(const lw_step *step, lw_value value) {
   const lw_tensor *tensor = lw_step_tensor(step, value);
@@ -8,164 +80,12 @@ static lw_by_column by_column(const lw_step *step, lw_value value) {
   return (lw_by_column){tensor->data, tensor->dtype, lw_tensor_count(tensor) == 1};
 }
 
-lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion) {
-  const lw_tensor *output = lw_step_tensor(step, fusion->output);
-  return (lw_epilogue){.bias = by_column(step, fusion->bias),
-                       .scale = by_column(step, fusion->scale),
-                       .shift = by_column(step, fusion->shift),
-                       .activation = fusion->activation,
-                       .combine = fusion->combine,
-                       .operand =
-                           fusion->combine ? lw_step_tensor(step, fusion->operand)->data : NULL,
-                       .output = output->data,
-                       .dtype = output->dtype};
-}
-
-bool lw_uses_bf16_dot(const lw_cpu *cpu, const lw_graph *graph, lw_value weight) {
-  const lw_type *type = lw_type_of(graph, weight);
-  return lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16) && type->dtype == LW_BF16 &&
-         lw_is_constant(graph, weight) && lw_dim_from_end(type, 1) % 2 == 0;
-}
-
-lw_tensor lw_input_for(const lw_weights *weights, const lw_tensor *input) {
-  lw_tensor view = *input;
-  if (!weights->bf16_dot) return view;
-  view.dtype = LW_F32;
-  view.dims[view.rank - 1] /= 2;
-  lw_tensor_make_dense(&view);
-  return view;
-}
-
-lw_tensor lw_upcast_layout(const lw_tensor *input) {
-  lw_tensor layout = *input;
-  if (input->dtype == LW_F32) return layout;
-  layout.dtype = LW_F32;
-  lw_tensor_make_dense(&layout);
-  return layout;
-}
-
-void lw_reshape_gemm(lw_step *step, lw_gemm *product, const lw_tensor *input) {
-  lw_plan_gemm(product, &step->env->target.cpu, step->env->threads);
-  step->flops = lw_gemm_flops(product);
-  step->scratch_bytes = step->env->threads * product->plan.scratch_bytes;
-  if (input->dtype != LW_F32) step->scratch_bytes += lw_tensor_count(input) * sizeof(float);
-}
-
-typedef struct upcasting {
-  const lw_float_kernels *kernels;
-  const lw_tensor *from;
-  float *to;
-  size_t rows, length, tasks;
-} upcasting;
-
-static void upcast_task(void *user, size_t thread, size_t index) {
-  (void)thread;
-  const upcasting *w = user;
-  const size_t begin = lw_task_begin(w->rows, w->tasks, index);
-  const size_t end = lw_task_begin(w->rows, w->tasks, index + 1);
-  const size_t together = lw_tensor_is_dense(w->from) ? end - begin : 1;
-  for (size_t row = begin; row < end; row += together) {
-    const void *from = lw_tensor_at(w->from, lw_tensor_offset(w->from, w->from->rank - 1, row));
-    w->kernels->upcast(from, w->from->dtype, 0, w->to + row * w->length, 0, 1,
-                       together * w->length);
-  }
-}
-
-void lw_run_gemm(const lw_step *step, lw_gemm *product, const lw_tensor *input) {
-  product->input = input->data;
-  if (input->dtype != LW_F32) {
-    const size_t count = lw_tensor_count(input);
-    upcasting w = {
-        .kernels = product->plan.tiles,
-        .from = input,
-        .to = (float *)((char *)step->scratch + step->env->threads * product->plan.scratch_bytes),
-        .rows = lw_tensor_span(input, 0, input->rank - 1),
-        .length = (size_t)input->dims[input->rank - 1]};
-    w.tasks = lw_task_count(step->env->pool, w.rows, count / 2);
-    if (count) lw_parallel(step->env->pool, w.tasks, upcast_task, &w);
-    product->input = w.to;
-  }
-  product->scratch = step->scratch;
-  lw_parallel(step->env->pool, product->plan.tasks, lw_gemm_task, product);
-}
-
-void lw_reshape_linears(lw_step *step, lw_gemm *product, const lw_projections *projections,
-                        const lw_tensor *input) {
-  const lw_tensor view = lw_input_for(&product->parts[0].weights, input);
-  const lw_tensor layout = lw_upcast_layout(&view);
-  product->rows = (lw_loops){.operands = 2};
-  for (int32_t axis = 0; axis < layout.rank - 1; axis++) {
-    const size_t rows = lw_tensor_span(&layout, axis + 1, layout.rank - 1);
-    lw_loops_add(&product->rows, &(lw_loop){layout.dims[axis], {layout.strides[axis], rows}});
-  }
-  product->run_length = (size_t)layout.dims[layout.rank - 1];
-  product->part_count = (size_t)projections->count;
-  product->gated = projections->gated;
-  for (size_t i = 0; i < product->part_count; i++)
-    product->parts[i].output_stride = product->parts[i].weights.matrix.columns;
-  lw_reshape_gemm(step, product, &view);
-}
-
-void lw_run_linears(const lw_step *step, lw_gemm *product, const lw_projections *projections,
-                    const lw_tensor *input) {
-  for (int32_t i = 0; i < projections->count; i++)
-    product->parts[i].epilogue = lw_fusion_epilogue(step, &projections->at[i]);
-  const lw_tensor view = lw_input_for(&product->parts[0].weights, input);
-  lw_run_gemm(step, product, &view);
-}
-
-typedef struct packer {
-  const lw_env *env;
-  const lw_float_kernels *kernels;
-  lw_matrix matrix; // of the first group
-  size_t groups, panels;
-  char *packed;
-} packer;
-
-static void pack_task(void *user, size_t thread, size_t index) {
-  (void)thread;
-  const packer *p = user;
-  const size_t width = p->kernels->nr, column = index % p->panels * width;
-  const size_t column_bytes = p->matrix.depth * lw_dtype_size(p->matrix.dtype);
-  lw_matrix piece = p->matrix;
-  piece.data =
-      (const char *)piece.data + (index / p->panels * piece.columns + column) * column_bytes;
-  piece.columns = LW_MIN(piece.columns - column, width);
-  p->kernels->pack(&piece, piece.dtype, p->packed + index * width * column_bytes);
-}
-
-static void fill_panels(const void *user, const lw_tensor *const *sources, void *packed) {
-  packer p = *(const packer *)user;
-  p.matrix.data = sources[0]->data;
-  p.packed = packed;
-  if (p.matrix.depth) lw_parallel_exact(p.env->pool, p.groups * p.panels, pack_task, &p);
-}
-
-lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups) {
-  const lw_tensor tensor = lw_tensor_of(lw_type_of(graph, weight), NULL);
-  const size_t depth = lw_tensor_span(&tensor, 1, tensor.rank);
-  return (lw_matrix){NULL, tensor.dtype, (ptrdiff_t)depth, 1, (size_t)tensor.dims[0] / groups,
-                     depth};
-}
-
-lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, bool bf16_dot,
-                         lw_weights *weights, lw_error *error) {
-  const lw_float_kernels *kernels = lw_float_kernels_for(&step->env->target.cpu);
-  *weights = (lw_weights){.matrix = lw_weight_matrix(step->env->graph, weight, groups)};
-  if (bf16_dot) *weights = lw_bf16_dot_weights(weights->matrix);
-  const size_t columns = weights->matrix.columns, depth = weights->matrix.depth;
-  const packer p = {.env = step->env,
-                    .kernels = kernels,
-                    .matrix = weights->matrix,
-                    .groups = groups,
-                    .panels = lw_divide_up(columns, kernels->nr)};
-  const lw_packing packing = {
-      .layout = "panels",
-      .parameters = {(int64_t)kernels->nr, (int64_t)groups, bf16_dot},
-      .source_count = 1,
-      .sources = {weight},
-      .bytes = lw_dtype_bytes(p.matrix.dtype, groups * lw_packed_count(kernels, columns, depth)),
-      .fill = fill_panels,
-      .user = &p};
-  return lw_pack(step, &packing, &weights->matrix.data, error);
+void lw_bind_epilogue(const lw_step *step, const lw_fusion *fusion, lw_epilogue *epilogue) {
+  epilogue->output = lw_step_tensor(step, fusion->output)->data;
+  if (epilogue->combine) epilogue->operand = lw_step_tensor(step, fusion->operand)->data;
+  // A static layer's numbers are packed.
+  if (lw_step_tensor(step, lw_gemm_detail_of(step)->input)->dtype == LW_I8) return;
+  epilogue->bias = by_column(step, bias_of(fusion->node));
+  epilogue->scale = by_column(step, fusion->scale);
+  epilogue->shift = by_column(step, fusion->shift);
 }

@@ -1,44 +1,60 @@
-// What the steps that run the float matrix product share.
+// What the steps that run a GEMM share: linear layers, convolutions and matmuls.
 #ifndef LW_BACKEND_SIMD_GEMM_H
 #define LW_BACKEND_SIMD_GEMM_H
 
 #include "backend/step.h"
+#include "graph/quant.h"
 #include "partitioner/epilogue.h"
 #include "simd/gemm/gemm.h"
 
-// A step's scratch holds each thread's share, and then the input if that must be widened to fp32.
+// A node's operands as our kernels take them. What they do not see through counts as unquantized.
+typedef struct lw_layer {
+  lw_quantized a, b;
+  lw_quantized bias;            // only with a static A
+  lw_dtype a_dtype;             // that the microkernel reads
+  bool packs;                   // B, at load
+  const lw_gemm_kernel *kernel; // NULL for a CPU of the other architecture
+  const char *tier;
+} lw_layer;
 
-// For `run`: the epilogue with this call's tensors.
-lw_epilogue lw_fusion_epilogue(const lw_step *step, const lw_fusion *fusion);
+lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node);
+// As a linear layer with float activations would take the weight.
+lw_layer lw_match_weight(const lw_graph *graph, const lw_target *target, lw_value weight);
 
-// Whether this weight of a linear layer or convolution is best packed in pairs.
-bool lw_uses_bf16_dot(const lw_cpu *cpu, const lw_graph *graph, lw_value weight);
-// The input as these weights take it. For paired weights it must be dense.
-lw_tensor lw_input_for(const lw_weights *weights, const lw_tensor *input);
+static inline bool lw_is_static(const lw_layer *layer) {
+  return layer->a.quant.kind == LW_QUANT_STATIC;
+}
 
-// The tensor as the product will read it: itself if it is fp32, and otherwise a dense fp32 copy.
-lw_tensor lw_upcast_layout(const lw_tensor *input);
-// Plans the product, and sets the step's scratch_bytes and flops.
-void lw_reshape_gemm(lw_step *step, lw_gemm *product, const lw_tensor *input);
-// Widens the input if need be, and runs the product, whose epilogues must be set.
-void lw_run_gemm(const lw_step *step, lw_gemm *product, const lw_tensor *input);
+// Such as "f32", "int4" or "e2m3".
+const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer);
 
-// The reshape and run of sibling linears, given each product->parts[i].weights. The input must have
-// been claimed with LW_NEED_ROWS.
-void lw_reshape_linears(lw_step *step, lw_gemm *product, const lw_projections *projections,
-                        const lw_tensor *input);
-void lw_run_linears(const lw_step *step, lw_gemm *product, const lw_projections *projections,
-                    const lw_tensor *input);
+// The detail of such a step's claim.
+typedef struct lw_gemm_detail {
+  lw_projections projections;
+  lw_value input;
+} lw_gemm_detail;
 
-// A dense weight [columns, ...] of a fixed shape is `groups` matrices in turn, each with its share
-// of the columns. This gives the first, without data.
-lw_matrix lw_weight_matrix(const lw_graph *graph, lw_value weight, size_t groups);
-// Packs such a weight, which must be a constant.
-lw_status lw_pack_panels(lw_step *step, lw_value weight, size_t groups, bool bf16_dot,
-                         lw_weights *weights, lw_error *error);
+static inline const lw_gemm_detail *lw_gemm_detail_of(const lw_step *step) {
+  return LW_DETAIL(step->claim, const lw_gemm_detail);
+}
 
-// "name.f32", "name.f16" or "name.bf16".
-#define LW_TYPED_NAME(name, dtype)                                                                 \
-  ((dtype) == LW_F32 ? name ".f32" : (dtype) == LW_F16 ? name ".f16" : name ".bf16")
+// Covers the offered node's epilogue and the projections that `joins` admits, and declares all that
+// the step reads and writes, but for a weight that is not packed.
+const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
+                          lw_projection_test *joins, lw_need input_need);
+
+// Packs B, which is `groups` matrices in turn, each with its share of the first axis. If the layer
+// does not pack, describes the dense weight instead, without data.
+lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups, lw_weights *b,
+                             lw_error *error);
+// Sets what every call shares, and then that call's tensors.
+lw_status lw_prepare_epilogue(lw_step *step, const lw_layer *layer, const lw_fusion *fusion,
+                              lw_epilogue *epilogue, lw_error *error);
+void lw_bind_epilogue(const lw_step *step, const lw_fusion *fusion, lw_epilogue *epilogue);
+
+// The epilogue of a layer with a static A: its test, and the rest of its preparation.
+lw_epilogue_test lw_requantization_test;
+lw_status lw_prepare_requantization(lw_step *step, const lw_layer *layer, const lw_fusion *fusion,
+                                    lw_epilogue *epilogue, lw_error *error);
 
 #endif

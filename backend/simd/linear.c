@@ -1,74 +1,109 @@
-// Linear layers with float weights.
+// Linear layers and batched matmuls. A B that is not packed at load is packed a piece at a time.
 #include "backend/simd/engine.h"
 #include "backend/simd/gemm.h"
 
-static const lw_projections *projections_of(const lw_step *step) {
-  return LW_DETAIL(step->claim, const lw_projections);
-}
-
-static const lw_tensor *input_of(const lw_step *step, int32_t index) {
-  return lw_step_tensor(step, lw_step_node(step)->inputs[index]);
-}
-
-static lw_status pack_weights(lw_step *step, lw_error *error) {
-  const lw_projections *projections = projections_of(step);
-  lw_gemm *product = step->state;
-  for (int32_t i = 0; i < projections->count; i++) {
-    const lw_value weight = projections->at[i].node->inputs[1];
-    const bool bf16_dot = lw_uses_bf16_dot(&step->env->target.cpu, step->env->graph, weight);
-    LW_TRY(lw_pack_panels(step, weight, 1, bf16_dot, &product->parts[i].weights, error));
+static lw_status prepare(lw_step *step, lw_error *error) {
+  const lw_gemm_detail *detail = lw_gemm_detail_of(step);
+  lw_gemm *gemm = step->state;
+  gemm->a_dtype = lw_dtype_of(step->env->graph, detail->input);
+  gemm->part_count = (size_t)detail->projections.count;
+  gemm->gated = detail->projections.gated;
+  for (size_t i = 0; i < gemm->part_count; i++) {
+    const lw_fusion *fusion = &detail->projections.at[i];
+    const lw_layer layer = lw_match_layer(step->env->graph, &step->env->target, fusion->node);
+    gemm->a_quant = layer.a.quant;
+    if (layer.packs) LW_TRY(lw_prepare_weights(step, &layer, 1, &gemm->parts[i].b, error));
+    LW_TRY(lw_prepare_epilogue(step, &layer, fusion, &gemm->parts[i].epilogue, error));
   }
   return LW_OK;
 }
 
+// NULL if it is packed.
+static const lw_tensor *varying_b(const lw_step *step) {
+  if (((const lw_gemm *)step->state)->parts[0].b.kernel) return NULL;
+  return lw_step_tensor(step, lw_step_node(step)->inputs[1]);
+}
+
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
-  lw_reshape_linears(step, step->state, projections_of(step), input_of(step, 0));
+  const lw_node *node = lw_step_node(step);
+  const lw_tensor *input = lw_step_tensor(step, lw_gemm_detail_of(step)->input),
+                  *b = varying_b(step);
+  const lw_tensor *result = lw_step_tensor(step, node->outputs[0]);
+  const bool is_matmul = node->op == LW_OP_MATMUL;
+  const int32_t last = result->rank - 1;
+  const lw_tensor a = lw_tensor_broadcast(input, result->rank, result->dims);
+  const lw_tensor batched =
+      is_matmul ? lw_tensor_broadcast(b, result->rank, result->dims) : (lw_tensor){0};
+  lw_gemm *gemm = step->state;
+  gemm->batches = (lw_loops){.operands = 3};
+  gemm->rows = (lw_loops){.operands = 2};
+  gemm->run_length = (size_t)input->dims[input->rank - 1];
+  // Where B repeats, a batch is only more rows.
+  for (int32_t axis = 0; axis < last; axis++) {
+    const ptrdiff_t b_bytes =
+        axis < last - 1 ? batched.strides[axis] * (ptrdiff_t)lw_dtype_size(batched.dtype) : 0;
+    const ptrdiff_t rows = (ptrdiff_t)lw_tensor_span(result, axis + 1, last);
+    lw_loops_add(b_bytes ? &gemm->batches : &gemm->rows,
+                 &(lw_loop){result->dims[axis], {a.strides[axis], rows, b_bytes}});
+  }
+  if (b)
+    gemm->parts[0].b = (lw_weights){.dtype = b->dtype,
+                                    result->dims[last],
+                                    gemm->run_length,
+                                    .n_stride = b->strides[b->rank - 2 + is_matmul],
+                                    .k_stride = b->strides[b->rank - 1 - is_matmul]};
+  for (size_t i = 0; i < gemm->part_count; i++) gemm->parts[i].output_stride = gemm->parts[i].b.n;
+  lw_plan_gemm(gemm, &step->env->target.cpu, lw_pool_threads(step->env->pool));
+  step->flops = lw_gemm_flops(gemm);
+  step->scratch_bytes = gemm->plan.scratch_bytes;
   return LW_OK;
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  lw_run_linears(step, step->state, projections_of(step), input_of(step, 0));
+  const lw_gemm_detail *detail = lw_gemm_detail_of(step);
+  lw_gemm *gemm = step->state;
+  gemm->a = lw_step_tensor(step, detail->input)->data;
+  if (varying_b(step)) gemm->parts[0].b.data = varying_b(step)->data;
+  for (size_t i = 0; i < gemm->part_count; i++)
+    lw_bind_epilogue(step, &detail->projections.at[i], &gemm->parts[i].epilogue);
+  lw_run_gemm(gemm, step->env->pool, step->scratch);
   return LW_OK;
 }
 
-static void find_weights(lw_step *step) {
-  const lw_tensor *w = input_of(step, 1);
-  ((lw_gemm *)step->state)->parts[0].weights = (lw_weights){
-      .matrix = {w->data, w->dtype, w->strides[0], w->strides[1], w->dims[0], w->dims[1]},
-      .expand = lw_expand_matrix};
+// Projections must be able to share the packed A.
+static bool is_like_offered(const lw_offer *offer, const lw_node *projection) {
+  const lw_layer own = lw_match_layer(offer->graph, offer->target, offer->node);
+  const lw_layer other = lw_match_layer(offer->graph, offer->target, projection);
+  return other.packs && own.a.quant.kind == other.a.quant.kind &&
+         own.b.quant.kind == other.b.quant.kind && own.b.quant.storage == other.b.quant.storage &&
+         own.b.quant.group == other.b.quant.group;
 }
 
-static lw_status reshape_unpacked(lw_step *step, lw_error *error) {
-  find_weights(step);
-  return reshape(step, error);
-}
-
-static lw_status run_unpacked(lw_step *step, lw_error *error) {
-  find_weights(step);
-  return run(step, error);
-}
-
-static bool has_constant_weight(const lw_offer *offer, const lw_node *node) {
-  return lw_is_constant(offer->graph, node->inputs[1]);
+static bool has_few_rows(const lw_graph *graph, lw_value input) {
+  const lw_type *type = lw_type_of(graph, input);
+  double rows = 1;
+  for (int32_t axis = 0; axis < type->rank - 1; axis++)
+    rows *= (double)lw_size_max(&graph->sizes, type->dims[axis]);
+  return rows <= LW_GEMV_ROWS;
 }
 
 const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
-  static const lw_runner packed = {sizeof(lw_gemm), pack_weights, reshape, run, NULL};
-  static const lw_runner unpacked = {sizeof(lw_gemm), NULL, reshape_unpacked, run_unpacked, NULL};
+  static const lw_runner runner = {sizeof(lw_gemm), prepare, reshape, run, NULL};
   const lw_node *node = offer->node;
-  const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
-  if (!lw_computes_in_f32(dtype)) return "the matrix kernels take only fp32, fp16 and bf16";
-  const bool constant = has_constant_weight(offer, node);
-  claim->runner = constant ? &packed : &unpacked;
-  const bool bf16_dot = lw_uses_bf16_dot(&offer->target->cpu, offer->graph, node->inputs[1]);
-  claim->tier = lw_float_tier(&offer->target->cpu);
-  claim->kernel = bf16_dot ? "linear.bf16.paired" : LW_TYPED_NAME("linear", dtype);
-  *LW_DETAIL(claim, lw_projections) =
-      lw_claim_projections(offer, claim, constant ? has_constant_weight : NULL);
-  lw_claim_operand_in_place(claim, LW_DETAIL(claim, lw_projections)->at);
-  lw_claim_read(claim, node->inputs[0], bf16_dot ? LW_NEED_DENSE : LW_NEED_ROWS);
-  if (!constant) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
+  const lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
+  const bool joins = layer.packs && !lw_is_static(&layer);
+  const char *refusal =
+      lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL, LW_NEED_ROWS);
+  if (refusal) return refusal;
+  if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
+  claim->runner = &runner;
+  claim->kernel = node->op == LW_OP_MATMUL ? "matmul" : "linear";
+  claim->method = "gemm";
+  if (joins && layer.b.quant.kind && has_few_rows(offer->graph, node->inputs[0]))
+    claim->method = "gemv";
+  else if (layer.a_dtype == LW_F32) // for which quantized weights are dequantized
+    claim->tier = lw_float_tier(&offer->target->cpu);
   return NULL;
 }

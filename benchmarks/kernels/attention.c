@@ -52,7 +52,7 @@ BENCH_SUITE(attention) {
       {CACHE, 9, 3, 1, 512, 64, 160},    {CACHE, 9, 3, 1, 4096, 64, 160},
       {CACHE, 32, 8, 1, 4096, 128, 2000}};
   for (const shape *s = shapes; s < shapes + LW_COUNT_OF(shapes); s++) {
-    for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+    FOR_EACH_FLOAT (dtype) {
       if (bench_case("%s/%s/%dx%dx%dx%d", lw_dtype_name(dtype), masks[s->mask], (int)s->heads,
                      (int)s->queries, (int)s->keys, (int)s->width))
         time_attention(dtype, s);

@@ -6,7 +6,7 @@
 
 #include "base/attrs.h"
 #include "base/tensor.h"
-#include "simd/gemm/float.h"
+#include "simd/gemm/gemm.h"
 
 // Defines a suite, which needs listing nowhere else: BENCH_SUITE(norm) { ... }
 #define BENCH_SUITE(name)                                                                          \
@@ -16,6 +16,10 @@
   }                                                                                                \
   static void suite_##name(void)
 void bench_add_suite(const char *name, void (*run)(void));
+
+#define FOR_EACH_FLOAT(dtype)                                                                      \
+  for (lw_dtype dtype = 0; (int)(dtype) < LW_DTYPE_COUNT; (dtype)++)                               \
+    if (lw_computes_in_f32(dtype))
 
 // Starts the case "suite/name", and frees the last one's buffers. False if it is filtered out.
 __attribute__((format(printf, 1, 2))) bool bench_case(const char *format, ...);
@@ -53,6 +57,19 @@ void bench_time(const lw_cpu *cpu, bench_work work, void (*run)(void *user), voi
 // The same for one of several kernels of an instruction set.
 void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
                       void (*run)(void *user), void *user);
+
+// Of a dense A, to a dense fp32 output.
+static inline lw_gemm bench_gemm(const void *a, lw_dtype dtype, size_t m, lw_weights b,
+                                 void *output) {
+  lw_gemm gemm = {a,
+                  dtype,
+                  .rows.operands = 2,
+                  .run_length = b.k,
+                  .part_count = 1,
+                  .parts = {{b, b.n, {.activation = LW_NO_ACTIVATION, .output = output}}}};
+  lw_loops_add(&gemm.rows, &(lw_loop){m, {(ptrdiff_t)b.k, 1}});
+  return gemm;
+}
 
 // A case may instead build a small graph. Its inputs are filled as by bench_floats or bench_bytes.
 #define BENCH_INPUT(dtype, ...)                                                                    \

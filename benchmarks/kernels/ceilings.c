@@ -3,7 +3,6 @@
 
 #include "base/memory.h"
 #include "benchmarks/kernels/bench.h"
-#include "simd/gemm/quantized.h"
 
 enum { ROUNDS = 1 << 14, CHAINS = 12, READ_BYTES = 512 << 20, READ_STREAMS = 4 };
 

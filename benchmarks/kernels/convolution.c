@@ -40,7 +40,7 @@ static void time_xnnpack(const shape *s, const lw_convolution *conv, bench_work 
   if (xnn_create_convolution2d_nhwc_f32(
           pad, pad, pad, pad, s->taps, s->taps, s->stride, s->stride, 1, 1, s->groups,
           s->channels / s->groups, s->columns / s->groups, s->channels, s->columns,
-          conv->weights.matrix.data, conv->epilogue.bias.data, 0, INFINITY, 0, NULL, NULL, &op) ||
+          conv->weights.data, conv->epilogue.bias.data, 0, INFINITY, 0, NULL, NULL, &op) ||
       xnn_reshape_convolution2d_nhwc_f32(op, 1, s->side, s->side, &bytes, &alignment, &height,
                                          &width, bench_pool()) ||
       xnn_setup_convolution2d_nhwc_f32(op, bench_bytes(bytes), conv->input, conv->epilogue.output))
@@ -63,19 +63,22 @@ static lw_convolution convolution_of(lw_dtype dtype, const shape *s, size_t matr
       .axes = {{1, 1, 1, 1, 1, 0, 0},
                {side, output, s->taps, s->stride, 1, pad, side * s->channels},
                {side, output, s->taps, s->stride, 1, pad, s->channels}},
-      .weights = {.matrix = {bench_floats(dtype, matrices * lw_round_up(columns, 64) * depth),
-                             dtype, .columns = columns, .depth = depth}},
+      .dtype = dtype,
+      .weights = {.data = bench_floats(dtype, matrices * lw_round_up(columns, 64) * depth),
+                  dtype,
+                  columns,
+                  depth},
       .epilogue = {.bias = {bench_floats(dtype, s->columns), dtype, false},
                    .activation = {LW_UNARY_CLAMP, 0, INFINITY},
                    .output = bench_floats(dtype, output * output * s->columns),
                    .dtype = dtype}};
 }
 
-static layer in_pairs(layer l) {
-  l.conv.weights = lw_bf16_dot_weights(l.conv.weights.matrix);
-  l.conv.channels /= 2;
-  for (int i = 0; i < LW_MAX_SPATIAL; i++) l.conv.axes[i].input_stride /= 2;
-  return l;
+static void use_kernel(lw_convolution *conv, const lw_cpu *cpu, const lw_gemm_kernel *kernel) {
+  const lw_weights old = conv->weights;
+  conv->cpu = cpu;
+  conv->weights = lw_lay_out_weights(kernel, &conv->quant, &old.quant, old.dtype, old.n, old.k);
+  conv->weights.data = old.data;
 }
 
 static void time_layer(lw_dtype dtype, const shape *s) {
@@ -86,18 +89,20 @@ static void time_layer(lw_dtype dtype, const shape *s) {
       lw_suits_depthwise(s->groups, s->channels / s->groups, s->columns / s->groups);
   layer l = {.conv = convolution_of(dtype, s, depthwise ? 1 : s->groups)};
   const size_t outputs = l.conv.axes[1].output * l.conv.axes[2].output * s->columns;
-  const bench_work work = {2.0 * (double)(outputs * l.conv.weights.matrix.depth),
+  const bench_work work = {2.0 * (double)(outputs * l.conv.weights.k),
                            (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
                            BENCH_FP32};
-  FOR_EACH_TIER(cpu, float) {
-    l.conv.cpu = cpu;
-    const bool bf16_dot = lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16) && dtype == LW_BF16 &&
-                          !depthwise && s->channels / s->groups % 2 == 0;
-    layer own = bf16_dot ? in_pairs(l) : l;
+  FOR_EACH_TIER (cpu, float) {
+    use_kernel(&l.conv, cpu, lw_float_kernels_for(cpu));
     const lw_conv_method *across =
-        lw_suits_direct_depthwise(&own.conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
-    time_ours(&own, depthwise ? across : &lw_conv_igemm, work);
-    if (lw_winograd_pays(&own.conv)) time_ours(&own, &lw_conv_winograd, work);
+        lw_suits_direct_depthwise(&l.conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
+    time_ours(&l, depthwise ? across : &lw_conv_igemm, work);
+    if (lw_winograd_pays(&l.conv)) time_ours(&l, &lw_conv_winograd, work);
+  }
+  FOR_EACH_TIER (cpu, bf16) {
+    if (dtype != LW_BF16 || depthwise || s->channels / s->groups % 2) break;
+    use_kernel(&l.conv, cpu, lw_bf16_kernels_for(cpu));
+    time_ours(&l, &lw_conv_igemm, work);
   }
   if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);
 }
@@ -113,7 +118,7 @@ BENCH_SUITE(conv) {
       {56, 128, 128, 32, 3, 1}, {112, 16, 16, 16, 3, 1},   {112, 64, 64, 64, 3, 2},
       {56, 72, 72, 72, 3, 1},   {14, 672, 672, 672, 3, 1}, {28, 120, 120, 120, 5, 1},
       {7, 960, 960, 960, 5, 1}, {56, 96, 96, 96, 7, 1},    {14, 384, 384, 384, 7, 1}};
-  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+  FOR_EACH_FLOAT (dtype) {
     for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) time_layer(dtype, &shapes[i]);
   }
 }

@@ -3,7 +3,6 @@
 #include <xnnpack.h>
 
 #include "benchmarks/kernels/bench.h"
-#include "simd/gemm/gemm.h"
 
 enum { MAX_COPIES = 256 };
 
@@ -13,34 +12,25 @@ typedef struct layer {
   size_t weight_bytes, copies, turn;
   char *weights;
   void *input, *output;
-  lw_gemm product;
+  lw_gemm gemm;
+  void *scratch;
   xnn_operator_t operators[MAX_COPIES];
 } layer;
 
 static void run_ours(void *user) {
   layer *l = user;
-  l->product.parts[0].weights.matrix.data = l->weights + l->turn++ % l->copies * l->weight_bytes;
-  pthreadpool_parallelize_1d_with_thread(bench_pool(), lw_gemm_task, &l->product,
-                                         l->product.plan.tasks, PTHREADPOOL_FLAG_DISABLE_DENORMALS);
+  l->gemm.parts[0].b.data = l->weights + l->turn++ % l->copies * l->weight_bytes;
+  lw_run_gemm(&l->gemm, bench_pool(), l->scratch);
 }
 
 // Random weights need no packing.
-static void time_ours(layer *l, const lw_cpu *cpu, bench_work work) {
-  const bool bf16_dot = l->dtype == LW_BF16 && lw_cpu_uses(cpu, LW_CPU_AVX512 | LW_CPU_BF16);
-  lw_weights weights = {.matrix = {.dtype = l->dtype, .columns = l->columns, .depth = l->depth}};
-  if (bf16_dot) weights = lw_bf16_dot_weights(weights.matrix);
-  const size_t depth = weights.matrix.depth;
-  l->product =
-      (lw_gemm){.input = bf16_dot ? bench_floats(LW_BF16, l->rows * l->depth) : l->input,
-                .rows = {.operands = 2},
-                .run_length = depth,
-                .part_count = 1,
-                .parts = {{.weights = weights,
-                           .output_stride = l->columns,
-                           .epilogue = {.activation = LW_NO_ACTIVATION, .output = l->output}}}};
-  lw_loops_add(&l->product.rows, &(lw_loop){l->rows, {(ptrdiff_t)depth, 1}});
-  lw_plan_gemm(&l->product, cpu, bench_threads());
-  l->product.scratch = bench_bytes(bench_threads() * l->product.plan.scratch_bytes);
+static void time_ours(layer *l, const lw_cpu *cpu, const lw_gemm_kernel *kernel, bench_work work) {
+  const lw_quant none = {0};
+  l->gemm = bench_gemm(bench_floats(kernel->a, l->rows * l->depth), kernel->a, l->rows,
+                       lw_lay_out_weights(kernel, &none, &none, l->dtype, l->columns, l->depth),
+                       l->output);
+  lw_plan_gemm(&l->gemm, cpu, bench_threads());
+  l->scratch = bench_bytes(l->gemm.plan.scratch_bytes);
   bench_time(cpu, work, run_ours, l);
 }
 
@@ -76,18 +66,20 @@ static void time_layer(lw_dtype dtype, size_t rows, size_t depth, size_t columns
   l.output = bench_floats(LW_F32, rows * columns);
   const bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
                            rows <= 4 ? BENCH_READ : BENCH_FP32};
-  FOR_EACH_TIER(cpu, float) time_ours(&l, cpu, work);
+  FOR_EACH_TIER (cpu, float) time_ours(&l, cpu, lw_float_kernels_for(cpu), work);
+  if (dtype == LW_BF16)
+    FOR_EACH_TIER (cpu, bf16) time_ours(&l, cpu, lw_bf16_kernels_for(cpu), work);
   if (dtype == LW_F32) time_xnnpack(&l, work);
 }
 
-// Rows by depth by columns. The output is fp32, and so is the input unless bf16 goes in pairs,
+// Rows by depth by columns. The output is fp32, and so is the input but for the bf16 dot product,
 // which can pass the fp32 ceiling.
 BENCH_SUITE(linear) {
   static const size_t sizes[][3] = {{1, 576, 1536},    {1, 2048, 2048},  {4, 2048, 2048},
                                     {16, 2048, 2048},  {49, 2048, 512},  {128, 384, 384},
                                     {128, 384, 1536},  {197, 768, 3072}, {197, 3072, 768},
                                     {1500, 384, 1536}, {3136, 64, 256}};
-  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+  FOR_EACH_FLOAT (dtype) {
     for (size_t i = 0; i < LW_COUNT_OF(sizes); i++)
       time_layer(dtype, sizes[i][0], sizes[i][1], sizes[i][2]);
   }

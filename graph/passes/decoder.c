@@ -1,7 +1,7 @@
 // Patterns of language models: rotary embeddings, heads that share keys and values, and a result of
 // which one position is kept.
 #include "graph/passes/rewrite.h"
-#include "graph/quantized.h"
+#include "graph/quant.h"
 
 // Rotary embeddings.
 
@@ -213,9 +213,9 @@ static lw_value emit_sliced(lw_rewriter *rewriter, const lw_attrs *slice, const 
 }
 
 static lw_value slice_linear(lw_rewriter *rewriter, const lw_attrs *slice, const lw_node *linear) {
-  const lw_quantized_input input = lw_match_quantized_input(rewriter->graph, linear->inputs[0]);
-  if (input.kind == LW_FLOAT_INPUT) return emit_sliced(rewriter, slice, linear, 1);
-  if (input.kind != LW_PER_TOKEN_INPUT) return LW_NO_VALUE;
+  const lw_quantized input = lw_match_quant_input(rewriter->graph, linear->inputs[0]);
+  if (!input.quant.kind) return emit_sliced(rewriter, slice, linear, 1);
+  if (input.quant.kind != LW_QUANT_DYNAMIC || input.quant.row_group != 1) return LW_NO_VALUE;
 
   const lw_value row = lw_emit_slice(rewriter, input.source, slice->axis, slice->slice.start, 1, 1);
   const lw_value scale = lw_emit_like(rewriter, input.choose_scale, &row);

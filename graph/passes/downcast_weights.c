@@ -1,7 +1,7 @@
 // Stores a quantized weight's codes, scales and zero points in the narrowest types that are exact.
 #include "base/quantized_values.h"
 #include "graph/passes/rewrite.h"
-#include "graph/quantized.h"
+#include "graph/quant.h"
 
 static bool holds(lw_dtype dtype, double value) {
   if (lw_is_float(dtype)) return lw_rounded_as(dtype, value) == value;
@@ -54,7 +54,8 @@ static lw_value narrow(lw_rewriter *rewriter, lw_value value, const lw_dtype *dt
 lw_value lw_rewrite_downcast_weights(lw_rewriter *rewriter, const lw_node *node) {
   static const lw_dtype integers[] = {LW_I4, LW_I8};
   static const lw_dtype floats[] = {LW_BF16, LW_F16, LW_F32};
-  if (!lw_dequantized_constant(rewriter->graph, node->outputs[0])) return LW_NO_VALUE;
+  if (!lw_match_quant_constant(rewriter->graph, node->outputs[0], &(lw_quantized){0}))
+    return LW_NO_VALUE;
   // Vectors are biases, which engines expect in int32.
   if (lw_type_of(rewriter->graph, node->outputs[0])->rank < 2) return LW_NO_VALUE;
 

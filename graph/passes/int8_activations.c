@@ -1,6 +1,6 @@
 // Keeps statically quantized activations in int8 wherever they are only moved.
-#include "graph/coding.h"
 #include "graph/passes/rewrite.h"
+#include "graph/quant.h"
 
 enum { MAX_VIEWS = 8 };
 
@@ -14,13 +14,13 @@ static bool is_moved_codes(const lw_graph *graph, lw_value value) {
   const lw_node *node = lw_info(graph, value)->producer;
   for (int views = 0; views < MAX_VIEWS && only_moves(node); views++)
     node = lw_info(graph, node->inputs[0])->producer;
-  return node && node->op == LW_OP_DEQUANTIZE && !lw_match_coding(graph, node, &(lw_coding){0});
+  return node && node->op == LW_OP_DEQUANTIZE && !lw_match_static_int8(graph, node, &(lw_quant){0});
 }
 
 static bool restores_codes(const lw_graph *graph, const lw_node *dequantize,
-                           const lw_node *quantize, const lw_coding *to) {
-  lw_coding from;
-  return !lw_match_coding(graph, dequantize, &from) && from.scale == to->scale &&
+                           const lw_node *quantize, const lw_quant *to) {
+  lw_quant from;
+  return !lw_match_static_int8(graph, dequantize, &from) && from.scale == to->scale &&
          from.levels == to->levels && from.zero == to->zero &&
          quantize->attrs.quantize.min == INT8_MIN && quantize->attrs.quantize.max == INT8_MAX;
 }
@@ -38,11 +38,11 @@ static lw_value convert_like(lw_rewriter *rewriter, const lw_node *node, lw_valu
 // Lifts a `quantize` above views and concatenation, to meet the `dequantize` before them.
 lw_value lw_rewrite_codes(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
-  lw_coding coding;
-  if (node->op != LW_OP_QUANTIZE || lw_match_coding(graph, node, &coding)) return LW_NO_VALUE;
+  lw_quant quant;
+  if (node->op != LW_OP_QUANTIZE || lw_match_static_int8(graph, node, &quant)) return LW_NO_VALUE;
   const lw_node *source = lw_info(graph, node->inputs[0])->producer;
   if (source && source->op == LW_OP_DEQUANTIZE)
-    return restores_codes(graph, source, node, &coding) ? source->inputs[0] : LW_NO_VALUE;
+    return restores_codes(graph, source, node, &quant) ? source->inputs[0] : LW_NO_VALUE;
   if (!only_moves(source) && !(source && source->op == LW_OP_CONCAT)) return LW_NO_VALUE;
   for (int32_t i = 0; i < source->input_count; i++)
     if (!is_moved_codes(graph, source->inputs[i])) return LW_NO_VALUE;

@@ -1,7 +1,7 @@
 // Turns products that are written on bare int8 codes, with the scales applied afterwards, into
 // linear layers of dequantized operands.
 #include "graph/passes/rewrite.h"
-#include "graph/quantized.h"
+#include "graph/quant.h"
 
 // Deeper sums of int8 products could wrap around in int32.
 enum { MAX_EXACT_DEPTH = INT32_MAX / (INT8_MIN * INT8_MIN) };
@@ -31,13 +31,13 @@ static lw_value emit_unscaled(lw_rewriter *rewriter, lw_value codes, lw_dtype dt
 
 // The codes, if `value` is a constant int8 matrix that is dequantized with a scale of 1.
 static lw_value unscaled_codes(const lw_graph *graph, lw_value value) {
-  lw_quantized_weight weight;
+  lw_quantized weight;
   double scale;
-  const bool unscaled = lw_match_quantized_weight(graph, value, &weight) &&
-                        weight.format == LW_I8 && weight.zero == LW_NO_VALUE &&
-                        weight.levels == 1 && lw_scalar_of(graph, weight.scale, &scale) &&
+  const bool unscaled = lw_match_quant_matrix(graph, value, &weight) &&
+                        weight.quant.storage == LW_I8 && weight.zero == LW_NO_VALUE &&
+                        weight.quant.levels == 1 && lw_scalar_of(graph, weight.scale, &scale) &&
                         scale == 1;
-  return unscaled ? weight.codes : LW_NO_VALUE;
+  return unscaled ? weight.source : LW_NO_VALUE;
 }
 
 // Engines scale either the codes or their sums, so neither may overflow, not even in fp16.
@@ -108,8 +108,7 @@ static lw_value scale_rows(lw_rewriter *rewriter, lw_value sums, lw_value scale)
   const lw_value operands[] = {quantize->outputs[0], quantize->inputs[1], quantize->inputs[2]};
   const lw_value x = lw_emit(rewriter, LW_OP_DEQUANTIZE, operands, 3, &attrs);
   if (x < 0) return x;
-  const lw_quantized_input input = lw_match_quantized_input(graph, x);
-  if (!lw_input_is_dynamic(&input)) return LW_NO_VALUE;
+  if (lw_match_quant(graph, x).quant.kind != LW_QUANT_DYNAMIC) return LW_NO_VALUE;
   const lw_value weight =
       emit_unscaled(rewriter, lw_emit_transpose(rewriter, widen->inputs[0]), attrs.dtype);
   const lw_value linear = lw_emit(rewriter, LW_OP_LINEAR, (lw_value[]){x, weight}, 2, NULL);

@@ -1,6 +1,6 @@
 // Keeps each dequantize of a constant next to the node that uses it, where engines look for it.
 #include "graph/passes/rewrite.h"
-#include "graph/quantized.h"
+#include "graph/quant.h"
 
 enum { CODES, SCALE, ZERO, OPERANDS };
 
@@ -116,8 +116,8 @@ static lw_value move_view(lw_rewriter *rewriter, const lw_node *view, parts *wei
 
 // For a table that no kernel gathers from, dequantizes only the rows that are picked.
 static lw_value index_first(lw_rewriter *rewriter, const lw_node *index, parts *weight) {
-  lw_quantized_weight table;
-  if (lw_match_quantized_embedding(rewriter->graph, index, &table)) return LW_NO_VALUE;
+  lw_quantized table;
+  if (lw_match_quant_embedding(rewriter->graph, index, &table)) return LW_NO_VALUE;
   const lw_list old = weight->attrs.quantize.block;
   if (index->input_count != 2 || index->attrs.axis != 0 || old.at[0] != 1) return LW_NO_VALUE;
 
@@ -137,7 +137,10 @@ lw_value lw_rewrite_quantized(lw_rewriter *rewriter, const lw_node *node) {
   if (op != LW_OP_PERMUTE && op != LW_OP_RESHAPE && op != LW_OP_SLICE && op != LW_OP_INDEX)
     return LW_NO_VALUE;
 
-  const lw_node *dequantize = lw_dequantized_constant(rewriter->graph, node->inputs[0]);
+  lw_quantized constant;
+  const lw_node *dequantize = lw_match_quant_constant(rewriter->graph, node->inputs[0], &constant)
+                                  ? constant.dequantize
+                                  : NULL;
   if (!dequantize) return LW_NO_VALUE;
   parts weight = parts_of(rewriter->graph, dequantize);
   for (int32_t i = 0; i < weight.count; i++) {

@@ -1,7 +1,7 @@
 // What the methods of convolution share: padding, and the phases of a transposed one.
 #include "simd/conv/conv.h"
 
-void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
+void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *to,
                      size_t to_stride) {
   const lw_conv_axis *last = &conv->axes[LW_MAX_SPATIAL - 1];
   const ptrdiff_t start = pixels->at[LW_MAX_SPATIAL - 1], count = (ptrdiff_t)pixels->count;
@@ -14,17 +14,24 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float 
     else
       offset += pixels->at[i] * conv->axes[i].input_stride;
   }
-  memset(to, 0, begin * to_stride * sizeof *to);
-  memset(to + end * to_stride, 0, (count - end) * to_stride * sizeof *to);
+  const size_t size = lw_dtype_size(lw_conv_staged_dtype(conv)), pixel_bytes = to_stride * size;
+  char *inside = (char *)to + begin * pixel_bytes;
+  memset(to, conv->quant.zero, begin * pixel_bytes);
+  memset((char *)to + end * pixel_bytes, conv->quant.zero, (count - end) * pixel_bytes);
   if (begin == end) return;
-  const lw_dtype dtype = lw_conv_input_dtype(conv);
   offset += (start + begin) * last->input_stride;
+  const char *from = (const char *)conv->input + offset * (ptrdiff_t)lw_dtype_size(conv->dtype);
   const bool joined = to_stride == pixels->channels && last->input_stride == (ptrdiff_t)to_stride;
-  const size_t rows = joined ? 1 : end - begin;
-  lw_float_kernels_for(conv->cpu)->upcast(
-      (const char *)conv->input + offset * (ptrdiff_t)lw_dtype_size(dtype), dtype,
-      last->input_stride, to + begin * to_stride, to_stride, rows,
-      (joined ? end - begin : 1) * pixels->channels);
+  const ptrdiff_t rows = joined ? 1 : end - begin;
+  const size_t length = (joined ? end - begin : 1) * pixels->channels;
+  if (size == sizeof(float)) {
+    lw_pack_kernels_for(conv->cpu)->upcast(from, conv->dtype, last->input_stride, (float *)inside,
+                                           to_stride, rows, length);
+    return;
+  }
+  for (ptrdiff_t i = 0; i < rows; i++)
+    memcpy(inside + i * pixel_bytes, from + i * last->input_stride * (ptrdiff_t)size,
+           length * size);
 }
 
 static ptrdiff_t phase_count(const lw_convolution *conv, int axis) {

@@ -3,6 +3,7 @@
 #define LW_SIMD_CONV_CONV_H
 
 #include "base/parallel.h"
+#include "simd/gemm/float.h"
 #include "simd/gemm/gemm.h"
 
 // An axis that a convolution lacks has one element, one tap and no padding, and comes first.
@@ -12,17 +13,19 @@ typedef struct lw_conv_axis {
   ptrdiff_t input_stride; // in elements
 } lw_conv_axis;
 
-// The output is dense and not empty. The input has the output's type, and contiguous channels.
+// The output is dense and not empty. The input has contiguous channels.
 typedef struct lw_convolution {
   const lw_cpu *cpu;
   lw_pool *pool;
   const void *input;
+  lw_dtype dtype; // of the input: a float type, or int8 under `quant`
+  lw_quant quant;
   size_t images, channels, groups;
   ptrdiff_t image_stride;
   lw_conv_axis axes[LW_MAX_SPATIAL];
   bool transposed;
-  // A group's columns by [taps..., its channels], one group after another; but for the depthwise
-  // method one matrix with the columns of every group.
+  // A group's columns by [taps..., its channels], one group after another; but if depthwise,
+  // one matrix with the columns of every group.
   lw_weights weights;
   lw_epilogue epilogue;
 } lw_convolution;
@@ -32,14 +35,12 @@ static inline bool lw_conv_is_valid(const lw_convolution *conv) {
     const lw_conv_axis *axis = &conv->axes[i];
     if (axis->output < 1 || axis->stride < 1 || axis->dilation < 1) return false;
   }
-  return conv->images && conv->groups && conv->channels % conv->groups == 0 &&
-         lw_computes_in_f32(conv->epilogue.dtype);
+  return conv->images && conv->groups && conv->channels % conv->groups == 0;
 }
 
-// Paired weights suit only the direct method. The channels and the input's strides then count
-// pairs.
-static inline lw_dtype lw_conv_input_dtype(const lw_convolution *conv) {
-  return conv->weights.bf16_dot ? LW_F32 : conv->epilogue.dtype;
+// The type in which microkernels read the input. Only the implicit GEMM takes any but fp32.
+static inline lw_dtype lw_conv_staged_dtype(const lw_convolution *conv) {
+  return conv->weights.kernel ? conv->weights.kernel->a : LW_F32;
 }
 
 typedef struct lw_conv_method {
@@ -49,7 +50,7 @@ typedef struct lw_conv_method {
   void (*run)(const lw_convolution *conv, void *scratch);
 } lw_conv_method;
 
-// The matrix product over each window; Winograd's F(4x4, 3x3); a vector across groups; and the
+// A GEMM whose rows are windows; Winograd's F(4x4, 3x3); a vector across groups; and the
 // same for the common depthwise windows, without a copy of the input.
 extern const lw_conv_method lw_conv_igemm, lw_conv_winograd, lw_conv_depthwise,
     lw_conv_direct_depthwise;
@@ -63,18 +64,19 @@ static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t col
 bool lw_winograd_pays(const lw_convolution *conv);
 // Whether packed weights keep its rounding error out of sight. Those that sum whole numbers exactly
 // do not, nor do those with a few far larger than the rest.
-bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels);
+bool lw_winograd_suits(const lw_cpu *cpu, const lw_weights *panels);
 // For a convolution that suits the depthwise method, and has its weights.
 bool lw_suits_direct_depthwise(const lw_convolution *conv);
 
-// Writes `count` pixels of the input as fp32, `to_stride` apart, from position `at` along the last
-// axis, with zeros for whatever lies outside. Takes `channels` channels from `channel` on.
+// Writes `count` pixels of the input in its staged type, `to_stride` apart, from position `at`
+// along the last axis, with zeros for whatever lies outside. Takes `channels` channels from
+// `channel` on.
 typedef struct lw_pixels {
   size_t image;
   ptrdiff_t at[LW_MAX_SPATIAL];
   size_t count, channel, channels;
 } lw_pixels;
-void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, float *to,
+void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *to,
                      size_t to_stride);
 
 // Evenly spaced outputs along an axis that use the same taps. An ordinary convolution has one such

@@ -8,7 +8,7 @@
 #include "simd/conv/depthwise.h"
 
 enum {
-  CHUNK_STRIPS = 8, // between one epilogue and the next
+  CHUNK_TILES = 8, // between one epilogue and the next
   SPREAD_PIXELS = 64,
   SPARE_FLOATS = 16,
   LEAST_TASK = 1 << 16,
@@ -17,7 +17,7 @@ enum {
 
 typedef struct plan {
   const lw_convolution *conv;
-  const lw_float_kernels *tiles;
+  const lw_gemm_kernel *gemm;
   lw_conv_phase phases[LW_MAX_SPATIAL];
   size_t group_channels, group_columns, steps, block_columns;
   ptrdiff_t patch[LW_MAX_SPATIAL];
@@ -39,13 +39,13 @@ static size_t staged_floats(const plan *p) {
   return count;
 }
 
-// Also room for the pixels that wait to be spread, which is over before there are any sums.
+// Also room for the pixels that wait to be spread, which is over before there are any accumulators.
 static size_t acc_floats(const plan *p) {
-  return LW_MAX(CHUNK_STRIPS * p->tiles->mr, SPREAD_PIXELS) * p->block_columns + SPARE_FLOATS;
+  return LW_MAX(CHUNK_TILES * p->gemm->mr, SPREAD_PIXELS) * p->block_columns + SPARE_FLOATS;
 }
 
 static size_t column_blocks(const plan *p) {
-  return lw_divide_up(p->conv->weights.matrix.columns, p->block_columns);
+  return lw_divide_up(p->conv->weights.n, p->block_columns);
 }
 
 static size_t task_count(const plan *p) {
@@ -68,9 +68,9 @@ static bool shrink(plan *p) {
 }
 
 static plan plan_of(const lw_convolution *conv, size_t phase) {
-  const size_t columns = conv->weights.matrix.columns, threads = lw_pool_threads(conv->pool);
+  const size_t columns = conv->weights.n, threads = lw_pool_threads(conv->pool);
   plan p = {.conv = conv,
-            .tiles = lw_float_kernels_for(conv->cpu),
+            .gemm = lw_float_kernels_for(conv->cpu),
             .group_channels = conv->channels / conv->groups,
             .group_columns = columns / conv->groups,
             .steps = conv->channels / conv->groups};
@@ -82,7 +82,7 @@ static plan plan_of(const lw_convolution *conv, size_t phase) {
     outputs *= (double)p.patch[i];
   }
   // Wider blocks are fetched and stored faster, but a long window's must fit the first-level cache.
-  p.block_columns = lw_even_piece(columns, p.steps <= 9 ? 96 : 48, p.tiles->nr);
+  p.block_columns = lw_even_piece(columns, p.steps <= 9 ? 96 : 48, p.gemm->nr);
   const double worthwhile = outputs * (double)(p.steps + 8) / LEAST_TASK;
   const double wanted = threads > 1 ? LW_MIN(worthwhile, threads * TASKS_PER_THREAD) : 1;
   while (staged_floats(&p) * sizeof(float) > conv->cpu->l2_bytes / 4 ||
@@ -104,7 +104,7 @@ typedef struct patch {
 
 static patch patch_of(const plan *p, size_t thread, size_t task) {
   patch at = {.column = task % column_blocks(p) * p->block_columns};
-  at.columns = LW_MIN(p->conv->weights.matrix.columns - at.column, p->block_columns);
+  at.columns = LW_MIN(p->conv->weights.n - at.column, p->block_columns);
   task /= column_blocks(p);
   ptrdiff_t stride = (ptrdiff_t)(p->group_channels * p->block_columns);
   for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
@@ -164,9 +164,9 @@ static void stage_input(const plan *p, const patch *at) {
 // Lists where the phase's taps find their input, and gathers their weights.
 static void stage_taps(const plan *p, const patch *at) {
   const lw_convolution *conv = p->conv;
-  const size_t width = p->tiles->nr, planes = p->group_channels;
+  const size_t width = p->gemm->nr, planes = p->group_channels;
   lw_loops taps = {.operands = 2};
-  ptrdiff_t input = 0, step = 0, steps = (ptrdiff_t)conv->weights.matrix.depth;
+  ptrdiff_t input = 0, step = 0, steps = (ptrdiff_t)conv->weights.k;
   for (int i = 0; i < LW_MAX_SPATIAL; i++) {
     const lw_conv_phase *phase = &p->phases[i];
     steps /= conv->axes[i].taps;
@@ -176,37 +176,37 @@ static void stage_taps(const plan *p, const patch *at) {
     input -= LW_MIN(window_span(phase), 0) * at->strides[i];
     step += phase->first_tap * steps;
   }
-  const bool all = p->steps == conv->weights.matrix.depth;
+  const bool all = p->steps == conv->weights.k;
   if (all)
-    lw_upcast_panels(&conv->weights, p->tiles, 0, at->column, at->columns, 0, p->steps, at->panels);
+    lw_upcast_panels(&conv->weights, conv->cpu, at->column, at->columns, 0, p->steps, at->panels);
   lw_cursor tap = {0};
   for (size_t k = 0; k < p->steps; k += planes, lw_cursor_next(&tap, &taps)) {
     for (size_t j = 0; j < planes; j++)
       at->steps[k + j] = input + tap.offsets[0] + (ptrdiff_t)(j * p->block_columns);
     for (size_t i = 0; !all && i < at->columns; i += width) {
-      lw_upcast_panels(&conv->weights, p->tiles, 0, at->column + i, 1, step + tap.offsets[1],
-                       planes, at->panels + i * p->steps + k * width);
+      lw_upcast_panels(&conv->weights, conv->cpu, at->column + i, 1, step + tap.offsets[1], planes,
+                       at->panels + i * p->steps + k * width);
     }
   }
 }
 
-// Pixels that wait for their sums.
+// Pixels that wait for their accumulators.
 typedef struct chunk {
-  ptrdiff_t inputs[CHUNK_STRIPS * LW_MAX_MR], outputs[CHUNK_STRIPS * LW_MAX_MR];
+  ptrdiff_t inputs[CHUNK_TILES * LW_MAX_MR], outputs[CHUNK_TILES * LW_MAX_MR];
 } chunk;
 
 static void flush(const plan *p, const patch *at, chunk *c, size_t count) {
   const lw_convolution *conv = p->conv;
-  for (size_t i = count; i % p->tiles->mr; i++) c->inputs[i] = 0;
-  lw_depthwise_kernels_for(conv->cpu)->multiply(&(lw_float_tile){.input = at->input,
-                                                                 .offsets = c->inputs,
-                                                                 .runs = at->steps,
-                                                                 .rows = count,
-                                                                 .run_count = p->steps,
-                                                                 .panels = at->panels,
-                                                                 .columns = at->columns,
-                                                                 .acc = at->acc,
-                                                                 .acc_stride = p->block_columns});
+  for (size_t i = count; i % p->gemm->mr; i++) c->inputs[i] = 0;
+  lw_depthwise_kernels_for(conv->cpu)->multiply(&(lw_gemm_tile){.m = count,
+                                                                .n = at->columns,
+                                                                .a = at->input,
+                                                                .a_rows = c->inputs,
+                                                                .a_runs = at->steps,
+                                                                .run_count = p->steps,
+                                                                .b = at->panels,
+                                                                .acc = at->acc,
+                                                                .acc_stride = p->block_columns});
   const lw_accumulators acc = {at->acc, p->block_columns, c->outputs,
                                count,   at->column,       at->columns};
   lw_epilogue_kernels_for(conv->cpu)->finish(&conv->epilogue, &acc);
@@ -214,7 +214,7 @@ static void flush(const plan *p, const patch *at, chunk *c, size_t count) {
 
 static void convolve(const plan *p, const patch *at) {
   ptrdiff_t input_steps[LW_MAX_SPATIAL], output_steps[LW_MAX_SPATIAL];
-  ptrdiff_t first = 0, stride = (ptrdiff_t)p->conv->weights.matrix.columns;
+  ptrdiff_t first = 0, stride = (ptrdiff_t)p->conv->weights.n;
   for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
     input_steps[i] = p->phases[i].input_step * at->strides[i];
     output_steps[i] = p->phases[i].output_step * stride;
@@ -222,7 +222,7 @@ static void convolve(const plan *p, const patch *at) {
     stride *= p->conv->axes[i].output;
   }
   first += (ptrdiff_t)at->image * stride;
-  const size_t capacity = CHUNK_STRIPS * p->tiles->mr;
+  const size_t capacity = CHUNK_TILES * p->gemm->mr;
   chunk c;
   size_t count = 0;
   for (ptrdiff_t z = 0; z < at->size[0]; z++) {
@@ -257,7 +257,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
-  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.bf16_dot);
+  LW_ASSERT(lw_conv_is_valid(conv) && lw_conv_staged_dtype(conv) == LW_F32);
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     plan p = plan_of(conv, i);
     p.scratch = scratch;
@@ -265,4 +265,4 @@ static void run(const lw_convolution *conv, void *scratch) {
   }
 }
 
-const lw_conv_method lw_conv_depthwise = {"depthwise", scratch_bytes, run};
+const lw_conv_method lw_conv_depthwise = {"staged", scratch_bytes, run};

@@ -40,7 +40,7 @@ typedef struct lw_depthwise_kernels {
   const char *name;
   // Sets the sum of row r and column c from input[offsets[r] + runs[i] + c] and step i of dense
   // fp32 panels, for any number of rows. The offsets, the sums and the input must fill whole tiles.
-  void (*multiply)(const lw_float_tile *strip);
+  void (*multiply)(const lw_gemm_tile *tile);
   void (*spread)(const lw_spreading *job);
   void (*direct)(const lw_direct_depthwise *job);
 } lw_depthwise_kernels;

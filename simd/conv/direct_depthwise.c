@@ -14,8 +14,8 @@ enum {
 
 bool lw_suits_direct_depthwise(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes, *last = &axes[LW_MAX_SPATIAL - 1];
-  return !conv->transposed && !conv->weights.expand && conv->groups == conv->channels &&
-         conv->weights.matrix.columns == conv->groups && axes[0].taps * axes[1].taps <= MAX_LINES &&
+  return !conv->transposed && conv->weights.kernel && conv->groups == conv->channels &&
+         conv->weights.n == conv->groups && axes[0].taps * axes[1].taps <= MAX_LINES &&
          last->dilation == 1 && last->stride <= 2 &&
          (last->taps == 3 || last->taps == 5 || last->taps == 7);
 }
@@ -37,7 +37,7 @@ static plan plan_of(const lw_convolution *conv) {
   p.blocks = lw_divide_up(conv->channels, p.block_columns);
   p.items = rows * p.blocks * p.chunks;
   const double work = (double)rows * (double)axes[2].output * (double)conv->channels *
-                      (double)(conv->weights.matrix.depth + 8);
+                      (double)(conv->weights.k + 8);
   const size_t threads = lw_pool_threads(conv->pool);
   const size_t most = LW_MIN(p.items, threads > 1 ? threads * TASKS_PER_THREAD : 1);
   p.tasks = (size_t)LW_MIN(work / LEAST_TASK + 1, (double)most);
@@ -66,18 +66,18 @@ static void run_item(const plan *p, size_t item, float *acc) {
   const size_t x = item % p->chunks * CHUNK_PIXELS, rows = axes[0].output * axes[1].output;
   item /= p->chunks;
   const size_t row = item % rows, column = item / rows % p->blocks * p->block_columns;
-  const size_t image = item / rows / p->blocks, size = lw_dtype_size(conv->epilogue.dtype);
+  const size_t image = item / rows / p->blocks, size = lw_dtype_size(conv->dtype);
   const ptrdiff_t first = (ptrdiff_t)image * conv->image_stride + (ptrdiff_t)column;
-  const lw_matrix *weights = &conv->weights.matrix;
+  const lw_weights *weights = &conv->weights;
   lw_line lines[MAX_LINES];
   const lw_direct_depthwise job = {
       .input = (const char *)conv->input + first * (ptrdiff_t)size,
-      .panels = (const char *)weights->data + column * weights->depth * size,
-      .dtype = conv->epilogue.dtype,
+      .panels = (const char *)weights->data + column * weights->k * size,
+      .dtype = conv->dtype,
       .lines = lines,
       .line_count =
           list_lines(conv, (ptrdiff_t)row / axes[1].output, (ptrdiff_t)row % axes[1].output, lines),
-      .depth = weights->depth,
+      .depth = weights->k,
       .taps = (int)axes[2].taps,
       .stride = (int)axes[2].stride,
       .first = (ptrdiff_t)x * axes[2].stride - axes[2].before,
@@ -99,8 +99,8 @@ static void run_item(const plan *p, size_t item, float *acc) {
 
 static void run_task(void *user, size_t thread, size_t task) {
   const plan *p = user;
-  const size_t end = lw_piece_begin(p->items, p->tasks, task + 1);
-  for (size_t item = lw_piece_begin(p->items, p->tasks, task); item < end; item++)
+  const size_t end = lw_task_begin(p->items, p->tasks, task + 1);
+  for (size_t item = lw_task_begin(p->items, p->tasks, task); item < end; item++)
     run_item(p, item, p->scratch + thread * CHUNK_PIXELS * p->block_columns);
 }
 
@@ -109,10 +109,11 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
-  LW_ASSERT(lw_conv_is_valid(conv) && !conv->weights.bf16_dot && lw_suits_direct_depthwise(conv));
+  LW_ASSERT(lw_conv_is_valid(conv) && lw_conv_staged_dtype(conv) == LW_F32 &&
+            lw_suits_direct_depthwise(conv));
   plan p = plan_of(conv);
   p.scratch = scratch;
   lw_parallel(conv->pool, p.tasks, run_task, &p);
 }
 
-const lw_conv_method lw_conv_direct_depthwise = {"sliding", scratch_bytes, run};
+const lw_conv_method lw_conv_direct_depthwise = {"direct", scratch_bytes, run};

@@ -1,4 +1,4 @@
-// 3 by 3 convolution by Winograd's method. The weights are those of the direct method, and are
+// 3 by 3 convolution by Winograd's method. The weights are those of the implicit GEMM, and are
 // transformed piece by piece inside the cache: stored that way they would be four to eight times
 // the size, and fetching them would cost more than the transform does.
 //
@@ -23,7 +23,7 @@ enum {
 
 typedef struct plan {
   const lw_convolution *conv;
-  const lw_float_kernels *tiles;
+  const lw_gemm_kernel *gemm;
   const lw_winograd_kernels *kernels;
   size_t across, down, all_tiles;
   size_t round_tiles; // whose transformed input is held at once
@@ -33,7 +33,7 @@ typedef struct plan {
   size_t acc_stride; // from one point to the next
   size_t thread_floats;
   // The round at hand.
-  size_t first, count, input_tasks;
+  size_t first, count;
   float *input, *scratch;
 } plan;
 
@@ -41,7 +41,8 @@ static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->
 
 static bool fits(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
-  if (conv->transposed || conv->groups != 1 || conv->weights.expand || conv->weights.bf16_dot)
+  if (conv->transposed || conv->groups != 1 || !conv->weights.kernel ||
+      lw_conv_staged_dtype(conv) != LW_F32)
     return false;
   if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
     return false;
@@ -55,7 +56,7 @@ bool lw_winograd_pays(const lw_convolution *conv) {
   if (!fits(conv)) return false;
   const lw_conv_axis *axes = conv->axes;
   // In multiply-adds, with what the transforms cost in the same time.
-  const double channels = (double)conv->channels, columns = (double)conv->weights.matrix.columns;
+  const double channels = (double)conv->channels, columns = (double)conv->weights.n;
   const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));
   const double direct = 9.0 * (double)(conv->images * axes[1].output * axes[2].output);
   return (POINTS * tiles + 150) * channels * columns + 400 * tiles * (channels + columns) +
@@ -86,13 +87,13 @@ static bool has_faint_taps(const float *taps, size_t stride, float largest) {
   return faint >= 4 && faint > zero;
 }
 
-bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels) {
+bool lw_winograd_suits(const lw_cpu *cpu, const lw_weights *panels) {
   const size_t width = lw_float_kernels_for(cpu)->nr, size = lw_dtype_size(panels->dtype);
-  const size_t channels = panels->depth / TAPS;
+  const size_t channels = panels->k / TAPS;
   float taps[TAPS * LW_MAX_NR], overall = 0, dominant = 0;
-  for (size_t i = 0; i < panels->columns; i++) {
+  for (size_t i = 0; i < panels->n; i++) {
     const size_t lane = i % width;
-    const char *column = (const char *)panels->data + ((i - lane) * panels->depth + lane) * size;
+    const char *column = (const char *)panels->data + ((i - lane) * panels->k + lane) * size;
     float largest = 0;
     for (size_t tap = 0; tap < TAPS; tap++) {
       if (lane == 0)
@@ -100,10 +101,10 @@ bool lw_winograd_suits(const lw_cpu *cpu, const lw_matrix *panels) {
                                                    panels->dtype, channels, taps + tap * width);
       largest = fmaxf(largest, taps[tap * width + lane]);
     }
-    if (lw_are_round(column, panels->dtype, panels->depth, width)) return false;
+    if (lw_are_round(column, panels->dtype, panels->k, width)) return false;
     overall = fmaxf(overall, largest);
     if (has_faint_taps(taps + lane, width, largest) ||
-        is_dominated(column, panels->dtype, panels->depth, width, largest))
+        is_dominated(column, panels->dtype, panels->k, width, largest))
       dominant = fmaxf(dominant, largest);
   }
   // Training leaves dead columns, whose tiny weights may be spread in any way.
@@ -117,15 +118,15 @@ static size_t odd_lines(size_t floats) {
 
 static void make_plan(const lw_convolution *conv, plan *p) {
   *p = (plan){.conv = conv,
-              .tiles = lw_float_kernels_for(conv->cpu),
+              .gemm = lw_float_kernels_for(conv->cpu),
               .kernels = lw_winograd_kernels_for(conv->cpu),
               .across = tiles_along(&conv->axes[2]),
               .down = tiles_along(&conv->axes[1])};
-  const size_t width = p->tiles->nr;
+  const size_t width = p->gemm->nr;
   p->all_tiles = conv->images * p->across * p->down;
-  const size_t columns = conv->weights.matrix.columns;
+  const size_t columns = conv->weights.n;
   p->block_depth = lw_even_piece(conv->channels, BLOCK_DEPTH, LINE_FLOATS);
-  // The sums of a block take up to half of the second-level cache.
+  // The accumulators of a block take up to half of the second-level cache.
   const size_t room = conv->cpu->l2_bytes / 2 / (POINTS * sizeof(float));
   const size_t panels = p->all_tiles > 24 && room >= 2 * width * 48 ? 2 : 1;
   p->block_columns = lw_even_piece(columns, panels * width, width);
@@ -154,7 +155,7 @@ static place place_of(const plan *p, size_t tile) {
 static void transform_tile(const plan *p, size_t tile) {
   const lw_convolution *conv = p->conv;
   const lw_conv_axis *down = &conv->axes[1], *across = &conv->axes[2];
-  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(conv->epilogue.dtype);
+  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(conv->dtype);
   const place at = place_of(p, p->first + tile);
   const void *pixels[POINTS] = {0};
   for (ptrdiff_t i = 0, y = at.y - down->before; i < SIDE; i++, y++) {
@@ -167,17 +168,14 @@ static void transform_tile(const plan *p, size_t tile) {
   }
   float *to = p->input + tile * p->block_depth;
   for (size_t i = 0; i < conv->channels; i += p->block_depth, to += POINTS * p->point_stride) {
-    p->kernels->transform_input(pixels, conv->epilogue.dtype, i,
-                                LW_MIN(conv->channels - i, p->block_depth), to, p->point_stride);
+    p->kernels->transform_input(pixels, conv->dtype, i, LW_MIN(conv->channels - i, p->block_depth),
+                                to, p->point_stride);
   }
 }
 
-static void input_task(void *user, size_t thread, size_t index) {
+static void transform_tiles(void *user, size_t thread, size_t begin, size_t end) {
   (void)thread;
-  const plan *p = user;
-  const size_t end = lw_piece_begin(p->count, p->input_tasks, index + 1);
-  for (size_t tile = lw_piece_begin(p->count, p->input_tasks, index); tile < end; tile++)
-    transform_tile(p, tile);
+  for (; begin < end; begin++) transform_tile(user, begin);
 }
 
 // A task's tiles, counted within the round, and its panel of columns.
@@ -187,51 +185,51 @@ typedef struct block {
   ptrdiff_t offsets[MAX_BLOCK_TILES];
 } block;
 
-// The products of every point, over `depth` channels from `channel` on.
+// The GEMM of every point, over `depth` channels from `channel` on.
 static void multiply_points(const plan *p, const block *b, size_t channel, size_t depth) {
-  const lw_matrix *matrix = &p->conv->weights.matrix;
-  const size_t width = p->tiles->nr, size = lw_dtype_size(matrix->dtype);
+  const lw_weights *matrix = &p->conv->weights;
+  const size_t width = p->gemm->nr, size = lw_dtype_size(matrix->dtype);
   const size_t tap_stride = p->conv->channels * width;
-  const char *panel = (const char *)matrix->data + b->column * matrix->depth * size;
+  const char *panel = (const char *)matrix->data + b->column * matrix->k * size;
   const char *taps = panel + channel * width * size;
   const uintptr_t next = channel + depth < p->conv->channels
                              ? (uintptr_t)taps + depth * width * size
                              : (uintptr_t)panel + 9 * p->conv->channels * p->block_columns * size;
-  const size_t strips = lw_divide_up(b->count, p->tiles->mr);
-  const size_t height = b->count / strips, taller = b->count % strips;
+  const size_t calls = lw_divide_up(b->count, p->gemm->mr);
+  const size_t height = b->count / calls, taller = b->count % calls;
   const ptrdiff_t run = 0;
-  lw_float_tile strip = {.runs = &run,
-                         .run_count = 1,
-                         .run_length = depth,
-                         .panel_stride = SIDE * depth * width * sizeof(float),
-                         .columns = lw_round_up(b->columns, width),
-                         .acc_stride = p->block_columns,
-                         .prefetch_stride = 9 * tap_stride * size,
-                         .accumulate = channel > 0,
-                         .prefetch_step = LW_MIN(lw_divide_up(width * size, strips), 64)};
+  lw_gemm_tile job = {.a_runs = &run,
+                      .run_count = 1,
+                      .run_length = depth,
+                      .panel_stride = SIDE * depth * width * sizeof(float),
+                      .n = lw_round_up(b->columns, width),
+                      .acc_stride = p->block_columns,
+                      .prefetch_stride = 9 * tap_stride * size,
+                      .k = channel,
+                      .prefetch_step = LW_MIN(lw_divide_up(width * size, calls), 64)};
   for (size_t point = 0; point < POINTS; point++) {
     for (size_t i = 0; point % SIDE == 0 && i < b->columns; i += width) {
-      p->kernels->transform_weights(taps + i * matrix->depth * size, matrix->dtype, tap_stride,
+      p->kernels->transform_weights(taps + i * matrix->k * size, matrix->dtype, tap_stride,
                                     depth * width, point / SIDE, b->weights + i * SIDE * depth);
     }
-    // Four points share the fetching of each of the next nine taps.
-    if (point % 4 == 0) strip.prefetch = next + point / 4 * tap_stride * size;
-    strip.input = p->input + (channel / p->block_depth * POINTS + point) * p->point_stride;
-    strip.panels = b->weights + point % SIDE * depth * width;
-    for (size_t i = 0, tile = 0; i < strips; i++, tile += strip.rows) {
-      strip.rows = height + (i < taller);
-      strip.offsets = b->offsets + tile;
-      strip.acc = b->acc + point * p->acc_stride + tile * p->block_columns;
-      p->tiles->multiply(&strip);
-      strip.prefetch += depth / LW_PREFETCH_K * strip.prefetch_step;
+    // Four points share the prefetching of each of the next nine taps.
+    if (point % 4 == 0) job.prefetch = next + point / 4 * tap_stride * size;
+    job.a = p->input + (channel / p->block_depth * POINTS + point) * p->point_stride;
+    job.b = b->weights + point % SIDE * depth * width;
+    for (size_t i = 0, tile = 0; i < calls; i++, tile += job.m) {
+      job.m = height + (i < taller);
+      job.a_rows = b->offsets + tile;
+      job.acc = b->acc + point * p->acc_stride + tile * p->block_columns;
+      p->gemm->ukernel(&job);
+      job.prefetch += depth / LW_PREFETCH_K * job.prefetch_step;
     }
   }
 }
 
-// One row of the tile at `at` by the direct method, for the panel at `column` of the block.
+// One row of the tile at `at` as an implicit GEMM, for the panel at `column` of the block.
 static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, size_t column) {
   const lw_convolution *conv = p->conv;
-  const lw_matrix *matrix = &conv->weights.matrix;
+  const lw_weights *matrix = &conv->weights;
   const ptrdiff_t channels = (ptrdiff_t)conv->channels;
   ptrdiff_t runs[3], offsets[OUTPUT];
   for (ptrdiff_t i = 0; i < 3; i++) {
@@ -244,20 +242,20 @@ static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, siz
     lw_stage_pixels(conv, &line, b->windows + runs[i], conv->channels);
   }
   for (ptrdiff_t x = 0; x < OUTPUT; x++) offsets[x] = x * channels;
-  const char *panel = (const char *)matrix->data +
-                      (b->column + column) * matrix->depth * lw_dtype_size(matrix->dtype);
-  p->tiles->multiply(&(lw_float_tile){.input = b->windows,
-                                      .offsets = offsets,
-                                      .runs = runs,
-                                      .rows = OUTPUT,
-                                      .run_count = 3,
-                                      .run_length = 3 * conv->channels,
-                                      .panels = panel,
-                                      .dtype = matrix->dtype,
-                                      .columns = p->tiles->nr,
-                                      .acc = b->pixels + row * OUTPUT * p->block_columns + column,
-                                      .acc_stride = p->block_columns,
-                                      .prefetch = (uintptr_t)panel});
+  const char *panel =
+      (const char *)matrix->data + (b->column + column) * matrix->k * lw_dtype_size(matrix->dtype);
+  p->gemm->ukernel(&(lw_gemm_tile){.a = b->windows,
+                                   .a_rows = offsets,
+                                   .a_runs = runs,
+                                   .m = OUTPUT,
+                                   .run_count = 3,
+                                   .run_length = 3 * conv->channels,
+                                   .b = panel,
+                                   .b_dtype = matrix->dtype,
+                                   .n = p->gemm->nr,
+                                   .acc = b->pixels + row * OUTPUT * p->block_columns + column,
+                                   .acc_stride = p->block_columns,
+                                   .prefetch = (uintptr_t)panel});
 }
 
 static void finish_tile(const plan *p, const block *b, size_t tile) {
@@ -266,7 +264,7 @@ static void finish_tile(const plan *p, const block *b, size_t tile) {
   const place at = place_of(p, p->first + b->first + tile);
   const ptrdiff_t height = conv->axes[1].output, length = conv->axes[2].output;
   const ptrdiff_t down = LW_MIN(height - at.y, OUTPUT), across = LW_MIN(length - at.x, OUTPUT);
-  for (size_t i = 0; i < b->columns; i += p->tiles->nr) {
+  for (size_t i = 0; i < b->columns; i += p->gemm->nr) {
     const unsigned doubtful = p->kernels->transform_output(b->acc + tile * width + i, p->acc_stride,
                                                            across, b->pixels + i, width);
     for (ptrdiff_t y = 0; doubtful && y < down; y++)
@@ -275,7 +273,7 @@ static void finish_tile(const plan *p, const block *b, size_t tile) {
   ptrdiff_t offsets[OUTPUT * OUTPUT];
   for (ptrdiff_t i = 0; i < OUTPUT * OUTPUT; i++) {
     offsets[i] = ((at.image * height + at.y + i / OUTPUT) * length + at.x + i % OUTPUT) *
-                 (ptrdiff_t)conv->weights.matrix.columns;
+                 (ptrdiff_t)conv->weights.n;
   }
   const ptrdiff_t pieces = across == OUTPUT ? 1 : down;
   for (ptrdiff_t y = 0; y < pieces; y++) {
@@ -296,7 +294,7 @@ static void output_task(void *user, size_t thread, size_t index) {
   b.first = index / p->column_blocks * p->block_tiles;
   b.count = LW_MIN(p->count - b.first, p->block_tiles);
   b.column = index % p->column_blocks * width;
-  b.columns = LW_MIN(p->conv->weights.matrix.columns - b.column, width);
+  b.columns = LW_MIN(p->conv->weights.n - b.column, width);
   b.acc = p->scratch + thread * p->thread_floats;
   b.weights = b.acc + POINTS * p->acc_stride;
   b.pixels = b.weights + SIDE * p->block_depth * width;
@@ -321,8 +319,8 @@ static void run(const lw_convolution *conv, void *scratch) {
   p.scratch = p.input + p.input_floats;
   for (; p.first < p.all_tiles; p.first += p.count) {
     p.count = LW_MIN(p.all_tiles - p.first, p.round_tiles);
-    p.input_tasks = LW_MIN(p.count, TASKS_PER_THREAD * lw_pool_threads(conv->pool));
-    lw_parallel(conv->pool, p.input_tasks, input_task, &p);
+    const size_t tasks = LW_MIN(p.count, TASKS_PER_THREAD * lw_pool_threads(conv->pool));
+    lw_parallel_split(conv->pool, p.count, tasks, transform_tiles, &p, true);
     lw_parallel(conv->pool, lw_divide_up(p.count, p.block_tiles) * p.column_blocks, output_task,
                 &p);
   }

@@ -1,66 +1,38 @@
-// The inner kernels of the float matrix product, which simd/gemm/gemm.h drives.
+// What the float kernels of every tier share: their panels, and how they cut a GEMM.
 //
-// Weights are held in panels. A panel is `nr` output columns side by side, for one step
-// of the depth after another: weight (column, k) is at [column / width][k][column % width]. Columns
-// past the last are zero.
+// Element (k, column) of a panel is at [k / KR][column][k % KR]. Columns past the last are zero.
 #ifndef LW_SIMD_GEMM_FLOAT_H
 #define LW_SIMD_GEMM_FLOAT_H
 
-#include "lanewise.h"
-#include "simd/dispatch.h"
+#include "simd/gemm/kernel.h"
 
-enum { LW_MAX_MR = 8, LW_MAX_NR = 32 };
-
-// A few rows times some panels. Row r's depth is `run_count` runs of `run_length` floats, of which
-// run i starts at input[offsets[r] + runs[i]].
-typedef struct lw_float_tile {
-  const float *input;
-  const ptrdiff_t *offsets, *runs;
-  size_t rows, run_count, run_length;
-
-  const void *panels;
-  lw_dtype dtype;
-  bool bf16_dot;       // each float of the input and the panels is two bf16 steps of the depth
-  size_t panel_stride; // in bytes
-  size_t columns;
-
-  float *acc; // with room for whole panels
-  size_t acc_stride;
-  bool accumulate;
-
-  // To fetch into the cache meanwhile; these addresses need not be valid. For panel p, a line at
-  // ahead + p * prefetch_stride, then one `prefetch_step` bytes on for every LW_PREFETCH_K of
-  // depth.
-  uintptr_t prefetch;
-  size_t prefetch_stride, prefetch_step;
-  // Likewise, unless this is NULL, each tile's place in two arrays: for row r and column c, at
-  // targets[i] + (target_offsets[r] + c) * target_size.
-  const ptrdiff_t *target_offsets;
-  uintptr_t targets[2];
-  size_t target_size;
-} lw_float_tile;
-
+// Float microkernels prefetch a line for so many multiples of KR.
 enum { LW_PREFETCH_K = 4 };
 
-// Part of a matrix of fp32, fp16 or bf16, with strides in elements.
-typedef struct lw_matrix {
-  const void *data;
-  lw_dtype dtype;
-  ptrdiff_t column_stride, depth_stride;
-  size_t columns, depth;
-} lw_matrix;
+// The hooks of lw_gemm_kernel.
+void lw_lay_out_panels(lw_weights *b, const lw_quant *a);
+void lw_pack_float_panel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
+                         size_t first, size_t count, void *panel);
+lw_blocking lw_block_floats(const lw_gemm *gemm);
 
-typedef struct lw_float_kernels {
+// Writes the fp32 panels of lw_float_kernels_for(cpu), for `kc` elements from `k` on, of B in any
+// form. They hold `n` columns from `column` on, which is a multiple of NR.
+void lw_upcast_panels(const lw_weights *b, const lw_cpu *cpu, size_t column, size_t n, size_t k,
+                      size_t kc, float *panels);
+
+// Copies a column of float panels, in their own type.
+void lw_unpack_float_column(const lw_weights *b, size_t column, void *output);
+
+typedef struct lw_pack_kernels {
   const char *name;
-  size_t mr, nr;
-  void (*multiply)(const lw_float_tile *strip);
-  // Makes one panel of `dtype`, which is fp32 or the matrix's own, from up to a panel's columns.
-  void (*pack)(const lw_matrix *matrix, lw_dtype dtype, void *panel);
+  // Makes a panel of `dtype`, which is fp32 or the matrix's own, from a strided matrix of at most
+  // NR columns. NR is that of the same tier's float kernel, and KR is one.
+  void (*pack)(const lw_weights *matrix, lw_dtype dtype, void *panel);
   // to[r * to_stride + i] = from[r * from_stride + i] for i < count, with strides in elements.
   void (*upcast)(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
                  size_t to_stride, size_t rows, size_t count);
-} lw_float_kernels;
+} lw_pack_kernels;
 
-LW_KERNEL_FAMILY(lw_float_kernels, float)
+LW_KERNEL_FAMILY(lw_pack_kernels, pack)
 
 #endif

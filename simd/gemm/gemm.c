@@ -1,313 +1,289 @@
-// The output is cut into blocks of rows by columns. A block takes the depth in pieces whose weights
-// stay in the second-level cache, and runs each strip of rows across them while it fetches the
+// Runs a planned GEMM. A block of rows takes its columns NC at a time, and their K in pieces that
+// stay in the second-level cache. Each tile of rows runs across a piece while it prefetches the
 // next.
 #include "simd/gemm/gemm.h"
+
+#include <math.h>
 
 #include "base/assert.h"
 
 enum {
-  MAX_BLOCK_ROWS = 256,
-  MAX_BLOCK_RUNS = 64,
-  MAX_EXPANDED_DEPTH = 512,
   LINE = 64,
-  // Multiply-adds that are worth a task, and the rows that a weight's trip from memory is worth.
-  LEAST_TASK = 1 << 16,
-  ROWS_PER_FETCH = 8,
-  // Up to this many strips, each widens 16-bit weights as it loads them.
-  UPCASTING_TILES = 4,
-  // A shallower tile is over before its part of the output could arrive.
-  PREFETCHING_K = 8,
-  // For a single strip: the panels in a block, and how many bytes ahead to fetch for each row.
-  STREAMED_PANELS = 16,
-  STREAM_LEAD = 256,
+  PREFETCHING_K = 8, // a shallower tile is over before its part of the output could arrive
+  GEMV_LEAD = 256,   // how many bytes ahead a lone tile prefetches, for each of its rows
 };
 
-static size_t depth_of(const lw_gemm *product) {
-  return lw_loops_count(&product->runs) * product->run_length;
+typedef struct job {
+  lw_gemm *gemm;
+  char *scratch;
+} job;
+
+static char *thread_scratch(const job *j, size_t thread) {
+  return j->scratch + j->gemm->plan.packed_bytes + thread * j->gemm->plan.thread_bytes;
 }
 
-static size_t all_columns(const lw_gemm *product) {
-  size_t columns = 0;
-  for (size_t i = 0; i < product->part_count; i++)
-    columns += product->parts[i].weights.matrix.columns;
-  return columns;
-}
-
-uint64_t lw_gemm_flops(const lw_gemm *product) {
-  return 2 * (uint64_t)lw_loops_count(&product->batches) * lw_loops_count(&product->rows) *
-         all_columns(product) * depth_of(product) * (product->parts[0].weights.bf16_dot ? 2 : 1);
-}
-
-// This decides the order of the sums, so it must not depend on the threads.
-static void plan_depth(lw_gemm *product, const lw_cpu *cpu) {
-  lw_gemm_plan *plan = &product->plan;
-  const size_t strip_rows = LW_MIN(plan->rows, plan->tiles->mr);
-  size_t limit = LW_MAX(cpu->l1_bytes * 3 / 8 / sizeof(float) / strip_rows, 64);
-  if (plan->expands) limit = LW_MIN(limit, MAX_EXPANDED_DEPTH);
-  const size_t length = LW_MAX(product->run_length, 1);
-  const size_t unit = product->depth_unit ? product->depth_unit : LINE / sizeof(float);
-  plan->block_run_length = LW_MIN(lw_even_piece(length, limit, unit), length);
-  const size_t runs = LW_MAX(lw_loops_count(&product->runs), 1);
-  plan->block_runs = lw_even_piece(runs, LW_MIN(LW_MAX(limit / length, 1), MAX_BLOCK_RUNS), 1);
-  if (product->scattered) plan->block_runs = 1;
-}
-
-static void count_blocks(lw_gemm *product, size_t block_panels) {
-  lw_gemm_plan *plan = &product->plan;
-  plan->all_column_blocks = plan->block_columns = 0;
-  for (size_t i = 0; i < (product->gated ? 1 : product->part_count); i++) {
-    const size_t width = plan->tiles->nr;
-    const size_t panels = lw_divide_up(product->parts[i].weights.matrix.columns, width);
-    plan->column_blocks[i] = lw_divide_up(panels, block_panels);
-    plan->all_column_blocks += plan->column_blocks[i];
-    if (panels)
-      plan->block_columns =
-          LW_MAX(plan->block_columns, lw_even_piece(panels, block_panels, 1) * width);
-  }
-  plan->block_rows = lw_divide_up(plan->rows, plan->row_blocks);
-  plan->blocks = lw_loops_count(&product->batches) * plan->row_blocks * plan->all_column_blocks;
-}
-
-static size_t worthwhile_tasks(const lw_gemm *product) {
-  const double work = (double)lw_loops_count(&product->batches) * (double)all_columns(product) *
-                      (double)(product->plan.rows + ROWS_PER_FETCH) *
-                      (double)(depth_of(product) + 8);
-  return (size_t)LW_MIN(work / LEAST_TASK + 1, INT32_MAX);
-}
-
-// Narrower blocks read the input more often, and shorter ones the weights. False if neither pays.
-static bool halve_blocks(lw_gemm *product, size_t least_panels) {
-  lw_gemm_plan *plan = &product->plan;
-  size_t panels = plan->block_columns / plan->tiles->nr;
-  const bool can_shorten = plan->block_rows >= 4 * plan->tiles->mr;
-  if (can_shorten && (panels <= 1 || plan->block_rows > 4 * plan->block_columns))
-    plan->row_blocks *= 2;
-  else if (panels >= 2 * least_panels)
-    panels = lw_divide_up(panels, 2);
-  else
-    return false;
-  count_blocks(product, panels);
-  return true;
-}
-
-void lw_plan_gemm(lw_gemm *product, const lw_cpu *cpu, size_t threads) {
-  LW_ASSERT(product->part_count >= 1 && product->part_count <= LW_MAX_PARTS);
-  LW_ASSERT(lw_loops_count(&product->rows) >= 1 && lw_loops_count(&product->batches) >= 1);
-  lw_gemm_plan *plan = &product->plan;
-  *plan = (lw_gemm_plan){.tiles = lw_float_kernels_for(cpu),
-                         .epilogue = lw_epilogue_kernels_for(cpu),
-                         .rows = lw_loops_count(&product->rows)};
-  const size_t width = plan->tiles->nr, mr = plan->tiles->mr;
-  const lw_weights *weights = &product->parts[0].weights;
-  const lw_dtype dtype = weights->matrix.dtype;
-  const bool loads_freely =
-      dtype == LW_F32 ||
-      (dtype == LW_F16 && !lw_cpu_uses(cpu, LW_CPU_AVX512) && cpu->vendor == LW_AMD);
-  plan->expands = weights->expand || (!loads_freely && plan->rows > UPCASTING_TILES * mr);
-  plan_depth(product, cpu);
-
-  // One strip reads each weight once, so nothing needs to stay in a cache.
-  const bool streams = plan->rows <= mr && !plan->expands;
-  const size_t depth = plan->block_runs * plan->block_run_length;
-  const size_t cached = cpu->l2_bytes / 4 / (LW_MAX(depth, 128) * width * sizeof(float));
-  plan->row_blocks = lw_divide_up(plan->rows, MAX_BLOCK_ROWS);
-  count_blocks(product, streams ? STREAMED_PANELS : LW_MAX(cached, 1));
-
-  // Enough blocks that a slow core, or an odd one out, delays the rest but little.
-  const size_t worthwhile = worthwhile_tasks(product);
-  const size_t wanted = threads == 1 ? 1 : LW_MIN(worthwhile, 4 * threads + 8);
-  while (plan->blocks < wanted) {
-    if (!halve_blocks(product, streams && plan->blocks >= threads ? 4 : 1)) break;
-  }
-  plan->tasks = LW_MIN(plan->blocks, worthwhile < threads ? worthwhile : 2 * worthwhile);
-  const size_t sum_rows = depth < depth_of(product) ? plan->block_rows : mr;
-  plan->scratch_bytes =
-      (sum_rows + (plan->expands ? depth : 0)) * plan->block_columns * sizeof(float);
-}
-
-void lw_expand_matrix(const lw_weights *weights, const lw_float_kernels *kernels, ptrdiff_t offset,
-                      size_t column, size_t k, size_t depth, float *panel) {
-  lw_matrix piece = weights->matrix;
-  offset += (ptrdiff_t)column * piece.column_stride + (ptrdiff_t)k * piece.depth_stride;
-  piece.data = (const char *)piece.data + offset * (ptrdiff_t)lw_dtype_size(piece.dtype);
-  piece.columns = LW_MIN(piece.columns - column, kernels->nr);
-  piece.depth = depth;
-  kernels->pack(&piece, LW_F32, panel);
-}
-
-void lw_upcast_panels(const lw_weights *weights, const lw_float_kernels *kernels, ptrdiff_t offset,
-                      size_t column, size_t columns, size_t k, size_t depth, float *panels) {
-  const lw_matrix *matrix = &weights->matrix;
-  const size_t width = kernels->nr;
-  if (weights->expand) {
-    for (size_t i = 0; i < columns; i += width)
-      weights->expand(weights, kernels, offset, column + i, k, depth, panels + i * depth);
-    return;
-  }
-  const size_t first = (size_t)offset + column * matrix->depth + k * width;
-  kernels->upcast((const char *)matrix->data + first * lw_dtype_size(matrix->dtype), matrix->dtype,
-                  (ptrdiff_t)(matrix->depth * width), panels, depth * width,
-                  lw_divide_up(columns, width), depth * width);
-}
-
-// A block of one part.
+// Some rows of one batch.
 typedef struct block {
-  const lw_gemm *product;
+  const lw_gemm *gemm;
+  lw_cursor batch;
+  size_t m;
+  const void *a;
+  ptrdiff_t a_rows[LW_MAX_MC], rows[LW_MAX_MC];
+  // The part at hand, and the rows' places in its output.
   const lw_gemm_part *part;
-  const ptrdiff_t *batch;
-  size_t rows, column, columns, depth;
-  float *panels, *acc;
-  ptrdiff_t inputs[MAX_BLOCK_ROWS], outputs[MAX_BLOCK_ROWS];
+  ptrdiff_t outputs[LW_MAX_MC];
+  char *unpacked;
+  float *acc;
 } block;
 
-static void locate_rows(block *b, size_t first) {
-  const lw_loops *rows = &b->product->rows;
-  const lw_loop inner = rows->depth ? rows->at[rows->depth - 1] : (lw_loop){.count = 1};
-  const ptrdiff_t stride = (ptrdiff_t)b->part->output_stride;
-  for (size_t row = 0; row < b->rows;) {
-    lw_cursor cursor;
-    lw_cursor_seek(&cursor, rows, first + row);
-    const ptrdiff_t input = b->batch[LW_INPUT_STRIDE] + cursor.offsets[LW_INPUT_STRIDE];
-    const ptrdiff_t output = b->batch[LW_OUTPUT_STRIDE] + cursor.offsets[LW_OUTPUT_STRIDE];
-    const ptrdiff_t count = LW_MIN(inner.count - (first + row) % inner.count, b->rows - row);
-    for (ptrdiff_t i = 0; i < count; i++, row++) {
-      b->inputs[row] = input + i * inner.strides[LW_INPUT_STRIDE];
-      b->outputs[row] = (output + i * inner.strides[LW_OUTPUT_STRIDE]) * stride;
+static void locate(block *b, const lw_gemm *gemm, size_t batch, size_t first, size_t m) {
+  const lw_loops *rows = &gemm->rows;
+  const lw_loop *inner = rows->depth ? &rows->at[rows->depth - 1] : &(const lw_loop){.count = 1};
+  b->gemm = gemm;
+  b->m = m;
+  b->a = gemm->a;
+  lw_cursor_seek(&b->batch, &gemm->batches, batch);
+  for (size_t row = 0; row < m;) {
+    lw_cursor at;
+    lw_cursor_seek(&at, rows, first + row);
+    ptrdiff_t a = gemm->first_a + b->batch.offsets[LW_A_STRIDE] + at.offsets[LW_A_STRIDE];
+    ptrdiff_t out = gemm->first_row + b->batch.offsets[LW_ROW_STRIDE] + at.offsets[LW_ROW_STRIDE];
+    const size_t end = LW_MIN(row + inner->count - (first + row) % inner->count, m);
+    for (; row < end;
+         row++, a += inner->strides[LW_A_STRIDE], out += inner->strides[LW_ROW_STRIDE]) {
+      b->a_rows[row] = a;
+      b->rows[row] = out;
     }
   }
 }
 
-// Points the strip at the block's weights from step `k` on, and at what will be needed after them.
-static void find_panels(const block *b, size_t k, lw_float_tile *strip) {
-  const lw_gemm_plan *plan = &b->product->plan;
-  const lw_weights *weights = &b->part->weights;
-  const size_t width = plan->tiles->nr, depth = strip->run_count * strip->run_length;
-  const ptrdiff_t offset = b->batch[LW_WEIGHT_STRIDE];
-  strip->prefetch = (uintptr_t)b->panels;
-  if (!weights->expand) {
-    const size_t size = lw_dtype_size(weights->matrix.dtype), steps = weights->matrix.depth;
-    const char *first = (const char *)weights->matrix.data + (offset + b->column * steps) * size;
-    const size_t next =
-        k + depth < steps ? (k + depth) * width : lw_round_up(b->columns, width) * steps;
-    const size_t strips = lw_divide_up(b->rows, plan->tiles->mr);
-    strip->dtype = weights->matrix.dtype;
-    strip->panels = first + k * width * size;
-    strip->prefetch_stride = strip->panel_stride = steps * width * size;
-    strip->prefetch = (uintptr_t)first + next * size;
-    strip->prefetch_step = LW_MIN(lw_divide_up(LW_PREFETCH_K * width * size, strips), LINE);
-    if (strips == 1) {
-      strip->prefetch = (uintptr_t)strip->panels + b->rows * STREAM_LEAD;
-      strip->prefetch_step = LW_PREFETCH_K * width * size;
+// Packing A.
+
+static void pack_rows(const block *b, char *packed) {
+  const lw_gemm_plan *plan = &b->gemm->plan;
+  for (size_t row = 0, mr = plan->kernel->mr; row < b->m; row += mr)
+    plan->blocking.pack_a(b->gemm, b->a_rows + row, LW_MIN(b->m - row, mr),
+                          packed + row * plan->blocking.a_row_bytes);
+}
+
+// The items are the tiles of each batch in turn.
+static void pack_tiles(void *user, size_t thread, size_t begin, size_t end) {
+  (void)thread;
+  const job *j = user;
+  const lw_gemm_plan *plan = &j->gemm->plan;
+  const size_t mr = plan->kernel->mr, tiles = lw_divide_up(plan->m, mr);
+  for (size_t count; begin < end; begin += count) {
+    const size_t batch = begin / tiles, row = begin % tiles * mr;
+    count = LW_MIN(LW_MIN(end, (batch + 1) * tiles) - begin, LW_MAX_MC / mr);
+    block b;
+    locate(&b, j->gemm, batch, row, LW_MIN(plan->m - row, count * mr));
+    pack_rows(&b, j->scratch + (batch * plan->m + row) * plan->blocking.a_row_bytes);
+  }
+}
+
+static lw_range join(lw_range a, lw_range b) {
+  return isnan(a.low) ? a : (lw_range){LW_MIN(a.low, b.low), LW_MAX(a.high, b.high)};
+}
+
+static void measure_rows(void *user, size_t thread, size_t begin, size_t end) {
+  const lw_gemm *gemm = ((const job *)user)->gemm;
+  lw_range *range = (lw_range *)thread_scratch(user, thread);
+  lw_cursor at;
+  lw_cursor_seek(&at, &gemm->rows, begin);
+  for (; begin < end; begin++, lw_cursor_next(&at, &gemm->rows)) {
+    const ptrdiff_t offset = at.offsets[LW_A_STRIDE] * (ptrdiff_t)lw_dtype_size(gemm->a_dtype);
+    *range = join(*range, gemm->plan.kernel->range((const char *)gemm->a + offset, gemm->a_dtype,
+                                                   gemm->plan.k));
+  }
+}
+
+static lw_range measure_a(job *j, lw_pool *pool) {
+  const lw_gemm_plan *plan = &j->gemm->plan;
+  lw_range range = {0, 0};
+  for (size_t i = 0; i < plan->threads; i++) *(lw_range *)thread_scratch(j, i) = range;
+  lw_parallel_ranges(pool, plan->m, plan->m * plan->k, measure_rows, j);
+  for (size_t i = 0; i < plan->threads; i++) range = join(range, *(lw_range *)thread_scratch(j, i));
+  return range;
+}
+
+// Multiplying.
+
+// Points the tile at B from `k` on, and at what will be needed after that piece.
+static void find_piece(const block *b, size_t k, size_t tiles, lw_gemm_tile *tile) {
+  const lw_gemm_plan *plan = &b->gemm->plan;
+  const lw_weights *weights = tile->weights;
+  const size_t kc = tile->run_count * tile->run_length, bytes = weights->panel_bytes;
+  tile->prefetch = (uintptr_t)b->unpacked;
+  if (weights->kernel == plan->kernel) {
+    const size_t k_bytes = weights->padded_k ? bytes / weights->padded_k : 0;
+    const size_t step = k_bytes * plan->blocking.prefetch_k;
+    tile->b = tile->panels + k * k_bytes;
+    tile->b_dtype = weights->dtype;
+    tile->prefetch_stride = tile->panel_stride = bytes;
+    if (tiles == 1 && !plan->blocking.unpack_b) {
+      tile->prefetch = (uintptr_t)tile->b + b->m * GEMV_LEAD;
+      tile->prefetch_step = step;
+      return;
     }
+    const size_t next_columns = lw_divide_up(tile->n, weights->nr) * bytes;
+    tile->prefetch =
+        (uintptr_t)tile->panels + (k + kc < weights->padded_k ? (k + kc) * k_bytes : next_columns);
+    tile->prefetch_step = LW_MIN(lw_divide_up(step, tiles), LINE);
   }
-  if (!plan->expands) return;
-  lw_upcast_panels(weights, plan->tiles, offset, b->column, b->columns, k, depth, b->panels);
-  strip->dtype = LW_F32;
-  strip->panels = b->panels;
-  strip->panel_stride = depth * width * sizeof(float);
+  if (!plan->blocking.unpack_b) return;
+  const size_t own_k = tile->k;
+  tile->b = b->unpacked;
+  tile->b_dtype = plan->kernel->a;
+  tile->panel_stride = kc * plan->kernel->nr * plan->blocking.unpacked_size;
+  tile->m = b->m;
+  tile->a_rows = b->a_rows;
+  tile->k = k;
+  if (kc) plan->blocking.unpack_b(tile);
+  tile->k = own_k;
 }
 
-static void find_targets(const lw_epilogue *epilogue, size_t column, lw_float_tile *strip) {
-  const void *operand = epilogue->combine ? epilogue->operand : epilogue->output;
-  strip->target_size = lw_dtype_size(epilogue->dtype);
-  strip->targets[0] = (uintptr_t)epilogue->output + column * strip->target_size;
-  strip->targets[1] = (uintptr_t)operand + column * strip->target_size;
-}
-
-// The piece of the depth from `k` on, which meets the weights from `step` on.
-static void multiply_piece(const block *b, size_t k, size_t step, const ptrdiff_t *runs,
-                           size_t run_count, size_t run_length) {
-  const lw_gemm_plan *plan = &b->product->plan;
-  const size_t depth = run_count * run_length;
-  lw_float_tile strip = {.input = b->product->input,
-                         .runs = runs,
-                         .run_count = run_count,
-                         .run_length = run_length,
-                         .panels = b->panels,
-                         .bf16_dot = b->part->weights.bf16_dot,
-                         .columns = b->columns,
-                         .acc_stride = plan->block_columns,
-                         .accumulate = k > 0};
-  if (depth) find_panels(b, step, &strip);
-  const bool last = k + depth >= b->depth;
-  const size_t column = (size_t)b->batch[LW_COLUMN_STRIDE] + b->column;
-  find_targets(&b->part->epilogue, column, &strip);
-  // Strips of nearly equal height, since a very short one cannot keep the multipliers busy.
-  const size_t strips = lw_divide_up(b->rows, plan->tiles->mr);
-  const size_t height = b->rows / strips, taller = b->rows % strips;
-  for (size_t i = 0, row = 0; i < strips; i++, row += strip.rows) {
-    strip.rows = height + (i < taller);
-    strip.offsets = b->inputs + row;
-    strip.target_offsets = last && depth >= PREFETCHING_K ? b->outputs + row : NULL;
-    strip.acc = b->acc + (depth < b->depth ? row * strip.acc_stride : 0);
-    plan->tiles->multiply(&strip);
-    strip.prefetch += depth / LW_PREFETCH_K * strip.prefetch_step;
-    if (!last) continue;
-    plan->epilogue->finish(&b->part->epilogue,
-                           &(lw_accumulators){strip.acc, strip.acc_stride, b->outputs + row,
-                                              strip.rows, column, b->columns});
+// The piece of each row's K that `tile` describes, which meets B from `k` on.
+static void multiply_piece(const block *b, size_t k, lw_gemm_tile *tile) {
+  const lw_gemm_plan *plan = &b->gemm->plan;
+  const lw_blocking *blocking = &plan->blocking;
+  const size_t kc = tile->run_count * tile->run_length, mr = plan->kernel->mr;
+  const size_t tiles = lw_divide_up(b->m, mr);
+  // Tiles of nearly equal height, since a very short one cannot keep the multipliers busy.
+  const size_t height = blocking->whole_tiles ? mr : b->m / tiles;
+  const size_t taller = blocking->whole_tiles ? 0 : b->m % tiles;
+  tile->last = tile->k + kc >= plan->runs * plan->run_length;
+  find_piece(b, k, tiles, tile);
+  const size_t prefetched = kc / blocking->prefetch_k * tile->prefetch_step;
+  const lw_epilogue_kernels *epilogue = lw_epilogue_kernels_for(plan->cpu);
+  lw_accumulators done = {b->acc,
+                          tile->acc_stride,
+                          b->outputs,
+                          b->m,
+                          (size_t)b->batch.offsets[LW_COLUMN_STRIDE] + tile->column,
+                          tile->n};
+  for (size_t i = 0, row = 0; i < tiles; i++, row += tile->m, tile->prefetch += prefetched) {
+    tile->m = LW_MIN(height + (i < taller), b->m - row);
+    tile->row = row;
+    tile->a_rows = b->a_rows + row;
+    tile->target_rows = tile->last && kc >= PREFETCHING_K ? b->outputs + row : NULL;
+    tile->acc = b->acc + (plan->keeps_block ? row * tile->acc_stride : 0);
+    blocking->ukernel(tile);
+    if (!tile->last || (blocking->late_epilogue && i + 1 < tiles)) continue;
+    if (!blocking->late_epilogue) {
+      done.acc = tile->acc;
+      done.offsets = b->outputs + row;
+      done.rows = tile->m;
+    }
+    epilogue->finish(&b->part->epilogue, &done);
   }
 }
 
-static void multiply_block(const block *b) {
-  const lw_gemm *product = b->product;
-  const size_t length = product->run_length, run_count = lw_loops_count(&product->runs);
-  const size_t piece = product->plan.block_run_length;
-  ptrdiff_t runs[MAX_BLOCK_RUNS];
-  if (b->depth == 0) {
-    multiply_piece(b, 0, 0, NULL, 0, 0);
+// `n` <= NC columns of the part at hand, over all of K.
+static void multiply_columns(const block *b, size_t column, size_t n) {
+  const lw_gemm *gemm = b->gemm;
+  const lw_gemm_plan *plan = &gemm->plan;
+  const lw_weights *weights = &b->part->b;
+  const lw_epilogue *epilogue = &b->part->epilogue;
+  const size_t size = lw_dtype_size(epilogue->dtype);
+  const size_t skipped = ((size_t)b->batch.offsets[LW_COLUMN_STRIDE] + column) * size;
+  ptrdiff_t runs[LW_MAX_PIECE_RUNS];
+  lw_gemm_tile tile = {
+      .n = n,
+      .a = b->a,
+      .a_runs = runs,
+      .acc_stride = plan->blocking.nc,
+      .targets = {(uintptr_t)epilogue->output + skipped,
+                  (uintptr_t)(epilogue->combine ? epilogue->operand : epilogue->output) + skipped},
+      .target_size = size,
+      .gemm = gemm,
+      .weights = weights,
+      .panels = (const char *)weights->data + b->batch.offsets[LW_B_STRIDE] +
+                (weights->kernel ? column / weights->nr * weights->panel_bytes : 0),
+      .column = column};
+  if (plan->k == 0) {
+    multiply_piece(b, 0, &tile);
     return;
   }
-  lw_cursor cursor;
-  lw_cursor_seek(&cursor, &product->runs, 0);
-  for (size_t run = 0; run < run_count; run += product->plan.block_runs) {
-    const size_t count = LW_MIN(product->plan.block_runs, run_count - run);
-    const size_t step =
-        product->scattered ? (size_t)(product->first_step + cursor.offsets[1]) : run * length;
-    for (size_t i = 0; i < count; i++, lw_cursor_next(&cursor, &product->runs))
-      runs[i] = cursor.offsets[0];
+  const size_t length = plan->run_length, piece = plan->piece_length;
+  lw_cursor at;
+  lw_cursor_seek(&at, &gemm->runs, 0);
+  for (size_t run = 0; run < plan->runs; run += plan->piece_runs) {
+    const size_t k =
+        gemm->scattered ? (size_t)(gemm->first_k + at.offsets[LW_K_STRIDE]) : run * length;
+    tile.run_count = LW_MIN(plan->piece_runs, plan->runs - run);
+    for (size_t i = 0; i < tile.run_count; i++, lw_cursor_next(&at, &gemm->runs))
+      runs[i] = at.offsets[LW_A_STRIDE];
     // Only a run that is alone in its piece is ever cut.
-    for (size_t done = 0; done < length; done += piece, runs[0] += (ptrdiff_t)piece)
-      multiply_piece(b, run * length + done, step + done, runs, count,
-                     LW_MIN(piece, length - done));
+    for (size_t done = 0; done < length; done += piece, runs[0] += (ptrdiff_t)piece) {
+      tile.k = run * length + done;
+      tile.run_length = LW_MIN(piece, length - done);
+      multiply_piece(b, k + done, &tile);
+    }
   }
 }
 
-static void run_block(const lw_gemm *product, size_t thread, size_t index) {
-  const lw_gemm_plan *plan = &product->plan;
-  size_t column_block = index % plan->all_column_blocks, part = 0;
-  const size_t row_block = index / plan->all_column_blocks % plan->row_blocks;
-  while (column_block >= plan->column_blocks[part]) column_block -= plan->column_blocks[part++];
-  lw_cursor batch;
-  lw_cursor_seek(&batch, &product->batches, index / plan->all_column_blocks / plan->row_blocks);
-  batch.offsets[LW_INPUT_STRIDE] += product->first_input;
-  batch.offsets[LW_OUTPUT_STRIDE] += product->first_row;
+// Columns [column, end) of a part, or of both that are gated.
+static void multiply_part(block *b, const lw_gemm_part *part, size_t column, size_t end) {
+  const lw_gemm *gemm = b->gemm;
+  const lw_blocking *blocking = &gemm->plan.blocking;
+  const size_t nc = lw_even_piece(end - column, blocking->nc, blocking->n_unit);
+  for (size_t row = 0; row < b->m; row++)
+    b->outputs[row] = b->rows[row] * (ptrdiff_t)part->output_stride;
+  for (; column < end; column += nc) {
+    for (b->part = part; b->part < part + (gemm->gated ? gemm->part_count : 1); b->part++)
+      multiply_columns(b, column, LW_MIN(end - column, nc));
+  }
+}
 
-  const size_t width = plan->tiles->nr;
-  const size_t columns = product->parts[part].weights.matrix.columns;
-  const size_t panels = lw_divide_up(columns, width), blocks = plan->column_blocks[part];
-  const size_t first_row = lw_piece_begin(plan->rows, plan->row_blocks, row_block);
-  const size_t expanded = plan->expands ? plan->block_runs * plan->block_run_length : 0;
+static void run_block(const job *j, char *scratch, size_t index) {
+  const lw_gemm *gemm = j->gemm;
+  const lw_gemm_plan *plan = &gemm->plan;
+  const lw_blocking *blocking = &plan->blocking;
+  const size_t column_block = index % plan->column_blocks;
+  const size_t row_block = index / plan->column_blocks % plan->row_blocks;
+  const size_t batch = index / plan->column_blocks / plan->row_blocks;
+  const size_t first = lw_task_begin(plan->row_units, plan->row_blocks, row_block) * plan->row_unit;
+  const size_t last =
+      lw_task_begin(plan->row_units, plan->row_blocks, row_block + 1) * plan->row_unit;
   block b;
-  b.product = product;
-  b.batch = batch.offsets;
-  b.rows = lw_piece_begin(plan->rows, plan->row_blocks, row_block + 1) - first_row;
-  b.column = lw_piece_begin(panels, blocks, column_block) * width;
-  b.columns = LW_MIN(lw_piece_begin(panels, blocks, column_block + 1) * width, columns) - b.column;
-  b.depth = depth_of(product);
-  b.panels = (float *)(product->scratch + thread * plan->scratch_bytes);
-  b.acc = b.panels + expanded * plan->block_columns;
-  for (const size_t end = product->gated ? product->part_count : part + 1; part < end; part++) {
-    b.part = &product->parts[part];
-    locate_rows(&b, first_row);
-    multiply_block(&b);
+  locate(&b, gemm, batch, first, LW_MIN(last, plan->m) - first);
+  b.unpacked = scratch;
+  b.acc = (float *)(scratch + plan->unpacked_bytes);
+  if (blocking->pack_a) {
+    char *own = scratch + plan->unpacked_bytes + plan->acc_bytes;
+    if (blocking->packs_by_block) pack_rows(&b, own);
+    b.a = blocking->packs_by_block ? own
+                                   : j->scratch + (batch * plan->m + first) * blocking->a_row_bytes;
+    const size_t stride = blocking->a_row_bytes / lw_dtype_size(plan->kernel->a);
+    for (size_t row = 0; row < b.m; row++) b.a_rows[row] = (ptrdiff_t)(row * stride);
+  }
+  // The parts' columns lie end to end, so that threads share them evenly.
+  size_t begin = lw_task_begin(plan->column_units, plan->column_blocks, column_block);
+  size_t end = lw_task_begin(plan->column_units, plan->column_blocks, column_block + 1);
+  for (const lw_gemm_part *part = gemm->parts; end > 0; part++) {
+    const size_t units = lw_divide_up(part->b.n, blocking->n_unit);
+    if (begin < units)
+      multiply_part(&b, part, begin * blocking->n_unit, LW_MIN(end * blocking->n_unit, part->b.n));
+    begin -= LW_MIN(begin, units);
+    end -= LW_MIN(end, units);
   }
 }
 
-void lw_gemm_task(void *user, size_t thread, size_t task) {
-  const lw_gemm *product = user;
-  LW_ASSERT(task < product->plan.tasks);
-  const size_t blocks = product->plan.blocks, tasks = product->plan.tasks;
-  const size_t end = lw_piece_begin(blocks, tasks, task + 1);
-  for (size_t i = lw_piece_begin(blocks, tasks, task); i < end; i++) run_block(product, thread, i);
+static void run_blocks(void *user, size_t thread, size_t begin, size_t end) {
+  for (; begin < end; begin++) run_block(user, thread_scratch(user, thread), begin);
+}
+
+void lw_run_gemm(lw_gemm *gemm, lw_pool *pool, void *scratch) {
+  const lw_gemm_plan *plan = &gemm->plan;
+  LW_ASSERT(lw_pool_threads(pool) == plan->threads);
+  job j = {gemm, scratch};
+  if (gemm->a_quant.kind == LW_QUANT_DYNAMIC && gemm->a_quant.row_group == 0)
+    gemm->range = measure_a(&j, pool);
+  if (plan->packed_bytes) {
+    const size_t batches = lw_loops_count(&gemm->batches);
+    lw_parallel_ranges(pool, batches * lw_divide_up(plan->m, plan->kernel->mr),
+                       batches * plan->m * plan->k / (plan->blocking.whole_tiles ? 1 : 2),
+                       pack_tiles, &j);
+  }
+  lw_parallel_split(pool, plan->blocks, plan->tasks, run_blocks, &j, true);
 }

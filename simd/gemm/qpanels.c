@@ -3,31 +3,52 @@
 #include "base/assert.h"
 #include "base/quantized_values.h"
 
-enum { QUAD = LW_QBLOCK / LW_QUADS, FP6_PLANES = 3 };
+enum { FP6_PLANES = 3 };
 
-// Padding is wasted work, and so is ending a span, at about a third of a step.
-static size_t cheapest_span(size_t steps, size_t longest) {
+// Padding is wasted work, and so is ending a span, at about a third of a qblock.
+static size_t cheapest_span(size_t qblocks, size_t longest) {
   size_t best = 1;
   for (size_t span = 2; span <= longest; span++) {
-    if (lw_divide_up(steps, span) * (3 * span + 1) < lw_divide_up(steps, best) * (3 * best + 1))
+    if (lw_divide_up(qblocks, span) * (3 * span + 1) < lw_divide_up(qblocks, best) * (3 * best + 1))
       best = span;
   }
   return best;
 }
 
-void lw_lay_out_qpanels(lw_qpanel_layout *layout, lw_qpanel_style style) {
-  const size_t steps = lw_divide_up(layout->group, LW_QBLOCK);
-  layout->width = style.width;
-  layout->bias = style.bias;
-  layout->panels = lw_divide_up(layout->columns, style.width);
-  layout->groups = lw_divide_up(layout->depth, layout->group);
-  layout->span_qblocks = cheapest_span(steps, style.longest_span);
-  layout->group_spans = lw_divide_up(steps, layout->span_qblocks);
-  layout->scale_bytes = style.width * lw_dtype_size(layout->scale_dtype);
-  layout->header_bytes = layout->scale_bytes + (layout->asymmetric ? style.width : 0);
-  layout->span_bytes = layout->span_qblocks * lw_qblock_bytes(layout->format, style.width);
-  layout->group_bytes = layout->header_bytes + layout->group_spans * layout->span_bytes;
-  layout->panel_bytes = style.width * sizeof(float) + layout->groups * layout->group_bytes;
+void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias) {
+  lw_quant *quant = &b->quant;
+  if (!quant->group) quant->group = b->k;
+  if (quant->scale_dtype == LW_F64 || quant->levels != 1) quant->scale_dtype = LW_F32;
+  const size_t qblocks = lw_divide_up(quant->group, LW_QBLOCK);
+  b->bias = bias;
+  b->groups = lw_divide_up(b->k, quant->group);
+  b->span_qblocks = cheapest_span(qblocks, LW_MIN(longest_span, qblocks));
+  b->group_spans = lw_divide_up(qblocks, b->span_qblocks);
+  b->padded_k = lw_qpanel_spans(b) * b->span_qblocks * LW_QBLOCK;
+  b->scale_bytes = b->nr * lw_dtype_size(quant->scale_dtype);
+  b->header_bytes = b->scale_bytes + (quant->has_zero ? b->nr : 0);
+  b->span_bytes = b->span_qblocks * lw_qblock_bytes(b->dtype, b->nr);
+  b->group_bytes = b->header_bytes + b->group_spans * b->span_bytes;
+  b->panel_bytes = b->nr * sizeof(float) + b->groups * b->group_bytes;
+}
+
+lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv) {
+  // Bytes that are worth a thread, and that keep the start of a stream from mattering.
+  enum { LEAST_SHARE = 16 << 10, LONG_STREAM = 192 << 10, TASKS_PER_THREAD = 16 };
+  const lw_weights *b = &gemm->parts[0].b;
+  const size_t threads = gemm->plan.threads, bytes = gemm->plan.n * (b->panel_bytes / b->nr);
+  const size_t each = LW_MIN(LW_MAX(bytes / LONG_STREAM / threads, 1), TASKS_PER_THREAD);
+  return (lw_blocking){.ukernel = gemv,
+                       .kc = b->padded_k,
+                       .k_unit = LW_QBLOCK,
+                       .mc = LW_MAX_MC,
+                       .least_m = LW_GEMV_ROWS,
+                       .nc = 1024,
+                       .n_unit = b->nr,
+                       .prefetch_k = LW_QBLOCK,
+                       .task_work = 1,
+                       .most_tasks = LW_MIN(LW_MAX(bytes / LEAST_SHARE, 1), threads * each),
+                       .whole_tiles = true};
 }
 
 // Packing.
@@ -44,33 +65,33 @@ SPECIALIZED quads spread(quads x, int bits) {
   return (x & one) | (x >> bits & one) << 8;
 }
 
-// Up to a step of codes, then zeros. Each has a byte, with its sign not extended.
-SPECIALIZED quads read_codes(int bits, const void *data, size_t first, size_t count) {
+// Up to a qblock of values, then zeros. Each has a byte, with its sign not extended.
+SPECIALIZED quads read_values(int bits, const void *data, size_t first, size_t count) {
   quads x = {0};
   const uint8_t *at = (const uint8_t *)data + first * bits / 8;
   if (count < LW_QBLOCK || first * bits % 8) {
     for (size_t i = 0; i < count; i++)
-      x[i / QUAD] |= lw_load_field(data, bits, first + i) << i % QUAD * 8;
+      x[i / LW_QUAD] |= lw_load_field(data, bits, first + i) << i % LW_QUAD * 8;
     return x;
   }
   if (bits == 8) return memcpy(&x, at, sizeof x), x;
   uint64_t low, high; // which overlap
   memcpy(&low, at, sizeof low);
   memcpy(&high, at + LW_QBLOCK * bits / 8 - sizeof high, sizeof high);
-  high >>= 64 - 2 * QUAD * bits;
-  return spread((quads){(uint32_t)low, (uint32_t)(low >> QUAD * bits), (uint32_t)high,
-                        (uint32_t)(high >> QUAD * bits)},
+  high >>= 64 - 2 * LW_QUAD * bits;
+  return spread((quads){(uint32_t)low, (uint32_t)(low >> LW_QUAD * bits), (uint32_t)high,
+                        (uint32_t)(high >> LW_QUAD * bits)},
                 bits);
 }
 
-// `values` has that of each FP6 code, in units.
-SPECIALIZED int32_t sum_codes(int bits, const int16_t *values, quads x) {
+// `units` has the value of each FP6 code.
+SPECIALIZED int32_t sum_values(int bits, const int16_t *units, quads x) {
   if (bits == 6) {
     int32_t sum = 0;
-    uint8_t codes[LW_QBLOCK];
-    memcpy(codes, &x, sizeof x);
+    uint8_t values[LW_QBLOCK];
+    memcpy(values, &x, sizeof x);
 #pragma GCC unroll 16
-    for (int i = 0; i < LW_QBLOCK; i++) sum += values[codes[i]];
+    for (int i = 0; i < LW_QBLOCK; i++) sum += units[values[i]];
     return sum;
   }
   const int32_t sign = 1 << (bits - 1);
@@ -80,8 +101,8 @@ SPECIALIZED int32_t sum_codes(int bits, const int16_t *values, quads x) {
   return (int32_t)(halves * 0x10001 >> 16) - LW_QBLOCK * sign;
 }
 
-// `lane` is the column's place in the step's first plane.
-SPECIALIZED void write_step(int bits, int32_t bias, quads x, uint8_t *lane, size_t plane_bytes) {
+// `lane` is the column's place in the qblock's first plane.
+SPECIALIZED void write_qblock(int bits, int32_t bias, quads x, uint8_t *lane, size_t plane_bytes) {
   // The bias is zero or the sign bit's weight, so adding it flips that bit.
   if (bits != 6) x ^= EACH_BYTE(bias);
   if (bits == 4) x = (quads){x[0] | x[1] << 4, x[2] | x[3] << 4};
@@ -90,84 +111,83 @@ SPECIALIZED void write_step(int bits, int32_t bias, quads x, uint8_t *lane, size
     x = (x & EACH_BYTE(31)) | (x & EACH_BYTE(32)) << 2 | (last & EACH_BYTE(3)) << 5;
   }
 #pragma GCC unroll 4
-  for (int i = 0; i < bits / 2; i++) memcpy(lane + i * plane_bytes, &(uint32_t){x[i]}, QUAD);
+  for (int i = 0; i < bits / 2; i++) memcpy(lane + i * plane_bytes, &(uint32_t){x[i]}, LW_QUAD);
 }
 
-// One column's codes in one group.
+// One column's values in one group.
 typedef struct run {
-  const lw_tensor *codes;
+  const lw_tensor *values;
   size_t first, count;
   const int16_t *fp6_values;
   uint8_t *lane;
 } run;
 
-SPECIALIZED int64_t pack_run_as(int bits, const lw_qpanel_layout *layout, run r) {
+SPECIALIZED int64_t pack_run_as(int bits, const lw_weights *b, run r) {
   static const uint32_t signs[LW_QUADS] = {EACH_BYTE(128), EACH_BYTE(128), EACH_BYTE(128),
                                            EACH_BYTE(128)};
-  const size_t plane_bytes = layout->width * QUAD;
-  const int32_t bias = layout->bias;
-  const void *data = r.codes->data;
-  const bool is_unsigned = r.codes->dtype == LW_U8;
+  const size_t plane_bytes = b->nr * LW_QUAD;
+  const int32_t bias = b->bias;
+  const void *data = r.values->data;
+  const bool is_unsigned = r.values->dtype == LW_U8;
   int64_t sum = 0;
   for (size_t done = 0; done < r.count; done += LW_QBLOCK, r.lane += bits / 2 * plane_bytes) {
     const size_t count = LW_MIN(r.count - done, LW_QBLOCK);
-    quads x = read_codes(bits, data, r.first + done, count);
-    if (bits == 8 && is_unsigned) x ^= read_codes(8, signs, 0, count);
-    sum += sum_codes(bits, r.fp6_values, x);
-    write_step(bits, bias, x, r.lane, plane_bytes);
+    const bool upcasts = bits == 8 && r.values->dtype == LW_I4;
+    quads x = upcasts ? read_values(4, data, r.first + done, count)
+                      : read_values(bits, data, r.first + done, count);
+    if (upcasts) x |= (x & EACH_BYTE(8)) * 0x1E;
+    if (bits == 8 && is_unsigned) x ^= read_values(8, signs, 0, count);
+    sum += sum_values(bits, r.fp6_values, x);
+    write_qblock(bits, bias, x, r.lane, plane_bytes);
   }
   return sum;
 }
 
-// Returns the sum of the codes.
-static int64_t pack_run(const lw_qpanel_layout *layout, const run *r) {
-  if (layout->format == LW_I4) return pack_run_as(4, layout, *r);
-  return layout->format == LW_I8 ? pack_run_as(8, layout, *r) : pack_run_as(6, layout, *r);
+// Returns the sum of the values.
+static int64_t pack_run(const lw_weights *b, const run *r) {
+  if (b->dtype == LW_I4) return pack_run_as(4, b, *r);
+  return b->dtype == LW_I8 ? pack_run_as(8, b, *r) : pack_run_as(6, b, *r);
 }
 
-static double pack_scale(const lw_qpanel_layout *layout, const lw_code_source *source, size_t block,
+static double pack_scale(const lw_weights *b, const lw_tensor *scales, size_t block,
                          uint8_t *header, size_t lane) {
-  const lw_tensor *scales = source->scales;
-  if (layout->scale_dtype == LW_E8M0) {
+  if (b->quant.scale_dtype == LW_E8M0) {
     header[lane] = ((const uint8_t *)scales->data)[block];
     return lw_e8m0_to_f32(header[lane]);
   }
   const float scale =
-      scales->dtype == layout->scale_dtype && source->levels == 1
-          ? lw_load_f32(scales->data, scales->dtype, (ptrdiff_t)block)
-          : (float)(lw_load_number(scales->data, scales->dtype, (ptrdiff_t)block) / source->levels);
-  lw_store_f32(header, layout->scale_dtype, (ptrdiff_t)lane, scale);
+      scales
+          ? (float)(lw_load_number(scales->data, scales->dtype, (ptrdiff_t)block) / b->quant.levels)
+          : 1;
+  lw_store_f32(header, b->quant.scale_dtype, (ptrdiff_t)lane, scale);
   return scale;
 }
 
-void lw_pack_qpanel(const lw_qpanel_layout *layout, const lw_code_source *source, size_t index,
-                    void *panel) {
-  LW_ASSERT(index < layout->panels && (source->zeros || !layout->asymmetric));
-  memset(panel, 0, layout->panel_bytes);
+void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
+                    size_t first, size_t count, void *panel) {
+  (void)cpu;
+  const lw_tensor *zeros = sources[2];
+  LW_ASSERT(count <= b->nr && (zeros || !b->quant.has_zero));
+  memset(panel, 0, b->panel_bytes);
   int16_t fp6_values[64];
-  for (uint32_t code = 0; lw_is_fp6(layout->format) && code < LW_COUNT_OF(fp6_values); code++)
-    fp6_values[code] = (int16_t)(lw_fp6_units(layout->format, code) * (code & 32 ? -1 : 1));
-  const size_t lanes = LW_MIN(layout->columns - index * layout->width, layout->width);
-  for (size_t lane = 0; lane < lanes; lane++) {
-    const size_t column = index * layout->width + lane;
-    const size_t first_block = column / source->row_group * layout->groups;
+  for (uint32_t code = 0; lw_is_fp6(b->dtype) && code < LW_COUNT_OF(fp6_values); code++)
+    fp6_values[code] = (int16_t)(lw_fp6_units(b->dtype, code) * (code & 32 ? -1 : 1));
+  for (size_t lane = 0, column = first; lane < count; lane++, column++) {
+    size_t block = b->quant.row_group ? column / b->quant.row_group * b->groups : 0;
     double total = 0;
-    for (size_t group = 0, k = 0; group < layout->groups; group++, k += layout->group) {
-      uint8_t *header = (uint8_t *)lw_panel_group(layout, panel, group);
+    for (size_t group = 0, k = 0; group < b->groups; group++, block++, k += b->quant.group) {
+      uint8_t *header = (uint8_t *)lw_panel_group(b, panel, group);
       int8_t zero = 0;
-      if (layout->asymmetric) {
-        const lw_tensor *zeros = source->zeros;
-        zero =
-            (int8_t)(lw_load_number(zeros->data, zeros->dtype, (ptrdiff_t)(first_block + group)) +
-                     (zeros->dtype == LW_U8 ? INT8_MIN : 0));
-        header[layout->scale_bytes + lane] = (uint8_t)zero;
+      if (b->quant.has_zero) {
+        zero = (int8_t)(lw_load_number(zeros->data, zeros->dtype, (ptrdiff_t)block) +
+                        (zeros->dtype == LW_U8 ? INT8_MIN : 0));
+        header[b->scale_bytes + lane] = (uint8_t)zero;
       }
-      const size_t count = LW_MIN(layout->depth - k, layout->group);
-      const int64_t sum =
-          pack_run(layout, &(run){source->codes, column * layout->depth + k, count, fp6_values,
-                                  header + layout->header_bytes + lane * QUAD});
-      total += (double)(sum - zero * (int64_t)count) *
-               pack_scale(layout, source, first_block + group, header, lane);
+      const size_t length = LW_MIN(b->k - k, b->quant.group);
+      const int64_t sum = pack_run(b, &(run){sources[0], column * b->k + k, length, fp6_values,
+                                             header + b->header_bytes + lane * LW_QUAD});
+      total +=
+          (double)(sum - zero * (int64_t)length) * pack_scale(b, sources[1], block, header, lane);
     }
     ((float *)panel)[lane] = (float)total;
   }
@@ -175,42 +195,41 @@ void lw_pack_qpanel(const lw_qpanel_layout *layout, const lw_code_source *source
 
 // Unpacking.
 
-static void read_step(const lw_qpanel_layout *layout, const uint8_t *lane, float *values) {
-  const size_t plane = layout->width * QUAD;
+static void read_qblock(const lw_weights *b, const uint8_t *lane, float *values) {
+  const size_t plane = b->nr * LW_QUAD;
   for (size_t k = 0; k < LW_QBLOCK; k++) {
-    const size_t quad = k / QUAD;
-    const uint8_t *at = lane + k % QUAD;
-    if (layout->format == LW_I8) {
-      values[k] = (int8_t)(at[quad * plane] ^ layout->bias);
-    } else if (layout->format == LW_I4) {
-      values[k] = (float)(((at[quad / 2 * plane] >> quad % 2 * 4 & 15) ^ layout->bias ^ 8) - 8);
+    const size_t quad = k / LW_QUAD;
+    const uint8_t *at = lane + k % LW_QUAD;
+    if (b->dtype == LW_I8) {
+      values[k] = (int8_t)(at[quad * plane] ^ b->bias);
+    } else if (b->dtype == LW_I4) {
+      values[k] = (float)(((at[quad / 2 * plane] >> quad % 2 * 4 & 15) ^ b->bias ^ 8) - 8);
     } else if (quad < FP6_PLANES) {
       const uint32_t byte = at[quad * plane];
-      values[k] = lw_fp6_to_f32(layout->format, (byte & 31) | (byte >> 2 & 32));
+      values[k] = lw_fp6_to_f32(b->dtype, (byte & 31) | (byte >> 2 & 32));
     } else {
-      const uint32_t code = (at[0] >> 5 & 3) | (at[plane] >> 3 & 12) | (at[2 * plane] >> 1 & 48);
-      values[k] = lw_fp6_to_f32(layout->format, code);
+      const uint32_t value = (at[0] >> 5 & 3) | (at[plane] >> 3 & 12) | (at[2 * plane] >> 1 & 48);
+      values[k] = lw_fp6_to_f32(b->dtype, value);
     }
   }
 }
 
-void lw_unpack_column(const lw_qpanel_layout *layout, const void *packed, size_t column,
-                      lw_dtype dtype, void *output) {
-  LW_ASSERT(column < layout->columns && lw_computes_in_f32(dtype));
-  const uint8_t *panel = (const uint8_t *)packed + column / layout->width * layout->panel_bytes;
-  const size_t lane = column % layout->width;
-  for (size_t group = 0; group < layout->groups; group++) {
-    const uint8_t *header = lw_panel_group(layout, panel, group);
-    const float scale = (float)lw_load_number(header, layout->scale_dtype, (ptrdiff_t)lane);
-    const float zero = layout->asymmetric ? (float)(int8_t)header[layout->scale_bytes + lane] : 0;
-    const uint8_t *step = header + layout->header_bytes + lane * QUAD;
-    const size_t end = LW_MIN((group + 1) * layout->group, layout->depth);
-    for (size_t k = group * layout->group; k < end; k += LW_QBLOCK) {
+void lw_dequantize_column(const lw_weights *b, size_t column, lw_dtype dtype, void *output) {
+  LW_ASSERT(column < b->n && lw_computes_in_f32(dtype));
+  const uint8_t *panel = (const uint8_t *)b->data + column / b->nr * b->panel_bytes;
+  const size_t lane = column % b->nr;
+  for (size_t group = 0; group < b->groups; group++) {
+    const uint8_t *header = lw_panel_group(b, panel, group);
+    const float scale = (float)lw_load_number(header, b->quant.scale_dtype, (ptrdiff_t)lane);
+    const float zero = b->quant.has_zero ? (float)(int8_t)header[b->scale_bytes + lane] : 0;
+    const uint8_t *qblock = header + b->header_bytes + lane * LW_QUAD;
+    const size_t end = LW_MIN((group + 1) * b->quant.group, b->k);
+    for (size_t k = group * b->quant.group; k < end; k += LW_QBLOCK) {
       float values[LW_QBLOCK];
-      read_step(layout, step, values);
+      read_qblock(b, qblock, values);
       for (size_t i = 0; i < LW_MIN(end - k, LW_QBLOCK); i++)
         lw_store_f32(output, dtype, (ptrdiff_t)(k + i), (values[i] - zero) * scale);
-      step += lw_qblock_bytes(layout->format, layout->width);
+      qblock += lw_qblock_bytes(b->dtype, b->nr);
     }
   }
 }

@@ -1,73 +1,44 @@
-// The packed form of a quantized matrix, which linear layers multiply by and embeddings read.
+// The packed form of a quantized matrix, which GEMMs multiply by and embeddings read.
 //
-// A panel holds `width` output columns, two vectors' worth. It is each column's sum of dequantized
-// weights as a float, and then for each group of the depth: the columns' scales, their zero points
-// if there are any, and the codes, in steps of 16 along the depth.
+// A panel holds NR columns, two vectors' worth. It is each column's sum of dequantized weights as a
+// float, and then for each group of K: the columns' scales, their zero points if there are any, and
+// the values, in qblocks of 16 along K.
 //
-// A step is four quads. A quad gives each column's 32-bit lane four successive codes, a byte each.
-// Stored, an int4 step is two planes: quads 0 and 2 in the low nibbles, 1 and 3 in the high ones.
-// An FP6 step is three: each byte has its own quad's sign in bit 7 and magnitude in bits 0 to 4,
-// and two bits of the fourth quad's code, lowest first, in bits 5 and 6.
+// A qblock is four quads. A quad gives each column's 32-bit lane four successive values, a byte
+// each, so KR is four. Stored, an int4 qblock is two planes: quads 0 and 2 in the low nibbles, 1
+// and 3 in the high ones. An FP6 qblock is three: each byte has its own quad's sign in bit 7 and
+// magnitude in bits 0 to 4, and two bits of the fourth quad's value, lowest first, in bits 5 and 6.
 //
-// A group is a whole number of spans, padded if need be. A span is the steps that a kernel sums
-// before it applies the scale.
+// A group is a whole number of spans, padded if need be. A span is the qblocks that a microkernel
+// accumulates before it applies the scale.
 #ifndef LW_SIMD_GEMM_QPANELS_H
 #define LW_SIMD_GEMM_QPANELS_H
 
-#include "base/tensor.h"
+#include "simd/gemm/kernel.h"
 
-enum { LW_QBLOCK = 16, LW_QUADS = 4 };
+enum { LW_QBLOCK = 16, LW_QUADS = 4, LW_QUAD = LW_QBLOCK / LW_QUADS };
 
-// What a family of kernels asks of the packed form.
-typedef struct lw_qpanel_style {
-  size_t width;
-  size_t longest_span; // in steps
-  int32_t bias;        // added to each code, for instructions that want them unsigned
-} lw_qpanel_style;
+// For a kernel's `lay_out`. b->dtype is int4, int8 or FP6; the source may also be uint8 with uint8
+// zero points, or int4 for int8. FP6 is stored without the bias.
+void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias);
+// A kernel's `pack_b`. Missing scales are one.
+void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
+                    size_t first, size_t count, void *panel);
+// For a kernel's `block`, if the GEMM has at most LW_GEMV_ROWS rows. It leaves out what concerns A.
+lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv);
 
-typedef struct lw_qpanel_layout {
-  // These describe the matrix. The rest is filled in by lw_lay_out_qpanels.
-  lw_dtype format;      // int4, int8 or either FP6
-  lw_dtype scale_dtype; // fp32, fp16, bf16 or e8m0
-  bool asymmetric;
-  size_t columns, depth, group;
+// Writes one column's K weights as fp32, fp16 or bf16.
+void lw_dequantize_column(const lw_weights *b, size_t column, lw_dtype dtype, void *output);
 
-  size_t width, panels, groups, group_spans, span_qblocks;
-  int32_t bias; // FP6 is stored without it
-  size_t scale_bytes, header_bytes, span_bytes, group_bytes, panel_bytes;
-} lw_qpanel_layout;
+static inline size_t lw_qpanel_spans(const lw_weights *b) { return b->groups * b->group_spans; }
+static inline size_t lw_qpanel_qblocks(const lw_weights *b) { return b->padded_k / LW_QBLOCK; }
 
-void lw_lay_out_qpanels(lw_qpanel_layout *layout, lw_qpanel_style style);
-
-static inline size_t lw_layout_spans(const lw_qpanel_layout *layout) {
-  return layout->groups * layout->group_spans;
+static inline size_t lw_qblock_bytes(lw_dtype format, size_t nr) {
+  return nr * LW_QBLOCK * lw_dtype_bits(format) / 8;
 }
 
-static inline size_t lw_layout_qblocks(const lw_qpanel_layout *layout) {
-  return lw_layout_spans(layout) * layout->span_qblocks;
+static inline const uint8_t *lw_panel_group(const lw_weights *b, const void *panel, size_t group) {
+  return (const uint8_t *)panel + b->nr * sizeof(float) + group * b->group_bytes;
 }
-
-static inline size_t lw_qblock_bytes(lw_dtype format, size_t width) {
-  return width * LW_QBLOCK * lw_dtype_bits(format) / 8;
-}
-
-static inline const uint8_t *lw_panel_group(const lw_qpanel_layout *layout, const void *panel,
-                                            size_t group) {
-  return (const uint8_t *)panel + layout->width * sizeof(float) + group * layout->group_bytes;
-}
-
-// A matrix as a graph holds it. uint8 codes need uint8 zero points, and both are packed as int8.
-typedef struct lw_code_source {
-  const lw_tensor *codes, *scales, *zeros; // dense; `zeros` may be NULL
-  size_t row_group;                        // the columns that share a scale
-  double levels;
-} lw_code_source;
-
-void lw_pack_qpanel(const lw_qpanel_layout *layout, const lw_code_source *source, size_t index,
-                    void *panel);
-
-// Writes one column's `depth` weights as fp32, fp16 or bf16.
-void lw_unpack_column(const lw_qpanel_layout *layout, const void *packed, size_t column,
-                      lw_dtype dtype, void *output);
 
 #endif

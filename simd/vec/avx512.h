@@ -24,6 +24,10 @@ typedef __mmask16 vmask;
 LW_INLINE vi32 vi32_load_i8(const int8_t *p) {
   return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p));
 }
+LW_INLINE void vi32_store_i8_pair(int8_t *p, vi32 a, vi32 b) {
+  _mm_storeu_si128((__m128i *)p, _mm512_cvtepi32_epi8(a));
+  _mm_storeu_si128((__m128i *)p + 1, _mm512_cvtepi32_epi8(b));
+}
 LW_INLINE vi32 vi32_load_u8(const uint8_t *p) {
   return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p));
 }

@@ -5,7 +5,8 @@
 #ifndef LW_SIMD_VEC_BYTES_AVX2_H
 #define LW_SIMD_VEC_BYTES_AVX2_H
 
-enum { DOT_MR = 6 };
+enum { DOT_MR = 6, DOT_INT8_SIZE = 2 };
+#define DOT_SPLITS_OUTLIERS
 
 LW_INLINE vi32 bytes_load(const void *p) { return _mm256_loadu_si256(p); }
 LW_INLINE void bytes_store(void *p, vi32 x) { _mm256_storeu_si256(p, x); }
@@ -53,7 +54,6 @@ LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm256_shuffle_epi8(
 LW_INLINE int32_t dot_bias(lw_dtype format) {
   return format == LW_I4 ? 8 : format == LW_I8 ? 128 : 64;
 }
-LW_INLINE size_t dot_element_size(lw_dtype format) { return format == LW_I8 ? 2 : 1; }
 LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 16; }
 
 // int8 weights are upcast in place: a quad's even bytes, then its odd ones.

@@ -2,7 +2,8 @@
 #ifndef LW_SIMD_VEC_BYTES_DOT_H
 #define LW_SIMD_VEC_BYTES_DOT_H
 
-LW_INLINE size_t dot_element_size(lw_dtype format) { return (void)format, 1; }
+enum { DOT_INT8_SIZE = 1 };
+
 LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
   return (void)format, (void)part, quad;
 }

@@ -19,6 +19,9 @@ LW_INLINE void vi32_store(int32_t *p, vi32 x) { vst1q_s32(p, x); }
 LW_INLINE vi32 vi32_load_i8(const int8_t *p) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(lw_word_load(p, 4)))));
 }
+LW_INLINE void vi32_store_i8_pair(int8_t *p, vi32 a, vi32 b) {
+  vst1_s8(p, vmovn_s16(vuzp1q_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b))));
+}
 LW_INLINE vi32 vi32_load_u8(const uint8_t *p) {
   return vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(lw_word_load(p, 4))))));
 }

@@ -42,6 +42,9 @@ void release_guarded(void);
 lw_tensor guarded_tensor(lw_dtype dtype, int32_t rank, const int64_t *dims);
 
 extern const lw_dtype float_dtypes[3];
+#define FOR_EACH_FLOAT(dtype)                                                                      \
+  for (lw_dtype dtype = 0; (int)(dtype) < LW_DTYPE_COUNT; (dtype)++)                               \
+    if (lw_computes_in_f32(dtype))
 
 // Every test starts from the same seed.
 uint32_t random_bits(void);

@@ -47,9 +47,9 @@ static ptrdiff_t source_of(const lw_convolution *conv, size_t pixel, size_t tap)
   return offset + (ptrdiff_t)pixel * conv->image_stride;
 }
 
-static void compare(const problem *p, const lw_convolution *conv, const lw_matrix *weights,
+static void compare(const problem *p, const lw_convolution *conv, const lw_weights *weights,
                     size_t count) {
-  const size_t columns = p->groups * p->columns, depth = weights->depth;
+  const size_t columns = p->groups * p->columns, depth = weights->k;
   for (size_t i = 0; i < count; i++) {
     const size_t column = i % columns, first = column / p->columns * p->channels;
     double sum = lw_load_f32(conv->epilogue.bias.data, p->dtype, column);
@@ -83,18 +83,13 @@ static void *random_array(const problem *p, size_t count) {
 static void run(const problem *p, lw_convolution *conv, size_t threads, size_t bytes) {
   conv->pool = serial_pool(threads);
   conv->epilogue.output = guarded(bytes);
-  lw_convolution seen = *conv;
-  if (p->bf16_dot) {
-    seen.channels /= 2;
-    seen.image_stride /= 2;
-    for (int i = 0; i < LW_MAX_SPATIAL; i++) seen.axes[i].input_stride /= 2;
-  }
-  p->method->run(&seen, guarded(p->method->scratch_bytes(&seen)));
+  p->method->run(conv, guarded(p->method->scratch_bytes(conv)));
 }
 
 static void check(problem p) {
   const lw_cpu cpu = small_cpu();
   lw_convolution conv = {.cpu = &cpu,
+                         .dtype = p.dtype,
                          .images = p.images,
                          .channels = p.groups * p.channels,
                          .groups = p.groups,
@@ -122,11 +117,16 @@ static void check(problem p) {
   conv.input = input;
   const size_t matrices =
       p.method == &lw_conv_depthwise || p.method == &lw_conv_direct_depthwise ? 1 : p.groups;
-  const lw_matrix w = {
-      random_array(&p, columns * depth), p.dtype, depth, 1, columns / matrices, depth};
-  conv.weights = p.unpacked   ? (lw_weights){w, .expand = lw_expand_matrix}
-                 : p.bf16_dot ? bf16_dot_weights(&w, matrices)
-                              : packed_weights(&w, matrices);
+  const lw_weights w = {.data = random_array(&p, columns * depth),
+                        p.dtype,
+                        columns / matrices,
+                        depth,
+                        .n_stride = depth,
+                        .k_stride = 1};
+  conv.weights =
+      p.unpacked ? w
+                 : packed_floats((p.bf16_dot ? lw_bf16_kernels_for : lw_float_kernels_for)(&cpu),
+                                 &w, matrices);
   conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
@@ -156,7 +156,7 @@ static problem random_problem(const lw_conv_method *method) {
 
 static void any_window_is_exact(void **state) {
   (void)state;
-  assert_kernel_name(lw_float_kernels_for(test_cpu())->name, "tiles");
+  assert_kernel_name(lw_float_kernels_for(test_cpu())->name, "float");
   for (int i = 0; i < 60; i++) check(random_problem(&lw_conv_igemm));
   check((problem){&lw_conv_igemm, LW_F32, 1, 1, 3, 9,
                   .axes = {no_axis, padded_axis(35, 7, 2), padded_axis(34, 7, 2)}});
@@ -175,9 +175,9 @@ static void transposed_is_exact(void **state) {
   }
 }
 
-static void pairs_are_exact(void **state) {
+static void bf16_dot_products_are_exact(void **state) {
   (void)state;
-  if (!lw_cpu_uses(test_cpu(), LW_CPU_AVX512) || !can_run(LW_CPU_BF16)) skip();
+  assert_kernel_name(lw_bf16_kernels_for(test_cpu())->name, "bf16");
   for (int i = 0; i < 40; i++) {
     problem p = random_problem(&lw_conv_igemm);
     p.dtype = LW_BF16;
@@ -246,7 +246,7 @@ static problem winograd(lw_dtype dtype, ptrdiff_t height, ptrdiff_t width, size_
 static void winograd_is_close(void **state) {
   (void)state;
   assert_kernel_name(lw_winograd_kernels_for(test_cpu())->name, "winograd");
-  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+  FOR_EACH_FLOAT (dtype) {
     problem p = winograd(dtype, 5 + dtype, 8 - dtype, 19, 35);
     p.images = 2;
     p.axes[1].before = dtype;
@@ -304,9 +304,9 @@ static void winograd_suits_only_learned_weights(void **state) {
     if (kind == DEAD) fill_integers(last, dtype, DEPTH, 0, 0);
     if (kind == WHOLE) fill_integers(last, dtype, DEPTH, -3, 3);
     if (kind == DOMINATED) lw_store_f32(last, dtype, DEPTH - 1, -1000);
-    const lw_weights weights =
-        packed_weights(&(lw_matrix){data, dtype, DEPTH, 1, COLUMNS, DEPTH}, 1);
-    assert_int_equal(lw_winograd_suits(test_cpu(), &weights.matrix), kind <= DEAD);
+    const lw_weights weights = packed_floats(lw_float_kernels_for(test_cpu()),
+                                             &(lw_weights){.data = data, dtype, COLUMNS, DEPTH}, 1);
+    assert_int_equal(lw_winograd_suits(test_cpu(), &weights), kind <= DEAD);
     release_guarded();
   }
 }
@@ -314,7 +314,6 @@ static void winograd_suits_only_learned_weights(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(any_window_is_exact),
                                      cmocka_unit_test(transposed_is_exact),
-                                     cmocka_unit_test(pairs_are_exact),
                                      cmocka_unit_test(depthwise_is_exact),
                                      cmocka_unit_test(direct_depthwise_is_exact),
                                      cmocka_unit_test(winograd_is_close),
@@ -322,5 +321,6 @@ int main(void) {
                                      cmocka_unit_test(winograd_sums_zeros_to_zero),
                                      cmocka_unit_test(winograd_trusts_ordinary_tiles),
                                      cmocka_unit_test(winograd_suits_only_learned_weights)};
-  return RUN_KERNEL_TESTS(tests, float);
+  const struct CMUnitTest bf16_tests[] = {cmocka_unit_test(bf16_dot_products_are_exact)};
+  return RUN_KERNEL_TESTS(tests, float) | RUN_KERNEL_TESTS(bf16_tests, bf16);
 }

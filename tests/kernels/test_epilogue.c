@@ -65,7 +65,7 @@ static void check(lw_dtype dtype, lw_activation activation, lw_combine combine, 
                          combine,
                          random_array(dtype, ROWS * width),
                          guarded(lw_dtype_bytes(dtype, ROWS * width)),
-                         dtype};
+                         .dtype = dtype};
   const ptrdiff_t offsets[ROWS] = {2 * width, width, 0};
   float *acc = random_array(LW_F32, ROWS * columns);
   acc[random_bits() % (ROWS * columns)] = NAN;
@@ -85,7 +85,7 @@ static void check(lw_dtype dtype, lw_activation activation, lw_combine combine, 
 static void every_combination_matches_float64(void **state) {
   (void)state;
   assert_kernel_name(lw_epilogue_kernels_for(test_cpu())->name, "epilogue");
-  for (lw_dtype dtype = LW_F32; dtype <= LW_BF16; dtype++) {
+  FOR_EACH_FLOAT (dtype) {
     for (size_t i = 0; i < LW_COUNT_OF(activations); i++) {
       assert_true(lw_is_activation(activations[i].fn));
       for (lw_combine combine = LW_NO_OPERAND; combine <= LW_MULTIPLY_AFTER; combine++) {

@@ -1,6 +1,6 @@
-// int8 products on inputs that can be trimmed, against sums in 64-bit integers.
-#include "simd/gemm/quantized_gemm.h"
-#include "tests/kernels/harness.h"
+// int8 GEMMs on inputs whose outliers can be split off, against sums in 64-bit integers.
+#include "simd/gemm/ukernels/avx2/outliers.h"
+#include "tests/kernels/gemm.h"
 
 typedef struct problem {
   size_t rows, columns, depth;
@@ -30,63 +30,49 @@ static void set_range(const problem *p, size_t row, int32_t low) {
   x[(at + 1 + random_bits() % (p->depth - 1)) % p->depth] = (float)(low + 255);
 }
 
-static lw_qpanels pack(const problem *p) {
-  lw_qpanels packed = {.layout = {.format = LW_I8,
-                                  .scale_dtype = LW_F32,
-                                  .columns = p->columns,
-                                  .depth = p->depth,
-                                  .group = p->depth}};
-  lw_plan_codes(&packed, LW_SCALED_BY_ROW, test_cpu());
-  const lw_tensor codes = {.data = p->weights, LW_I8}, scales = GUARDED_TENSOR(LW_F32, p->columns);
+static const lw_attrs asymmetric = {.fn = LW_SCALE_ASYMMETRIC,
+                                    .quantize = {.min = -128, .max = 127}};
+static const lw_quant by_row = {LW_QUANT_DYNAMIC, LW_I8,      .row_group = 1,
+                                .min = -128,      .max = 127, .choose_scale = &asymmetric};
+
+static lw_weights pack(const problem *p) {
+  const lw_quant by_column = {LW_QUANT_STATIC, LW_I8, LW_F32, .levels = 1, .row_group = 1};
+  const lw_tensor values = {.data = p->weights, LW_I8}, scales = GUARDED_TENSOR(LW_F32, p->columns);
   for (size_t i = 0; i < p->columns; i++) ((float *)scales.data)[i] = ldexpf(1, (int)(i % 3));
-  char *panels = guarded(packed.layout.panels * packed.layout.panel_bytes);
-  for (size_t i = 0; i < packed.layout.panels; i++) {
-    lw_pack_qpanel(&packed.layout, &(lw_code_source){&codes, &scales, NULL, 1, 1}, i,
-                   panels + i * packed.layout.panel_bytes);
-  }
-  packed.panels = panels;
-  lw_measure_codes(&packed, LW_SCALED_BY_ROW, test_cpu());
-  return packed;
+  return packed(lw_lay_out_weights(lw_integer_kernels_for(test_cpu()), &by_row, &by_column, LW_I8,
+                                   p->columns, p->depth),
+                &by_row, 1, &values, &scales, NULL);
 }
 
-// A trimmed tile rounds only once. The others add their spans as floats.
-static void check_row(const problem *p, size_t row, bool trimmed, const float *output) {
+// A split tile rounds only once. The others add their spans as floats.
+static void check_row(const problem *p, size_t row, bool split, const float *output) {
   for (size_t column = 0; column < p->columns; column++) {
     int64_t sum = 0;
     for (size_t k = 0; k < p->depth; k++)
       sum += (int64_t)p->input[row * p->depth + k] * p->weights[column * p->depth + k];
     const double scale = ldexp(1, (int)(column % 3));
     assert_element(output, LW_F32, row * p->columns + column, (double)sum * scale,
-                   trimmed ? 0 : 0x1p-7 * (double)p->depth * scale, "%zu x %zu x %zu", p->rows,
+                   split ? 0 : 0x1p-7 * (double)p->depth * scale, "%zu x %zu x %zu", p->rows,
                    p->columns, p->depth);
   }
 }
 
-// Every tile from row `first_trimmed` on must be trimmed where that is done, and none before.
-static void check(const problem *p, size_t first_trimmed, size_t threads) {
-  static const lw_attrs attrs = {.fn = LW_SCALE_ASYMMETRIC, .quantize = {.min = -128, .max = 127}};
-  float *output = guarded(p->rows * p->columns * sizeof *output);
-  lw_quantized_gemm product = {.activations = LW_SCALED_BY_ROW,
-                               .choose_scale = &attrs,
-                               .min = -128,
-                               .max = 127,
-                               .input = p->input,
-                               .rows = p->rows,
-                               .part_count = 1,
-                               .weights = {pack(p)},
-                               .epilogues = {{.activation = LW_NO_ACTIVATION, .output = output}}};
-  const lw_quantized_plan *plan = &product.plan;
-  lw_plan_quantized_gemm(&product, test_cpu(), threads);
-  assert_kernel_name(plan->integer->name, "integer");
-  const bool trims = strcmp(plan->integer->name, "integer_avx2") == 0;
-  if (trims) assert_kernel_name(plan->trimmed->name, "trimmed");
-  void *prepared = guarded(plan->prepared_bytes), *scratch = guarded(plan->scratch_bytes);
-  for (size_t i = 0; i < plan->tiles; i++) lw_prepare_input_tile(&product, i, prepared);
-  for (size_t i = 0; i < plan->tasks; i++) lw_run_quantized_task(&product, i, prepared, scratch);
+// Every tile from row `first_split` on must be split where that is done, and none before.
+static void check(const problem *p, size_t first_split, size_t threads) {
+  lw_gemm gemm = plain_gemm(p->input, LW_F32, &by_row, p->rows, pack(p));
+  const lw_cpu cpu = threads > 1 ? small_cpu() : *test_cpu();
+  const char *packed_a = run_gemm(&gemm, &cpu, threads);
+  const lw_gemm_plan *plan = &gemm.plan;
+  assert_kernel_name(plan->kernel->name, "integer");
+  const bool splits = strcmp(plan->kernel->name, "integer_avx2") == 0;
   for (size_t row = 0; row < p->rows; row++) {
-    const bool trimmed = lw_tile_is_trimmed(&product, row / plan->mr, prepared);
-    assert_int_equal(trimmed, trims && row >= first_trimmed);
-    check_row(p, row, trimmed, output);
+    const size_t mr = plan->kernel->mr, first = row / mr * mr;
+    const bool split =
+        splits && lw_outliers_of(&gemm, packed_a + first * plan->blocking.a_row_bytes,
+                                 LW_MIN(p->rows - first, mr))
+                      ->split;
+    assert_int_equal(split, splits && row >= first_split);
+    check_row(p, row, split, gemm.parts[0].epilogue.output);
   }
   release_guarded();
 }
@@ -99,8 +85,8 @@ static problem bell_problem(size_t rows, size_t columns, size_t depth) {
   return p;
 }
 
-// Every count of rows in a tile and of panels in a strip, and depths around a step and a batch.
-static void typical_inputs_are_trimmed(void **state) {
+// Every count of rows in a tile and of panels in a call, and depths around a qblock and a batch.
+static void typical_inputs_are_split(void **state) {
   (void)state;
   static const size_t shapes[][3] = {{5, 1, 144},  {6, 16, 256}, {7, 17, 257},  {8, 33, 399},
                                      {9, 64, 272}, {10, 70, 96}, {12, 9, 1405}, {270, 130, 100}};
@@ -110,19 +96,24 @@ static void typical_inputs_are_trimmed(void **state) {
   }
 }
 
-static void tiles_with_many_outliers_are_left_whole(void **state) {
-  (void)state;
+static void check_mixed_tiles(size_t threads) {
   const problem p = bell_problem(20, 70, 300);
   for (size_t row = 0; row < 12; row++) {
     fill_integers(p.input + row * p.depth, LW_F32, p.depth, -128, 127);
     set_range(&p, row, -128);
   }
-  check(&p, 12, 1);
+  check(&p, 12, threads);
 }
 
-// Equal weights and equal inputs make the bounds tight. Each row has one step of `level`, in runs
+static void tiles_with_many_outliers_are_left_whole(void **state) {
+  (void)state;
+  check_mixed_tiles(1);
+  check_mixed_tiles(3);
+}
+
+// Equal weights and equal inputs make the bounds tight. Each row has one qblock of `level`, in runs
 // that fill a pair, a quad or all of it, on either side of each bound. With only one pair of
-// weights in each step, the bound on a pair is the first to be met.
+// weights in each qblock, the bound on a pair is the first to be met.
 static void sums_at_the_bounds_do_not_overflow(void **state) {
   (void)state;
   static const int32_t weights[] = {127, -128, 64, 1};
@@ -146,7 +137,7 @@ static void sums_at_the_bounds_do_not_overflow(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(typical_inputs_are_trimmed),
+      cmocka_unit_test(typical_inputs_are_split),
       cmocka_unit_test(tiles_with_many_outliers_are_left_whole),
       cmocka_unit_test(sums_at_the_bounds_do_not_overflow),
   };

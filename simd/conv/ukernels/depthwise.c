@@ -4,18 +4,18 @@
 #include "base/tensor.h"
 #include "simd/vec/tile.h"
 
-LW_INLINE void multiply_tile(const lw_float_tile *strip, size_t row, size_t column, int vectors) {
-  const float *weights = (const float *)strip->panels + column * strip->run_count;
+LW_INLINE void multiply_tile(const lw_gemm_tile *job, size_t row, size_t column, int vectors) {
+  const float *weights = (const float *)job->b + column * job->run_count;
   const float *rows[ROWS];
   vf32 acc[ROWS][VECTORS];
   LW_UNROLL
   for (int r = 0; r < ROWS; r++) {
-    rows[r] = strip->input + strip->offsets[row + r] + column;
+    rows[r] = (const float *)job->a + job->a_rows[row + r] + column;
     LW_UNROLL
     for (int v = 0; v < vectors; v++) acc[r][v] = vf32_zero();
   }
-  for (size_t tap = 0; tap < strip->run_count; tap++) {
-    const ptrdiff_t at = strip->runs[tap];
+  for (size_t tap = 0; tap < job->run_count; tap++) {
+    const ptrdiff_t at = job->a_runs[tap];
     LW_UNROLL
     for (int v = 0; v < vectors; v++) {
       const vf32 w = vf32_load(weights + tap * COLUMNS + v * LW_LANES);
@@ -25,8 +25,8 @@ LW_INLINE void multiply_tile(const lw_float_tile *strip, size_t row, size_t colu
       fence();
     }
   }
-  const size_t stride = strip->acc_stride;
-  float *to = strip->acc + row * stride + column;
+  const size_t stride = job->acc_stride;
+  float *to = job->acc + row * stride + column;
   LW_UNROLL
   for (int r = 0; r < ROWS; r++) {
     LW_UNROLL
@@ -34,14 +34,14 @@ LW_INLINE void multiply_tile(const lw_float_tile *strip, size_t row, size_t colu
   }
 }
 
-static void multiply(const lw_float_tile *shared) {
-  const lw_float_tile strip = *shared;
-  for (size_t column = 0; column < strip.columns; column += COLUMNS) {
-    for (size_t row = 0; row < strip.rows; row += ROWS) {
-      if (column + COLUMNS / 2 < strip.columns)
-        multiply_tile(&strip, row, column, VECTORS);
+static void multiply(const lw_gemm_tile *shared) {
+  const lw_gemm_tile job = *shared;
+  for (size_t column = 0; column < job.n; column += COLUMNS) {
+    for (size_t row = 0; row < job.m; row += ROWS) {
+      if (column + COLUMNS / 2 < job.n)
+        multiply_tile(&job, row, column, VECTORS);
       else
-        multiply_tile(&strip, row, column, VECTORS / 2);
+        multiply_tile(&job, row, column, VECTORS / 2);
     }
   }
 }

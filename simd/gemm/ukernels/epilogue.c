@@ -55,6 +55,19 @@ LW_INLINE void store(lw_dtype dtype, void *base, size_t at, int vectors, size_t 
   }
 }
 
+// A tail goes through a buffer.
+LW_INLINE void load_int8(const int8_t *from, int vectors, size_t count, vf32 *x) {
+  int8_t tail[LW_LANES] = {0};
+  if (count < LW_LANES) from = memcpy(tail, from, count);
+  for (int v = 0; v < vectors; v++) x[v] = vf32_from_i32(vi32_load_i8(from + v * LW_LANES));
+}
+
+LW_INLINE void store_int8(int8_t *to, int vectors, size_t count, const vf32 *x) {
+  int8_t tail[VECTORS * LW_LANES];
+  vi32_store_i8_pair(vectors == VECTORS ? to : tail, vi32_round(x[0]), vi32_round(x[vectors - 1]));
+  if (vectors < VECTORS) memcpy(to, tail, count);
+}
+
 LW_INLINE void load_columns(const lw_by_column *numbers, float absent, size_t column, int vectors,
                             size_t count, vf32 *x) {
   if (numbers->data && !numbers->uniform) {
@@ -70,6 +83,8 @@ typedef struct variant {
   lw_dtype dtype;
   lw_unary fn;
   lw_combine combine;
+  bool quantized; // the output is int8, or the sum is requantized
+  bool has_zeros;
 } variant;
 
 LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, size_t count,
@@ -80,15 +95,38 @@ LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, 
     x[v] = as.combine == LW_MULTIPLY_AFTER ? vf32_mul(x[v], other[v]) : vf32_add(x[v], other[v]);
 }
 
-// Every row of `vectors` vectors, of `count` columns each, from column `first` of the sums on.
+LW_INLINE void add_requantized(variant as, const lw_requantization *r, const void *operand,
+                               size_t at, int vectors, size_t count, vf32 *x) {
+  vf32 other[VECTORS];
+  if (r->operand_dtype == LW_I8)
+    load_int8((const int8_t *)operand + at, vectors, count, other);
+  else
+    load(LW_F32, operand, at, vectors, count, other);
+  for (int v = 0; v < vectors; v++) {
+    if (r->rounds) x[v] = vf32_round(x[v]);
+    if (as.has_zeros) {
+      x[v] = vf32_sub(x[v], vf32_set(r->zero));
+      other[v] = vf32_sub(other[v], vf32_set(r->operand_zero));
+    }
+    other[v] = vf32_fma(other[v], vf32_set(r->operand_gain), vf32_set(r->shift));
+    x[v] = vf32_clamp(vf32_fma(x[v], vf32_set(r->gain), other[v]), vf32_set(r->low),
+                      vf32_set(r->high));
+  }
+}
+
+// Every row of `vectors` vectors, of `count` columns each, from column `first` of the accumulators
+// on.
 LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators *acc, variant as,
                               size_t first, int vectors, size_t count) {
   const size_t column = acc->column + first, stride = acc->stride;
   const vf32 alpha = vf32_set(epilogue->activation.alpha);
   const vf32 beta = vf32_set(epilogue->activation.beta);
-  const size_t skipped = column * lw_float_size(as.dtype);
-  const void *operand = as.combine ? (const char *)epilogue->operand + skipped : NULL;
-  void *output = (char *)epilogue->output + skipped;
+  const lw_requantization requantization = epilogue->requantization;
+  const bool requantizes = as.quantized && as.combine, rounds = as.quantized && as.dtype == LW_I8;
+  const size_t size = rounds ? 1 : lw_float_size(as.dtype);
+  const size_t operand_size = requantizes ? lw_dtype_size(requantization.operand_dtype) : size;
+  const void *operand = as.combine ? (const char *)epilogue->operand + column * operand_size : NULL;
+  void *output = (char *)epilogue->output + column * size;
   const float *from = acc->acc + first;
 
   vf32 bias[VECTORS], scale[VECTORS], shift[VECTORS];
@@ -101,13 +139,19 @@ LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators
     LW_UNROLL
     for (int v = 0; v < vectors; v++) {
       x[v] = vf32_load_upto(LW_F32, from, v * LW_LANES, count);
-      x[v] = vf32_fma(vf32_add(x[v], bias[v]), scale[v], shift[v]);
+      x[v] = vf32_fma(as.quantized ? x[v] : vf32_add(x[v], bias[v]), scale[v], shift[v]);
     }
     if (as.combine == LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
     LW_UNROLL
     for (int v = 0; v < vectors; v++) x[v] = activate(as.fn, x[v], alpha, beta);
-    if (as.combine > LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
-    store(as.dtype, output, at, vectors, count, x);
+    if (requantizes)
+      add_requantized(as, &requantization, operand, at, vectors, count, x);
+    else if (as.combine && as.combine != LW_ADD_BEFORE)
+      combine(as, operand, at, vectors, count, x);
+    if (rounds)
+      store_int8((int8_t *)output + at, vectors, count, x);
+    else
+      store(as.dtype, output, at, vectors, count, x);
     from += stride;
   }
 }
@@ -117,36 +161,55 @@ LW_INLINE void finish_whole(const lw_epilogue *epilogue, const lw_accumulators *
     finish_columns(epilogue, acc, as, first, VECTORS, LW_LANES);
 }
 
-// A clamp is so short that tests in its loop would show.
-LW_INLINE void finish_clamped(const lw_epilogue *epilogue, const lw_accumulators *acc,
-                              lw_dtype dtype) {
-  if (epilogue->combine)
-    finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, LW_ADD_BEFORE});
-  else
-    finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, LW_NO_OPERAND});
-}
-
-static void finish(const lw_epilogue *epilogue, const lw_accumulators *acc) {
-  LW_ASSERT(lw_computes_in_f32(epilogue->dtype) && lw_is_activation(epilogue->activation.fn));
-  LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->operand);
-  const variant as = {epilogue->dtype, epilogue->activation.fn, epilogue->combine};
-  if (as.fn == LW_UNARY_CLAMP && as.combine <= LW_ADD_BEFORE) {
-    if (as.dtype == LW_F32)
-      finish_clamped(epilogue, acc, LW_F32);
-    else if (as.dtype == LW_F16)
-      finish_clamped(epilogue, acc, LW_F16);
-    else
-      finish_clamped(epilogue, acc, LW_BF16);
-  } else {
-#define FINISH_WITH(function)                                                                      \
-  if (as.fn == (function)) finish_whole(epilogue, acc, (variant){as.dtype, function, as.combine});
-    LW_ACTIVATIONS(FINISH_WITH)
-  }
+LW_INLINE void finish_tail(const lw_epilogue *epilogue, const lw_accumulators *acc, variant as) {
   size_t first = acc->columns - acc->columns % (VECTORS * LW_LANES);
   for (; first + LW_LANES <= acc->columns; first += LW_LANES)
     finish_columns(epilogue, acc, as, first, 1, LW_LANES);
   if (first < acc->columns) finish_columns(epilogue, acc, as, first, 1, acc->columns - first);
 }
 
-const lw_epilogue_kernels LW_TIER_SYMBOL(lw_epilogue_kernels) = {.name = "epilogue_" LW_TIER_NAME,
-                                                                 .finish = finish};
+// A clamp is so short that tests in its loop would show.
+LW_INLINE void finish_clamped(lw_dtype dtype, const lw_epilogue *epilogue,
+                              const lw_accumulators *acc) {
+  if (epilogue->combine)
+    finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, .combine = LW_ADD_BEFORE});
+  else
+    finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, .combine = LW_NO_OPERAND});
+}
+
+static __attribute__((noinline)) void finish_quantized(const lw_epilogue *epilogue,
+                                                       const lw_accumulators *acc) {
+  LW_ASSERT(epilogue->activation.fn == LW_UNARY_CLAMP && !epilogue->bias.data);
+  LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->combine == LW_ADD_REQUANTIZED);
+  const lw_requantization *r = &epilogue->requantization;
+  const variant as = {epilogue->dtype == LW_I8 ? LW_I8 : LW_F32, LW_UNARY_CLAMP,
+                      epilogue->combine ? LW_ADD_REQUANTIZED : LW_NO_OPERAND, true, true};
+  if (!as.combine)
+    finish_whole(epilogue, acc, (variant){LW_I8, LW_UNARY_CLAMP, LW_NO_OPERAND, true, false});
+  else if (as.dtype == LW_I8 && r->zero == 0 && r->operand_zero == 0)
+    finish_whole(epilogue, acc, (variant){LW_I8, LW_UNARY_CLAMP, LW_ADD_REQUANTIZED, true, false});
+  else
+    finish_whole(epilogue, acc, as);
+  finish_tail(epilogue, acc, as);
+}
+
+static void finish(const lw_epilogue *epilogue, const lw_accumulators *acc) {
+  LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->operand);
+  if (epilogue->dtype == LW_I8 || epilogue->combine == LW_ADD_REQUANTIZED) {
+    finish_quantized(epilogue, acc);
+    return;
+  }
+  LW_ASSERT(lw_computes_in_f32(epilogue->dtype) && lw_is_activation(epilogue->activation.fn));
+  const variant as = {epilogue->dtype, epilogue->activation.fn, .combine = epilogue->combine};
+  if (as.fn == LW_UNARY_CLAMP && (as.combine == LW_NO_OPERAND || as.combine == LW_ADD_BEFORE)) {
+    LW_WITH_DTYPE(as.dtype, finish_clamped, epilogue, acc);
+  } else {
+#define FINISH_WITH(function)                                                                      \
+  if (as.fn == (function))                                                                         \
+    finish_whole(epilogue, acc, (variant){as.dtype, function, .combine = as.combine});
+    LW_ACTIVATIONS(FINISH_WITH)
+  }
+  finish_tail(epilogue, acc, as);
+}
+
+const lw_epilogue_kernels LW_TIER_SYMBOL(lw_epilogue_kernels) = {"epilogue_" LW_TIER_NAME, finish};

@@ -1,6 +1,6 @@
 // Bounds for ops that work element by element.
-#include "base/activation.h"
 #include "base/quantized_values.h"
+#include "simd/gemm/epilogue.h"
 #include "tests/fuzz/judge/site.h"
 
 // Errors in units of one rounding. docs/kernels.md promises six for a transcendental function.

@@ -1,38 +1,35 @@
-// In one step, each half of a column's lane sums eight products: a pair from each quad. That is
+// In one qblock, each half of a column's lane sums eight products: a pair from each quad. That is
 // exact if
 //   - every input fits a signed byte;
 //   - each pair adds up to at most 128 either way, so that vpmaddubsw cannot saturate on weights
 //     that their bias brings up to 255;
 //   - the squares of the eight inputs, summed, times those of the eight weights, are at most
 //     32767^2. By Cauchy-Schwarz the true sum then fits 16 bits, however it wraps on the way.
-#include "simd/gemm/outliers.h"
-#include "base/assert.h"
+#include "simd/gemm/ukernels/avx2/outliers.h"
 
-#include "simd/gemm/ukernels/int8/panel.h"
+#include "simd/gemm/ukernels/int8/integer.h"
 
-enum { BIAS = 128, QUAD = LW_QBLOCK / LW_QUADS, QUAD_BYTES = VECTORS * VECTOR_BYTES };
+enum { BIAS = 128, QUAD_BYTES = VECTORS * VECTOR_BYTES };
 
-// One row's step, trimmed.
+// One row's qblock, without its outliers.
 typedef struct slot {
-  int8_t codes[LW_QBLOCK];
+  int8_t values[LW_QBLOCK];
   int32_t start; // two 16-bit numbers, which undo the weights' bias
 } slot;
 
 LW_INLINE vi32 words_set(int x) { return _mm256_set1_epi16((int16_t)x); }
-LW_INLINE size_t steps_of(const lw_qpanel_layout *layout) {
-  return lw_divide_up(layout->depth, LW_QBLOCK);
-}
-LW_INLINE const uint8_t *first_step(const lw_qpanel_layout *layout, const uint8_t *panel) {
-  return lw_panel_group(layout, panel, 0) + layout->header_bytes;
+LW_INLINE size_t qblocks_of(const lw_weights *b) { return lw_divide_up(b->k, LW_QBLOCK); }
+LW_INLINE const uint8_t *first_qblock(const lw_weights *b, const uint8_t *panel) {
+  return lw_panel_group(b, panel, 0) + b->header_bytes;
 }
 
 // The largest among one vector's first `columns` lanes, in some lane or other.
-LW_INLINE vi32 qblock_norm(const uint8_t *step, int vector, size_t columns) {
+LW_INLINE vi32 qblock_norm(const uint8_t *qblock, int vector, size_t columns) {
   const vi32 present = vf32_bits(vmask_first(LW_MIN(columns, LW_LANES)));
   vi32 low = vi32_set(0), high = low;
   LW_UNROLL
   for (int quad = 0; quad < LW_QUADS; quad++) {
-    const vi32 weights = vi32_xor(load_plane(step, quad, vector), bytes_set(BIAS));
+    const vi32 weights = vi32_xor(load_plane(qblock, quad, vector), bytes_set(BIAS));
     const vi32 sizes = _mm256_abs_epi8(vi32_and(weights, present));
     const vi32 first = _mm256_unpacklo_epi8(sizes, vi32_set(0));
     const vi32 second = _mm256_unpackhi_epi8(sizes, vi32_set(0));
@@ -42,18 +39,19 @@ LW_INLINE vi32 qblock_norm(const uint8_t *step, int vector, size_t columns) {
   return vi32_max(low, high);
 }
 
-static int32_t squared_norm(const lw_qpanel_layout *layout, const uint8_t *panels) {
+int32_t lw_largest_squared_norm(const lw_weights *b) {
+  const uint8_t *panels = b->data;
   vi32 most = vi32_set(1);
-  for (size_t column = 0; column < layout->columns; column += LW_LANES) {
-    const uint8_t *step = first_step(layout, panels + column / WIDTH * layout->panel_bytes);
+  for (size_t column = 0; column < b->n; column += LW_LANES) {
+    const uint8_t *qblock = first_qblock(b, panels + column / NR * b->panel_bytes);
     const int vector = (int)(column / LW_LANES % VECTORS);
-    for (size_t left = steps_of(layout); left > 0; left--, step += (size_t)LW_QUADS * QUAD_BYTES)
-      most = vi32_max(most, qblock_norm(step, vector, layout->columns - column));
+    for (size_t left = qblocks_of(b); left > 0; left--, qblock += (size_t)LW_QUADS * QUAD_BYTES)
+      most = vi32_max(most, qblock_norm(qblock, vector, b->n - column));
   }
   return (int32_t)vf32_reduce_max(vf32_from_i32(most));
 }
 
-// Trimming. A step's inputs are 16-bit words here, so each 32-bit lane holds a pair.
+// Splitting. A qblock's inputs are 16-bit words here, so each 32-bit lane holds a pair.
 
 // Gives every pair the total of its half.
 LW_INLINE vi32 sum_over_quads(vi32 x) {
@@ -69,7 +67,7 @@ LW_INLINE vi32 offenders(vi32 x, vi32 allowed_norm) {
                  _mm256_cmpgt_epi32(sum_over_quads(_mm256_madd_epi16(x, x)), allowed_norm));
 }
 
-// A step that still breaks a rule.
+// A qblock that still breaks a rule.
 typedef struct suspect {
   int16_t inputs[LW_QBLOCK], offenders[LW_QBLOCK];
   uint32_t index; // of its slot
@@ -82,7 +80,7 @@ LW_INLINE bool place(vi32 x, vi32 allowed_norm, slot *to, suspect *doubt) {
   const int32_t start = _mm_cvtsi128_si32(_mm_shufflelo_epi16(_mm256_castsi256_si128(undo), 0x08));
 
   const vi32 marks = offenders(x, allowed_norm);
-  _mm_storeu_si128((__m128i *)to->codes,
+  _mm_storeu_si128((__m128i *)to->values,
                    _mm_packs_epi16(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
   to->start = start;
   bytes_store(doubt->inputs, x);
@@ -104,8 +102,8 @@ LW_INLINE int largest_offender(const suspect *doubt) {
 }
 
 // Takes one outlier from each suspect, and returns how many are suspects still.
-static size_t trim_suspects(suspect *suspects, size_t count, vi32 allowed_norm, slot *slots,
-                            lw_outlier *found) {
+static size_t split_suspects(suspect *suspects, size_t count, vi32 allowed_norm, slot *slots,
+                             lw_outlier *found) {
   size_t left = 0;
   for (size_t i = 0; i < count; i++) {
     const suspect *doubt = &suspects[i];
@@ -122,29 +120,30 @@ static size_t trim_suspects(suspect *suspects, size_t count, vi32 allowed_norm, 
   return left;
 }
 
-// Slots are smaller than the steps that they replace, so they never overtake them.
-static bool trim(const lw_qpanel_layout *layout, const lw_input_tile *tile, int32_t weight_norm,
-                 size_t most, lw_outliers *outliers) {
-  enum { BATCH_STEPS = 16 };
-  const size_t steps = steps_of(layout), rows = tile->rows;
+// With more than `most` outliers it gives up, and the tile must be quantized again.
+// Slots are smaller than the qblocks that they replace, so they never overtake them.
+static bool split(const lw_weights *b, const a_tile *tile, int32_t weight_norm, size_t most,
+                  lw_outliers *outliers) {
+  enum { BATCH_QBLOCKS = 16 };
+  const size_t qblocks = qblocks_of(b), rows = tile->rows;
   const vi32 allowed_norm = vi32_set(INT16_MAX * INT16_MAX / weight_norm);
-  const int16_t *codes = tile->steps;
-  slot *slots = tile->steps;
+  const int16_t *values = tile->values;
+  slot *slots = tile->values;
   vi32 zeros[DOT_MR];
   for (size_t row = 0; row < rows; row++) zeros[row] = words_set((int)tile->row_zeros[row]);
   outliers->count = 0;
-  for (size_t step = 0, index = 0; step < steps;) {
-    suspect suspects[BATCH_STEPS * DOT_MR];
+  for (size_t qblock = 0, index = 0; qblock < qblocks;) {
+    suspect suspects[BATCH_QBLOCKS * DOT_MR];
     size_t count = 0;
-    for (const size_t end = LW_MIN(step + BATCH_STEPS, steps); step < end; step++) {
-      const size_t present = LW_MIN(layout->depth - step * LW_QBLOCK, LW_QBLOCK);
+    for (const size_t end = LW_MIN(qblock + BATCH_QBLOCKS, qblocks); qblock < end; qblock++) {
+      const size_t present = LW_MIN(b->k - qblock * LW_QBLOCK, LW_QBLOCK);
       const vi32 unpadded = _mm256_cmpgt_epi16(words_set((int)present), word_positions());
       for (size_t row = 0; row < rows; row++, index++) {
-        const vi32 code = swap_middle_words(bytes_load(codes + index * LW_QBLOCK));
-        const vi32 x = vi32_and(_mm256_sub_epi16(code, zeros[row]), unpadded);
+        const vi32 value = swap_middle_words(bytes_load(values + index * LW_QBLOCK));
+        const vi32 x = vi32_and(_mm256_sub_epi16(value, zeros[row]), unpadded);
         suspect *doubt = &suspects[count];
         doubt->index = (uint32_t)index;
-        doubt->k = (uint16_t)(step * LW_QBLOCK);
+        doubt->k = (uint16_t)(qblock * LW_QBLOCK);
         doubt->row = (uint16_t)row;
         count += place(x, allowed_norm, &slots[index], doubt);
       }
@@ -153,7 +152,7 @@ static bool trim(const lw_qpanel_layout *layout, const lw_input_tile *tile, int3
       if (outliers->count + count > most) return false;
       lw_outlier *found = &outliers->at[outliers->count];
       outliers->count += (uint32_t)count;
-      count = trim_suspects(suspects, count, allowed_norm, slots, found);
+      count = split_suspects(suspects, count, allowed_norm, slots, found);
     }
   }
   memset(tile->starts, 0, rows * sizeof *tile->starts);
@@ -162,18 +161,39 @@ static bool trim(const lw_qpanel_layout *layout, const lw_input_tile *tile, int3
   return true;
 }
 
-// Multiplying. The totals are int32 until the end, in the memory of the sums.
+void lw_quantize_and_split(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  int32_t norm = 1;
+  for (size_t i = 0; i < gemm->part_count; i++) norm = LW_MAX(norm, gemm->parts[i].b.squared_norm);
+  lw_quantize_a(gemm, rows, m, packed);
+  const a_tile tile = a_tile_at(gemm, packed, m, sizeof(int16_t));
+  lw_outliers *outliers = lw_outliers_of(gemm, packed, m);
+  outliers->split =
+      split(&gemm->parts[0].b, &tile, norm, m * (gemm->plan.k / LW_INPUTS_PER_OUTLIER), outliers);
+  if (!outliers->split) lw_quantize_a(gemm, rows, m, packed);
+}
+
+// Multiplying. The totals are int32 until the end, in the memory of the accumulators.
+
+typedef struct split_job {
+  const lw_weights *b;
+  const a_tile *tile;
+  const lw_outliers *outliers;
+  const uint8_t *panels;
+  size_t count;
+  float *acc;
+  uintptr_t prefetch; // a line for each qblock of each panel, from here on
+} split_job;
 
 LW_INLINE void add_to(float *total, vi32 x) { bytes_store(total, vi32_add(bytes_load(total), x)); }
 
-LW_INLINE void multiply_step(int rows, const uint8_t *step, const slot *slots, float *totals) {
+LW_INLINE void multiply_slots(int rows, const uint8_t *qblock, const slot *slots, float *totals) {
   dot_sum acc[DOT_MR][VECTORS];
   LW_UNROLL
   for (int quad = 0; quad < LW_QUADS; quad++) {
-    const vi32 weights[VECTORS] = {load_plane(step, quad, 0), load_plane(step, quad, 1)};
+    const vi32 weights[VECTORS] = {load_plane(qblock, quad, 0), load_plane(qblock, quad, 1)};
     LW_UNROLL
     for (int row = 0; row < rows; row++) {
-      const vi32 input = bytes_repeat_quad(slots[row].codes + quad * QUAD);
+      const vi32 input = bytes_repeat_quad(slots[row].values + quad * LW_QUAD);
       LW_UNROLL
       for (int v = 0; v < VECTORS; v++) {
         if (quad == 0) acc[row][v] = bytes_repeat_quad(&slots[row].start);
@@ -185,45 +205,44 @@ LW_INLINE void multiply_step(int rows, const uint8_t *step, const slot *slots, f
   LW_UNROLL
   for (int i = 0; i < rows * VECTORS; i++) {
     const int row = i / VECTORS, v = i % VECTORS;
-    add_to(totals + row * LW_STRIP + v * LW_LANES, _mm256_madd_epi16(acc[row][v], words_set(1)));
+    add_to(totals + row * NC + v * LW_LANES, _mm256_madd_epi16(acc[row][v], words_set(1)));
   }
   forget_loads();
 }
 
-LW_INLINE void multiply_panels(int rows, const lw_split_tile *strip) {
-  const size_t steps = steps_of(strip->layout);
-  uintptr_t prefetch = strip->prefetch;
-  for (size_t panel = 0; panel < strip->count; panel++) {
-    float *totals = strip->acc + panel * WIDTH;
+LW_INLINE void multiply_panels(int rows, const split_job *job) {
+  const size_t qblocks = qblocks_of(job->b);
+  uintptr_t prefetch = job->prefetch;
+  for (size_t panel = 0; panel < job->count; panel++) {
+    float *totals = job->acc + panel * NR;
     for (int i = 0; i < rows * VECTORS; i++) {
-      bytes_store(totals + i / VECTORS * LW_STRIP + i % VECTORS * LW_LANES,
-                  vi32_set(strip->tile->starts[i / VECTORS]));
+      bytes_store(totals + i / VECTORS * NC + i % VECTORS * LW_LANES,
+                  vi32_set(job->tile->starts[i / VECTORS]));
     }
-    const uint8_t *step =
-        first_step(strip->layout, strip->panels + panel * strip->layout->panel_bytes);
-    const slot *slots = strip->tile->steps;
-    for (size_t left = steps; left > 0; left--, slots += rows, prefetch += LINE) {
+    const uint8_t *qblock = first_qblock(job->b, job->panels + panel * job->b->panel_bytes);
+    const slot *slots = job->tile->values;
+    for (size_t left = qblocks; left > 0; left--, slots += rows, prefetch += LINE) {
       __builtin_prefetch((const void *)prefetch, 0, 2);
-      multiply_step(rows, step, slots, totals);
-      step += (size_t)LW_QUADS * QUAD_BYTES;
+      multiply_slots(rows, qblock, slots, totals);
+      qblock += (size_t)LW_QUADS * QUAD_BYTES;
     }
   }
 }
 
-LW_INLINE void add_outliers(size_t panels, const lw_split_tile *strip) {
-  const size_t panel_bytes = strip->layout->panel_bytes;
-  const uint8_t *weights = first_step(strip->layout, strip->panels);
-  float *acc = strip->acc;
-  vi32 picks[QUAD]; // shuffles that leave one byte of each lane
-  for (int i = 0; i < QUAD; i++) {
+LW_INLINE void add_outliers(size_t panels, const split_job *job) {
+  const size_t panel_bytes = job->b->panel_bytes;
+  const uint8_t *weights = first_qblock(job->b, job->panels);
+  float *acc = job->acc;
+  vi32 picks[LW_QUAD]; // shuffles that leave one byte of each lane
+  for (int i = 0; i < LW_QUAD; i++) {
     const vi32 lanes = _mm256_setr_epi32(0, 4, 8, 12, 0, 4, 8, 12);
     picks[i] = vi32_add(lanes, vi32_set((int32_t)0x80808000 + i));
   }
-  const lw_outlier *end = strip->outliers->at + strip->outliers->count;
-  for (const lw_outlier *o = strip->outliers->at; o < end; o++) {
-    const uint8_t *quad = weights + (size_t)o->k / QUAD * QUAD_BYTES;
-    const vi32 pick = picks[o->k % QUAD], value = bytes_repeat_quad(&o->value);
-    float *totals = acc + (size_t)o->row * LW_STRIP;
+  const lw_outlier *end = job->outliers->at + job->outliers->count;
+  for (const lw_outlier *o = job->outliers->at; o < end; o++) {
+    const uint8_t *quad = weights + (size_t)o->k / LW_QUAD * QUAD_BYTES;
+    const vi32 pick = picks[o->k % LW_QUAD], value = bytes_repeat_quad(&o->value);
+    float *totals = acc + (size_t)o->row * NC;
     LW_UNROLL
     for (size_t i = 0; i < panels * VECTORS; i++) {
       const vi32 plane = load_plane(quad + i / VECTORS * panel_bytes, 0, (int)(i % VECTORS));
@@ -232,14 +251,14 @@ LW_INLINE void add_outliers(size_t panels, const lw_split_tile *strip) {
   }
 }
 
-static void scale_totals(const lw_split_tile *strip) {
-  const lw_qpanel_layout *layout = strip->layout;
-  const lw_input_tile tile = *strip->tile;
-  for (size_t panel = 0; panel < strip->count; panel++) {
+static void scale_totals(const split_job *job) {
+  const lw_weights *b = job->b;
+  const a_tile tile = *job->tile;
+  for (size_t panel = 0; panel < job->count; panel++) {
     const group_header header =
-        load_header(layout, lw_panel_group(layout, strip->panels + panel * layout->panel_bytes, 0));
-    float *totals = strip->acc + panel * WIDTH;
-    for (size_t row = 0; row < tile.rows; row++, totals += LW_STRIP) {
+        load_header(b, lw_panel_group(b, job->panels + panel * b->panel_bytes, 0));
+    float *totals = job->acc + panel * NR;
+    for (size_t row = 0; row < tile.rows; row++, totals += NC) {
       for (size_t v = 0; v < VECTORS; v++) {
         const vf32 x = vf32_mul(vf32_from_i32(bytes_load(totals + v * LW_LANES)), header.scales[v]);
         vf32_store(totals + v * LW_LANES, vf32_mul(x, vf32_set(tile.row_scales[row])));
@@ -248,18 +267,25 @@ static void scale_totals(const lw_split_tile *strip) {
   }
 }
 
-static void multiply(const lw_split_tile *strip) {
-  LW_ASSERT(strip->outliers->trimmed && strip->layout->depth <= LW_MAX_SPLIT_K);
-  LW_ASSERT(strip->layout->format == LW_I8 && strip->layout->groups == 1 &&
-            !strip->layout->asymmetric);
+void lw_multiply_split(const lw_gemm_tile *tile) {
+  const lw_weights *b = tile->weights;
+  const a_tile a = a_tile_of(tile, sizeof(int16_t));
+  const size_t count = lw_divide_up(tile->n, NR), bytes = count * b->panel_bytes;
+  // The first few tiles prefetch the next panels, and the rest what is already there.
+  const size_t prefetched = tile->row / DOT_MR * count * lw_qpanel_qblocks(b) * LINE;
+  const split_job job = {b,
+                         &a,
+                         lw_outliers_of(tile->gemm, a.values, a.rows),
+                         (const uint8_t *)tile->panels,
+                         count,
+                         tile->acc,
+                         (uintptr_t)tile->panels + (prefetched < bytes ? bytes + prefetched : 0)};
+  LW_ASSERT(job.outliers->split && b->squared_norm && tile->acc_stride == NC);
   LW_UNROLL
   for (int rows = 1; rows <= DOT_MR; rows++)
-    if (strip->tile->rows == (size_t)rows) multiply_panels(rows, strip);
+    if (a.rows == (size_t)rows) multiply_panels(rows, &job);
   LW_UNROLL
-  for (size_t panels = 1; panels <= LW_STRIP / WIDTH; panels++)
-    if (strip->count == panels) add_outliers(panels, strip);
-  scale_totals(strip);
+  for (size_t panels = 1; panels <= NC / NR; panels++)
+    if (count == panels) add_outliers(panels, &job);
+  scale_totals(&job);
 }
-
-const lw_outliers_kernels lw_outliers_kernels_avx2 = {
-    .name = "trimmed_avx2", .squared_norm = squared_norm, .trim = trim, .multiply = multiply};

@@ -1,0 +1,145 @@
+// Chooses a layer's GEMM kernel by how its operands are quantized, and packs its weights for that.
+#include "backend/simd/gemm.h"
+#include "backend/weights/weights.h"
+#include "base/quantized_values.h"
+#include "simd/conv/conv.h"
+
+// With the `int8_activations` option, so many elements of a row share a scale.
+enum { ACTIVATION_GROUP = 32 };
+
+#define USE(layer, family, cpu, dtype)                                                             \
+  ((layer)->kernel = lw_##family##_kernels_for(cpu), (layer)->tier = lw_##family##_tier(cpu),      \
+   (layer)->a_dtype = (dtype))
+
+static size_t groups_of(const lw_node *node) {
+  return node->op == LW_OP_CONV ? (size_t)node->attrs.window.groups : 1;
+}
+
+static bool match_static(const lw_graph *graph, const lw_cpu *cpu, const lw_node *node,
+                         lw_layer *layer) {
+  lw_layer l = {.a = lw_match_quant(graph, node->inputs[0]), .packs = true};
+  if (l.a.quant.kind != LW_QUANT_STATIC ||
+      lw_match_static_int8(graph, l.a.dequantize, &l.a.quant) ||
+      (node->op == LW_OP_CONV && node->attrs.window.transposed) ||
+      !lw_match_quant_constant(graph, node->inputs[1], &l.b) ||
+      !lw_match_bias(graph, node->inputs[2], &l.bias))
+    return false;
+  const lw_type *b = lw_type_of(graph, l.b.source), *scales = lw_type_of(graph, l.b.scale);
+  const bool by_channel = lw_type_count(scales) == b->dims[0] && scales->dims[0] == b->dims[0];
+  if ((b->dtype != LW_I8 && b->dtype != LW_I4) || l.b.quant.has_zero || lw_type_count(b) == 0 ||
+      lw_type_count(b) / b->dims[0] > LW_MAX_STATIC_K ||
+      !(by_channel || lw_type_count(scales) == 1))
+    return false;
+  if (groups_of(node) > 1 && lw_dim_from_end(b, 1) == 1 && (size_t)b->dims[0] == groups_of(node))
+    USE(&l, depthwise_int8, cpu, LW_I8);
+  else
+    USE(&l, static_int8, cpu, LW_I8);
+  *layer = l;
+  return true;
+}
+
+// uint8 weights need uint8 zero points, and FP6 weights must have none.
+static bool has_fitting_zeros(const lw_graph *graph, const lw_quantized *b) {
+  const lw_dtype storage = b->quant.storage;
+  if (!b->quant.has_zero) return storage != LW_U8;
+  const lw_dtype zero = lw_dtype_of(graph, b->zero);
+  return storage == LW_U8 ? zero == LW_U8 : !lw_is_fp6(storage) && (zero == LW_I8 || zero == LW_I4);
+}
+
+static lw_layer float_layer(const lw_graph *graph, const lw_cpu *cpu, lw_value weight,
+                            bool may_pair) {
+  const lw_type *b = lw_type_of(graph, weight);
+  lw_layer layer = {.b = lw_unquantized(weight), .packs = lw_is_constant(graph, weight)};
+  if (may_pair && layer.packs && b->dtype == LW_BF16 && lw_dim_from_end(b, 1) % 2 == 0 &&
+      lw_bf16_tier(cpu))
+    USE(&layer, bf16, cpu, LW_BF16);
+  else
+    USE(&layer, float, cpu, LW_F32);
+  return layer;
+}
+
+lw_layer lw_match_weight(const lw_graph *graph, const lw_target *target, lw_value weight) {
+  lw_layer layer = {.packs = true};
+  if (!lw_match_quant_matrix(graph, weight, &layer.b) || !has_fitting_zeros(graph, &layer.b))
+    return float_layer(graph, &target->cpu, weight, true);
+  USE(&layer, weight_only, &target->cpu, LW_F32);
+  return layer;
+}
+
+static lw_layer match_linear(const lw_graph *graph, const lw_target *target, const lw_node *node) {
+  lw_layer layer = lw_match_weight(graph, target, node->inputs[1]);
+  const lw_quantized a = lw_match_quant_input(graph, node->inputs[0]);
+  layer.a = lw_unquantized(node->inputs[0]);
+  if (!layer.b.quant.kind || layer.b.quant.storage == LW_FP6_E3M2) return layer;
+  if (a.quant.kind == LW_QUANT_DYNAMIC && lw_computes_in_f32(lw_dtype_of(graph, a.source)))
+    layer.a = a;
+  else if (a.quant.kind == LW_QUANT_NONE && target->int8_activations)
+    layer.a.quant = (lw_quant){LW_QUANT_DYNAMIC, LW_I8, .row_group = 1, .group = ACTIVATION_GROUP};
+  if (layer.a.quant.kind) USE(&layer, integer, &target->cpu, LW_I8);
+  return layer;
+}
+
+lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node) {
+  lw_layer layer;
+  if (node->op != LW_OP_MATMUL && match_static(graph, &target->cpu, node, &layer)) return layer;
+  if (node->op == LW_OP_LINEAR) return match_linear(graph, target, node);
+  const lw_type *b = lw_type_of(graph, node->inputs[1]);
+  const size_t groups = groups_of(node);
+  layer = float_layer(
+      graph, &target->cpu, node->inputs[1],
+      node->op == LW_OP_CONV &&
+          !lw_suits_depthwise(groups, (size_t)lw_dim_from_end(b, 1), (size_t)b->dims[0] / groups));
+  layer.a = lw_unquantized(node->inputs[0]);
+  layer.packs &= node->op == LW_OP_CONV;
+  return layer;
+}
+
+static lw_dtype packed_dtype(const lw_graph *graph, const lw_layer *layer) {
+  const lw_dtype dtype = lw_dtype_of(graph, layer->b.source);
+  return lw_is_static(layer) || dtype == LW_U8 ? LW_I8 : dtype;
+}
+
+const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer) {
+  static const char *const names[LW_DTYPE_COUNT] = {
+      [LW_F32] = "f32", [LW_F16] = "f16",       [LW_BF16] = "bf16",    [LW_I8] = "int8",
+      [LW_I4] = "int4", [LW_FP6_E2M3] = "e2m3", [LW_FP6_E3M2] = "e3m2"};
+  return names[packed_dtype(graph, layer)];
+}
+
+typedef struct packer {
+  const lw_env *env;
+  const lw_weights *b;
+  size_t groups;
+} packer;
+
+static void fill(const void *user, const lw_tensor *const *sources, void *packed) {
+  const packer *p = user;
+  lw_pack_weights(p->b, &p->env->target.cpu, p->env->pool, sources, p->groups, packed);
+}
+
+lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups, lw_weights *b,
+                             lw_error *error) {
+  const lw_graph *graph = step->env->graph;
+  const lw_tensor source = lw_tensor_of(lw_type_of(graph, layer->b.source), NULL);
+  const size_t n = (size_t)source.dims[0] / groups, k = lw_tensor_span(&source, 1, source.rank);
+  *b = (lw_weights){.dtype = source.dtype, n, k, .n_stride = (ptrdiff_t)k, .k_stride = 1};
+  if (!layer->packs) return LW_OK;
+  *b = lw_lay_out_weights(layer->kernel, &layer->a.quant, &layer->b.quant,
+                          packed_dtype(graph, layer), n, k);
+  lw_packing packing = {.layout = b->kernel->name,
+                        .parameters = {[1] = (int64_t)groups,
+                                       (int64_t)b->span_qblocks,
+                                       (int64_t)b->quant.group,
+                                       (int64_t)b->quant.row_group},
+                        .source_count = 3,
+                        .sources = {layer->b.source,
+                                    lw_is_static(layer) ? LW_NO_VALUE : layer->b.scale,
+                                    layer->b.zero},
+                        .bytes = groups * b->panels * b->panel_bytes,
+                        .fill = fill,
+                        .user = &(packer){step->env, b, groups}};
+  memcpy(&packing.parameters[0], &b->quant.levels, sizeof b->quant.levels);
+  LW_TRY(lw_pack(step, &packing, &b->data, error));
+  if (b->kernel->measure_b) b->squared_norm = b->kernel->measure_b(b, &layer->a.quant);
+  return LW_OK;
+}

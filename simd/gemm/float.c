@@ -1,0 +1,128 @@
+#include "simd/gemm/float.h"
+
+#include "simd/gemm/qpanels.h"
+
+enum {
+  LINE_FLOATS = 16,
+  MAX_UNPACKED_K = 512,
+  UPCASTING_TILES = 4, // up to this many, each upcasts 16-bit weights as it loads them
+  GEMV_PANELS = 16,    // in a call, of which a microkernel streams up to four at once
+};
+
+void lw_lay_out_panels(lw_weights *b, const lw_quant *a) {
+  (void)a;
+  b->padded_k = lw_round_up(b->k, b->kernel->kr);
+  b->panel_bytes = lw_dtype_bytes(b->dtype, b->nr * b->padded_k);
+}
+
+void lw_pack_float_panel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
+                         size_t first, size_t count, void *panel) {
+  // A pair of 16-bit numbers moves as one fp32.
+  const lw_dtype dtype = b->kernel->kr == 2 ? LW_F32 : b->dtype;
+  const size_t k = b->k / b->kernel->kr;
+  const char *data = (const char *)sources[0]->data + lw_dtype_bytes(dtype, first * k);
+  lw_pack_kernels_for(cpu)->pack(
+      &(lw_weights){.data = data, dtype, count, k, .n_stride = (ptrdiff_t)k, .k_stride = 1}, dtype,
+      panel);
+}
+
+void lw_unpack_float_column(const lw_weights *b, size_t column, void *output) {
+  const size_t size = lw_dtype_size(b->dtype) * b->kernel->kr, stride = b->nr * size;
+  const char *from =
+      (const char *)b->data + column / b->nr * b->panel_bytes + column % b->nr * size;
+  for (size_t i = 0, count = b->k / b->kernel->kr; i < count; i++) {
+    if (size == sizeof(float))
+      memcpy((char *)output + i * sizeof(float), from + i * stride, sizeof(float));
+    else
+      memcpy((char *)output + i * sizeof(uint16_t), from + i * stride, sizeof(uint16_t));
+  }
+}
+
+// `data` stands for b->data.
+static void upcast_panels(const lw_weights *b, const char *data, const lw_cpu *cpu, size_t column,
+                          size_t n, size_t k, size_t kc, float *panels) {
+  const lw_pack_kernels *kernels = lw_pack_kernels_for(cpu);
+  const size_t nr = lw_float_kernels_for(cpu)->nr;
+  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(b->dtype);
+  if (!b->kernel) {
+    lw_weights piece = {.dtype = b->dtype, .k = kc, b->n_stride, b->k_stride};
+    for (size_t i = 0; i < n; i += nr) {
+      piece.data =
+          data + ((ptrdiff_t)(column + i) * b->n_stride + (ptrdiff_t)k * b->k_stride) * size;
+      piece.n = LW_MIN(b->n - column - i, nr);
+      kernels->pack(&piece, LW_F32, panels + i * kc);
+    }
+  } else if (b->kernel->dequantize) {
+    // A float panel is one or two quantized ones. Past the last, any finite numbers will do.
+    for (size_t i = 0; i < lw_round_up(n, nr); i += b->nr) {
+      const char *panel = data + LW_MIN((column + i) / b->nr, b->panels - 1) * b->panel_bytes;
+      b->kernel->dequantize(b, panel, k, kc, panels + i / nr * nr * kc + i % nr, nr);
+    }
+  } else {
+    kernels->upcast(data + (column * b->k + k * nr) * size, b->dtype, (ptrdiff_t)(b->k * nr),
+                    panels, kc * nr, lw_divide_up(n, nr), kc * nr);
+  }
+}
+
+void lw_upcast_panels(const lw_weights *b, const lw_cpu *cpu, size_t column, size_t n, size_t k,
+                      size_t kc, float *panels) {
+  upcast_panels(b, b->data, cpu, column, n, k, kc, panels);
+}
+
+static void upcast_b(const lw_gemm_tile *tile) {
+  const lw_weights *b = tile->weights;
+  const char *data = tile->panels - (b->kernel ? tile->column / b->nr * b->panel_bytes : 0);
+  upcast_panels(b, data, tile->gemm->plan.cpu, tile->column, tile->n, tile->k,
+                tile->run_count * tile->run_length, (float *)tile->b);
+}
+
+static void upcast_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  const size_t k = gemm->plan.k;
+  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(gemm->a_dtype);
+  for (size_t i = 0; i < m; i++)
+    lw_pack_kernels_for(gemm->plan.cpu)
+        ->upcast((const char *)gemm->a + rows[i] * size, gemm->a_dtype, 0, (float *)packed + i * k,
+                 0, 1, k);
+}
+
+static bool unpacks(const lw_gemm_plan *plan, const lw_weights *b) {
+  if (b->kernel != plan->kernel) return true;
+  // In AMD's AVX2, converting fp16 takes no time from the multipliers.
+  const bool loads_freely =
+      b->dtype == plan->kernel->a ||
+      (b->dtype == LW_F16 && plan->cpu->vendor == LW_AMD && !lw_cpu_uses(plan->cpu, LW_CPU_AVX512));
+  return !loads_freely && plan->m > UPCASTING_TILES * plan->kernel->mr;
+}
+
+lw_blocking lw_block_floats(const lw_gemm *gemm) {
+  const lw_gemm_plan *plan = &gemm->plan;
+  const lw_gemm_kernel *kernel = plan->kernel;
+  const lw_weights *b = &gemm->parts[0].b;
+  // A tile's piece of A takes three eighths of the first-level cache.
+  const size_t kc =
+      LW_MAX(plan->cpu->l1_bytes * 3 / 8 / sizeof(float) / LW_MIN(plan->m, kernel->mr), 64);
+  lw_blocking blocking = {.ukernel = kernel->ukernel,
+                          .kc = kc * kernel->kr,
+                          .k_unit = LINE_FLOATS * kernel->kr,
+                          .mc = LW_MAX_MC,
+                          .least_m = 3 * kernel->mr,
+                          .n_unit = kernel->nr,
+                          .prefetch_k = LW_PREFETCH_K * kernel->kr,
+                          .task_work = 1 << 16,
+                          .pack_a = gemm->a_dtype == kernel->a ? NULL : upcast_a,
+                          .a_row_bytes = plan->k * sizeof(float),
+                          .unpack_b = unpacks(plan, b) ? upcast_b : NULL,
+                          .unpacked_size = sizeof(float)};
+  if (blocking.unpack_b) blocking.kc = LW_MIN(kc, MAX_UNPACKED_K);
+  if (b->groups > 1 && b->quant.group % LW_QBLOCK) blocking.k_unit = b->quant.group;
+  // A piece of B takes a quarter of the second-level cache. A lone tile reads each weight once, so
+  // nothing needs to stay there.
+  const size_t piece = lw_even_piece(LW_MAX(plan->k, 1), blocking.kc, 1) / kernel->kr;
+  size_t panels = plan->cpu->l2_bytes / 4 / (LW_MAX(piece, 128) * kernel->nr * sizeof(float));
+  if (plan->m <= kernel->mr && !blocking.unpack_b) {
+    panels = GEMV_PANELS;
+    if (plan->n >= 4 * kernel->nr * plan->threads * gemm->part_count) blocking.n_unit *= 4;
+  }
+  blocking.nc = LW_MIN(LW_MAX(panels, 1) * kernel->nr, lw_round_up(plan->n, blocking.n_unit));
+  return blocking;
+}
