@@ -25,7 +25,7 @@ void lw_claim_see_through(lw_claim *claim, const lw_node *node) {
     claim->seen[claim->seen_count++] = node;
 }
 
-void lw_see_through_input(lw_claim *claim, const lw_quantized_input *input) {
+void lw_see_through_input(lw_claim *claim, const lw_quantized *input) {
   lw_claim_see_through(claim, input->choose_scale);
   lw_claim_see_through(claim, input->quantize);
   lw_claim_see_through(claim, input->dequantize);

@@ -12,7 +12,7 @@
 #define LW_PARTITIONER_CLAIM_H
 
 #include "base/cpu.h"
-#include "graph/quantized.h"
+#include "graph/quant.h"
 
 typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engine_id;
 
@@ -33,7 +33,7 @@ typedef enum lw_need {
   LW_NEED_SLACK, // LW_SLACK readable bytes follow
 } lw_need;
 
-enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = 8, LW_MAX_DETAIL = 352 };
+enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = 8, LW_MAX_DETAIL = 416 };
 
 typedef struct lw_claim {
   const struct lw_runner *runner;
@@ -71,7 +71,7 @@ void lw_claim_cover(lw_claim *claim, const lw_node *node);
 // Records, for explanations, a node that the claim sees through. NULL does nothing.
 void lw_claim_see_through(lw_claim *claim, const lw_node *node);
 // Records the input's nodes in the claim, which should then read `source`.
-void lw_see_through_input(lw_claim *claim, const lw_quantized_input *input);
+void lw_see_through_input(lw_claim *claim, const lw_quantized *input);
 // A tensor that the step reads as it runs; not a constant that it packs. LW_NO_VALUE does nothing.
 void lw_claim_read(lw_claim *claim, lw_value value, lw_need need);
 // Every covered value with a user outside the claim must be written, or the claim is dropped.

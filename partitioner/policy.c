@@ -20,18 +20,18 @@ static bool is_depthwise(const lw_offer *offer) {
 static bool is_transposed(const lw_offer *offer) { return offer->node->attrs.window.transposed; }
 
 static bool wants_int8_activations(const lw_offer *offer) {
-  lw_quantized_linear linear;
+  lw_quantized weight;
   return offer->target->int8_activations &&
-         lw_match_quantized_linear(offer->graph, offer->node, &linear) &&
-         linear.input.kind == LW_FLOAT_INPUT;
+         lw_match_quant_matrix(offer->graph, offer->node->inputs[1], &weight) &&
+         !lw_match_quant_input(offer->graph, offer->node->inputs[0]).quant.kind;
 }
 
 // XNNPACK has neither AVX-VNNI nor AMX kernels for scales in groups.
 static bool is_int8_gemm(const lw_offer *offer) {
-  lw_quantized_linear linear;
-  return offer->node->op == LW_OP_CONV ||
-         (lw_match_quantized_linear(offer->graph, offer->node, &linear) &&
-          linear.input.kind != LW_FLOAT_INPUT && linear.weight.group == linear.weight.depth);
+  lw_quantized weight;
+  return lw_match_quant_constant(offer->graph, offer->node->inputs[1], &weight) &&
+         !weight.quant.group &&
+         lw_match_quant_input(offer->graph, offer->node->inputs[0]).quant.kind;
 }
 
 static bool gets_amx(const lw_offer *offer) { return LW_XNNPACK_HAS_AMX && is_int8_gemm(offer); }

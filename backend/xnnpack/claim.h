@@ -22,19 +22,17 @@ const char *lw_xnn_add_input(const lw_offer *offer, lw_claim *claim, lw_value va
 // Adds the input of a `dequantize` node.
 const char *lw_xnn_add_quantized(const lw_graph *graph, lw_claim *claim, const lw_node *node);
 
-// Takes the bounds of a clamp node, unless XNNPACK would reject them.
-bool lw_xnn_take_bounds(lw_xnn_job *job, const lw_node *clamp);
+// Whether XNNPACK accepts the bounds of a clamp node.
+bool lw_xnn_bounds_fit(const lw_node *clamp);
 // Makes the job a lone clamp.
 void lw_xnn_run_as_clamp(lw_claim *claim);
 // Makes the result of a `quantize` node the job's output.
 const char *lw_xnn_take_quantize(const lw_graph *graph, lw_xnn_job *job, const lw_node *quantize);
-// Extends the claim over what the kernel can do to its result. Only some kernels end in a clamp.
-const char *lw_xnn_cover_epilogue(const lw_offer *offer, lw_claim *claim, bool clamps);
+// Extends the claim over what the kernel can do to its result.
+const char *lw_xnn_cover_epilogue(const lw_offer *offer, lw_claim *claim);
 
 // Takes the weight and the bias of the offered linear or convolution, and covers its epilogue.
-const char *lw_xnn_take_weights(const lw_offer *offer, lw_claim *claim, bool clamps);
-// Whether an `affine` can be folded into the job's weights.
-bool lw_xnn_can_fold(const lw_graph *graph, const lw_xnn_job *job, const lw_node *affine);
+const char *lw_xnn_take_weights(const lw_offer *offer, lw_claim *claim);
 
 // A window's geometry as XNNPACK takes it: height, then width.
 typedef struct lw_xnn_window {

@@ -61,12 +61,13 @@ const char *lw_xnn_claim_unary(const lw_offer *offer, lw_claim *claim) {
     return "XNNPACK needs a finite alpha";
   job->define = define_unary;
   if (fn == LW_UNARY_CLAMP) {
-    if (!lw_xnn_take_bounds(job, node)) return "XNNPACK needs a lower bound below the upper one";
+    if (!lw_xnn_bounds_fit(node)) return "XNNPACK needs a lower bound below the upper one";
+    lw_xnn_set_bounds(job, node);
     lw_xnn_run_as_clamp(claim);
   }
   const char *flaw = function->exact ? NULL : "XNNPACK's fp16 kernel is off by a few ulps";
   const char *reason = lw_xnn_choose_kernel(offer, claim, flaw);
-  return reason ? reason : lw_xnn_cover_epilogue(offer, claim, false);
+  return reason ? reason : lw_xnn_cover_epilogue(offer, claim);
 }
 
 // Functions that are left out have zero, as the addition does.
@@ -100,7 +101,8 @@ static const char *take_arithmetic(const lw_offer *offer, lw_claim *claim, const
   const char *reason = lw_xnn_choose_kernel(offer, claim, fp16_flaw);
   for (int32_t i = 1; !reason && i < offer->node->input_count; i++)
     reason = lw_xnn_add_input(offer, claim, offer->node->inputs[i]);
-  return reason ? reason : lw_xnn_cover_epilogue(offer, claim, true);
+  lw_xnn_job_of(claim)->clamps = true;
+  return reason ? reason : lw_xnn_cover_epilogue(offer, claim);
 }
 
 static bool within(float ratio, float least) { return ratio >= least && ratio < 0x1p8F; }
@@ -108,9 +110,9 @@ static bool within(float ratio, float least) { return ratio >= least && ratio < 
 static const char *check_int8_binary(const lw_xnn_job *job, lw_binary fn) {
   if (fn != LW_BINARY_ADD && fn != LW_BINARY_SUB && fn != LW_BINARY_MUL)
     return "XNNPACK has no such function on int8";
-  const float a = job->inputs[0].scale / job->output.scale;
-  const float b = job->inputs[1].scale / job->output.scale;
-  const bool fits = fn == LW_BINARY_MUL ? within(a * job->inputs[1].scale, 0x1p-16F)
+  const float a = lw_xnn_scale(&job->inputs[0]) / lw_xnn_scale(&job->output);
+  const float b = lw_xnn_scale(&job->inputs[1]) / lw_xnn_scale(&job->output);
+  const bool fits = fn == LW_BINARY_MUL ? within(a * lw_xnn_scale(&job->inputs[1]), 0x1p-16F)
                                         : within(a, 0x1p-10F) && within(b, 0x1p-10F);
   return fits ? NULL : "the scales are too far apart for XNNPACK's int8 kernel";
 }

@@ -1,14 +1,9 @@
 // Linear layers and matmuls.
 #include "backend/xnnpack/claim.h"
-#include "graph/quantized.h"
-
-static enum xnn_status define_gemm(const lw_xnn_site *site, uint32_t x, uint32_t y) {
-  return xnn_define_fully_connected(site->subgraph, site->job->min, site->job->max, x, site->filter,
-                                    site->bias, y, 0);
-}
 
 static enum xnn_status define_linear(const lw_xnn_site *site) {
-  return define_gemm(site, site->inputs[0], site->output);
+  return xnn_define_fully_connected(site->subgraph, site->job->min, site->job->max, site->inputs[0],
+                                    site->filter, site->bias, site->output, 0);
 }
 
 // A row with NaN or infinity has no scale, so its results are NaN; XNNPACK's would be numbers.
@@ -27,14 +22,13 @@ static enum xnn_status define_poisoning(const lw_xnn_site *site, uint32_t produc
 static enum xnn_status define_dynamic_linear(const lw_xnn_site *site) {
   const size_t rank = (size_t)lw_type_of(site->graph, site->job->output.value)->rank;
   const size_t unknown[XNN_MAX_TENSOR_DIMS] = {0};
-  uint32_t quantized, product;
+  lw_xnn_site gemm = *site;
   LW_XNN_TRY(xnn_define_dynamically_quantized_tensor_value(
-      site->subgraph, xnn_datatype_qdint8, rank, 1, unknown, XNN_INVALID_VALUE_ID, 0, &quantized));
-  LW_XNN_TRY(
-      xnn_define_unary(site->subgraph, xnn_unary_convert, NULL, site->inputs[0], quantized, 0));
-  LW_XNN_TRY(lw_xnn_temporary(site, site->type, &product));
-  LW_XNN_TRY(define_gemm(site, quantized, product));
-  return define_poisoning(site, product);
+      site->subgraph, xnn_datatype_qdint8, rank, 1, unknown, XNN_INVALID_VALUE_ID, 0, gemm.inputs));
+  LW_XNN_TRY(lw_xnn_convert(site, site->inputs[0], gemm.inputs[0]));
+  LW_XNN_TRY(lw_xnn_temporary(site, site->type, &gemm.output));
+  LW_XNN_TRY(define_linear(&gemm));
+  return define_poisoning(site, gemm.output);
 }
 
 static enum xnn_status define_matmul(const lw_xnn_site *site) {
@@ -88,10 +82,9 @@ static const char *claim_varying_linear(const lw_offer *offer, lw_claim *claim) 
   return reason || bias == LW_NO_VALUE ? reason : lw_xnn_add_input(offer, claim, bias);
 }
 
-static const char *check_dynamic(const lw_quantized_input *input) {
-  if (input->kind == LW_PER_TENSOR_INPUT)
-    return "XNNPACK chooses a scale for each row, not for all";
-  const lw_attrs *attrs = &input->choose_scale->attrs;
+static const char *check_dynamic(const lw_quantized *input) {
+  if (input->quant.row_group != 1) return "XNNPACK chooses a scale for each row, not for all";
+  const lw_attrs *attrs = input->quant.choose_scale;
   if (attrs->fn != LW_SCALE_ASYMMETRIC || attrs->quantize.max - attrs->quantize.min != UINT8_MAX)
     return "XNNPACK quantizes rows only asymmetrically, to all of int8";
   return attrs->quantize.epsilon <= 0x1p-12 ? NULL : "XNNPACK has no lower limit on a row's scale";
@@ -100,18 +93,18 @@ static const char *check_dynamic(const lw_quantized_input *input) {
 // With float or dynamically quantized activations. These run in fp32, since XNNPACK's fp16 form
 // keeps a row's scale in fp16, where it can overflow.
 static const char *claim_quantized_linear(const lw_offer *offer, lw_claim *claim,
-                                          const lw_quantized_input *input) {
+                                          const lw_quantized *input) {
   static const char *const methods[2][LW_XNN_QB4W + 1] = {
       {[LW_XNN_QC8W] = "f32_qc8w", [LW_XNN_QC4W] = "f32_qc4w"},
       {[LW_XNN_QC8W] = "qd8_qc8w", [LW_XNN_QC4W] = "qd8_qc4w", [LW_XNN_QB4W] = "qd8_qb4w"}};
   lw_xnn_job *job = lw_xnn_job_of(claim);
-  const bool dynamic = lw_input_is_dynamic(input);
+  const bool dynamic = input->quant.kind == LW_QUANT_DYNAMIC;
   const lw_dtype dtype = lw_dtype_of(offer->graph, job->output.value);
   if ((dtype != LW_F32 && dtype != LW_F16) || lw_xnn_add_input(offer, claim, input->source))
     return "XNNPACK takes quantized weights only with fp32 or fp16 activations";
-  job->weights.scales_bias = !dynamic;
+  job->weights.scales_bias = job->clamps = !dynamic;
   job->define = dynamic ? define_dynamic_linear : define_linear;
-  const char *reason = lw_xnn_take_weights(offer, claim, !dynamic);
+  const char *reason = lw_xnn_take_weights(offer, claim);
   if (reason) return reason;
   lw_see_through_input(claim, input);
   claim->method = methods[dynamic][job->weights.format];
@@ -120,16 +113,18 @@ static const char *claim_quantized_linear(const lw_offer *offer, lw_claim *claim
 }
 
 const char *lw_xnn_claim_linear(const lw_offer *offer, lw_claim *claim) {
-  const lw_graph *graph = offer->graph;
-  const lw_node *node = offer->node;
-  if (lw_dequantized_constant(graph, node->inputs[1])) {
-    const lw_quantized_input input = lw_match_quantized_input(graph, node->inputs[0]);
-    if (input.kind != LW_STATIC_INPUT) return claim_quantized_linear(offer, claim, &input);
-    lw_xnn_job_of(claim)->dtype = LW_I8;
-  } else if (!lw_is_constant(graph, node->inputs[1])) {
+  lw_xnn_job *job = lw_xnn_job_of(claim);
+  const lw_value *inputs = offer->node->inputs;
+  lw_quantized weight;
+  if (lw_match_quant_constant(offer->graph, inputs[1], &weight)) {
+    const lw_quantized input = lw_match_quant_input(offer->graph, inputs[0]);
+    if (input.quant.kind != LW_QUANT_STATIC) return claim_quantized_linear(offer, claim, &input);
+    job->dtype = LW_I8;
+  } else if (!lw_is_constant(offer->graph, inputs[1])) {
     return claim_varying_linear(offer, claim);
   }
-  lw_xnn_job_of(claim)->define = define_linear;
+  job->define = define_linear;
+  job->clamps = true;
   const char *reason = lw_xnn_choose_kernel(offer, claim, NULL);
-  return reason ? reason : lw_xnn_take_weights(offer, claim, true);
+  return reason ? reason : lw_xnn_take_weights(offer, claim);
 }

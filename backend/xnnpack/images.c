@@ -28,10 +28,6 @@ lw_xnn_window lw_xnn_window_of(const lw_graph *graph, const lw_node *node) {
   return window;
 }
 
-static bool is_padded(const lw_xnn_window *window) {
-  return window->before[0] || window->before[1] || window->after[0] || window->after[1];
-}
-
 // Checks what convolution and pooling have in common, and lifts an image that needs it.
 static const char *take_window(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
@@ -49,6 +45,7 @@ static const char *take_window(const lw_offer *offer, lw_claim *claim) {
   // Only a subgraph's own inputs can be given another shape without a copy.
   lw_xnn_job_of(claim)->lifted = x->rank == 3;
   claim->joins &= x->rank == 4;
+  lw_xnn_job_of(claim)->clamps = true;
   return lw_xnn_choose_kernel(offer, claim, NULL);
 }
 
@@ -72,10 +69,10 @@ static enum xnn_status define_conv(const lw_xnn_site *site) {
 
 const char *lw_xnn_claim_conv(const lw_offer *offer, lw_claim *claim) {
   lw_xnn_job *job = lw_xnn_job_of(claim);
-  if (lw_dequantized_constant(offer->graph, offer->node->inputs[1])) job->dtype = LW_I8;
+  if (lw_match_quant(offer->graph, offer->node->inputs[1]).quant.kind) job->dtype = LW_I8;
   job->define = define_conv;
   const char *reason = take_window(offer, claim);
-  return reason ? reason : lw_xnn_take_weights(offer, claim, true);
+  return reason ? reason : lw_xnn_take_weights(offer, claim);
 }
 
 static enum xnn_status define_pool(const lw_xnn_site *site) {
@@ -94,13 +91,14 @@ static const char *check_pool(const lw_offer *offer) {
   const lw_window_attrs *attrs = &offer->node->attrs.window;
   const bool average = offer->node->attrs.fn == LW_POOL_AVERAGE;
   const lw_xnn_window w = lw_xnn_window_of(offer->graph, offer->node);
+  const bool padded = w.before[0] || w.before[1] || w.after[0] || w.after[1];
   if (!lw_size_is_fixed(lw_dim_from_end(lw_type_of(offer->graph, offer->node->inputs[0]), 1)))
     return "XNNPACK's pooling needs a fixed number of channels";
   if (w.size[0] * w.size[1] == 1 || w.stride[0] > w.size[0] || w.stride[1] > w.size[1])
     return "XNNPACK's pooling needs windows of several pixels, with no gaps between them";
-  if ((w.dilation[0] | w.dilation[1]) > 1 && (average || is_padded(&w)))
+  if ((w.dilation[0] | w.dilation[1]) > 1 && (average || padded))
     return "XNNPACK dilates only a maximum without padding";
-  if (average && (attrs->divisor || (attrs->count_padding && is_padded(&w))))
+  if (average && (attrs->divisor || (attrs->count_padding && padded)))
     return "XNNPACK's average takes no divisor, and cannot count padding";
   return NULL;
 }
@@ -113,7 +111,7 @@ const char *lw_xnn_claim_pool(const lw_offer *offer, lw_claim *claim) {
   job->define = define_pool;
   const char *reason = take_window(offer, claim);
   if (!reason) reason = check_pool(offer);
-  if (!reason) reason = lw_xnn_cover_epilogue(offer, claim, true);
+  if (!reason) reason = lw_xnn_cover_epilogue(offer, claim);
   if (reason || lw_xnn_same_scale(&job->inputs[0], &job->output)) return reason;
   return "XNNPACK's int8 pooling cannot change the scale";
 }

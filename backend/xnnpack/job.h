@@ -8,15 +8,19 @@
 
 #include "backend/step.h"
 
-// A tensor as XNNPACK sees it: floats, or quantized int8 if `scale` is not zero.
+// A tensor as XNNPACK sees it: floats, or statically quantized int8.
 typedef struct lw_xnn_port {
   lw_value value;
-  float scale;
-  int32_t zero;
+  lw_quant quant;
 } lw_xnn_port;
 
+// XNNPACK's scale, which includes the levels. Zero for floats.
+static inline float lw_xnn_scale(const lw_xnn_port *port) {
+  return port->quant.kind ? lw_quant_unit(&port->quant) : 0;
+}
+
 static inline bool lw_xnn_same_scale(const lw_xnn_port *a, const lw_xnn_port *b) {
-  return a->scale == b->scale && a->zero == b->zero;
+  return lw_xnn_scale(a) == lw_xnn_scale(b) && a->quant.zero == b->quant.zero;
 }
 
 typedef enum lw_xnn_format {
@@ -66,6 +70,7 @@ typedef struct lw_xnn_job {
   lw_xnn_port inputs[LW_XNN_MAX_INPUTS], output;
   lw_dtype dtype;  // of the kernel. For LW_F32, fp16 is upcast on the way in and downcast after
   float min, max;  // the output's clamp
+  bool clamps;     // the kernel ends in a clamp, so one that follows can be fused
   bool lifted;     // images of one spatial dimension get a height of one
   bool transposed; // a matmul's second operand is [N, K]
   lw_xnn_weights weights;
@@ -75,8 +80,14 @@ static inline lw_xnn_job *lw_xnn_job_of(const lw_claim *claim) {
   return LW_DETAIL(claim, lw_xnn_job);
 }
 
-static inline bool lw_xnn_is_clamped(const lw_xnn_job *job) {
-  return job->min != -INFINITY || job->max != INFINITY;
+static inline void lw_xnn_set_bounds(lw_xnn_job *job, const lw_node *clamp) {
+  job->min = (float)clamp->attrs.unary.alpha;
+  job->max = (float)clamp->attrs.unary.beta;
+}
+
+// A graph without its data gets the benefit of the doubt.
+static inline bool lw_xnn_is_only_explained(const lw_graph *graph, const lw_xnn_job *job) {
+  return lw_info(graph, job->weights.sources[LW_XNN_FILTER])->constant->residence == LW_ABSENT;
 }
 
 // Gives one of the job's tensors the dims that XNNPACK sees, and returns their number.
@@ -98,6 +109,7 @@ static inline size_t lw_xnn_dims(const lw_xnn_job *job, int32_t rank, const int6
 
 // A float value of the output's rank, which only the job's own nodes use.
 enum xnn_status lw_xnn_temporary(const lw_xnn_site *site, enum xnn_datatype type, uint32_t *id);
+enum xnn_status lw_xnn_convert(const lw_xnn_site *site, uint32_t from, uint32_t to);
 
 extern const lw_runner lw_xnn_runner;
 

@@ -70,9 +70,9 @@ static lw_key key_of(const lw_step *step, const lw_claim *claim) {
   const bool conv = node->op == LW_OP_CONV;
   lw_packing packing = {
       .layout = "xnnpack",
-      .parameters = {job->weights.format, lw_f32_bits(job->inputs[0].scale), job->inputs[0].zero,
-                     lw_f32_bits(job->output.scale), conv ? node->attrs.window.groups : 0,
-                     conv && node->attrs.window.transposed,
+      .parameters = {job->weights.format, lw_f32_bits(lw_xnn_scale(job->inputs)),
+                     job->inputs[0].quant.zero, lw_f32_bits(lw_xnn_scale(&job->output)),
+                     conv ? node->attrs.window.groups : 0, conv && node->attrs.window.transposed,
                      job->dtype | job->weights.scales_bias << 8},
       .source_count = LW_XNN_SOURCE_COUNT,
   };

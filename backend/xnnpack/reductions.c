@@ -28,7 +28,7 @@ const char *lw_xnn_claim_reduce(const lw_offer *offer, lw_claim *claim) {
   if (most > MAX_TERMS) return "XNNPACK's sum of so many terms would be inaccurate";
   lw_xnn_job_of(claim)->define = define_reduce;
   const char *reason = lw_xnn_choose_kernel(offer, claim, NULL);
-  return reason ? reason : lw_xnn_cover_epilogue(offer, claim, false);
+  return reason ? reason : lw_xnn_cover_epilogue(offer, claim);
 }
 
 static enum xnn_status define_softmax(const lw_xnn_site *site) {

@@ -21,14 +21,11 @@ static size_t scale_count(const lw_graph *graph, const lw_xnn_job *job) {
              : channels_of(graph, job);
 }
 
-static lw_dtype filter_dtype(lw_xnn_format format) {
-  static const lw_dtype dtypes[] = {[LW_XNN_F32] = LW_F32,
-                                    [LW_XNN_F16] = LW_F16,
-                                    [LW_XNN_QC8W] = LW_I8,
-                                    [LW_XNN_QC4W] = LW_I4,
-                                    [LW_XNN_QB4W] = LW_I4};
-  return dtypes[format];
-}
+static const lw_dtype filter_dtypes[] = {[LW_XNN_F32] = LW_F32,
+                                         [LW_XNN_F16] = LW_F16,
+                                         [LW_XNN_QC8W] = LW_I8,
+                                         [LW_XNN_QC4W] = LW_I4,
+                                         [LW_XNN_QB4W] = LW_I4};
 
 lw_status lw_xnn_borrow(const lw_graph *graph, const lw_xnn_job *job, lw_xnn_source first,
                         lw_xnn_sources *sources, lw_error *error) {
@@ -67,7 +64,7 @@ float lw_xnn_filter_scale(const lw_xnn_sources *sources, size_t index) {
 double lw_xnn_bias(const lw_xnn_sources *sources, size_t channel) {
   const double bias =
       element(sources, LW_XNN_BIAS, channel, 0) * element(sources, LW_XNN_BIAS_SCALE, channel, 1);
-  const double input_scale = sources->job->inputs[0].scale;
+  const double input_scale = lw_xnn_scale(&sources->job->inputs[0]);
   if (input_scale != 0) return rint(bias / (input_scale * lw_xnn_filter_scale(sources, channel)));
   if (sources->job->weights.scales_bias) return bias / lw_xnn_filter_scale(sources, channel);
   return bias * element(sources, LW_XNN_GAIN, channel, 1) +
@@ -103,7 +100,7 @@ static void fill_integers(const lw_xnn_sources *sources, lw_dtype dtype, uint8_t
 
 static void fill_all(const lw_xnn_sources *sources, size_t scales, const lw_xnn_staged *staged) {
   const lw_xnn_format format = sources->job->weights.format;
-  const lw_dtype dtype = filter_dtype(format);
+  const lw_dtype dtype = filter_dtypes[format];
   if (lw_is_float(dtype))
     fill_floats(sources, dtype, staged->filter);
   else
@@ -136,7 +133,7 @@ bool lw_xnn_stage(const lw_graph *graph, const lw_xnn_job *job, lw_xnn_staged *s
   // A 4-bit packer reads the bias up to a whole tile of channels.
   const size_t bias_bytes = lw_round_up(channels_of(graph, job), 64) * sizeof(float);
   *staged = (lw_xnn_staged){
-      .filter = lw_buffer_allocate(lw_dtype_bytes(filter_dtype(job->weights.format), count)),
+      .filter = lw_buffer_allocate(lw_dtype_bytes(filter_dtypes[job->weights.format], count)),
       .bias = lw_buffer_allocate(bias_bytes),
       .scales = lw_buffer_allocate(scale_bytes),
   };

@@ -8,7 +8,7 @@ static size_t rank_of(const lw_graph *graph, const lw_xnn_job *job, lw_value val
 }
 
 static enum xnn_datatype type_of(const lw_graph *graph, const lw_xnn_port *port) {
-  if (port->scale != 0) return xnn_datatype_qint8;
+  if (port->quant.kind) return xnn_datatype_qint8;
   return lw_dtype_of(graph, port->value) == LW_F16 ? xnn_datatype_fp16 : xnn_datatype_fp32;
 }
 
@@ -23,10 +23,10 @@ static enum xnn_status add_tensor(lw_xnn_subgraph *subgraph, const lw_xnn_job *j
   const uint32_t position = subgraph->tensor_count++;
   subgraph->tensors[position] = (lw_xnn_tensor){.port = *port, .job = job, .flags = flags};
   const size_t rank = rank_of(subgraph->graph, job, port->value);
-  if (port->scale != 0)
-    return xnn_define_quantized_tensor_value(subgraph->handle, xnn_datatype_qint8, port->zero,
-                                             port->scale, rank, unknown_dims, NULL, position, flags,
-                                             id);
+  if (port->quant.kind)
+    return xnn_define_quantized_tensor_value(subgraph->handle, xnn_datatype_qint8, port->quant.zero,
+                                             lw_xnn_scale(port), rank, unknown_dims, NULL, position,
+                                             flags, id);
   return xnn_define_tensor_value(subgraph->handle, type_of(subgraph->graph, port), rank,
                                  unknown_dims, NULL, position, flags, id);
 }
@@ -40,7 +40,7 @@ static enum xnn_status find_input(lw_xnn_subgraph *subgraph, const lw_xnn_job *j
   return add_tensor(subgraph, job, port, XNN_VALUE_FLAG_EXTERNAL_INPUT, id);
 }
 
-static enum xnn_status convert(const lw_xnn_site *site, uint32_t from, uint32_t to) {
+enum xnn_status lw_xnn_convert(const lw_xnn_site *site, uint32_t from, uint32_t to) {
   return xnn_define_unary(site->subgraph, xnn_unary_convert, NULL, from, to, 0);
 }
 
@@ -49,14 +49,14 @@ static enum xnn_status define_upcast(lw_xnn_site site) {
     if (type_of(site.graph, &site.job->inputs[i]) != xnn_datatype_fp16) continue;
     const uint32_t half = site.inputs[i];
     LW_XNN_TRY(lw_xnn_temporary(&site, xnn_datatype_fp32, &site.inputs[i]));
-    LW_XNN_TRY(convert(&site, half, site.inputs[i]));
+    LW_XNN_TRY(lw_xnn_convert(&site, half, site.inputs[i]));
   }
   if (site.type != xnn_datatype_fp16) return site.job->define(&site);
   const uint32_t half = site.output;
   site.type = xnn_datatype_fp32;
   LW_XNN_TRY(lw_xnn_temporary(&site, site.type, &site.output));
   LW_XNN_TRY(site.job->define(&site));
-  return convert(&site, site.output, half);
+  return lw_xnn_convert(&site, site.output, half);
 }
 
 enum xnn_status lw_xnn_add_job(lw_xnn_subgraph *subgraph, const lw_claim *claim,
