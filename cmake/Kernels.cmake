@@ -63,6 +63,12 @@ foreach(row IN LISTS tiers)
   endif()
 endforeach()
 
+# A GEMM family need not have any tier.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS simd/gemm/families.h)
+file(READ simd/gemm/families.h declared)
+string(REGEX MATCHALL " X\\([a-z0-9_]+" declared "${declared}")
+string(REPLACE " X(" "" declared "${declared}")
+list(APPEND families ${declared})
 list(REMOVE_DUPLICATES families)
 set(header "")
 foreach(family IN LISTS families)

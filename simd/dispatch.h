@@ -23,7 +23,7 @@ enum {
 #define LW_KERNEL_FAMILY(type, name)                                                               \
   static inline const char *lw_##name##_tier(const lw_cpu *cpu) {                                  \
     const char *best = NULL;                                                                       \
-    LW_TIERS_OF_##name(LW_OFFER_NAME, LW_OFFER_NAME) return best;                                  \
+    LW_TIERS_OF_##name(LW_OFFER_NAME, LW_OFFER_NAME) return (void)cpu, best;                       \
   }                                                                                                \
   static inline const type *lw_##name##_kernels_for(const lw_cpu *cpu) {                           \
     const type *best = NULL;                                                                       \

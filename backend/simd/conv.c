@@ -157,6 +157,7 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = depthwise ? "depthwise" : "conv";
   claim->method = likely_method(offer, &layer)->name;
+  if (claim->method == lw_conv_winograd.name) claim->tier = lw_float_tier(&offer->target->cpu);
   if (depthwise && !lw_is_static(&layer)) claim->tier = lw_depthwise_tier(&offer->target->cpu);
   return NULL;
 }

@@ -86,7 +86,7 @@ const char *lw_simd_claim_embedding(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = layer.b.quant.kind ? "embedding" : "tied_embedding";
   claim->type = lw_weight_type_name(offer->graph, &layer);
-  claim->tier = layer.tier;
+  claim->tier = lw_gemm_tier(layer.family, &offer->target->cpu);
   lw_claim_see_through(claim, layer.b.dequantize);
   lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
   lw_claim_write(claim, node->outputs[0]);

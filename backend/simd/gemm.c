@@ -16,10 +16,17 @@ static bool float_test(const lw_offer *offer, const lw_claim *claim, const lw_fu
          !isnan((float)next->attrs.unary.alpha) && !isnan((float)next->attrs.unary.beta);
 }
 
-static void see_through(lw_claim *claim, const lw_quantized *x) {
-  lw_claim_see_through(claim, x->choose_scale);
-  lw_claim_see_through(claim, x->quantize);
-  lw_claim_see_through(claim, x->dequantize);
+size_t lw_most_rows(const lw_offer *offer) {
+  const lw_type *result = lw_type_of(offer->graph, offer->node->outputs[0]);
+  const lw_type *b = lw_type_of(offer->graph, offer->node->inputs[1]);
+  double rows = 1;
+  for (int32_t position = 2; position <= result->rank; position++) {
+    const bool is_batch =
+        offer->node->op == LW_OP_MATMUL && position > 2 && lw_dim_from_end(b, position) != 1;
+    if (!is_batch)
+      rows *= (double)lw_size_max(&offer->graph->sizes, lw_dim_from_end(result, position));
+  }
+  return (size_t)LW_MIN(rows, INT32_MAX);
 }
 
 const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
@@ -30,8 +37,8 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
   const bool is_static = lw_is_static(layer);
   lw_gemm_detail *detail = LW_DETAIL(claim, lw_gemm_detail);
   const lw_projections *all = &detail->projections;
-  see_through(claim, &layer->a);
-  see_through(claim, &layer->bias);
+  lw_see_through_input(claim, &layer->a);
+  lw_see_through_input(claim, &layer->bias);
   *detail = (lw_gemm_detail){
       lw_cover_projections(offer, claim, is_static ? lw_requantization_test : float_test, joins),
       layer->a.source};
@@ -53,7 +60,7 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
                   : layer->a.choose_scale ? "dynamic"
                   : layer->a.quant.kind   ? "blocks"
                                           : NULL;
-  claim->tier = layer->tier;
+  claim->tier = lw_layer_tier(graph, &offer->target->cpu, layer, lw_most_rows(offer));
   return NULL;
 }
 

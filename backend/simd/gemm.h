@@ -10,11 +10,10 @@
 // A node's operands as our kernels take them. What they do not see through counts as unquantized.
 typedef struct lw_layer {
   lw_quantized a, b;
-  lw_quantized bias;            // only with a static A
-  lw_dtype a_dtype;             // that the microkernel reads
-  bool packs;                   // B, at load
-  const lw_gemm_kernel *kernel; // NULL for a CPU of the other architecture
-  const char *tier;
+  lw_quantized bias;     // only with a static A
+  lw_gemm_family family; // that packs B, or would
+  lw_dtype a_dtype;      // that its microkernel reads
+  bool packs;            // B, at load
 } lw_layer;
 
 lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node);
@@ -25,6 +24,9 @@ static inline bool lw_is_static(const lw_layer *layer) {
   return layer->a.quant.kind == LW_QUANT_STATIC;
 }
 
+// The tier that runs the layer on `m` rows.
+const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
+                          size_t m);
 // Such as "f32", "int4" or "e2m3".
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer);
 
@@ -42,6 +44,8 @@ static inline const lw_gemm_detail *lw_gemm_detail_of(const lw_step *step) {
 // the step reads and writes, but for a weight that is not packed.
 const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
                           lw_projection_test *joins, lw_need input_need);
+// The rows of the offered node's GEMM, at its largest shapes.
+size_t lw_most_rows(const lw_offer *offer);
 
 // Packs B, which is `groups` matrices in turn, each with its share of the first axis. If the layer
 // does not pack, describes the dense weight instead, without data.

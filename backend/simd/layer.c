@@ -7,16 +7,16 @@
 // With the `int8_activations` option, so many elements of a row share a scale.
 enum { ACTIVATION_GROUP = 32 };
 
-#define USE(layer, family, cpu, dtype)                                                             \
-  ((layer)->kernel = lw_##family##_kernels_for(cpu), (layer)->tier = lw_##family##_tier(cpu),      \
-   (layer)->a_dtype = (dtype))
+static void use(lw_layer *layer, lw_gemm_family family, lw_dtype a_dtype) {
+  layer->family = family;
+  layer->a_dtype = a_dtype;
+}
 
 static size_t groups_of(const lw_node *node) {
   return node->op == LW_OP_CONV ? (size_t)node->attrs.window.groups : 1;
 }
 
-static bool match_static(const lw_graph *graph, const lw_cpu *cpu, const lw_node *node,
-                         lw_layer *layer) {
+static bool match_static(const lw_graph *graph, const lw_node *node, lw_layer *layer) {
   lw_layer l = {.a = lw_match_quant(graph, node->inputs[0]), .packs = true};
   if (l.a.quant.kind != LW_QUANT_STATIC ||
       lw_match_static_int8(graph, l.a.dequantize, &l.a.quant) ||
@@ -31,9 +31,9 @@ static bool match_static(const lw_graph *graph, const lw_cpu *cpu, const lw_node
       !(by_channel || lw_type_count(scales) == 1))
     return false;
   if (groups_of(node) > 1 && lw_dim_from_end(b, 1) == 1 && (size_t)b->dims[0] == groups_of(node))
-    USE(&l, depthwise_int8, cpu, LW_I8);
+    use(&l, LW_GEMM_depthwise_int8, LW_I8);
   else
-    USE(&l, static_int8, cpu, LW_I8);
+    use(&l, LW_GEMM_static_int8, LW_I8);
   *layer = l;
   return true;
 }
@@ -52,9 +52,9 @@ static lw_layer float_layer(const lw_graph *graph, const lw_cpu *cpu, lw_value w
   lw_layer layer = {.b = lw_unquantized(weight), .packs = lw_is_constant(graph, weight)};
   if (may_pair && layer.packs && b->dtype == LW_BF16 && lw_dim_from_end(b, 1) % 2 == 0 &&
       lw_bf16_tier(cpu))
-    USE(&layer, bf16, cpu, LW_BF16);
+    use(&layer, LW_GEMM_bf16, LW_BF16);
   else
-    USE(&layer, float, cpu, LW_F32);
+    use(&layer, LW_GEMM_float, LW_F32);
   return layer;
 }
 
@@ -62,7 +62,7 @@ lw_layer lw_match_weight(const lw_graph *graph, const lw_target *target, lw_valu
   lw_layer layer = {.packs = true};
   if (!lw_match_quant_matrix(graph, weight, &layer.b) || !has_fitting_zeros(graph, &layer.b))
     return float_layer(graph, &target->cpu, weight, true);
-  USE(&layer, weight_only, &target->cpu, LW_F32);
+  use(&layer, LW_GEMM_weight_only, LW_F32);
   return layer;
 }
 
@@ -75,13 +75,13 @@ static lw_layer match_linear(const lw_graph *graph, const lw_target *target, con
     layer.a = a;
   else if (a.quant.kind == LW_QUANT_NONE && target->int8_activations)
     layer.a.quant = (lw_quant){LW_QUANT_DYNAMIC, LW_I8, .row_group = 1, .group = ACTIVATION_GROUP};
-  if (layer.a.quant.kind) USE(&layer, integer, &target->cpu, LW_I8);
+  if (layer.a.quant.kind) use(&layer, LW_GEMM_integer, LW_I8);
   return layer;
 }
 
 lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node) {
   lw_layer layer;
-  if (node->op != LW_OP_MATMUL && match_static(graph, &target->cpu, node, &layer)) return layer;
+  if (node->op != LW_OP_MATMUL && match_static(graph, node, &layer)) return layer;
   if (node->op == LW_OP_LINEAR) return match_linear(graph, target, node);
   const lw_type *b = lw_type_of(graph, node->inputs[1]);
   const size_t groups = groups_of(node);
@@ -97,6 +97,15 @@ lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw
 static lw_dtype packed_dtype(const lw_graph *graph, const lw_layer *layer) {
   const lw_dtype dtype = lw_dtype_of(graph, layer->b.source);
   return lw_is_static(layer) || dtype == LW_U8 ? LW_I8 : dtype;
+}
+
+const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
+                          size_t m) {
+  const lw_weights b = {.dtype = packed_dtype(graph, layer),
+                        .k = (size_t)lw_dim_from_end(lw_type_of(graph, layer->b.source), 1),
+                        .quant = layer->b.quant};
+  return lw_gemm_tier(lw_gemm_runner(layer->family, cpu, m, lw_has_one_sum(&layer->a.quant, &b)),
+                      cpu);
 }
 
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer) {
@@ -124,8 +133,8 @@ lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups
   const size_t n = (size_t)source.dims[0] / groups, k = lw_tensor_span(&source, 1, source.rank);
   *b = (lw_weights){.dtype = source.dtype, n, k, .n_stride = (ptrdiff_t)k, .k_stride = 1};
   if (!layer->packs) return LW_OK;
-  *b = lw_lay_out_weights(layer->kernel, &layer->a.quant, &layer->b.quant,
-                          packed_dtype(graph, layer), n, k);
+  *b = lw_lay_out_weights(lw_gemm_kernel_for(layer->family, &step->env->target.cpu),
+                          &layer->a.quant, &layer->b.quant, packed_dtype(graph, layer), n, k);
   lw_packing packing = {.layout = b->kernel->name,
                         .parameters = {[1] = (int64_t)groups,
                                        (int64_t)b->span_qblocks,

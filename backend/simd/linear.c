@@ -81,14 +81,6 @@ static bool is_like_offered(const lw_offer *offer, const lw_node *projection) {
          own.b.quant.group == other.b.quant.group;
 }
 
-static bool has_few_rows(const lw_graph *graph, lw_value input) {
-  const lw_type *type = lw_type_of(graph, input);
-  double rows = 1;
-  for (int32_t axis = 0; axis < type->rank - 1; axis++)
-    rows *= (double)lw_size_max(&graph->sizes, type->dims[axis]);
-  return rows <= LW_GEMV_ROWS;
-}
-
 const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   static const lw_runner runner = {sizeof(lw_gemm), prepare, reshape, run, NULL};
   const lw_node *node = offer->node;
@@ -100,10 +92,7 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   claim->runner = &runner;
   claim->kernel = node->op == LW_OP_MATMUL ? "matmul" : "linear";
-  claim->method = "gemm";
-  if (joins && layer.b.quant.kind && has_few_rows(offer->graph, node->inputs[0]))
-    claim->method = "gemv";
-  else if (layer.a_dtype == LW_F32) // for which quantized weights are dequantized
-    claim->tier = lw_float_tier(&offer->target->cpu);
+  claim->method =
+      joins && layer.b.quant.kind && lw_most_rows(offer) <= LW_GEMV_ROWS ? "gemv" : "gemm";
   return NULL;
 }

@@ -9,6 +9,7 @@
 
 enum {
   CHUNK_TILES = 8, // between one epilogue and the next
+  MOST_ROWS = 8,   // in a tile of the float kernel
   SPREAD_PIXELS = 64,
   SPARE_FLOATS = 16,
   LEAST_TASK = 1 << 16,
@@ -192,7 +193,7 @@ static void stage_taps(const plan *p, const patch *at) {
 
 // Pixels that wait for their accumulators.
 typedef struct chunk {
-  ptrdiff_t inputs[CHUNK_TILES * LW_MAX_MR], outputs[CHUNK_TILES * LW_MAX_MR];
+  ptrdiff_t inputs[CHUNK_TILES * MOST_ROWS], outputs[CHUNK_TILES * MOST_ROWS];
 } chunk;
 
 static void flush(const plan *p, const patch *at, chunk *c, size_t count) {
@@ -223,6 +224,7 @@ static void convolve(const plan *p, const patch *at) {
   }
   first += (ptrdiff_t)at->image * stride;
   const size_t capacity = CHUNK_TILES * p->gemm->mr;
+  LW_ASSERT(p->gemm->mr <= MOST_ROWS);
   chunk c;
   size_t count = 0;
   for (ptrdiff_t z = 0; z < at->size[0]; z++) {

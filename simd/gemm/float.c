@@ -86,7 +86,7 @@ static void upcast_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void 
 }
 
 static bool unpacks(const lw_gemm_plan *plan, const lw_weights *b) {
-  if (b->kernel != plan->kernel) return true;
+  if (!b->kernel || b->kernel->dequantize) return true;
   // In AMD's AVX2, converting fp16 takes no time from the multipliers.
   const bool loads_freely =
       b->dtype == plan->kernel->a ||

@@ -4,7 +4,7 @@
 #ifndef LW_SIMD_GEMM_FLOAT_H
 #define LW_SIMD_GEMM_FLOAT_H
 
-#include "simd/gemm/kernel.h"
+#include "simd/gemm/families.h"
 
 // Float microkernels prefetch a line for so many multiples of KR.
 enum { LW_PREFETCH_K = 4 };

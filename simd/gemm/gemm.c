@@ -32,6 +32,7 @@ typedef struct block {
   // The part at hand, and the rows' places in its output.
   const lw_gemm_part *part;
   ptrdiff_t outputs[LW_MAX_MC];
+  size_t thread;
   char *unpacked;
   float *acc;
 } block;
@@ -114,7 +115,7 @@ static void find_piece(const block *b, size_t k, size_t tiles, lw_gemm_tile *til
   const lw_weights *weights = tile->weights;
   const size_t kc = tile->run_count * tile->run_length, bytes = weights->panel_bytes;
   tile->prefetch = (uintptr_t)b->unpacked;
-  if (weights->kernel == plan->kernel) {
+  if (weights->kernel && !(weights->kernel->dequantize && plan->blocking.unpack_b)) {
     const size_t k_bytes = weights->padded_k ? bytes / weights->padded_k : 0;
     const size_t step = k_bytes * plan->blocking.prefetch_k;
     tile->b = tile->panels + k * k_bytes;
@@ -199,7 +200,8 @@ static void multiply_columns(const block *b, size_t column, size_t n) {
       .weights = weights,
       .panels = (const char *)weights->data + b->batch.offsets[LW_B_STRIDE] +
                 (weights->kernel ? column / weights->nr * weights->panel_bytes : 0),
-      .column = column};
+      .column = column,
+      .thread = b->thread};
   if (plan->k == 0) {
     multiply_piece(b, 0, &tile);
     return;
@@ -235,7 +237,8 @@ static void multiply_part(block *b, const lw_gemm_part *part, size_t column, siz
   }
 }
 
-static void run_block(const job *j, char *scratch, size_t index) {
+static void run_block(const job *j, size_t thread, size_t index) {
+  char *scratch = thread_scratch(j, thread);
   const lw_gemm *gemm = j->gemm;
   const lw_gemm_plan *plan = &gemm->plan;
   const lw_blocking *blocking = &plan->blocking;
@@ -247,6 +250,7 @@ static void run_block(const job *j, char *scratch, size_t index) {
       lw_task_begin(plan->row_units, plan->row_blocks, row_block + 1) * plan->row_unit;
   block b;
   locate(&b, gemm, batch, first, LW_MIN(last, plan->m) - first);
+  b.thread = thread;
   b.unpacked = scratch;
   b.acc = (float *)(scratch + plan->unpacked_bytes);
   if (blocking->pack_a) {
@@ -270,7 +274,10 @@ static void run_block(const job *j, char *scratch, size_t index) {
 }
 
 static void run_blocks(void *user, size_t thread, size_t begin, size_t end) {
-  for (; begin < end; begin++) run_block(user, thread_scratch(user, thread), begin);
+  const lw_blocking *blocking = &((const job *)user)->gemm->plan.blocking;
+  if (blocking->enter) blocking->enter();
+  for (; begin < end; begin++) run_block(user, thread, begin);
+  if (blocking->leave) blocking->leave();
 }
 
 void lw_run_gemm(lw_gemm *gemm, lw_pool *pool, void *scratch) {

@@ -4,7 +4,7 @@
 #define LW_SIMD_GEMM_GEMM_H
 
 #include "base/parallel.h"
-#include "simd/gemm/kernel.h"
+#include "simd/gemm/families.h"
 
 // Describes panels for a kernel. Their data is `panels * panel_bytes` for each group.
 lw_weights lw_lay_out_weights(const lw_gemm_kernel *kernel, const lw_quant *a, const lw_quant *b,

@@ -8,7 +8,7 @@
 #include "base/quant.h"
 #include "simd/gemm/epilogue.h"
 
-enum { LW_MAX_MR = 12, LW_MAX_NR = 32, LW_MAX_MC = 256, LW_MAX_PIECE_RUNS = 64, LW_MAX_PARTS = 4 };
+enum { LW_MAX_MR = 32, LW_MAX_NR = 32, LW_MAX_MC = 256, LW_MAX_PIECE_RUNS = 64, LW_MAX_PARTS = 4 };
 
 typedef struct lw_gemm lw_gemm;
 typedef struct lw_gemm_kernel lw_gemm_kernel;
@@ -63,7 +63,8 @@ typedef struct lw_gemm_tile {
   const lw_weights *weights;
   const char *panels; // the start of the first, as packed
   size_t column, row; // the first in B, and in the block of rows
-  bool last;          // the piece ends K
+  size_t thread;
+  bool last; // the piece ends K
 } lw_gemm_tile;
 
 typedef void lw_ukernel(const lw_gemm_tile *tile);
@@ -93,6 +94,8 @@ typedef struct lw_blocking {
   // to tile->b, where each element has `unpacked_size` bytes.
   lw_ukernel *unpack_b;
   size_t unpacked_size;
+  // Unless NULL, a thread calls these before and after it runs some blocks.
+  void (*enter)(void), (*leave)(void);
   bool late_epilogue; // once for a block, and not for each tile
 } lw_blocking;
 
@@ -109,13 +112,14 @@ struct lw_gemm_kernel {
   void (*pack_b)(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                  size_t first, size_t count, void *panel);
   lw_blocking (*block)(const lw_gemm *gemm);
+  int family;          // an lw_gemm_family, if it packs B
   lw_ukernel *ukernel; // for a `block` that several tiers share
 
   // The rest may be NULL.
   int32_t (*measure_b)(const lw_weights *b, const lw_quant *a);
   // Of a row and zero. Both ends are NaN if any element is not finite.
   lw_range (*range)(const void *row, lw_dtype dtype, size_t count);
-  // A kernel that has this takes only MR rows, and leaves more to the float kernel. It writes `kc`
+  // For the float kernel, which runs many rows of weight_only. It writes `kc`
   // rows of a panel from `k` on, `stride` floats apart. `k` is whole qblocks into its group.
   void (*dequantize)(const lw_weights *b, const void *panel, size_t k, size_t kc, float *to,
                      size_t stride);
@@ -171,15 +175,6 @@ struct lw_gemm {
 static inline size_t lw_even_piece(size_t total, size_t limit, size_t unit) {
   return lw_round_up(lw_divide_up(total, lw_divide_up(total, limit)), unit);
 }
-
-LW_KERNEL_FAMILY(lw_gemm_kernel, float)       // fp32 A, and B of any float type
-LW_KERNEL_FAMILY(lw_gemm_kernel, bf16)        // both in bf16, in runs that are multiples of two
-LW_KERNEL_FAMILY(lw_gemm_kernel, weight_only) // float A, and quantized B
-LW_KERNEL_FAMILY(lw_gemm_kernel, integer)     // A quantized dynamically; B in int4, int8 or E2M3
-// Both in int8, with one zero point for A and none for B. The accumulators are the exact sums,
-// rounded to fp32. The second gives column n of B the nth element of each run.
-LW_KERNEL_FAMILY(lw_gemm_kernel, static_int8)
-LW_KERNEL_FAMILY(lw_gemm_kernel, depthwise_int8)
 
 enum {
   LW_GEMV_ROWS = 4, // up to this many, quantized weights are unpacked in registers as they are read

@@ -115,12 +115,14 @@ void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads) {
   lw_gemm_plan *plan = &gemm->plan;
   *plan = (lw_gemm_plan){.cpu = cpu,
                          .threads = threads,
-                         .kernel = gemm->parts[0].b.kernel,
                          .m = lw_loops_count(&gemm->rows),
                          .k = lw_loops_count(&gemm->runs) * gemm->run_length};
   for (size_t i = 0; i < gemm->part_count; i++) plan->n += gemm->parts[i].b.n;
-  if (!plan->kernel || (plan->kernel->dequantize && plan->m > plan->kernel->mr))
-    plan->kernel = lw_float_kernels_for(cpu);
+  const lw_gemm_kernel *own = gemm->parts[0].b.kernel;
+  plan->kernel =
+      lw_gemm_kernel_for(lw_gemm_runner(own ? (lw_gemm_family)own->family : LW_GEMM_float, cpu,
+                                        plan->m, lw_gemm_has_one_sum(gemm)),
+                         cpu);
   plan->blocking = plan->kernel->block(gemm);
   LW_ASSERT(plan->blocking.mc <= LW_MAX_MC && plan->kernel->mr <= LW_MAX_MR);
   LW_ASSERT(plan->blocking.pack_a || gemm->a_dtype == plan->kernel->a);

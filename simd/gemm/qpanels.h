@@ -14,7 +14,7 @@
 #ifndef LW_SIMD_GEMM_QPANELS_H
 #define LW_SIMD_GEMM_QPANELS_H
 
-#include "simd/gemm/kernel.h"
+#include "simd/gemm/families.h"
 
 enum { LW_QBLOCK = 16, LW_QUADS = 4, LW_QUAD = LW_QBLOCK / LW_QUADS };
 

@@ -14,12 +14,15 @@ static void multiply(const lw_gemm_tile *tile) {
   shapes[tile->m - 1][tile->b_dtype](tile);
 }
 
-const lw_gemm_kernel LW_TIER_SYMBOL(lw_float_kernels) = {"float_" LW_TIER_NAME,
-                                                         LW_F32,
-                                                         ROWS,
-                                                         COLUMNS,
-                                                         1,
-                                                         lw_lay_out_panels,
-                                                         lw_pack_float_panel,
-                                                         lw_block_floats,
-                                                         .ukernel = multiply};
+const lw_gemm_kernel LW_TIER_SYMBOL(lw_float_kernels) = {
+    .name = "float_" LW_TIER_NAME,
+    .family = LW_GEMM_float,
+    .a = LW_F32,
+    .mr = ROWS,
+    .nr = COLUMNS,
+    .kr = 1,
+    .lay_out = lw_lay_out_panels,
+    .pack_b = lw_pack_float_panel,
+    .block = lw_block_floats,
+    .ukernel = multiply,
+};

@@ -65,4 +65,13 @@ static lw_blocking block(const lw_gemm *gemm) {
 }
 
 const lw_gemm_kernel LW_TIER_SYMBOL(lw_depthwise_int8_kernels) = {
-    "depthwise_int8_" LW_TIER_NAME, LW_I8, MR, NR, 1, lw_lay_out_panels, pack_b, .block = block};
+    .name = "depthwise_int8_" LW_TIER_NAME,
+    .family = LW_GEMM_depthwise_int8,
+    .a = LW_I8,
+    .mr = MR,
+    .nr = NR,
+    .kr = 1,
+    .lay_out = lw_lay_out_panels,
+    .pack_b = pack_b,
+    .block = block,
+};

@@ -13,12 +13,15 @@ static void multiply(const lw_gemm_tile *tile) {
   by_rows[tile->m - 1](tile);
 }
 
-const lw_gemm_kernel LW_TIER_SYMBOL(lw_bf16_kernels) = {"bf16_" LW_TIER_NAME,
-                                                        LW_BF16,
-                                                        ROWS,
-                                                        COLUMNS,
-                                                        2,
-                                                        lw_lay_out_panels,
-                                                        lw_pack_float_panel,
-                                                        lw_block_floats,
-                                                        .ukernel = multiply};
+const lw_gemm_kernel LW_TIER_SYMBOL(lw_bf16_kernels) = {
+    .name = "bf16_" LW_TIER_NAME,
+    .family = LW_GEMM_bf16,
+    .a = LW_BF16,
+    .mr = ROWS,
+    .nr = COLUMNS,
+    .kr = 2,
+    .lay_out = lw_lay_out_panels,
+    .pack_b = lw_pack_float_panel,
+    .block = lw_block_floats,
+    .ukernel = multiply,
+};

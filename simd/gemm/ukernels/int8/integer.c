@@ -160,11 +160,6 @@ static void multiply(const lw_gemm_tile *tile) {
   }
 }
 
-// With one scale for each row, int8 weights that have one for each column need no spans.
-static bool has_one_sum(const lw_weights *b, const lw_quant *a) {
-  return !a->group && b->dtype == LW_I8 && b->groups == 1 && !b->quant.has_zero && b->k <= 1 << 16;
-}
-
 static void multiply_whole_k(const lw_gemm_tile *tile) {
   const lw_weights *b = tile->weights;
   const a_tile a = a_tile_of(tile, 1);
@@ -196,7 +191,7 @@ static void unpack_unless_split(const lw_gemm_tile *tile) {
 }
 
 static int32_t measure_b(const lw_weights *b, const lw_quant *a) {
-  return has_one_sum(b, a) ? lw_largest_squared_norm(b) : 0;
+  return lw_has_one_sum(a, b) ? lw_largest_squared_norm(b) : 0;
 }
 
 #endif
@@ -225,9 +220,7 @@ static lw_blocking block(const lw_gemm *gemm) {
   if (is_gemv) blocking = lw_block_qpanel_gemv(gemm, lw_integer_gemv);
   blocking.pack_a = lw_quantize_a;
   blocking.a_row_bytes = a_row_bytes(b, element_size);
-  bool one_sum = !is_gemv;
-  for (size_t i = 0; i < gemm->part_count; i++)
-    one_sum &= has_one_sum(&gemm->parts[i].b, &gemm->a_quant);
+  const bool one_sum = !is_gemv && lw_gemm_has_one_sum(gemm);
   if (one_sum && element_size == 1) {
     blocking.ukernel = multiply_whole_k;
     blocking.kc = b->padded_k;
@@ -246,7 +239,15 @@ static lw_blocking block(const lw_gemm *gemm) {
 }
 
 const lw_gemm_kernel LW_TIER_SYMBOL(lw_integer_kernels) = {
-    "integer_" LW_TIER_NAME, LW_I8, DOT_MR, NR, LW_QUAD, lay_out, lw_pack_qpanel, block,
+    .name = "integer_" LW_TIER_NAME,
+    .family = LW_GEMM_integer,
+    .a = LW_I8,
+    .mr = DOT_MR,
+    .nr = NR,
+    .kr = LW_QUAD,
+    .lay_out = lay_out,
+    .pack_b = lw_pack_qpanel,
+    .block = block,
     .range = lw_range_of,
 #ifdef DOT_SPLITS_OUTLIERS
     .measure_b = measure_b,

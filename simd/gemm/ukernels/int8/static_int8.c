@@ -151,4 +151,13 @@ static lw_blocking block(const lw_gemm *gemm) {
 }
 
 const lw_gemm_kernel LW_TIER_SYMBOL(lw_static_int8_kernels) = {
-    "static_int8_" LW_TIER_NAME, LW_I8, MR, NR, LW_QUAD, lay_out, lw_pack_qpanel, .block = block};
+    .name = "static_int8_" LW_TIER_NAME,
+    .family = LW_GEMM_static_int8,
+    .a = LW_I8,
+    .mr = MR,
+    .nr = NR,
+    .kr = LW_QUAD,
+    .lay_out = lay_out,
+    .pack_b = lw_pack_qpanel,
+    .block = block,
+};

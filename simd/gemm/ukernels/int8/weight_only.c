@@ -280,5 +280,14 @@ static lw_blocking block(const lw_gemm *gemm) {
 }
 
 const lw_gemm_kernel LW_TIER_SYMBOL(lw_weight_only_kernels) = {
-    "weight_only_" LW_TIER_NAME, LW_F32, LW_GEMV_ROWS, NR, LW_QUAD, lay_out, lw_pack_qpanel, block,
-    .dequantize = dequantize};
+    .name = "weight_only_" LW_TIER_NAME,
+    .family = LW_GEMM_weight_only,
+    .a = LW_F32,
+    .mr = LW_GEMV_ROWS,
+    .nr = NR,
+    .kr = LW_QUAD,
+    .lay_out = lay_out,
+    .pack_b = lw_pack_qpanel,
+    .block = block,
+    .dequantize = dequantize,
+};

@@ -1,0 +1,55 @@
+// The families of GEMM kernels, and which of them runs a GEMM.
+#ifndef LW_SIMD_GEMM_FAMILIES_H
+#define LW_SIMD_GEMM_FAMILIES_H
+
+#include "simd/gemm/kernel.h"
+
+// The first few pack B, and are chosen by the operands:
+//   float           fp32 A, and B of any float type
+//   bf16            both in bf16, in runs that are multiples of two
+//   weight_only     float A, and quantized B
+//   integer         A quantized dynamically, and B in int4, int8 or E2M3
+//   static_int8     both in int8, with one zero point for A and none for B; the accumulators are
+//   the
+//                   exact sums, rounded to fp32
+//   depthwise_int8  the same, but column n of B meets the nth element of each run
+// The rest are for matrix instructions. Where a tier has one, it takes over the GEMMs of many rows,
+// with the same contract, and reads the panels that the first few made:
+//   float_matrix, bf16_matrix, static_matrix
+//   int8_matrix     for `integer`, where lw_has_one_sum
+//   grouped_matrix  for `integer` otherwise
+#define LW_GEMM_FAMILIES(X)                                                                        \
+  X(float)                                                                                         \
+  X(bf16) X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(float_matrix)               \
+      X(bf16_matrix) X(static_matrix) X(int8_matrix) X(grouped_matrix)
+
+#define LW_DECLARE_GEMM_FAMILY(name) LW_KERNEL_FAMILY(lw_gemm_kernel, name)
+#define LW_ENUMERATE_GEMM_FAMILY(name) LW_GEMM_##name,
+LW_GEMM_FAMILIES(LW_DECLARE_GEMM_FAMILY)
+typedef enum lw_gemm_family {
+  LW_GEMM_FAMILIES(LW_ENUMERATE_GEMM_FAMILY) LW_GEMM_FAMILY_COUNT
+} lw_gemm_family;
+
+// As lw_NAME_tier and lw_NAME_kernels_for.
+const char *lw_gemm_tier(lw_gemm_family family, const lw_cpu *cpu);
+const lw_gemm_kernel *lw_gemm_kernel_for(lw_gemm_family family, const lw_cpu *cpu);
+
+// The family that runs `m` rows of A against panels that `packer` made. It holds for a CPU of the
+// other architecture too. `one_sum` must be true of every part.
+lw_gemm_family lw_gemm_runner(lw_gemm_family packer, const lw_cpu *cpu, size_t m, bool one_sum);
+
+// With one scale for each row of A, int8 weights that have one for each column can be accumulated
+// over all of K in 32 bits. B's dtype, K and scheme are enough.
+static inline bool lw_has_one_sum(const lw_quant *a, const lw_weights *b) {
+  return !a->group && b->dtype == LW_I8 && (!b->quant.group || b->quant.group >= b->k) &&
+         !b->quant.has_zero && b->k <= 1 << 16;
+}
+
+static inline bool lw_gemm_has_one_sum(const lw_gemm *gemm) {
+  bool all = true;
+  for (size_t i = 0; i < gemm->part_count; i++)
+    all &= lw_has_one_sum(&gemm->a_quant, &gemm->parts[i].b);
+  return all;
+}
+
+#endif
