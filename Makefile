@@ -1,4 +1,4 @@
-# Each target does its own set-up. docs/building.md describes them.
+# Each target does its own set-up. docs/contributing.md describes them.
 
 # Another environment, given as VENV=..., is used as it stands.
 VENV ?= .venv

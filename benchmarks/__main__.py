@@ -70,7 +70,8 @@ def _run_for_json(*command: object) -> Any:
 
 
 def _publish(run: Results) -> None:
-    for page in (cache.ROOT / "README.md", cache.ROOT / "docs" / "performance.md"):
+    for name in ("README.md", "docs/performance.md", "benchmarks/README.md"):
+        page = cache.ROOT / name
         page.write_text(tables.fill(page.read_text(), run))
     charts.draw(run, cache.ROOT / "docs")
 
