@@ -5,8 +5,11 @@
 
 #include "backend/targets.h"
 
-const lw_options lw_default_options = {
-    .engines = (1 << LW_VIEW) - 1, .target = LW_UNSET, .winograd = 1, .fusion = 1};
+const lw_options lw_default_options = {.engines = (1 << LW_VIEW) - 1,
+                                       .target = LW_UNSET,
+                                       .tuning = LW_TUNING_AUTO,
+                                       .winograd = 1,
+                                       .fusion = 1};
 
 const char *const lw_engine_names[LW_VIEW + 1] = {"xnnpack", "simd", "fallback", "view"};
 
@@ -80,6 +83,10 @@ static int parse_flag(word value) {
   return is(value, "0") || is(value, "false") || is(value, "off") ? 0 : -1;
 }
 
+static int parse_tuning(word value) {
+  return is(value, "auto") ? LW_TUNING_AUTO : parse_flag(value);
+}
+
 typedef struct option {
   const char *name, *variable;
   size_t offset;
@@ -101,6 +108,7 @@ static const option known[] = {
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
     OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
     OPTION(fusion, "LANEWISE_FUSION", parse_flag, flags),
+    OPTION(tuning, "LANEWISE_TUNING", parse_tuning, "auto, on or off"),
     OPTION(target, NULL, parse_target, "one of" LW_TARGETS(LIST_TARGET)),
 };
 
@@ -125,7 +133,7 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
     if (which == end)
       return lw_fail(error, LW_INVALID,
                      "there is no option '%.*s'; there are threads, engines, isa, "
-                     "fp16_accumulation, int8_activations, winograd, fusion and target",
+                     "fp16_accumulation, int8_activations, winograd, fusion, tuning and target",
                      (int)LW_MIN(name.length, 100), name.text);
     LW_TRY(set(which, which->name, value, options, error));
   }

@@ -6,11 +6,15 @@
 
 enum { LW_MAX_THREADS = 1024, LW_UNSET = -1 };
 
+// Whether candidates are timed at load. LW_TUNING_AUTO times them where the policy is not measured.
+typedef enum lw_tuning_mode { LW_TUNING_OFF, LW_TUNING_ON, LW_TUNING_AUTO } lw_tuning_mode;
+
 typedef struct lw_options {
   int threads; // zero for the default
   int engines; // a bit for each lw_engine_id
   int isa;     // the features to mask
   int target;  // or LW_UNSET
+  int tuning;  // an lw_tuning_mode
   int fp16_accumulation, int8_activations, winograd, fusion;
 } lw_options;
 

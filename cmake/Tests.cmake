@@ -54,6 +54,8 @@ target_link_libraries(lanewise_kernels PUBLIC lanewise_settings lw::cpuinfo)
 target_compile_definitions(lanewise_kernels INTERFACE $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 add_library(lanewise_internal STATIC ${checked_objects})
 target_link_libraries(lanewise_internal PUBLIC lw::xnnpack lw::xxhash lanewise_settings)
+add_library(untuned OBJECT tests/untuned.c)
+target_sources(lanewise_internal INTERFACE $<TARGET_OBJECTS:untuned>)
 # Only XNNPACK calls backend/xnnpack/pthreadpool.c, and a linker does not go back to an archive.
 target_link_options(lanewise_internal INTERFACE
   LINKER:-u,$<$<PLATFORM_ID:Darwin>:_>pthreadpool_get_threads_count)

@@ -24,6 +24,7 @@ _OPTIONS = {
     "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
     "winograd": "0 to run every convolution by the direct method",
     "fusion": "0 to run each node by itself",
+    "tuning": "off to time nothing at load, on to time on any CPU, or the choices to pin",
 }
 
 

@@ -1,6 +1,7 @@
 import os
 import weakref
 
+os.environ.setdefault("LANEWISE_TUNING", "off")  # so that any CPU gets the policy's engines
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
