@@ -66,7 +66,7 @@ static int parse_isa(word value) {
 }
 
 #define DESCRIBE_TARGET(name, features, vendor, l1, l2, l3)                                        \
-  {name, {features, features, vendor, (l1) << 10, (l2) << 10, (l3) << 10}},
+  {name, {features, features, vendor, (l1) << 10, (l2) << 10, (l3) << 10, 1}},
 static const struct {
   const char *name;
   lw_cpu cpu;

@@ -16,7 +16,7 @@
   X(LW_CPU_NEON, "neon", ARM(neon))                                                                \
   X(LW_CPU_DOT, "dot", ARM(neon_dot))                                                              \
   X(LW_CPU_I8MM, "i8mm", ARM(i8mm))                                                                \
-  X(LW_CPU_SME2, "sme", ARM(sme2))                                                                 \
+  X(LW_CPU_SME2, "sme", ARM(sme2) && streaming_bytes() == 64)                                      \
   X(LW_CPU_FP16, "fp16", X86(avx512fp16) || ARM(neon_fp16_arith))                                  \
   X(LW_CPU_BF16, "bf16", X86(avx512bf16) || ARM(bf16))
 
@@ -34,6 +34,8 @@ typedef struct lw_cpu {
   lw_vendor vendor;
   // One core's share of each cache, in bytes. Never zero.
   size_t l1_bytes, l2_bytes, l3_bytes;
+  // The matrix units that the performance cores share, one for each cluster. Zero counts as one.
+  size_t matrix_units;
 } lw_cpu;
 
 static inline bool lw_cpu_has(const lw_cpu *cpu, lw_features all) { return !(all & ~cpu->has); }

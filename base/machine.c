@@ -12,6 +12,17 @@ static size_t share_of(const struct cpuinfo_cache *cache, size_t otherwise) {
   return cache->size / LW_MAX(cache->processor_count / threads_per_core, 1);
 }
 
+// Only for a CPU with SME, whose microkernels are written for one length of vector.
+static size_t streaming_bytes(void) {
+#ifdef __aarch64__
+  register size_t bytes __asm__("x0");
+  __asm__ volatile(".inst 0x04BF5820" : "=r"(bytes)); // rdsvl x0, #1
+  return bytes;
+#else
+  return 0;
+#endif
+}
+
 static uint32_t generation = 1; // changes only in a new child, which has one thread
 static bool watches_forks;
 
