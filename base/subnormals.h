@@ -13,14 +13,19 @@ static inline uint64_t lw_flush_subnormals(void) {
   return mode;
 }
 #else
+static inline uint64_t lw_float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+
 static inline void lw_set_float_mode(uint64_t mode) {
   __asm__ volatile("msr fpcr, %0" ::"r"(mode));
 }
 
 // FZ16 would flush fp16 results below 6.1e-5, which ordinary models have.
 static inline uint64_t lw_flush_subnormals(void) {
-  uint64_t mode, fz = 1 << 24, fz16 = 1 << 19;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  const uint64_t mode = lw_float_mode(), fz = 1 << 24, fz16 = 1 << 19;
   lw_set_float_mode((mode | fz) & ~fz16);
   return mode;
 }

@@ -137,7 +137,8 @@ static const lw_conv_method *likely_method(const lw_offer *offer, const lw_layer
   const lw_type *weight = lw_type_of(graph, node->inputs[1]);
   // The target's own kernel may not be in this build.
   const lw_gemm_kernel kernel = {.a = layer->a_dtype};
-  lw_convolution conv = {.weights = {layer->packs ? &kernel : NULL, .n = (size_t)weight->dims[0]}};
+  lw_convolution conv = {.cpu = &offer->target->cpu,
+                         .weights = {layer->packs ? &kernel : NULL, .n = (size_t)weight->dims[0]}};
   describe(graph, node, &input, &output, &conv);
   return choose_method(graph, node, &conv,
                        offer->target->winograd && !lw_is_decisive(offer, node->outputs[0]));

@@ -60,7 +60,7 @@ static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t col
   return groups > 1 && (channels == 1 || ((columns == 2 || columns == 4) && channels <= columns));
 }
 
-// By the shapes alone.
+// By the shapes and the CPU alone.
 bool lw_winograd_pays(const lw_convolution *conv);
 // Whether packed weights keep its rounding error out of sight. Those that sum whole numbers exactly
 // do not, nor do those with a few far larger than the rest.

@@ -55,10 +55,13 @@ static bool fits(const lw_convolution *conv) {
 bool lw_winograd_pays(const lw_convolution *conv) {
   if (!fits(conv)) return false;
   const lw_conv_axis *axes = conv->axes;
+  // Its GEMMs run on vectors, and its transforms alone take about as long as a matrix unit needs.
+  const size_t rows = conv->images * (size_t)(axes[1].output * axes[2].output);
+  if (lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, false) == LW_GEMM_float_matrix) return false;
   // In multiply-adds, with what the transforms cost in the same time.
   const double channels = (double)conv->channels, columns = (double)conv->weights.n;
   const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));
-  const double direct = 9.0 * (double)(conv->images * axes[1].output * axes[2].output);
+  const double direct = 9.0 * (double)rows;
   return (POINTS * tiles + 150) * channels * columns + 400 * tiles * (channels + columns) +
              4000 * tiles * columns / 16 <
          direct * channels * columns;

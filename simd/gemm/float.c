@@ -7,6 +7,7 @@ enum {
   MAX_UNPACKED_K = 512,
   UPCASTING_TILES = 4, // up to this many, each upcasts 16-bit weights as it loads them
   GEMV_PANELS = 16,    // in a call, of which a microkernel streams up to four at once
+  MATRIX_TASKS = 4,    // for each thread
 };
 
 void lw_lay_out_panels(lw_weights *b, const lw_quant *a) {
@@ -94,6 +95,11 @@ static bool unpacks(const lw_gemm_plan *plan, const lw_weights *b) {
   return !loads_freely && plan->m > UPCASTING_TILES * plan->kernel->mr;
 }
 
+// Dequantizing starts at a whole qblock of a group.
+static size_t k_unit_of(const lw_weights *b, size_t otherwise) {
+  return b->groups > 1 && b->quant.group % LW_QBLOCK ? b->quant.group : otherwise;
+}
+
 lw_blocking lw_block_floats(const lw_gemm *gemm) {
   const lw_gemm_plan *plan = &gemm->plan;
   const lw_gemm_kernel *kernel = plan->kernel;
@@ -103,7 +109,7 @@ lw_blocking lw_block_floats(const lw_gemm *gemm) {
       LW_MAX(plan->cpu->l1_bytes * 3 / 8 / sizeof(float) / LW_MIN(plan->m, kernel->mr), 64);
   lw_blocking blocking = {.ukernel = kernel->ukernel,
                           .kc = kc * kernel->kr,
-                          .k_unit = LINE_FLOATS * kernel->kr,
+                          .k_unit = k_unit_of(b, LINE_FLOATS * kernel->kr),
                           .mc = LW_MAX_MC,
                           .least_m = 3 * kernel->mr,
                           .n_unit = kernel->nr,
@@ -114,7 +120,6 @@ lw_blocking lw_block_floats(const lw_gemm *gemm) {
                           .unpack_b = unpacks(plan, b) ? upcast_b : NULL,
                           .unpacked_size = sizeof(float)};
   if (blocking.unpack_b) blocking.kc = LW_MIN(kc, MAX_UNPACKED_K);
-  if (b->groups > 1 && b->quant.group % LW_QBLOCK) blocking.k_unit = b->quant.group;
   // A piece of B takes a quarter of the second-level cache. A lone tile reads each weight once, so
   // nothing needs to stay there.
   const size_t piece = lw_even_piece(LW_MAX(plan->k, 1), blocking.kc, 1) / kernel->kr;
@@ -125,4 +130,28 @@ lw_blocking lw_block_floats(const lw_gemm *gemm) {
   }
   blocking.nc = LW_MIN(LW_MAX(panels, 1) * kernel->nr, lw_round_up(plan->n, blocking.n_unit));
   return blocking;
+}
+
+lw_blocking lw_block_float_matrix(const lw_gemm *gemm, size_t kc, size_t a_row_bytes) {
+  const lw_gemm_plan *plan = &gemm->plan;
+  const lw_weights *b = &gemm->parts[0].b;
+  const size_t mr = plan->kernel->mr;
+  const size_t rows = lw_loops_count(&gemm->batches) * lw_round_up(plan->m, mr);
+  // Blocks that pack their own rows should not share any, so each of them reads all of B.
+  const bool by_block = rows >= LW_MAX(MATRIX_TASKS * plan->threads * mr, 2 * plan->n);
+  const size_t fitting_rows = by_block ? plan->cpu->l2_bytes / 4 / a_row_bytes : LW_MAX_MC;
+  return (lw_blocking){.ukernel = plan->kernel->ukernel,
+                       .kc = kc,
+                       .k_unit = k_unit_of(b, LINE_FLOATS),
+                       .mc = LW_MIN(lw_round_up(fitting_rows + 1, mr), LW_MAX_MC),
+                       .least_m = mr,
+                       .prefetch_k = LW_PREFETCH_K,
+                       .task_work = 1 << 19,
+                       .most_tasks = MATRIX_TASKS * plan->threads,
+                       .a_row_bytes = a_row_bytes,
+                       .whole_tiles = true,
+                       .pads_rows = true,
+                       .packs_by_block = by_block,
+                       .unpack_b = b->kernel && b->dtype == LW_F32 ? NULL : upcast_b,
+                       .unpacked_size = sizeof(float)};
 }

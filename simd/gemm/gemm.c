@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "base/assert.h"
+#include "simd/gemm/sharing.h"
 
 enum {
   LINE = 64,
@@ -78,7 +79,7 @@ static void pack_tiles(void *user, size_t thread, size_t begin, size_t end) {
     count = LW_MIN(LW_MIN(end, (batch + 1) * tiles) - begin, LW_MAX_MC / mr);
     block b;
     locate(&b, j->gemm, batch, row, LW_MIN(plan->m - row, count * mr));
-    pack_rows(&b, j->scratch + (batch * plan->m + row) * plan->blocking.a_row_bytes);
+    pack_rows(&b, j->scratch + (batch * plan->packed_m + row) * plan->blocking.a_row_bytes);
   }
 }
 
@@ -143,6 +144,42 @@ static void find_piece(const block *b, size_t k, size_t tiles, lw_gemm_tile *til
   tile->k = own_k;
 }
 
+// Moves on by NR columns, or leaves none if there are no more than that.
+static void skip_panel(const lw_gemm_plan *plan, lw_gemm_tile *tile) {
+  const lw_weights *weights = tile->weights;
+  const size_t nr = plan->kernel->nr, panels = weights->kernel ? nr / weights->nr : 0;
+  tile->n -= LW_MIN(tile->n, nr);
+  if (!tile->n) return;
+  tile->b = (const char *)tile->b + (plan->blocking.unpack_b ? 1 : panels) * tile->panel_stride;
+  tile->panels += panels * weights->panel_bytes;
+  tile->acc += nr;
+  tile->column += nr;
+}
+
+// Vectors take a panel at a time until a matrix unit comes free, which then takes the rest. They
+// start none that the units would have to wait for at the end of the GEMM.
+static void share_tile(const lw_gemm *gemm, lw_gemm_tile rest) {
+  const lw_gemm_plan *plan = &gemm->plan;
+  _Atomic int64_t *work_left = &gemm->sharing->work_left;
+  const size_t column_work = rest.m * rest.run_count * rest.run_length;
+  const size_t least_left =
+      column_work * plan->kernel->nr * plan->blocking.vector_slowdown * lw_matrix_units(plan->cpu);
+  for (; rest.n; skip_panel(plan, &rest)) {
+    const bool is_late =
+        atomic_load_explicit(work_left, memory_order_relaxed) <= (int64_t)least_left;
+    const bool has_unit = lw_take_unit(gemm, is_late);
+    lw_gemm_tile tile = rest;
+    if (!has_unit) tile.n = LW_MIN(rest.n, plan->kernel->nr);
+    atomic_fetch_sub_explicit(work_left, (int64_t)(tile.n * column_work), memory_order_relaxed);
+    if (has_unit) {
+      plan->blocking.ukernel(&tile);
+      lw_release_unit(gemm);
+      return;
+    }
+    plan->blocking.vector_ukernel(&tile);
+  }
+}
+
 // The piece of each row's K that `tile` describes, which meets B from `k` on.
 static void multiply_piece(const block *b, size_t k, lw_gemm_tile *tile) {
   const lw_gemm_plan *plan = &b->gemm->plan;
@@ -168,7 +205,10 @@ static void multiply_piece(const block *b, size_t k, lw_gemm_tile *tile) {
     tile->a_rows = b->a_rows + row;
     tile->target_rows = tile->last && kc >= PREFETCHING_K ? b->outputs + row : NULL;
     tile->acc = b->acc + (plan->keeps_block ? row * tile->acc_stride : 0);
-    blocking->ukernel(tile);
+    if (b->gemm->sharing)
+      share_tile(b->gemm, *tile);
+    else
+      blocking->ukernel(tile);
     if (!tile->last || (blocking->late_epilogue && i + 1 < tiles)) continue;
     if (!blocking->late_epilogue) {
       done.acc = tile->acc;
@@ -203,6 +243,7 @@ static void multiply_columns(const block *b, size_t column, size_t n) {
       .column = column,
       .thread = b->thread};
   if (plan->k == 0) {
+    runs[0] = 0;
     multiply_piece(b, 0, &tile);
     return;
   }
@@ -214,7 +255,7 @@ static void multiply_columns(const block *b, size_t column, size_t n) {
         gemm->scattered ? (size_t)(gemm->first_k + at.offsets[LW_K_STRIDE]) : run * length;
     tile.run_count = LW_MIN(plan->piece_runs, plan->runs - run);
     for (size_t i = 0; i < tile.run_count; i++, lw_cursor_next(&at, &gemm->runs))
-      runs[i] = at.offsets[LW_A_STRIDE];
+      runs[i] = plan->blocking.pack_a ? (ptrdiff_t)(run * length) : at.offsets[LW_A_STRIDE];
     // Only a run that is alone in its piece is ever cut.
     for (size_t done = 0; done < length; done += piece, runs[0] += (ptrdiff_t)piece) {
       tile.k = run * length + done;
@@ -256,8 +297,9 @@ static void run_block(const job *j, size_t thread, size_t index) {
   if (blocking->pack_a) {
     char *own = scratch + plan->unpacked_bytes + plan->acc_bytes;
     if (blocking->packs_by_block) pack_rows(&b, own);
-    b.a = blocking->packs_by_block ? own
-                                   : j->scratch + (batch * plan->m + first) * blocking->a_row_bytes;
+    b.a = blocking->packs_by_block
+              ? own
+              : j->scratch + (batch * plan->packed_m + first) * blocking->a_row_bytes;
     const size_t stride = blocking->a_row_bytes / lw_dtype_size(plan->kernel->a);
     for (size_t row = 0; row < b.m; row++) b.a_rows[row] = (ptrdiff_t)(row * stride);
   }
@@ -284,13 +326,17 @@ void lw_run_gemm(lw_gemm *gemm, lw_pool *pool, void *scratch) {
   const lw_gemm_plan *plan = &gemm->plan;
   LW_ASSERT(lw_pool_threads(pool) == plan->threads);
   job j = {gemm, scratch};
+  const size_t batches = lw_loops_count(&gemm->batches), units = lw_matrix_units(plan->cpu);
+  lw_sharing sharing = {(ptrdiff_t)units,
+                        (int64_t)(batches * plan->m * plan->n * plan->runs * plan->run_length)};
+  gemm->sharing = plan->blocking.vector_ukernel && plan->threads > units ? &sharing : NULL;
   if (gemm->a_quant.kind == LW_QUANT_DYNAMIC && gemm->a_quant.row_group == 0)
     gemm->range = measure_a(&j, pool);
   if (plan->packed_bytes) {
-    const size_t batches = lw_loops_count(&gemm->batches);
     lw_parallel_ranges(pool, batches * lw_divide_up(plan->m, plan->kernel->mr),
                        batches * plan->m * plan->k / (plan->blocking.whole_tiles ? 1 : 2),
                        pack_tiles, &j);
   }
   lw_parallel_split(pool, plan->blocks, plan->tasks, run_blocks, &j, true);
+  gemm->sharing = NULL;
 }

@@ -35,7 +35,7 @@ typedef struct lw_weights {
 typedef struct lw_gemm_tile {
   size_t m, n, k;
   // Row r's piece is `run_count` runs of `run_length` elements, of which run i starts at element
-  // a_rows[r] + a_runs[i] of `a`. Packed rows are one run, and the tile starts with its first row.
+  // a_rows[r] + a_runs[i] of `a`. Packed rows give one run, and the tile starts at its first row.
   const void *a;
   const ptrdiff_t *a_rows, *a_runs;
   size_t run_count, run_length;
@@ -89,6 +89,7 @@ typedef struct lw_blocking {
   void (*pack_a)(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed);
   size_t a_row_bytes;
   bool whole_tiles;    // packed rows are interleaved, and padded like the panels
+  bool pads_rows;      // a whole tile has the room of MR rows, however few it holds
   bool packs_by_block; // each block packs its own rows, because all of them would be too many
   // Unless NULL, makes a piece of B ready for a block's rows, all of which `tile` holds. It writes
   // to tile->b, where each element has `unpacked_size` bytes.
@@ -97,6 +98,11 @@ typedef struct lw_blocking {
   // Unless NULL, a thread calls these before and after it runs some blocks.
   void (*enter)(void), (*leave)(void);
   bool late_epilogue; // once for a block, and not for each tile
+  // Unless NULL, `ukernel` runs on a matrix unit that cores share, and a thread that finds none
+  // free calls this instead, on NR columns at a time. It takes the same operands and gives the same
+  // bits, in about `vector_slowdown` times as long.
+  lw_ukernel *vector_ukernel;
+  size_t vector_slowdown;
 } lw_blocking;
 
 // All that the driver needs of a family of microkernels, for one tier.
@@ -135,7 +141,8 @@ typedef struct lw_gemm_plan {
   const lw_cpu *cpu;
   size_t threads;
   const lw_gemm_kernel *kernel;
-  size_t m, k, n; // the last counts every part's columns
+  size_t m, k, n;  // the last counts every part's columns
+  size_t packed_m; // the rows that a batch has room for in the packed A
   lw_blocking blocking;
   size_t runs, run_length, piece_runs, piece_length; // of K, as the microkernel meets it
   bool keeps_block; // it holds the accumulators of a whole block, and not just of one tile
@@ -157,8 +164,8 @@ struct lw_gemm {
   lw_loops batches, rows;
   ptrdiff_t first_a, first_row; // where those loops start
   // A row's K is a run of contiguous elements at each position of `runs`. The runs meet B's K in
-  // order; or if `scattered`, from first_k plus their LW_K_STRIDE on. Only a kernel that reads A in
-  // place, or packs it by block, takes several runs.
+  // order; or if `scattered`, from first_k plus their LW_K_STRIDE on. A `pack_a` that takes several
+  // runs lays them end to end.
   lw_loops runs;
   size_t run_length;
   bool scattered;
@@ -168,7 +175,8 @@ struct lw_gemm {
   lw_gemm_part parts[LW_MAX_PARTS];
 
   lw_gemm_plan plan;
-  lw_range range; // of all A, if that has one dynamic scale
+  lw_range range;             // of all A, if that has one dynamic scale
+  struct lw_sharing *sharing; // while more threads run it than there are matrix units, or NULL
 };
 
 // The size of the fewest equal pieces, each a multiple of `unit`, that are at most about `limit`.

@@ -42,10 +42,12 @@ void lw_pack_weights(const lw_weights *b, const lw_cpu *cpu, lw_pool *pool,
 static void cut_k(lw_gemm *gemm) {
   lw_gemm_plan *plan = &gemm->plan;
   const lw_blocking *wish = &plan->blocking;
-  plan->runs = wish->pack_a ? 1 : lw_loops_count(&gemm->runs);
-  plan->run_length = wish->whole_tiles ? gemm->parts[0].b.padded_k
-                     : wish->pack_a    ? plan->k
-                                       : gemm->run_length;
+  // Packing joins the runs, unless they meet B's K out of order.
+  const bool joined = wish->pack_a && !gemm->scattered;
+  plan->runs = joined ? 1 : lw_loops_count(&gemm->runs);
+  plan->run_length = joined ? plan->k : gemm->run_length;
+  if (joined && wish->whole_tiles && plan->kernel->kr > 1)
+    plan->run_length = gemm->parts[0].b.padded_k;
   const size_t length = LW_MAX(plan->run_length, 1), runs = LW_MAX(plan->runs, 1);
   plan->piece_length = LW_MIN(lw_even_piece(length, wish->kc, wish->k_unit), length);
   const size_t most_runs = LW_MIN(LW_MAX(wish->kc / length, 1), LW_MAX_PIECE_RUNS);
@@ -98,8 +100,10 @@ static void count_bytes(lw_gemm *gemm) {
   const size_t mc = lw_divide_up(plan->row_units, plan->row_blocks) * plan->row_unit;
   const size_t kc = plan->piece_runs * plan->piece_length;
   const size_t acc_rows = LW_MAX(plan->keeps_block ? mc : 0, plan->kernel->mr);
+  plan->packed_m = lw_round_up(plan->m, wish->pads_rows ? plan->kernel->mr : 1);
   // A GEMV packs three rows as four.
-  const size_t a_rows = wish->packs_by_block ? mc : lw_loops_count(&gemm->batches) * plan->m + 1;
+  const size_t a_rows =
+      wish->packs_by_block ? mc : lw_loops_count(&gemm->batches) * plan->packed_m + 1;
   const size_t a_bytes = wish->pack_a ? lw_round_up(a_rows * wish->a_row_bytes, LINE) : 0;
   plan->unpacked_bytes =
       wish->unpack_b ? lw_round_up(kc * wish->nc * wish->unpacked_size, LINE) : 0;

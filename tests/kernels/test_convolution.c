@@ -189,6 +189,45 @@ static void bf16_dot_products_are_exact(void **state) {
   }
 }
 
+static void matrix_units_are_exact(void **state) {
+  (void)state;
+  assert_kernel_name(lw_float_matrix_kernels_for(test_cpu())->name, "float_matrix");
+  for (int i = 0; i < 40; i++) {
+    problem p = random_problem(&lw_conv_igemm);
+    p.transposed = i % 2;
+    p.axes[2].output += 14;
+    check(p);
+  }
+  // These are large enough for Accelerate too.
+  for (int i = 0; i < 4; i++) {
+    problem p = {&lw_conv_igemm,
+                 float_dtypes[i % 3],
+                 1,
+                 1 + i / 3,
+                 55,
+                 34,
+                 {no_axis, padded_axis(5, 3, 1), padded_axis(20, 3, 1)},
+                 .transposed = i == 0,
+                 .unpacked = i == 2};
+    p.axes[2].stride += p.transposed;
+    check(p);
+  }
+}
+
+static void winograd_leaves_matrix_units_their_work(void **state) {
+  (void)state;
+  lw_cpu cpu = *test_cpu();
+  const lw_convolution conv = {.cpu = &cpu,
+                               .images = 1,
+                               .channels = 64,
+                               .groups = 1,
+                               .axes = {no_axis, padded_axis(56, 3, 1), padded_axis(56, 3, 1)},
+                               .weights = {lw_float_kernels_for(&cpu), .n = 64, .k = 9 * 64}};
+  assert_false(lw_winograd_pays(&conv));
+  cpu.use &= LW_CPU_NEON | LW_CPU_AVX2;
+  assert_true(lw_winograd_pays(&conv));
+}
+
 static void depthwise_is_exact(void **state) {
   (void)state;
   assert_kernel_name(lw_depthwise_kernels_for(test_cpu())->name, "depthwise");
@@ -322,5 +361,9 @@ int main(void) {
                                      cmocka_unit_test(winograd_trusts_ordinary_tiles),
                                      cmocka_unit_test(winograd_suits_only_learned_weights)};
   const struct CMUnitTest bf16_tests[] = {cmocka_unit_test(bf16_dot_products_are_exact)};
-  return RUN_KERNEL_TESTS(tests, float) | RUN_KERNEL_TESTS(bf16_tests, bf16);
+  const struct CMUnitTest matrix_tests[] = {
+      cmocka_unit_test(matrix_units_are_exact),
+      cmocka_unit_test(winograd_leaves_matrix_units_their_work)};
+  return RUN_KERNEL_TESTS(tests, float) | RUN_KERNEL_TESTS(matrix_tests, float_matrix) |
+         RUN_KERNEL_TESTS(bf16_tests, bf16);
 }

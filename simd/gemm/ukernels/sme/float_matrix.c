@@ -1,0 +1,311 @@
+// fp32 outer products on SME. A row of a NEON panel is one streaming vector, so fp32 weights are
+// read in place. Other weights are upcast by NEON, since vector arithmetic is slow in streaming
+// mode, and the 16-bit outer products have no higher peak.
+//
+// A packed tile of A is two slabs of 16 rows, each laid out like a panel: [k][row]. Every result is
+// one chain of fused multiply-adds over all of K, which each piece takes up where the last left it.
+#include "base/assert.h"
+#include "base/subnormals.h"
+#include "simd/gemm/float.h"
+#include "simd/gemm/sharing.h"
+#include "simd/vec/sme.h"
+#include "simd/vec/tile.h"
+
+enum {
+  SLAB = LW_SME_LANES,
+  MR = 2 * SLAB,
+  NR = LW_SME_LANES,
+  KC = 1024,
+  MAX_NC = 256,
+  STEP = 4, // the elements of K that move together
+};
+_Static_assert((int)NR == COLUMNS, "the panels are NEON's");
+
+// Packing writes whole steps, and so up to three elements past the end of a run.
+static size_t packed_row_floats(size_t k) { return lw_round_up(k, STEP) + STEP; }
+
+// Packing A.
+
+// clang-format off
+
+// Stores the columns of a tile at x4, until none of the x6 elements of K is left.
+#define STORE_COLUMNS(tile)                                                                        \
+  "mov w12, #0\n"                                                                                  \
+  ".rept 4\n"                                                                                      \
+  LW_READ_SLICES(4, tile, LW_COLUMN, 12)                                                           \
+  LW_ST1W_X4(4, 8, 4, 0)                                                                           \
+  "add x4, x4, #256\n"                                                                             \
+  "add w12, w12, #4\n"                                                                             \
+  "subs x6, x6, #4\n"                                                                              \
+  "b.le 4f\n"                                                                                      \
+  ".endr\n"
+
+// Transposes 64 elements of each row at a time, which enter ZA as rows and leave it as columns.
+static void transpose_runs(const float *a, const ptrdiff_t *rows, size_t m, const ptrdiff_t *runs,
+                           size_t count, size_t length, float *slab) {
+  __asm__ volatile(
+      LW_SME_ENTER
+      "mov x4, %[slab]\n"
+      "1: ldr x5, [%[runs]], #8\n"
+      "add x5, %[a], x5, lsl #2\n"
+      "mov x6, %[length]\n"
+      "2:\n"
+      LW_WHILELT_X4(9, 31, 6)
+      "mov x12, #0\n"
+      "mov x15, %[rows]\n"
+      "3: ldr x7, [x15], #8\n"
+      LW_LD1W_X4_AT(0, 9, 5, 7)
+      LW_WRITE_ROW_OF_TILES(12, 0, 0)
+      "add x12, x12, #4\n"
+      "cmp x15, %[end]\n"
+      "b.ne 3b\n"
+      STORE_COLUMNS(0) STORE_COLUMNS(1) STORE_COLUMNS(2) STORE_COLUMNS(3)
+      "add x5, x5, #256\n"
+      "b 2b\n"
+      "4: add x4, x4, x6, lsl #6\n" // back to the end of the run
+      "subs %[count], %[count], #1\n"
+      "b.ne 1b\n"
+      LW_SME_LEAVE
+      : [runs] "+&r"(runs), [count] "+&r"(count)
+      : [a] "r"(a), [rows] "r"(rows), [end] "r"(rows + m), [length] "r"(length), [slab] "r"(slab)
+      : "x4", "x5", "x6", "x7", "x12", LW_SME_CLOBBERS);
+}
+
+// clang-format on
+
+static void pack_slab_in_za(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, float *slab) {
+  lw_cursor at;
+  lw_cursor_seek(&at, &gemm->runs, 0);
+  for (size_t left = lw_loops_count(&gemm->runs), count; left; left -= count) {
+    ptrdiff_t runs[LW_MAX_PIECE_RUNS];
+    count = LW_MIN(left, LW_COUNT_OF(runs));
+    for (size_t i = 0; i < count; i++, lw_cursor_next(&at, &gemm->runs))
+      runs[i] = at.offsets[LW_A_STRIDE];
+    transpose_runs(gemm->a, rows, m, runs, count, gemm->run_length, slab);
+    slab += count * gemm->run_length * SLAB;
+  }
+}
+
+LW_INLINE void pack_square(lw_dtype dtype, const void *const *rows, size_t k, size_t count,
+                           float *to) {
+  vf32 square[LW_LANES];
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES; i++) square[i] = vf32_load_upto(dtype, rows[i], k, count);
+  vf32_transpose(square);
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES; i++) vf32_store(to + (k + i) * SLAB, square[i]);
+}
+
+LW_INLINE void pack_slab_in_vectors(lw_dtype dtype, const lw_gemm *gemm, const ptrdiff_t *rows,
+                                    size_t m, float *slab) {
+  const size_t length = gemm->run_length;
+  lw_cursor at;
+  lw_cursor_seek(&at, &gemm->runs, 0);
+  for (size_t left = lw_loops_count(&gemm->runs); left; left--, slab += length * SLAB) {
+    for (size_t row = 0; row < m; row += LW_LANES) {
+      const void *from[LW_LANES];
+      for (size_t i = 0; i < LW_LANES; i++)
+        from[i] =
+            lw_float_at(dtype, gemm->a, rows[LW_MIN(row + i, m - 1)] + at.offsets[LW_A_STRIDE]);
+      size_t k = 0;
+      for (; k + LW_LANES <= length; k += LW_LANES)
+        pack_square(dtype, from, k, LW_LANES, slab + row);
+      if (k < length) pack_square(dtype, from, k, length - k, slab + row);
+    }
+    lw_cursor_next(&at, &gemm->runs);
+  }
+}
+
+static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  LW_ASSERT(m >= 1 && m <= MR && lw_computes_in_f32(gemm->a_dtype));
+  if (!gemm->plan.k) return;
+  const bool has_unit = gemm->a_dtype == LW_F32 && lw_take_unit(gemm, false);
+  for (size_t row = 0; row < m; row += SLAB) {
+    float *slab = (float *)packed + row * packed_row_floats(gemm->plan.k);
+    const size_t count = LW_MIN(m - row, SLAB);
+    if (has_unit)
+      pack_slab_in_za(gemm, rows + row, count, slab);
+    else
+      LW_WITH_DTYPE(gemm->a_dtype, pack_slab_in_vectors, gemm, rows + row, count, slab);
+  }
+  if (has_unit) lw_release_unit(gemm);
+}
+
+// Multiplying.
+
+static const float *slab_of(const lw_gemm_tile *tile, size_t row) {
+  return (const float *)tile->a + tile->a_rows[row] + tile->a_runs[0] * SLAB;
+}
+
+// clang-format off
+
+// The four ZA tiles take two slabs by two panels, or one slab by four. The registers hold:
+//   x0 to x3    the panels          z0, z4, z8, z12  a step of each
+//   x4, x5      the slabs           z16, z20         a step of each
+//   x6          16 times the place in K
+//   x7          a row of accumulators, and x8 to x11 each tile's offset from it
+#define WHEN(condition, code) ".if " LW_SME_TEXT(condition) "\n" code ".endif\n"
+#define EACH_TILE(slabs, panels, X, i)                                                             \
+  X(0, 0, 0, i)                                                                                    \
+  WHEN(panels > 1, X(1, 0, 1, i))                                                                  \
+  WHEN(panels > 2, X(2, 0, 2, i))                                                                  \
+  WHEN(panels > 3, X(3, 0, 3, i))                                                                  \
+  WHEN(slabs > 1, X(2, 1, 0, i) WHEN(panels > 1, X(3, 1, 1, i)))
+#define LOAD_ROW(tile, slab, panel, i) LW_LD1W_SLICE(tile, LW_ROW, 12, 0, 0, 7, 8 + (tile))
+#define STORE_ROW(tile, slab, panel, i) LW_ST1W_SLICE(tile, LW_ROW, 12, 0, 0, 7, 8 + (tile))
+#define ADD_PRODUCT(tile, slab, panel, i) LW_FMOPA(tile, 16 + 4 * (slab) + (i), 4 * (panel) + (i))
+
+#define EACH_ROW(slabs, panels, X)                                                                 \
+  "mov x7, %[acc]\n"                                                                               \
+  "mov x12, #0\n"                                                                                  \
+  "9:\n"                                                                                           \
+  EACH_TILE(slabs, panels, X, 0)                                                                   \
+  "add x7, x7, %[stride], lsl #2\n"                                                                \
+  "add x12, x12, #1\n"                                                                             \
+  "cmp x12, %[rows]\n"                                                                             \
+  "b.ne 9b\n"
+
+#define LOAD_OPERANDS(slabs, panels, LOAD, predicate)                                              \
+  LOAD(16, predicate, 4, 6)                                                                        \
+  LOAD(0, predicate, 0, 6)                                                                         \
+  WHEN(panels > 1, LOAD(4, predicate, 1, 6))                                                       \
+  WHEN(panels > 2, LOAD(8, predicate, 2, 6))                                                       \
+  WHEN(panels > 3, LOAD(12, predicate, 3, 6))                                                      \
+  WHEN(slabs > 1, LOAD(20, predicate, 5, 6))
+
+// Defines a function that multiplies `count` times so many panels, from panel `first` on.
+#define DEFINE_SHAPE(slabs, panels)                                                                \
+  static void multiply_##slabs##_by_##panels(const lw_gemm_tile *tile, size_t first,               \
+                                             size_t count) {                                       \
+    const char *b = (const char *)tile->b + first * tile->panel_stride;                            \
+    float *acc = tile->acc + first * NR;                                                           \
+    __asm__ volatile(                                                                              \
+        LW_SME_ENTER                                                                               \
+        "mov x4, %[upper]\n"                                                                       \
+        "mov x5, %[lower]\n"                                                                       \
+        "mov x8, #0\n"                                                                             \
+        "mov x9, #16\n"                                                                            \
+        "mov x10, #32\n"                                                                           \
+        WHEN(slabs > 1, "lsl x10, %[stride], #4\n")                                                \
+        "add x11, x10, #16\n"                                                                      \
+        "and x15, %[end], #-64\n"                                                                  \
+        "1: mov x0, %[b]\n"                                                                        \
+        "add x1, x0, %[panel]\n"                                                                   \
+        "add x2, x1, %[panel]\n"                                                                   \
+        "add x3, x2, %[panel]\n"                                                                   \
+        LW_ZERO_ZA                                                                                 \
+        "cbz %[k], 2f\n"                                                                           \
+        EACH_ROW(slabs, panels, LOAD_ROW)                                                          \
+        "2: mov x6, #0\n"                                                                          \
+        "cbz x15, 5f\n"                                                                            \
+        "3:\n"                                                                                     \
+        LOAD_OPERANDS(slabs, panels, LW_LD1W_X4_AT, 8)                                             \
+        EACH_TILE(slabs, panels, ADD_PRODUCT, 0)                                                   \
+        EACH_TILE(slabs, panels, ADD_PRODUCT, 1)                                                   \
+        EACH_TILE(slabs, panels, ADD_PRODUCT, 2)                                                   \
+        EACH_TILE(slabs, panels, ADD_PRODUCT, 3)                                                   \
+        "add x6, x6, #64\n"                                                                        \
+        "cmp x6, x15\n"                                                                            \
+        "b.ne 3b\n"                                                                                \
+        "b 5f\n"                                                                                   \
+        "4:\n"                                                                                     \
+        LOAD_OPERANDS(slabs, panels, LW_LD1W_AT, 0)                                                \
+        EACH_TILE(slabs, panels, ADD_PRODUCT, 0)                                                   \
+        "add x6, x6, #16\n"                                                                        \
+        "5: cmp x6, %[end]\n"                                                                      \
+        "b.ne 4b\n"                                                                                \
+        EACH_ROW(slabs, panels, STORE_ROW)                                                         \
+        "add %[acc], %[acc], #64 * " #panels "\n"                                                  \
+        ".rept " #panels "\n add %[b], %[b], %[panel]\n .endr\n"                                   \
+        "subs %[count], %[count], #1\n"                                                            \
+        "b.ne 1b\n"                                                                                \
+        LW_SME_LEAVE                                                                               \
+        : [b] "+&r"(b), [acc] "+&r"(acc), [count] "+&r"(count)                                     \
+        : [upper] "r"(slab_of(tile, 0)), [lower] "r"(slab_of(tile, ((slabs) - 1) * SLAB)),         \
+          [panel] "r"(tile->panel_stride), [stride] "r"(tile->acc_stride), [k] "r"(tile->k),       \
+          [rows] "r"(LW_MIN(tile->m, (size_t)SLAB)), [end] "r"(tile->run_length * SLAB)            \
+        : "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12",         \
+          LW_SME_CLOBBERS);                                                                        \
+  }
+
+DEFINE_SHAPE(1, 1)
+DEFINE_SHAPE(1, 2)
+DEFINE_SHAPE(1, 3)
+DEFINE_SHAPE(1, 4)
+DEFINE_SHAPE(2, 1)
+DEFINE_SHAPE(2, 2)
+
+// clang-format on
+
+// With more than 16 rows, it writes the accumulators of 32.
+static void multiply(const lw_gemm_tile *tile) {
+  LW_ASSERT(tile->m >= 1 && tile->m <= MR && tile->run_count <= 1);
+  LW_ASSERT(tile->b_dtype == LW_F32 || !tile->run_length);
+  const size_t panels = lw_divide_up(tile->n, NR);
+  if (tile->m > SLAB) {
+    if (panels >= 2) multiply_2_by_2(tile, 0, panels / 2);
+    if (panels % 2) multiply_2_by_1(tile, panels - 1, 1);
+    return;
+  }
+  if (panels >= 4) multiply_1_by_4(tile, 0, panels / 4);
+  if (panels % 4 == 3) multiply_1_by_3(tile, panels - 3, 1);
+  if (panels % 4 == 2) multiply_1_by_2(tile, panels - 2, 1);
+  if (panels % 4 == 1) multiply_1_by_1(tile, panels - 1, 1);
+}
+
+// Four rows from `row` on.
+static void multiply_strip(const lw_gemm_tile *tile, size_t row) {
+  const float *a = slab_of(tile, row - row % SLAB) + row % SLAB, *b = tile->b;
+  float *acc = tile->acc + row * tile->acc_stride;
+  const size_t stride = tile->acc_stride;
+  vf32 sums[LW_LANES][VECTORS];
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES * VECTORS; i++) {
+    const int r = i / VECTORS, v = i % VECTORS;
+    sums[r][v] = tile->k ? vf32_load(acc + r * stride + v * LW_LANES) : vf32_zero();
+  }
+  for (size_t left = tile->run_length; left; left--, a += SLAB, b += NR) {
+    const vf32 x = vf32_load(a);
+    LW_UNROLL
+    for (int i = 0; i < LW_LANES * VECTORS; i++) {
+      const int v = i / LW_LANES, r = i % LW_LANES;
+      sums[r][v] = vf32_fma_lane(vf32_load(b + v * LW_LANES), x, r, sums[r][v]);
+    }
+  }
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES * VECTORS; i++)
+    vf32_store(acc + i / VECTORS * stride + i % VECTORS * LW_LANES, sums[i / VECTORS][i % VECTORS]);
+}
+
+static void multiply_in_vectors(const lw_gemm_tile *tile) {
+  LW_ASSERT(tile->m >= 1 && tile->m <= MR && tile->n <= NR && tile->run_count <= 1);
+  const uint64_t mode = lw_float_mode(), default_nan = 1 << 25; // which is all that SME gives
+  lw_set_float_mode(mode | default_nan);
+  for (size_t row = 0; row < tile->m; row += LW_LANES) multiply_strip(tile, row);
+  lw_set_float_mode(mode);
+}
+
+// The unit reads from the second-level cache, so nothing is cut to fit the first.
+static lw_blocking block(const lw_gemm *gemm) {
+  const lw_gemm_plan *plan = &gemm->plan;
+  lw_blocking blocking =
+      lw_block_float_matrix(gemm, KC, packed_row_floats(plan->k) * sizeof(float));
+  blocking.pack_a = pack_a;
+  blocking.vector_ukernel = multiply_in_vectors;
+  blocking.vector_slowdown = 16; // 256 multiply-adds a cycle against 16
+  const size_t last_rows = (plan->m - 1) % MR + 1;
+  blocking.n_unit = last_rows > SLAB || plan->m > 4 * MR ? 2 * NR : 4 * NR;
+  const size_t fitting = plan->cpu->l2_bytes / 4 / (LW_MIN(plan->k + 1, KC) * sizeof(float));
+  blocking.nc = lw_round_up(LW_MAX(LW_MIN(LW_MIN(fitting, MAX_NC), plan->n), 1), blocking.n_unit);
+  return blocking;
+}
+
+const lw_gemm_kernel LW_TIER_SYMBOL(lw_float_matrix_kernels) = {
+    .name = "float_matrix_" LW_TIER_NAME,
+    .a = LW_F32,
+    .mr = MR,
+    .nr = NR,
+    .kr = 1,
+    .block = block,
+    .ukernel = multiply,
+};
