@@ -94,8 +94,8 @@ static void measure_rows(void *user, size_t thread, size_t begin, size_t end) {
   lw_cursor_seek(&at, &gemm->rows, begin);
   for (; begin < end; begin++, lw_cursor_next(&at, &gemm->rows)) {
     const ptrdiff_t offset = at.offsets[LW_A_STRIDE] * (ptrdiff_t)lw_dtype_size(gemm->a_dtype);
-    *range = join(*range, gemm->plan.kernel->range((const char *)gemm->a + offset, gemm->a_dtype,
-                                                   gemm->plan.k));
+    *range = join(*range, gemm->parts[0].b.kernel->range((const char *)gemm->a + offset,
+                                                         gemm->a_dtype, gemm->plan.k));
   }
 }
 

@@ -125,6 +125,8 @@ struct lw_gemm_kernel {
   int32_t (*measure_b)(const lw_weights *b, const lw_quant *a);
   // Of a row and zero. Both ends are NaN if any element is not finite.
   lw_range (*range)(const void *row, lw_dtype dtype, size_t count);
+  // For the matrix kernels, a `pack_a` that makes an a_tile of any number of rows.
+  void (*quantize_a)(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed);
   // For the float kernel, which runs many rows of weight_only. It writes `kc`
   // rows of a panel from `k` on, `stride` floats apart. `k` is whole qblocks into its group.
   void (*dequantize)(const lw_weights *b, const void *panel, size_t k, size_t kc, float *to,

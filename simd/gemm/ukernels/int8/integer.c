@@ -135,20 +135,6 @@ LW_INLINE void multiply_rows(int rows, const lw_weights *b, const a_tile *tile,
 #define LIST_MULTIPLY(rows) multiply_##rows,
 EACH_TILE_COUNT(DEFINE_MULTIPLY)
 
-// Applies the rows' scales and zero points, after the columns' scales if `unscaled`.
-LW_INLINE void finish_panel(bool unscaled, const lw_weights *b, a_tile a, const void *panel,
-                            float *acc) {
-  const group_header header =
-      unscaled ? load_header(b, lw_panel_group(b, panel, 0)) : (group_header){0};
-  for (size_t row = 0; row < a.rows; row++) {
-    for (size_t v = 0; v < VECTORS; v++) {
-      float *total = acc + row * NC + v * LW_LANES;
-      const vf32 x = unscaled ? vf32_mul(vf32_load(total), header.scales[v]) : vf32_load(total);
-      vf32_store(total, finish_total(&a, row, panel, v, x));
-    }
-  }
-}
-
 static void multiply(const lw_gemm_tile *tile) {
   LW_ASSERT(tile->m >= 1 && tile->m <= DOT_MR && tile->acc_stride == NC);
   static __typeof__(multiply_1) *const by_rows[] = {EACH_TILE_COUNT(LIST_MULTIPLY)};
@@ -156,7 +142,7 @@ static void multiply(const lw_gemm_tile *tile) {
   piece_of_b piece = first_piece(tile);
   for (size_t column = 0; column < tile->n; column += NR, next_piece(tile, &piece)) {
     by_rows[a.rows - 1](tile->weights, &a, &piece, tile->acc + column);
-    if (tile->last) finish_panel(false, tile->weights, a, piece.panel, tile->acc + column);
+    if (tile->last) finish_panel(TOTALS, tile->weights, a, piece.panel, tile->acc + column, NC);
   }
 }
 
@@ -168,7 +154,7 @@ static void multiply_whole_k(const lw_gemm_tile *tile) {
     for (size_t row = 0; row < a.rows; row++) starts[row] += a.starts[span * a.rows + row];
   lw_multiply_whole_k(tile, starts, 0);
   for (size_t i = 0; i * NR < tile->n; i++)
-    finish_panel(true, b, a, tile->panels + i * b->panel_bytes, tile->acc + i * NR);
+    finish_panel(FLOAT_SUMS, b, a, tile->panels + i * b->panel_bytes, tile->acc + i * NR, NC);
 }
 
 #ifdef DOT_SPLITS_OUTLIERS
@@ -249,6 +235,7 @@ const lw_gemm_kernel LW_TIER_SYMBOL(lw_integer_kernels) = {
     .pack_b = lw_pack_qpanel,
     .block = block,
     .range = lw_range_of,
+    .quantize_a = lw_quantize_a,
 #ifdef DOT_SPLITS_OUTLIERS
     .measure_b = measure_b,
 #endif

@@ -130,4 +130,28 @@ LW_INLINE vf32 finish_total(const a_tile *tile, size_t row, const void *panel, s
   return finish_by_row(tile, row, panel, vector, total);
 }
 
+// What accumulators hold after all of K. Sums still lack the columns' scales.
+typedef enum accumulated { TOTALS, FLOAT_SUMS, INT32_SUMS } accumulated;
+
+// Leaves one panel's accumulators ready for the epilogue.
+LW_INLINE void finish_panel(accumulated as, const lw_weights *b, a_tile a, const void *panel,
+                            float *acc, size_t acc_stride) {
+  const group_header header =
+      as == TOTALS ? (group_header){0} : load_header(b, lw_panel_group(b, panel, 0));
+  float column_sums[NR]; // a copy, which the stores cannot be taken to change
+  memcpy(column_sums, panel, sizeof column_sums);
+  for (size_t row = 0; row < a.rows; row++, acc += acc_stride) {
+    vf32 x[VECTORS];
+    LW_UNROLL
+    for (size_t v = 0; v < VECTORS; v++) {
+      x[v] = vf32_load(acc + v * LW_LANES);
+      if (as == INT32_SUMS) x[v] = vf32_from_i32(vf32_bits(x[v]));
+      if (as != TOTALS) x[v] = vf32_mul(x[v], header.scales[v]);
+      x[v] = finish_total(&a, row, column_sums, v, x[v]);
+    }
+    LW_UNROLL
+    for (size_t v = 0; v < VECTORS; v++) vf32_store(acc + v * LW_LANES, x[v]);
+  }
+}
+
 #endif
