@@ -45,6 +45,11 @@ static inline bool lw_cpu_uses_vectors(const lw_cpu *cpu) {
   return cpu->use & (LW_CPU_AVX2 | LW_CPU_NEON);
 }
 
+// Of fp32, in the widest vectors that our kernels may use.
+static inline size_t lw_cpu_lanes(const lw_cpu *cpu) {
+  return lw_cpu_uses(cpu, LW_CPU_AVX512) ? 16 : lw_cpu_uses(cpu, LW_CPU_AVX2) ? 8 : 4;
+}
+
 // The widest vectors that our kernels may use, as the `isa` option names them.
 static inline const char *lw_isa_name(const lw_cpu *cpu) {
   if (!lw_cpu_uses_vectors(cpu)) return "scalar";

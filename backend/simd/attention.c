@@ -60,7 +60,6 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   attention *a = step->state;
   const lw_node *node = lw_step_node(step);
-  a->kernels = lw_attention_kernels_for(&step->env->target.cpu);
   a->job = (lw_attention){.q = lw_step_tensor(step, node->inputs[0]),
                           .k = lw_step_tensor(step, node->inputs[1]),
                           .v = lw_step_tensor(step, node->inputs[2]),
@@ -69,8 +68,10 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                           .causal = node->attrs.attention.causal,
                           .empty_is_nan = node->attrs.attention.empty_is_nan};
   a->job.empty_is_nan &= a->job.k->dims[1] > 0;
-  a->job.bf16_dot =
-      lw_attention_uses_bf16_dot(&step->env->target.cpu, a->job.k->dtype, a->job.k->dims[3]);
+  const lw_cpu *cpu = &step->env->target.cpu;
+  const bool matrix = lw_attention_uses_matrix(cpu, a->job.k->dtype, a->job.k->dims[3]);
+  a->kernels = matrix ? lw_attention_matrix_kernels_for(cpu) : lw_attention_kernels_for(cpu);
+  a->job.bf16_dot = lw_attention_uses_bf16_dot(cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);
   step->scratch_bytes = splits_k(a) ? plan_split_k(a, step->env) : plan_tiles(a, step->env);
@@ -151,9 +152,20 @@ static lw_status run(lw_step *step, lw_error *error) {
 
 static const lw_runner runner = {.state_bytes = sizeof(attention), .reshape = reshape, .run = run};
 
+// At its largest shapes.
+static bool has_few_rows(const lw_offer *offer, const lw_type *q, const lw_type *k) {
+  const lw_sizes *sizes = &offer->graph->sizes;
+  const double share = (double)lw_size_max(sizes, q->dims[2]) / (double)LW_MAX(lw_size_max(sizes, k->dims[2]), 1);
+  return (double)lw_size_max(sizes, q->dims[1]) * share <= (double)lw_cpu_lanes(&offer->target->cpu);
+}
+
 const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
-  const lw_dtype dtype = lw_dtype_of(offer->graph, offer->node->inputs[0]);
-  claim->tier = lw_attention_tier(&offer->target->cpu);
-  claim->kernel = LW_KERNEL_NAME("attention", dtype);
+  const lw_cpu *cpu = &offer->target->cpu;
+  const lw_type *q = lw_type_of(offer->graph, offer->node->inputs[0]), *k = lw_type_of(offer->graph, offer->node->inputs[1]);
+  const bool splits = has_few_rows(offer, q, k);
+  const bool matrix = !splits && lw_attention_uses_matrix(cpu, k->dtype, lw_size_max(&offer->graph->sizes, k->dims[3]));
+  claim->kernel = LW_KERNEL_NAME("attention", q->dtype);
+  claim->method = splits ? "split_k" : "tiles";
+  claim->tier = matrix ? lw_attention_matrix_tier(cpu) : lw_attention_tier(cpu);
   return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);
 }

@@ -21,8 +21,14 @@ static lw_tensor random_cache(lw_dtype dtype, const shape *s, int64_t width) {
   return t;
 }
 
+static bool tests_matrix;
+
 static void set_up(problem *p, lw_dtype dtype, shape s) {
   release_guarded();
+  if (tests_matrix && !lw_attention_uses_matrix(test_cpu(), dtype, s.width)) {
+    dtype = LW_BF16;
+    s.width += s.width % 2;
+  }
   p->q = GUARDED_TENSOR(dtype, s.batch, s.queries, s.heads, s.width);
   fill_uniform(p->q.data, dtype, lw_tensor_count(&p->q), -2, 2);
   p->k = random_cache(dtype, &s, s.width);
@@ -126,8 +132,9 @@ static void run_rows(const lw_attention_kernels *kernels, const problem *p, size
 }
 
 static const lw_attention_kernels *kernels_under_test(void) {
-  const lw_attention_kernels *kernels = lw_attention_kernels_for(test_cpu());
-  assert_kernel_name(kernels->name, "attention");
+  const lw_attention_kernels *kernels = (tests_matrix ? lw_attention_matrix_kernels_for : lw_attention_kernels_for)(test_cpu());
+  assert_kernel_name(kernels->name, tests_matrix ? "attention_matrix" : "attention");
+  assert_int_equal(kernels->few_rows, lw_cpu_lanes(test_cpu()));
   return kernels;
 }
 
@@ -215,6 +222,17 @@ static void hidden_keys_never_leak(void **state) {
   }
 }
 
+static void infinite_values_stay_infinite(void **state) {
+  (void)state;
+  problem p;
+  FOR_EACH_FLOAT (dtype) {
+    set_up(&p, dtype, (shape){1, 40, 70, 1, 1, 8, 40});
+    lw_store_f32(p.v.data, p.v.dtype, offset(&p.v, 0, 66, 0, 33), INFINITY);
+    check(&p);
+    assert_true(element(&p.out, 0, 39, 0, 33) == INFINITY);
+  }
+}
+
 // A row that is all of the lowest value attends evenly, as in PyTorch.
 static void spans_follow_the_filled_part(void **state) {
   (void)state;
@@ -239,6 +257,8 @@ static void spans_follow_the_filled_part(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(takes_any_shape), cmocka_unit_test(follows_any_mask),
-      cmocka_unit_test(hidden_keys_never_leak), cmocka_unit_test(spans_follow_the_filled_part)};
-  return RUN_KERNEL_TESTS(tests, attention);
+      cmocka_unit_test(hidden_keys_never_leak), cmocka_unit_test(infinite_values_stay_infinite), cmocka_unit_test(spans_follow_the_filled_part)};
+  const int failed = RUN_KERNEL_TESTS(tests, attention);
+  tests_matrix = true;
+  return failed | RUN_KERNEL_TESTS(tests, attention_matrix);
 }

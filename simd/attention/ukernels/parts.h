@@ -8,12 +8,20 @@
 #include "simd/attention/attention.h"
 #include "simd/vec/math.h"
 
-#define lw_find_spans LW_TIER_SYMBOL(lw_find_spans)
-#define lw_load_odd_mask LW_TIER_SYMBOL(lw_load_odd_mask)
-#define lw_partial_floats LW_TIER_SYMBOL(lw_partial_floats)
-#define lw_row_scratch_floats LW_TIER_SYMBOL(lw_row_scratch_floats)
-#define lw_attend_split_k LW_TIER_SYMBOL(lw_attend_split_k)
-#define lw_merge_rows LW_TIER_SYMBOL(lw_merge_rows)
+// A tier with matrix instructions takes these from the tier of its vectors.
+#if defined(LW_ISA_AVX2)
+#define SHARED(name) name##_avx2
+#elif defined(LW_ISA_AVX512)
+#define SHARED(name) name##_avx512
+#else
+#define SHARED(name) name##_neon
+#endif
+#define lw_find_spans SHARED(lw_find_spans)
+#define lw_load_odd_mask SHARED(lw_load_odd_mask)
+#define lw_partial_floats SHARED(lw_partial_floats)
+#define lw_row_scratch_floats SHARED(lw_row_scratch_floats)
+#define lw_attend_split_k SHARED(lw_attend_split_k)
+#define lw_merge_rows SHARED(lw_merge_rows)
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
 size_t lw_partial_floats(const lw_attention *job);
