@@ -6,6 +6,7 @@ project(Lanewise VERSION ${version} LANGUAGES C CXX)
 option(LANEWISE_TESTS "Build the tests and benchmarks" OFF)
 option(LANEWISE_DEVELOPER "Make warnings errors, and keep line numbers" OFF)
 option(LANEWISE_SIMDE "For tests: emulate AVX-512 with SIMDe, so that an AVX2 CPU can check it" OFF)
+option(LANEWISE_STOCK_CYCLES "For benchmarks: fetch ExecuTorch's XNNPACK, to count its cycles" OFF)
 set(LANEWISE_SANITIZE "" CACHE STRING "For tests: sanitizers, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -16,7 +16,7 @@ export PYTHONPATH := $(CURDIR)/python
 # Without bytecode, each import of PyTorch compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fetch build demo chat bench macos clean test fuzz skipped lint format
+.PHONY: fetch build demo chat bench arm-cycles macos clean test fuzz skipped lint format
 .NOTPARALLEL:
 .DEFAULT_GOAL := build
 
@@ -81,6 +81,8 @@ build/%/build.ninja: Makefile | $(ENVIRONMENT)
 
 NINJA = "$(BIN)/ninja" -j $(JOBS) -C $(<D)
 CTEST = "$(BIN)/ctest" -j $(JOBS) --test-dir $(<D) --output-on-failure --no-tests=error
+MICROMAMBA = micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels \
+  --channel conda-forge
 
 # Configuring runs the same script for whatever is missing.
 fetch: | $(ENVIRONMENT)
@@ -98,6 +100,18 @@ bench: build/native/build.ninja build $(PEERS)
 
 neon-loops: build/native/build.ninja
 	"$(BIN)/python" -m benchmarks.neon $(ARGS)
+
+arm-cycles: build/arm/build.ninja build/cycles-plugin.so | build/qemu-plugins
+	@grep -q STOCK_CYCLES:BOOL=ON $(<D)/CMakeCache.txt || "$(BIN)/cmake" -DLANEWISE_STOCK_CYCLES=ON $(<D)
+	$(NINJA) bench_cycles bench_cycles_stock
+	"$(BIN)/python" -m benchmarks.cycles $(ARGS)
+
+build/cycles-plugin.so: benchmarks/cycles/plugin.c benchmarks/cycles/marks.h
+	$(CC) -O2 -Wall -Wextra -shared -fPIC -I. -o $@ $<
+
+# Debian's qemu is static, and so loads no plugins.
+build/qemu-plugins:
+	$(MICROMAMBA) qemu-execve-aarch64=10.2 || { rm -rf $@; false; }
 
 # Links the library and the C tests for Apple Silicon, and compiles the plugin, on any machine.
 macos: build/macos/build.ninja
@@ -146,22 +160,30 @@ test-simde: build/simde/build.ninja
 	$(NINJA) $(or $(T),kernels_tests)
 	$(CTEST) $(call ONLY,-L kernels)
 
-ARM_CPUS ?= max cortex-a76 cortex-a53
+# Runs the tests that $(2) selects on each of the CPUs $(1), which cmake/toolchains/qemu defines. A
+# kernel test runs a tier only on the first CPU that has it. An M4 gives XNNPACK no further kernels.
+ON_ARM_CPUS = logs="$(CURDIR)/$(<D)/Testing/cpus"; rm -rf "$$logs"; mkdir -p "$$logs"; \
+  for cpu in $(1); do \
+    echo "Arm $$cpu"; \
+    ARM_CPU=$$cpu PASSED_TIERS="$$logs" $(CTEST) $(2) \
+      $(if $(T),,$$([ $$cpu = apple-m4 ] && echo -E core_xnnpack)) || exit; \
+    cp $(<D)/Testing/Temporary/LastTest.log "$$logs/$$cpu.log"; \
+  done
+
+ARM_CPUS ?= armv8.0 apple-m1 graviton3 apple-m4
 MODEL_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines
 KERNELS_AND_MODELS = -R '^(kernels_.*|$(subst $() ,|,$(MODEL_TESTS)))$$'
 test-arm: build/arm/build.ninja
 	$(NINJA) $(or $(T),kernels_tests $(MODEL_TESTS))
-	for cpu in $(ARM_CPUS); do \
-	  echo "Arm $$cpu"; QEMU_CPU=$$cpu $(CTEST) $(call ONLY,$(KERNELS_AND_MODELS)) || exit; \
-	done
+	@$(call ON_ARM_CPUS,$(ARM_CPUS),$(call ONLY,$(KERNELS_AND_MODELS)))
 
 # Apple's compiler is Clang, for which the NEON kernels have branches of their own. Damaged graphs
 # take a minute under emulation, so they meet only this build, and one CPU.
 build/arm-clang/build.ninja: | build/arm/build.ninja
 test-arm-clang: build/arm-clang/build.ninja
 	$(NINJA) kernels_tests stored_models stored_damage
-	QEMU_CPU=max $(CTEST) -R '^kernels_|stored_models|stored_damage'
-	QEMU_CPU=cortex-a53 $(CTEST) -R '^kernels_|stored_models'
+	ARM_CPU=apple-m4 $(CTEST) -R stored_damage
+	@$(call ON_ARM_CPUS,graviton3 apple-m4,-R '^kernels_|stored_models')
 
 # GCC 14 refuses code that GCC 12 takes. With -march=x86-64-v3, as on Arm, XNNPACK uses _Float16.
 test-gcc14: test-gcc14-x86 test-gcc14-arm
@@ -172,13 +194,12 @@ test-gcc14-x86: build/gcc14-x86/build.ninja
 
 test-gcc14-arm: build/gcc14-arm/build.ninja
 	$(NINJA) kernels_tests $(MODEL_TESTS)
-	QEMU_CPU=max $(CTEST) $(KERNELS_AND_MODELS)
+	@$(call ON_ARM_CPUS,graviton3 apple-m4,$(KERNELS_AND_MODELS))
 
 build/gcc14-x86/build.ninja build/gcc14-arm/build.ninja: | build/gcc14
 build/gcc14:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
-	  gxx_impl_linux-64=14 gxx_impl_linux-aarch64=14 sysroot_linux-64=2.34 sysroot_linux-aarch64=2.34 \
-	  || { rm -rf $@; false; }
+	$(MICROMAMBA) gxx_impl_linux-64=14 gxx_impl_linux-aarch64=14 sysroot_linux-64=2.34 \
+	  sysroot_linux-aarch64=2.34 || { rm -rf $@; false; }
 
 test-old-x86: build/native/build.ninja
 	$(NINJA) stored_models

@@ -1,6 +1,7 @@
-# Everything that the build downloads: the sources that third_party/pins.cmake names, and
-# ExecuTorch's wheel. They go into a per-user cache. Configuring calls lw_fetch for what it needs;
-# `cmake -P cmake/Fetch.cmake [NAME...]` fetches ahead, by default all the pins.
+# Everything that the build downloads: the sources that third_party/pins.cmake names,
+# ExecuTorch's wheel, and the qemu of the Arm tests. They go into a per-user cache. Configuring calls
+# lw_fetch for what it needs; `cmake -P cmake/Fetch.cmake [NAME...]` fetches ahead, by default all
+# the pins.
 cmake_policy(VERSION 3.25)
 include_guard()
 
@@ -12,6 +13,9 @@ else()
   set(LW_CACHE "$ENV{HOME}/.cache/lanewise")
 endif()
 set(LW_DOWNLOADS "${LW_CACHE}/downloads")
+
+# The oldest that has SME without SVE, as Apple's CPUs do.
+set(LW_QEMU_VERSION 11.1)
 
 macro(lw_pin name)
   cmake_parse_arguments(LW_PIN_${name} "" "GIT;COMMIT;URL;DEBIAN;ARCHIVE;SHA256" "" ${ARGN})
@@ -41,28 +45,39 @@ function(_lw_unpack name archive destination)
   file(REMOVE_RECURSE "${staging}")
 endfunction()
 
-# Downloads the archive from the Debian mirror that this machine uses, if it uses one. Private lists
-# leave the system's apt untouched. An older Debian lacks these suites' keys; SHA256 is the check.
-function(_lw_download_from_debian name)
+# Sets `apt` to an apt-get command that reads the suites that follow from the Debian mirror that this
+# machine uses, or to nothing if it uses none. `type` starts each line of sources.list. The lists are
+# private, under `name`, and leave the system's apt untouched.
+function(_lw_private_apt name type)
+  set(apt "" PARENT_SCOPE)
   execute_process(COMMAND apt-get indextargets --no-release-info --format "$(REPO_URI)"
     OUTPUT_VARIABLE mirrors ERROR_QUIET)
   if(NOT mirrors MATCHES "([^\n]*/debian(\\.list)?/?)\n")
     return()
   endif()
   set(mirror "${CMAKE_MATCH_1}")
-  set(state "${LW_CACHE}/apt")
+  set(state "${LW_CACHE}/apt/${name}")
   set(apt apt-get -qq -o "Dir::Etc::SourceList=${state}/sources.list"
     -o "Dir::Etc::SourceParts=${state}/parts" -o "Dir::State::Lists=${state}/lists"
     -o "Dir::Cache=${state}/cache")
-  get_property(updated GLOBAL PROPERTY LW_APT_UPDATED)
+  set(apt ${apt} PARENT_SCOPE)
+  get_property(updated GLOBAL PROPERTY LW_APT_UPDATED_${name})
   if(NOT updated)
     file(MAKE_DIRECTORY "${state}/parts" "${state}/lists/partial" "${state}/cache")
     file(WRITE "${state}/sources.list" "")
-    foreach(suite trixie forky sid)
-      file(APPEND "${state}/sources.list" "deb-src [trusted=yes] ${mirror} ${suite} main\n")
+    foreach(suite IN LISTS ARGN)
+      file(APPEND "${state}/sources.list" "${type} ${mirror} ${suite} main\n")
     endforeach()
     execute_process(COMMAND ${apt} update OUTPUT_QUIET ERROR_QUIET)
-    set_property(GLOBAL PROPERTY LW_APT_UPDATED TRUE)
+    set_property(GLOBAL PROPERTY LW_APT_UPDATED_${name} TRUE)
+  endif()
+endfunction()
+
+# An older Debian lacks these suites' keys; SHA256 is the check.
+function(_lw_download_from_debian name)
+  _lw_private_apt(sources "deb-src [trusted=yes]" trixie forky sid)
+  if(NOT apt)
+    return()
   endif()
   execute_process(COMMAND ${apt} source --download-only --tar-only ${name}=${LW_PIN_${name}_DEBIAN}
     WORKING_DIRECTORY "${LW_DOWNLOADS}" RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE errors)
@@ -124,8 +139,13 @@ function(_lw_obtain_executorch destination)
   endif()
   set(staging "${destination}.partial")
   file(REMOVE_RECURSE "${staging}")
+  if(CMAKE_CROSSCOMPILING AND APPLE)
+    set(platform --platform macosx_14_0_${LW_PROCESSOR})
+  elseif(CMAKE_CROSSCOMPILING)
+    set(platform --platform manylinux_2_28_${LW_PROCESSOR})
+  endif()
   execute_process(COMMAND "${Python_EXECUTABLE}" -m pip download --no-deps --only-binary=:all:
-    --dest "${staging}" "executorch==${LW_EXECUTORCH_SERIES}.*")
+    ${platform} --dest "${staging}" "executorch==${LW_EXECUTORCH_SERIES}.*")
   file(GLOB wheel "${staging}/*.whl")
   if(wheel)
     file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${staging}"
@@ -135,6 +155,42 @@ function(_lw_obtain_executorch destination)
   file(REMOVE_RECURSE "${staging}")
 endfunction()
 
+# Makes `program` the qemu-aarch64 in `destination`, if it is new enough.
+function(_lw_offer_qemu program destination)
+  execute_process(COMMAND "${program}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(banner MATCHES "version ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_GREATER_EQUAL LW_QEMU_VERSION)
+    file(REAL_PATH "${program}" program)
+    file(MAKE_DIRECTORY "${destination}.partial")
+    file(COPY_FILE "${program}" "${destination}.partial/qemu-aarch64")
+    file(RENAME "${destination}.partial" "${destination}")
+  endif()
+endfunction()
+
+# Takes the system's, or else Debian's static build. A suite keeps only its latest version, so no
+# build is pinned, and Debian's signature is the check.
+function(_lw_obtain_qemu destination)
+  find_program(installed qemu-aarch64 NO_CACHE)
+  _lw_offer_qemu("${installed}" "${destination}")
+  set(unpacked "${LW_DOWNLOADS}/qemu")
+  foreach(suite trixie-backports testing)
+    if(EXISTS "${destination}")
+      return()
+    endif()
+    _lw_private_apt(${suite} deb ${suite})
+    if(apt)
+      file(MAKE_DIRECTORY "${unpacked}")
+      execute_process(COMMAND ${apt} download qemu-user/${suite} WORKING_DIRECTORY "${unpacked}")
+      file(GLOB package "${unpacked}/*.deb")
+      execute_process(COMMAND dpkg-deb --extract "${package}" "${unpacked}" ERROR_QUIET)
+      _lw_offer_qemu("${unpacked}/usr/bin/qemu-aarch64" "${destination}")
+      file(REMOVE_RECURSE "${unpacked}")
+    endif()
+  endforeach()
+  if(NOT EXISTS "${destination}")
+    message(FATAL_ERROR "Could not fetch qemu. Put qemu-aarch64 ${LW_QEMU_VERSION} or later on PATH.")
+  endif()
+endfunction()
+
 # Sets LW_SOURCE_<name> to the folder that holds the source. Only ExecuTorch's may be missing.
 function(lw_fetch name)
   if(name STREQUAL "executorch")
@@ -142,11 +198,13 @@ function(lw_fetch name)
       cmake_host_system_information(RESULT LW_PROCESSOR QUERY OS_PLATFORM)
     endif()
     set(key "${LW_EXECUTORCH_SERIES}-${LW_PROCESSOR}")
+  elseif(name STREQUAL "qemu")
+    set(key ${LW_QEMU_VERSION})
   elseif(name IN_LIST LW_PINS)
     string(SUBSTRING "${LW_PIN_${name}_SHA256}" 0 12 key)
   else()
     list(JOIN LW_PINS ", " names)
-    message(FATAL_ERROR "Cannot fetch ${name}: the names are ${names} and executorch.")
+    message(FATAL_ERROR "Cannot fetch ${name}: the names are ${names}, executorch and qemu.")
   endif()
   set(destination "${LW_CACHE}/sources/${name}-${key}")
   set(LW_SOURCE_${name} "${destination}" PARENT_SCOPE)
@@ -155,8 +213,8 @@ function(lw_fetch name)
     return()
   endif()
   message(STATUS "Fetching ${name}")
-  if(name STREQUAL "executorch")
-    _lw_obtain_executorch("${destination}")
+  if(NOT name IN_LIST LW_PINS)
+    cmake_language(CALL _lw_obtain_${name} "${destination}")
     return()
   endif()
   file(MAKE_DIRECTORY "${LW_DOWNLOADS}")

@@ -5,6 +5,17 @@ lw_fetch(cmocka)
 lw_build_once(cmocka "${LW_SOURCE_cmocka}" -DBUILD_SHARED_LIBS=OFF -DWITH_EXAMPLES=OFF)
 lw_import(cmocka "${LW_PREFIX_cmocka}" cmocka)
 
+# An Arm build for Linux runs on the emulated CPU that ARM_CPU names.
+set(emulation "")
+if(CMAKE_CROSSCOMPILING_EMULATOR MATCHES "^qemu-aarch64;(.*)")
+  set(options ${CMAKE_MATCH_1})
+  lw_fetch(qemu)
+  set(CMAKE_CROSSCOMPILING_EMULATOR "${PROJECT_SOURCE_DIR}/cmake/toolchains/qemu"
+    "${LW_SOURCE_qemu}/qemu-aarch64" ${options})
+  add_library(emulation OBJECT tests/emulation/hwcaps.c)
+  set(emulation $<TARGET_OBJECTS:emulation>)
+endif()
+
 # Makes each tests/<folder>/test_<name>.c the program <folder>_<name>, and all of them the target
 # <folder>_tests. Each is linked with the folder's other files and the libraries that follow.
 function(lw_add_tests folder)
@@ -26,7 +37,7 @@ function(lw_add_tests folder)
   add_custom_target(${folder}_tests)
   foreach(test IN LISTS tests)
     string(REGEX REPLACE ".*/test_(.*)\\.c$" "${folder}_\\1" name "${test}")
-    add_executable(${name} "${test}")
+    add_executable(${name} "${test}" ${emulation})
     target_link_libraries(${name} PRIVATE ${libraries})
     add_dependencies(${folder}_tests ${name})
     add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
@@ -104,3 +115,20 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS benchmarks/kernels/*.c)
 add_executable(bench_kernels EXCLUDE_FROM_ALL ${sources} ${LW_OBJECTS})
 target_link_libraries(bench_kernels PRIVATE lw::xnnpack lw::xxhash lanewise_settings)
+
+# What `make arm-cycles` runs: Lanewise with its own XNNPACK, and with that of ExecuTorch's wheel.
+function(lw_add_cycles_program name)
+  add_executable(${name} EXCLUDE_FROM_ALL benchmarks/cycles/call.c ${LW_OBJECTS} ${emulation})
+  target_link_libraries(${name} PRIVATE ${ARGN} lanewise_settings)
+  target_link_options(${name} PRIVATE LINKER:--wrap=lw_machine_detect,--wrap=lw_preference_for)
+endfunction()
+if(emulation)
+  lw_add_cycles_program(bench_cycles lw::xnnpack)
+endif()
+if(LANEWISE_STOCK_CYCLES)
+  lw_fetch(executorch)
+  lw_add_cycles_program(bench_cycles_stock
+    "${LW_SOURCE_executorch}/lib/libexecutorch_backend_xnnpack.so" lw::cpuinfo)
+  target_sources(bench_cycles_stock PRIVATE benchmarks/cycles/stock.c)
+  target_link_options(bench_cycles_stock PRIVATE LINKER:--wrap=xnn_define_unary)
+endif()

@@ -8,15 +8,22 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 
-def c_skips(log: str) -> Iterator[str]:
-    """Reads cmocka's output, in which a kernel test's name ends in /INSTRUCTION_SET."""
-    results = re.findall(r"^\[ +(OK|FAILED|SKIPPED) +\] ([\w/]+)$", log, re.MULTILINE)
-    ran = {name.partition("/")[2] for result, name in results if result != "SKIPPED"}
+def c_skips(logs: list[str]) -> Iterator[str]:
+    """Reads cmocka's output on each CPU, in which a kernel test's name ends in /INSTRUCTION_SET.
+
+    A test is not skipped if another CPU ran all of it.
+    """
+    skipped, whole, ran = set[str](), set[str](), set[str]()
+    for log in logs:
+        results = re.findall(r"^\[ +(OK|FAILED|SKIPPED) +\] ([\w/]+)$", log, re.MULTILINE)
+        skipped_here = {name for result, name in results if result == "SKIPPED"}
+        skipped |= skipped_here
+        whole |= {name for _, name in results} - skipped_here
+        ran |= {name.partition("/")[2] for result, name in results if result != "SKIPPED"}
     sets: dict[str, set[str]] = defaultdict(set)
-    for result, name in results:
+    for name in skipped - whole:
         test, _, isa = name.partition("/")
-        if result == "SKIPPED":
-            sets["every kernel test" if isa and isa not in ran else test].add(isa)
+        sets["every kernel test" if isa and isa not in ran else test].add(isa)
     for test, names in sorted(sets.items()):
         isas = ", ".join(sorted(filter(None, names)))
         yield f"{test}, for {isas}" if isas else test
@@ -40,7 +47,8 @@ def show(run: str, skips: Iterator[str]) -> None:
 
 def main(build: Path) -> None:
     for log in sorted(build.glob("*/Testing/Temporary/LastTest.log")):
-        show(log.parents[2].name, c_skips(log.read_text(errors="replace")))
+        logs = [log, *log.parents[1].glob("cpus/*.log")]
+        show(log.parents[2].name, c_skips([each.read_text(errors="replace") for each in logs]))
     for report in sorted(build.glob("pytest/*.xml")):
         show(report.stem, python_skips(report.read_text()))
 

@@ -1,4 +1,4 @@
-# Debian's cross compiler, with tests run under qemu. QEMU_CPU chooses the emulated CPU.
+# Debian's cross compiler, with tests run under qemu. cmake/Tests.cmake fetches a newer qemu.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

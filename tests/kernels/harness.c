@@ -1,5 +1,7 @@
 #include "tests/kernels/harness.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -29,12 +31,16 @@ static struct {
   const tier *tier;
   lw_features runnable;
   lw_cpu cpu;
-  bool guard_start;
+  bool guard_start, lacked_a_feature;
   mapping *mappings;
   uint64_t random;
 } current;
 
-bool can_run(lw_features features) { return !(features & ~current.runnable); }
+bool can_run(lw_features features) {
+  const bool lacks = features & ~current.runnable;
+  current.lacked_a_feature |= lacks;
+  return !lacks;
+}
 
 static void run_both_ways(void **state) {
   const struct CMUnitTest *test = *state;
@@ -60,6 +66,25 @@ static int run_tier(const tier *v, const struct CMUnitTest *tests, size_t count)
   return cmocka_run_group_tests_name(v->name, wrapped, NULL, NULL);
 }
 
+// One emulated CPU need not repeat what another ran in full. If PASSED_TIERS names a folder, each
+// such run leaves a file there.
+static int run_tier_once(const tier *t, const struct CMUnitTest *tests, size_t count, int call) {
+  char path[4096] = "";
+#ifdef __linux__
+  const char *folder = getenv("PASSED_TIERS");
+  if (folder)
+    snprintf(path, sizeof path, "%s/%s.%d.%s", folder, program_invocation_short_name, call,
+             t->name);
+#else
+  (void)call;
+#endif
+  if (access(path, F_OK) == 0) return 0;
+  current.lacked_a_feature = false;
+  const int failures = run_tier(t, tests, count);
+  if (*path && !failures && !current.lacked_a_feature) close(creat(path, 0644));
+  return failures;
+}
+
 int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
                      const char *(*tier_for)(const lw_cpu *cpu)) {
   lw_cpu machine;
@@ -68,6 +93,8 @@ int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
 #ifdef LW_SIMDE
   if (lw_cpu_has(&machine, LW_CPU_AVX2)) current.runnable = ~(lw_features)0;
 #endif
+  static int calls;
+  calls++;
   int failures = 0;
   for (const tier *t = tiers; t < tiers + LW_COUNT_OF(tiers); t++) {
     current.cpu = (lw_cpu){t->needs, t->needs, LW_OTHER_VENDOR, 32 << 10, 512 << 10, 2 << 20, 1};
@@ -76,7 +103,7 @@ int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
 #ifdef LW_SIMDE
     if (t->needs == LW_CPU_AVX2) continue; // which is not emulated
 #endif
-    if (chosen && strcmp(chosen, t->name) == 0) failures += run_tier(t, tests, count);
+    if (chosen && strcmp(chosen, t->name) == 0) failures += run_tier_once(t, tests, count, calls);
   }
   return failures != 0;
 }

@@ -42,3 +42,18 @@ def test_each_skip_is_named(tmp_path):
         "Skipped in the last test-python run:",
         "  2 × no such peer",
     ]
+
+
+def test_a_tier_is_skipped_only_if_no_emulated_cpu_ran_it(tmp_path):
+    last = "[       OK ] tiles_are_exact/i8mm\n[  SKIPPED ] tiles_are_exact/sme\n"
+    first = "[  SKIPPED ] tiles_are_exact/i8mm\n[  SKIPPED ] pairs_are_exact/i8mm\n"
+    for name, log in (("Temporary/LastTest", last), ("cpus/first", first), ("cpus/last", last)):
+        path = tmp_path / "arm" / "Testing" / f"{name}.log"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(log)
+    script = Path(__file__).parents[1] / "skipped.py"
+    assert subprocess.check_output([sys.executable, script, tmp_path], text=True).splitlines() == [
+        "Skipped in the last arm run:",
+        "  every kernel test, for sme",
+        "  pairs_are_exact, for i8mm",
+    ]
