@@ -155,6 +155,8 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
   target.cpu.use &= ~(lw_features)options->isa;
   // Intel's bf16 dot product is published as slower than its fp32, and has not been timed.
   if (target.cpu.vendor == LW_INTEL) target.cpu.use &= ~(lw_features)LW_CPU_BF16;
+  // On Apple's cores, SMMLA is published as no faster than the dot product.
+  if (target.cpu.vendor == LW_APPLE) target.cpu.use &= ~(lw_features)LW_CPU_I8MM;
   target.unused = target.cpu.has;
 #define LW_TIER(name, architecture, needs, ...)                                                    \
   if (lw_cpu_uses(&target.cpu, needs)) target.unused &= ~(lw_features)(needs);

@@ -209,6 +209,7 @@ static void multiply_piece(const block *b, size_t k, lw_gemm_tile *tile) {
       share_tile(b->gemm, *tile);
     else
       blocking->ukernel(tile);
+    if (tile->last && blocking->finish) blocking->finish(tile);
     if (!tile->last || (blocking->late_epilogue && i + 1 < tiles)) continue;
     if (!blocking->late_epilogue) {
       done.acc = tile->acc;

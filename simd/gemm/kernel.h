@@ -103,6 +103,8 @@ typedef struct lw_blocking {
   // bits, in about `vector_slowdown` times as long.
   lw_ukernel *vector_ukernel;
   size_t vector_slowdown;
+  // Unless NULL, completes a tile's accumulators after the last piece of K, without a matrix unit.
+  lw_ukernel *finish;
 } lw_blocking;
 
 // All that the driver needs of a family of microkernels, for one tier.

@@ -67,6 +67,9 @@ enum { LW_SME_LANES = 16, LW_SME_BYTES = 64 };
 #define LW_WHILELT_X4(pn, from, to)                                                                \
   LW_INST(0x25A06410 + LW_FIELD(to, 16) + LW_FIELD(from, 5) + ((pn) - 8))
 
+// dup z.s, w
+#define LW_DUP(z, w) LW_INST(0x05A03800 + LW_FIELD(w, 5) + (z))
+
 // Loads and stores of one, two or four vectors from z on, which is a multiple of their number. So
 // is `vectors`, the offset from xbase, which may be -8 to 7 times that. One vector takes a
 // predicate from p0 to p7, and several take a counter from pn8 to pn15.
@@ -113,12 +116,21 @@ enum { LW_SME_LANES = 16, LW_SME_BYTES = 64 };
 #define LW_WRITE_ROW_OF_TILES(w, offset, z)                                                        \
   LW_INST(0xC0040400 + LW_SME_SLICE(LW_ROW, w) + LW_FIELD(z, 5) + (offset))
 
+// A group is every fourth row of tile g % 4, from row g / 4 on. Here g = w + offset is below 16, w
+// is w8 to w11, and the offset is below eight.
+#define LW_SME_GROUP(code, w) ((code) + LW_FIELD((w) - 8, 13))
+#define LW_READ_GROUP(z, w, offset) LW_INST(LW_SME_GROUP(0xC0060C00, w) + LW_FIELD(offset, 5) + (z))
+// Adds to it four vectors from z on, times a vector below z16. It rounds as LW_FMOPA does.
+#define LW_FMLA_GROUP(w, offset, z, factor)                                                        \
+  LW_INST(LW_SME_GROUP(0xC1301800, w) + LW_FIELD(factor, 16) + LW_FIELD(z, 5) + (offset))
+
 // Outer products: tile[i][j] += rows[i] * columns[j], for all i and j.
 
 #define LW_SME_OUTER(code, tile, rows, columns)                                                    \
   LW_INST((code) + LW_FIELD(columns, 16) + LW_FIELD(rows, 5) + (tile))
 // A fused multiply-add in fp32, under FPCR's rounding and flushing. Every NaN is the default one.
 #define LW_FMOPA(tile, rows, columns) LW_SME_OUTER(0x80800000, tile, rows, columns)
+#define LW_FMOPS(tile, rows, columns) LW_SME_OUTER(0x80800010, tile, rows, columns) // subtracts
 // Dot products of four bytes: both signed, or with unsigned columns, or with unsigned rows.
 #define LW_SMOPA(tile, rows, columns) LW_SME_OUTER(0xA0800000, tile, rows, columns)
 #define LW_SUMOPA(tile, rows, columns) LW_SME_OUTER(0xA0A00000, tile, rows, columns)

@@ -2,6 +2,8 @@
 #ifndef LW_TESTS_KERNELS_GEMM_H
 #define LW_TESTS_KERNELS_GEMM_H
 
+#include <stdio.h>
+
 #include "simd/gemm/gemm.h"
 #include "tests/kernels/harness.h"
 
@@ -14,6 +16,14 @@ static inline lw_cpu small_cpu(void) {
   cpu.l2_bytes = 64 << 10;
   return cpu;
 }
+
+// As assert_kernel_name, for a family that the tier under test may inherit from an earlier one.
+#define assert_gemm_kernel(kernel, family)                                                         \
+  do {                                                                                             \
+    char expected[128];                                                                            \
+    snprintf(expected, sizeof expected, #family "_%s", lw_##family##_tier(test_cpu()));            \
+    assert_string_equal((kernel)->name, expected);                                                 \
+  } while (0)
 
 // Packs what lw_lay_out_weights described, into guarded memory. `scales` and `zeros` may be NULL.
 static inline lw_weights packed(lw_weights b, const lw_quant *a, size_t groups,

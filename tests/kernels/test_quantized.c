@@ -80,7 +80,10 @@ static matrix random_matrix(shape s, lw_dtype format, lw_quant a, bool extreme) 
                           .levels = 1,     .row_group = 1, .group = s.group};
   const lw_gemm_kernel *kernel =
       (a.kind ? lw_integer_kernels_for : lw_weight_only_kernels_for)(test_cpu());
-  assert_kernel_name(kernel->name, a.kind ? "integer" : "weight_only");
+  if (a.kind)
+    assert_gemm_kernel(kernel, integer);
+  else
+    assert_gemm_kernel(kernel, weight_only);
   m.b = packed(lw_lay_out_weights(kernel, &a, &quant, format, s.columns, s.depth), &a, 1, &values,
                &scales, asymmetric ? &zeros : NULL);
   return m;
@@ -145,6 +148,17 @@ static lw_gemm gemm_of(const matrix *m, lw_quant a, const lw_tensor *input) {
   return plain_gemm(input->data, input->dtype, &a, (size_t)input->dims[0], m->b);
 }
 
+static void assert_right_kernel(const lw_gemm *gemm) {
+  const lw_gemm_kernel *kernel = gemm->plan.kernel;
+  const bool many = gemm->plan.m > LW_GEMV_ROWS, one_sum = lw_gemm_has_one_sum(gemm);
+  if (many && !gemm->a_quant.kind)
+    assert_gemm_kernel(kernel, float);
+  else if (many && (one_sum ? lw_int8_matrix_tier : lw_grouped_matrix_tier)(test_cpu()))
+    assert_kernel_name(kernel->name, one_sum ? "int8_matrix" : "grouped_matrix");
+  else
+    assert_ptr_equal(kernel, gemm->parts[0].b.kernel);
+}
+
 // `a` gives the kind of scheme.
 static void check_shapes(lw_quant a) {
   for (size_t f = 0; f < LW_COUNT_OF(formats) - (a.kind != LW_QUANT_NONE); f++) {
@@ -164,8 +178,7 @@ static void check_shapes(lw_quant a) {
       lw_gemm gemm = gemm_of(&m, own, &input);
       const lw_cpu cpu = i % 2 ? small_cpu() : *test_cpu();
       run_gemm(&gemm, &cpu, 1);
-      assert_ptr_equal(gemm.plan.kernel,
-                       a.kind || s.rows <= LW_GEMV_ROWS ? m.b.kernel : lw_float_kernels_for(&cpu));
+      assert_right_kernel(&gemm);
       check_part(&gemm, 0, &m);
       release_guarded();
     }
@@ -218,7 +231,9 @@ static void int8_by_column_is_summed_whole(void **state) {
     while (m.b.quant.has_zero);
     lw_gemm gemm = gemm_of(&m, by_row(&attrs), &input);
     run_gemm(&gemm, test_cpu(), 1);
-    assert_int_equal(!gemm.plan.blocking.unpack_b, test_cpu()->use != LW_CPU_AVX2);
+    assert_right_kernel(&gemm);
+    if (gemm.plan.kernel == m.b.kernel)
+      assert_int_equal(!gemm.plan.blocking.unpack_b, test_cpu()->use != LW_CPU_AVX2);
     check_part(&gemm, 0, &m);
     release_guarded();
   }
@@ -226,9 +241,9 @@ static void int8_by_column_is_summed_whole(void **state) {
 
 static void nan_spoils_only_its_row(void **state) {
   (void)state;
-  const shape s = {3, 5, 70, 32};
   const lw_attrs attrs = asymmetric_int8(LW_F32);
-  for (size_t k = 0; k < s.depth; k += 23) {
+  for (size_t k = 0; k < 70; k += 23) {
+    const shape s = {k % 2 ? 7 : 3, 5, 70, 32};
     const lw_quant modes[] = {unquantized, by_block, by_row(&attrs)};
     for (const lw_quant *mode = modes; mode < modes + LW_COUNT_OF(modes); mode++) {
       const lw_tensor input = GUARDED_TENSOR(LW_F32, s.rows, s.depth);
@@ -270,6 +285,59 @@ static void parts_are_the_same_on_any_threads(void **state) {
   }
 }
 
+// Runs it with a matrix kernel, with that kernel's vector code, on many threads, and with the
+// kernel that packed B. A later part may differ in its zero points and the type of its scales.
+static void check_same_bits(shape s, lw_dtype format, lw_quant a, size_t parts, bool extreme) {
+  enum { MATRIX, VECTORS, THREADS, PACKER, WAYS };
+  const lw_tensor input = GUARDED_TENSOR(LW_F32, s.rows, s.depth);
+  fill_uniform(input.data, LW_F32, s.rows * s.depth, -1, 2);
+  for (size_t i = 0; extreme && i < s.rows * s.depth; i++)
+    ((float *)input.data)[i] = i / s.depth % 2 ? 1 : -1;
+  matrix m[LW_MAX_PARTS];
+  for (size_t i = 0; i < parts; i++) m[i] = random_matrix(s, format, a, extreme);
+  lw_gemm runs[WAYS];
+  for (int way = 0; way < WAYS; way++) {
+    lw_gemm *gemm = &runs[way];
+    *gemm = gemm_of(&m[0], a, &input);
+    gemm->gated = parts == 2;
+    for (; gemm->part_count < parts; gemm->part_count++)
+      gemm->parts[gemm->part_count] = plain_part(m[gemm->part_count].b, s.rows);
+    lw_cpu cpu = s.rows % 2 ? small_cpu() : *test_cpu();
+    if (way == PACKER) cpu.use &= ~(lw_features)(LW_CPU_I8MM | LW_CPU_SME2 | LW_CPU_AMX);
+    lw_plan_gemm(gemm, &cpu, way == THREADS ? 5 : 1);
+    lw_blocking *blocking = &gemm->plan.blocking;
+    if (way == VECTORS && blocking->vector_ukernel) blocking->ukernel = blocking->vector_ukernel;
+    lw_run_gemm(gemm, serial_pool(gemm->plan.threads), guarded(gemm->plan.scratch_bytes));
+    if (way == PACKER)
+      assert_ptr_equal(gemm->plan.kernel, m[0].b.kernel);
+    else
+      assert_right_kernel(gemm);
+    for (size_t i = 0; i < parts; i++)
+      assert_memory_equal(gemm->parts[i].epilogue.output, runs[0].parts[i].epilogue.output,
+                          s.rows * s.columns * sizeof(float));
+  }
+  release_guarded();
+}
+
+static void matrix_kernels_give_the_same_bits(void **state) {
+  (void)state;
+  static const size_t groups[] = {32, 7, 16, 48, 128, 272, 600};
+  const lw_attrs attrs = asymmetric_int8(LW_F32);
+  for (size_t rows = LW_GEMV_ROWS + 1; rows <= 70; rows++) {
+    const size_t columns = rows % 16 ? random_between(1, 70) : 300, depth = random_between(1, 90);
+    check_same_bits((shape){rows, columns, depth, depth}, LW_I8, by_row(&attrs), 1, false);
+    const size_t group = groups[rows % LW_COUNT_OF(groups)];
+    const shape s = {rows, columns, group > 200 ? group * 2 - 9 : depth * 4, group};
+    check_same_bits(s, formats[rows % 3], rows % 4 == 1 ? by_block : by_row(&attrs),
+                    rows % 10 ? 1 : 2 + rows / 10 % 2, false);
+  }
+  // The longest spans of each format, and those on either side of what a float's mantissa holds.
+  for (size_t i = 0; i < 9; i++) {
+    const size_t group = i < 3 ? 240 : i < 6 ? 256 : 512;
+    check_same_bits((shape){6, 4, 9 * group, group}, formats[i % 3], by_row(&attrs), 1, true);
+  }
+}
+
 static void columns_unpack_from_every_layout(void **state) {
   (void)state;
   for (size_t i = 0; i < 12 * LW_COUNT_OF(formats); i++) {
@@ -299,5 +367,14 @@ int main(void) {
       cmocka_unit_test(parts_are_the_same_on_any_threads),
       cmocka_unit_test(columns_unpack_from_every_layout),
   };
-  return RUN_KERNEL_TESTS(tests, integer);
+  const struct CMUnitTest matrix_tests[] = {
+      cmocka_unit_test(activations_scaled_by_row),
+      cmocka_unit_test(activations_scaled_by_block),
+      cmocka_unit_test(extreme_values_do_not_saturate),
+      cmocka_unit_test(int8_by_column_is_summed_whole),
+      cmocka_unit_test(nan_spoils_only_its_row),
+      cmocka_unit_test(parts_are_the_same_on_any_threads),
+      cmocka_unit_test(matrix_kernels_give_the_same_bits),
+  };
+  return RUN_KERNEL_TESTS(tests, integer) | RUN_KERNEL_TESTS(matrix_tests, int8_matrix);
 }

@@ -85,7 +85,10 @@ static void check(lw_convolution *conv, size_t columns, int8_t *weights, int var
       conv->groups > 1 && conv->groups == conv->channels && conv->groups == columns;
   const lw_gemm_kernel *kernel =
       (depthwise ? lw_depthwise_int8_kernels_for : lw_static_int8_kernels_for)(test_cpu());
-  assert_kernel_name(kernel->name, depthwise ? "depthwise_int8" : "static_int8");
+  if (depthwise)
+    assert_gemm_kernel(kernel, depthwise_int8);
+  else
+    assert_gemm_kernel(kernel, static_int8);
   const size_t matrices = depthwise ? 1 : conv->groups, k = k_of(conv);
   lw_tensor source = {.data = weights, .dtype = LW_I8};
   if (variant % 5 == 4) {
@@ -179,6 +182,39 @@ static void the_deepest_sums_of_extreme_values_do_not_overflow(void **state) {
   }
 }
 
+// Every height of tile, and then several blocks. The deepest GEMM has extreme values.
+static void matrix_kernels_are_exact(void **state) {
+  (void)state;
+  for (size_t i = LW_GEMV_ROWS + 1; i <= 42; i++) {
+    const bool deepest = i == 42;
+    const size_t m = i == 41 ? 600 : deepest ? 5 : i;
+    const size_t n = deepest ? 2 : i % 16 ? random_between(1, 70) : 300;
+    const size_t k = deepest ? LW_MAX_STATIC_K : i % 2 ? 1 + random_bits() % 70 : i % 3 * 16 + 16;
+    const lw_quant quant = {LW_QUANT_STATIC, LW_I8,
+                            .zero = deepest ? 127 : random_between(-128, 127)};
+    int8_t *a = random_int8(m * k), *b = random_int8(n * k);
+    if (deepest) memset(a, -128, m * k), memset(b, -128, k), memset(b + k, 127, k);
+    const lw_weights weights =
+        packed(lw_lay_out_weights(lw_static_int8_kernels_for(test_cpu()), &quant,
+                                  &(lw_quant){LW_QUANT_STATIC, LW_I8, .levels = 1}, LW_I8, n, k),
+               &quant, 1, &(lw_tensor){.data = b, .dtype = LW_I8}, NULL, NULL);
+    lw_gemm gemm = plain_gemm(a, LW_I8, &quant, m, weights);
+    const lw_cpu cpu = i % 4 < 2 ? small_cpu() : *test_cpu();
+    lw_plan_gemm(&gemm, &cpu, 1 + i % 3);
+    assert_kernel_name(gemm.plan.kernel->name, "static_matrix");
+    lw_blocking *blocking = &gemm.plan.blocking;
+    if (i % 5 == 0 && blocking->vector_ukernel) blocking->ukernel = blocking->vector_ukernel;
+    lw_run_gemm(&gemm, serial_pool(gemm.plan.threads), guarded(gemm.plan.scratch_bytes));
+    for (size_t at = 0; at < m * n; at++) {
+      int64_t sum = 0;
+      for (size_t j = 0; j < k; j++) sum += (a[at / n * k + j] - quant.zero) * b[at % n * k + j];
+      assert_element(gemm.parts[0].epilogue.output, LW_F32, at, (double)sum, 0, "%zu x %zu x %zu",
+                     m, n, k);
+    }
+    release_guarded();
+  }
+}
+
 static void conversions_round_as_asked(void **state) {
   (void)state;
   const lw_quantize_kernels *kernels = lw_quantize_kernels_for(test_cpu());
@@ -214,6 +250,11 @@ int main(void) {
       cmocka_unit_test(convolutions_are_exact),
       cmocka_unit_test(the_deepest_sums_of_extreme_values_do_not_overflow),
   };
+  const struct CMUnitTest matrix_tests[] = {
+      cmocka_unit_test(convolutions_are_exact),
+      cmocka_unit_test(matrix_kernels_are_exact),
+  };
   const struct CMUnitTest conversions[] = {cmocka_unit_test(conversions_round_as_asked)};
-  return RUN_KERNEL_TESTS(tests, static_int8) | RUN_KERNEL_TESTS(conversions, quantize);
+  return RUN_KERNEL_TESTS(tests, static_int8) | RUN_KERNEL_TESTS(matrix_tests, static_matrix) |
+         RUN_KERNEL_TESTS(conversions, quantize);
 }
