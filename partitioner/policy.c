@@ -67,14 +67,15 @@ static bool is_shallow_gemm(const lw_offer *offer) {
   if (offer->node->op == LW_OP_CONV &&
       (offer->node->attrs.window.groups > 1 || is_transposed(offer)))
     return false;
-  return is_tall(offer) && n >= 64 && k >= 16 && k <= 64 && lw_type_count(weight) == n * k;
+  return is_tall(offer) && n >= 32 && k >= 16 && k <= 64 && lw_type_count(weight) == n * k;
 }
 
-static bool is_narrow_3x3_depthwise(const lw_offer *offer) {
+static bool is_wide_3x3_depthwise(const lw_offer *offer) {
   const lw_type *weight = weight_of(offer);
+  const bool strided = offer->node->attrs.window.stride.at[1] == 2;
   return is_depthwise(offer) && !is_transposed(offer) && weight->rank == 4 &&
-         weight->dims[1] == 3 && weight->dims[2] == 3 && weight->dims[0] >= 64 &&
-         weight->dims[0] <= 72 && is_tall(offer);
+         weight->dims[1] == 3 && weight->dims[2] == 3 && weight->dims[0] >= (strided ? 64 : 144) &&
+         is_tall(offer);
 }
 
 // The first row that holds decides.
@@ -117,7 +118,7 @@ static const lw_preference preferences[] = {
     {{.ops = LW_BIT(LW_OP_CONV),
       .types = LW_BIT(LW_F32),
       .lacks = LW_CPU_AVX512,
-      .when = is_narrow_3x3_depthwise},
+      .when = is_wide_3x3_depthwise},
      LW_XNNPACK,
      MEASURED("XNNPACK's depthwise kernel is faster at this shape", "Zen 3")},
 

@@ -144,9 +144,9 @@ static void xnnpack_has_the_shapes_where_it_wins(void **state) {
   expect_conv("target=zen3", 55, 16, "64,1,1,16", 1, NULL, "simd");
   expect_conv("target=zen3", 56, 72, "64,1,1,72", 1, NULL, "simd");
   expect_conv("target=zen3", 58, 16, "64,3,3,16", 1, NULL, "simd");
-  expect_conv("target=zen3", 58, 72, "72,3,3,1", 72, "clamp", "xnnpack");
-  expect_conv("target=zen4", 58, 72, "72,3,3,1", 72, "clamp", "simd");
-  expect_conv("target=zen3", 58, 16, "16,3,3,1", 16, "clamp", "simd");
+  expect_conv("target=zen3", 58, 144, "144,3,3,1", 144, "clamp", "xnnpack");
+  expect_conv("target=zen4", 58, 144, "144,3,3,1", 144, "clamp", "simd");
+  expect_conv("target=zen3", 58, 72, "72,3,3,1", 72, "clamp", "simd");
 }
 
 int main(void) {
