@@ -153,8 +153,9 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
                       .winograd = options->winograd,
                       .fusion = options->fusion};
   target.cpu.use &= ~(lw_features)options->isa;
-  // Intel's bf16 dot product is published as slower than its fp32, and has not been timed.
-  if (target.cpu.vendor == LW_INTEL) target.cpu.use &= ~(lw_features)LW_CPU_BF16;
+  // Intel's and Apple's bf16 vector instructions are published as slower than their fp32 ones.
+  if (target.cpu.vendor == LW_INTEL || target.cpu.vendor == LW_APPLE)
+    target.cpu.use &= ~(lw_features)LW_CPU_BF16;
   // On Apple's cores, SMMLA is published as no faster than the dot product.
   if (target.cpu.vendor == LW_APPLE) target.cpu.use &= ~(lw_features)LW_CPU_I8MM;
   target.unused = target.cpu.has;

@@ -6,7 +6,7 @@
 
 enum {
   LW_ZEN4 = LW_CPU_AVX2 | LW_CPU_AVX512 | LW_CPU_AVX512_VNNI | LW_CPU_BF16,
-  LW_APPLE_M1 = LW_CPU_NEON | LW_CPU_DOT | LW_CPU_FP16,
+  LW_APPLE_M1 = LW_CPU_NEON | LW_CPU_DOT | LW_CPU_FP16 | LW_CPU_FHM,
   LW_GRAVITON3 = LW_APPLE_M1 | LW_CPU_I8MM | LW_CPU_BF16,
 };
 
@@ -16,7 +16,7 @@ enum {
   X("scalar", 0, LW_OTHER_VENDOR, 32, 256, 2048)                                                   \
   X("avx2", LW_CPU_AVX2, LW_OTHER_VENDOR, 32, 512, 2048)                                           \
   X("avx512", LW_ZEN4 & ~LW_CPU_BF16, LW_OTHER_VENDOR, 32, 1024, 2048)                             \
-  X("neon", LW_APPLE_M1, LW_OTHER_VENDOR, 64, 1024, 1024)                                          \
+  X("neon", LW_APPLE_M1 & ~LW_CPU_FHM, LW_OTHER_VENDOR, 64, 1024, 1024)                            \
   X("zen3", LW_CPU_AVX2, LW_AMD, 32, 512, 4096)                                                    \
   X("zen4", LW_ZEN4, LW_AMD, 32, 1024, 4096)                                                       \
   X("alderlake", LW_CPU_AVX2 | LW_CPU_AVX_VNNI, LW_INTEL, 48, 1280, 3072)                          \

@@ -15,6 +15,7 @@
   X(LW_CPU_AMX, "amx", X86(amx_int8) && X86(amx_bf16))                                             \
   X(LW_CPU_NEON, "neon", ARM(neon))                                                                \
   X(LW_CPU_DOT, "dot", ARM(neon_dot))                                                              \
+  X(LW_CPU_FHM, "fhm", ARM(fhm))                                                                   \
   X(LW_CPU_I8MM, "i8mm", ARM(i8mm))                                                                \
   X(LW_CPU_SME2, "sme", ARM(sme2) && streaming_bytes() == 64)                                      \
   X(LW_CPU_FP16, "fp16", X86(avx512fp16) || ARM(neon_fp16_arith))                                  \

@@ -104,8 +104,9 @@ const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu, const lw_lay
   const lw_weights b = {.dtype = packed_dtype(graph, layer),
                         .k = (size_t)lw_dim_from_end(lw_type_of(graph, layer->b.source), 1),
                         .quant = layer->b.quant};
-  return lw_gemm_tier(lw_gemm_runner(layer->family, cpu, m, lw_has_one_sum(&layer->a.quant, &b)),
-                      cpu);
+  const lw_gemm_family family =
+      lw_gemm_family_for(layer->family, cpu, lw_dtype_of(graph, layer->a.source), b.dtype);
+  return lw_gemm_tier(lw_gemm_runner(family, cpu, m, lw_has_one_sum(&layer->a.quant, &b)), cpu);
 }
 
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer) {

@@ -14,7 +14,7 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *
     else
       offset += pixels->at[i] * conv->axes[i].input_stride;
   }
-  const size_t size = lw_dtype_size(lw_conv_staged_dtype(conv)), pixel_bytes = to_stride * size;
+  const size_t size = lw_dtype_size(pixels->dtype), pixel_bytes = to_stride * size;
   char *inside = (char *)to + begin * pixel_bytes;
   memset(to, conv->quant.zero, begin * pixel_bytes);
   memset((char *)to + end * pixel_bytes, conv->quant.zero, (count - end) * pixel_bytes);

@@ -68,13 +68,14 @@ bool lw_winograd_suits(const lw_cpu *cpu, const lw_weights *panels);
 // For a convolution that suits the depthwise method, and has its weights.
 bool lw_suits_direct_depthwise(const lw_convolution *conv);
 
-// Writes `count` pixels of the input in its staged type, `to_stride` apart, from position `at`
+// Writes `count` pixels of the input as `dtype`, `to_stride` apart, from position `at`
 // along the last axis, with zeros for whatever lies outside. Takes `channels` channels from
 // `channel` on.
 typedef struct lw_pixels {
   size_t image;
   ptrdiff_t at[LW_MAX_SPATIAL];
   size_t count, channel, channels;
+  lw_dtype dtype; // fp32, or the input's own
 } lw_pixels;
 void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *to,
                      size_t to_stride);

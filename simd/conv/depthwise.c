@@ -156,7 +156,8 @@ static void stage_input(const plan *p, const patch *at) {
                              {first[0] + z, first[1] + y, first[2]},
                              reach(&phases[2], at->size[2]),
                              group * p->group_channels,
-                             groups * p->group_channels};
+                             groups * p->group_channels,
+                             LW_F32};
       stage_row(p, at, row, at->input + z * at->strides[0] + y * at->strides[1]);
     }
   }

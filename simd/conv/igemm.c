@@ -9,6 +9,7 @@ enum { STAGING_TASK = 1 << 16 }; // bytes
 typedef struct view {
   const lw_convolution *conv;
   ptrdiff_t begin[LW_MAX_SPATIAL], size[LW_MAX_SPATIAL], strides[LW_MAX_SPATIAL], image_stride;
+  lw_dtype dtype;
   bool staged;
   size_t pixels, task_pixels;
   size_t pixel_bytes;
@@ -17,9 +18,21 @@ typedef struct view {
 
 static ptrdiff_t divide_down(ptrdiff_t n, ptrdiff_t d) { return n / d - (n % d < 0); }
 
+// Only the f16 family takes float panels with an A that is not fp32.
+static lw_dtype a_dtype(const lw_convolution *conv) {
+  const lw_dtype staged = lw_conv_staged_dtype(conv);
+  if (staged != LW_F32) return staged;
+  size_t rows = conv->images;
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) rows *= (size_t)conv->axes[i].output;
+  const lw_gemm_family family =
+      lw_gemm_family_for(LW_GEMM_float, conv->cpu, conv->dtype, conv->weights.dtype);
+  return lw_gemm_runner(family, conv->cpu, rows, false) == LW_GEMM_f16 ? LW_F16 : LW_F32;
+}
+
 static view view_of(const lw_convolution *conv) {
-  const lw_dtype dtype = lw_conv_staged_dtype(conv);
+  const lw_dtype dtype = a_dtype(conv);
   view v = {.conv = conv,
+            .dtype = dtype,
             .staged = dtype != conv->dtype,
             .pixels = conv->images,
             .pixel_bytes = lw_dtype_bytes(dtype, conv->channels)};
@@ -50,7 +63,7 @@ static void stage_task(void *user, size_t thread, size_t index) {
   (void)thread;
   const view *v = user;
   const size_t end = LW_MIN((index + 1) * v->task_pixels, v->pixels);
-  lw_pixels pixels = {.channels = v->conv->channels};
+  lw_pixels pixels = {.channels = v->conv->channels, .dtype = v->dtype};
   for (size_t first = index * v->task_pixels; first < end; first += pixels.count) {
     pixels.image = first;
     for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
@@ -87,7 +100,7 @@ static void join_runs(lw_gemm *gemm) {
 // Plans the GEMM for the `index`th combination of phases.
 static void plan_phase(const view *v, size_t index, lw_gemm *gemm) {
   const lw_convolution *conv = v->conv;
-  *gemm = (lw_gemm){.a_dtype = lw_conv_staged_dtype(conv),
+  *gemm = (lw_gemm){.a_dtype = v->dtype,
                     .a_quant = conv->quant,
                     .batches = {.operands = 4},
                     .rows = {.operands = 2},

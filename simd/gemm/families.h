@@ -13,6 +13,8 @@
 //   the
 //                   exact sums, rounded to fp32
 //   depthwise_int8  the same, but column n of B meets the nth element of each run
+// One more stands in for `float`, with the same panels and the same results:
+//   f16             both in fp16, and neither upcast
 // The rest are for matrix instructions. Where a tier has one, it takes over the GEMMs of many rows,
 // with the same contract, and reads the panels that the first few made:
 //   float_matrix, bf16_matrix, static_matrix
@@ -20,8 +22,9 @@
 //   grouped_matrix  for `integer` otherwise
 #define LW_GEMM_FAMILIES(X)                                                                        \
   X(float)                                                                                         \
-  X(bf16) X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(float_matrix)               \
-      X(bf16_matrix) X(static_matrix) X(int8_matrix) X(grouped_matrix)
+  X(bf16)                                                                                          \
+  X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(f16) X(float_matrix) X(bf16_matrix) \
+      X(static_matrix) X(int8_matrix) X(grouped_matrix)
 
 #define LW_DECLARE_GEMM_FAMILY(name) LW_KERNEL_FAMILY(lw_gemm_kernel, name)
 #define LW_ENUMERATE_GEMM_FAMILY(name) LW_GEMM_##name,
@@ -33,6 +36,13 @@ typedef enum lw_gemm_family {
 // As lw_NAME_tier and lw_NAME_kernels_for.
 const char *lw_gemm_tier(lw_gemm_family family, const lw_cpu *cpu);
 const lw_gemm_kernel *lw_gemm_kernel_for(lw_gemm_family family, const lw_cpu *cpu);
+
+// What to give lw_gemm_runner as `packer`, for operands of these types.
+static inline lw_gemm_family lw_gemm_family_for(lw_gemm_family packer, const lw_cpu *cpu,
+                                                lw_dtype a, lw_dtype b) {
+  const bool halves = packer == LW_GEMM_float && a == LW_F16 && b == LW_F16;
+  return halves && lw_f16_tier(cpu) ? LW_GEMM_f16 : packer;
+}
 
 // The family that runs `m` rows of A against panels that `packer` made. It holds for a CPU of the
 // other architecture too. `one_sum` must be true of every part.

@@ -123,10 +123,11 @@ void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads) {
                          .k = lw_loops_count(&gemm->runs) * gemm->run_length};
   for (size_t i = 0; i < gemm->part_count; i++) plan->n += gemm->parts[i].b.n;
   const lw_gemm_kernel *own = gemm->parts[0].b.kernel;
+  const lw_gemm_family family =
+      lw_gemm_family_for(own ? (lw_gemm_family)own->family : LW_GEMM_float, cpu, gemm->a_dtype,
+                         gemm->parts[0].b.dtype);
   plan->kernel =
-      lw_gemm_kernel_for(lw_gemm_runner(own ? (lw_gemm_family)own->family : LW_GEMM_float, cpu,
-                                        plan->m, lw_gemm_has_one_sum(gemm)),
-                         cpu);
+      lw_gemm_kernel_for(lw_gemm_runner(family, cpu, plan->m, lw_gemm_has_one_sum(gemm)), cpu);
   plan->blocking = plan->kernel->block(gemm);
   LW_ASSERT(plan->blocking.mc <= LW_MAX_MC && plan->kernel->mr <= LW_MAX_MR);
   LW_ASSERT(plan->blocking.pack_a || gemm->a_dtype == plan->kernel->a);

@@ -69,6 +69,16 @@ LW_INLINE vf32 vf32_fma_lane(vf32 a, vf32 b, int lane, vf32 c) {
   if (lane == 3) __asm__ volatile("fmla %0.4s, %1.4s, %2.s[3]" : "+w"(c) : "w"(a), "w"(b));
   return c;
 }
+#ifdef LW_ISA_BF16
+// Likewise with BFDOT, where each lane is a pair of bf16.
+LW_INLINE vf32 vf32_dot_bf16_lane(vf32 a, vf32 b, int lane, vf32 c) {
+  if (lane == 0) __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(c) : "w"(a), "w"(b));
+  if (lane == 1) __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[1]" : "+w"(c) : "w"(a), "w"(b));
+  if (lane == 2) __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[2]" : "+w"(c) : "w"(a), "w"(b));
+  if (lane == 3) __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[3]" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+}
+#endif
 LW_INLINE vf32 vf32_fnma(vf32 a, vf32 b, vf32 c) { return vfmsq_f32(c, a, b); }
 LW_INLINE vf32 vf32_sqrt(vf32 x) { return vsqrtq_f32(x); }
 LW_INLINE vf32 vf32_abs(vf32 x) { return vabsq_f32(x); }
@@ -93,6 +103,18 @@ LW_INLINE vu16 vu16_load_part(const uint16_t *p, size_t count) {
 }
 LW_INLINE void vu16_store_part(uint16_t *p, vu16 x, size_t count) {
   lw_word_store(p, vget_lane_u64(vreinterpret_u64_u16(x), 0), count * sizeof *p);
+}
+
+// One, two or four elements, and then zeros. In assembly, since compilers clear the rest again.
+LW_INLINE uint16x8_t load_low_u16(const uint16_t *p, int count) {
+  uint16x8_t x;
+  if (count == 1)
+    __asm__("ldr %h0, %1" : "=w"(x) : "m"(*p));
+  else if (count == 2)
+    __asm__("ldr %s0, %1" : "=w"(x) : "m"(*(const uint16_t (*)[2])p));
+  else
+    __asm__("ldr %d0, %1" : "=w"(x) : "m"(*(const uint16_t (*)[4])p));
+  return x;
 }
 
 LW_INLINE vf32 vf32_load_part(const float *p, size_t count) {

@@ -122,11 +122,15 @@ LW_INLINE vf32 vf32_set_pair(const float *pair) {
   return vf32_set(bits);
 }
 
-// Each lane of `a` and `b` holds two bf16 numbers. Adds the upper product, and then the lower.
+// Each lane of `a` and `b` holds two bf16 numbers. Adds the upper product, and then the lower; but
+// Arm adds the two products to each other first, and rounds both sums to odd.
 // Only a CPU with `bf16_dot` may run this.
 LW_INLINE vf32 vf32_dot_bf16(vf32 sum, vf32 a, vf32 b) {
 #if defined(LW_ISA_AVX512) && !defined(LW_SIMDE)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif defined(LW_ISA_BF16)
+  __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 #else
   const vf32 upper = vf32_of_bits(vi32_set(-0x10000));

@@ -228,6 +228,27 @@ static void winograd_leaves_matrix_units_their_work(void **state) {
   assert_true(lw_winograd_pays(&conv));
 }
 
+// It needs no scratch for a copy of the input, unless that is padded.
+static void fp16_is_read_in_place(void **state) {
+  (void)state;
+  assert_kernel_name(lw_f16_kernels_for(test_cpu())->name, "f16");
+  const lw_conv_axis line = {.input = 4096, .output = 4096, 1, 1, 1, .input_stride = 64};
+  const lw_convolution conv = {.cpu = test_cpu(),
+                               .dtype = LW_F16,
+                               .images = 1,
+                               .channels = 64,
+                               .groups = 1,
+                               .axes = {no_axis, no_axis, line},
+                               .weights = {.dtype = LW_F16, 16, 64, 64, 1}};
+  assert_true(lw_conv_igemm.scratch_bytes(&conv) < 4096 * 64);
+  for (int i = 0; i < 40; i++) {
+    problem p = random_problem(&lw_conv_igemm);
+    p.dtype = LW_F16;
+    p.transposed = i % 2;
+    check(p);
+  }
+}
+
 static void depthwise_is_exact(void **state) {
   (void)state;
   assert_kernel_name(lw_depthwise_kernels_for(test_cpu())->name, "depthwise");
@@ -361,9 +382,10 @@ int main(void) {
                                      cmocka_unit_test(winograd_trusts_ordinary_tiles),
                                      cmocka_unit_test(winograd_suits_only_learned_weights)};
   const struct CMUnitTest bf16_tests[] = {cmocka_unit_test(bf16_dot_products_are_exact)};
+  const struct CMUnitTest f16_tests[] = {cmocka_unit_test(fp16_is_read_in_place)};
   const struct CMUnitTest matrix_tests[] = {
       cmocka_unit_test(matrix_units_are_exact),
       cmocka_unit_test(winograd_leaves_matrix_units_their_work)};
   return RUN_KERNEL_TESTS(tests, float) | RUN_KERNEL_TESTS(matrix_tests, float_matrix) |
-         RUN_KERNEL_TESTS(bf16_tests, bf16);
+         RUN_KERNEL_TESTS(bf16_tests, bf16) | RUN_KERNEL_TESTS(f16_tests, f16);
 }

@@ -26,7 +26,9 @@ static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
 static void run(lw_gemm *gemm, size_t threads) {
   const lw_cpu cpu = small_cpu();
   run_gemm(gemm, &cpu, threads);
-  assert_kernel_name(gemm->plan.kernel->name, family);
+  const bool by_matrix =
+      kernel_for == lw_bf16_kernels_for && lw_bf16_matrix_tier(&cpu) && gemm->plan.m > LW_GEMV_ROWS;
+  assert_kernel_name(gemm->plan.kernel->name, by_matrix ? "bf16_matrix" : family);
 }
 
 // The input is [run][row][run_length].
@@ -126,13 +128,31 @@ static void real_data_is_close_with_any_threads(void **state) {
 static void bf16_dot_products_are_exact(void **state) {
   (void)state;
   static const size_t columns[] = {1, 16, 17, 32, 33, 159};
-  for (size_t rows = 1; rows <= kernel_for(test_cpu())->mr + 1; rows++) {
+  for (size_t rows = 1; rows <= 13; rows++) {
     for (size_t i = 0; i < LW_COUNT_OF(columns); i++)
       check((problem){LW_BF16, rows, 1, 2 * random_between(1, 20), columns[i], .exact = true,
                       .same_types = true});
   }
   check((problem){LW_BF16, 13, 2, 262, 150, .exact = true, .same_types = true});
+  check((problem){LW_BF16, 9, 70, 2, 33, .exact = true, .same_types = true});
+  check((problem){LW_BF16, 259, 3, 6, 9, .exact = true, .same_types = true});
+  check((problem){LW_BF16, 7, 1, 0, 19, .exact = true, .same_types = true});
   check((problem){LW_BF16, 70, 1, 400, 64, .threads = 16, .same_types = true});
+}
+
+static void fp16_products_are_exact(void **state) {
+  (void)state;
+  static const size_t columns[] = {1, 8, 9, 16, 17, 33, 79};
+  for (size_t rows = 1; rows <= 6; rows++) {
+    for (size_t i = 0; i < 3 * LW_COUNT_OF(columns); i++)
+      check((problem){LW_F16, rows, 1, random_between(0, 20), columns[i / 3], .exact = true,
+                      .unpacked = i % 3 > 0, .transposed = i % 3 > 1, .same_types = true});
+  }
+  for (int i = 0; i < 3; i++) {
+    check((problem){LW_F16, 13, 2, 131, 150, true, i > 0, i > 1, .same_types = true});
+    check((problem){LW_F16, 9, 70, 3, 33, true, i > 0, i > 1, .same_types = true});
+  }
+  check((problem){LW_F16, 270, 1, 200, 33, .threads = 16, .same_types = true});
 }
 
 int main(void) {
@@ -142,7 +162,10 @@ int main(void) {
       cmocka_unit_test(a_is_upcast_once),    cmocka_unit_test(real_data_is_close_with_any_threads)};
   const struct CMUnitTest bf16_tests[] = {cmocka_unit_test(bf16_dot_products_are_exact)};
   family = "float", kernel_for = lw_float_kernels_for;
-  const int failed = RUN_KERNEL_TESTS(tests, float);
+  int failed = RUN_KERNEL_TESTS(tests, float);
+  const struct CMUnitTest f16_tests[] = {cmocka_unit_test(fp16_products_are_exact)};
+  family = "f16";
+  failed |= RUN_KERNEL_TESTS(f16_tests, f16);
   family = "bf16", kernel_for = lw_bf16_kernels_for;
   return failed | RUN_KERNEL_TESTS(bf16_tests, bf16);
 }

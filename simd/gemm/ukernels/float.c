@@ -1,7 +1,7 @@
 #include "simd/gemm/ukernels/float_tile.h"
 
 #define DEFINE_SHAPE(name, dtype, m)                                                               \
-  static void multiply_##name##_##m(const lw_gemm_tile *t) { multiply_rows(t, dtype, false, m); }
+  static void multiply_##name##_##m(const lw_gemm_tile *t) { multiply_rows(t, LW_F32, dtype, m); }
 #define DEFINE_ROWS(m)                                                                             \
   DEFINE_SHAPE(f32, LW_F32, m) DEFINE_SHAPE(f16, LW_F16, m) DEFINE_SHAPE(bf16, LW_BF16, m)
 #define LIST_ROWS(m)                                                                               \

@@ -1,8 +1,8 @@
-// The bf16 dot product, which has twice the rate of fp32 on AMD's AVX-512.
+// The bf16 dot product, which has twice the rate of fp32 on AMD's AVX-512 and on Arm's Neoverse.
 #include "simd/gemm/ukernels/float_tile.h"
 
 #define DEFINE_ROWS(m)                                                                             \
-  static void multiply_##m(const lw_gemm_tile *t) { multiply_rows(t, LW_F32, true, m); }
+  static void multiply_##m(const lw_gemm_tile *t) { multiply_rows(t, LW_BF16, LW_F32, m); }
 #define LIST_ROWS(m) multiply_##m,
 EACH_ROW_COUNT(DEFINE_ROWS)
 
