@@ -46,6 +46,14 @@ LW_INLINE size_t dot_element_size(lw_dtype format) { return format == LW_I8 ? DO
 LW_INLINE vi32 bytes_set(uint8_t byte) { return vi32_set((int32_t)(byte * 0x01010101U)); }
 LW_INLINE vi32 bytes_keep(vi32 x, uint8_t mask) { return vi32_and(x, bytes_set(mask)); }
 
+LW_INLINE vi32 bytes_raise_nibbles(vi32 x) {
+#ifdef LW_ISA_NEON
+  return vreinterpretq_s32_u8(vshlq_n_u8(as_u8(x), 4));
+#else
+  return bytes_keep(vi32_shift_left(x, 4), 0xF0);
+#endif
+}
+
 LW_INLINE vi32 load_plane(const uint8_t *qblock, int plane, int vector) {
   return bytes_load(qblock + (size_t)(plane * VECTORS + vector) * VECTOR_BYTES);
 }
@@ -73,6 +81,14 @@ LW_INLINE vi32 load_e2m3_units(const uint8_t *qblock, int quad, int vector) {
                                     16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60};
   const fp6_quad values = load_fp6_quad(qblock, quad, vector);
   return bytes_negate_where(bytes_look_up(units, true, values.magnitudes), values.signs);
+}
+
+// Of panels without a bias, in any format but E3M2. int4 is in the high nibbles.
+LW_INLINE vi32 load_signed_bytes(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
+  if (format == LW_I8) return load_plane(qblock, quad, vector);
+  if (format == LW_FP6_E2M3) return load_e2m3_units(qblock, quad, vector);
+  const vi32 plane = load_plane(qblock, quad / 2, vector);
+  return quad % 2 ? bytes_keep(plane, 0xF0) : bytes_raise_nibbles(plane);
 }
 
 typedef struct group_header {

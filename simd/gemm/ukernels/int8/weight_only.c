@@ -4,29 +4,15 @@
 // two. The activations, or the scales, are made smaller by as much.
 #include "base/assert.h"
 #include "simd/gemm/ukernels/int8/panel.h"
+#ifdef LW_ISA_DOT
+#include "simd/gemm/ukernels/int8/limbs.h"
+#endif
 
 enum { LONGEST_SPAN = 32, ACCUMULATORS = 4, MAX_PANELS = 2 };
 
 LW_INLINE float gain(lw_dtype format) {
   if (format == LW_FP6_E3M2) return 1;
   return format == LW_I8 ? 0x1p24f : format == LW_I4 ? 0x1p28f : 0x1p27f;
-}
-
-// Each value times 2^-100, as a sign, the low five bits of an fp32 exponent, and two of mantissa.
-LW_INLINE vi32 load_e3m2_floats(const uint8_t *qblock, int quad, int vector) {
-  static const uint8_t floats[32] = {0,   92,  96,  98,  100, 101, 102, 103, 104, 105, 106,
-                                     107, 108, 109, 110, 111, 112, 113, 114, 115, 116, 117,
-                                     118, 119, 120, 121, 122, 123, 124, 125, 126, 127};
-  const fp6_quad values = load_fp6_quad(qblock, quad, vector);
-  return vi32_or(bytes_look_up(floats, false, values.magnitudes), bytes_keep(values.signs, 0x80));
-}
-
-LW_INLINE vi32 load_quad(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
-  if (format == LW_I8) return load_plane(qblock, quad, vector);
-  if (format == LW_FP6_E2M3) return load_e2m3_units(qblock, quad, vector);
-  if (format == LW_FP6_E3M2) return load_e3m2_floats(qblock, quad, vector);
-  const vi32 plane = load_plane(qblock, quad / 2, vector);
-  return bytes_keep(quad % 2 ? plane : vi32_shift_left(plane, 4), 0xF0);
 }
 
 // One byte of each lane, moved to the top with zeros below it.
@@ -40,24 +26,69 @@ LW_INLINE vi32 raise_byte(vi32 quad, int byte) {
   return bytes_shuffle(quad, vi32_load(indices));
 }
 
-// One weight of a quad, times the gain, without its scale.
-LW_INLINE vf32 weight_in(lw_dtype format, bool has_zero, vi32 quad, int byte, vf32 gained_zero) {
-  const vi32 raised = raise_byte(quad, byte);
-  if (format == LW_FP6_E3M2) {
-    const vi32 bits = vi32_and(vi32_shift_right(raised, 3), vi32_set((int32_t)0x8FFFFFFF));
-    return vf32_mul(vf32_of_bits(bits), vf32_set(0x1p100f));
-  }
-  return has_zero ? vf32_sub(vf32_from_i32(raised), gained_zero) : vf32_from_i32(raised);
+// A quad's values, a byte each; on NEON, those of E3M2 have a second.
+typedef struct unpacked_quad {
+  vi32 bytes, low_bytes;
+} unpacked_quad;
+
+#ifdef LW_ISA_NEON
+// Each value as bf16. Where a lookup takes one instruction, two are faster than arithmetic.
+LW_INLINE unpacked_quad load_e3m2(const uint8_t *qblock, int quad, int vector) {
+  static const uint8_t high[32] = {0x00, 0x3D, 0x3E, 0x3E, 0x3E, 0x3E, 0x3E, 0x3E, 0x3F, 0x3F, 0x3F,
+                                   0x3F, 0x3F, 0x3F, 0x3F, 0x3F, 0x40, 0x40, 0x40, 0x40, 0x40, 0x40,
+                                   0x40, 0x40, 0x41, 0x41, 0x41, 0x41, 0x41, 0x41, 0x41, 0x41};
+  static const uint8_t low[32] = {0x00, 0x80, 0x00, 0x40, 0x80, 0xA0, 0xC0, 0xE0, 0x00, 0x20, 0x40,
+                                  0x60, 0x80, 0xA0, 0xC0, 0xE0, 0x00, 0x20, 0x40, 0x60, 0x80, 0xA0,
+                                  0xC0, 0xE0, 0x00, 0x20, 0x40, 0x60, 0x80, 0xA0, 0xC0, 0xE0};
+  const fp6_quad values = load_fp6_quad(qblock, quad, vector);
+  const vi32 top = bytes_look_up(high, false, values.magnitudes);
+  return (unpacked_quad){vbslq_s32((vmask)bytes_set(0x80), values.signs, top),
+                         bytes_look_up(low, false, values.magnitudes)};
 }
 
-// Calls `function(format, has_zero, ...)` with constants for B's.
-#define WITH_FORMAT(function, b, ...)                                                              \
+LW_INLINE vf32 e3m2_in(unpacked_quad quad, int byte) {
+  const uint8x16_t low = as_u8(quad.low_bytes), high = as_u8(quad.bytes);
+  const vi32 pairs = vreinterpretq_s32_u8(byte % 2 ? vtrn2q_u8(low, high) : vtrn1q_u8(low, high));
+  return vf32_of_bits(byte < 2 ? vi32_shift_left(pairs, 16) : vi32_and(pairs, vi32_set(-0x10000)));
+}
+#else
+// Each value times 2^-100, as a sign, the low five bits of an fp32 exponent, and two of mantissa.
+LW_INLINE unpacked_quad load_e3m2(const uint8_t *qblock, int quad, int vector) {
+  static const uint8_t floats[32] = {0,   92,  96,  98,  100, 101, 102, 103, 104, 105, 106,
+                                     107, 108, 109, 110, 111, 112, 113, 114, 115, 116, 117,
+                                     118, 119, 120, 121, 122, 123, 124, 125, 126, 127};
+  const fp6_quad values = load_fp6_quad(qblock, quad, vector);
+  return (unpacked_quad){.bytes = vi32_or(bytes_look_up(floats, false, values.magnitudes),
+                                          bytes_keep(values.signs, 0x80))};
+}
+
+LW_INLINE vf32 e3m2_in(unpacked_quad quad, int byte) {
+  const vi32 shifted = vi32_shift_right(raise_byte(quad.bytes, byte), 3);
+  return vf32_mul(vf32_of_bits(vi32_and(shifted, vi32_set((int32_t)0x8FFFFFFF))),
+                  vf32_set(0x1p100f));
+}
+#endif
+
+LW_INLINE unpacked_quad load_quad(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
+  if (format == LW_FP6_E3M2) return load_e3m2(qblock, quad, vector);
+  return (unpacked_quad){.bytes = load_signed_bytes(format, qblock, quad, vector)};
+}
+
+// One weight of a quad, times the gain, without its scale.
+LW_INLINE vf32 weight_in(lw_dtype format, bool has_zero, unpacked_quad quad, int byte,
+                         vf32 gained_zero) {
+  if (format == LW_FP6_E3M2) return e3m2_in(quad, byte);
+  const vf32 weight = vf32_from_i32(raise_byte(quad.bytes, byte));
+  return has_zero ? vf32_sub(weight, gained_zero) : weight;
+}
+
+// These call `function(format, has_zero, ...)` with constants for B's. The first is for the formats
+// whose values fit int8.
+#define WITH_BYTE_FORMAT(function, b, ...)                                                         \
   do {                                                                                             \
     const lw_dtype format = (b)->dtype;                                                            \
     if (format == LW_FP6_E2M3)                                                                     \
       function(LW_FP6_E2M3, false, b, __VA_ARGS__);                                                \
-    else if (format == LW_FP6_E3M2)                                                                \
-      function(LW_FP6_E3M2, false, b, __VA_ARGS__);                                                \
     else if (format == LW_I4 && (b)->quant.has_zero)                                               \
       function(LW_I4, true, b, __VA_ARGS__);                                                       \
     else if (format == LW_I4)                                                                      \
@@ -66,6 +97,13 @@ LW_INLINE vf32 weight_in(lw_dtype format, bool has_zero, vi32 quad, int byte, vf
       function(LW_I8, true, b, __VA_ARGS__);                                                       \
     else                                                                                           \
       function(LW_I8, false, b, __VA_ARGS__);                                                      \
+  } while (0)
+#define WITH_FORMAT(function, b, ...)                                                              \
+  do {                                                                                             \
+    if ((b)->dtype == LW_FP6_E3M2)                                                                 \
+      function(LW_FP6_E3M2, false, b, __VA_ARGS__);                                                \
+    else                                                                                           \
+      WITH_BYTE_FORMAT(function, b, __VA_ARGS__);                                                  \
   } while (0)
 
 // Few rows.
@@ -126,8 +164,8 @@ LW_INLINE vf32 add_product(vf32 sum, vf32 weight, inputs x, int k) {
 LW_INLINE void gemv_quad(shape s, const uint8_t *qblock, int quad, const vf32 *zeros,
                          const float *input, vf32 acc[][VECTORS]) {
   const int cells = s.rows * s.panels;
-  const vi32 values[VECTORS] = {load_quad(s.format, qblock, quad, 0),
-                                load_quad(s.format, qblock, quad, 1)};
+  const unpacked_quad values[VECTORS] = {load_quad(s.format, qblock, quad, 0),
+                                         load_quad(s.format, qblock, quad, 1)};
   inputs x[LW_GEMV_ROWS];
   LW_UNROLL
   for (int row = 0; row < s.rows; row++)
@@ -221,6 +259,34 @@ static void gemv(const lw_gemm_tile *tile) {
   by_rows[job.tile.rows / 2](&job);
 }
 
+#ifdef LW_ISA_DOT
+
+// One row, in limbs. One that cannot be split is packed as floats instead, and they come first.
+
+LW_INLINE split_row *split_row_at(const lw_weights *b, const void *packed) {
+  return (split_row *)((char *)packed + a_row_bytes(b, sizeof(float)));
+}
+
+static void split_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  const lw_weights *b = &gemm->parts[0].b;
+  split_row *row = split_row_at(b, packed);
+  row->is_valid = split_into_limbs(b, gemm->a_dtype, a_row_at(gemm, rows[0]), row->limbs);
+  if (!row->is_valid) pack_a(gemm, rows, m, packed);
+}
+
+static void gemv_limbs(const lw_gemm_tile *tile) {
+  LW_ASSERT(tile->m == 1 && tile->k == 0 && tile->last);
+  const gemv_job job = gemv_job_of(tile, sizeof(float));
+  const lw_weights b = *job.b;
+  const split_row *row = split_row_at(&b, job.tile.values);
+  if (row->is_valid)
+    WITH_BYTE_FORMAT(multiply_limbs, &b, &job, row->limbs);
+  else
+    gemv_one(&job);
+}
+
+#endif
+
 // Many rows.
 
 LW_INLINE void dequantize_qblock(lw_dtype format, bool has_zero, const group_header *header,
@@ -229,7 +295,7 @@ LW_INLINE void dequantize_qblock(lw_dtype format, bool has_zero, const group_hea
   LW_UNROLL
   for (int i = 0; i < LW_QBLOCK * VECTORS; i++) {
     const int k = i / VECTORS, v = i % VECTORS;
-    const vi32 quad = load_quad(format, qblock, k / LW_QUAD, v);
+    const unpacked_quad quad = load_quad(format, qblock, k / LW_QUAD, v);
     const vf32 weight = weight_in(format, has_zero, quad, k % LW_QUAD, header->zeros[v]);
     vf32_store(to + k * stride + (size_t)v * LW_LANES, vf32_mul(weight, header->scales[v]));
   }
@@ -276,6 +342,13 @@ static lw_blocking block(const lw_gemm *gemm) {
   lw_blocking blocking = lw_block_qpanel_gemv(gemm, gemv);
   blocking.pack_a = pack_a;
   blocking.a_row_bytes = a_row_bytes(&gemm->parts[0].b, sizeof(float));
+#ifdef LW_ISA_DOT
+  if (gemm->plan.m == 1 && gemm->parts[0].b.dtype != LW_FP6_E3M2) {
+    blocking.ukernel = gemv_limbs;
+    blocking.pack_a = split_a;
+    blocking.a_row_bytes += split_row_bytes(&gemm->parts[0].b);
+  }
+#endif
   return blocking;
 }
 
