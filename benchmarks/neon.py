@@ -23,8 +23,16 @@ _FLAGS = (
     "-Iinclude",
     "-Ibuild/native/generated",
 )
-_DOT_FLAGS = ("-DLW_ISA_DOT", "-march=armv8.2-a+dotprod")
-_PRODUCT = re.compile(r"(fml[as]|sdot|smlal2?|smull2?)\s+v")
+_BF16_FLAGS = ("-DLW_ISA_BF16", "-march=armv8.2-a+bf16")
+_FOLDER_FLAGS = {
+    "ukernels": (),
+    "int8": ("-DLW_ISA_DOT", "-march=armv8.2-a+dotprod"),
+    "fhm": ("-DLW_ISA_FHM", "-march=armv8.2-a+fp16fml"),
+    "bf16": _BF16_FLAGS,
+    "bfmmla": _BF16_FLAGS,
+}
+_FEATURES = "-mattr=+dotprod,+fp16fml,+bf16"
+_PRODUCT = re.compile(r"(fml[as]|fmlal2?|bfdot|bfmmla|sdot|smlal2?|smull2?)\s+v")
 _SPILL = re.compile(r"(ld|st)u?[rp]\s+[qd]\d+,.*\[(sp|x29)\b")
 _BRANCH = re.compile(r"(b|b\.?(eq|ne|[lg][te]|h[is]|l[os]|mi|pl|c[cs])|[ct]bn?z)\s.*?(\.L\w+)$")
 
@@ -51,21 +59,23 @@ def inner_loops(assembly: str) -> Iterator[Loop]:
         elif (branch := _BRANCH.match(line)) and branch[3] in labels:
             yield Loop(function, lines[labels[branch[3]] :])
             labels = {}
-        elif line and not line.startswith(".") and not branch:
+        elif line and not line.startswith((".", "#")) and not branch:
             lines.append(line)
 
 
 def _cycles(loop: Loop, mca: str, cpu: str) -> float:
-    command = [mca, f"-mtriple={_TARGET}", f"-mcpu={cpu}", "-mattr=+dotprod", "-json"]
-    report = subprocess.check_output(command, input="\n".join(loop.instructions), text=True)
+    command = [mca, f"-mtriple={_TARGET}", f"-mcpu={cpu}", _FEATURES, "-json"]
+    # GCC writes a byte with its sign extended, which LLVM refuses.
+    code = re.sub(r"(movi\s+v\d+\.16b, 0x)f{14}", r"\1", "\n".join(loop.instructions))
+    report = subprocess.check_output(command, input=code, text=True)
     summary = json.loads(report)["CodeRegions"][0]["SummaryView"]
     return float(summary["TotalCycles"] / summary["Iterations"])
 
 
 def _assembly(source: Path, compiler: str) -> str:
     target = [f"--target={_TARGET}"] if "clang" in compiler else []
-    dot = _DOT_FLAGS if source.parent.name == "int8" else ()
-    command = [compiler, *target, *_FLAGS, *dot, "-S", "-o", "-", str(source)]
+    flags = _FOLDER_FLAGS[source.parent.name]
+    command = [compiler, *target, *_FLAGS, *flags, "-S", "-o", "-", str(source)]
     return subprocess.check_output(command, cwd=_ROOT, text=True)
 
 
@@ -78,7 +88,9 @@ def main() -> None:
     options = parser.parse_args()
     kernels = _ROOT / "simd"
     print(f"{'loop':44} instructions products stack accesses products a cycle (estimated)")
-    for source in sorted([*kernels.glob("*/ukernels/*.c"), *kernels.glob("*/ukernels/int8/*.c")]):
+    for source in sorted(kernels.glob("*/ukernels/**/*.c")):
+        if source.parent.name not in _FOLDER_FLAGS:
+            continue
         if options.names and not any(name in source.name for name in options.names):
             continue
         for loop in inner_loops(_assembly(source, options.compiler)):
