@@ -22,8 +22,8 @@ enum {
   X("alderlake", LW_CPU_AVX2 | LW_CPU_AVX_VNNI, LW_INTEL, 48, 1280, 3072)                          \
   X("sapphirerapids", LW_ZEN4 | LW_CPU_AVX_VNNI | LW_CPU_FP16 | LW_CPU_AMX, LW_INTEL, 48, 2048,    \
     1920)                                                                                          \
-  X("apple-m1", LW_APPLE_M1, LW_APPLE, 128, 3072, 3072)                                            \
-  X("apple-m4", LW_GRAVITON3 | LW_CPU_SME2, LW_APPLE, 128, 4096, 4096)                             \
+  X("apple-m1", LW_APPLE_M1 | LW_CPU_ACCELERATE, LW_APPLE, 128, 3072, 3072)                        \
+  X("apple-m4", LW_GRAVITON3 | LW_CPU_SME2 | LW_CPU_ACCELERATE, LW_APPLE, 128, 4096, 4096)         \
   X("graviton3", LW_GRAVITON3, LW_OTHER_VENDOR, 64, 1024, 512)
 
 #endif

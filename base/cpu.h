@@ -18,6 +18,7 @@
   X(LW_CPU_FHM, "fhm", ARM(fhm))                                                                   \
   X(LW_CPU_I8MM, "i8mm", ARM(i8mm))                                                                \
   X(LW_CPU_SME2, "sme", ARM(sme2) && streaming_bytes() == 64)                                      \
+  X(LW_CPU_ACCELERATE, "accelerate", lw_has_accelerate())                                          \
   X(LW_CPU_FP16, "fp16", X86(avx512fp16) || ARM(neon_fp16_arith))                                  \
   X(LW_CPU_BF16, "bf16", X86(avx512bf16) || ARM(bf16))
 

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <time.h>
 
+#include "base/accelerate.h"
 #include "base/tensor.h"
 
 static size_t share_of(const struct cpuinfo_cache *cache, size_t otherwise) {

@@ -60,7 +60,8 @@ string(REPLACE ">" "_checked>" checked_objects "${LW_OBJECTS}")
 string(REPLACE ">" "_checked>" checked_kernels "${LW_KERNEL_OBJECTS}")
 
 # Unlike the installed archive, these two show every symbol.
-add_library(lanewise_kernels STATIC ${checked_kernels} base/error.c base/machine.c base/parallel.c)
+add_library(lanewise_kernels STATIC ${checked_kernels}
+  base/accelerate.c base/error.c base/machine.c base/parallel.c)
 target_link_libraries(lanewise_kernels PUBLIC lanewise_settings lw::cpuinfo)
 target_compile_definitions(lanewise_kernels INTERFACE $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 add_library(lanewise_internal STATIC ${checked_objects})
@@ -70,6 +71,12 @@ target_sources(lanewise_internal INTERFACE $<TARGET_OBJECTS:untuned>)
 # Only XNNPACK calls backend/xnnpack/pthreadpool.c, and a linker does not go back to an archive.
 target_link_options(lanewise_internal INTERFACE
   LINKER:-u,$<$<PLATFORM_ID:Darwin>:_>pthreadpool_get_threads_count)
+# A test that names a BLAS in this variable of its environment gets it in place of Accelerate.
+foreach(target lanewise_kernels core_checked)
+  target_compile_definitions(${target} PRIVATE LW_BLAS_STAND_IN)
+endforeach()
+target_link_libraries(lanewise_kernels PUBLIC ${CMAKE_DL_LIBS})
+target_link_libraries(lanewise_internal PUBLIC ${CMAKE_DL_LIBS})
 
 lw_add_tests(kernels lanewise_kernels)
 lw_add_tests(core lanewise_internal)

@@ -1,11 +1,14 @@
 #include "partitioner/policy.h"
 
+#include "base/accelerate.h"
 #include "graph/ops/ops.h"
+#include "partitioner/gemm_shape.h"
 
 #define MEASURED(why, where) why " (measured on " where ")"
 #define UNMEASURED(why) why " (not measured)"
 
 #define LAYERS (LW_BIT(LW_OP_LINEAR) | LW_BIT(LW_OP_CONV))
+#define GEMMS (LAYERS | LW_BIT(LW_OP_MATMUL))
 
 static const lw_type *weight_of(const lw_offer *offer) {
   return lw_type_of(offer->graph, offer->node->inputs[1]);
@@ -78,11 +81,38 @@ static bool is_wide_3x3_depthwise(const lw_offer *offer) {
          is_tall(offer);
 }
 
+// With float activations, and not a convolution of groups so narrow that it runs as a depthwise
+// one.
+static bool is_float_gemm(const lw_offer *offer) {
+  const lw_node *node = offer->node;
+  if (lw_made_by(offer->graph, node->inputs[0], LW_OP_DEQUANTIZE)) return false;
+  return node->op != LW_OP_CONV || node->attrs.window.groups == 1 ||
+         (lw_dim_from_end(weight_of(offer), 1) > 1 && lw_largest_gemm(offer->graph, node).n > 4);
+}
+
+// Even for few rows, so that a model's prompt and its decoding share their packed weights.
+static bool gets_sme_floats(const lw_offer *offer) {
+  return lw_cpu_uses(&offer->target->cpu, LW_CPU_SME2) && is_float_gemm(offer);
+}
+
+static bool gets_accelerate(const lw_offer *offer) {
+  const lw_gemm_shape shape = lw_largest_gemm(offer->graph, offer->node);
+  return lw_cpu_uses(&offer->target->cpu, LW_CPU_ACCELERATE) && is_float_gemm(offer) &&
+         lw_accelerate_pays(shape.m, shape.n, shape.k);
+}
+
 // The first row that holds decides.
 static const lw_preference preferences[] = {
     {{.ops = LW_BIT(LW_OP_LINEAR), .when = wants_int8_activations},
      LW_SIMD,
      UNMEASURED("int8_activations is on, and XNNPACK has no scale for each block of a row")},
+
+    {{.ops = GEMMS, .types = LW_FLOATS, .when = gets_sme_floats},
+     LW_SIMD,
+     UNMEASURED("our float GEMM uses SME, and XNNPACK's does not")},
+    {{.ops = GEMMS, .types = LW_FLOATS, .when = gets_accelerate},
+     LW_SIMD,
+     UNMEASURED("a float GEMM this large goes to Accelerate, which XNNPACK does not use")},
 
     {{.types = LW_BIT(LW_F16), .has = LW_CPU_NEON},
      LW_XNNPACK,

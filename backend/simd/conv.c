@@ -134,11 +134,11 @@ static const lw_conv_method *likely_method(const lw_offer *offer, const lw_layer
   const lw_node *node = offer->node;
   const lw_tensor input = largest_shape(graph, node->inputs[0]),
                   output = largest_shape(graph, node->outputs[0]);
-  const lw_type *weight = lw_type_of(graph, node->inputs[1]);
+  const lw_gemm_shape shape = lw_largest_gemm(graph, node);
   // The target's own kernel may not be in this build.
   const lw_gemm_kernel kernel = {.a = layer->a_dtype};
   lw_convolution conv = {.cpu = &offer->target->cpu,
-                         .weights = {layer->packs ? &kernel : NULL, .n = (size_t)weight->dims[0]}};
+                         .weights = {layer->packs ? &kernel : NULL, .n = shape.n, .k = shape.k}};
   describe(graph, node, &input, &output, &conv);
   return choose_method(graph, node, &conv,
                        offer->target->winograd && !lw_is_decisive(offer, node->outputs[0]));

@@ -16,19 +16,6 @@ static bool float_test(const lw_offer *offer, const lw_claim *claim, const lw_fu
          !isnan((float)next->attrs.unary.alpha) && !isnan((float)next->attrs.unary.beta);
 }
 
-size_t lw_most_rows(const lw_offer *offer) {
-  const lw_type *result = lw_type_of(offer->graph, offer->node->outputs[0]);
-  const lw_type *b = lw_type_of(offer->graph, offer->node->inputs[1]);
-  double rows = 1;
-  for (int32_t position = 2; position <= result->rank; position++) {
-    const bool is_batch =
-        offer->node->op == LW_OP_MATMUL && position > 2 && lw_dim_from_end(b, position) != 1;
-    if (!is_batch)
-      rows *= (double)lw_size_max(&offer->graph->sizes, lw_dim_from_end(result, position));
-  }
-  return (size_t)LW_MIN(rows, INT32_MAX);
-}
-
 const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
                           lw_projection_test *joins, lw_need input_need) {
   const lw_graph *graph = offer->graph;
@@ -60,7 +47,8 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
                   : layer->a.choose_scale ? "dynamic"
                   : layer->a.quant.kind   ? "blocks"
                                           : NULL;
-  claim->tier = lw_layer_tier(graph, &offer->target->cpu, layer, lw_most_rows(offer));
+  claim->tier =
+      lw_layer_tier(graph, &offer->target->cpu, layer, lw_largest_gemm(graph, offer->node));
   return NULL;
 }
 

@@ -5,6 +5,7 @@
 #include "backend/step.h"
 #include "graph/quant.h"
 #include "partitioner/epilogue.h"
+#include "partitioner/gemm_shape.h"
 #include "simd/gemm/gemm.h"
 
 // A node's operands as our kernels take them. What they do not see through counts as unquantized.
@@ -24,9 +25,9 @@ static inline bool lw_is_static(const lw_layer *layer) {
   return layer->a.quant.kind == LW_QUANT_STATIC;
 }
 
-// The tier that runs the layer on `m` rows.
+// The tier that runs the layer at that shape.
 const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
-                          size_t m);
+                          lw_gemm_shape shape);
 // Such as "f32", "int4" or "e2m3".
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer);
 
@@ -44,8 +45,6 @@ static inline const lw_gemm_detail *lw_gemm_detail_of(const lw_step *step) {
 // the step reads and writes, but for a weight that is not packed.
 const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
                           lw_projection_test *joins, lw_need input_need);
-// The rows of the offered node's GEMM, at its largest shapes.
-size_t lw_most_rows(const lw_offer *offer);
 
 // Packs B, which is `groups` matrices in turn, each with its share of the first axis. If the layer
 // does not pack, describes the dense weight instead, without data.

@@ -93,6 +93,7 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = node->op == LW_OP_MATMUL ? "matmul" : "linear";
   claim->method =
-      joins && layer.b.quant.kind && lw_most_rows(offer) <= LW_GEMV_ROWS ? "gemv" : "gemm";
+      joins && layer.b.quant.kind && lw_largest_gemm(offer->graph, node).m <= LW_GEMV_ROWS ? "gemv"
+                                                                                           : "gemm";
   return NULL;
 }

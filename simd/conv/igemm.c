@@ -26,7 +26,8 @@ static lw_dtype a_dtype(const lw_convolution *conv) {
   for (int i = 0; i < LW_MAX_SPATIAL; i++) rows *= (size_t)conv->axes[i].output;
   const lw_gemm_family family =
       lw_gemm_family_for(LW_GEMM_float, conv->cpu, conv->dtype, conv->weights.dtype);
-  return lw_gemm_runner(family, conv->cpu, rows, false) == LW_GEMM_f16 ? LW_F16 : LW_F32;
+  return lw_gemm_runner(family, conv->cpu, rows, &conv->weights, false) == LW_GEMM_f16 ? LW_F16
+                                                                                       : LW_F32;
 }
 
 static view view_of(const lw_convolution *conv) {

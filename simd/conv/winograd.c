@@ -57,7 +57,8 @@ bool lw_winograd_pays(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
   // Its GEMMs run on vectors, and its transforms alone take about as long as a matrix unit needs.
   const size_t rows = conv->images * (size_t)(axes[1].output * axes[2].output);
-  if (lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, false) == LW_GEMM_float_matrix) return false;
+  if (lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, &conv->weights, false) == LW_GEMM_float_matrix)
+    return false;
   // In multiply-adds, with what the transforms cost in the same time.
   const double channels = (double)conv->channels, columns = (double)conv->weights.n;
   const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));

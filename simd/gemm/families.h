@@ -45,8 +45,10 @@ static inline lw_gemm_family lw_gemm_family_for(lw_gemm_family packer, const lw_
 }
 
 // The family that runs `m` rows of A against panels that `packer` made. It holds for a CPU of the
-// other architecture too. `one_sum` must be true of every part.
-lw_gemm_family lw_gemm_runner(lw_gemm_family packer, const lw_cpu *cpu, size_t m, bool one_sum);
+// other architecture too. It needs only N and K of the first part's B. `one_sum` must be true of
+// every part.
+lw_gemm_family lw_gemm_runner(lw_gemm_family packer, const lw_cpu *cpu, size_t m,
+                              const lw_weights *b, bool one_sum);
 
 // With one scale for each row of A, int8 weights that have one for each column can be accumulated
 // over all of K in 32 bits. B's dtype, K and scheme are enough.

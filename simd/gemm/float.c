@@ -70,20 +70,23 @@ void lw_upcast_panels(const lw_weights *b, const lw_cpu *cpu, size_t column, siz
   upcast_panels(b, b->data, cpu, column, n, k, kc, panels);
 }
 
-static void upcast_b(const lw_gemm_tile *tile) {
+void lw_upcast_b(const lw_gemm_tile *tile) {
   const lw_weights *b = tile->weights;
   const char *data = tile->panels - (b->kernel ? tile->column / b->nr * b->panel_bytes : 0);
   upcast_panels(b, data, tile->gemm->plan.cpu, tile->column, tile->n, tile->k,
                 tile->run_count * tile->run_length, (float *)tile->b);
 }
 
-static void upcast_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
-  const size_t k = gemm->plan.k;
+void lw_upcast_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  const lw_pack_kernels *kernels = lw_pack_kernels_for(gemm->plan.cpu);
+  const size_t length = gemm->run_length, stride = gemm->plan.blocking.a_row_bytes / sizeof(float);
   const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(gemm->a_dtype);
-  for (size_t i = 0; i < m; i++)
-    lw_pack_kernels_for(gemm->plan.cpu)
-        ->upcast((const char *)gemm->a + rows[i] * size, gemm->a_dtype, 0, (float *)packed + i * k,
-                 0, 1, k);
+  lw_cursor at = {0};
+  for (size_t k = 0; k < gemm->plan.k; k += length, lw_cursor_next(&at, &gemm->runs)) {
+    for (size_t i = 0; i < m; i++)
+      kernels->upcast((const char *)gemm->a + (rows[i] + at.offsets[LW_A_STRIDE]) * size,
+                      gemm->a_dtype, 0, (float *)packed + i * stride + k, 0, 1, length);
+  }
 }
 
 static bool unpacks(const lw_gemm_plan *plan, const lw_weights *b) {
@@ -115,9 +118,9 @@ lw_blocking lw_block_floats(const lw_gemm *gemm) {
                           .n_unit = kernel->nr,
                           .prefetch_k = LW_PREFETCH_K * kernel->kr,
                           .task_work = 1 << 16,
-                          .pack_a = gemm->a_dtype == kernel->a ? NULL : upcast_a,
+                          .pack_a = gemm->a_dtype == kernel->a ? NULL : lw_upcast_a,
                           .a_row_bytes = plan->k * sizeof(float),
-                          .unpack_b = unpacks(plan, b) ? upcast_b : NULL,
+                          .unpack_b = unpacks(plan, b) ? lw_upcast_b : NULL,
                           .unpacked_size = sizeof(float)};
   if (blocking.unpack_b) blocking.kc = LW_MIN(kc, MAX_UNPACKED_K);
   // A piece of B takes a quarter of the second-level cache. A lone tile reads each weight once, so
@@ -152,6 +155,6 @@ lw_blocking lw_block_float_matrix(const lw_gemm *gemm, size_t kc, size_t a_row_b
                        .whole_tiles = true,
                        .pads_rows = true,
                        .packs_by_block = by_block,
-                       .unpack_b = b->kernel && b->dtype == LW_F32 ? NULL : upcast_b,
+                       .unpack_b = b->kernel && b->dtype == LW_F32 ? NULL : lw_upcast_b,
                        .unpacked_size = sizeof(float)};
 }

@@ -14,6 +14,9 @@ void lw_lay_out_panels(lw_weights *b, const lw_quant *a);
 void lw_pack_float_panel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                          size_t first, size_t count, void *panel);
 lw_blocking lw_block_floats(const lw_gemm *gemm);
+// Hooks of lw_blocking, which make fp32 rows of A, and the panels of lw_float_kernels_for.
+void lw_upcast_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed);
+lw_ukernel lw_upcast_b;
 // The start of a `float_matrix` kernel's blocking, for whole tiles of a packed A and fp32 panels.
 lw_blocking lw_block_float_matrix(const lw_gemm *gemm, size_t kc, size_t a_row_bytes);
 

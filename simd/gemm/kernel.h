@@ -8,7 +8,7 @@
 #include "base/quant.h"
 #include "simd/gemm/epilogue.h"
 
-enum { LW_MAX_MR = 32, LW_MAX_NR = 32, LW_MAX_MC = 256, LW_MAX_PIECE_RUNS = 64, LW_MAX_PARTS = 4 };
+enum { LW_MAX_NR = 32, LW_MAX_MC = 256, LW_MAX_PIECE_RUNS = 64, LW_MAX_PARTS = 4 };
 
 typedef struct lw_gemm lw_gemm;
 typedef struct lw_gemm_kernel lw_gemm_kernel;

@@ -126,10 +126,10 @@ void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads) {
   const lw_gemm_family family =
       lw_gemm_family_for(own ? (lw_gemm_family)own->family : LW_GEMM_float, cpu, gemm->a_dtype,
                          gemm->parts[0].b.dtype);
-  plan->kernel =
-      lw_gemm_kernel_for(lw_gemm_runner(family, cpu, plan->m, lw_gemm_has_one_sum(gemm)), cpu);
+  plan->kernel = lw_gemm_kernel_for(
+      lw_gemm_runner(family, cpu, plan->m, &gemm->parts[0].b, lw_gemm_has_one_sum(gemm)), cpu);
   plan->blocking = plan->kernel->block(gemm);
-  LW_ASSERT(plan->blocking.mc <= LW_MAX_MC && plan->kernel->mr <= LW_MAX_MR);
+  LW_ASSERT(plan->blocking.mc <= LW_MAX_MC && plan->kernel->mr <= LW_MAX_MC);
   LW_ASSERT(plan->blocking.pack_a || gemm->a_dtype == plan->kernel->a);
   cut_k(gemm);
   cut_output(gemm);

@@ -87,6 +87,42 @@ static void the_first_engine_gives_the_rows_reason(void **state) {
   expect(weight_only_linear, "linear", "target=apple-m1 int8_activations=1", "simd", "each block");
 }
 
+static void expect_gemm(const char *options, const char *op, const char *x, const char *weight,
+                        const char *attrs, const char *kernel) {
+  trial t = trial_begin(0);
+  const lw_value a = trial_input(&t, LW_F32, x);
+  const lw_value b = strcmp(op, "matmul") == 0 ? trial_input(&t, LW_F32, weight)
+                                               : trial_constant(&t, LW_F32, -1, 1, weight);
+  trial_output(&t, trial_node(&t, op, a, b, NONE, "%s", attrs));
+  trial_load(&t, options);
+  const lw_node_info info = trial_info(&t, op);
+  assert_string_equal(strcmp(info.engine, "simd") == 0 ? info.kernel : info.engine, kernel);
+  trial_end(&t);
+}
+
+static void float_gemms_go_to_matrix_units(void **state) {
+  (void)state;
+  const char *m1 = "target=apple-m1", *m4 = "target=apple-m4";
+  expect_gemm(m4, "linear", "5,8", "8,8", " ", "linear.f32.gemm.sme");
+  expect_gemm(m4, "linear", "4,8", "8,8", " ", "linear.f32.gemm.neon");
+  expect_gemm(m4, "matmul", "2,9,8", "2,8,3", " ", "matmul.f32.gemm.sme");
+  expect_gemm("target=apple-m4 isa=-sme", "linear", "5,8", "8,8", " ", "xnnpack");
+  expect_gemm("target=apple-m4 isa=-sme", "linear", "48,128", "128,128", " ",
+              "linear.f32.gemm.accelerate");
+  expect_gemm(m1, "linear", "2,24,128", "128,128", " ", "linear.f32.gemm.accelerate");
+  expect_gemm(m1, "linear", "47,128", "128,128", " ", "xnnpack");
+  expect_gemm("target=apple-m1 isa=-accelerate", "linear", "48,128", "128,128", " ", "xnnpack");
+  const char *ours = "target=apple-m1 engines=simd";
+  expect_gemm(ours, "matmul", "2,24,128", "2,128,128", " ", "matmul.f32.gemm.neon");
+  const char *plain = "stride=1,1 dilation=1,1 before=1,1 after=1,1";
+  expect_gemm(m4, "conv", "1,28,28,64", "64,3,3,64", plain, "conv.f32.igemm.sme");
+  expect_gemm(m1, "conv", "1,28,28,64", "64,3,3,64", plain, "conv.f32.igemm.accelerate");
+  const char *transposed = "stride=2,2 dilation=1,1 before=0,0 after=0,0 transposed=1";
+  expect_gemm(ours, "conv", "1,7,7,64", "64,2,2,64", transposed, "conv.f32.igemm.accelerate");
+  expect_gemm(ours, "conv", "1,6,7,64", "64,2,2,64", transposed, "conv.f32.igemm.neon");
+  expect(fp16_linear, "linear", "target=apple-m4 fp16_accumulation=1", "simd", "SME");
+}
+
 static void a_later_engine_gives_the_refusal_before_it(void **state) {
   (void)state;
   expect(weight_only_linear, "linear", "target=zen3 isa=scalar int8_activations=1", "xnnpack",
@@ -152,6 +188,7 @@ static void xnnpack_has_the_shapes_where_it_wins(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_first_engine_gives_the_rows_reason),
+      cmocka_unit_test(float_gemms_go_to_matrix_units),
       cmocka_unit_test(a_later_engine_gives_the_refusal_before_it),
       cmocka_unit_test(xnnpack_goes_first_only_in_the_rows_type),
       cmocka_unit_test(int8_layers_go_to_instructions_that_no_tier_has),

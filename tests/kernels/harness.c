@@ -42,6 +42,8 @@ bool can_run(lw_features features) {
   return !lacks;
 }
 
+void ask_for_openblas(void) { (void)setenv("LW_BLAS_STAND_IN", "libopenblas.so.0", 0); }
+
 static void run_both_ways(void **state) {
   const struct CMUnitTest *test = *state;
   if (!can_run(current.tier->needs)) skip();
@@ -91,7 +93,7 @@ int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
   if (lw_machine_detect(&machine, NULL) != LW_OK) return 1;
   current.runnable = machine.has;
 #ifdef LW_SIMDE
-  if (lw_cpu_has(&machine, LW_CPU_AVX2)) current.runnable = ~(lw_features)0;
+  if (lw_cpu_has(&machine, LW_CPU_AVX2)) current.runnable |= ~(lw_features)LW_CPU_ACCELERATE;
 #endif
   static int calls;
   calls++;

@@ -25,6 +25,9 @@ int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
 // Whether this machine has the features, or this build emulates them.
 bool can_run(lw_features features);
 
+// Before the first test: lets OpenBLAS, if it is installed, stand in for Accelerate.
+void ask_for_openblas(void);
+
 // The CPU that the running test should choose kernels for: it has just its tier's features.
 const lw_cpu *test_cpu(void);
 

@@ -372,6 +372,7 @@ static void winograd_suits_only_learned_weights(void **state) {
 }
 
 int main(void) {
+  ask_for_openblas();
   const struct CMUnitTest tests[] = {cmocka_unit_test(any_window_is_exact),
                                      cmocka_unit_test(transposed_is_exact),
                                      cmocka_unit_test(depthwise_is_exact),

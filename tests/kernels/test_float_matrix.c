@@ -1,4 +1,8 @@
 // Float GEMMs on matrix units.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/machine.h"
 #include "simd/gemm/sharing.h"
 #include "tests/kernels/gemm.h"
 
@@ -82,7 +86,7 @@ static size_t output_count(const lw_gemm *gemm, size_t part) {
 
 static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
-// Each result must be exactly a chain of fused multiply-adds.
+// On SME each result must be exactly a chain of fused multiply-adds. A BLAS may sum in any order.
 static void compare(const problem *p, const lw_gemm *gemm, const lw_weights *matrices) {
   const size_t rows = LW_MAX(p->batches, 1) * p->m;
   for (size_t part = 0; part < gemm->part_count; part++) {
@@ -90,15 +94,20 @@ static void compare(const problem *p, const lw_gemm *gemm, const lw_weights *mat
     for (size_t i = 0; i < output_count(gemm, part); i++) {
       const size_t row = i / b->n, first = row / p->m * b->n * b->k + i % b->n * b->n_stride;
       float chain = 0;
+      double sum = 0, magnitude = 0;
       for (size_t k = 0; k < b->k; k++) {
         const size_t at = (k / p->run_length * rows + row) * p->run_length + k % p->run_length;
         const float x = flushed(lw_load_f32(gemm->a, p->a_dtype, at));
         const float w = flushed(lw_load_f32(b->data, b->dtype, first + k * b->k_stride));
         chain = flushed(fmaf(x, w, chain));
+        sum += (double)x * w;
+        magnitude += fabs((double)x * w);
       }
-      assert_element(gemm->parts[part].epilogue.output, LW_F32, i, chain, 0,
-                     "%s by %s, %zux%zux%zux%zu", lw_dtype_name(p->a_dtype),
-                     lw_dtype_name(p->b_dtype), p->m, p->runs, p->run_length, p->n);
+      const bool is_chain = lw_cpu_uses(test_cpu(), LW_CPU_SME2);
+      assert_element(gemm->parts[part].epilogue.output, LW_F32, i, is_chain ? chain : sum,
+                     is_chain ? 0 : magnitude * 0x1p-21, "%s by %s, %zux%zux%zux%zu",
+                     lw_dtype_name(p->a_dtype), lw_dtype_name(p->b_dtype), p->m, p->runs,
+                     p->run_length, p->n);
     }
   }
 }
@@ -108,6 +117,7 @@ static struct {
   lw_blocking real;
   size_t unit_calls, vector_calls;
   bool holds;
+  uint64_t calls; // a sum of the hashes of the unit's calls
 } rival;
 
 static void move_rival(const lw_gemm *gemm) {
@@ -121,6 +131,8 @@ static void move_rival(const lw_gemm *gemm) {
 
 static void spy_on_unit(const lw_gemm_tile *tile) {
   rival.unit_calls++;
+  const uint64_t call = tile->m << 48 ^ tile->n << 32 ^ tile->column << 16 ^ tile->run_length;
+  rival.calls += call * call * 0x9E3779B97F4A7C15U >> 7;
   rival.real.ukernel(tile);
   move_rival(tile->gemm);
 }
@@ -248,6 +260,91 @@ static void vectors_stay_out_unless_they_help(void **state) {
   assert_true(rival.vector_calls > 0);
 }
 
+static void check_blas(problem p) {
+  lw_weights matrices[LW_MAX_PARTS];
+  lw_gemm gemm = make_gemm(&p, matrices);
+  run(&gemm, 1, 1);
+  compare(&p, &gemm, matrices);
+  const uint64_t calls = rival.calls;
+  for (size_t threads = 2; threads < 20; threads *= 3) {
+    run_again(gemm, threads, 1);
+    assert_int_equal(rival.calls, calls);
+  }
+  release_guarded();
+}
+
+static void blas_gets_the_same_calls_from_any_threads(void **state) {
+  (void)state;
+  check_blas((problem){LW_F32, LW_F32, 129, 1, 530, .n = 33});
+  check_blas((problem){LW_F32, LW_F16, 1100, 2, 128, .n = 64});
+  check_blas((problem){LW_BF16, LW_BF16, 48, 1, 33, .n = 530});
+  check_blas((problem){LW_F16, LW_F16, 50, 1, 67, 250, .parts = 3});
+  check_blas((problem){LW_F32, LW_F32, 50, 1, 64, 270, .parts = 2, .gated = true});
+}
+
+static void blas_takes_any_weights(void **state) {
+  (void)state;
+  FOR_EACH_FLOAT (dtype) {
+    check_blas((problem){dtype, dtype, 49, 1, 70, 261, .batches = 2, .strided = true});
+    check_blas((problem){dtype, dtype, 48, 1, 515, 35, .strided = true, .transposed = true});
+  }
+  check_blas((problem){LW_F32, LW_I8, 48, 1, 64, 257, .group = 32});
+  check_blas((problem){LW_F16, LW_I8, 48, 1, 552, 33, .group = 24});
+}
+
+static void blas_multiplies_nan_by_zero(void **state) {
+  (void)state;
+  const problem p = {LW_F32, LW_F32, 129, 1, 64, 256, .strided = true};
+  lw_weights b;
+  lw_gemm gemm = make_gemm(&p, &b);
+  float *a = (float *)gemm.a, *w = (float *)b.data;
+  a[3] = a[128 * 64 + 3] = INFINITY, w[7 * 64 + 3] = 0;
+  a[5] = a[128 * 64 + 5] = 0, w[9 * 64 + 5] = NAN;
+  run(&gemm, 1, 1);
+  compare(&p, &gemm, &b);
+}
+
+static void small_gemms_stay_on_vectors(void **state) {
+  (void)state;
+  static const size_t shapes[][3] = {{47, 256, 256}, {99, 31, 999}, {99, 999, 31}, {99, 127, 128}};
+  for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) {
+    const lw_weights b = {.dtype = LW_F32, shapes[i][1], shapes[i][2]};
+    lw_gemm gemm = plain_gemm(NULL, LW_F32, &unquantized, shapes[i][0], b);
+    lw_plan_gemm(&gemm, test_cpu(), 1);
+    assert_ptr_equal(gemm.plan.kernel, lw_float_kernels_for(test_cpu()));
+  }
+}
+
+// With its parent's plan. K is one piece, so the vector microkernel's result is a chain.
+static void a_forked_child_uses_vectors(void **state) {
+  (void)state;
+  const problem p = {LW_F16, LW_F16, 131, 1, 500, .n = 70};
+  lw_weights b;
+  lw_gemm gemm = make_gemm(&p, &b);
+  lw_plan_gemm(&gemm, test_cpu(), 1);
+  assert_kernel_name(gemm.plan.kernel->name, "float_matrix");
+  void *scratch = guarded(gemm.plan.scratch_bytes);
+  const pid_t child = fork();
+  if (child == 0) {
+    lw_cpu cpu;
+    bool right = lw_machine_detect(&cpu, NULL) == LW_OK && !lw_cpu_has(&cpu, LW_CPU_ACCELERATE);
+    float *output = gemm.parts[0].epilogue.output;
+    memset(output, 0xFF, p.m * p.n * sizeof *output);
+    lw_run_gemm(&gemm, NULL, scratch);
+    for (size_t i = 0; i < p.m * p.n; i++) {
+      float chain = 0;
+      for (size_t k = 0; k < b.k; k++)
+        chain = fmaf(lw_load_f32(gemm.a, LW_F16, i / p.n * b.k + k),
+                     lw_load_f32(b.data, LW_F16, i % p.n * b.k + k), chain);
+      right &= output[i] == chain;
+    }
+    _exit(!right);
+  }
+  int status = -1;
+  assert_int_equal(waitpid(child, &status, 0), child);
+  assert_int_equal(status, 0);
+}
+
 #ifdef __aarch64__
 #include "simd/vec/sme.h"
 
@@ -300,7 +397,16 @@ static const char *sme_tier(const lw_cpu *cpu) {
   return lw_cpu_uses(cpu, LW_CPU_SME2) ? lw_float_matrix_tier(cpu) : NULL;
 }
 
+static const char *blas_tier(const lw_cpu *cpu) {
+  return sme_tier(cpu) ? NULL : lw_float_matrix_tier(cpu);
+}
+
 int main(void) {
+  ask_for_openblas();
+  const struct CMUnitTest blas_tests[] = {
+      cmocka_unit_test(blas_gets_the_same_calls_from_any_threads),
+      cmocka_unit_test(blas_takes_any_weights), cmocka_unit_test(blas_multiplies_nan_by_zero),
+      cmocka_unit_test(small_gemms_stay_on_vectors), cmocka_unit_test(a_forked_child_uses_vectors)};
   const struct CMUnitTest sme_tests[] = {
       cmocka_unit_test(every_tile_shape),
       cmocka_unit_test(every_length_of_run),
@@ -314,5 +420,6 @@ int main(void) {
       cmocka_unit_test(the_callers_state_is_kept),
 #endif
   };
-  return run_kernel_tests(sme_tests, LW_COUNT_OF(sme_tests), sme_tier);
+  return run_kernel_tests(sme_tests, LW_COUNT_OF(sme_tests), sme_tier) |
+         run_kernel_tests(blas_tests, LW_COUNT_OF(blas_tests), blas_tier);
 }
