@@ -171,7 +171,8 @@ ON_ARM_CPUS = logs="$(CURDIR)/$(<D)/Testing/cpus"; rm -rf "$$logs"; mkdir -p "$$
   done
 
 ARM_CPUS ?= armv8.0 apple-m1 graviton3 apple-m4
-MODEL_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines
+MODEL_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines \
+  core_self_check core_tuning_matrix
 KERNELS_AND_MODELS = -R '^(kernels_.*|$(subst $() ,|,$(MODEL_TESTS)))$$'
 test-arm: build/arm/build.ninja
 	$(NINJA) $(or $(T),kernels_tests $(MODEL_TESTS))

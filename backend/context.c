@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/tuning/self_check.h"
+#include "backend/tuning/tuning.h"
 #include "base/machine.h"
 #include "base/quota.h"
 #include "graph/format/stored.h"
@@ -19,19 +21,47 @@ static bool uses_int8_dot(const lw_cpu *cpu) {
   return lw_cpu_uses(cpu, LW_NEEDS_avx512vnni) || lw_cpu_uses(cpu, LW_NEEDS_neondot);
 }
 
+static void describe_tuning(const lw_context *context, lw_text *text) {
+  const lw_options *options = &context->options;
+  const lw_cpu *cpu = &context->target.cpu;
+  lw_text_add(text, "self-check: ");
+  if (options->target == LW_UNSET) {
+    const lw_target unchecked = lw_options_target(options, &context->cpu);
+    lw_describe_self_check(&unchecked.cpu, text);
+  } else {
+    lw_text_add(text, "not run for a target");
+  }
+  lw_text_add(text, "\ntiming at load: %s\ntuning: ", lw_tunes(options, cpu) ? "on" : "off");
+  const lw_choices choices = lw_known_choices(options, cpu, context->threads);
+  lw_describe_choices(&choices, text);
+  lw_text_add(text, "\n");
+}
+
 static void describe(lw_context *context) {
-  const lw_target target = lw_options_target(&context->options, &context->cpu);
-  const lw_cpu *cpu = &target.cpu;
+  const lw_cpu *cpu = &context->target.cpu;
+  lw_text text = lw_text_in(context->description, sizeof context->description);
   char cpus[24] = "none";
   if (quota) (void)snprintf(cpus, sizeof cpus, "%zu", quota);
-  (void)snprintf(context->description, sizeof context->description,
-                 "lanewise: %s\nformat: %d\nxnnpack: %s\ncpu: %s\nkernels: %s\n"
-                 "int8 dot product: %s\nfp16 accumulation: %s\nthreads: %zu\ncpu quota: %s\n"
-                 "cache per core: %zu KiB, %zu KiB, %zu KiB\n",
-                 LW_VERSION, LW_FORMAT_VERSION, LW_XNNPACK_VERSION, lw_machine_name(),
-                 lw_isa_name(cpu), uses_int8_dot(cpu) ? "yes" : "no",
-                 target.fp16_accumulation ? "on" : "off", context->threads, cpus,
-                 cpu->l1_bytes >> 10, cpu->l2_bytes >> 10, cpu->l3_bytes >> 10);
+  lw_text_add(&text,
+              "lanewise: %s\nformat: %d\nxnnpack: %s\ncpu: %s\nkernels: %s\n"
+              "int8 dot product: %s\nfp16 accumulation: %s\nthreads: %zu\ncpu quota: %s\n"
+              "cache per core: %zu KiB, %zu KiB, %zu KiB\n",
+              LW_VERSION, LW_FORMAT_VERSION, LW_XNNPACK_VERSION, lw_machine_name(),
+              lw_isa_name(cpu), uses_int8_dot(cpu) ? "yes" : "no",
+              context->target.fp16_accumulation ? "on" : "off", context->threads, cpus,
+              cpu->l1_bytes >> 10, cpu->l2_bytes >> 10, cpu->l3_bytes >> 10);
+  describe_tuning(context, &text);
+}
+
+lw_status lw_context_target(const lw_context *context, const lw_options *options, lw_target *target,
+                            lw_error *error) {
+  *target = lw_options_target(options, &context->cpu);
+  if (options->target != LW_UNSET) return LW_OK;
+  lw_cpu checked = context->cpu;
+  checked.use = target->cpu.use;
+  LW_TRY(lw_drop_wrong_tiers(&checked, error));
+  *target = lw_options_target(options, &checked);
+  return LW_OK;
 }
 
 lw_status lw_context_create(const char *options, lw_context **context, lw_error *error) {
@@ -51,6 +81,11 @@ lw_status lw_context_create(const char *options, lw_context **context, lw_error 
   (void)pthread_once(&once, read_quota);
   made->threads = parsed.threads ? (size_t)parsed.threads : lw_machine_cores();
   if (!parsed.threads && quota) made->threads = LW_MIN(made->threads, quota);
+  const lw_status status = lw_context_target(made, &parsed, &made->target, error);
+  if (status != LW_OK) {
+    free(made);
+    return status;
+  }
   describe(made);
   *context = made;
   return LW_OK;
@@ -92,6 +127,6 @@ lw_status lw_context_lend_threads(lw_context *context, lw_env *env, lw_error *er
 }
 
 lw_status lw_context_enter(lw_context *context, lw_env *env, lw_error *error) {
-  env->target = lw_options_target(&context->options, &context->cpu);
+  env->target = context->target;
   return lw_context_lend_threads(context, env, error);
 }

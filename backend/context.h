@@ -13,15 +13,20 @@ enum { LW_WEIGHT_BUCKETS = 1024 };
 struct lw_context {
   atomic_size_t references;
   lw_options options;
-  lw_cpu cpu;
+  lw_cpu cpu;       // as detected
+  lw_target target; // for `options`
   size_t threads;
-  char description[512];
+  char description[2048];
 
   lw_spinlock lock; // for the rest
   lw_pool *pool;
   _Atomic uint32_t pool_owner; // the process that has the pool's threads
   struct lw_weight *weights[LW_WEIGHT_BUCKETS];
 };
+
+// The target for a model with these options, without the tiers that fail their self-check.
+lw_status lw_context_target(const lw_context *context, const lw_options *options, lw_target *target,
+                            lw_error *error);
 
 // Sets an environment's target, pool and threads, which is enough for lw_parallel. Call it before
 // each piece of work: a child of fork() gets a pool of its own here.

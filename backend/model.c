@@ -4,10 +4,12 @@
 #include <stdlib.h>
 
 #include "backend/engines.h"
+#include "backend/tuning/tuning.h"
 #include "backend/weights/weights.h"
 #include "base/assert.h"
 
-static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *error) {
+static lw_status partition(lw_model *model, const lw_graph *graph, const lw_options *options,
+                           lw_error *error) {
   static lw_claim_function *const engines[LW_VIEW] = {[LW_XNNPACK] = lw_xnnpack_claim,
                                                       [LW_SIMD] = lw_simd_claim,
                                                       [LW_FALLBACK] = lw_fallback_claim};
@@ -15,7 +17,13 @@ static lw_status partition(lw_model *model, const lw_graph *graph, lw_error *err
   model->env.graph = model->graph;
   LW_TRY(lw_mark_boundary(model->graph, error));
   LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
+  lw_tuning tuning = {.choices = options->pins};
+  bool changed;
+  LW_TRY(lw_tune(model, options, &tuning, &changed, error));
+  if (changed)
+    LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   LW_ASSERT(!model->partition.had_cycle);
+  LW_TRY(lw_explain_tuning(model, options, &tuning, error));
   return lw_form_steps(model, error);
 }
 
@@ -63,6 +71,11 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
   *model = NULL;
   lw_options parsed = context->options;
   LW_TRY(lw_options_parse(options, &parsed, error));
+  return lw_model_create_with(context, graph, &parsed, model, error);
+}
+
+lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
+                               const lw_options *options, lw_model **model, lw_error *error) {
   lw_model *made = calloc(1, sizeof *made);
   if (!made || !lw_mutex_init(&made->mutex)) {
     free(made);
@@ -72,10 +85,10 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
   made->weight_refs.context = context;
   made->env.weight_refs = &made->weight_refs;
   made->env.budget = &made->budget;
-  made->env.target = lw_options_target(&parsed, &context->cpu);
-  made->runnable = parsed.target == LW_UNSET;
+  made->runnable = options->target == LW_UNSET;
 
-  lw_status status = partition(made, graph, error);
+  lw_status status = lw_context_target(context, options, &made->env.target, error);
+  if (status == LW_OK) status = partition(made, graph, options, error);
   if (status == LW_OK) status = make_tensors(made, error);
   if (status == LW_OK && made->runnable) status = prepare(made, error);
   if (status == LW_OK) status = lw_list_nodes(made, error);

@@ -42,6 +42,10 @@ struct lw_model {
   void *observer_user;
 };
 
+// As lw_model_create, with options that the environment does not override.
+lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
+                               const lw_options *options, lw_model **model, lw_error *error);
+
 // A simplified copy, which borrows the graph's constants.
 lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error);
 

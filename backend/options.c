@@ -66,7 +66,7 @@ static int parse_isa(word value) {
 }
 
 #define DESCRIBE_TARGET(name, features, vendor, l1, l2, l3)                                        \
-  {name, {features, features, vendor, (l1) << 10, (l2) << 10, (l3) << 10, 1}},
+  {name, {features, features, vendor, (l1) << 10, (l2) << 10, (l3) << 10, .matrix_units = 1}},
 static const struct {
   const char *name;
   lw_cpu cpu;
@@ -83,14 +83,35 @@ static int parse_flag(word value) {
   return is(value, "0") || is(value, "false") || is(value, "off") ? 0 : -1;
 }
 
-static int parse_tuning(word value) {
-  return is(value, "auto") ? LW_TUNING_AUTO : parse_flag(value);
+static bool parse_pin(word item, lw_choices *pins) {
+  const word name = split(&item, ":");
+  for (lw_choice choice = 0; choice < LW_CHOICE_COUNT; choice++) {
+    if (!lw_choice_name(choice) || !is(name, lw_choice_name(choice))) continue;
+    for (lw_pick pick = LW_PICK_DEFAULT; pick <= LW_PICK_SECOND; pick++) {
+      if (!is(item, lw_pick_name(choice, pick))) continue;
+      pins->picks[choice] = (uint8_t)pick;
+      return true;
+    }
+  }
+  return false;
+}
+
+// Gives the mode, and replaces the pins.
+static int parse_tuning(word value, lw_choices *pins) {
+  *pins = (lw_choices){0};
+  if (is(value, "auto")) return LW_TUNING_AUTO;
+  if (parse_flag(value) == 1) return LW_TUNING_ON;
+  if (parse_flag(value) == 0 || is(value, "none")) return LW_TUNING_OFF;
+  do {
+    if (!parse_pin(split(&value, ","), pins)) return -1;
+  } while (value.length);
+  return LW_TUNING_OFF;
 }
 
 typedef struct option {
   const char *name, *variable;
   size_t offset;
-  int (*parse)(word value);
+  int (*parse)(word value); // NULL for `tuning`, which is more than a number
   const char *expected;
 } option;
 
@@ -108,13 +129,15 @@ static const option known[] = {
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
     OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
     OPTION(fusion, "LANEWISE_FUSION", parse_flag, flags),
-    OPTION(tuning, "LANEWISE_TUNING", parse_tuning, "auto, on or off"),
+    OPTION(tuning, "LANEWISE_TUNING", NULL,
+           "auto, on, off, or choices as `explain` gives them, such as "
+           "linear.f32:simd,float_matrix:off"),
     OPTION(target, NULL, parse_target, "one of" LW_TARGETS(LIST_TARGET)),
 };
 
 static lw_status set(const option *which, const char *label, word value, lw_options *options,
                      lw_error *error) {
-  const int parsed = which->parse(value);
+  const int parsed = which->parse ? which->parse(value) : parse_tuning(value, &options->pins);
   if (parsed < 0)
     return lw_fail(error, LW_INVALID, "%s must be %s, not '%.*s'", label, which->expected,
                    (int)LW_MIN(value.length, 100), value.text);
@@ -162,5 +185,6 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
 #define LW_TIER(name, architecture, needs, ...)                                                    \
   if (lw_cpu_uses(&target.cpu, needs)) target.unused &= ~(lw_features)(needs);
 #include "simd/tiers.def"
+  lw_apply_choices(&options->pins, &target);
   return target;
 }

@@ -2,7 +2,7 @@
 #ifndef LW_BACKEND_OPTIONS_H
 #define LW_BACKEND_OPTIONS_H
 
-#include "partitioner/claim.h"
+#include "backend/tuning/choices.h"
 
 enum { LW_MAX_THREADS = 1024, LW_UNSET = -1 };
 
@@ -10,11 +10,12 @@ enum { LW_MAX_THREADS = 1024, LW_UNSET = -1 };
 typedef enum lw_tuning_mode { LW_TUNING_OFF, LW_TUNING_ON, LW_TUNING_AUTO } lw_tuning_mode;
 
 typedef struct lw_options {
-  int threads; // zero for the default
-  int engines; // a bit for each lw_engine_id
-  int isa;     // the features to mask
-  int target;  // or LW_UNSET
-  int tuning;  // an lw_tuning_mode
+  int threads;     // zero for the default
+  int engines;     // a bit for each lw_engine_id
+  int isa;         // the features to mask
+  int target;      // or LW_UNSET
+  int tuning;      // an lw_tuning_mode
+  lw_choices pins; // with any, nothing is timed
   int fp16_accumulation, int8_activations, winograd, fusion;
 } lw_options;
 

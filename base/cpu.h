@@ -38,6 +38,7 @@ typedef struct lw_cpu {
   size_t l1_bytes, l2_bytes, l3_bytes;
   // The matrix units that the performance cores share, one for each cluster. Zero counts as one.
   size_t matrix_units;
+  uint32_t withheld; // a bit for each matrix family of simd/gemm/families.h that is not to be used
 } lw_cpu;
 
 static inline bool lw_cpu_has(const lw_cpu *cpu, lw_features all) { return !(all & ~cpu->has); }

@@ -20,6 +20,8 @@ typedef struct lw_target {
   lw_cpu cpu;
   lw_features unused; // the CPU has these, but no tier that it may run does
   uint32_t engines;   // a bit for each lw_engine_id
+  // By engine, a bit for each lw_layer_kind for which timing, or a pin, puts it first.
+  uint32_t chosen[LW_FALLBACK];
   bool fp16_accumulation, int8_activations, winograd;
   bool fusion; // off, no node offers a user to cover
 } lw_target;

@@ -3,6 +3,7 @@
 #include "base/accelerate.h"
 #include "graph/ops/ops.h"
 #include "partitioner/gemm_shape.h"
+#include "partitioner/kinds.h"
 
 #define MEASURED(why, where) why " (measured on " where ")"
 #define UNMEASURED(why) why " (not measured)"
@@ -101,8 +102,19 @@ static bool gets_accelerate(const lw_offer *offer) {
          lw_accelerate_pays(shape.m, shape.n, shape.k);
 }
 
+static bool is_chosen(const lw_offer *offer, lw_engine_id engine) {
+  const uint32_t kinds = offer->target->chosen[engine];
+  return kinds && kinds >> lw_kind_of(offer->graph, offer->target, offer->node) & 1;
+}
+
+static bool chose_ours(const lw_offer *offer) { return is_chosen(offer, LW_SIMD); }
+static bool chose_xnnpack(const lw_offer *offer) { return is_chosen(offer, LW_XNNPACK); }
+
 // The first row that holds decides.
 static const lw_preference preferences[] = {
+    {{.when = chose_ours}, LW_SIMD, "our kernels are chosen for this kind of layer"},
+    {{.when = chose_xnnpack}, LW_XNNPACK, "XNNPACK is chosen for this kind of layer"},
+
     {{.ops = LW_BIT(LW_OP_LINEAR), .when = wants_int8_activations},
      LW_SIMD,
      UNMEASURED("int8_activations is on, and XNNPACK has no scale for each block of a row")},

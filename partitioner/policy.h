@@ -32,7 +32,7 @@ typedef struct lw_preference {
   // A node has the type of its float result, and LW_I8 too if its first input is dequantized.
   lw_condition condition;
   lw_engine_id first; // XNNPACK goes first only with a kernel for the condition's types
-  const char *why;    // ends by saying on what it was measured, or that it was not
+  const char *why;    // unless tuning chose it, ends by saying on what it was measured, if at all
 } lw_preference;
 
 const lw_preference *lw_preference_for(const lw_offer *offer);

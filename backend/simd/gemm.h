@@ -25,9 +25,13 @@ static inline bool lw_is_static(const lw_layer *layer) {
   return layer->a.quant.kind == LW_QUANT_STATIC;
 }
 
-// The tier that runs the layer at that shape.
-const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
-                          lw_gemm_shape shape);
+// The family that runs the layer at that shape, and its tier.
+lw_gemm_family lw_layer_runner(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
+                               lw_gemm_shape shape);
+static inline const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu,
+                                        const lw_layer *layer, lw_gemm_shape shape) {
+  return lw_gemm_tier(lw_layer_runner(graph, cpu, layer, shape), cpu);
+}
 // Such as "f32", "int4" or "e2m3".
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer);
 

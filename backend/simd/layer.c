@@ -99,14 +99,13 @@ static lw_dtype packed_dtype(const lw_graph *graph, const lw_layer *layer) {
   return lw_is_static(layer) || dtype == LW_U8 ? LW_I8 : dtype;
 }
 
-const char *lw_layer_tier(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
-                          lw_gemm_shape shape) {
+lw_gemm_family lw_layer_runner(const lw_graph *graph, const lw_cpu *cpu, const lw_layer *layer,
+                               lw_gemm_shape shape) {
   const lw_weights b = {
       .dtype = packed_dtype(graph, layer), .n = shape.n, .k = shape.k, .quant = layer->b.quant};
   const lw_gemm_family family =
       lw_gemm_family_for(layer->family, cpu, lw_dtype_of(graph, layer->a.source), b.dtype);
-  return lw_gemm_tier(lw_gemm_runner(family, cpu, shape.m, &b, lw_has_one_sum(&layer->a.quant, &b)),
-                      cpu);
+  return lw_gemm_runner(family, cpu, shape.m, &b, lw_has_one_sum(&layer->a.quant, &b));
 }
 
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer) {

@@ -2,10 +2,16 @@
 
 #include "base/accelerate.h"
 
+const char *lw_gemm_family_name(lw_gemm_family family) {
+#define LIST_NAME(name) #name,
+  static const char *const names[] = {LW_GEMM_FAMILIES(LIST_NAME)};
+  return names[family];
+}
+
 const char *lw_gemm_tier(lw_gemm_family family, const lw_cpu *cpu) {
 #define LIST_TIER(name) lw_##name##_tier,
   static __typeof__(lw_float_tier) *const tiers[] = {LW_GEMM_FAMILIES(LIST_TIER)};
-  return tiers[family](cpu);
+  return cpu->withheld >> family & 1 ? NULL : tiers[family](cpu);
 }
 
 const lw_gemm_kernel *lw_gemm_kernel_for(lw_gemm_family family, const lw_cpu *cpu) {

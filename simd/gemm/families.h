@@ -33,7 +33,9 @@ typedef enum lw_gemm_family {
   LW_GEMM_FAMILIES(LW_ENUMERATE_GEMM_FAMILY) LW_GEMM_FAMILY_COUNT
 } lw_gemm_family;
 
-// As lw_NAME_tier and lw_NAME_kernels_for.
+const char *lw_gemm_family_name(lw_gemm_family family);
+
+// As lw_NAME_tier and lw_NAME_kernels_for, but a family that the CPU withholds has no tier.
 const char *lw_gemm_tier(lw_gemm_family family, const lw_cpu *cpu);
 const lw_gemm_kernel *lw_gemm_kernel_for(lw_gemm_family family, const lw_cpu *cpu);
 

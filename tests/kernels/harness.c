@@ -99,7 +99,8 @@ int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
   calls++;
   int failures = 0;
   for (const tier *t = tiers; t < tiers + LW_COUNT_OF(tiers); t++) {
-    current.cpu = (lw_cpu){t->needs, t->needs, LW_OTHER_VENDOR, 32 << 10, 512 << 10, 2 << 20, 1};
+    current.cpu = (lw_cpu){t->needs,  t->needs, LW_OTHER_VENDOR,  32 << 10,
+                           512 << 10, 2 << 20,  .matrix_units = 1};
     const char *chosen = tier_for(&current.cpu);
     if (lw_cpu_is_arm(&current.cpu) != lw_cpu_is_arm(&machine)) continue;
 #ifdef LW_SIMDE

@@ -5,6 +5,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "backend/tuning/self_check.h"
+#include "backend/tuning/tuning.h"
 #include "tests/fuzz/exercise.h"
 #include "tests/stored/fixtures.h"
 
@@ -131,6 +133,42 @@ static void allocations_fail_with_threads(void **state) {
   fail_each_in_fixture(fixture_named("cnn", "int8"), "threads=3");
 }
 
+// So that timing gives up after one call.
+static uint64_t endless_clock(const lw_model *model, const lw_event *event) {
+  (void)model, (void)event;
+  return UINT64_C(1) << 40;
+}
+
+// As a new process would on a CPU that we never ran on.
+static lw_status check_and_time(const void *graph) {
+  lw_process_self_check = (lw_self_check){.run = lw_run_gemm};
+  lw_process_tuner.count = 0;
+  lw_context *context;
+  lw_model *model = NULL;
+  LW_TRY(lw_context_create("threads=1 tuning=on", &context, NULL));
+  assert_null(strstr(lw_context_describe(context), "failed"));
+  const lw_status status = lw_model_create(context, graph, NULL, &model, NULL);
+  // A shortage is not remembered as a timing.
+  for (size_t i = 0; i < lw_process_tuner.count; i++)
+    assert_int_equal(lw_process_tuner.known[i].timing.outcome, LW_TOO_SLOW);
+  lw_model_destroy(model);
+  lw_context_destroy(context);
+  return status;
+}
+
+static void allocations_fail_in_the_self_check_and_in_timing(void **state) {
+  (void)state;
+  lw_probe probe;
+  assert_int_equal(lw_probe_create(LW_KIND_STATIC_DEPTHWISE, 1, &probe, NULL), LW_OK);
+  lw_process_tuner.clock = endless_clock;
+  setenv("LANEWISE_CACHE", "/dev/null/cache", 1);
+  unsetenv("LANEWISE_TUNING");
+  fail_each_allocation(check_and_time, probe.graph, "tuning");
+  setenv("LANEWISE_TUNING", "off", 1);
+  assert_int_equal(lw_process_tuner.count, 1);
+  lw_probe_free(&probe);
+}
+
 enum { RECIPE_BYTES = 12 };
 
 static lw_status follow_recipe(const void *recipe) { return exercise_recipe(recipe, RECIPE_BYTES); }
@@ -219,6 +257,7 @@ int main(void) {
       cmocka_unit_test(allocations_fail_in_our_kernels),
       cmocka_unit_test(allocations_fail_in_xnnpack),
       cmocka_unit_test(allocations_fail_in_building_and_saving),
+      cmocka_unit_test(allocations_fail_in_the_self_check_and_in_timing),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
