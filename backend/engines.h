@@ -6,7 +6,7 @@
 
 lw_claim_function lw_xnnpack_claim, lw_simd_claim, lw_fallback_claim;
 
-// Releases scope->xnnpack, which may be NULL, after the model's steps are destroyed.
+// Releases env->xnnpack, which may be NULL, after the model's steps are destroyed.
 void lw_xnnpack_release(lw_env *env);
 
 #endif

@@ -2,7 +2,7 @@
 // reason. A claim becomes one step, and so is also how nodes are fused:
 //
 // - Forward, it covers later nodes, such as an activation after a GEMM. A value that it covers
-//   but does not write is never stored. It may also cover siblings that read the same input.
+//   but does not write is never stored. It may also cover projections that read the same input.
 // - Backward, it sees through earlier nodes, such as the dequantization of a weight, by reading
 //   their inputs instead. They get no step of their own unless something else needs their result.
 //

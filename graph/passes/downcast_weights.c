@@ -1,4 +1,4 @@
-// Stores a quantized weight's codes, scales and zero points in the narrowest types that are exact.
+// Stores a quantized weight's values, scales and zero points in the narrowest types that are exact.
 #include "base/quantized_values.h"
 #include "graph/passes/rewrite.h"
 #include "graph/quant.h"

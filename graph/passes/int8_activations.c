@@ -9,16 +9,16 @@ static bool only_moves(const lw_node *node) {
          (node->op == LW_OP_RESHAPE || node->op == LW_OP_PERMUTE || node->op == LW_OP_SLICE);
 }
 
-// Whether the value's elements come straight from a `dequantize` of such codes.
-static bool is_moved_codes(const lw_graph *graph, lw_value value) {
+// Whether the value's elements come straight from a `dequantize` of such values.
+static bool is_moved_int8(const lw_graph *graph, lw_value value) {
   const lw_node *node = lw_info(graph, value)->producer;
   for (int views = 0; views < MAX_VIEWS && only_moves(node); views++)
     node = lw_info(graph, node->inputs[0])->producer;
   return node && node->op == LW_OP_DEQUANTIZE && !lw_match_static_int8(graph, node, &(lw_quant){0});
 }
 
-static bool restores_codes(const lw_graph *graph, const lw_node *dequantize,
-                           const lw_node *quantize, const lw_quant *to) {
+static bool restores_int8(const lw_graph *graph, const lw_node *dequantize, const lw_node *quantize,
+                          const lw_quant *to) {
   lw_quant from;
   return !lw_match_static_int8(graph, dequantize, &from) && from.scale == to->scale &&
          from.levels == to->levels && from.zero == to->zero &&
@@ -36,40 +36,40 @@ static lw_value convert_like(lw_rewriter *rewriter, const lw_node *node, lw_valu
 }
 
 // Lifts a `quantize` above views and concatenation, to meet the `dequantize` before them.
-lw_value lw_rewrite_codes(lw_rewriter *rewriter, const lw_node *node) {
+lw_value lw_rewrite_int8_activations(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   lw_quant quant;
   if (node->op != LW_OP_QUANTIZE || lw_match_static_int8(graph, node, &quant)) return LW_NO_VALUE;
   const lw_node *source = lw_info(graph, node->inputs[0])->producer;
   if (source && source->op == LW_OP_DEQUANTIZE)
-    return restores_codes(graph, source, node, &quant) ? source->inputs[0] : LW_NO_VALUE;
+    return restores_int8(graph, source, node, &quant) ? source->inputs[0] : LW_NO_VALUE;
   if (!only_moves(source) && !(source && source->op == LW_OP_CONCAT)) return LW_NO_VALUE;
   for (int32_t i = 0; i < source->input_count; i++)
-    if (!is_moved_codes(graph, source->inputs[i])) return LW_NO_VALUE;
+    if (!is_moved_int8(graph, source->inputs[i])) return LW_NO_VALUE;
   lw_value inputs[LW_MAX_INPUTS];
   for (int32_t i = 0; i < source->input_count; i++)
     inputs[i] = convert_like(rewriter, node, source->inputs[i]);
   return lw_emit_like(rewriter, source, inputs);
 }
 
-// `value` is codes that were dequantized and then moved; this moves them first.
+// `value` is int8 that was dequantized and then moved; this moves it first.
 static lw_value move_before_dequantizing(lw_rewriter *rewriter, lw_value value) {
   const lw_graph *graph = rewriter->graph;
   const lw_node *views[MAX_VIEWS];
   size_t count = 0;
   const lw_node *node = lw_info(graph, value)->producer;
   for (; only_moves(node); node = lw_info(graph, node->inputs[0])->producer) views[count++] = node;
-  lw_value codes = node->inputs[0];
-  while (count > 0) codes = lw_emit_like(rewriter, views[--count], &codes);
-  return codes < 0 ? codes : convert_like(rewriter, node, codes);
+  lw_value q = node->inputs[0];
+  while (count > 0) q = lw_emit_like(rewriter, views[--count], &q);
+  return q < 0 ? q : convert_like(rewriter, node, q);
 }
 
-// Engines look for a layer's codes right before it, but permutations have sunk below `dequantize`.
-lw_value lw_rewrite_layer_codes(lw_rewriter *rewriter, const lw_node *node) {
+// Engines look for a layer's `dequantize` right before it, but permutations have sunk below it.
+lw_value lw_rewrite_int8_layer_inputs(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   if (node->op != LW_OP_CONV && node->op != LW_OP_LINEAR) return LW_NO_VALUE;
   const lw_value x = node->inputs[0];
-  if (!only_moves(lw_info(graph, x)->producer) || !is_moved_codes(graph, x)) return LW_NO_VALUE;
+  if (!only_moves(lw_info(graph, x)->producer) || !is_moved_int8(graph, x)) return LW_NO_VALUE;
   const lw_value inputs[] = {move_before_dequantizing(rewriter, x), node->inputs[1],
                              node->inputs[2]};
   return lw_emit_like(rewriter, node, inputs);

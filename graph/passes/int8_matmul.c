@@ -1,4 +1,4 @@
-// Turns products that are written on bare int8 codes, with the scales applied afterwards, into
+// Turns matmuls that are written on bare int8 values, with the scales applied afterwards, into
 // linear layers of dequantized operands.
 #include "graph/passes/rewrite.h"
 #include "graph/quant.h"
@@ -8,29 +8,29 @@ enum { MAX_EXACT_DEPTH = INT32_MAX / (INT8_MIN * INT8_MIN) };
 
 bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node) {
   if (node->op != LW_OP_CAST || !lw_is_constant(graph, node->inputs[0])) return false;
-  const lw_type *codes = lw_type_of(graph, node->inputs[0]);
-  return codes->dtype == LW_I8 && codes->rank == 2 && lw_type_count(codes) > 1 &&
+  const lw_type *q = lw_type_of(graph, node->inputs[0]);
+  return q->dtype == LW_I8 && q->rank == 2 && lw_type_count(q) > 1 &&
          (node->attrs.dtype == LW_I32 || lw_computes_in_f32(node->attrs.dtype));
 }
 
-// Each axis of `scale` is as long as that of `codes`, or has one element.
-static lw_value emit_weight(lw_rewriter *rewriter, lw_value codes, lw_value scale, lw_dtype dtype) {
+// Each axis of `scale` is as long as that of `q`, or has one element.
+static lw_value emit_weight(lw_rewriter *rewriter, lw_value q, lw_value scale, lw_dtype dtype) {
   if (scale < 0) return LW_FAILED;
   lw_attrs attrs = {.dtype = dtype, .quantize = {.block.count = 2, .levels = 1}};
   for (int32_t axis = 0; axis < 2; axis++)
     attrs.quantize.block.at[axis] = lw_type_of(rewriter->graph, scale)->dims[axis] != 1;
-  return lw_emit(rewriter, LW_OP_DEQUANTIZE, (lw_value[]){codes, scale}, 2, &attrs);
+  return lw_emit(rewriter, LW_OP_DEQUANTIZE, (lw_value[]){q, scale}, 2, &attrs);
 }
 
-static lw_value emit_unscaled(lw_rewriter *rewriter, lw_value codes, lw_dtype dtype) {
+static lw_value emit_unscaled(lw_rewriter *rewriter, lw_value q, lw_dtype dtype) {
   float *one = lw_buffer_allocate(sizeof *one);
   if (one) *one = 1;
   const lw_type type = {.dtype = LW_F32, .rank = 2, .dims = {1, 1}};
-  return emit_weight(rewriter, codes, lw_emit_constant(rewriter, &type, one), dtype);
+  return emit_weight(rewriter, q, lw_emit_constant(rewriter, &type, one), dtype);
 }
 
-// The codes, if `value` is a constant int8 matrix that is dequantized with a scale of 1.
-static lw_value unscaled_codes(const lw_graph *graph, lw_value value) {
+// The values, if `value` is a constant int8 matrix that is dequantized with a scale of 1.
+static lw_value unscaled_weights(const lw_graph *graph, lw_value value) {
   lw_quantized weight;
   double scale;
   const bool unscaled = lw_match_quant_matrix(graph, value, &weight) &&
@@ -40,31 +40,31 @@ static lw_value unscaled_codes(const lw_graph *graph, lw_value value) {
   return unscaled ? weight.source : LW_NO_VALUE;
 }
 
-// Engines scale either the codes or their sums, so neither may overflow, not even in fp16.
-static bool can_scale_codes(const lw_graph *graph, lw_value scale) {
+// Engines scale either the values or their sums, so neither may overflow, not even in fp16.
+static bool can_scale_weights(const lw_graph *graph, lw_value scale) {
   return lw_is_within(graph, scale, lw_dtype_of(graph, scale) == LW_F32 ? LW_MODERATE : 0x1p8);
 }
 
-// codes * scale
-static lw_value scale_codes(lw_rewriter *rewriter, lw_value weight, lw_value scale) {
+// q * scale
+static lw_value scale_weights(lw_rewriter *rewriter, lw_value weight, lw_value scale) {
   const lw_graph *graph = rewriter->graph;
-  const lw_value codes = unscaled_codes(graph, weight);
-  if (codes == LW_NO_VALUE || !can_scale_codes(graph, scale)) return LW_NO_VALUE;
-  return emit_weight(rewriter, codes, lw_emit_with_rank(rewriter, scale, 2),
+  const lw_value q = unscaled_weights(graph, weight);
+  if (q == LW_NO_VALUE || !can_scale_weights(graph, scale)) return LW_NO_VALUE;
+  return emit_weight(rewriter, q, lw_emit_with_rank(rewriter, scale, 2),
                      lw_dtype_of(graph, weight));
 }
 
-// linear(x, codes) * scale
+// linear(x, q) * scale
 static lw_value scale_columns(lw_rewriter *rewriter, lw_value sums, lw_value scale) {
   const lw_graph *graph = rewriter->graph;
   const lw_node *linear = lw_made_once_by(graph, sums, LW_OP_LINEAR);
   if (!linear || linear->inputs[2] != LW_NO_VALUE || !lw_constant_data(graph, scale) ||
       !lw_is_per_channel(lw_type_of(graph, scale), lw_type_of(graph, sums)))
     return LW_NO_VALUE;
-  const lw_value codes = unscaled_codes(graph, linear->inputs[1]);
-  if (codes == LW_NO_VALUE || !can_scale_codes(graph, scale)) return LW_NO_VALUE;
+  const lw_value q = unscaled_weights(graph, linear->inputs[1]);
+  if (q == LW_NO_VALUE || !can_scale_weights(graph, scale)) return LW_NO_VALUE;
   const lw_size column[] = {lw_type_count(lw_type_of(graph, scale)), 1};
-  const lw_value weight = emit_weight(rewriter, codes, lw_emit_reshape(rewriter, scale, 2, column),
+  const lw_value weight = emit_weight(rewriter, q, lw_emit_reshape(rewriter, scale, 2, column),
                                       lw_dtype_of(graph, linear->inputs[1]));
   return lw_emit_like(rewriter, linear, (lw_value[]){linear->inputs[0], weight, LW_NO_VALUE});
 }
@@ -74,13 +74,14 @@ static lw_value before(const lw_graph *graph, lw_value value, lw_op op) {
   return node ? node->inputs[0] : value;
 }
 
-// The quantize that makes `rows` of int8 codes around zero, with `scale` as a column of its scales.
+// The quantize that makes `rows` of int8 values around zero, with `scale` as a column of its
+// scales.
 static const lw_node *symmetric_quantize(const lw_graph *graph, lw_value rows, lw_value scale) {
   const lw_type *type = lw_type_of(graph, rows);
-  const lw_value codes = before(graph, rows, LW_OP_RESHAPE);
-  const lw_node *quantize = lw_made_by(graph, codes, LW_OP_QUANTIZE);
+  const lw_value q = before(graph, rows, LW_OP_RESHAPE);
+  const lw_node *quantize = lw_made_by(graph, q, LW_OP_QUANTIZE);
   if (!quantize || type->dtype != LW_I8 || type->rank != 2 ||
-      lw_dim_from_end(lw_type_of(graph, codes), 1) != type->dims[1] ||
+      lw_dim_from_end(lw_type_of(graph, q), 1) != type->dims[1] ||
       lw_dim_from_end(lw_type_of(graph, scale), 1) != 1 ||
       before(graph, scale, LW_OP_RESHAPE) != before(graph, quantize->inputs[1], LW_OP_RESHAPE))
     return NULL;
@@ -91,7 +92,7 @@ static const lw_node *symmetric_quantize(const lw_graph *graph, lw_value rows, l
   return offset == 0 || offset == -1 ? quantize : NULL;
 }
 
-// float(matmul(int32(quantize(x, scale)), int32(codes))) * scale
+// float(matmul(int32(quantize(x, scale)), int32(q))) * scale
 static lw_value scale_rows(lw_rewriter *rewriter, lw_value sums, lw_value scale) {
   const lw_graph *graph = rewriter->graph;
   const lw_node *matmul = lw_made_by(graph, before(graph, sums, LW_OP_CAST), LW_OP_MATMUL);
@@ -140,8 +141,8 @@ static lw_value beside_128(const lw_graph *graph, lw_value value, lw_binary fn) 
   return other != LW_NO_VALUE && scalar == 128 ? other : LW_NO_VALUE;
 }
 
-// matmul(int32(uint8(a + 128)), b) - sum(b) * 128 is matmul(a, b), if `a` holds int8 codes. torchao
-// writes it so when it is traced on a CPU with VNNI.
+// matmul(int32(uint8(a + 128)), b) - sum(b) * 128 is matmul(a, b), if `a` holds int8 values.
+// torchao writes it so when it is traced on a CPU with VNNI.
 static lw_value remove_shift(lw_rewriter *rewriter, const lw_node *difference) {
   const lw_graph *graph = rewriter->graph;
   const lw_node *matmul = lw_made_by(graph, difference->inputs[0], LW_OP_MATMUL);
@@ -157,7 +158,7 @@ static lw_value remove_shift(lw_rewriter *rewriter, const lw_node *difference) {
   return lw_emit_like(rewriter, matmul, (lw_value[]){a, matmul->inputs[1]});
 }
 
-lw_value lw_rewrite_int8(lw_rewriter *rewriter, const lw_node *node) {
+lw_value lw_rewrite_int8_matmul(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
   if (type->dtype == LW_I32 && node->op == LW_OP_BINARY && node->attrs.fn == LW_BINARY_SUB)
@@ -171,7 +172,7 @@ lw_value lw_rewrite_int8(lw_rewriter *rewriter, const lw_node *node) {
     const lw_value x = node->inputs[side];
     const lw_value scale = node->inputs[1 - side];
     if (lw_dtype_of(graph, x) != type->dtype || !lw_same_dims(lw_type_of(graph, x), type)) continue;
-    result = scale_codes(rewriter, x, scale);
+    result = scale_weights(rewriter, x, scale);
     if (result < 0) result = scale_columns(rewriter, x, scale);
     if (result < 0) result = scale_flattened_columns(rewriter, x, scale);
     if (result < 0) result = scale_rows(rewriter, x, scale);

@@ -131,7 +131,7 @@ static lw_value index_first(lw_rewriter *rewriter, const lw_node *index, parts *
   return emit_parts(rewriter, weight);
 }
 
-lw_value lw_rewrite_quantized(lw_rewriter *rewriter, const lw_node *node) {
+lw_value lw_rewrite_quantized_weights(lw_rewriter *rewriter, const lw_node *node) {
   const lw_op op = node->op;
   if (op == LW_OP_QUANTIZE || op == LW_OP_DEQUANTIZE) return drop_zero_points(rewriter, node);
   if (op != LW_OP_PERMUTE && op != LW_OP_RESHAPE && op != LW_OP_SLICE && op != LW_OP_INDEX)

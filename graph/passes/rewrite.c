@@ -154,8 +154,8 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
 }
 
 #define CANONICALIZATION                                                                           \
-  lw_rewrite_views, lw_rewrite_quantized, lw_rewrite_codes, lw_rewrite_int8,                       \
-      lw_rewrite_arithmetic, lw_rewrite_layout
+  lw_rewrite_views, lw_rewrite_quantized_weights, lw_rewrite_int8_activations,                     \
+      lw_rewrite_int8_matmul, lw_rewrite_arithmetic, lw_rewrite_layout
 
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
   static lw_rewrite *const canonicalization[] = {CANONICALIZATION, NULL};
@@ -166,7 +166,8 @@ lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) 
                                          lw_rewrite_layers,
                                          CANONICALIZATION,
                                          NULL};
-  static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_layer_codes, NULL};
+  static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_int8_layer_inputs,
+                                        NULL};
   // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
   lw_rewrite_state state = {.evaluate = evaluate,
                             .rewrites = canonicalization,

@@ -82,14 +82,14 @@ bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node);
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
 
 // Each of these is offered every node with one output.
-lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized,
-    lw_rewrite_codes, lw_rewrite_int8;
+lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized_weights,
+    lw_rewrite_int8_activations, lw_rewrite_int8_matmul;
 // These come once layouts have settled, when use counts are close.
 lw_rewrite lw_rewrite_layers, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_decoder;
 // This comes last, since nothing can rearrange what it packs.
 lw_rewrite lw_rewrite_downcast_weights;
 // So does this, which layouts would undo.
-lw_rewrite lw_rewrite_layer_codes;
+lw_rewrite lw_rewrite_int8_layer_inputs;
 
 #endif

@@ -39,7 +39,8 @@ typedef struct lw_direct_depthwise {
 typedef struct lw_depthwise_kernels {
   const char *name;
   // Sets the sum of row r and column c from input[offsets[r] + runs[i] + c] and step i of dense
-  // fp32 panels, for any number of rows. The offsets, the sums and the input must fill whole tiles.
+  // fp32 panels, for any number of rows. The offsets, the accumulators and the input must fill
+  // whole tiles.
   void (*multiply)(const lw_gemm_tile *tile);
   void (*spread)(const lw_spreading *job);
   void (*direct)(const lw_direct_depthwise *job);

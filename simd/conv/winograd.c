@@ -28,7 +28,7 @@ typedef struct plan {
   size_t across, down, all_tiles;
   size_t round_tiles; // whose transformed input is held at once
   size_t block_tiles, block_depth, block_columns, column_blocks;
-  // The transformed input is [block of depth][point][tile][channel], the order it is read in.
+  // The transformed input is [block of channels][point][tile][channel], the order it is read in.
   size_t point_stride, input_floats;
   size_t acc_stride; // from one point to the next
   size_t thread_floats;

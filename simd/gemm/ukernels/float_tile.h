@@ -70,17 +70,18 @@ LW_INLINE void multiply_four_k(tile_shape shape, tile *t, ptrdiff_t k) {
 
 #else
 
-LW_INLINE vf32 load_weights(tile_shape shape, const tile *t, int panel, int i_k, int vector) {
-  return vf32_load_as(shape.dtype, t->weights + panel * t->panel_stride,
-                      i_k * COLUMNS + vector * LW_LANES);
+LW_INLINE void load_weights(tile_shape shape, const tile *t, int panel, int i_k, vf32 *w) {
+  LW_UNROLL
+  for (int v = 0; v < shape.vectors; v++)
+    w[v] = vf32_load_as(shape.dtype, t->weights + panel * t->panel_stride,
+                        i_k * COLUMNS + v * LW_LANES);
 }
 
 LW_INLINE void multiply_k(tile_shape shape, tile *t, ptrdiff_t k, int i_k) {
   LW_UNROLL
   for (int p = 0; p < shape.panels; p++) {
     vf32 w[VECTORS];
-    LW_UNROLL
-    for (int v = 0; v < shape.vectors; v++) w[v] = load_weights(shape, t, p, i_k, v);
+    load_weights(shape, t, p, i_k, w);
     LW_UNROLL
     for (int r = 0; r < shape.rows; r++) {
       const float *input = (const float *)t->rows[r] + k + i_k;
@@ -107,8 +108,7 @@ LW_INLINE void multiply_four_k(tile_shape shape, tile *t, ptrdiff_t k) {
     LW_UNROLL
     for (int p = 0; p < shape.panels; p++) {
       vf32 w[VECTORS];
-      LW_UNROLL
-      for (int v = 0; v < shape.vectors; v++) w[v] = load_weights(shape, t, p, i_k, v);
+      load_weights(shape, t, p, i_k, w);
       LW_UNROLL
       for (int i = 0; i < shape.vectors * shape.rows; i++) {
         const int v = i / shape.rows, r = i % shape.rows;
