@@ -16,6 +16,17 @@ LW_INLINE void bytes_store_narrowed(void *p, const vi32 *x) {
   vst1q_s8(p, vuzp1q_s8(low, vuzp1q_s8(as_s8(x[2]), as_s8(x[3]))));
 }
 
+// Sixteen times clamp(x + zero, min, max), where the last three fit int8. Narrowing first, with
+// saturation, leaves fewer vectors to work on.
+LW_INLINE vi32 bytes_quantize(const vi32 *x, int32_t zero, int32_t min, int32_t max) {
+  const int16x8_t zeros = vdupq_n_s16((int16_t)zero);
+  const int16x8_t low = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(x[0]), x[1]), zeros);
+  const int16x8_t high = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(x[2]), x[3]), zeros);
+  const int8x16_t bytes = vqmovn_high_s16(vqmovn_s16(low), high);
+  return vreinterpretq_s32_s8(
+      vminq_s8(vmaxq_s8(bytes, vdupq_n_s8((int8_t)min)), vdupq_n_s8((int8_t)max)));
+}
+
 LW_INLINE vi32 bytes_add(vi32 a, vi32 b) {
   return vreinterpretq_s32_u8(vaddq_u8(as_u8(a), as_u8(b)));
 }

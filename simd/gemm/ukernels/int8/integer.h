@@ -120,7 +120,7 @@ LW_INLINE vf32 add_scaled(int extras, const a_tile *tile, size_t index, vi32 pro
 LW_INLINE vf32 finish_by_row(const a_tile *tile, size_t row, const void *panel, size_t vector,
                              vf32 total) {
   const vf32 weights = vf32_load((const float *)panel + vector * LW_LANES);
-  total = vf32_fnma(vf32_set(tile->row_zeros[row]), weights, total);
+  total = vf32_fnma(weights, vf32_set(tile->row_zeros[row]), total);
   return vf32_mul(total, vf32_set(tile->row_scales[row]));
 }
 

@@ -16,9 +16,18 @@ typedef struct input_row {
   size_t index; // in the tile
 } input_row;
 
+// NaN once any `x` is not finite. NEON's minimum and maximum keep a NaN, so there the ends tell.
+LW_INLINE vf32 add_poison(vf32 poison, vf32 x) { return vf32_fma(x, vf32_zero(), poison); }
+#ifdef LW_ISA_NEON
+enum { ENDS_TELL = true };
+#else
+enum { ENDS_TELL = false };
+#endif
+
 LW_INLINE lw_range range_of(lw_dtype dtype, const void *data, size_t count) {
   enum { CHAINS = 4 };
   vf32 low[CHAINS], high[CHAINS], poison[CHAINS];
+  LW_UNROLL
   for (int i = 0; i < CHAINS; i++) low[i] = high[i] = poison[i] = vf32_zero();
   size_t k = 0;
   for (; k + (size_t)CHAINS * LW_LANES <= count; k += (size_t)CHAINS * LW_LANES) {
@@ -27,9 +36,10 @@ LW_INLINE lw_range range_of(lw_dtype dtype, const void *data, size_t count) {
       const vf32 x = vf32_load_as(dtype, data, k + i * LW_LANES);
       low[i] = vf32_min_fast(low[i], x);
       high[i] = vf32_max_fast(high[i], x);
-      poison[i] = vf32_fma(x, vf32_zero(), poison[i]);
+      if (!ENDS_TELL) poison[i] = add_poison(poison[i], x);
     }
   }
+  LW_UNROLL
   for (int i = 1; i < CHAINS; i++) {
     low[0] = vf32_min_fast(low[0], low[i]);
     high[0] = vf32_max_fast(high[0], high[i]);
@@ -39,8 +49,9 @@ LW_INLINE lw_range range_of(lw_dtype dtype, const void *data, size_t count) {
     const vf32 x = vf32_load_upto(dtype, data, k, count - k);
     low[0] = vf32_min_fast(low[0], x);
     high[0] = vf32_max_fast(high[0], x);
-    poison[0] = vf32_fma(x, vf32_zero(), poison[0]);
+    poison[0] = add_poison(poison[0], x);
   }
+  if (ENDS_TELL) poison[0] = add_poison(add_poison(poison[0], low[0]), high[0]);
   return (lw_range){vf32_reduce_min(vf32_add(low[0], poison[0])),
                     vf32_reduce_max(vf32_add(high[0], poison[0]))};
 }
@@ -72,14 +83,23 @@ LW_INLINE float span_scale(variant v, row_walk walk, size_t qblocks, const void 
   return vf32_reduce_max(vf32_of_bits(largest)) * (1.0f / 127);
 }
 
-// Returns the sum of the values, lane by lane.
+// Adds the values to `sum`, in any lanes.
 LW_INLINE vi32 quantize_qblock(lw_dtype format, lw_dtype rounding, const row_quantizer *quantizer,
-                               const vf32 *x, size_t count, void *qblock) {
-  vi32 values[QBLOCK_VECTORS], sum = vi32_set(0);
+                               const vf32 *x, size_t count, void *qblock, vi32 sum) {
+  vi32 values[QBLOCK_VECTORS];
+  LW_UNROLL
+  for (size_t i = 0; i < QBLOCK_VECTORS; i++)
+    values[i] = vi32_round(vf32_round_as(rounding, vf32_mul(x[i], vf32_set(quantizer->inverse))));
+#ifdef LW_ISA_NEON
+  if (count == LW_QBLOCK) {
+    const vi32 bytes = bytes_quantize(values, quantizer->zero, quantizer->min, quantizer->max);
+    bytes_store(qblock, bytes);
+    return vpadalq_s16(sum, vpaddlq_s8(as_s8(bytes)));
+  }
+#endif
   LW_UNROLL
   for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
-    const vf32 scaled = vf32_round_as(rounding, vf32_mul(x[i], vf32_set(quantizer->inverse)));
-    vi32 value = vi32_add(vi32_round(scaled), vi32_set(quantizer->zero));
+    vi32 value = vi32_add(values[i], vi32_set(quantizer->zero));
     value = vi32_min(vi32_max(value, vi32_set(quantizer->min)), vi32_set(quantizer->max));
     if (count < LW_QBLOCK) {
       const size_t kept = count - LW_MIN(count, i * LW_LANES);
@@ -112,7 +132,7 @@ LW_INLINE void quantize_row(variant v, const lw_weights *shared_b, const input_r
     do {
       vf32 x[QBLOCK_VECTORS];
       const size_t count = load_qblock(v, &walk, data, x);
-      acc = vi32_add(acc, quantize_qblock(b.dtype, v.rounding, &quantizer, x, count, qblock));
+      acc = quantize_qblock(b.dtype, v.rounding, &quantizer, x, count, qblock, acc);
       qblock += tile.rows * qblock_bytes;
     } while (--qblocks);
     const int32_t sum = vi32_reduce_add(acc);
