@@ -55,14 +55,48 @@ static bool stands_alone(const lw_offer *offer) {
   return producer && !lw_op_is_view(producer->op);
 }
 
-// Whether it stands alone, with constant weights and always at least 56 × 56 rows of results.
-static bool is_tall(const lw_offer *offer) {
+static double least_rows(const lw_offer *offer) {
   const lw_type *y = lw_type_of(offer->graph, offer->node->outputs[0]);
   double rows = 1;
   for (int32_t axis = 0; axis < y->rank - 1; axis++)
     rows *= (double)LW_MAX(lw_size_min(&offer->graph->sizes, y->dims[axis]), 1);
-  return rows >= 56 * 56 && lw_is_constant(offer->graph, offer->node->inputs[1]) &&
+  return rows;
+}
+
+// Whether it stands alone, with constant weights and always at least 56 × 56 rows of results.
+static bool is_tall(const lw_offer *offer) {
+  return least_rows(offer) >= 56 * 56 && lw_is_constant(offer->graph, offer->node->inputs[1]) &&
          stands_alone(offer);
+}
+
+// Whether our GEMM multiplies it in integers, with a tier that needs `unit`.
+static bool gets_integer_matrix(const lw_offer *offer, lw_features unit, lw_quantized *weight) {
+  const lw_node *node = offer->node;
+  lw_quantized input = lw_match_quant_input(offer->graph, node->inputs[0]);
+  if (!lw_cpu_uses(&offer->target->cpu, LW_CPU_NEON | LW_CPU_DOT | unit) ||
+      !lw_match_quant_constant(offer->graph, node->inputs[1], weight))
+    return false;
+  if (input.quant.kind == LW_QUANT_DYNAMIC) return node->op == LW_OP_LINEAR;
+  return input.quant.kind == LW_QUANT_STATIC &&
+         !lw_match_static_int8(offer->graph, input.dequantize, &input.quant) &&
+         !weight->quant.has_zero && !weight->quant.group &&
+         (node->op == LW_OP_LINEAR || !(is_depthwise(offer) || is_transposed(offer)));
+}
+
+static bool gets_sme_integers(const lw_offer *offer) {
+  lw_quantized weight;
+  return gets_integer_matrix(offer, LW_CPU_SME2, &weight);
+}
+
+// With a scale for each column, our faster loop must pay for rearranging both operands.
+static bool wins_with_i8mm(const lw_offer *offer) {
+  lw_quantized weight;
+  if (!gets_integer_matrix(offer, LW_CPU_I8MM, &weight)) return false;
+  if (weight.quant.group) return true;
+  const lw_type *type = weight_of(offer);
+  const int64_t groups = offer->node->op == LW_OP_CONV ? offer->node->attrs.window.groups : 1;
+  return weight.quant.storage == LW_I8 && least_rows(offer) >= 32 && type->dims[0] >= 64 * groups &&
+         lw_type_count(type) >= 256 * type->dims[0];
 }
 
 static bool is_shallow_gemm(const lw_offer *offer) {
@@ -125,6 +159,12 @@ static const lw_preference preferences[] = {
     {{.ops = GEMMS, .types = LW_FLOATS, .when = gets_accelerate},
      LW_SIMD,
      UNMEASURED("a float GEMM this large goes to Accelerate, which XNNPACK does not use")},
+    {{.ops = LAYERS, .types = LW_BIT(LW_I8), .when = gets_sme_integers},
+     LW_SIMD,
+     UNMEASURED("our integer GEMM uses SME, and XNNPACK's does not")},
+    {{.ops = LAYERS, .types = LW_BIT(LW_I8), .when = wins_with_i8mm},
+     LW_SIMD,
+     UNMEASURED("our i8mm kernel needs fewer instructions than XNNPACK's")},
 
     {{.types = LW_BIT(LW_F16), .has = LW_CPU_NEON},
      LW_XNNPACK,

@@ -156,6 +156,39 @@ static void int8_layers_go_to_instructions_that_no_tier_has(void **state) {
   expect(weight_only_linear, "linear", "target=alderlake", "simd", "Zen");
 }
 
+static lw_value static_linear_of(trial *t, int m, int n, int k) {
+  const lw_value x = dequantize(t, trial_input(t, LW_I8, "%d,%d", m, k), 2, 0.1);
+  const lw_value weight =
+      dequantize(t, trial_constant(t, LW_I8, -127, 127, "%d,%d", n, k), 2, 0.01);
+  return quantize(t, linear(t, x, weight));
+}
+
+static void expect_static(const char *options, int m, int n, int k, const char *engine,
+                          const char *kernel) {
+  trial t = trial_begin(0);
+  trial_output(&t, static_linear_of(&t, m, n, k));
+  trial_load(&t, options);
+  assert_string_equal(trial_info(&t, "linear").engine, engine);
+  assert_non_null(strstr(trial_info(&t, "linear").kernel, kernel));
+  trial_end(&t);
+}
+
+static void integer_layers_go_to_arms_matrix_instructions(void **state) {
+  (void)state;
+  builder *const layers[] = {int8_linear, dynamic_linear, grouped_linear};
+  for (size_t i = 0; i < LW_COUNT_OF(layers); i++)
+    expect(layers[i], "linear", "target=apple-m4", "simd", "integer GEMM uses SME");
+  expect(grouped_linear, "linear", "target=graviton3", "simd", "i8mm");
+  expect(dynamic_linear, "linear", "target=graviton3", "xnnpack", "on Arm");
+  expect_static("target=apple-m4", 32, 64, 256, "simd", "sme");
+  expect_static("target=apple-m4 isa=-sme", 32, 64, 256, "xnnpack", "qs8");
+  expect_static("target=apple-m4 isa=-sme engines=simd", 32, 64, 256, "simd", "neondot");
+  expect_static("target=graviton3", 32, 64, 256, "simd", "i8mm");
+  expect_static("target=graviton3", 31, 64, 256, "xnnpack", "qs8");
+  expect_static("target=graviton3", 32, 63, 256, "xnnpack", "qs8");
+  expect_static("target=graviton3", 32, 64, 255, "xnnpack", "qs8");
+}
+
 // tanh(x), a convolution, the activation if any, and pooling.
 static void expect_conv(const char *target, int side, int channels, const char *weight, int groups,
                         const char *activation, const char *engine) {
@@ -192,6 +225,7 @@ int main(void) {
       cmocka_unit_test(a_later_engine_gives_the_refusal_before_it),
       cmocka_unit_test(xnnpack_goes_first_only_in_the_rows_type),
       cmocka_unit_test(int8_layers_go_to_instructions_that_no_tier_has),
+      cmocka_unit_test(integer_layers_go_to_arms_matrix_instructions),
       cmocka_unit_test(xnnpack_has_the_shapes_where_it_wins),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

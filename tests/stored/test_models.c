@@ -95,6 +95,8 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
   while (!is(e->format, f->format)) e++;
   const bool scalar = is(best_isa(), "scalar");
   bool theirs = scalar ? e->without_vectors : is(best_isa(), "neon") && e->on_arm;
+  // Nor has it the layers that we run on a matrix unit: see core/test_policy.c.
+  if (strstr(node->reason, "SME") || strstr(node->reason, "i8mm")) theirs = false;
   // XNNPACK takes weight-only int4 by channel, but not in groups.
   if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
   // On x86-64 it has the int8 layers for which it has newer instructions: see core/test_policy.c.
@@ -103,9 +105,13 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
   return scalar ? runs_as(node, "fallback", "linear") : runs_as(node, "simd", e->ours);
 }
 
+static bool is_best_tier(const char *tier) {
+  return strstr(tier, best_isa()) || is(tier, ".i8mm") || is(tier, ".sme");
+}
+
 static bool is_expected(const fixture *f, const lw_node_info *node, bool with_xnnpack) {
   const bool scalar = is(best_isa(), "scalar");
-  if (is(node->engine, "simd") && (scalar || !strstr(strrchr(node->kernel, '.'), best_isa())))
+  if (is(node->engine, "simd") && (scalar || !is_best_tier(strrchr(node->kernel, '.'))))
     return false;
   if (is(node->op, "linear")) return is_expected_linear(f, node, with_xnnpack);
   if (is(node->op, "attention")) return is(node->engine, scalar ? "fallback" : "simd");
