@@ -151,7 +151,7 @@ typedef struct lw_weight_source {
   void *user;
   // Lends what write_weight took, or returns NULL unless it has exactly `bytes` under `key`.
   const void *(*acquire)(void *user, const char *key, size_t bytes);
-  // Ends one loan. It may be NULL.
+  // Undoes one `acquire`. It may be NULL.
   void (*release)(void *user, const char *key, const void *data);
 } lw_weight_source;
 

@@ -92,8 +92,6 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   claim->runner = &runner;
   claim->kernel = node->op == LW_OP_MATMUL ? "matmul" : "linear";
-  claim->method =
-      joins && layer.b.quant.kind && lw_largest_gemm(offer->graph, node).m <= LW_GEMV_ROWS ? "gemv"
-                                                                                           : "gemm";
+  claim->method = lw_largest_gemm(offer->graph, node).m <= LW_GEMV_ROWS ? "gemv" : "gemm";
   return NULL;
 }

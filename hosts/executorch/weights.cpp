@@ -18,7 +18,7 @@ const void *Weights::acquire(void *user, const char *key, size_t bytes) {
   }
   const void *data = buffer->data();
   try {
-    self.loans_.emplace(data, std::move(*buffer));
+    self.acquired_.emplace(data, std::move(*buffer));
   } catch (const std::bad_alloc &) { // it must not unwind through C
     return nullptr;
   }
@@ -26,9 +26,9 @@ const void *Weights::acquire(void *user, const char *key, size_t bytes) {
 }
 
 void Weights::release(void *user, const char * /*key*/, const void *data) {
-  auto &loans = static_cast<Weights *>(user)->loans_;
-  if (const auto loan = loans.find(data); loan != loans.end()) {
-    loans.erase(loan);
+  auto &acquired = static_cast<Weights *>(user)->acquired_;
+  if (const auto found = acquired.find(data); found != acquired.end()) {
+    acquired.erase(found);
   }
 }
 

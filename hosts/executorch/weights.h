@@ -21,7 +21,7 @@ private:
   static void release(void *user, const char *key, const void *data);
 
   const executorch::runtime::NamedDataMap *map_;
-  std::unordered_multimap<const void *, executorch::runtime::FreeableBuffer> loans_;
+  std::unordered_multimap<const void *, executorch::runtime::FreeableBuffer> acquired_;
 };
 
 } // namespace lanewise

@@ -9,9 +9,8 @@
 //   bf16            both in bf16, in runs that are multiples of two
 //   weight_only     float A, and quantized B
 //   integer         A quantized dynamically, and B in int4, int8 or E2M3
-//   static_int8     both in int8, with one zero point for A and none for B; the accumulators are
-//   the
-//                   exact sums, rounded to fp32
+//   static_int8     both in int8, with one zero point for A and none for B; the accumulators
+//                   are the exact sums, rounded to fp32
 //   depthwise_int8  the same, but column n of B meets the nth element of each run
 // One more stands in for `float`, with the same panels and the same results:
 //   f16             both in fp16, and neither upcast
@@ -23,7 +22,8 @@
 #define LW_GEMM_FAMILIES(X)                                                                        \
   X(float)                                                                                         \
   X(bf16)                                                                                          \
-  X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(f16) X(float_matrix) X(bf16_matrix) \
+  X(weight_only)                                                                                   \
+  X(integer) X(static_int8) X(depthwise_int8) X(f16) X(float_matrix) X(bf16_matrix)                \
       X(static_matrix) X(int8_matrix) X(grouped_matrix)
 
 #define LW_DECLARE_GEMM_FAMILY(name) LW_KERNEL_FAMILY(lw_gemm_kernel, name)

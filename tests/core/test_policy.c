@@ -104,7 +104,7 @@ static void float_gemms_go_to_matrix_units(void **state) {
   (void)state;
   const char *m1 = "target=apple-m1", *m4 = "target=apple-m4";
   expect_gemm(m4, "linear", "5,8", "8,8", " ", "linear.f32.gemm.sme");
-  expect_gemm(m4, "linear", "4,8", "8,8", " ", "linear.f32.gemm.neon");
+  expect_gemm(m4, "linear", "4,8", "8,8", " ", "linear.f32.gemv.neon");
   expect_gemm(m4, "matmul", "2,9,8", "2,8,3", " ", "matmul.f32.gemm.sme");
   expect_gemm("target=apple-m4 isa=-sme", "linear", "5,8", "8,8", " ", "xnnpack");
   expect_gemm("target=apple-m4 isa=-sme", "linear", "48,128", "128,128", " ",

@@ -38,6 +38,18 @@ def exactly(function, *inputs, expected=None):
     on_each_engine(function, *inputs, expected=expected, rtol=0, atol=0)
 
 
+def test_batch_norm_takes_its_vectors_in_any_shape():
+    def norms(x, mean, variance, weight):
+        return {
+            "running": F.batch_norm(x, mean, variance, weight, weight),
+            "batch": F.batch_norm(x, None, None, weight, weight, training=True),
+        }
+
+    on_each_engine(
+        norms, torch.randn(2, 3, 4), torch.randn(3), torch.rand(3) + 1, torch.randn(1, 3)
+    )
+
+
 def test_attributes_are_kept(route):
     def expressions(x, y):
         return (

@@ -90,6 +90,11 @@ def _rms_norm(
     return t.cast(result, t.dtype)
 
 
+def _vectors(t: Translator, *values: Value | None) -> list[Value | None]:
+    """Eager only counts the elements of a norm's numbers for each channel."""
+    return [v if v is None or v.rank == 1 else t.reshape(v, [product(v.shape)]) for v in values]
+
+
 @translates("aten.group_norm")
 def _group_norm(
     t: Translator,
@@ -101,7 +106,12 @@ def _group_norm(
     *_: object,
 ) -> Value:
     result = t.node(
-        "group_norm", x, weight, bias, groups=groups, epsilon=epsilon, channels_first=True
+        "group_norm",
+        x,
+        *_vectors(t, weight, bias),
+        groups=groups,
+        epsilon=epsilon,
+        channels_first=True,
     )
     return t.cast(result, t.dtype)
 
@@ -133,7 +143,11 @@ def _with_statistics(
     epsilon: float,
 ) -> Value:
     return t.node(
-        "batch_norm", x, mean, variance, weight, bias, epsilon=epsilon, channels_first=True
+        "batch_norm",
+        x,
+        *_vectors(t, mean, variance, weight, bias),
+        epsilon=epsilon,
+        channels_first=True,
     )
 
 

@@ -28,9 +28,11 @@ class _Chosen(Value):
         self.raw = raw
 
 
-def _code_range(dtype: DType, low: int | None, high: int | None) -> tuple[int, int]:
+def _value_range(dtype: DType, low: int | None, high: int | None) -> tuple[int, int]:
     if dtype.is_float:
-        raise Unsupported("its codes are not integers", "quantize to an integer type or to FP6")
+        raise Unsupported(
+            "its quantized values are not integers", "quantize to an integer type or to FP6"
+        )
     info = torch.iinfo(TORCH_TYPES[dtype])
     return info.min if low is None else low, info.max if high is None else high
 
@@ -88,7 +90,7 @@ def _quantize(
     low: int | None,
     high: int | None,
 ) -> Value:
-    low, high = _code_range(t.dtype, low, high)
+    low, high = _value_range(t.dtype, low, high)
     operands = _per_block(t, x, block, scale), _zero_point(t, x, block, zero)
     return t.node("quantize", x, *operands, block=block, min=low, max=high, dtype=t.dtype)
 
@@ -137,7 +139,7 @@ def _choose_affine(
     x: Value,
     mapping: str,
     extents: Sequence[Dim],
-    codes: DType,
+    storage: DType,
     low: int | None,
     high: int | None,
     epsilon: float | None,
@@ -148,7 +150,9 @@ def _choose_affine(
     if epsilon is None:
         epsilon = torch.finfo(TORCH_TYPES[x.dtype]).smallest_normal
     block = _affine_block(x, extents)
-    return _choose(t, x, mapping.lower(), block, *_code_range(codes, low, high), epsilon, t.dtype)
+    return _choose(
+        t, x, mapping.lower(), block, *_value_range(storage, low, high), epsilon, t.dtype
+    )
 
 
 @translates("torchao.quantize_affine")
@@ -158,7 +162,7 @@ def _quantize_affine(
     extents: Sequence[Dim],
     scale: Value,
     zero: Value | None,
-    codes: DType,
+    storage: DType,
     low: int | None,
     high: int | None,
 ) -> Value:
@@ -173,7 +177,7 @@ def _dequantize_affine(
 
 
 def _choose_per_tensor(
-    fn: str, t: Translator, x: Value, low: int, high: int, epsilon: float, codes: DType
+    fn: str, t: Translator, x: Value, low: int, high: int, epsilon: float, storage: DType
 ) -> list[Value]:
     return _choose(t, _widened(t, x), fn, [0] * x.rank, low, high, epsilon, DType.F32)
 
@@ -256,7 +260,7 @@ def _dequantize_per_group(
     zero: Value | None,
     low: int,
     high: int,
-    codes: DType,
+    storage: DType,
     group: int,
     _: DType,
 ) -> Value:

@@ -10,14 +10,14 @@ _FLOAT8_LIMITS = (448, 57344)
 
 
 class _Codes(Value):
-    """Paddle keeps codes as whole floats. Dequantizing takes them as integers instead."""
+    """Paddle keeps quantized values as whole floats. Dequantizing takes them as integers instead."""
 
     def __init__(self, x: Value, make: Callable[[DType], Value], integer_type: DType) -> None:
         super().__init__(lambda: make(x.dtype).id, x.dtype, x.shape)
         self.integers = make(integer_type)
 
 
-def _largest_code(call: Call) -> int:
+def _largest_value(call: Call) -> int:
     bits = call.integer("bit_length", 8)
     if not 2 <= bits <= 16:
         raise call.refuse("bit_length", "must be from 2 to 16")
@@ -65,8 +65,8 @@ def _observe(call: Call) -> object:
     return call.operand(0), *_moving_average(call, 1)
 
 
-def _codes(call: Call, x: Value, scale: Value) -> Value:
-    g, qmax = call.graph, _largest_code(call)
+def _quantized(call: Call, x: Value, scale: Value) -> Value:
+    g, qmax = call.graph, _largest_value(call)
     ties_away = call.choice("round_type", 0, (0, 1)) == 1
     scale = _per_block(call, x, scale)
     # Paddle avoids dividing by a vanishing scale. Having clamped to it first, it then gets zeros.
@@ -91,12 +91,12 @@ def _quantize(call: Call) -> object:
     if not x.dtype.is_float:
         raise BadOperator(f"its input is {x}, but must be of floats")
     if is_test:
-        return _codes(call, x, call.value(1))
+        return _quantized(call, x, call.value(1))
     if any(_block(call, x)):
         scale = _largest_magnitude(call, x, _block(call, x))
     else:
         scale, state, accum = _moving_average(call, 3)
-    return x if only_observer else _codes(call, x, scale), state, accum, scale
+    return x if only_observer else _quantized(call, x, scale), state, accum, scale
 
 
 @translates("dequantize_linear")
@@ -106,7 +106,7 @@ def _dequantize(call: Call) -> object:
     q = call.value(0)
     q = q.integers if isinstance(q, _Codes) else q
     scale = _per_block(call, q, call.value(1))
-    levels = _largest_code(call)
+    levels = _largest_value(call)
     return call.graph.node(
         "dequantize", q, scale, block=_block(call, q), levels=levels, dtype=scale.dtype
     )
