@@ -1,6 +1,7 @@
 // GEMMs with quantized weights, against the definition in float64.
 #include "base/scales.h"
 #include "simd/gemm/qpanels.h"
+#include "simd/gemm/sharing.h"
 #include "tests/kernels/gemm.h"
 
 static const lw_quant by_block = {LW_QUANT_DYNAMIC, LW_I8, .row_group = 1, .group = 32};
@@ -285,6 +286,14 @@ static void parts_are_the_same_on_any_threads(void **state) {
   }
 }
 
+// After its first call, it is as if other threads had the unit.
+static lw_ukernel *unit_ukernel;
+
+static void lose_unit(const lw_gemm_tile *tile) {
+  unit_ukernel(tile);
+  lw_take_unit(tile->gemm, true);
+}
+
 // Runs it with a matrix kernel, with that kernel's vector code, on many threads, and with the
 // kernel that packed B. A later part may differ in its zero points and the type of its scales.
 static void check_same_bits(shape s, lw_dtype format, lw_quant a, size_t parts, bool extreme) {
@@ -307,6 +316,11 @@ static void check_same_bits(shape s, lw_dtype format, lw_quant a, size_t parts, 
     lw_plan_gemm(gemm, &cpu, way == THREADS ? 5 : 1);
     lw_blocking *blocking = &gemm->plan.blocking;
     if (way == VECTORS && blocking->vector_ukernel) blocking->ukernel = blocking->vector_ukernel;
+    if (way == THREADS) {
+      unit_ukernel = blocking->ukernel;
+      blocking->ukernel = lose_unit;
+      blocking->vector_slowdown = 1;
+    }
     lw_run_gemm(gemm, serial_pool(gemm->plan.threads), guarded(gemm->plan.scratch_bytes));
     if (way == PACKER)
       assert_ptr_equal(gemm->plan.kernel, m[0].b.kernel);
