@@ -131,6 +131,8 @@ enum { LW_SME_LANES = 16, LW_SME_BYTES = 64 };
 // A fused multiply-add in fp32, under FPCR's rounding and flushing. Every NaN is the default one.
 #define LW_FMOPA(tile, rows, columns) LW_SME_OUTER(0x80800000, tile, rows, columns)
 #define LW_FMOPS(tile, rows, columns) LW_SME_OUTER(0x80800010, tile, rows, columns) // subtracts
+// Dot products of two fp16 numbers. Each is rounded to fp32, and then added.
+#define LW_FMOPA_F16(tile, rows, columns) LW_SME_OUTER(0x81A00000, tile, rows, columns)
 // Dot products of four bytes: both signed, or with unsigned columns, or with unsigned rows.
 #define LW_SMOPA(tile, rows, columns) LW_SME_OUTER(0xA0800000, tile, rows, columns)
 #define LW_SUMOPA(tile, rows, columns) LW_SME_OUTER(0xA0A00000, tile, rows, columns)

@@ -196,6 +196,7 @@ static void matrix_units_are_exact(void **state) {
     problem p = random_problem(&lw_conv_igemm);
     p.transposed = i % 2;
     p.axes[2].output += 14;
+    if (i % 4 < 2) p.dtype = LW_F16, p.channels *= 2;
     check(p);
   }
   // These are large enough for Accelerate too.

@@ -86,20 +86,24 @@ static size_t output_count(const lw_gemm *gemm, size_t part) {
 
 static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
-// On SME each result must be exactly a chain of fused multiply-adds. A BLAS may sum in any order.
+// On SME each result must be exactly a chain of fused multiply-adds, or of sums of fp16 pairs. A
+// BLAS may sum in any order.
 static void compare(const problem *p, const lw_gemm *gemm, const lw_weights *matrices) {
   const size_t rows = LW_MAX(p->batches, 1) * p->m;
+  const bool pairs =
+      p->a_dtype == LW_F16 && p->b_dtype == LW_F16 && !p->strided && p->run_length % 2 == 0;
   for (size_t part = 0; part < gemm->part_count; part++) {
     const lw_weights *b = &matrices[part];
     for (size_t i = 0; i < output_count(gemm, part); i++) {
       const size_t row = i / b->n, first = row / p->m * b->n * b->k + i % b->n * b->n_stride;
-      float chain = 0;
+      float chain = 0, pair = 0;
       double sum = 0, magnitude = 0;
       for (size_t k = 0; k < b->k; k++) {
         const size_t at = (k / p->run_length * rows + row) * p->run_length + k % p->run_length;
         const float x = flushed(lw_load_f32(gemm->a, p->a_dtype, at));
         const float w = flushed(lw_load_f32(b->data, b->dtype, first + k * b->k_stride));
-        chain = flushed(fmaf(x, w, chain));
+        pair = k % 2 ? fmaf(x, w, pair) : x * w;
+        chain = !pairs ? flushed(fmaf(x, w, chain)) : k % 2 ? chain + pair : chain;
         sum += (double)x * w;
         magnitude += fabs((double)x * w);
       }
@@ -204,6 +208,17 @@ static void every_length_of_run(void **state) {
     check((problem){length % 5 ? LW_F32 : LW_F16, LW_F32, 18, 1 + length % 3, length, .n = 3});
   check((problem){LW_F32, LW_BF16, 9, 2 * LW_MAX_PIECE_RUNS + 1, 3, .n = 17});
   check((problem){LW_F32, LW_F16, 40, 0, 3, 19, .strided = true});
+}
+
+static void fp16_goes_in_pairs(void **state) {
+  (void)state;
+  for (size_t i = 0; i < 24; i++)
+    check((problem){LW_F16, LW_F16, 5 + 3 * i, 1 + i % 3, 2 * (i % 4 ? i : 60 + i / 4),
+                    .n = 1 + 5 * i});
+  check((problem){LW_F16, LW_F16, 300, 3, 10, 20, .batches = 2});
+  check((problem){LW_F16, LW_F16, 18, 1, 1030, 20, .parts = 2});
+  assert_true(check((problem){LW_F16, LW_F16, 75, 2, 14, 610, .extreme = true}) > 0);
+  assert_true(check((problem){LW_F16, LW_F16, 5, 1, 1026, .n = 600}) > 0);
 }
 
 static void pieces_and_blocks_join_up(void **state) {
@@ -410,6 +425,7 @@ int main(void) {
   const struct CMUnitTest sme_tests[] = {
       cmocka_unit_test(every_tile_shape),
       cmocka_unit_test(every_length_of_run),
+      cmocka_unit_test(fp16_goes_in_pairs),
       cmocka_unit_test(pieces_and_blocks_join_up),
       cmocka_unit_test(strided_weights_and_batches),
       cmocka_unit_test(quantized_weights_are_dequantized),

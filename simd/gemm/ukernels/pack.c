@@ -72,6 +72,22 @@ static void pack(const lw_weights *shared, lw_dtype dtype, void *panel) {
 
 LW_INLINE void upcast_row(const void *from, lw_dtype dtype, float *to, size_t count) {
   size_t i = 0;
+#ifdef LW_ISA_NEON
+  // Whole vectors of 16-bit numbers, of which either half is upcast where it lies.
+  for (; dtype != LW_F32 && i + 8 * LW_LANES <= count; i += 8 * LW_LANES) {
+    uint16x8_t x[4];
+    LW_UNROLL
+    for (int v = 0; v < 4; v++) x[v] = vld1q_u16((const uint16_t *)from + i + 8 * v);
+    LW_UNROLL
+    for (int v = 0; v < 4; v++) {
+      const vu16 low = vget_low_u16(x[v]);
+      const vf32 high = dtype == LW_F16 ? vcvt_high_f32_f16(vreinterpretq_f16_u16(x[v]))
+                                        : vreinterpretq_f32_u32(vshll_high_n_u16(x[v], 16));
+      vf32_store(to + i + 8 * v, dtype == LW_F16 ? vf32_from_f16(low) : vf32_from_bf16(low));
+      vf32_store(to + i + 8 * v + LW_LANES, high);
+    }
+  }
+#endif
   for (; i + 2 * LW_LANES <= count; i += 2 * LW_LANES) {
     vf32_store(to + i, vf32_load_as(dtype, from, i));
     vf32_store(to + i + LW_LANES, vf32_load_as(dtype, from, i + LW_LANES));

@@ -1,9 +1,11 @@
-// fp32 outer products on SME. A row of a NEON panel is one streaming vector, so fp32 weights are
-// read in place. Other weights are upcast by NEON, since vector arithmetic is slow in streaming
-// mode, and the 16-bit outer products have no higher peak.
+// Float outer products on SME. A row of a NEON panel is one streaming vector, so fp32 weights are
+// read in place. NEON prepares all others, since vector arithmetic is slow in streaming mode.
 //
 // A packed tile of A is two slabs of 16 rows, each laid out like a panel: [k][row]. Every result is
 // one chain of fused multiply-adds over all of K, which each piece takes up where the last left it.
+//
+// Where both operands are fp16, neighbours in K stay together as a pair, which moves like one fp32.
+// That halves the loads, at the same peak. The chain then adds the dot product of each pair.
 #include "base/assert.h"
 #include "base/subnormals.h"
 #include "simd/gemm/float.h"
@@ -24,11 +26,16 @@ _Static_assert((int)NR == COLUMNS, "the panels are NEON's");
 // Packing writes whole steps, and so up to three elements past the end of a run.
 static size_t packed_row_floats(size_t k) { return lw_round_up(k, STEP) + STEP; }
 
-// Packing A.
+static bool takes_pairs(const lw_gemm *gemm) {
+  const lw_weights *b = &gemm->parts[0].b;
+  return gemm->a_dtype == LW_F16 && b->dtype == LW_F16 && b->kernel && gemm->run_length % 2 == 0;
+}
+
+// Packing A. A word is an fp32 or a pair.
 
 // clang-format off
 
-// Stores the columns of a tile at x4, until none of the x6 elements of K is left.
+// Stores the columns of a tile at x4, until none of the x6 words is left.
 #define STORE_COLUMNS(tile)                                                                        \
   "mov w12, #0\n"                                                                                  \
   ".rept 4\n"                                                                                      \
@@ -40,21 +47,23 @@ static size_t packed_row_floats(size_t k) { return lw_round_up(k, STEP) + STEP; 
   "b.le 4f\n"                                                                                      \
   ".endr\n"
 
-// Transposes 64 elements of each row at a time, which enter ZA as rows and leave it as columns.
-static void transpose_runs(const float *a, const ptrdiff_t *rows, size_t m, const ptrdiff_t *runs,
+// Transposes 64 words of each row at a time, which enter ZA as rows and leave it as columns. The
+// offsets of rows and runs are in elements of `size` bytes.
+static void transpose_runs(const void *a, size_t size, const ptrdiff_t *rows, size_t m, const ptrdiff_t *runs,
                            size_t count, size_t length, float *slab) {
   __asm__ volatile(
       LW_SME_ENTER
       "mov x4, %[slab]\n"
       "1: ldr x5, [%[runs]], #8\n"
-      "add x5, %[a], x5, lsl #2\n"
+      "madd x5, x5, %[size], %[a]\n"
       "mov x6, %[length]\n"
       "2:\n"
       LW_WHILELT_X4(9, 31, 6)
       "mov x12, #0\n"
       "mov x15, %[rows]\n"
       "3: ldr x7, [x15], #8\n"
-      LW_LD1W_X4_AT(0, 9, 5, 7)
+      "madd x7, x7, %[size], x5\n"
+      LW_LD1W_X4(0, 9, 7, 0)
       LW_WRITE_ROW_OF_TILES(12, 0, 0)
       "add x12, x12, #4\n"
       "cmp x15, %[end]\n"
@@ -67,13 +76,15 @@ static void transpose_runs(const float *a, const ptrdiff_t *rows, size_t m, cons
       "b.ne 1b\n"
       LW_SME_LEAVE
       : [runs] "+&r"(runs), [count] "+&r"(count)
-      : [a] "r"(a), [rows] "r"(rows), [end] "r"(rows + m), [length] "r"(length), [slab] "r"(slab)
+      : [a] "r"(a), [size] "r"(size), [rows] "r"(rows), [end] "r"(rows + m), [length] "r"(length),
+        [slab] "r"(slab)
       : "x4", "x5", "x6", "x7", "x12", LW_SME_CLOBBERS);
 }
 
 // clang-format on
 
 static void pack_slab_in_za(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, float *slab) {
+  const size_t size = lw_float_size(gemm->a_dtype), length = gemm->run_length * size / sizeof *slab;
   lw_cursor at;
   lw_cursor_seek(&at, &gemm->runs, 0);
   for (size_t left = lw_loops_count(&gemm->runs), count; left; left -= count) {
@@ -81,8 +92,8 @@ static void pack_slab_in_za(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m
     count = LW_MIN(left, LW_COUNT_OF(runs));
     for (size_t i = 0; i < count; i++, lw_cursor_next(&at, &gemm->runs))
       runs[i] = at.offsets[LW_A_STRIDE];
-    transpose_runs(gemm->a, rows, m, runs, count, gemm->run_length, slab);
-    slab += count * gemm->run_length * SLAB;
+    transpose_runs(gemm->a, size, rows, m, runs, count, length, slab);
+    slab += count * length * SLAB;
   }
 }
 
@@ -96,17 +107,18 @@ LW_INLINE void pack_square(lw_dtype dtype, const void *const *rows, size_t k, si
   for (int i = 0; i < LW_LANES; i++) vf32_store(to + (k + i) * SLAB, square[i]);
 }
 
+// Reads `dtype`, which is fp32 for pairs.
 LW_INLINE void pack_slab_in_vectors(lw_dtype dtype, const lw_gemm *gemm, const ptrdiff_t *rows,
                                     size_t m, float *slab) {
-  const size_t length = gemm->run_length;
+  const size_t length = gemm->run_length >> takes_pairs(gemm);
   lw_cursor at;
   lw_cursor_seek(&at, &gemm->runs, 0);
   for (size_t left = lw_loops_count(&gemm->runs); left; left--, slab += length * SLAB) {
     for (size_t row = 0; row < m; row += LW_LANES) {
       const void *from[LW_LANES];
       for (size_t i = 0; i < LW_LANES; i++)
-        from[i] =
-            lw_float_at(dtype, gemm->a, rows[LW_MIN(row + i, m - 1)] + at.offsets[LW_A_STRIDE]);
+        from[i] = lw_float_at(gemm->a_dtype, gemm->a,
+                              rows[LW_MIN(row + i, m - 1)] + at.offsets[LW_A_STRIDE]);
       size_t k = 0;
       for (; k + LW_LANES <= length; k += LW_LANES)
         pack_square(dtype, from, k, LW_LANES, slab + row);
@@ -119,22 +131,42 @@ LW_INLINE void pack_slab_in_vectors(lw_dtype dtype, const lw_gemm *gemm, const p
 static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
   LW_ASSERT(m >= 1 && m <= MR && lw_computes_in_f32(gemm->a_dtype));
   if (!gemm->plan.k) return;
-  const bool has_unit = gemm->a_dtype == LW_F32 && lw_take_unit(gemm, false);
+  const bool pairs = takes_pairs(gemm);
+  const lw_dtype dtype = pairs ? LW_F32 : gemm->a_dtype;
+  const bool has_unit = dtype == LW_F32 && lw_take_unit(gemm, false);
   for (size_t row = 0; row < m; row += SLAB) {
-    float *slab = (float *)packed + row * packed_row_floats(gemm->plan.k);
+    float *slab = (float *)packed + row * packed_row_floats(gemm->plan.k >> pairs);
     const size_t count = LW_MIN(m - row, SLAB);
     if (has_unit)
       pack_slab_in_za(gemm, rows + row, count, slab);
     else
-      LW_WITH_DTYPE(gemm->a_dtype, pack_slab_in_vectors, gemm, rows + row, count, slab);
+      LW_WITH_DTYPE(dtype, pack_slab_in_vectors, gemm, rows + row, count, slab);
   }
   if (has_unit) lw_release_unit(gemm);
 }
 
 // Multiplying.
 
-static const float *slab_of(const lw_gemm_tile *tile, size_t row) {
-  return (const float *)tile->a + tile->a_rows[row] + tile->a_runs[0] * SLAB;
+// Makes panels of pairs from fp16 ones.
+static void pair_b(const lw_gemm_tile *tile) {
+  uint16_t *to = (uint16_t *)tile->b;
+  for (size_t panel = 0; panel * NR < tile->n; panel++) {
+    const uint16_t *from =
+        (const uint16_t *)(tile->panels + panel * tile->weights->panel_bytes) + tile->k * NR;
+    for (size_t left = tile->run_length / 2; left; left--, from += 2 * NR, to += 2 * NR) {
+      const uint16x8_t rows[] = {vld1q_u16(from), vld1q_u16(from + 8), vld1q_u16(from + 16),
+                                 vld1q_u16(from + 24)};
+      LW_UNROLL
+      for (int half = 0; half < 2; half++) {
+        vst1q_u16(to + half * NR, vzip1q_u16(rows[half], rows[2 + half]));
+        vst1q_u16(to + half * NR + 8, vzip2q_u16(rows[half], rows[2 + half]));
+      }
+    }
+  }
+}
+
+static const float *slab_of(const lw_gemm_tile *tile, bool pairs, size_t row) {
+  return (const float *)tile->a + tile->a_rows[row] + (tile->a_runs[0] >> pairs) * SLAB;
 }
 
 // clang-format off
@@ -154,6 +186,7 @@ static const float *slab_of(const lw_gemm_tile *tile, size_t row) {
 #define LOAD_ROW(tile, slab, panel, i) LW_LD1W_SLICE(tile, LW_ROW, 12, 0, 0, 7, 8 + (tile))
 #define STORE_ROW(tile, slab, panel, i) LW_ST1W_SLICE(tile, LW_ROW, 12, 0, 0, 7, 8 + (tile))
 #define ADD_PRODUCT(tile, slab, panel, i) LW_FMOPA(tile, 16 + 4 * (slab) + (i), 4 * (panel) + (i))
+#define ADD_PAIR(tile, slab, panel, i) LW_FMOPA_F16(tile, 16 + 4 * (slab) + (i), 4 * (panel) + (i))
 
 #define EACH_ROW(slabs, panels, X)                                                                 \
   "mov x7, %[acc]\n"                                                                               \
@@ -174,8 +207,8 @@ static const float *slab_of(const lw_gemm_tile *tile, size_t row) {
   WHEN(slabs > 1, LOAD(20, predicate, 5, 6))
 
 // Defines a function that multiplies `count` times so many panels, from panel `first` on.
-#define DEFINE_SHAPE(slabs, panels)                                                                \
-  static void multiply_##slabs##_by_##panels(const lw_gemm_tile *tile, size_t first,               \
+#define DEFINE_SHAPE(name, pairs, ADD, slabs, panels)                                              \
+  static void name##_##slabs##_by_##panels(const lw_gemm_tile *tile, size_t first,                 \
                                              size_t count) {                                       \
     const char *b = (const char *)tile->b + first * tile->panel_stride;                            \
     float *acc = tile->acc + first * NR;                                                           \
@@ -200,17 +233,17 @@ static const float *slab_of(const lw_gemm_tile *tile, size_t row) {
         "cbz x15, 5f\n"                                                                            \
         "3:\n"                                                                                     \
         LOAD_OPERANDS(slabs, panels, LW_LD1W_X4_AT, 8)                                             \
-        EACH_TILE(slabs, panels, ADD_PRODUCT, 0)                                                   \
-        EACH_TILE(slabs, panels, ADD_PRODUCT, 1)                                                   \
-        EACH_TILE(slabs, panels, ADD_PRODUCT, 2)                                                   \
-        EACH_TILE(slabs, panels, ADD_PRODUCT, 3)                                                   \
+        EACH_TILE(slabs, panels, ADD, 0)                                                           \
+        EACH_TILE(slabs, panels, ADD, 1)                                                           \
+        EACH_TILE(slabs, panels, ADD, 2)                                                           \
+        EACH_TILE(slabs, panels, ADD, 3)                                                           \
         "add x6, x6, #64\n"                                                                        \
         "cmp x6, x15\n"                                                                            \
         "b.ne 3b\n"                                                                                \
         "b 5f\n"                                                                                   \
         "4:\n"                                                                                     \
         LOAD_OPERANDS(slabs, panels, LW_LD1W_AT, 0)                                                \
-        EACH_TILE(slabs, panels, ADD_PRODUCT, 0)                                                   \
+        EACH_TILE(slabs, panels, ADD, 0)                                                           \
         "add x6, x6, #16\n"                                                                        \
         "5: cmp x6, %[end]\n"                                                                      \
         "b.ne 4b\n"                                                                                \
@@ -221,41 +254,67 @@ static const float *slab_of(const lw_gemm_tile *tile, size_t row) {
         "b.ne 1b\n"                                                                                \
         LW_SME_LEAVE                                                                               \
         : [b] "+&r"(b), [acc] "+&r"(acc), [count] "+&r"(count)                                     \
-        : [upper] "r"(slab_of(tile, 0)), [lower] "r"(slab_of(tile, ((slabs) - 1) * SLAB)),         \
+        : [upper] "r"(slab_of(tile, pairs, 0)),                                                    \
+          [lower] "r"(slab_of(tile, pairs, ((slabs) - 1) * SLAB)),                                 \
           [panel] "r"(tile->panel_stride), [stride] "r"(tile->acc_stride), [k] "r"(tile->k),       \
-          [rows] "r"(LW_MIN(tile->m, (size_t)SLAB)), [end] "r"(tile->run_length * SLAB)            \
+          [rows] "r"(LW_MIN(tile->m, (size_t)SLAB)),                                               \
+          [end] "r"((tile->run_length >> (pairs)) * SLAB)                                          \
         : "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12",         \
           LW_SME_CLOBBERS);                                                                        \
   }
 
-DEFINE_SHAPE(1, 1)
-DEFINE_SHAPE(1, 2)
-DEFINE_SHAPE(1, 3)
-DEFINE_SHAPE(1, 4)
-DEFINE_SHAPE(2, 1)
-DEFINE_SHAPE(2, 2)
+#define DEFINE_SHAPES(slabs, panels)                                                               \
+  DEFINE_SHAPE(floats, false, ADD_PRODUCT, slabs, panels)                                          \
+  DEFINE_SHAPE(pairs, true, ADD_PAIR, slabs, panels)
+#define LIST_SHAPES(slabs, panels)                                                                 \
+  [slabs][panels] = {floats_##slabs##_by_##panels, pairs_##slabs##_by_##panels},
+#define EACH_SHAPE(X) X(1, 1) X(1, 2) X(1, 3) X(1, 4) X(2, 1) X(2, 2)
+
+EACH_SHAPE(DEFINE_SHAPES)
 
 // clang-format on
 
 // With more than 16 rows, it writes the accumulators of 32.
-static void multiply(const lw_gemm_tile *tile) {
+static void multiply(const lw_gemm_tile *tile, bool pairs) {
   LW_ASSERT(tile->m >= 1 && tile->m <= MR && tile->run_count <= 1);
-  LW_ASSERT(tile->b_dtype == LW_F32 || !tile->run_length);
-  const size_t panels = lw_divide_up(tile->n, NR);
-  if (tile->m > SLAB) {
-    if (panels >= 2) multiply_2_by_2(tile, 0, panels / 2);
-    if (panels % 2) multiply_2_by_1(tile, panels - 1, 1);
-    return;
+  LW_ASSERT(!pairs || (tile->run_length % 2 == 0 && tile->a_runs[0] % 2 == 0));
+  static __typeof__(floats_1_by_1) *const shapes[3][5][2] = {EACH_SHAPE(LIST_SHAPES)};
+  const size_t slabs = lw_divide_up(tile->m, SLAB), panels = lw_divide_up(tile->n, NR);
+  const size_t most = 4 / slabs, rest = panels % most;
+  if (panels >= most) shapes[slabs][most][pairs](tile, 0, panels / most);
+  if (rest) shapes[slabs][rest][pairs](tile, panels - rest, 1);
+}
+
+static void multiply_floats(const lw_gemm_tile *tile) { multiply(tile, false); }
+static void multiply_pairs(const lw_gemm_tile *tile) { multiply(tile, true); }
+
+LW_INLINE void add_products(const float *a, const float *b, vf32 sums[LW_LANES][VECTORS]) {
+  const vf32 x = vf32_load(a);
+  LW_UNROLL
+  for (int i = 0; i < LW_LANES * VECTORS; i++) {
+    const int v = i / LW_LANES, r = i % LW_LANES;
+    sums[r][v] = vf32_fma_lane(vf32_load(b + v * LW_LANES), x, r, sums[r][v]);
   }
-  if (panels >= 4) multiply_1_by_4(tile, 0, panels / 4);
-  if (panels % 4 == 3) multiply_1_by_3(tile, panels - 3, 1);
-  if (panels % 4 == 2) multiply_1_by_2(tile, panels - 2, 1);
-  if (panels % 4 == 1) multiply_1_by_1(tile, panels - 1, 1);
+}
+
+// The first product is exact, so the pair's sum is rounded once, as on the matrix unit.
+LW_INLINE void add_pairs(const float *a, const float *b, vf32 sums[LW_LANES][VECTORS]) {
+  const uint16x4x2_t x = vld2_u16((const uint16_t *)a);
+  const vf32 first = vf32_from_f16(x.val[0]), second = vf32_from_f16(x.val[1]);
+  LW_UNROLL
+  for (int v = 0; v < VECTORS; v++) {
+    const uint16x4x2_t w = vld2_u16((const uint16_t *)(b + v * LW_LANES));
+    LW_UNROLL
+    for (int r = 0; r < LW_LANES; r++) {
+      const vf32 product = vmulq_n_f32(vf32_from_f16(w.val[0]), first[r]);
+      sums[r][v] = vf32_add(sums[r][v], vf32_fma_lane(vf32_from_f16(w.val[1]), second, r, product));
+    }
+  }
 }
 
 // Four rows from `row` on.
-static void multiply_strip(const lw_gemm_tile *tile, size_t row) {
-  const float *a = slab_of(tile, row - row % SLAB) + row % SLAB, *b = tile->b;
+LW_INLINE void multiply_strip(const lw_gemm_tile *tile, bool pairs, size_t row) {
+  const float *a = slab_of(tile, pairs, row - row % SLAB) + row % SLAB, *b = tile->b;
   float *acc = tile->acc + row * tile->acc_stride;
   const size_t stride = tile->acc_stride;
   vf32 sums[LW_LANES][VECTORS];
@@ -264,35 +323,44 @@ static void multiply_strip(const lw_gemm_tile *tile, size_t row) {
     const int r = i / VECTORS, v = i % VECTORS;
     sums[r][v] = tile->k ? vf32_load(acc + r * stride + v * LW_LANES) : vf32_zero();
   }
-  for (size_t left = tile->run_length; left; left--, a += SLAB, b += NR) {
-    const vf32 x = vf32_load(a);
-    LW_UNROLL
-    for (int i = 0; i < LW_LANES * VECTORS; i++) {
-      const int v = i / LW_LANES, r = i % LW_LANES;
-      sums[r][v] = vf32_fma_lane(vf32_load(b + v * LW_LANES), x, r, sums[r][v]);
-    }
+  for (size_t left = tile->run_length >> pairs; left; left--, a += SLAB, b += NR) {
+    if (pairs)
+      add_pairs(a, b, sums);
+    else
+      add_products(a, b, sums);
   }
   LW_UNROLL
   for (int i = 0; i < LW_LANES * VECTORS; i++)
     vf32_store(acc + i / VECTORS * stride + i % VECTORS * LW_LANES, sums[i / VECTORS][i % VECTORS]);
 }
 
-static void multiply_in_vectors(const lw_gemm_tile *tile) {
+LW_INLINE void multiply_in_vectors(const lw_gemm_tile *tile, bool pairs) {
   LW_ASSERT(tile->m >= 1 && tile->m <= MR && tile->n <= NR && tile->run_count <= 1);
   const uint64_t mode = lw_float_mode(), default_nan = 1 << 25; // which is all that SME gives
   lw_set_float_mode(mode | default_nan);
-  for (size_t row = 0; row < tile->m; row += LW_LANES) multiply_strip(tile, row);
+  for (size_t row = 0; row < tile->m; row += LW_LANES) multiply_strip(tile, pairs, row);
   lw_set_float_mode(mode);
 }
+
+static void floats_in_vectors(const lw_gemm_tile *tile) { multiply_in_vectors(tile, false); }
+static void pairs_in_vectors(const lw_gemm_tile *tile) { multiply_in_vectors(tile, true); }
 
 // The unit reads from the second-level cache, so nothing is cut to fit the first.
 static lw_blocking block(const lw_gemm *gemm) {
   const lw_gemm_plan *plan = &gemm->plan;
+  const bool pairs = takes_pairs(gemm);
   lw_blocking blocking =
-      lw_block_float_matrix(gemm, KC, packed_row_floats(plan->k) * sizeof(float));
+      lw_block_float_matrix(gemm, KC, packed_row_floats(plan->k >> pairs) * sizeof(float));
   blocking.pack_a = pack_a;
-  blocking.vector_ukernel = multiply_in_vectors;
+  blocking.vector_ukernel = floats_in_vectors;
   blocking.vector_slowdown = 16; // 256 multiply-adds a cycle against 16
+  if (pairs) {
+    blocking.ukernel = multiply_pairs;
+    blocking.vector_ukernel = pairs_in_vectors;
+    blocking.vector_slowdown = 30;
+    blocking.unpack_b = pair_b;
+    blocking.unpacked_size = sizeof(uint16_t);
+  }
   const size_t last_rows = (plan->m - 1) % MR + 1;
   blocking.n_unit = last_rows > SLAB || plan->m > 4 * MR ? 2 * NR : 4 * NR;
   const size_t fitting = plan->cpu->l2_bytes / 4 / (LW_MIN(plan->k + 1, KC) * sizeof(float));
@@ -307,5 +375,5 @@ const lw_gemm_kernel LW_TIER_SYMBOL(lw_float_matrix_kernels) = {
     .nr = NR,
     .kr = 1,
     .block = block,
-    .ukernel = multiply,
+    .ukernel = multiply_floats,
 };
