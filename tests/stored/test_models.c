@@ -96,7 +96,9 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
   const bool scalar = is(best_isa(), "scalar");
   bool theirs = scalar ? e->without_vectors : is(best_isa(), "neon") && e->on_arm;
   // Nor has it the layers that we run on a matrix unit: see core/test_policy.c.
-  if (strstr(node->reason, "SME") || strstr(node->reason, "i8mm")) theirs = false;
+  if (strstr(node->reason, "SME") || strstr(node->reason, "i8mm") ||
+      strstr(node->reason, "Accelerate"))
+    theirs = false;
   // XNNPACK takes weight-only int4 by channel, but not in groups.
   if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
   // On x86-64 it has the int8 layers for which it has newer instructions: see core/test_policy.c.
@@ -106,7 +108,8 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
 }
 
 static bool is_best_tier(const char *tier) {
-  return strstr(tier, best_isa()) || is(tier, ".i8mm") || is(tier, ".sme");
+  return strstr(tier, best_isa()) || is(tier, ".i8mm") || is(tier, ".sme") ||
+         is(tier, ".accelerate") || is(tier, ".openblas");
 }
 
 static bool is_expected(const fixture *f, const lw_node_info *node, bool with_xnnpack) {
