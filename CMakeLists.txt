@@ -59,6 +59,8 @@ list(APPEND LW_KERNEL_OBJECTS $<TARGET_OBJECTS:simd_dispatch>)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c graph/*.c partitioner/*.c backend/*.c)
 add_library(core OBJECT ${sources})
 target_link_libraries(core PRIVATE lanewise_settings lw::xnnpack lw::xxhash)
+set_source_files_properties(base/unlisted.c PROPERTIES
+  COMPILE_OPTIONS "-isystem${LW_SOURCE_cpuinfo}/src")
 string(SUBSTRING ${LW_PIN_xnnpack_COMMIT} 0 7 xnnpack_version)
 target_compile_definitions(core PRIVATE LW_VERSION="${PROJECT_VERSION}"
   LW_XNNPACK_VERSION="${xnnpack_version}")

@@ -1,13 +1,15 @@
 #include "base/cores.h"
 
+static size_t all_cores(void) { return lw_machine_is_listed() ? cpuinfo_get_cores_count() : 1; }
+
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
 
+#include "base/apple.h"
+
 size_t lw_machine_cores(void) {
-  int cores = 0;
-  size_t size = sizeof cores;
-  const bool known = sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, NULL, 0) == 0;
-  return known && cores > 0 ? (size_t)cores : cpuinfo_get_cores_count();
+  const size_t cores = lw_apple_cores(sysctlbyname);
+  return cores ? cores : all_cores();
 }
 
 #elif defined(__linux__)
@@ -49,7 +51,8 @@ size_t lw_count_cores(const struct cpuinfo_processor *processors, size_t count,
 
 size_t lw_machine_cores(void) {
   cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpuinfo_get_cores_count();
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return all_cores();
+  if (!lw_machine_is_listed()) return (size_t)CPU_COUNT(&allowed);
   // On x86-64, cpuinfo takes every core to be like the one that it ran on.
   char atoms[128] = "";
   const int file = open("/sys/devices/cpu_atom/cpus", O_RDONLY | O_CLOEXEC);
@@ -62,6 +65,6 @@ size_t lw_machine_cores(void) {
 
 #else
 
-size_t lw_machine_cores(void) { return cpuinfo_get_cores_count(); }
+size_t lw_machine_cores(void) { return all_cores(); }
 
 #endif

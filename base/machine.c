@@ -3,14 +3,37 @@
 #include <cpuinfo.h>
 #include <pthread.h>
 #include <time.h>
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
 
 #include "base/accelerate.h"
+#include "base/apple.h"
 #include "base/tensor.h"
+#include "base/unlisted.h"
 
-static size_t share_of(const struct cpuinfo_cache *cache, size_t otherwise) {
-  if (!cache || !cache->size) return otherwise;
+static size_t share_of(const struct cpuinfo_cache *cache) {
+  if (!cache) return 0;
   const uint32_t threads_per_core = LW_MAX(cpuinfo_get_core(0)->processor_count, 1);
   return cache->size / LW_MAX(cache->processor_count / threads_per_core, 1);
+}
+
+// An empty /proc/cpuinfo starts cpuinfo with no cores.
+bool lw_machine_is_listed(void) { return cpuinfo_initialize() && cpuinfo_get_cores_count() > 0; }
+
+static lw_identity identity;
+
+static void identify(void) {
+  if (!lw_machine_is_listed()) {
+    identity = lw_identify_unlisted();
+    return;
+  }
+  const struct cpuinfo_processor *first = cpuinfo_get_processor(0);
+  identity = (lw_identity){.vendor = first->core->vendor,
+                           .l1_bytes = share_of(first->cache.l1d),
+                           .l2_bytes = share_of(first->cache.l2),
+                           .l3_bytes = share_of(first->cache.l3)};
+  memcpy(identity.name, cpuinfo_get_package(0)->name, sizeof identity.name);
 }
 
 // Only for a CPU with SME, whose microkernels are written for one length of vector.
@@ -28,15 +51,18 @@ static uint32_t generation = 1; // changes only in a new child, which has one th
 static bool watches_forks;
 
 static void count_fork(void) { generation++; }
-static void watch_forks(void) { watches_forks = pthread_atfork(NULL, NULL, count_fork) == 0; }
+
+static void start(void) {
+  identify();
+  watches_forks = pthread_atfork(NULL, NULL, count_fork) == 0;
+}
 
 uint32_t lw_machine_process(void) { return generation; }
 
 lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
-  if (!cpuinfo_initialize()) return lw_fail(error, LW_UNSUPPORTED, "the CPU cannot be identified");
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  if (pthread_once(&once, watch_forks) != 0 || !watches_forks) return lw_no_memory(error);
-  const enum cpuinfo_vendor vendor = cpuinfo_get_core(0)->vendor;
+  if (pthread_once(&once, start) != 0 || !watches_forks) return lw_no_memory(error);
+  const enum cpuinfo_vendor vendor = identity.vendor;
   *cpu = (lw_cpu){.vendor = vendor == cpuinfo_vendor_amd     ? LW_AMD
                             : vendor == cpuinfo_vendor_intel ? LW_INTEL
                             : vendor == cpuinfo_vendor_apple ? LW_APPLE
@@ -46,17 +72,16 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
 #define DETECT(feature, name, found) cpu->has |= (found) ? (feature) : 0;
   LW_FEATURES(DETECT)
   cpu->use = cpu->has;
-  const struct cpuinfo_processor *first = cpuinfo_get_processor(0);
-  cpu->l1_bytes = share_of(first->cache.l1d, 32 << 10);
-  cpu->l2_bytes = share_of(first->cache.l2, 256 << 10);
-  cpu->l3_bytes = share_of(first->cache.l3, cpu->l2_bytes);
+  cpu->l1_bytes = identity.l1_bytes ? identity.l1_bytes : 32 << 10;
+  cpu->l2_bytes = identity.l2_bytes ? identity.l2_bytes : 256 << 10;
+  cpu->l3_bytes = identity.l3_bytes ? identity.l3_bytes : cpu->l2_bytes;
+#if defined(__APPLE__) && defined(__aarch64__)
+  lw_apple_describe(sysctlbyname, cpu);
+#endif
   return LW_OK;
 }
 
-const char *lw_machine_name(void) {
-  const char *name = cpuinfo_get_package(0)->name;
-  return *name ? name : "unnamed";
-}
+const char *lw_machine_name(void) { return *identity.name ? identity.name : "unnamed"; }
 
 uint64_t lw_machine_nanoseconds(void) {
   struct timespec now;

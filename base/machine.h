@@ -7,9 +7,14 @@
 
 lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error);
 
+// Whether the system lists its CPUs, as Linux does in /proc and sysfs. If not, XNNPACK cannot
+// start, and the cpuinfo_get_* functions must not be called.
+bool lw_machine_is_listed(void);
+
 // The next two need lw_machine_detect to have succeeded.
 const char *lw_machine_name(void);
-// The performance cores that this thread may run on, or all such cores if none is one.
+// The performance cores that this thread may run on, or all such cores if none is one. Where
+// they are not listed, each processor counts as a core.
 size_t lw_machine_cores(void);
 
 uint64_t lw_machine_nanoseconds(void);

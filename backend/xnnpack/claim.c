@@ -2,6 +2,7 @@
 #include "backend/xnnpack/claim.h"
 
 #include "backend/engines.h"
+#include "base/machine.h"
 #include "graph/ops/ops.h"
 
 static const struct {
@@ -92,6 +93,7 @@ const char *lw_xnnpack_claim(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   if (node->op == LW_OP_ATTENTION) return "XNNPACK's attention is experimental";
   if (!claimers[node->op].claim) return "XNNPACK has no such op";
+  if (!lw_machine_is_listed()) return "XNNPACK cannot start without /proc/cpuinfo and sysfs";
   const char *reason = check_shapes(offer->graph, node->inputs, node->input_count);
   if (!reason) reason = check_shapes(offer->graph, node->outputs, node->output_count);
   if (reason) return reason;
