@@ -53,7 +53,8 @@ build/metadata: pyproject.toml $(ENVIRONMENT)
 # Each build/NAME is a CMake tree with the options OPTIONS_NAME.
 EXECUTORCH = -Dexecutorch_DIR="$(SITE_PACKAGES)/executorch/share/cmake"
 OPTIONS_native = -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/python/lanewise/lib" $(EXECUTORCH)
-OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" $(EXECUTORCH)
+OPTIONS_macos = --toolchain "$(CURDIR)/cmake/toolchains/arm64-macos.cmake" -DSKBUILD=2 \
+  -DPython_EXECUTABLE="$(BIN)/python"
 OPTIONS_simde = -DLANEWISE_SIMDE=ON
 OPTIONS_arm = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux.cmake"
 OPTIONS_arm-clang = --toolchain "$(CURDIR)/cmake/toolchains/aarch64-linux-clang.cmake" \
@@ -113,9 +114,11 @@ build/cycles-plugin.so: benchmarks/cycles/plugin.c benchmarks/cycles/marks.h
 build/qemu-plugins:
 	$(MICROMAMBA) qemu-execve-aarch64=10.2 || { rm -rf $@; false; }
 
-# Links the library and the C tests for Apple Silicon, and compiles the plugin, on any machine.
+# Builds and installs what a wheel for Apple Silicon holds, and links the C tests, on any machine.
 macos: build/macos/build.ninja
-	$(NINJA) lanewise executorch_plugin kernels_tests core_tests stored_tests
+	$(NINJA)
+	"$(BIN)/cmake" --install $(<D) --prefix $(<D)/wheel
+	test -f $(<D)/wheel/lib/liblanewise_executorch.dylib
 
 build/macos/build.ninja: | build/zig
 build/zig: | $(ENVIRONMENT)
@@ -171,8 +174,8 @@ ON_ARM_CPUS = logs="$(CURDIR)/$(<D)/Testing/cpus"; rm -rf "$$logs"; mkdir -p "$$
   done
 
 ARM_CPUS ?= armv8.0 apple-m1 graviton3 apple-m4
-MODEL_TESTS = stored_answers stored_models core_xnnpack core_xnnpack_special core_quantized_engines \
-  core_self_check core_tuning_matrix
+MODEL_TESTS = stored_answers stored_models stored_unlisted core_xnnpack core_xnnpack_special \
+  core_quantized_engines core_self_check core_tuning_matrix
 KERNELS_AND_MODELS = -R '^(kernels_.*|$(subst $() ,|,$(MODEL_TESTS)))$$'
 test-arm: build/arm/build.ninja
 	$(NINJA) $(or $(T),kernels_tests $(MODEL_TESTS))

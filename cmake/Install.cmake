@@ -9,8 +9,10 @@ if(APPLE)
 else()
   set(localize -Wl,--force-group-allocation COMMAND "${CMAKE_OBJCOPY}" --localize-hidden "${merged}")
 endif()
+separate_arguments(compiler_arguments UNIX_COMMAND "${CMAKE_C_COMPILER_ARG1}")
 add_custom_command(OUTPUT "${merged}"
-  COMMAND "${CMAKE_C_COMPILER}" -r -nostdlib -o "${merged}" ${LW_OBJECTS} ${archives} ${localize}
+  COMMAND "${CMAKE_C_COMPILER}" ${compiler_arguments} -r -nostdlib -o "${merged}" ${LW_OBJECTS}
+    ${archives} ${localize}
   DEPENDS lanewise COMMAND_EXPAND_LISTS VERBATIM)
 add_library(lanewise_static STATIC "${merged}")
 set_target_properties(lanewise_static PROPERTIES OUTPUT_NAME lanewise LINKER_LANGUAGE C)
