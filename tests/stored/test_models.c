@@ -1,5 +1,6 @@
 // Models exported on x86-64 must give eager PyTorch's answers on every CPU, on the kernels it has.
 #include <stdio.h>
+#include <stdlib.h>
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -159,6 +160,62 @@ static void heavy_nodes_run_on_this_cpus_kernels(void **state) {
   }
 }
 
+#if defined(__aarch64__) && defined(__linux__)
+// The CPUs of cmake/toolchains/qemu, and the tier that each must use for layers of many rows.
+static const char *const emulated_cpus[] = {"armv8.0", "apple-m1", "graviton3", "apple-m4"};
+static const struct unit {
+  const char *architecture, *format, *op, *tiers[LW_COUNT_OF(emulated_cpus)];
+} units[] = {
+    {"transformer", "fp32", "linear", {"neon", "neon", "neon", "sme"}},
+    {"transformer", "fp16", "linear", {"neon", "neonfhm", "neonfhm", "sme"}},
+    {"transformer", "bf16", "linear", {"neon", "neon", "neonbf16", "sme"}},
+    {"transformer", "int8", "linear", {"neon", "neondot", "i8mm", "sme"}},
+    {"transformer", "int4", "linear", {"neon", "neondot", "i8mm", "sme"}},
+    {"transformer", "fp6", "linear", {"neon", "neon", "neon", "sme"}},
+    {"transformer", "fp32", "attention", {"neon", "neon", "neon", "sme"}},
+    {"cnn", "fp32", "conv", {"neon", "neon", "neon", "sme"}},
+    {"cnn", "int8", "conv", {"neon", "neondot", "i8mm", "sme"}},
+};
+
+static bool uses_tier(const struct unit *u, const char *options, const char *tier) {
+  const fixture *f = fixture_named(u->architecture, u->format);
+  lw_model *model;
+  lw_error error;
+  assert_ok(f, open_fixture(f, options, &model, &error), error);
+  bool found = false;
+  for (size_t i = 0; i < lw_model_node_count(model); i++) {
+    lw_node_info node = {.size = sizeof node};
+    assert_ok(f, lw_model_describe_node(model, i, &node, &error), error);
+    if (is(node.op, u->op) && is(node.engine, "simd"))
+      found |= is(strrchr(node.kernel, '.') + 1, tier);
+  }
+  lw_model_destroy(model);
+  if (!found)
+    print_error("%s-%s, '%s': no %s uses %s\n", u->architecture, u->format, options, u->op, tier);
+  return found;
+}
+
+static void each_emulated_cpu_uses_its_units(void **state) {
+  (void)state;
+  const char *name = getenv("ARM_CPU");
+  if (!name) name = "";
+  size_t cpu = 0;
+  while (cpu < LW_COUNT_OF(emulated_cpus) && !is(name, emulated_cpus[cpu])) cpu++;
+  if (cpu == LW_COUNT_OF(emulated_cpus)) skip();
+  // qemu does not give Apple as the vendor, for which the library masks these two itself.
+  const char *isa = strstr(name, "apple") ? "isa=-bf16,-i8mm" : "";
+  char ours[64];
+  snprintf(ours, sizeof ours, "engines=simd,fallback %s", isa);
+  bool all = true;
+  for (const struct unit *u = units; u < units + LW_COUNT_OF(units); u++) {
+    all &= uses_tier(u, ours, u->tiers[cpu]);
+    // XNNPACK has no kernel for SME, so there ours are also the default.
+    if (is(u->tiers[cpu], "sme")) all &= uses_tier(u, isa, "sme");
+  }
+  assert_true(all);
+}
+#endif
+
 // XNNPACK reads past its inputs, which must never be the caller's.
 static void callers_buffers_may_touch_guard_pages(void **state) {
   (void)state;
@@ -176,6 +233,9 @@ int main(void) {
       cmocka_unit_test(the_context_finds_this_cpu),
       cmocka_unit_test(answers_match_eager),
       cmocka_unit_test(heavy_nodes_run_on_this_cpus_kernels),
+#if defined(__aarch64__) && defined(__linux__)
+      cmocka_unit_test(each_emulated_cpu_uses_its_units),
+#endif
   };
   const struct CMUnitTest guard_tests[] = {cmocka_unit_test(callers_buffers_may_touch_guard_pages)};
   return cmocka_run_group_tests(tests, NULL, NULL) | RUN_KERNEL_TESTS(guard_tests, float);
