@@ -5,7 +5,7 @@ project(Lanewise VERSION ${version} LANGUAGES C CXX)
 
 option(LANEWISE_TESTS "Build the tests and benchmarks" OFF)
 option(LANEWISE_DEVELOPER "Make warnings errors, and keep line numbers" OFF)
-option(LANEWISE_SIMDE "For tests: emulate AVX-512 with SIMDe, so that an AVX2 CPU can check it" OFF)
+option(LANEWISE_SIMDE "For tests: emulate the newer x86 tiers, so that an AVX2 CPU can check them" OFF)
 option(LANEWISE_STOCK_CYCLES "For benchmarks: fetch ExecuTorch's XNNPACK, to count its cycles" OFF)
 set(LANEWISE_SANITIZE "" CACHE STRING "For tests: sanitizers, such as address,undefined")
 
@@ -63,7 +63,7 @@ set_source_files_properties(base/unlisted.c PROPERTIES
   COMPILE_OPTIONS "-isystem${LW_SOURCE_cpuinfo}/src")
 string(SUBSTRING ${LW_PIN_xnnpack_COMMIT} 0 7 xnnpack_version)
 target_compile_definitions(core PRIVATE LW_VERSION="${PROJECT_VERSION}"
-  LW_XNNPACK_VERSION="${xnnpack_version}")
+  LW_XNNPACK_VERSION="${xnnpack_version}" $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 set(LW_OBJECTS $<TARGET_OBJECTS:core> ${LW_KERNEL_OBJECTS})
 
 add_library(lanewise SHARED ${LW_OBJECTS})

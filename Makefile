@@ -160,8 +160,8 @@ test-tsan: build/tsan/build.ninja
 	$(CTEST) -R 'core_pool|stored_threads'
 
 test-simde: build/simde/build.ninja
-	$(NINJA) $(or $(T),kernels_tests)
-	$(CTEST) $(call ONLY,-L kernels)
+	$(NINJA) $(or $(T),kernels_tests stored_models)
+	$(CTEST) $(call ONLY,-R '^kernels_|stored_models')
 
 # Runs the tests that $(2) selects on each of the CPUs $(1), which cmake/toolchains/qemu defines. A
 # kernel test runs a tier only on the first CPU that has it. An M4 gives XNNPACK no further kernels.

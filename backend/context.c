@@ -9,7 +9,7 @@
 #include "base/machine.h"
 #include "base/quota.h"
 #include "graph/format/stored.h"
-#include "simd/dispatch.h"
+#include "simd/gemm/families.h"
 
 const char *lw_version(void) { return LW_VERSION; }
 
@@ -17,8 +17,10 @@ const char *lw_version(void) { return LW_VERSION; }
 static size_t quota;
 static void read_quota(void) { quota = lw_cpu_quota(""); }
 
+// Every tier of the integer kernels has one, but for the first of each architecture.
 static bool uses_int8_dot(const lw_cpu *cpu) {
-  return lw_cpu_uses(cpu, LW_NEEDS_avx512vnni) || lw_cpu_uses(cpu, LW_NEEDS_neondot);
+  const lw_cpu oldest = {.use = cpu->use & (LW_CPU_AVX2 | LW_CPU_NEON)};
+  return oldest.use && strcmp(lw_integer_tier(cpu), lw_integer_tier(&oldest)) != 0;
 }
 
 static void describe_tuning(const lw_context *context, lw_text *text) {

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 #include "backend/targets.h"
+#include "base/machine.h"
+#include "simd/dispatch.h"
 
 const lw_options lw_default_options = {.engines = (1 << LW_VIEW) - 1,
                                        .target = LW_UNSET,
@@ -181,10 +183,9 @@ lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
     target.cpu.use &= ~(lw_features)LW_CPU_BF16;
   // On Apple's cores, SMMLA is published as no faster than the dot product.
   if (target.cpu.vendor == LW_APPLE) target.cpu.use &= ~(lw_features)LW_CPU_I8MM;
-  target.unused = target.cpu.has;
-#define LW_TIER(name, architecture, needs, ...)                                                    \
-  if (lw_cpu_uses(&target.cpu, needs)) target.unused &= ~(lw_features)(needs);
-#include "simd/tiers.def"
   lw_apply_choices(&options->pins, &target);
+  // The request affects the whole process, so it is made only if the tier may run.
+  if (options->target == LW_UNSET && lw_cpu_uses(&target.cpu, LW_NEEDS_avx512amx))
+    target.cpu.use &= ~lw_machine_request(LW_CPU_AMX);
   return target;
 }

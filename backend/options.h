@@ -25,6 +25,7 @@ extern const char *const lw_engine_names[LW_VIEW + 1];
 // Applies `text`, which may be NULL, and then the environment.
 lw_status lw_options_parse(const char *text, lw_options *options, lw_error *error);
 
+// Without the `target` option, `cpu` must be this machine's.
 lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu);
 
 #endif

@@ -6,6 +6,10 @@
 #ifdef __APPLE__
 #include <sys/sysctl.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "base/accelerate.h"
 #include "base/apple.h"
@@ -71,6 +75,10 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
 #define ARM(name) cpuinfo_has_arm_##name()
 #define DETECT(feature, name, found) cpu->has |= (found) ? (feature) : 0;
   LW_FEATURES(DETECT)
+#ifdef LW_SIMDE
+  if (lw_cpu_has(cpu, LW_CPU_AVX2))
+    cpu->has |= LW_CPU_AVX512 | LW_CPU_AVX_VNNI | LW_CPU_AVX512_VNNI | LW_CPU_BF16 | LW_CPU_AMX;
+#endif
   cpu->use = cpu->has;
   cpu->l1_bytes = identity.l1_bytes ? identity.l1_bytes : 32 << 10;
   cpu->l2_bytes = identity.l2_bytes ? identity.l2_bytes : 256 << 10;
@@ -79,6 +87,24 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error) {
   lw_apple_describe(sysctlbyname, cpu);
 #endif
   return LW_OK;
+}
+
+static bool may_use_amx;
+
+// The permission holds for every thread, and for the children of fork().
+static void request_amx(void) {
+#if defined(LW_SIMDE)
+  may_use_amx = true;
+#elif defined(__linux__) && defined(__x86_64__)
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; // which older headers lack
+  may_use_amx = syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
+#endif
+}
+
+lw_features lw_machine_request(lw_features wanted) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (!(wanted & LW_CPU_AMX)) return 0;
+  return pthread_once(&once, request_amx) == 0 && may_use_amx ? 0 : LW_CPU_AMX;
 }
 
 const char *lw_machine_name(void) { return *identity.name ? identity.name : "unnamed"; }

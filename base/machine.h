@@ -11,6 +11,10 @@ lw_status lw_machine_detect(lw_cpu *cpu, lw_error *error);
 // start, and the cpuinfo_get_* functions must not be called.
 bool lw_machine_is_listed(void);
 
+// Asks the system to let this process use the features, and returns those that it refuses. Only AMX
+// needs this. Once granted, it makes every signal frame of the process about 8 KiB larger.
+lw_features lw_machine_request(lw_features wanted);
+
 // The next two need lw_machine_detect to have succeeded.
 const char *lw_machine_name(void);
 // The performance cores that this thread may run on, or all such cores if none is one. Where

@@ -63,7 +63,7 @@ string(REPLACE ">" "_checked>" checked_kernels "${LW_KERNEL_OBJECTS}")
 add_library(lanewise_kernels STATIC ${checked_kernels}
   base/accelerate.c base/apple.c base/error.c base/machine.c base/parallel.c base/unlisted.c)
 target_link_libraries(lanewise_kernels PUBLIC lanewise_settings lw::cpuinfo)
-target_compile_definitions(lanewise_kernels INTERFACE $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
+target_compile_definitions(lanewise_kernels PUBLIC $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 add_library(lanewise_internal STATIC ${checked_objects})
 target_link_libraries(lanewise_internal PUBLIC lw::xnnpack lw::xxhash lanewise_settings)
 add_library(untuned OBJECT tests/untuned.c)

@@ -18,8 +18,7 @@ typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engin
 
 typedef struct lw_target {
   lw_cpu cpu;
-  lw_features unused; // the CPU has these, but no tier that it may run does
-  uint32_t engines;   // a bit for each lw_engine_id
+  uint32_t engines; // a bit for each lw_engine_id
   // By engine, a bit for each lw_layer_kind for which timing, or a pin, puts it first.
   uint32_t chosen[LW_FALLBACK];
   bool fp16_accumulation, int8_activations, winograd;

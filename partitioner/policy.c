@@ -30,20 +30,6 @@ static bool wants_int8_activations(const lw_offer *offer) {
          !lw_match_quant_input(offer->graph, offer->node->inputs[0]).quant.kind;
 }
 
-// XNNPACK has neither AVX-VNNI nor AMX kernels for scales in groups.
-static bool is_int8_gemm(const lw_offer *offer) {
-  lw_quantized weight;
-  return lw_match_quant_constant(offer->graph, offer->node->inputs[1], &weight) &&
-         !weight.quant.group &&
-         lw_match_quant_input(offer->graph, offer->node->inputs[0]).quant.kind;
-}
-
-static bool gets_amx(const lw_offer *offer) { return LW_XNNPACK_HAS_AMX && is_int8_gemm(offer); }
-
-static bool gets_avx_vnni(const lw_offer *offer) {
-  return LW_XNNPACK_HAS_AVX_VNNI && is_int8_gemm(offer);
-}
-
 // Whether XNNPACK's step would do as much as ours. It fuses only a clamp, and a view on either side
 // may cost it a copy.
 static bool stands_alone(const lw_offer *offer) {
@@ -183,16 +169,14 @@ static const lw_preference preferences[] = {
      LW_XNNPACK,
      UNMEASURED("XNNPACK goes first for int8 depthwise convolutions")},
 
-    {{.ops = LAYERS, .types = LW_BIT(LW_I8), .unused = LW_CPU_AMX, .when = gets_amx},
-     LW_XNNPACK,
-     UNMEASURED("XNNPACK uses AMX, and our kernels do not")},
     {{.ops = LAYERS,
-      .types = LW_BIT(LW_I8),
-      .lacks = LW_CPU_AVX512_VNNI,
-      .unused = LW_CPU_AVX_VNNI,
-      .when = gets_avx_vnni},
-     LW_XNNPACK,
-     UNMEASURED("XNNPACK uses AVX-VNNI, and our kernels do not")},
+      .types = LW_BIT(LW_I8) | LW_BIT(LW_BF16),
+      .uses = LW_CPU_AVX512 | LW_CPU_AVX512_VNNI | LW_CPU_AMX},
+     LW_SIMD,
+     UNMEASURED("our kernels use AMX")},
+    {{.ops = LAYERS, .types = LW_BIT(LW_I8), .lacks = LW_CPU_AVX512_VNNI, .uses = LW_CPU_AVX_VNNI},
+     LW_SIMD,
+     UNMEASURED("our kernels use AVX-VNNI")},
 
     {{.ops = LAYERS, .types = LW_BIT(LW_F32), .when = is_shallow_gemm},
      LW_XNNPACK,
@@ -214,7 +198,7 @@ bool lw_condition_holds(const lw_condition *condition, const lw_offer *offer, ui
   return admits(condition->ops, LW_BIT(offer->node->op)) &&
          admits(condition->functions, LW_BIT(offer->node->attrs.fn)) &&
          admits(condition->types, types) && lw_cpu_has(cpu, condition->has) &&
-         !(cpu->has & condition->lacks) && !(condition->unused & ~offer->target->unused) &&
+         !(cpu->has & condition->lacks) && lw_cpu_uses(cpu, condition->uses) &&
          (!condition->when || condition->when(offer));
 }
 

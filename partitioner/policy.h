@@ -7,21 +7,11 @@
 #define LW_BIT(enumerator) (UINT64_C(1) << (enumerator))
 _Static_assert(LW_OP_COUNT <= 64 && LW_UNARY_COUNT <= 64, "a set has 64 bits");
 
-// The pinned XNNPACK leaves these kernels out when an older compiler builds it.
-#ifdef __clang__
-enum {
-  LW_XNNPACK_HAS_AVX_VNNI = __clang_major__ >= 15,
-  LW_XNNPACK_HAS_AMX = __clang_major__ >= 15
-};
-#else
-enum { LW_XNNPACK_HAS_AVX_VNNI = __GNUC__ >= 11, LW_XNNPACK_HAS_AMX = __GNUC__ >= 13 };
-#endif
-
 // The nodes and CPUs that a row of a table is about. A field that is left out admits all.
 typedef struct lw_condition {
   uint64_t ops, functions, types; // sets, made with LW_BIT
   lw_features has, lacks;         // the CPU has all of the first, and none of the second
-  lw_features unused;             // it has all of these, and our tiers do not use them
+  lw_features uses;               // and our kernels may use all of these
   bool (*when)(const lw_offer *offer);
 } lw_condition;
 

@@ -317,8 +317,9 @@ static void run_block(const job *j, size_t thread, size_t index) {
 }
 
 static void run_blocks(void *user, size_t thread, size_t begin, size_t end) {
-  const lw_blocking *blocking = &((const job *)user)->gemm->plan.blocking;
-  if (blocking->enter) blocking->enter();
+  const lw_gemm *gemm = ((const job *)user)->gemm;
+  const lw_blocking *blocking = &gemm->plan.blocking;
+  if (blocking->enter) blocking->enter(gemm);
   for (; begin < end; begin++) run_block(user, thread, begin);
   if (blocking->leave) blocking->leave();
 }

@@ -96,7 +96,7 @@ typedef struct lw_blocking {
   lw_ukernel *unpack_b;
   size_t unpacked_size;
   // Unless NULL, a thread calls these before and after it runs some blocks.
-  void (*enter)(void), (*leave)(void);
+  void (*enter)(const lw_gemm *gemm), (*leave)(void);
   bool late_epilogue; // once for a block, and not for each tile
   // Unless NULL, `ukernel` runs on a matrix unit that cores share, and a thread that finds none
   // free calls this instead, on NR columns at a time. It takes the same operands and gives the same

@@ -1,12 +1,12 @@
-// The vocabulary of simd/gemm/ukernels/int8/panel.h in AVX2.
-//
-// vpmaddubsw saturates at 16 bits, so each format takes the cheapest route that cannot reach that:
-// int4 sums eight of its results in 16 bits, E2M3 upcasts each one, and int8 avoids it altogether.
+// The vocabulary of simd/gemm/ukernels/int8/panel.h in AVX2, with or without AVX-VNNI.
 #ifndef LW_SIMD_VEC_BYTES_AVX2_H
 #define LW_SIMD_VEC_BYTES_AVX2_H
 
-enum { DOT_MR = 6, DOT_INT8_SIZE = 2 };
-#define DOT_SPLITS_OUTLIERS
+#ifdef LW_SIMDE
+#include <simde/x86/avx512/dpbusd.h>
+#endif
+
+enum { DOT_MR = 6 };
 
 LW_INLINE vi32 bytes_load(const void *p) { return _mm256_loadu_si256(p); }
 LW_INLINE void bytes_store(void *p, vi32 x) { _mm256_storeu_si256(p, x); }
@@ -51,6 +51,36 @@ LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices)
 
 LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm256_shuffle_epi8(x, indices); }
 
+// AMD does the float broadcast in the load unit alone.
+LW_INLINE vi32 bytes_repeat_quad(const void *p) { return vf32_bits(_mm256_broadcast_ss(p)); }
+
+#ifdef LW_ISA_VNNI
+
+// Or GCC keeps two copies of some accumulators in the loops, and spills others.
+#ifndef __clang__
+#pragma GCC optimize("no-tree-coalesce-vars")
+#endif
+
+#define DOT_IS_VNNI
+LW_INLINE vi32 bytes_dot(vi32 sum, vi32 unsigned_bytes, vi32 signed_bytes) {
+#ifdef LW_SIMDE
+  return simde_mm256_dpbusd_epi32(sum, unsigned_bytes, signed_bytes);
+#else
+  // Without the prefix, an assembler takes this for AVX-512's instruction of the same name.
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+  return sum;
+#endif
+}
+
+#include "simd/vec/bytes_dot.h"
+
+#else
+
+// vpmaddubsw saturates at 16 bits, so each format takes the cheapest route that cannot reach that:
+// int4 sums eight of its results in 16 bits, E2M3 upcasts each one, and int8 avoids it altogether.
+enum { DOT_INT8_SIZE = 2 };
+#define DOT_SPLITS_OUTLIERS
+
 LW_INLINE int32_t dot_bias(lw_dtype format) {
   return format == LW_I4 ? 8 : format == LW_I8 ? 128 : 64;
 }
@@ -92,9 +122,6 @@ LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
           : [weights] "x"(weights), [input] "x"(input))
 // NOLINTEND(bugprone-macro-parentheses)
 
-// AMD does the float broadcast in the load unit alone.
-LW_INLINE vi32 bytes_repeat_quad(const void *p) { return vf32_bits(_mm256_broadcast_ss(p)); }
-
 // Two 16-bit accumulators in each lane.
 LW_INLINE vi32 add_narrow_products(vi32 sum, vi32 weights, vi32 input) {
   vi32 products;
@@ -121,4 +148,5 @@ LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) {
   return format == LW_I4 ? _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) : sum;
 }
 
+#endif
 #endif

@@ -1,4 +1,4 @@
-// What bytes_vnni.h and bytes_neon.h share: every format is multiplied as bytes.
+// What VNNI of either width and NEON share: every format is multiplied as bytes.
 #ifndef LW_SIMD_VEC_BYTES_DOT_H
 #define LW_SIMD_VEC_BYTES_DOT_H
 
@@ -20,6 +20,15 @@ LW_INLINE size_t dot_longest_span(lw_dtype format) { return (void)format, 32; }
 LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) { return (void)format, total; }
 LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
 LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum; }
+#endif
+
+// VNNI's bytes_dot multiplies unsigned bytes by signed ones, and adds each four to their lane.
+#ifdef DOT_IS_VNNI
+LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 128; }
+LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
+                          int slice) {
+  return (void)format, bytes_dot(sum, weights, bytes_repeat_quad((const int32_t *)inputs + slice));
+}
 #endif
 
 #endif

@@ -39,20 +39,19 @@ LW_INLINE vi32 bytes_look_up(const uint8_t table[32], bool counts, vi32 indices)
 
 LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm512_shuffle_epi8(x, indices); }
 
-LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 128; }
-#include "simd/vec/bytes_dot.h"
+LW_INLINE vi32 bytes_repeat_quad(const int32_t *p) { return vi32_set(*p); }
 
-LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
-                          int slice) {
-  (void)format;
-  const vi32 input = vi32_set(((const int32_t *)inputs)[slice]);
+#define DOT_IS_VNNI
+LW_INLINE vi32 bytes_dot(vi32 sum, vi32 unsigned_bytes, vi32 signed_bytes) {
 #ifdef LW_SIMDE
-  return _mm512_dpbusd_epi32(sum, weights, input);
+  return _mm512_dpbusd_epi32(sum, unsigned_bytes, signed_bytes);
 #else
   // Given the intrinsic, GCC copies every sum to another register and back.
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
   return sum;
 #endif
 }
+
+#include "simd/vec/bytes_dot.h"
 
 #endif

@@ -126,7 +126,8 @@ LW_INLINE vf32 vf32_set_pair(const float *pair) {
 // Arm adds the two products to each other first, and rounds both sums to odd.
 // Only a CPU with `bf16_dot` may run this.
 LW_INLINE vf32 vf32_dot_bf16(vf32 sum, vf32 a, vf32 b) {
-#if defined(LW_ISA_AVX512) && !defined(LW_SIMDE)
+  // Beside AMX, the instruction is published as slower than these two FMAs.
+#if defined(LW_ISA_AVX512) && !defined(LW_ISA_AMX) && !defined(LW_SIMDE)
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #elif defined(LW_ISA_BF16)

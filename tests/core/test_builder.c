@@ -117,6 +117,7 @@ static void isa_masks_features_and_target_replaces_the_cpu(void **state) {
       {"target=zen4", "kernels: avx512\nint8 dot product: yes"},
       {"target=zen4 isa=avx512,-vnni", "kernels: avx512\nint8 dot product: no"},
       {"target=zen4 isa=avx2", "kernels: avx2\nint8 dot product: no"},
+      {"target=alderlake", "kernels: avx2\nint8 dot product: yes"},
       {"target=zen3 isa=avx512", "kernels: avx2\n"},
       {"target=graviton3 isa=avx2", "kernels: neon\nint8 dot product: yes"},
       {"target=apple-m1 isa=-dot,-bf16", "kernels: neon\nint8 dot product: no"},

@@ -141,18 +141,15 @@ static void xnnpack_goes_first_only_in_the_rows_type(void **state) {
   expect(sum_as_floats, "binary.add", "target=zen3", "simd", "needed as floats");
 }
 
-static void int8_layers_go_to_instructions_that_no_tier_has(void **state) {
+static void int8_layers_stay_ours_on_intel(void **state) {
   (void)state;
-  const bool amx = LW_XNNPACK_HAS_AMX, vnni = LW_XNNPACK_HAS_AVX_VNNI;
-  builder *const layers[] = {int8_linear, dynamic_linear};
+  builder *const layers[] = {int8_linear, dynamic_linear, grouped_linear};
   for (size_t i = 0; i < LW_COUNT_OF(layers); i++) {
-    expect(layers[i], "linear", "target=alderlake", vnni ? "xnnpack" : "simd",
-           vnni ? "AVX-VNNI, and our kernels do not (not measured)" : "Zen");
-    expect(layers[i], "linear", "target=sapphirerapids", amx ? "xnnpack" : "simd",
-           amx ? "AMX, and our kernels do not (not measured)" : "Zen");
+    expect(layers[i], "linear", "target=alderlake", "simd", "AVX-VNNI (not measured)");
+    expect(layers[i], "linear", "target=sapphirerapids", "simd", "AMX (not measured)");
+    expect(layers[i], "linear", "target=sapphirerapids isa=-amx", "simd", "Zen 4");
     expect(layers[i], "linear", "target=zen4", "simd", "Zen 4");
   }
-  expect(grouped_linear, "linear", "target=alderlake", "simd", "Zen");
   expect(weight_only_linear, "linear", "target=alderlake", "simd", "Zen");
 }
 
@@ -224,7 +221,7 @@ int main(void) {
       cmocka_unit_test(float_gemms_go_to_matrix_units),
       cmocka_unit_test(a_later_engine_gives_the_refusal_before_it),
       cmocka_unit_test(xnnpack_goes_first_only_in_the_rows_type),
-      cmocka_unit_test(int8_layers_go_to_instructions_that_no_tier_has),
+      cmocka_unit_test(int8_layers_stay_ours_on_intel),
       cmocka_unit_test(integer_layers_go_to_arms_matrix_instructions),
       cmocka_unit_test(xnnpack_has_the_shapes_where_it_wins),
   };

@@ -91,10 +91,7 @@ int run_kernel_tests(const struct CMUnitTest *tests, size_t count,
                      const char *(*tier_for)(const lw_cpu *cpu)) {
   lw_cpu machine;
   if (lw_machine_detect(&machine, NULL) != LW_OK) return 1;
-  current.runnable = machine.has;
-#ifdef LW_SIMDE
-  if (lw_cpu_has(&machine, LW_CPU_AVX2)) current.runnable |= ~(lw_features)LW_CPU_ACCELERATE;
-#endif
+  current.runnable = machine.has & ~lw_machine_request(machine.has);
   static int calls;
   calls++;
   int failures = 0;

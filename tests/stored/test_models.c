@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
 #endif
 
 #include "simd/gemm/float.h"
@@ -12,6 +14,8 @@
 static const char *best_isa(void) {
 #if defined(__aarch64__)
   return "neon";
+#elif defined(LW_SIMDE)
+  return "avx512";
 #else
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return "avx512";
   return __builtin_cpu_supports("avx2") ? "avx2" : "scalar";
@@ -21,10 +25,12 @@ static const char *best_isa(void) {
 static bool has_int8_dot(void) {
 #if defined(__aarch64__) && defined(__linux__)
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) || defined(LW_SIMDE)
   return true;
 #else
-  return __builtin_cpu_supports("avx512vnni");
+  unsigned a = 0, b, c, d; // Clang 14 has no name for AVX-VNNI
+  __get_cpuid_count(7, 1, &a, &b, &c, &d);
+  return __builtin_cpu_supports("avx512vnni") || a & bit_AVXVNNI;
 #endif
 }
 
@@ -102,8 +108,6 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
     theirs = false;
   // XNNPACK takes weight-only int4 by channel, but not in groups.
   if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
-  // On x86-64 it has the int8 layers for which it has newer instructions: see core/test_policy.c.
-  theirs |= e->without_vectors && (strstr(node->reason, "VNNI") || strstr(node->reason, "AMX"));
   if (theirs && with_xnnpack) return runs_as(node, "xnnpack", e->xnnpack);
   return scalar ? runs_as(node, "fallback", "linear") : runs_as(node, "simd", e->ours);
 }
@@ -228,6 +232,40 @@ static void callers_buffers_may_touch_guard_pages(void **state) {
   }
 }
 
+// The tiers for AMX and AVX-VNNI.
+static const char *lw_intel_tier(const lw_cpu *cpu) {
+  if (lw_cpu_uses(cpu, LW_CPU_AMX)) return lw_int8_matrix_tier(cpu);
+  return lw_cpu_uses(cpu, LW_CPU_AVX_VNNI) ? lw_integer_tier(cpu) : NULL;
+}
+
+static size_t nodes_on_tier(const fixture *f, const char *options, const char *tier) {
+  lw_model *model;
+  lw_error error;
+  assert_ok(f, open_fixture(f, options, &model, &error), error);
+  size_t count = 0;
+  for (size_t i = 0; i < lw_model_node_count(model); i++) {
+    lw_node_info node = {.size = sizeof node};
+    assert_ok(f, lw_model_describe_node(model, i, &node, &error), error);
+    count += strstr(node.kernel, tier) != NULL;
+  }
+  lw_model_destroy(model);
+  return count;
+}
+
+static void layers_run_on_the_tier_unless_it_is_masked(void **state) {
+  (void)state;
+  const bool amx = lw_cpu_uses(test_cpu(), LW_CPU_AMX);
+  const char *tier = lw_intel_tier(test_cpu()), *own = amx ? "isa=avx512" : "isa=avx2";
+  FOR_EACH_FIXTURE (f) {
+    if (!is(f->format, "int8") && !is(f->format, "int4") && !(amx && is(f->format, "bf16")))
+      continue;
+    assert_true(nodes_on_tier(f, own, tier) > 0);
+    assert_int_equal(nodes_on_tier(f, amx ? "isa=-amx" : "isa=avx2,-vnni", tier), 0);
+    assert_right(f, own, guarded);
+    release_guarded();
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_context_finds_this_cpu),
@@ -238,5 +276,8 @@ int main(void) {
 #endif
   };
   const struct CMUnitTest guard_tests[] = {cmocka_unit_test(callers_buffers_may_touch_guard_pages)};
-  return cmocka_run_group_tests(tests, NULL, NULL) | RUN_KERNEL_TESTS(guard_tests, float);
+  const struct CMUnitTest intel_tests[] = {
+      cmocka_unit_test(layers_run_on_the_tier_unless_it_is_masked)};
+  return cmocka_run_group_tests(tests, NULL, NULL) | RUN_KERNEL_TESTS(guard_tests, float) |
+         RUN_KERNEL_TESTS(intel_tests, intel);
 }

@@ -8,9 +8,9 @@ enum { MR = DOT_MR - (DOT_INT8_SIZE > 1), ROW_BYTES = LW_QBLOCK * DOT_INT8_SIZE 
 static int32_t store_row(const int8_t *values, size_t qblocks, void *row, size_t qblock_bytes) {
   vi32 total = vi32_set(0);
   size_t qblock = 0;
-#ifdef LW_ISA_AVX512
+#ifdef DOT_IS_VNNI
   for (; qblock + VECTOR_BYTES / LW_QBLOCK <= qblocks; qblock += VECTOR_BYTES / LW_QBLOCK) {
-    total = _mm512_dpbusd_epi32(total, bytes_set(1), bytes_load(values + qblock * LW_QBLOCK));
+    total = bytes_dot(total, bytes_set(1), bytes_load(values + qblock * LW_QBLOCK));
     LW_UNROLL
     for (size_t i = 0; i < VECTOR_BYTES / LW_QBLOCK; i++)
       memcpy((char *)row + (qblock + i) * qblock_bytes, values + (qblock + i) * LW_QBLOCK,
