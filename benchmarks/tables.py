@@ -130,15 +130,18 @@ def _decoders(run: Results) -> str:
 
 def _kernels(run: Results) -> str:
     def show(kernel: Result) -> str:
-        in_operations = kernel["ceiling"] in ("fp32", "int8")
+        in_operations = kernel["ceiling"] in ("fp32", "bf16", "int8")
         rate, unit = ("gops", "GOP/s") if in_operations else ("gbps", "GB/s")
         return f"{_number(kernel[rate])} {unit}, {kernel['share']:.0%}"
 
     cells = {(kernel["case"], kernel["variant"]): show(kernel) for kernel in run.kernels}
     variants = list(dict.fromkeys(variant for _, variant in cells))
+    ceilings: dict[str, list[str]] = {}
+    for case, ceiling in dict.fromkeys((k["case"], k["ceiling"]) for k in run.kernels):
+        ceilings.setdefault(case, []).append(ceiling)
     rows = (
-        [case, ceiling, *(cells.get((case, variant), "") for variant in variants)]
-        for case, ceiling in {k["case"]: k["ceiling"] for k in run.kernels}.items()
+        [case, ", ".join(names), *(cells.get((case, variant), "") for variant in variants)]
+        for case, names in ceilings.items()
     )
     return _table(["kernel", "ceiling", *variants], rows)
 

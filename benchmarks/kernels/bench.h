@@ -33,17 +33,29 @@ float *bench_normal_floats(size_t count); // from the standard normal distributi
 #define FOR_EACH_TIER(cpu, family)                                                                 \
   for (const lw_cpu *cpu = NULL; ((cpu) = bench_next_tier(cpu, lw_##family##_tier));)
 const lw_cpu *bench_next_tier(const lw_cpu *previous, const char *(*tier_for)(const lw_cpu *cpu));
+// Likewise for each tier that packs B for a GEMM, or that runs it. The rest is a bench_shape.
+#define FOR_EACH_GEMM_TIER(cpu, ...)                                                               \
+  for (const lw_cpu *cpu = NULL; ((cpu) = bench_next_gemm_tier(cpu, &(bench_shape){__VA_ARGS__}));)
+typedef struct bench_shape {
+  lw_gemm_family packer;
+  size_t m, n, k;
+  lw_dtype dtype; // of both operands, if they are floats
+  bool one_sum;
+} bench_shape;
+const lw_cpu *bench_next_gemm_tier(const lw_cpu *previous, const bench_shape *shape);
 const char *bench_tier_name(const lw_cpu *cpu);
 size_t bench_threads(void);
 lw_context *bench_context(void);
 pthreadpool_t bench_pool(void); // NULL for one thread
 
 typedef enum bench_ceiling {
-  BENCH_FP32,   // multiplications and additions a second, in registers
+  BENCH_FP32,   // multiplications and additions a second, in registers, by the tier's best unit
+  BENCH_BF16,   // likewise
   BENCH_INT8,   // likewise
   BENCH_READ,   // reading memory that is far larger than the caches
   BENCH_MEMCPY, // copying as many bytes as the case moves
 } bench_ceiling;
+extern const char *const bench_ceiling_names[];
 
 // The work in one call, and the ceiling that its rate is set against.
 typedef struct bench_work {

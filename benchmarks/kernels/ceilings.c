@@ -3,6 +3,9 @@
 
 #include "base/memory.h"
 #include "benchmarks/kernels/bench.h"
+#include "simd/vec/amx.h"
+
+const char *const bench_ceiling_names[] = {"fp32", "bf16", "int8", "read", "memcpy"};
 
 enum { ROUNDS = 1 << 14, CHAINS = 12, READ_BYTES = 512 << 20, READ_STREAMS = 4 };
 
@@ -27,7 +30,29 @@ PEAK_LOOP(fp32_avx2, "vfmadd231ps %%ymm14, %%ymm15, %%ymm\\n")
 PEAK_LOOP(fp32_avx512, "vfmadd231ps %%zmm14, %%zmm15, %%zmm\\n")
 // Without VNNI the bound is one byte multiplication with 16-bit sums, which narrow weights allow.
 PEAK_LOOP(int8_avx2, "vpmaddubsw %%ymm14, %%ymm15, %%ymm12\nvpaddw %%ymm12, %%ymm\\n, %%ymm\\n")
-PEAK_LOOP(int8_vnni, "vpdpbusd %%zmm14, %%zmm15, %%zmm\\n")
+PEAK_LOOP(int8_avx2vnni, "%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm\\n")
+PEAK_LOOP(int8_avx512vnni, "vpdpbusd %%zmm14, %%zmm15, %%zmm\\n")
+PEAK_LOOP(bf16_avx512, "vdpbf16ps %%zmm14, %%zmm15, %%zmm\\n")
+
+// A matrix unit has four accumulators, which take the chains in turn.
+#define MATRIX_LOOP(name, dot)                                                                     \
+  static void name(void *user, size_t thread) {                                                    \
+    (void)user, (void)thread;                                                                      \
+    amx_config config = {.palette = 1};                                                            \
+    for (int t = 0; t < AMX_TILES; t++) config.rows[t] = AMX_ROWS;                                 \
+    for (int t = 0; t < AMX_TILES; t++) config.row_bytes[t] = AMX_ROW_BYTES;                       \
+    amx_configure(&config);                                                                        \
+    for (int i = 0; i < ROUNDS * CHAINS / 4; i++) {                                                \
+      dot(0, 4, 6);                                                                                \
+      dot(1, 4, 7);                                                                                \
+      dot(2, 5, 6);                                                                                \
+      dot(3, 5, 7);                                                                                \
+    }                                                                                              \
+    amx_release();                                                                                 \
+  }
+
+MATRIX_LOOP(bf16_amx, amx_dot_bf16)
+MATRIX_LOOP(int8_amx, amx_dot_s8s8)
 
 #else
 
@@ -51,32 +76,69 @@ PEAK_LOOP(int8_neon, "smull v12.8h, v14.8b, v15.8b\nsmlal2 v12.8h, v14.16b, v15.
                      "sadalp v\\n\\().4s, v12.8h")
 // sdot vN.4s, v14.16b, v15.16b, which an assembler for the baseline CPU knows only by number.
 PEAK_LOOP(int8_dot, ".inst 0x4e8f95c0 + \\n")
+// Likewise smmla and bfmmla.
+PEAK_LOOP(int8_i8mm, ".inst 0x4e8fa5c0 + \\n")
+PEAK_LOOP(bf16_bfmmla, ".inst 0x6e4fedc0 + \\n")
+
+// Between smstart, with ptrue p0.b, and smstop. The four tiles of ZA take the chains in turn.
+#define MATRIX_LOOP(name, instruction)                                                             \
+  static void name(void *user, size_t thread) {                                                    \
+    (void)user, (void)thread;                                                                      \
+    size_t rounds = ROUNDS;                                                                        \
+    __asm__ volatile(".inst 0xd503477f\n.inst 0x2518e3e0\n1:\n" EACH_CHAIN(                        \
+                         ".inst " instruction                                                      \
+                         " + (\\n & 3)") "subs %0, %0, 1\nb.ne 1b\n.inst 0xd503467f"               \
+                     : "+r"(rounds)                                                                \
+                     :                                                                             \
+                     : "cc", "v8", "v9", "v10", "v11", "v12", "v13", "v14", "v15");                \
+  }
+
+// fmopa and smopa zaN.s, p0/m, p0/m, z0, z0. A function of one statement keeps nothing in the other
+// vector registers, which smstart zeros too.
+MATRIX_LOOP(fp32_sme, "0x80800000")
+MATRIX_LOOP(int8_sme, "0xa0800000")
 
 #endif
 
 typedef struct peak {
+  bench_ceiling ceiling;
+  lw_features needs;
   pthreadpool_task_1d_t loop;
   double products; // in one chain, each round
 } peak;
 
-static peak peak_of(const lw_cpu *cpu, bench_ceiling ceiling) {
+// A later row outranks an earlier one.
+static const peak peaks[] = {
 #if defined(__x86_64__)
-  if (ceiling == BENCH_INT8)
-    return lw_cpu_uses(cpu, LW_CPU_AVX512_VNNI) ? (peak){int8_vnni, 64} : (peak){int8_avx2, 32};
-  return lw_cpu_uses(cpu, LW_CPU_AVX512) ? (peak){fp32_avx512, 16} : (peak){fp32_avx2, 8};
+    {BENCH_FP32, LW_NEEDS_avx2, fp32_avx2, 8},
+    {BENCH_FP32, LW_NEEDS_avx512, fp32_avx512, 16},
+    {BENCH_BF16, LW_NEEDS_avx512bf16, bf16_avx512, 32},
+    {BENCH_BF16, LW_NEEDS_avx512amx, bf16_amx, 16 * 16 * 32},
+    {BENCH_INT8, LW_NEEDS_avx2, int8_avx2, 32},
+    {BENCH_INT8, LW_NEEDS_avx2vnni, int8_avx2vnni, 32},
+    {BENCH_INT8, LW_NEEDS_avx512vnni, int8_avx512vnni, 64},
+    {BENCH_INT8, LW_NEEDS_avx512amx, int8_amx, 16 * 16 * 64},
 #else
-  if (ceiling == BENCH_INT8) return (peak){lw_cpu_uses(cpu, LW_CPU_DOT) ? int8_dot : int8_neon, 16};
-  return (peak){fp32_neon, 4};
+    {BENCH_FP32, LW_CPU_NEON, fp32_neon, 4},          {BENCH_FP32, LW_CPU_SME2, fp32_sme, 16 * 16},
+    {BENCH_BF16, LW_CPU_BF16, bf16_bfmmla, 16},       {BENCH_INT8, LW_CPU_NEON, int8_neon, 16},
+    {BENCH_INT8, LW_CPU_DOT, int8_dot, 16},           {BENCH_INT8, LW_CPU_I8MM, int8_i8mm, 32},
+    {BENCH_INT8, LW_CPU_SME2, int8_sme, 16 * 16 * 4},
 #endif
+};
+
+static const peak *peak_of(const lw_cpu *cpu, bench_ceiling ceiling) {
+  for (size_t i = LW_COUNT_OF(peaks); i-- > 0;)
+    if (peaks[i].ceiling == ceiling && lw_cpu_uses(cpu, peaks[i].needs)) return &peaks[i];
+  bench_fail("no %s ceiling is known for this CPU", bench_ceiling_names[ceiling]);
 }
 
 static size_t peak_tasks(void) { return 8 * bench_threads(); }
-static double peak_operations(peak p) {
-  return 2 * p.products * CHAINS * ROUNDS * (double)peak_tasks();
+static double peak_operations(const peak *p) {
+  return 2 * p->products * CHAINS * ROUNDS * (double)peak_tasks();
 }
 
 static void run_peak(void *user) {
-  pthreadpool_parallelize_1d(bench_pool(), ((peak *)user)->loop, NULL, peak_tasks(), 0);
+  pthreadpool_parallelize_1d(bench_pool(), ((const peak *)user)->loop, NULL, peak_tasks(), 0);
 }
 
 typedef struct transfer {
@@ -124,21 +186,21 @@ static bench_yardstick transfer_yardstick(transfer *t, size_t bytes, bool copies
 
 bench_yardstick bench_yardstick_for(const lw_cpu *cpu, bench_work work) {
   static transfer copying, reading;
-  static peak p;
   if (work.ceiling == BENCH_MEMCPY)
     return transfer_yardstick(&copying, (size_t)work.bytes / 2, true);
   if (work.ceiling == BENCH_READ) return transfer_yardstick(&reading, READ_BYTES, false);
-  p = peak_of(cpu, work.ceiling);
-  return (bench_yardstick){run_peak, &p, peak_operations(p)};
+  const peak *p = peak_of(cpu, work.ceiling);
+  return (bench_yardstick){run_peak, (void *)p, peak_operations(p)};
 }
 
 BENCH_SUITE(ceiling) {
+  static const lw_gemm_family families[] = {
+      [BENCH_FP32] = LW_GEMM_float, [BENCH_BF16] = LW_GEMM_bf16, [BENCH_INT8] = LW_GEMM_integer};
   for (bench_ceiling ceiling = BENCH_FP32; ceiling <= BENCH_INT8; ceiling++) {
-    if (!bench_case(ceiling == BENCH_FP32 ? "fp32" : "int8")) continue;
-    for (const lw_cpu *cpu = NULL;
-         (cpu = bench_next_tier(cpu, ceiling == BENCH_INT8 ? lw_integer_tier : lw_float_tier));) {
-      peak p = peak_of(cpu, ceiling);
-      bench_time(cpu, (bench_work){peak_operations(p), 0, ceiling}, run_peak, &p);
+    if (!bench_case("%s", bench_ceiling_names[ceiling])) continue;
+    FOR_EACH_GEMM_TIER (cpu, families[ceiling], LW_MAX_MC, .one_sum = true) {
+      const peak *p = peak_of(cpu, ceiling);
+      bench_time(cpu, (bench_work){peak_operations(p), 0, ceiling}, run_peak, (void *)p);
     }
   }
   const size_t share = READ_BYTES / bench_threads();

@@ -1,4 +1,4 @@
-// Float convolutions with a bias and ReLU. The rate counts the direct method's operations, so
+// Convolutions with a bias and a clamp. The rate counts the direct method's operations, so
 // Winograd's can pass the ceiling.
 #include <math.h>
 #include <stdio.h>
@@ -89,22 +89,59 @@ static void time_layer(lw_dtype dtype, const shape *s) {
       lw_suits_depthwise(s->groups, s->channels / s->groups, s->columns / s->groups);
   layer l = {.conv = convolution_of(dtype, s, depthwise ? 1 : s->groups)};
   const size_t outputs = l.conv.axes[1].output * l.conv.axes[2].output * s->columns;
-  const bench_work work = {2.0 * (double)(outputs * l.conv.weights.k),
-                           (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
-                           BENCH_FP32};
-  FOR_EACH_TIER (cpu, float) {
+  bench_work work = {2.0 * (double)(outputs * l.conv.weights.k),
+                     (double)lw_dtype_bytes(dtype, s->side * s->side * s->channels + outputs),
+                     BENCH_FP32};
+  const size_t rows = depthwise ? 1 : outputs / s->columns, n = l.conv.weights.n,
+               k = l.conv.weights.k;
+  FOR_EACH_GEMM_TIER (cpu, LW_GEMM_float, rows, n, k, .dtype = depthwise ? LW_F32 : dtype) {
     use_kernel(&l.conv, cpu, lw_float_kernels_for(cpu));
     const lw_conv_method *across =
         lw_suits_direct_depthwise(&l.conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
     time_ours(&l, depthwise ? across : &lw_conv_igemm, work);
     if (lw_winograd_pays(&l.conv)) time_ours(&l, &lw_conv_winograd, work);
   }
-  FOR_EACH_TIER (cpu, bf16) {
-    if (dtype != LW_BF16 || depthwise || s->channels / s->groups % 2) break;
+  if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);
+  if (dtype != LW_BF16 || depthwise || s->channels / s->groups % 2) return;
+  work.ceiling = BENCH_BF16;
+  FOR_EACH_GEMM_TIER (cpu, LW_GEMM_bf16, rows, n, .k = k) {
     use_kernel(&l.conv, cpu, lw_bf16_kernels_for(cpu));
     time_ours(&l, &lw_conv_igemm, work);
   }
-  if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);
+}
+
+// Static int8, from and to int8.
+static void time_int8_layer(const shape *s) {
+  if (lw_suits_depthwise(s->groups, s->channels / s->groups, s->columns / s->groups) ||
+      !bench_case("int8/k%zus%zug%zu/%zux%zux%zu", s->taps, s->stride, s->groups, s->side,
+                  s->channels, s->columns))
+    return;
+  layer l = {.conv = convolution_of(LW_F32, s, s->groups)};
+  lw_convolution *conv = &l.conv;
+  const size_t rows = conv->axes[1].output * conv->axes[2].output;
+  const size_t n = conv->weights.n, k = conv->weights.k;
+  conv->dtype = LW_I8;
+  conv->quant = (lw_quant){LW_QUANT_STATIC, LW_I8, .zero = 3, .levels = 1};
+  conv->epilogue = (lw_epilogue){.scale.data = bench_floats(LW_F32, s->columns),
+                                 .shift.data = bench_floats(LW_F32, s->columns),
+                                 .activation = {LW_UNARY_CLAMP, INT8_MIN, INT8_MAX},
+                                 .output = conv->epilogue.output,
+                                 .dtype = LW_I8};
+  const lw_tensor values = {.data = bench_bytes(s->columns * k), LW_I8};
+  const bench_work work = {2.0 * (double)(rows * s->columns * k),
+                           (double)(s->side * s->side * s->channels + rows * s->columns),
+                           BENCH_INT8};
+  FOR_EACH_GEMM_TIER (cpu, LW_GEMM_static_int8, rows, n, .k = k) {
+    lw_weights b = lw_lay_out_weights(lw_static_int8_kernels_for(cpu), &conv->quant, &conv->quant,
+                                      LW_I8, n, k);
+    void *panels = bench_bytes(s->groups * b.panels * b.panel_bytes);
+    lw_pack_weights(&b, cpu, bench_pool(), (const lw_tensor *[]){&values, NULL, NULL}, s->groups,
+                    panels);
+    b.data = panels;
+    conv->cpu = cpu;
+    conv->weights = b;
+    time_ours(&l, &lw_conv_igemm, work);
+  }
 }
 
 // A case is named by its window, stride and groups, and then its side, channels and columns.
@@ -121,4 +158,5 @@ BENCH_SUITE(conv) {
   FOR_EACH_FLOAT (dtype) {
     for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) time_layer(dtype, &shapes[i]);
   }
+  for (size_t i = 0; i < LW_COUNT_OF(shapes); i++) time_int8_layer(&shapes[i]);
 }

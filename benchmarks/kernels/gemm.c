@@ -24,9 +24,10 @@ static void run_ours(void *user) {
 }
 
 // Random weights need no packing.
-static void time_ours(layer *l, const lw_cpu *cpu, const lw_gemm_kernel *kernel, bench_work work) {
+static void time_ours(layer *l, const lw_cpu *cpu, const lw_gemm_kernel *kernel, lw_dtype a_dtype,
+                      bench_work work) {
   const lw_quant none = {0};
-  l->gemm = bench_gemm(bench_floats(kernel->a, l->rows * l->depth), kernel->a, l->rows,
+  l->gemm = bench_gemm(bench_floats(a_dtype, l->rows * l->depth), a_dtype, l->rows,
                        lw_lay_out_weights(kernel, &none, &none, l->dtype, l->columns, l->depth),
                        l->output);
   lw_plan_gemm(&l->gemm, cpu, bench_threads());
@@ -64,16 +65,21 @@ static void time_layer(lw_dtype dtype, size_t rows, size_t depth, size_t columns
     memcpy(l.weights + i * l.weight_bytes, first, l.weight_bytes);
   l.input = bench_floats(LW_F32, rows * depth);
   l.output = bench_floats(LW_F32, rows * columns);
-  const bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
-                           rows <= 4 ? BENCH_READ : BENCH_FP32};
-  FOR_EACH_TIER (cpu, float) time_ours(&l, cpu, lw_float_kernels_for(cpu), work);
-  if (dtype == LW_BF16)
-    FOR_EACH_TIER (cpu, bf16) time_ours(&l, cpu, lw_bf16_kernels_for(cpu), work);
+  bench_work work = {2.0 * (double)(rows * depth * columns), (double)l.weight_bytes,
+                     rows <= 4 ? BENCH_READ : BENCH_FP32};
+  FOR_EACH_GEMM_TIER (cpu, LW_GEMM_float, rows, columns, .k = depth)
+    time_ours(&l, cpu, lw_float_kernels_for(cpu), LW_F32, work);
+  if (dtype == LW_F16)
+    FOR_EACH_TIER (cpu, f16) time_ours(&l, cpu, lw_float_kernels_for(cpu), LW_F16, work);
   if (dtype == LW_F32) time_xnnpack(&l, work);
+  if (dtype != LW_BF16) return;
+  if (work.ceiling == BENCH_FP32) work.ceiling = BENCH_BF16;
+  FOR_EACH_GEMM_TIER (cpu, LW_GEMM_bf16, rows, columns, .k = depth)
+    time_ours(&l, cpu, lw_bf16_kernels_for(cpu), LW_BF16, work);
 }
 
-// Rows by depth by columns. The output is fp32, and so is the input but for the bf16 dot product,
-// which can pass the fp32 ceiling.
+// Rows by depth by columns. The output is fp32, and so is the input but for the `bf16` and `f16`
+// families.
 BENCH_SUITE(linear) {
   static const size_t sizes[][3] = {{1, 576, 1536},    {1, 2048, 2048},  {4, 2048, 2048},
                                     {16, 2048, 2048},  {49, 2048, 512},  {128, 384, 384},

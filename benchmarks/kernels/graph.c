@@ -82,7 +82,7 @@ void bench_time_graph(lw_value output, bench_work work) {
     for (size_t i = 0; i < current.input_count; i++)
       work.bytes += (double)lw_tensor_bytes(&current.inputs[i]);
   }
-  FOR_EACH_TIER(cpu, float) time_engine(cpu, work);
+  FOR_EACH_TIER (cpu, float) time_engine(cpu, work);
   time_engine(NULL, work);
   lw_graph_destroy(current.graph);
   current.graph = NULL;

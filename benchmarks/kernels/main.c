@@ -60,15 +60,36 @@ void bench_add_suite(const char *name, void (*run)(void)) {
 
 const char *bench_tier_name(const lw_cpu *cpu) { return tiers[cpu - bench.cpus].name; }
 
-const lw_cpu *bench_next_tier(const lw_cpu *previous, const char *(*tier_for)(const lw_cpu *cpu)) {
+// The next tier that this CPU has, whatever its families.
+static const lw_cpu *next_cpu(const lw_cpu *previous) {
   for (size_t i = previous ? previous - bench.cpus + 1 : 0; i < LW_COUNT_OF(tiers); i++) {
     if (!lw_cpu_uses(&bench.machine, tiers[i].needs)) continue;
     bench.cpus[i] = bench.machine;
     bench.cpus[i].use = tiers[i].needs;
-    const char *chosen = tier_for(&bench.cpus[i]);
-    if (chosen && strcmp(chosen, tiers[i].name) == 0) return &bench.cpus[i];
+    return &bench.cpus[i];
   }
   return NULL;
+}
+
+static bool is_own_tier(const lw_cpu *cpu, const char *chosen) {
+  return chosen && strcmp(chosen, bench_tier_name(cpu)) == 0;
+}
+
+const lw_cpu *bench_next_tier(const lw_cpu *cpu, const char *(*tier_for)(const lw_cpu *cpu)) {
+  do cpu = next_cpu(cpu);
+  while (cpu && !is_own_tier(cpu, tier_for(cpu)));
+  return cpu;
+}
+
+const lw_cpu *bench_next_gemm_tier(const lw_cpu *cpu, const bench_shape *s) {
+  const lw_weights b = {.n = s->n, .k = s->k};
+  while ((cpu = next_cpu(cpu))) {
+    const lw_gemm_family family = lw_gemm_family_for(s->packer, cpu, s->dtype, s->dtype);
+    const char *packs = lw_gemm_tier(s->packer, cpu);
+    const char *runs = lw_gemm_tier(lw_gemm_runner(family, cpu, s->m, &b, s->one_sum), cpu);
+    if (packs && (is_own_tier(cpu, packs) || is_own_tier(cpu, runs))) break;
+  }
+  return cpu;
 }
 
 size_t bench_threads(void) { return bench.threads; }
@@ -170,7 +191,6 @@ static size_t alternate(sampler *job, sampler *yardstick) {
 
 void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
                       void (*run)(void *user), void *user) {
-  static const char *const ceilings[] = {"fp32", "int8", "read", "memcpy"};
   const bench_yardstick yardstick = bench_yardstick_for(cpu ? cpu : &bench.machine, work);
   sampler job = {.run = run, .user = user}, peak = {.run = yardstick.run, .user = yardstick.user};
   const size_t middle = alternate(&job, &peak) / 2;
@@ -182,11 +202,12 @@ void bench_time_named(const char *variant, const lw_cpu *cpu, bench_work work,
            "\"best_seconds\": %.6g, \"gops\": %.5g, \"gbps\": %.5g, \"ceiling\": \"%s\", "
            "\"ceiling_rate\": %.5g, \"share\": %.4f}",
            bench.result_count > 0 ? "," : "", bench.case_name, variant, bench.threads, seconds,
-           job.samples[0], operations * 1e-9, bytes * 1e-9, ceilings[work.ceiling], ceiling * 1e-9,
-           share);
+           job.samples[0], operations * 1e-9, bytes * 1e-9, bench_ceiling_names[work.ceiling],
+           ceiling * 1e-9, share);
   } else {
     printf("%-46s %-10s %10.2f us %7.1f GOP/s %6.1f GB/s %4.0f%% of %s\n", bench.case_name, variant,
-           seconds * 1e6, operations * 1e-9, bytes * 1e-9, share * 100, ceilings[work.ceiling]);
+           seconds * 1e6, operations * 1e-9, bytes * 1e-9, share * 100,
+           bench_ceiling_names[work.ceiling]);
   }
   bench.result_count++;
   fflush(stdout);

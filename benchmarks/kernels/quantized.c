@@ -130,7 +130,8 @@ static void time_layer(const scheme *s, size_t rows, size_t depth, size_t column
   bench_work work = {.operations = 2.0 * (double)(rows * depth * columns),
                      .ceiling = rows <= LW_GEMV_ROWS ? BENCH_READ : arithmetic};
   layer l = {0};
-  FOR_EACH_TIER (cpu, integer) {
+  FOR_EACH_GEMM_TIER (cpu, s->a->kind ? LW_GEMM_integer : LW_GEMM_weight_only, rows, columns, depth,
+                      .one_sum = s->format == LW_I8) {
     l.gemm = bench_gemm(input, LW_F32, rows, make_weights(s, &l, cpu, columns, depth), output);
     l.gemm.a_quant = *s->a;
     lw_plan_gemm(&l.gemm, cpu, bench_threads());
