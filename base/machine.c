@@ -22,7 +22,7 @@ static size_t share_of(const struct cpuinfo_cache *cache) {
   return cache->size / LW_MAX(cache->processor_count / threads_per_core, 1);
 }
 
-// An empty /proc/cpuinfo starts cpuinfo with no cores.
+// cpuinfo may also start with no cores, if it can parse none.
 bool lw_machine_is_listed(void) { return cpuinfo_initialize() && cpuinfo_get_cores_count() > 0; }
 
 static lw_identity identity;

@@ -58,8 +58,12 @@ class _Count:
     scalable: float = 0
     error: float = float("nan")
 
+    @property
+    def is_right(self) -> bool:
+        return self.error < _LARGEST_ERROR
+
     def __str__(self) -> str:
-        if not self.error < _LARGEST_ERROR:
+        if not self.is_right:
             return f"WRONG ({self.error:.0e})" if self.kernels else "FAILED"
         total = self.cycles.total()
         slow = total + self.scalable * _SCALABLE_CYCLES
@@ -144,6 +148,7 @@ def main() -> None:
 
     print("Estimated thousands of cycles on one thread, with the (relative RMS error).")
     print(f"[In brackets]: if an operation on streaming vectors takes {_SCALABLE_CYCLES} more.")
+    all_right = True
     for cpu in cpus:
         if not arguments.profile:
             print(f"\n| {cpu} | {' | '.join(variants)} |\n|---|{'--:|' * len(variants)}")
@@ -151,11 +156,14 @@ def main() -> None:
             counts = {
                 name: _count(folder / model, cpu, name, arguments.options) for name in variants
             }
+            all_right &= all(count.is_right for count in counts.values())
             if arguments.profile:
                 for variant, count in counts.items():
                     _print_profile(f"{model}, {cpu}, {variant}", count)
             else:
                 print(f"| {model} | {' | '.join(map(str, counts.values()))} |", flush=True)
+    if not all_right:
+        sys.exit("Some calls failed, or gave wrong answers.")
 
 
 if __name__ == "__main__":
