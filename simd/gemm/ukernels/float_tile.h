@@ -27,10 +27,10 @@ typedef struct tile {
 // Multiplies a lane of `x` by eight weights. FMLAL has the result of upcasting and then FMLA, and
 // takes its lane from one of the first 16 registers.
 #define FMLAL(lane)                                                                                \
-  __asm__ volatile("fmlal %0.4s, %2.4h, %3.h[" #lane "]\n\t"                                       \
-                   "fmlal2 %1.4s, %2.4h, %3.h[" #lane "]"                                          \
-                   : "+&w"(acc[0]), "+w"(acc[1])                                                   \
-                   : "w"(w), "x"(x))
+  do {                                                                                             \
+    __asm__ volatile("fmlal %0.4s, %1.4h, %2.h[" #lane "]" : "+w"(acc[0]) : "w"(w), "x"(x));       \
+    __asm__ volatile("fmlal2 %0.4s, %1.4h, %2.h[" #lane "]" : "+w"(acc[1]) : "w"(w), "x"(x));      \
+  } while (0)
 
 LW_INLINE void multiply_halves(tile_shape shape, tile *t, const uint16x8_t *inputs, int i_k) {
   LW_UNROLL

@@ -44,7 +44,9 @@ LW_INLINE void unpack_as(lw_dtype format, const lw_weights *b, const piece_of_b 
       for (int j = 0; j < count; j++)
         slices[j] = load_slice(format, qblock, j / VECTORS, j % VECTORS);
       LW_UNROLL
-      for (int j = 0; j < count; j++, to += VECTOR_BYTES) bytes_store(to, slices[j]);
+      for (int j = 0; j < count; j++, to += VECTOR_BYTES)
+        bytes_store(
+            to, bytes_add(slices[j], bytes_set(UNPACKS_SIGNED ? (uint8_t)-dot_bias(format) : 0)));
     }
     if (++span < b->group_spans) continue;
     span = 0;

@@ -86,12 +86,20 @@ LW_INLINE void multiply_qblock(shape s, cursor *at, dot_sum acc[][VECTORS]) {
   at->prefetch += at->prefetch_step;
 }
 
+// Whether a piece of B loses its bias as it is unpacked, so that accumulators start from zero.
+#ifdef LW_ISA_DOT
+enum { UNPACKS_SIGNED = true };
+#else
+enum { UNPACKS_SIGNED = false };
+#endif
+
 // The accumulators of one span: those of each panel's rows in turn.
 LW_INLINE void multiply_span(shape s, size_t qblocks, const int32_t *starts, cursor *at,
                              dot_sum acc[][VECTORS]) {
   LW_UNROLL
   for (int i = 0; i < s.rows * s.panels; i++)
-    acc[i][0] = acc[i][1] = dot_begin(starts[at->span + i % s.rows]);
+    acc[i][0] = acc[i][1] =
+        dot_begin(UNPACKS_SIGNED && !s.packed ? 0 : starts[at->span + i % s.rows]);
   if (__builtin_constant_p(qblocks) && qblocks == 2) {
     multiply_qblock(s, at, acc);
     multiply_qblock(s, at, acc);
