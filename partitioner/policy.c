@@ -1,6 +1,8 @@
 #include "partitioner/policy.h"
 
 #include "base/accelerate.h"
+#include "base/quantized_values.h"
+#include "base/winograd_cost.h"
 #include "graph/ops/ops.h"
 #include "partitioner/gemm_shape.h"
 #include "partitioner/kinds.h"
@@ -23,11 +25,14 @@ static bool is_depthwise(const lw_offer *offer) {
 
 static bool is_transposed(const lw_offer *offer) { return offer->node->attrs.window.transposed; }
 
+static bool is_weight_only(const lw_offer *offer, lw_quantized *weight) {
+  return lw_match_quant_matrix(offer->graph, offer->node->inputs[1], weight) &&
+         !lw_match_quant_input(offer->graph, offer->node->inputs[0]).quant.kind;
+}
+
 static bool wants_int8_activations(const lw_offer *offer) {
   lw_quantized weight;
-  return offer->target->int8_activations &&
-         lw_match_quant_matrix(offer->graph, offer->node->inputs[1], &weight) &&
-         !lw_match_quant_input(offer->graph, offer->node->inputs[0]).quant.kind;
+  return offer->target->int8_activations && is_weight_only(offer, &weight);
 }
 
 // Whether XNNPACK's step would do as much as ours. It fuses only a clamp, and a view on either side
@@ -122,6 +127,38 @@ static bool gets_accelerate(const lw_offer *offer) {
          lw_accelerate_pays(shape.m, shape.n, shape.k);
 }
 
+// At its largest shapes. Without the method, the two engines' convolutions are about even.
+static bool suits_winograd(const lw_offer *offer) {
+  const lw_window_attrs *window = &offer->node->attrs.window;
+  const lw_type *weight = weight_of(offer), *y = lw_type_of(offer->graph, offer->node->outputs[0]);
+  if (!offer->target->winograd || weight->rank != 4 || window->groups != 1 || window->transposed ||
+      !lw_is_constant(offer->graph, offer->node->inputs[1]))
+    return false;
+  for (int32_t i = 0; i < 2; i++) {
+    if (weight->dims[1 + i] != 3 || window->stride.at[i] != 1 || window->dilation.at[i] != 1)
+      return false;
+  }
+  size_t dims[3];
+  for (int32_t i = 0; i < 3; i++)
+    dims[i] = (size_t)LW_MIN(lw_size_max(&offer->graph->sizes, y->dims[i]), 1024);
+  return lw_winograd_is_cheaper(dims[0], dims[1], dims[2], (double)weight->dims[3],
+                                (double)weight->dims[0]) &&
+         !lw_is_decisive(offer, offer->node->outputs[0]);
+}
+
+static bool gets_grouped_sdot(const lw_offer *offer) {
+  lw_quantized weight;
+  return gets_integer_matrix(offer, LW_CPU_DOT, &weight) && weight.quant.group &&
+         weight.quant.storage == LW_I4;
+}
+
+// Of the kinds that XNNPACK has kernels for.
+static bool gets_weight_only_sdot(const lw_offer *offer) {
+  lw_quantized weight;
+  return lw_cpu_uses(&offer->target->cpu, LW_CPU_DOT) && is_weight_only(offer, &weight) &&
+         !weight.quant.group && !lw_is_fp6(weight.quant.storage);
+}
+
 static bool is_chosen(const lw_offer *offer, lw_engine_id engine) {
   const uint32_t kinds = offer->target->chosen[engine];
   return kinds && kinds >> lw_kind_of(offer->graph, offer->target, offer->node) & 1;
@@ -151,6 +188,17 @@ static const lw_preference preferences[] = {
     {{.ops = LAYERS, .types = LW_BIT(LW_I8), .when = wins_with_i8mm},
      LW_SIMD,
      UNMEASURED("our i8mm kernel needs fewer instructions than XNNPACK's")},
+
+    {{.ops = LW_BIT(LW_OP_CONV), .has = LW_CPU_NEON, .when = suits_winograd},
+     LW_SIMD,
+     UNMEASURED("Winograd's method needs fewer instructions than XNNPACK's convolution")},
+    {{.ops = LW_BIT(LW_OP_LINEAR), .when = gets_grouped_sdot},
+     LW_SIMD,
+     UNMEASURED(
+         "our kernel for int4 in groups needs fewer instructions, and keeps the scales exact")},
+    {{.ops = LW_BIT(LW_OP_LINEAR), .when = gets_weight_only_sdot},
+     LW_SIMD,
+     UNMEASURED("our weight-only kernels need fewer instructions than XNNPACK's")},
 
     {{.types = LW_BIT(LW_F16), .has = LW_CPU_NEON},
      LW_XNNPACK,

@@ -19,7 +19,10 @@ _ROOT = _HERE.parent.parent
 _BUILD = _ROOT / "build"
 
 _MODELS = (
-    *(f"encoder-{name}" for name in ("fp32", "fp16", "bf16", "int8", "int4", "int4w", "fp6")),
+    *(
+        f"encoder-{name}"
+        for name in ("fp32", "fp16", "bf16", "int8", "int4", "int8w", "int4w", "fp6")
+    ),
     *(f"row-{name}" for name in ("fp32", "fp16", "int8", "int4", "int8w", "int4w", "fp6")),
     *(f"conv-{name}" for name in ("fp32", "fp16", "int8")),
 )

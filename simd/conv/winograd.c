@@ -8,6 +8,7 @@
 #include "simd/conv/winograd.h"
 #include "base/assert.h"
 #include "base/quantized_values.h"
+#include "base/winograd_cost.h"
 #include "simd/conv/conv.h"
 
 enum {
@@ -59,13 +60,8 @@ bool lw_winograd_pays(const lw_convolution *conv) {
   const size_t rows = conv->images * (size_t)(axes[1].output * axes[2].output);
   if (lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, &conv->weights, false) == LW_GEMM_float_matrix)
     return false;
-  // In multiply-adds, with what the transforms cost in the same time.
-  const double channels = (double)conv->channels, columns = (double)conv->weights.n;
-  const double tiles = (double)(conv->images * tiles_along(&axes[1]) * tiles_along(&axes[2]));
-  const double direct = 9.0 * (double)rows;
-  return (POINTS * tiles + 150) * channels * columns + 400 * tiles * (channels + columns) +
-             4000 * tiles * columns / 16 <
-         direct * channels * columns;
+  return lw_winograd_is_cheaper(conv->images, (size_t)axes[1].output, (size_t)axes[2].output,
+                                (double)conv->channels, (double)conv->weights.n);
 }
 
 // Whether all but an eighth of a column's nonzero weights are below 2^-10 of its largest.

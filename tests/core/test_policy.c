@@ -83,7 +83,7 @@ static void the_first_engine_gives_the_rows_reason(void **state) {
   (void)state;
   expect(fp32_linear, "linear", "target=zen3", "simd", "measured on Zen 3");
   expect(fp32_linear, "linear", "target=apple-m1", "xnnpack", "not measured");
-  expect(weight_only_linear, "linear", "target=apple-m1", "xnnpack", "not measured");
+  expect(dynamic_linear, "linear", "target=apple-m1", "xnnpack", "not measured");
   expect(weight_only_linear, "linear", "target=apple-m1 int8_activations=1", "simd", "each block");
 }
 
@@ -186,6 +186,47 @@ static void integer_layers_go_to_arms_matrix_instructions(void **state) {
   expect_static("target=graviton3", 32, 64, 255, "xnnpack", "qs8");
 }
 
+static void neon_keeps_the_layers_that_count_less(void **state) {
+  (void)state;
+  expect(grouped_linear, "linear", "target=apple-m1", "simd", "keeps the scales exact");
+  expect(grouped_linear, "linear", "target=apple-m4 isa=-sme", "simd", "keeps the scales exact");
+  expect(grouped_linear, "linear", "target=neon isa=-dot", "xnnpack", "on Arm");
+  expect(weight_only_linear, "linear", "target=apple-m1", "simd", "weight-only kernels");
+  expect(weight_only_linear, "linear", "target=neon isa=-dot", "xnnpack", "on Arm");
+
+  const char *plain = "stride=1,1 dilation=1,1 before=1,1 after=1,1";
+  const char *strided = "stride=2,2 dilation=1,1 before=1,1 after=1,1";
+  const char *const targets[] = {"target=neon", "target=apple-m1 isa=-accelerate"};
+  for (size_t i = 0; i < LW_COUNT_OF(targets); i++) {
+    expect_gemm(targets[i], "conv", "1,7,7,32", "32,3,3,32", plain, "conv.f32.winograd.neon");
+    expect_gemm(targets[i], "conv", "1,28,28,16", "16,3,3,16", plain, "conv.f32.winograd.neon");
+    expect_gemm(targets[i], "conv", "1,9,9,32", "32,3,3,32", plain, "xnnpack");
+    expect_gemm(targets[i], "conv", "1,28,28,3", "32,3,3,3", plain, "xnnpack");
+    expect_gemm(targets[i], "conv", "1,28,28,32", "32,3,3,32", strided, "xnnpack");
+  }
+  expect_gemm("target=neon winograd=0", "conv", "1,7,7,32", "32,3,3,32", plain, "xnnpack");
+}
+
+static void expect_halves(const char *options, lw_dtype dtype, int rows, const char *kernel) {
+  trial t = trial_begin(0);
+  trial_output(&t, linear(&t, trial_input(&t, dtype, "%d,64", rows),
+                          trial_constant(&t, dtype, -1, 1, "32,64")));
+  trial_load(&t, options);
+  assert_string_equal(trial_info(&t, "linear").kernel, kernel);
+  trial_end(&t);
+}
+
+static void halves_get_their_own_instructions_on_arm(void **state) {
+  (void)state;
+  expect_halves("target=graviton3", LW_F16, 9, "linear.f16.gemm.neonfhm");
+  expect_halves("target=graviton3 isa=-fhm", LW_F16, 9, "linear.f16.gemm.neon");
+  expect_halves("target=apple-m4", LW_F16, 4, "linear.f16.gemm.neonfhm");
+  expect_halves("target=apple-m4", LW_F16, 5, "linear.f16.gemm.sme");
+  expect_halves("target=graviton3", LW_BF16, 1, "linear.bf16.gemm.neonbf16");
+  expect_halves("target=graviton3", LW_BF16, 9, "linear.bf16.gemm.neonbf16");
+  expect_halves("target=apple-m4", LW_BF16, 1, "linear.bf16.gemm.neon");
+}
+
 // tanh(x), a convolution, the activation if any, and pooling.
 static void expect_conv(const char *target, int side, int channels, const char *weight, int groups,
                         const char *activation, const char *engine) {
@@ -223,6 +264,8 @@ int main(void) {
       cmocka_unit_test(xnnpack_goes_first_only_in_the_rows_type),
       cmocka_unit_test(int8_layers_stay_ours_on_intel),
       cmocka_unit_test(integer_layers_go_to_arms_matrix_instructions),
+      cmocka_unit_test(neon_keeps_the_layers_that_count_less),
+      cmocka_unit_test(halves_get_their_own_instructions_on_arm),
       cmocka_unit_test(xnnpack_has_the_shapes_where_it_wins),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -106,8 +106,9 @@ static bool is_expected_linear(const fixture *f, const lw_node_info *node, bool 
   if (strstr(node->reason, "SME") || strstr(node->reason, "i8mm") ||
       strstr(node->reason, "Accelerate"))
     theirs = false;
-  // XNNPACK takes weight-only int4 by channel, but not in groups.
-  if (is(f->format, "int4w") && strstr(node->reason, "grouped")) theirs = false;
+  if (has_int8_dot() && strstr(node->reason, "int4 in groups")) theirs = false;
+  // XNNPACK takes weight-only int4 by channel, but not in groups, and goes first only without SDOT.
+  if (is(f->format, "int4w") && (has_int8_dot() || strstr(node->reason, "grouped"))) theirs = false;
   if (theirs && with_xnnpack) return runs_as(node, "xnnpack", e->xnnpack);
   return scalar ? runs_as(node, "fallback", "linear") : runs_as(node, "simd", e->ours);
 }
