@@ -19,8 +19,24 @@ static lw_features own_features(int tier) {
   return own;
 }
 
-static bool is_chosen(int tier, lw_gemm_family family, const lw_cpu *cpu) {
-  const char *best = lw_gemm_tier(family, cpu);
+static const char *name_of(int family) {
+  if (family < LW_GEMM_FAMILY_COUNT) return lw_gemm_family_name(family);
+  return family == LW_CHECK_ATTENTION ? "attention" : "attention_matrix";
+}
+
+static lw_status check_family(int family, const lw_cpu *cpu, bool *passed, lw_error *error) {
+  if (family < LW_GEMM_FAMILY_COUNT)
+    return lw_check_known_answers(family, cpu, lw_process_self_check.run, passed, error);
+  const bool matrix = family == LW_CHECK_ATTENTION_MATRIX;
+  return lw_check_known_attention(matrix ? lw_attention_matrix_kernels_for(cpu)
+                                         : lw_attention_kernels_for(cpu),
+                                  matrix, cpu, passed, error);
+}
+
+static bool is_chosen(int tier, int family, const lw_cpu *cpu) {
+  const char *best = family < LW_GEMM_FAMILY_COUNT  ? lw_gemm_tier(family, cpu)
+                     : family == LW_CHECK_ATTENTION ? lw_attention_tier(cpu)
+                                                    : lw_attention_matrix_tier(cpu);
   return best && strcmp(best, lw_tiers[tier].name) == 0;
 }
 
@@ -31,11 +47,11 @@ static lw_status check_tier(int tier, const lw_cpu *cpu, bool *passed, lw_error 
   if (check->trusted >> tier & 1 || !lw_cpu_uses(cpu, lw_tiers[tier].needs)) return LW_OK;
   // A later tier would take over some of this one's GEMMs.
   const lw_cpu capped = lw_cpu_up_to_tier(*cpu, tier);
-  for (lw_gemm_family family = 0; *passed && family < LW_GEMM_FAMILY_COUNT; family++) {
+  for (int family = 0; *passed && family < LW_CHECK_COUNT; family++) {
     if (!is_chosen(tier, family, cpu)) continue;
     _Atomic uint8_t *verdict = &check->verdicts[tier][family];
     if (*verdict == UNCHECKED) {
-      LW_TRY(lw_check_known_answers(family, &capped, check->run, passed, error));
+      LW_TRY(check_family(family, &capped, passed, error));
       *verdict = *passed ? PASSED : FAILED;
     }
     *passed = *verdict == PASSED;
@@ -60,10 +76,10 @@ void lw_describe_self_check(const lw_cpu *cpu, lw_text *text) {
     if (!lw_cpu_uses(cpu, lw_tiers[tier].needs)) continue;
     const char *failed = NULL;
     bool checked = false;
-    for (lw_gemm_family family = 0; family < LW_GEMM_FAMILY_COUNT; family++) {
+    for (int family = 0; family < LW_CHECK_COUNT; family++) {
       const uint8_t verdict = lw_process_self_check.verdicts[tier][family];
       checked |= verdict != UNCHECKED;
-      if (verdict == FAILED) failed = lw_gemm_family_name(family);
+      if (verdict == FAILED) failed = name_of(family);
     }
     if (!checked) continue;
     lw_text_add(text, "%s%s ", separator, lw_tiers[tier].name);

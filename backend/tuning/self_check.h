@@ -1,4 +1,4 @@
-// Drops the tiers that have never run on hardware, if their GEMMs give wrong answers on this CPU.
+// Drops the tiers that have never run on hardware, if they give wrong answers on this CPU.
 #ifndef LW_BACKEND_TUNING_SELF_CHECK_H
 #define LW_BACKEND_TUNING_SELF_CHECK_H
 
@@ -8,11 +8,14 @@
 #include "backend/tuning/tiers.h"
 #include "base/text.h"
 
+// The families that are checked: each lw_gemm_family, and then these.
+enum { LW_CHECK_ATTENTION = LW_GEMM_FAMILY_COUNT, LW_CHECK_ATTENTION_MATRIX, LW_CHECK_COUNT };
+
 // What this process knows. Tests replace the first two fields, and clear the third.
 typedef struct lw_self_check {
   uint32_t trusted; // a bit for each tier that needs no check
   lw_gemm_function *run;
-  _Atomic uint8_t verdicts[LW_TIER_COUNT][LW_GEMM_FAMILY_COUNT];
+  _Atomic uint8_t verdicts[LW_TIER_COUNT][LW_CHECK_COUNT];
 } lw_self_check;
 
 extern lw_self_check lw_process_self_check;

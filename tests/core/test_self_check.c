@@ -142,6 +142,39 @@ static void few_and_many_rows_are_both_checked(void **state) {
   expect_drop(&whole, LW_GEMM_float, LW_GEMV_ROWS + 1, SIZE_MAX);
 }
 
+static const lw_attention_kernels *real_attention;
+
+static void attend_without_the_last_key(const lw_attention *job, size_t group, size_t first_tile,
+                                        size_t tiles, void *scratch) {
+  lw_tensor k = *job->k, v = *job->v;
+  k.dims[1]--, v.dims[1]--;
+  lw_attention wrong = *job;
+  wrong.k = &k, wrong.v = &v;
+  real_attention->attend_tiles(&wrong, group, first_tile, tiles, scratch);
+}
+
+static void attention_is_checked_too(void **state) {
+  (void)state;
+  const lw_cpu cpu = unchecked_cpu();
+  const lw_attention_kernels *const kernels[] = {lw_attention_kernels_for(&cpu),
+                                                 lw_attention_matrix_kernels_for(&cpu)};
+  for (int matrix = 0; matrix < 2 && kernels[matrix]; matrix++) {
+    lw_attention_kernels wrong = *(real_attention = kernels[matrix]);
+    wrong.attend_tiles = attend_without_the_last_key;
+    bool passed;
+    assert_true(lw_check_known_attention(real_attention, matrix, &cpu, &passed, NULL) == LW_OK &&
+                passed);
+    assert_true(lw_check_known_attention(&wrong, matrix, &cpu, &passed, NULL) == LW_OK && !passed);
+  }
+  start_afresh(NULL, 0, 0);
+  lw_context_destroy(new_context(NULL));
+  int checked = 0;
+  for (int tier = 0; tier < LW_TIER_COUNT; tier++)
+    for (int family = LW_CHECK_ATTENTION; family < LW_CHECK_COUNT; family++)
+      checked += lw_process_self_check.verdicts[tier][family] != 0;
+  assert_int_equal(checked, kernels[1] ? 2 : 1);
+}
+
 static void a_model_that_lifts_a_mask_is_checked_too(void **state) {
   (void)state;
   const lw_cpu whole = unchecked_cpu();
@@ -161,6 +194,7 @@ int main(void) {
       cmocka_unit_test(what_is_masked_or_only_described_never_runs),
       cmocka_unit_test(a_wrong_kernel_drops_its_tier),
       cmocka_unit_test(few_and_many_rows_are_both_checked),
+      cmocka_unit_test(attention_is_checked_too),
       cmocka_unit_test(a_model_that_lifts_a_mask_is_checked_too),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
