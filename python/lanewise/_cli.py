@@ -1,13 +1,17 @@
 """The `lanewise` command."""
 
 import argparse
+import dataclasses
 import functools
 import importlib.metadata
 import json
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from lanewise._bench.measure import measure
+from lanewise._bench.report import markdown
 from lanewise._explain import explain
 from lanewise._inspect import inputs, profile, sources
 from lanewise._inspect.method import Delegate, Method
@@ -83,6 +87,25 @@ def _info(arguments: argparse.Namespace) -> str:
     return "\n".join(f"{name}: {value}" for name, value in facts.items())
 
 
+def _bench(arguments: argparse.Namespace) -> str:
+    report = measure(_options(arguments), arguments.seconds)
+    text = json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else markdown(report)
+    if wrong := [result.kernel for result in report.results if not result.right]:
+        print(text)
+        raise Error(f"these kernels gave wrong answers: {', '.join(wrong)}")
+    return text
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return seconds
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
@@ -128,6 +151,10 @@ def _parser() -> argparse.ArgumentParser:
 
     add = commands.add_parser("info", parents=[common], help="the CPU, kernels and versions")
     add.set_defaults(run=_info)
+
+    add = commands.add_parser("bench", parents=[common], help="time and check this CPU's kernels")
+    add.set_defaults(run=_bench)
+    add.add_argument("--seconds", type=_seconds, default=15, help="to spend timing (default: 15)")
     return parser
 
 

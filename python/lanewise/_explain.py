@@ -4,12 +4,13 @@ import dataclasses
 import json
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lanewise._inspect import sources
 from lanewise._inspect.method import Leftover, Method
-from lanewise._runtime import Node, Option, Options
+from lanewise._runtime import Context, Node, Option, Options, option_text
 from lanewise._text import counted, printable, table
 
 # By the kernel's name. Only XNNPACK's names lack an instruction set at the end.
@@ -20,12 +21,22 @@ _TRADES = (
 )
 
 
+def tuning_notes(nodes: Iterable[Node]) -> list[str]:
+    """The choices that the nodes' reasons end with, such as `linear.f32:simd (pinned)`."""
+    notes = (note for node in nodes for note in node.reason.split("; tuning=")[1:])
+    return list(dict.fromkeys(notes))
+
+
 @dataclass(frozen=True)
 class _Explained:
     name: str
     delegates: list[list[Node]]
     leftovers: list[Leftover]
     note: str
+    dropped: list[str]  # what the self-check said of each tier that failed it
+
+    def tuning(self) -> list[str]:
+        return tuning_notes(node for nodes in self.delegates for node in nodes)
 
     def steps(self) -> list[dict[str, Any]]:
         """One for each node that starts a step, with the nodes that were fused into it."""
@@ -65,6 +76,8 @@ class Explanation:
                 "host_operators": list(map(dataclasses.asdict, method.leftovers)),
                 "nodes": method.steps(),
                 "note": method.note,
+                "tuning": method.tuning(),
+                "dropped_tiers": method.dropped,
             }
             for method in self._methods
         ]
@@ -79,6 +92,9 @@ class Explanation:
         if steps:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
         lines += _trades(steps)
+        choices = [f"  self-check: {verdict}" for verdict in method.dropped]
+        choices += [f"  tuning={note}" for note in method.tuning()]
+        lines += [*choices, ""] if choices else []
         if steps and self._with_nodes:
             header = ("step", "op", "engine", "kernel", "source", "why this engine", "fused")
             lines += [*table(header, map(_row, steps), numbers=1), ""]
@@ -112,7 +128,10 @@ def _row(step: dict[str, Any]) -> list[object]:
     ops = Counter(node["op"] for node in step["fused"])
     fused = [f"{count} {op}" if count > 1 else op for op, count in ops.items()]
     merged = [name.rpartition("/")[2] for name in step["merged"]]
-    reason = "" if step["engine"] == "view" else step["reason"]
+    # The summary gives the timings.
+    reason = (
+        "" if step["engine"] == "view" else re.sub(r"(tuning=\S+) \(.*?\)", r"\1", step["reason"])
+    )
     columns = [step[key] for key in ("step", "op", "engine", "kernel", "name")]
     return [*columns, reason, ", ".join(fused + merged)]
 
@@ -132,7 +151,10 @@ def _leftover_lines(leftovers: list[Leftover], each: bool) -> list[str]:
 
 def _explain(method: Method, options: Options) -> _Explained:
     nodes = [delegate.model(options).nodes() for delegate in method.delegates]
-    return _Explained(method.name, nodes, method.leftovers, method.note)
+    machine = {name: options.get(name) for name in ("isa", "target")} | {"tuning": "off"}
+    verdicts = Context(option_text(machine)).describe()["self-check"].split(", ")
+    dropped = [verdict for verdict in verdicts if verdict.endswith("dropped")]
+    return _Explained(method.name, nodes, method.leftovers, method.note, dropped)
 
 
 def explain(
@@ -147,8 +169,8 @@ def explain(
 
     For a result of torch.compile, it explains each graph that has run.
 
-    `target` names a CPU, such as apple-m4 or zen4; the default is this one. With `nodes`, the text lists
-    every node. `data` is a .pte's data file. `options` are those of the C API.
+    `target` names a CPU, such as apple-m4 or zen4; the default is this one. With `nodes`, the text
+    lists every node. `data` is a .pte's data file. `options` are those of the C API.
     """
     chosen = {**options, "target": target}
     methods = [_explain(method, chosen) for method in sources.read(source, data)]

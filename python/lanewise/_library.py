@@ -1,4 +1,4 @@
-"""The C library through ctypes. It mirrors include/lanewise.h."""
+"""The C library through ctypes. It mirrors include/lanewise.h and backend/tuning/bench.h."""
 
 import ctypes
 import enum
@@ -146,6 +146,7 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_fp6_decode": (_P, c_int, c_int, _P, _P, c_size_t),
     "lw_fp6_pack": (_P, c_int, _P, c_size_t, _P, c_size_t),
     "lw_fp6_unpack": (_P, c_int, _P, c_size_t, _P, c_size_t),
+    "lw_private_run_ceiling": (_P, c_char_p, c_char_p, _P, c_size_t, _P),
 }
 # The result and parameters of the others.
 _INFALLIBLE: dict[str, tuple[Any, ...]] = {
@@ -158,6 +159,7 @@ _INFALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_model_output_count": (c_size_t, _P),
     "lw_model_node_count": (c_size_t, _P),
     "lw_model_observe": (None, _P, _P, _P),
+    "lw_private_list": (None, _P, _P, c_size_t),
 }
 
 

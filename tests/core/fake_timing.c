@@ -24,7 +24,8 @@ static uint64_t read_fake_clock(const lw_model *model, const lw_event *event) {
   if (event->step != layer.step) return 0;
   const bool is_ours = strcmp(layer.engine, "simd") == 0;
   const int size = size_index(model);
-  double nanoseconds = 2e6 * fake.slowness * (1 + fake.drift * (double)(fake.readings++ % 12 / 2));
+  const size_t round = fake.readings++ / 2 % 6; // at each size, a call that plans and then five
+  double nanoseconds = 2e6 * fake.slowness * (1 + fake.drift * (double)round);
   if (is_ours) nanoseconds /= fake.ours[size];
   if (is_ours && !model->env.target.cpu.withheld) nanoseconds /= fake.matrix[size];
   return (uint64_t)nanoseconds;

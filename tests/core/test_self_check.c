@@ -1,4 +1,6 @@
 // The self-check passes every kernel that this CPU has, and drops a tier whose kernel is wrong.
+#include <stdlib.h>
+
 #include "backend/context.h"
 #include "backend/tuning/self_check.h"
 #include "tests/core/trial.h"
@@ -55,7 +57,7 @@ static void only_tiers_that_ran_on_hardware_are_trusted(void **state) {
   for (int tier = 0; tier < LW_TIER_COUNT; tier++)
     if (lw_tiers[tier].needs & (LW_CPU_NEON | LW_CPU_AMX | LW_CPU_AVX_VNNI))
       assert_false(lw_process_self_check.trusted >> tier & 1);
-  lw_context *context = new_context("isa=-vnni,-amx,-neon");
+  lw_context *context = new_context("isa=-vnni,-amx,-accelerate,-neon");
   assert_non_null(strstr(lw_context_describe(context), "self-check: not needed\n"));
   lw_context_destroy(context);
 }
@@ -187,6 +189,7 @@ static void a_model_that_lifts_a_mask_is_checked_too(void **state) {
 }
 
 int main(void) {
+  (void)setenv("LW_BLAS_STAND_IN", "libopenblas.so.0", 0); // for Accelerate, if it is installed
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(only_tiers_that_ran_on_hardware_are_trusted),
       cmocka_unit_test(every_kernel_of_every_tier_passes),

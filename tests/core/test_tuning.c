@@ -12,7 +12,7 @@
 #include "tests/core/fake_timing.h"
 
 // Without the matrix tiers, which test_tuning_matrix.c is about.
-#define VECTORS "isa=-amx,-sme,-i8mm,-bf16 "
+#define VECTORS "isa=-amx,-sme,-accelerate,-i8mm,-bf16 "
 #define ON VECTORS "tuning=on"
 
 static void set_ours(double one, double some, double many) {
@@ -171,7 +171,7 @@ static size_t cached_files(const char *folder, char path[PATH_MAX]) {
 static void nothing_is_timed_that_is_not_needed(void **state) {
   (void)state;
   static const char *const options[] = {
-      "tuning=off", "tuning=on target=apple-m4", ON " engines=simd,fallback",
+      "tuning=off", "tuning=on target=apple-m4", (ON " engines=simd,fallback"),
       "tuning=on engines=xnnpack,fallback", "tuning=on isa=scalar"};
   for (size_t i = 0; i < LW_COUNT_OF(options); i++)
     lw_model_destroy(fake_load(LW_KIND_F32, options[i]));

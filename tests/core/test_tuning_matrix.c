@@ -1,4 +1,6 @@
 // Whether timing at load keeps a matrix tier.
+#include <stdlib.h>
+
 #include "backend/model.h"
 #include "tests/core/fake_timing.h"
 
@@ -64,6 +66,7 @@ static void a_pin_withholds_one_family(void **state) {
 }
 
 int main(void) {
+  (void)setenv("LW_BLAS_STAND_IN", "libopenblas.so.0", 0); // for Accelerate, if it is installed
   const struct CMUnitTest tests[] = {FAKE_TEST(a_matrix_tier_goes_only_if_it_clearly_loses),
                                      FAKE_TEST(a_pin_withholds_one_family)};
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -71,10 +71,10 @@ def global_names(library):
     return {line[0].removeprefix(prefix) for line in symbols if line and line[1] not in "Uwv"}
 
 
-def test_only_the_public_functions_are_exported(libraries):
+def test_only_the_public_functions_and_those_of_bench_are_exported(libraries):
     declared = {
         declaration.split("(")[0].split()[-1].lstrip("*")
-        for header in (ROOT / "include").glob("*.h")
+        for header in [*(ROOT / "include").glob("*.h"), ROOT / "backend/tuning/bench.h"]
         for declaration in header.read_text().split("\nLW_API ")[1:]
     }
     suffix = ".dylib" if sys.platform == "darwin" else ".so"
