@@ -10,7 +10,8 @@
 
 lw_tuner lw_process_tuner;
 
-// The policy is measured on Zen 3 and Zen 4, which together are AMD's family 19h.
+// The policy is measured on Zen 3 and Zen 4, which are AMD's family 19h, and on Zen 5, which is
+// 1Ah.
 static bool is_measured(const lw_cpu *cpu) {
   unsigned family = 0;
 #ifdef __x86_64__
@@ -18,7 +19,7 @@ static bool is_measured(const lw_cpu *cpu) {
   if (cpu->vendor == LW_AMD && __get_cpuid(1, &signature, &unused, &unused, &unused))
     family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
 #endif
-  return cpu->vendor == LW_AMD && family == 0x19;
+  return cpu->vendor == LW_AMD && (family == 0x19 || family == 0x1A);
 }
 
 bool lw_tunes(const lw_options *options, const lw_cpu *cpu) {
