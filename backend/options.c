@@ -85,6 +85,11 @@ static int parse_flag(word value) {
   return is(value, "0") || is(value, "false") || is(value, "off") ? 0 : -1;
 }
 
+static int parse_precision(word value) {
+  if (is(value, "model")) return LW_PRECISION_MODEL;
+  return is(value, "bf16") ? LW_PRECISION_BF16 : is(value, "int8") ? LW_PRECISION_INT8 : -1;
+}
+
 static bool parse_pin(word item, lw_choices *pins) {
   const word name = split(&item, ":");
   for (lw_choice choice = 0; choice < LW_CHOICE_COUNT; choice++) {
@@ -127,6 +132,7 @@ static const option known[] = {
     OPTION(engines, "LANEWISE_ENGINES", parse_engines, "a list among xnnpack,simd,fallback"),
     OPTION(isa, "LANEWISE_ISA", parse_isa,
            "scalar, avx2, avx512 or neon, or features to mask, as in avx512,-vnni,-bf16"),
+    OPTION(precision, "LANEWISE_PRECISION", parse_precision, "model, bf16 or int8"),
     OPTION(fp16_accumulation, "LANEWISE_FP16_ACCUMULATION", parse_flag, flags),
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
     OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
@@ -157,7 +163,7 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
     while (which < end && !is(name, which->name)) which++;
     if (which == end)
       return lw_fail(error, LW_INVALID,
-                     "there is no option '%.*s'; there are threads, engines, isa, "
+                     "there is no option '%.*s'; there are threads, engines, isa, precision, "
                      "fp16_accumulation, int8_activations, winograd, fusion, tuning and target",
                      (int)LW_MIN(name.length, 100), name.text);
     LW_TRY(set(which, which->name, value, options, error));
@@ -173,6 +179,7 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
 lw_target lw_options_target(const lw_options *options, const lw_cpu *cpu) {
   lw_target target = {.cpu = options->target == LW_UNSET ? *cpu : targets[options->target].cpu,
                       .engines = (uint32_t)options->engines,
+                      .precision = (lw_precision)options->precision,
                       .fp16_accumulation = options->fp16_accumulation,
                       .int8_activations = options->int8_activations,
                       .winograd = options->winograd,

@@ -16,6 +16,7 @@ typedef struct lw_options {
   int target;      // or LW_UNSET
   int tuning;      // an lw_tuning_mode
   lw_choices pins; // with any, nothing is timed
+  int precision;   // an lw_precision
   int fp16_accumulation, int8_activations, winograd, fusion;
 } lw_options;
 

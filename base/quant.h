@@ -24,6 +24,8 @@ typedef struct lw_quant {
   bool ties_away;
   // How dynamic scales are chosen. If NULL, each brings its group's largest magnitude to 127.
   const lw_attrs *choose_scale;
+  // Unless NULL, each row is transformed by this before it is quantized, as the weights were.
+  const struct lw_rotation *rotation;
 
   // Where there is one of each and it is known: see lw_match_static_int8.
   float scale;

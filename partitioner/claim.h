@@ -16,11 +16,15 @@
 
 typedef enum lw_engine_id { LW_XNNPACK, LW_SIMD, LW_FALLBACK, LW_VIEW } lw_engine_id;
 
+// The type in which float layers run, where that gains.
+typedef enum lw_precision { LW_PRECISION_MODEL, LW_PRECISION_BF16, LW_PRECISION_INT8 } lw_precision;
+
 typedef struct lw_target {
   lw_cpu cpu;
   uint32_t engines; // a bit for each lw_engine_id
   // By engine, a bit for each lw_layer_kind for which timing, or a pin, puts it first.
   uint32_t chosen[LW_FALLBACK];
+  lw_precision precision;
   bool fp16_accumulation, int8_activations, winograd;
   bool fusion; // off, no node offers a user to cover
 } lw_target;

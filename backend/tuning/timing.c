@@ -45,6 +45,7 @@ static lw_status load(lw_context *context, lw_options options, lw_choice choice,
   // A timing serves all models, whatever their options.
   options.fusion = options.winograd = options.fp16_accumulation = true;
   options.int8_activations = false;
+  options.precision = LW_PRECISION_MODEL;
   LW_TRY(lw_model_create_with(context, probe->graph, &options, &c->model, error));
   lw_model_observe(c->model, add_step, c);
   if (has_layer(c->model, probe->layer->op, engine)) return LW_OK;

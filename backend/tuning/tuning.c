@@ -164,6 +164,7 @@ lw_status lw_tune(lw_model *model, const lw_options *options, lw_tuning *tuning,
   if (!lw_tunes(options, &target->cpu)) return LW_OK;
   session s = {model->weight_refs.context, options, *target, tuning};
   s.target.int8_activations = false; // as on the probes
+  s.target.precision = LW_PRECISION_MODEL;
   lw_status status = LW_OK;
   lw_spinlock_lock(&lw_process_tuner.lock);
   for (size_t i = 0; status == LW_OK && i < model->partition.claims.count; i++)

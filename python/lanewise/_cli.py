@@ -24,6 +24,7 @@ _OPTIONS = {
     "threads": "how many threads to use",
     "engines": "the engines allowed, such as xnnpack,fallback",
     "isa": "a ceiling on Lanewise's own kernels: scalar, avx2, avx512 or neon; -vnni masks that",
+    "precision": "model, bf16 or int8: the type in which a float model's heavy layers run",
     "fp16_accumulation": "0 or 1: whether sums may be kept in fp16",
     "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
     "winograd": "0 to run every convolution by the direct method",
