@@ -13,7 +13,7 @@ enum { MAX_PADDING = 1 << 20, MAX_WINDOW = 1 << 24, MAX_PHASES = 1 << 12 };
 typedef struct state {
   lw_convolution conv;
   const lw_conv_method *method;
-  bool winograd; // unless a call's shapes speak against it
+  lw_conv_set barred;
 } state;
 
 static bool is_depthwise(const lw_graph *graph, const lw_node *node, lw_dtype staged) {
@@ -47,28 +47,57 @@ static void describe(const lw_graph *graph, const lw_node *node, const lw_tensor
   }
 }
 
-static const lw_conv_method *choose_method(const lw_graph *graph, const lw_node *node,
-                                           const lw_convolution *conv, bool winograd) {
-  if (lw_conv_staged_dtype(conv) != LW_F32) return &lw_conv_igemm;
-  if (is_depthwise(graph, node, LW_F32))
-    return lw_suits_direct_depthwise(conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
-  return winograd && lw_winograd_pays(conv) ? &lw_conv_winograd : &lw_conv_igemm;
+// The value's largest shape, as far as that bears on the choice of a method.
+static lw_tensor largest_shape(const lw_graph *graph, lw_value value) {
+  const lw_type *type = lw_type_of(graph, value);
+  lw_tensor shape = {.rank = type->rank};
+  for (int32_t axis = 0; axis < type->rank; axis++) {
+    const lw_size dim = type->dims[axis];
+    shape.dims[axis] = lw_size_is_fixed(dim) ? dim : LW_MIN(lw_size_max(&graph->sizes, dim), 1024);
+  }
+  return shape;
+}
+
+static void describe_largest(const lw_graph *graph, const lw_node *node, lw_convolution *conv) {
+  const lw_tensor input = largest_shape(graph, node->inputs[0]),
+                  output = largest_shape(graph, node->outputs[0]);
+  describe(graph, node, &input, &output, conv);
+}
+
+// Those whose rounding error reaches beyond a window.
+static lw_conv_set tiled_methods(void) {
+  lw_conv_set set = 0;
+  for (size_t i = 0; lw_conv_methods[i]; i++)
+    if (lw_conv_methods[i]->suits_weights) set |= (lw_conv_set)1 << i;
+  return set;
+}
+
+// Such a method runs only if `explain` names it, and the weights allow it.
+static void bar_methods(lw_step *step, state *s) {
+  describe_largest(step->env->graph, lw_step_node(step), &s->conv);
+  s->barred = tiled_methods();
+  for (size_t i = 0; lw_conv_methods[i]; i++) {
+    const lw_conv_method *method = lw_conv_methods[i];
+    if (!method->suits_weights || method->name != step->claim->method || !method->applies(&s->conv))
+      continue;
+    if (method->suits_weights(&s->conv))
+      s->barred &= ~((lw_conv_set)1 << i);
+    else
+      step->method = lw_cheapest_conv_method(&s->conv, s->barred)->name;
+  }
 }
 
 static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_graph *graph = step->env->graph;
   const lw_node *node = lw_step_node(step);
   const lw_layer layer = lw_match_layer(graph, &step->env->target, node);
-  const size_t groups =
-      is_depthwise(graph, node, layer.a_dtype) ? 1 : (size_t)node->attrs.window.groups;
   state *s = step->state;
+  s->conv.depthwise = is_depthwise(graph, node, layer.a_dtype);
+  const size_t groups = s->conv.depthwise ? 1 : (size_t)node->attrs.window.groups;
   s->conv.cpu = &step->env->target.cpu;
   s->conv.quant = layer.a.quant;
   LW_TRY(lw_prepare_weights(step, &layer, groups, &s->conv.weights, error));
-  if (step->claim->method == lw_conv_winograd.name) {
-    s->winograd = lw_winograd_suits(s->conv.cpu, &s->conv.weights);
-    if (!s->winograd) step->method = lw_conv_igemm.name;
-  }
+  bar_methods(step, s);
   return lw_prepare_epilogue(step, &layer, lw_gemm_detail_of(step)->projections.at,
                              &s->conv.epilogue, error);
 }
@@ -81,7 +110,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   state *s = step->state;
   s->conv.pool = step->env->pool;
   describe(step->env->graph, node, input, output, &s->conv);
-  s->method = choose_method(step->env->graph, node, &s->conv, s->winograd);
+  s->method = lw_cheapest_conv_method(&s->conv, s->barred);
   step->scratch_bytes = s->method->scratch_bytes(&s->conv);
   const lw_tensor *pixels = s->conv.transposed ? input : output;
   step->flops = 2 * (uint64_t)lw_tensor_span(pixels, 0, pixels->rank - 1) *
@@ -118,30 +147,19 @@ static const char *refusal(const lw_graph *graph, const lw_node *node) {
   return phases > MAX_PHASES ? "the transposed stride is too large" : NULL;
 }
 
-// The value's largest shape, as far as that bears on the choice of a method.
-static lw_tensor largest_shape(const lw_graph *graph, lw_value value) {
-  const lw_type *type = lw_type_of(graph, value);
-  lw_tensor shape = {.rank = type->rank};
-  for (int32_t axis = 0; axis < type->rank; axis++) {
-    const lw_size dim = type->dims[axis];
-    shape.dims[axis] = lw_size_is_fixed(dim) ? dim : LW_MIN(lw_size_max(&graph->sizes, dim), 1024);
-  }
-  return shape;
-}
-
 static const lw_conv_method *likely_method(const lw_offer *offer, const lw_layer *layer) {
   const lw_graph *graph = offer->graph;
   const lw_node *node = offer->node;
-  const lw_tensor input = largest_shape(graph, node->inputs[0]),
-                  output = largest_shape(graph, node->outputs[0]);
   const lw_gemm_shape shape = lw_largest_gemm(graph, node);
   // The target's own kernel may not be in this build.
   const lw_gemm_kernel kernel = {.a = layer->a_dtype};
   lw_convolution conv = {.cpu = &offer->target->cpu,
+                         .depthwise = is_depthwise(graph, node, layer->a_dtype),
                          .weights = {layer->packs ? &kernel : NULL, .n = shape.n, .k = shape.k}};
-  describe(graph, node, &input, &output, &conv);
-  return choose_method(graph, node, &conv,
-                       offer->target->winograd && !lw_is_decisive(offer, node->outputs[0]));
+  describe_largest(graph, node, &conv);
+  if (conv.depthwise) conv.weights.n *= conv.groups;
+  const bool may_tile = offer->target->winograd && !lw_is_decisive(offer, node->outputs[0]);
+  return lw_cheapest_conv_method(&conv, may_tile ? 0 : tiled_methods());
 }
 
 const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
@@ -157,8 +175,9 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   const bool depthwise = is_depthwise(offer->graph, node, layer.a_dtype);
   claim->runner = &runner;
   claim->kernel = depthwise ? "depthwise" : "conv";
-  claim->method = likely_method(offer, &layer)->name;
-  if (claim->method == lw_conv_winograd.name) claim->tier = lw_float_tier(&offer->target->cpu);
+  const lw_conv_method *method = likely_method(offer, &layer);
+  claim->method = method->name;
+  if (method->suits_weights) claim->tier = lw_float_tier(&offer->target->cpu);
   if (depthwise && !lw_is_static(&layer)) claim->tier = lw_depthwise_tier(&offer->target->cpu);
   return NULL;
 }

@@ -27,7 +27,7 @@ static void time_ours(layer *l, const lw_conv_method *method, bench_work work) {
   l->scratch = bench_bytes(method->scratch_bytes(&l->conv));
   char variant[32];
   snprintf(variant, sizeof variant, "%s%s", bench_tier_name(l->conv.cpu),
-           method == &lw_conv_winograd ? " winograd" : "");
+           method->suits_weights ? " winograd" : "");
   bench_time_named(variant, l->conv.cpu, work, run_ours, l);
 }
 
@@ -96,10 +96,10 @@ static void time_layer(lw_dtype dtype, const shape *s) {
                k = l.conv.weights.k;
   FOR_EACH_GEMM_TIER (cpu, LW_GEMM_float, rows, n, k, .dtype = depthwise ? LW_F32 : dtype) {
     use_kernel(&l.conv, cpu, lw_float_kernels_for(cpu));
-    const lw_conv_method *across =
-        lw_suits_direct_depthwise(&l.conv) ? &lw_conv_direct_depthwise : &lw_conv_depthwise;
-    time_ours(&l, depthwise ? across : &lw_conv_igemm, work);
-    if (lw_winograd_pays(&l.conv)) time_ours(&l, &lw_conv_winograd, work);
+    l.conv.depthwise = depthwise;
+    const lw_conv_method *cheapest = lw_cheapest_conv_method(&l.conv, 0);
+    if (cheapest->suits_weights) time_ours(&l, &lw_conv_igemm, work);
+    time_ours(&l, cheapest, work);
   }
   if (dtype == LW_F32) time_xnnpack(s, &l.conv, work);
   if (dtype != LW_BF16 || depthwise || s->channels / s->groups % 2) return;

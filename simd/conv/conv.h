@@ -24,6 +24,7 @@ typedef struct lw_convolution {
   ptrdiff_t image_stride;
   lw_conv_axis axes[LW_MAX_SPATIAL];
   bool transposed;
+  bool depthwise; // by lw_suits_depthwise
   // A group's columns by [taps..., its channels], one group after another; but if depthwise,
   // one matrix with the columns of every group.
   lw_weights weights;
@@ -45,9 +46,16 @@ static inline lw_dtype lw_conv_staged_dtype(const lw_convolution *conv) {
 
 typedef struct lw_conv_method {
   const char *name;
+  // These need no data, and of the weights only N, K and the type in which their kernel takes A.
+  // The cost is the time in multiply-adds of the implicit GEMM. It must ignore the threads.
+  bool (*applies)(const lw_convolution *conv);
+  double (*cost)(const lw_convolution *conv);
   // Needs no data.
   size_t (*scratch_bytes)(const lw_convolution *conv);
   void (*run)(const lw_convolution *conv, void *scratch);
+  // Only for a method whose rounding error reaches beyond a window: whether these packed weights
+  // keep that out of sight. It is asked once, at load, and of the axes needs only the taps.
+  bool (*suits_weights)(const lw_convolution *conv);
 } lw_conv_method;
 
 // A GEMM whose rows are windows; Winograd's F(4x4, 3x3); a vector across groups; and the
@@ -55,16 +63,20 @@ typedef struct lw_conv_method {
 extern const lw_conv_method lw_conv_igemm, lw_conv_winograd, lw_conv_depthwise,
     lw_conv_direct_depthwise;
 
+// Every method, and then NULL. Among equal costs, the first wins.
+extern const lw_conv_method *const lw_conv_methods[];
+typedef uint32_t lw_conv_set; // a bit for each of those
+
+// Some method without `suits_weights` always applies.
+const lw_conv_method *lw_cheapest_conv_method(const lw_convolution *conv, lw_conv_set barred);
+// The multiply-adds of the definition.
+double lw_conv_products(const lw_convolution *conv);
+
 // By the channels and columns of one group. Narrow groups would leave most of a tile empty.
 static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t columns) {
   return groups > 1 && (channels == 1 || ((columns == 2 || columns == 4) && channels <= columns));
 }
 
-// By the shapes and the CPU alone.
-bool lw_winograd_pays(const lw_convolution *conv);
-// Whether packed weights keep its rounding error out of sight. Those that sum whole numbers exactly
-// do not, nor do those with a few far larger than the rest.
-bool lw_winograd_suits(const lw_cpu *cpu, const lw_weights *panels);
 // For a convolution that suits the depthwise method, and has its weights.
 bool lw_suits_direct_depthwise(const lw_convolution *conv);
 

@@ -268,4 +268,11 @@ static void run(const lw_convolution *conv, void *scratch) {
   }
 }
 
-const lw_conv_method lw_conv_depthwise = {"staged", scratch_bytes, run};
+static bool applies(const lw_convolution *conv) {
+  return conv->depthwise && lw_conv_staged_dtype(conv) == LW_F32;
+}
+
+// Each product loads its own input, which was copied first.
+static double cost(const lw_convolution *conv) { return 4 * lw_conv_products(conv); }
+
+const lw_conv_method lw_conv_depthwise = {"staged", applies, cost, scratch_bytes, run, NULL};

@@ -116,4 +116,10 @@ static void run(const lw_convolution *conv, void *scratch) {
   lw_parallel(conv->pool, p.tasks, run_task, &p);
 }
 
-const lw_conv_method lw_conv_direct_depthwise = {"direct", scratch_bytes, run};
+static bool applies(const lw_convolution *conv) {
+  return lw_conv_depthwise.applies(conv) && lw_suits_direct_depthwise(conv);
+}
+
+static double cost(const lw_convolution *conv) { return 2 * lw_conv_products(conv); }
+
+const lw_conv_method lw_conv_direct_depthwise = {"direct", applies, cost, scratch_bytes, run, NULL};

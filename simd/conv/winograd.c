@@ -53,15 +53,18 @@ static bool fits(const lw_convolution *conv) {
   return true;
 }
 
-bool lw_winograd_pays(const lw_convolution *conv) {
+static bool applies(const lw_convolution *conv) {
   if (!fits(conv)) return false;
   const lw_conv_axis *axes = conv->axes;
   // Its GEMMs run on vectors, and its transforms alone take about as long as a matrix unit needs.
   const size_t rows = conv->images * (size_t)(axes[1].output * axes[2].output);
-  if (lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, &conv->weights, false) == LW_GEMM_float_matrix)
-    return false;
-  return lw_winograd_is_cheaper(conv->images, (size_t)axes[1].output, (size_t)axes[2].output,
-                                (double)conv->channels, (double)conv->weights.n);
+  return lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, &conv->weights, false) !=
+         LW_GEMM_float_matrix;
+}
+
+static double cost(const lw_convolution *conv) {
+  return lw_winograd_cost(conv->images, (size_t)conv->axes[1].output, (size_t)conv->axes[2].output,
+                          (double)conv->channels, (double)conv->weights.n);
 }
 
 // Whether all but an eighth of a column's nonzero weights are below 2^-10 of its largest.
@@ -87,7 +90,10 @@ static bool has_faint_taps(const float *taps, size_t stride, float largest) {
   return faint >= 4 && faint > zero;
 }
 
-bool lw_winograd_suits(const lw_cpu *cpu, const lw_weights *panels) {
+// Those that sum whole numbers exactly do not, nor do those with a few far larger than the rest.
+static bool suits_weights(const lw_convolution *conv) {
+  const lw_cpu *cpu = conv->cpu;
+  const lw_weights *panels = &conv->weights;
   const size_t width = lw_float_kernels_for(cpu)->nr, size = lw_dtype_size(panels->dtype);
   const size_t channels = panels->k / TAPS;
   float taps[TAPS * LW_MAX_NR], overall = 0, dominant = 0;
@@ -326,4 +332,5 @@ static void run(const lw_convolution *conv, void *scratch) {
   }
 }
 
-const lw_conv_method lw_conv_winograd = {"winograd", scratch_bytes, run};
+const lw_conv_method lw_conv_winograd = {"winograd",    applies, cost,
+                                         scratch_bytes, run,     suits_weights};

@@ -224,9 +224,9 @@ static void winograd_leaves_matrix_units_their_work(void **state) {
                                .groups = 1,
                                .axes = {no_axis, padded_axis(56, 3, 1), padded_axis(56, 3, 1)},
                                .weights = {lw_float_kernels_for(&cpu), .n = 64, .k = 9 * 64}};
-  assert_false(lw_winograd_pays(&conv));
+  assert_ptr_equal(lw_cheapest_conv_method(&conv, 0), &lw_conv_igemm);
   cpu.use &= LW_CPU_NEON | LW_CPU_AVX2;
-  assert_true(lw_winograd_pays(&conv));
+  assert_ptr_equal(lw_cheapest_conv_method(&conv, 0), &lw_conv_winograd);
 }
 
 // It needs no scratch for a copy of the input, unless that is padded.
@@ -367,7 +367,10 @@ static void winograd_suits_only_learned_weights(void **state) {
     if (kind == DOMINATED) lw_store_f32(last, dtype, DEPTH - 1, -1000);
     const lw_weights weights = packed_floats(lw_float_kernels_for(test_cpu()),
                                              &(lw_weights){.data = data, dtype, COLUMNS, DEPTH}, 1);
-    assert_int_equal(lw_winograd_suits(test_cpu(), &weights), kind <= DEAD);
+    const lw_convolution conv = {.cpu = test_cpu(),
+                                 .axes = {no_axis, padded_axis(8, 3, 1), padded_axis(8, 3, 1)},
+                                 .weights = weights};
+    assert_int_equal(lw_conv_winograd.suits_weights(&conv), kind <= DEAD);
     release_guarded();
   }
 }

@@ -52,7 +52,7 @@ def test_explain_names_it():
     exported = export(convolution(learned()), (torch.randn(SHAPE),))
     assert "conv.f32.winograd.avx2" in str(lanewise.explain(exported, "avx2", nodes=True))
     assert "1 step with winograd" in str(lanewise.explain(exported, "avx2"))
-    assert "conv.f32.avx2" in str(lanewise.explain(exported, "avx2", nodes=True, winograd=0))
+    assert "conv.f32.igemm.avx2" in str(lanewise.explain(exported, "avx2", nodes=True, winograd=0))
 
 
 def test_it_is_chosen_by_each_call_s_shape():

@@ -1,0 +1,25 @@
+// The list of the methods of convolution, and the choice among them.
+#include "simd/conv/conv.h"
+
+const lw_conv_method *const lw_conv_methods[] = {
+    &lw_conv_igemm, &lw_conv_direct_depthwise, &lw_conv_depthwise, &lw_conv_winograd, NULL,
+};
+
+double lw_conv_products(const lw_convolution *conv) {
+  double products = (double)conv->images * (double)conv->weights.n * (double)conv->weights.k;
+  for (int i = 0; i < LW_MAX_SPATIAL; i++)
+    products *= (double)(conv->transposed ? conv->axes[i].input : conv->axes[i].output);
+  return conv->depthwise ? products : products * (double)conv->groups;
+}
+
+const lw_conv_method *lw_cheapest_conv_method(const lw_convolution *conv, lw_conv_set barred) {
+  const lw_conv_method *cheapest = NULL;
+  double least = 0;
+  for (size_t i = 0; lw_conv_methods[i]; i++) {
+    const lw_conv_method *method = lw_conv_methods[i];
+    if (barred >> i & 1 || !method->applies(conv)) continue;
+    const double cost = method->cost(conv);
+    if (!cheapest || cost < least) cheapest = method, least = cost;
+  }
+  return cheapest;
+}
