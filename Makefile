@@ -262,13 +262,23 @@ TIDY_FILES = $(filter-out %.h,$(C_FILES))
 PYTHON_FILES = $(filter %.py,$(FILES))
 TYPED_FILES = $(filter-out tests/%,$(PYTHON_FILES))
 
+TIDY = xargs -r -n 4 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p
+
+# Microkernels that no tier of this CPU compiles are checked as the Arm build compiles them.
 lint: build/native/build.ninja
 	@$(NINJA) --quiet build.ninja
+	@: > build/tidy-native; : > build/tidy-arm; for file in $(TIDY_FILES); do \
+	  tree=native; case $$file in */ukernels/*) \
+	    grep -qF "/$$file\"" $(<D)/compile_commands.json || tree=arm;; esac; \
+	  echo $$file >> build/tidy-$$tree; \
+	done
 	@$(if $(C_FILES),"$(BIN)/clang-format" --dry-run --Werror $(C_FILES))
 	@"$(BIN)/python" tests/includes.py
 	@$(if $(PYTHON_FILES),"$(BIN)/ruff" format --check $(PYTHON_FILES))
 	@$(if $(PYTHON_FILES),"$(BIN)/ruff" check $(PYTHON_FILES))
-	@$(if $(TIDY_FILES),echo $(TIDY_FILES) | xargs -n 4 -P $(JOBS) "$(BIN)/clang-tidy" --quiet -p $(<D))
+	@$(TIDY) $(<D) < build/tidy-native
+	@! test -s build/tidy-arm || { $(MAKE) --no-print-directory build/arm/build.ninja && \
+	  "$(BIN)/ninja" --quiet -C build/arm build.ninja && $(TIDY) build/arm < build/tidy-arm; }
 	@$(if $(TYPED_FILES),"$(BIN)/mypy" $(TYPED_FILES))
 
 format: $(ENVIRONMENT)
