@@ -5,6 +5,8 @@ import json
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from importlib.metadata import distributions
 from pathlib import Path
@@ -12,13 +14,13 @@ from typing import Any
 
 import cpuinfo
 
-from benchmarks import cache, cases, charts, measure, tables
+from benchmarks import cache, cases, charts, hide, measure, tables
 from benchmarks.results import Results
 from lanewise._runtime import Context
 
 _KERNELS, _FP6 = "kernels", "fp6-conversion"
 _FEATURES = ("avx2", "avx512f", "avx512vnni", "avx512_bf16")
-_PEERS = ("executorch", "onnxruntime", "torch", "llama-cpp-python")
+_PEERS = ("executorch", "onnxruntime", "openvino", "torch", "llama-cpp-python")
 
 
 def _checkout(folder: str) -> str:
@@ -36,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
         help=f"such as vit, bf16/lanewise,stock, {_FP6}, {_KERNELS} or {_KERNELS}/norm",
     )
     add("--quick", action="store_true", help="a few cases, in under five minutes")
+    add("--core", action="store_true", help="each kind of model beside every peer")
+    add("--hide", choices=["avx512"], help="from every runtime, with VNNI, bf16 and AMX")
     add("--list", action="store_true", help="print the cases' names and stop")
     threads = int(Context("").describe()["threads"])
     add("--threads", type=int, default=threads, help="for every runtime")
@@ -49,13 +53,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _kernels_in_use(description: dict[str, str]) -> dict[str, Any]:
+    return {"kernels": description["kernels"], "int8_dot": description["int8 dot product"] == "yes"}
+
+
 def _machine(threads: int) -> dict[str, Any]:
     cpu = cpuinfo.get_cpu_info()
     features = [name for name in _FEATURES if name in cpu.get("flags", [])]
-    kernels = Context("").describe()["kernels"]
     return {
         "cpu": f"{cpu['brand_raw']} ({', '.join([platform.machine(), *features])})",
-        "kernels": kernels,
+        **_kernels_in_use(Context("").describe()),
         "system": platform.system(),
         "threads": threads,
         "versions": ", ".join(
@@ -69,6 +76,15 @@ def _run_for_json(*command: object) -> Any:
     return json.loads(subprocess.check_output(arguments, cwd=cache.ROOT))
 
 
+def _hidden_machine(machine: dict[str, Any]) -> dict[str, Any]:
+    """Asks a new process, since this one has already read CPUID."""
+    code = "import json, lanewise._runtime as r; print(json.dumps(r.Context('').describe()))"
+    seen = _kernels_in_use(_run_for_json(sys.executable, "-c", code))
+    if seen["kernels"] == "avx512" or seen["int8_dot"]:
+        raise hide.CannotHideError(f"hiding AVX-512 had no effect: Lanewise reports {seen}")
+    return machine | seen
+
+
 def _publish(run: Results) -> None:
     for name in ("README.md", "docs/performance.md", "benchmarks/README.md"):
         page = cache.ROOT / name
@@ -77,8 +93,13 @@ def _publish(run: Results) -> None:
 
 
 def _measure(
-    options: argparse.Namespace, filters: list[str], unexported: list[cases.Case], run: Results
-) -> None:
+    options: argparse.Namespace,
+    filters: list[str],
+    selected: list[cases.Case],
+    unexported: list[cases.Case],
+    run: Results,
+) -> Iterator[None]:
+    """Adds to the results, and yields whenever there are more to save."""
     kernels = [name.partition("/")[2] for name in filters if name.split("/")[0] == _KERNELS]
     if kernels:
         measure.progress("Timing the kernels")
@@ -89,12 +110,11 @@ def _measure(
         module = "benchmarks.fp6"
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
     run.add_models([asdict(case) | {"failure": "export failed"} for case in unexported])
-    run.write(options.output / "results.json")
-    selected = cases.select(filters, options.baseline)
+    yield
     selected = [case for case in selected if measure.is_cached(case) and case not in unexported]
     for results in measure.measure(selected, options.threads, options.seconds):
         run.add_models(results)
-        run.write(options.output / "results.json")
+        yield
 
 
 def main() -> int:
@@ -103,7 +123,8 @@ def main() -> int:
     if options.threads < 1 or not options.seconds > 0:
         parser.error("--threads and --seconds must be positive")
     everything = [_KERNELS, _FP6, *(case.name for case in cases.ALL)]
-    filters = options.filters or (list(cases.QUICK) if options.quick else everything)
+    filters = [*options.filters, *cases.QUICK * options.quick, *cases.CORE * options.core]
+    filters = filters or everything
     for name in filters:
         if name != _FP6 and name.split("/")[0] != _KERNELS and not cases.select([name]):
             parser.error(f"no case matches {name!r}; --list prints them all")
@@ -122,16 +143,27 @@ def main() -> int:
     if run.machine != machine:
         parser.error(f"the results at {saved} are from another set-up: {run.machine}")
     selected = cases.select(filters, options.baseline)
+    if options.hide:
+        # It runs a compiler, whose own handler of faults would replace the one that hides.
+        selected = [case for case in selected if case.runtime != "inductor"]
+        try:
+            with hide.avx512():
+                run.hidden = run.hidden or Results(_hidden_machine(machine))
+        except hide.CannotHideError as error:
+            parser.error(str(error))
     unexported = [] if options.cached else measure.export(selected, options.threads)
     if options.export_only:
         return bool(unexported)
     options.output.mkdir(parents=True, exist_ok=True)
-    _measure(options, filters, unexported, run)
+    part = run.hidden if options.hide and run.hidden else run
+    with hide.avx512() if options.hide else nullcontext():
+        for _ in _measure(options, filters, selected, unexported, part):
+            run.write(saved)
     report = tables.report(run)
     (options.output / "results.md").write_text(report)
     charts.draw(run, options.output)
     print(f"{report}\nThe JSON, these tables and the charts are in {options.output}")
-    ours_failed = any("failure" in r and r["runtime"].startswith("lanewise") for r in run.models)
+    ours_failed = any("failure" in r and r["runtime"].startswith("lanewise") for r in part.models)
     return ours_failed or bool(unexported)
 
 

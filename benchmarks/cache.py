@@ -13,7 +13,7 @@ from benchmarks.cases import Case
 ROOT = Path(__file__).resolve().parent.parent
 
 # Raise this after a change to a model, its input or a format's recipe.
-_RECIPES = 1
+_RECIPES = 2
 # Or this, after a change to how one runtime's files are made.
 _REVISIONS = {"onnxruntime": 1, "stock": 1, "inductor": 1}
 _EXPORTERS = ("torch", "torchao", "transformers", "executorch")
@@ -21,6 +21,7 @@ _SOURCES = ("python/lanewise/**/*.py", "base/attrs.h", "graph/**/*.[ch]")
 _SUFFIXES = {
     "reference": ".npz",
     "onnxruntime": ".onnx",
+    "openvino": ".xml",
     "llama.cpp": ".gguf",
     "inductor": ".d",
     "module": ".pt",
@@ -55,6 +56,12 @@ def file(case: Case) -> Path:
     suffix = _SUFFIXES.get(case.runtime, ".pte")
     prefix = "baseline_" if case.baseline else ""
     return directory() / (prefix + case.stored.name.replace("/", "_") + suffix)
+
+
+def file_bytes(case: Case) -> int:
+    """OpenVINO keeps the weights in a second file."""
+    paths = file(case), file(case).with_suffix(".bin")
+    return sum(path.stat().st_size for path in paths if path.exists())
 
 
 def read_record(case: Case) -> dict[str, Any] | None:

@@ -5,13 +5,23 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 TRANSFORMERS = ("minilm", "vit", "whisper")
-DEPTHWISE = ("mobilenet", "convnext")
+PADDED = ("padded", "padded-states")
+DEPTHWISE = ("mobilenet", "efficientnet", "convnext")
 CNNS = ("resnet", *DEPTHWISE)
 SCALED = ("blocks", "blocks-10x-batch", "blocks-10x-layers")
 FLOATS = ("fp32", "fp16", "bf16")
 
-# A format with this suffix is the same file, loaded with `int8_activations`.
-INT8_ACTIVATIONS = "+a8"
+PEERS = ("stock", "onnxruntime", "openvino", "eager")
+
+# FORMAT+SUFFIX is the file of FORMAT, loaded with these options.
+_LOAD_OPTIONS = {
+    "a8": {"int8_activations": "1"},
+    "int8": {"precision": "int8"},
+    "bf16": {"precision": "bf16"},
+    "skip": {"skip_padding": "1"},
+}
+# The format in which eager PyTorch gives up as much as each `precision` does.
+_LIKE_PRECISION = {"int8": "8da8w", "bf16": "bf16"}
 DECODER_FORMATS = (
     *("fp32", "bf16", "8da4w", "int8", "int4", "fp6", "fp6-e3m2"),
     *("int8+a8", "int4+a8", "fp6+a8"),
@@ -23,6 +33,8 @@ DECODE_TOKENS = 64
 IN_PYTORCH = ("eager", "inductor", "lanewise-compile")
 # These run Lanewise's file on so many threads, whatever the others have.
 FIXED_THREADS = {"lanewise-1-thread": 1, "lanewise-2-threads": 2}
+# This runs Lanewise's file on each text of a batch in turn, without its padding.
+ONE_BY_ONE = "lanewise-one-by-one"
 
 
 @dataclass(frozen=True)
@@ -73,10 +85,22 @@ class Case:
         return self.runtime in ("inductor", "lanewise-compile")
 
     @property
+    def options(self) -> dict[str, str]:
+        """Lanewise's, beyond the number of threads."""
+        suffix = self.format.partition("+")[2]
+        return _LOAD_OPTIONS[suffix] if suffix else {}
+
+    @property
+    def file_format(self) -> str:
+        return self.format.partition("+")[0]
+
+    @property
     def stored(self) -> "Case":
         """The case whose exported file this one runs."""
-        runtime = "lanewise" if self.runtime in FIXED_THREADS else self.runtime
-        return replace(self, format=self.format.removesuffix(INT8_ACTIVATIONS), runtime=runtime)
+        if self.runtime == "openvino" and self.format in FLOATS:
+            return replace(self, format="fp32")  # it converts as it loads
+        runtime = "lanewise" if self.runtime in (*FIXED_THREADS, ONE_BY_ONE) else self.runtime
+        return replace(self, format=self.file_format, runtime=runtime)
 
     @property
     def loaded(self) -> "Case":
@@ -90,7 +114,8 @@ class Case:
         """The case that holds the inputs, and eager PyTorch's answer in the same format."""
         if self.is_decoder:
             return Case(self.family, "fp32", "reference")
-        return Case(self.model, self.stored.format, "reference")
+        precision = self.options.get("precision", "")
+        return Case(self.model, _LIKE_PRECISION.get(precision, self.file_format), "reference")
 
     @property
     def truth(self) -> "Case":
@@ -106,13 +131,19 @@ _BIG_FOUR = (*TRANSFORMERS, "resnet")
 ALL = (
     *_grid(_BIG_FOUR, FLOATS, ["lanewise", "stock", "eager"]),
     *_grid(_BIG_FOUR, ["fp32", "fp16"], ["onnxruntime"]),
+    *_grid(_BIG_FOUR, ["fp32", "bf16"], ["openvino"]),
     *_grid(_BIG_FOUR, ["fp32", "bf16"], ["lanewise-compile", "inductor"]),
     *_grid(TRANSFORMERS, ["8da8w", "8da4w"], ["lanewise", "stock"]),
     *_grid(TRANSFORMERS, ["8da8w"], ["onnxruntime"]),
     *_grid(TRANSFORMERS, ["int4", "fp6"], ["lanewise"]),
-    *_grid(["resnet"], ["static-int8"], ["lanewise", "stock"]),
+    *_grid(["minilm", "vit"], ["fp32+int8", "fp32+bf16"], ["lanewise"]),
+    *_grid(PADDED, ["fp32"], ["lanewise", *PEERS]),
+    Case("padded", "fp32", ONE_BY_ONE),
+    Case("padded-states", "fp32+skip", "lanewise"),
+    *_grid(["resnet"], ["static-int8"], ["lanewise", "stock", "onnxruntime", "openvino"]),
     *_grid(DEPTHWISE, FLOATS, ["lanewise"]),
-    *_grid(DEPTHWISE, ["fp32"], ["stock", "onnxruntime", "eager"]),
+    *_grid(DEPTHWISE, ["fp32"], PEERS),
+    *_grid(["vocoder"], ["fp32"], ["lanewise", *PEERS]),
     *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),
     *_grid(SCALED, ["fp32"], ["lanewise"]),
@@ -125,9 +156,21 @@ ALL = (
 
 # Few enough to export and run in five minutes.
 QUICK = (
-    "minilm/fp32,bf16,8da8w/lanewise,stock,onnxruntime,eager",
+    "minilm/fp32,bf16,8da8w/lanewise,stock,onnxruntime,openvino,eager",
     "add",
     *(f"kernels/{word}" for word in ("ceiling", "x2048x2048", "layer_norm")),
+)
+
+# One model or more of each kind, beside every peer.
+CORE = (
+    "/".join(
+        ",".join(choices)
+        for choices in (
+            (*_BIG_FOUR, *PADDED, "mobilenet", "efficientnet", "vocoder"),
+            ("fp32", "fp32+int8", "fp32+bf16", "fp32+skip", "static-int8"),
+            ("lanewise", ONE_BY_ONE, *FIXED_THREADS, *PEERS),
+        )
+    ),
 )
 
 

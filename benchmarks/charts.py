@@ -11,7 +11,7 @@ from benchmarks.cases import DECODE_TOKENS
 from benchmarks.results import Results
 from benchmarks.tables import in_order
 
-_PEER_MARKERS = {"stock": "o", "onnxruntime": "s", "eager": "^", "inductor": "D"}
+_PEER_MARKERS = {"stock": "o", "onnxruntime": "s", "openvino": "v", "eager": "^", "inductor": "D"}
 _LEAST_DIVERGENCE = 1e-4  # the axis is linear below this, so that fp32 has a place on it
 
 

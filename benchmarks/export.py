@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,10 @@ def _exported(case: Case) -> Any:
     if case.is_decoder:
         return decoder.export(DECODERS[case.model], case.format, for_stock=not case.is_ours)
     module = _module(case.model, case.format)
-    if not case.is_ours:
-        module = stock.adapt(module)
-    return torch.export.export(module, zoo.inputs(case.model))
+    inputs = zoo.inputs(case.model)
+    if case.is_ours:
+        return torch.export.export(module, inputs, dynamic_shapes=zoo.dynamic_shapes(case.model))
+    return torch.export.export(stock.adapt(module), inputs)
 
 
 def _write_reference(case: Case, path: Path) -> None:
@@ -94,6 +96,13 @@ def _count_calls(path: Path) -> Record:
     }
 
 
+def _fp32_onnx(model: str) -> Path:
+    case = Case(model, "fp32", "onnxruntime")
+    if not cache.read_record(case):
+        make(case)
+    return cache.file(case)
+
+
 def _write_onnx(case: Case, path: Path) -> None:
     """Other formats are converted from the fp32 file, with ONNX Runtime's own tools."""
     import onnx
@@ -102,24 +111,41 @@ def _write_onnx(case: Case, path: Path) -> None:
 
     if case.format == "fp32":
         module: Any = zoo.load(case.model, torch.float32)
-        if isinstance(module.inner, transformers.PreTrainedModel):
-            # The default exports with a search for NaN, which ONNX Runtime does not remove.
-            module.inner.set_attn_implementation("eager")
+        for layer in module.modules():
+            if isinstance(layer, transformers.PreTrainedModel):
+                # The default exports with a search for NaN, which ONNX Runtime does not remove.
+                layer.set_attn_implementation("eager")
         program = torch.onnx.export(module, zoo.inputs(case.model), verbose=False)
         assert program is not None
         program.save(path, external_data=False)
         return
-    source = replace(case, format="fp32")
-    if not cache.read_record(source):
-        make(source)
+    source = _fp32_onnx(case.model)
     if case.format == "fp16":
-        model = convert_float_to_float16(onnx.load(cache.file(source)), keep_io_types=True)
-        onnx.save(model, path)
+        onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), path)
+        return
+    quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
+    # Without VNNI its sums saturate, unless the weights have a reduced range.
+    weights = {"per_channel": True, "reduce_range": True}
+    if case.format == "static-int8":
+        name = onnx.load(path).graph.input[0].name
+        feeds = ({name: image.numpy()} for image in zoo.calibration_images())
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(path, path, reader, activation_type=unsigned, **weights)
     else:
-        quantization.quant_pre_process(cache.file(source), path, skip_symbolic_shape=True)
-        quantization.quantize_dynamic(
-            path, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
-        )
+        quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], **weights)
+
+
+def _write_openvino(case: Case, path: Path) -> None:
+    import openvino
+
+    model = openvino.Core().read_model(_fp32_onnx(case.model))
+    if case.format == "static-int8":
+        import nncf
+
+        images = [image.numpy() for image in zoo.calibration_images()]
+        model = nncf.quantize(model, nncf.Dataset(images), subset_size=len(images))
+    openvino.save_model(model, path, compress_to_fp16=False)
 
 
 def make(case: Case) -> None:
@@ -133,13 +159,16 @@ def make(case: Case) -> None:
             torch.save(zoo.load(case.model, formats.dtype(case.format)), path)
         elif case.runtime == "onnxruntime":
             _write_onnx(case, path)
+        elif case.runtime == "openvino":
+            _write_openvino(case, path)
         elif case.runtime == "llama.cpp":
             decoder.write_gguf(path)
         elif case.runtime == "export_llm":
             decoder.write_export_llm(DECODERS[case.model], path)
         else:
             _write_pte(case, path, record)
-        path.replace(target)
+        for written in path.parent.glob(f"{path.stem}.*"):
+            written.replace(target.with_name(written.name))
     if target.suffix == ".pte":
         record |= _count_calls(target)
     if case.is_decoder and case.is_ours:

@@ -103,7 +103,7 @@ class _Contestant:
         if "failure" in self.result:
             return self.result
         timings = {name: _summarize(turns) for name, turns in self.turns.items()}
-        size = {"file_bytes": cache.file(self.case.loaded).stat().st_size}
+        size = {"file_bytes": cache.file_bytes(self.case.loaded)}
         return self.result | timings | size | (cache.read_record(self.case) or {})
 
     def close(self) -> None:
@@ -161,7 +161,7 @@ def _groups(cases: Iterable[Case]) -> list[list[Case]]:
     """Cases that the targets compare share a group. All of a group are in memory at once."""
     groups = defaultdict(list)
     for case in cases:
-        groups[case.family, case.is_decoder or case.format in FLOATS].append(case)
+        groups[case.family, case.is_decoder or case.file_format in FLOATS].append(case)
     return list(groups.values())
 
 

@@ -19,10 +19,13 @@ class Results:
     kernels: list[Result] = field(default_factory=list)
     fp6_conversion: list[Result] = field(default_factory=list)
     baseline: list[Result] = field(default_factory=list)  # Lanewise's cases in another checkout
+    hidden: "Results | None" = None  # a second run on the machine, with AVX-512 hidden
 
     @classmethod
     def read(cls, path: Path) -> "Results":
-        return cls(**json.loads(path.read_text()))
+        fields = json.loads(path.read_text())
+        hidden = fields.pop("hidden", None)
+        return cls(**fields, hidden=hidden and cls(**hidden))
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")

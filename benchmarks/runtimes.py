@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from benchmarks import cache
-from benchmarks.cases import DECODERS, FIXED_THREADS, IN_PYTORCH, INT8_ACTIVATIONS, Case
+from benchmarks.cases import DECODERS, FIXED_THREADS, IN_PYTORCH, ONE_BY_ONE, Case
 
 # A decoder takes tokens and their positions, and its output ends with the last position's logits.
 Runner = Callable[..., NDArray[Any]]
@@ -74,6 +75,45 @@ def _onnxruntime(case: Case, threads: int) -> Loader:
         session = onnxruntime.InferenceSession(cache.file(case), options, ["CPUExecutionProvider"])
         names = [entry.name for entry in session.get_inputs()]
         return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+
+    return load
+
+
+def _openvino(case: Case, threads: int) -> Loader:
+    import openvino
+
+    core = openvino.Core()
+    in_bf16 = case.format == "bf16" and "BF16" in core.get_property(
+        "CPU", "OPTIMIZATION_CAPABILITIES"
+    )
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        # Otherwise it takes one thread a core at most, whatever the others have.
+        "ENABLE_HYPER_THREADING": threads > (psutil.cpu_count(logical=False) or threads),
+        # Its default is a 16-bit type wherever the CPU has one.
+        "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
+    }
+
+    def load() -> Runner:
+        request = core.compile_model(cache.file(case), "CPU", settings).create_infer_request()
+        return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+    return load
+
+
+def _one_by_one(case: Case, threads: int) -> Loader:
+    load_program = _executorch(case, threads)
+
+    def load() -> Runner:
+        run = load_program()
+
+        def run_each(ids: NDArray[Any], mask: NDArray[Any]) -> NDArray[Any]:
+            texts = zip(ids, mask, mask.sum(1), strict=True)
+            # A call's output lasts only until the next.
+            return np.concatenate([run(i[None, :n], m[None, :n]).copy() for i, m, n in texts])
+
+        return run_each
 
     return load
 
@@ -144,9 +184,18 @@ def prepare(case: Case, threads: int) -> Loader:
     cache.directory()  # finding it takes milliseconds the first time
     threads = FIXED_THREADS.get(case.runtime, threads)
     os.environ["LANEWISE_THREADS"] = str(threads)
-    if case.format.endswith(INT8_ACTIVATIONS):
-        os.environ["LANEWISE_INT8_ACTIVATIONS"] = "1"
+    if case.options:
+        from lanewise._runtime import check_options
+
+        check_options(case.options)  # a baseline that lacks one would ignore its variable
+        os.environ.update({f"LANEWISE_{name.upper()}": v for name, v in case.options.items()})
     if case.runtime in IN_PYTORCH:
         return _pytorch(case, threads)
-    others = {"onnxruntime": _onnxruntime, "llama.cpp": _llama_cpp, "export_llm": _export_llm}
+    others = {
+        "onnxruntime": _onnxruntime,
+        "openvino": _openvino,
+        "llama.cpp": _llama_cpp,
+        "export_llm": _export_llm,
+        ONE_BY_ONE: _one_by_one,
+    }
     return others.get(case.runtime, _executorch)(case, threads)

@@ -5,11 +5,22 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import geometric_mean
+from typing import Any
 
 import numpy as np
 
-from benchmarks import targets
-from benchmarks.cases import ALL, DECODE_TOKENS, DECODERS, FLOATS, PREFILL_TOKENS, TRANSFORMERS
+from benchmarks import hide, targets
+from benchmarks.cases import (
+    ALL,
+    DECODE_TOKENS,
+    DECODERS,
+    FIXED_THREADS,
+    FLOATS,
+    ONE_BY_ONE,
+    PREFILL_TOKENS,
+    TRANSFORMERS,
+    Case,
+)
 from benchmarks.results import FailedError, Result, Results, name_of
 
 Column = tuple[str, Callable[[Result], str]]
@@ -90,16 +101,26 @@ def _machine(run: Results) -> str:
 
 
 def _targets(run: Results) -> str:
-    def row(target: targets.Target, value: float) -> list[str]:
-        goal = f"≥ {target.at_least:g}" if target.at_least else f"≤ {target.at_most:g}"
-        figure = "a case failed" if math.isnan(value) else _number(value)
-        return [target.label, figure, goal, "yes" if target.is_met(value) else "**no**"]
+    parts = {"measured": run} | ({hide.LABEL: run.hidden} if run.hidden else {})
 
-    return _table(["figure", "measured", "goal", "met"], (row(*t) for t in targets.evaluate(run)))
+    def cells(target: targets.Target, value: float | None) -> list[str]:
+        if value is None:
+            return ["", ""]
+        figure = "a case failed" if math.isnan(value) else _number(value)
+        return [figure, "yes" if target.is_met(value) else "**no**"]
+
+    rows = []
+    for target in targets.every():
+        goal = f"≥ {target.at_least:g}" if target.at_least else f"≤ {target.at_most:g}"
+        figures = [cell for part in parts.values() for cell in cells(target, target.value(part))]
+        if any(figures):
+            rows.append([target.label, goal, *figures])
+    return _table(["figure", "goal", *(word for name in parts for word in (name, "met"))], rows)
 
 
 def _times(run: Results) -> str:
-    results = [r for r in in_order(run, decoders=False) if "thread" not in r["runtime"]]
+    variants = (*FIXED_THREADS, ONE_BY_ONE)
+    results = [r for r in in_order(run, decoders=False) if r["runtime"] not in variants]
     cells = {name_of(result): _MILLISECONDS(result).split(" ±")[0] for result in results}
     runtimes = list(dict.fromkeys(result["runtime"] for result in results))
     rows = (
@@ -180,37 +201,53 @@ def _baseline(run: Results) -> str:
 _HEADLINE_PEERS = {
     "stock ExecuTorch": ("stock", "export_llm"),
     "ONNX Runtime": ("onnxruntime",),
+    "OpenVINO": ("openvino",),
     "eager PyTorch": ("eager",),
     "llama.cpp": ("llama.cpp",),
 }
 _HEADLINES = (
     *((f"transformers, {name}", TRANSFORMERS, name, "call") for name in FLOATS),
     ("transformers, int8", TRANSFORMERS, "8da8w", "call"),
+    ("ViT-base, `precision=int8` over fp32", ["vit"], "fp32+int8", "call"),
+    ("16 padded texts, fp32", ["padded"], "fp32", "call"),
     ("ResNet-50, fp32", ["resnet"], "fp32", "call"),
+    ("ResNet-50, static int8", ["resnet"], "static-int8", "call"),
     ("MobileNetV3, fp32", ["mobilenet"], "fp32", "call"),
+    ("EfficientNet-B0, fp32", ["efficientnet"], "fp32", "call"),
+    ("HiFi-GAN, fp32", ["vocoder"], "fp32", "call"),
     ("SmolLM2-135M at 4 bits, prefill", ["smollm2"], "8da4w", "prefill"),
     ("SmolLM2-135M at 4 bits, decode", ["smollm2"], "8da4w", "decode"),
 )
 
 
 def _headlines(run: Results) -> str:
-    """A peer that is slow in a 16-bit type gets its time in fp32, which its users would pick."""
+    """A peer that is slow in a 16-bit type gets its time in fp32, which its users would pick.
 
-    def speedup(model: str, format_name: str, phase: str, runtimes: Sequence[str]) -> float:
-        formats = {format_name, "fp32" if format_name in FLOATS else "q4_0"}
+    A figure in brackets is from the run with AVX-512 hidden.
+    """
+
+    def speedup(
+        run: Results, model: str, format_name: str, phase: str, runtimes: Sequence[str]
+    ) -> float:
+        stored = Case(model, format_name, "lanewise").file_format
+        formats = {stored, "fp32" if stored in FLOATS else "q4_0"}
         peers = [c for c in ALL if c.model == model and c.runtime in runtimes]
         times = [run.seconds(case.name, phase) for case in peers if case.format in formats]
         if not times:
             raise KeyError(model)
         return min(times) / run.seconds(f"{model}/{format_name}/lanewise", phase)
 
-    def cell(models: Sequence[str], format_name: str, phase: str, runtimes: Sequence[str]) -> str:
+    def figure(run: Results, models: Sequence[str], *how: Any) -> str:
         try:
-            return f"{geometric_mean(speedup(m, format_name, phase, runtimes) for m in models):.2f}"
+            return f"{geometric_mean(speedup(run, model, *how) for model in models):.2f}"
         except KeyError:
             return ""
         except FailedError:
             return "a case failed"
+
+    def cell(*what: Any) -> str:
+        hidden = figure(run.hidden, *what) if run.hidden else ""
+        return f"{figure(run, *what)} ({hidden})".lstrip() if hidden else figure(run, *what)
 
     rows = (
         [label, *(cell(models, name, phase, runtimes) for runtimes in _HEADLINE_PEERS.values())]
@@ -219,12 +256,17 @@ def _headlines(run: Results) -> str:
     return _table(["model", *_HEADLINE_PEERS], (row for row in rows if any(row[1:])))
 
 
+def _hidden_times(run: Results) -> str:
+    return _times(run.hidden) if run.hidden else ""
+
+
 _SECTIONS = {
     "machine": _machine,
     "kernels": _kernels,
     "fp6": _fp6_conversion,
     "models": _models,
     "times": _times,
+    "hidden": _hidden_times,
     "decoders": _decoders,
     "targets": _targets,
     "headlines": _headlines,
@@ -233,7 +275,11 @@ _SECTIONS = {
 
 
 def report(run: Results) -> str:
-    return "\n\n".join(filter(None, (section(run) for section in _SECTIONS.values()))) + "\n"
+    parts = [section(run) for name, section in _SECTIONS.items() if name != "hidden"]
+    if run.hidden:
+        details = _kernels, _fp6_conversion, _models, _times, _decoders, _baseline
+        parts += [f"With {hide.LABEL}:", *(section(run.hidden) for section in details)]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 # Of some four hundred, the kernels that take most of a model's time.

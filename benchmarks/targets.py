@@ -13,13 +13,16 @@ from benchmarks.cases import (
     DECODE_TOKENS,
     DECODERS,
     FLOATS,
+    ONE_BY_ONE,
+    PADDED,
+    PEERS,
     PREFILL_TOKENS,
     TRANSFORMERS,
+    Case,
 )
 from benchmarks.results import FailedError, Results
 
 _BIG_FOUR = (*TRANSFORMERS, "resnet")
-_PEERS = ("stock", "onnxruntime", "eager")
 _HALVES = ("fp16", "bf16")
 _QUANTIZED = ("8da8w", "8da4w", "int4", "fp6", "static-int8")
 _DECODER_PEERS = ("smollm2/8da4w/export_llm", "smollm2/q4_0/llama.cpp")
@@ -32,6 +35,15 @@ class Target:
     figure: Callable[[Results], float]  # raises KeyError if the run lacks a case
     at_least: float | None = None
     at_most: float | None = None
+
+    def value(self, run: Results) -> float | None:
+        """None if the run lacks one of its cases, and NaN if one failed."""
+        try:
+            return self.figure(run)
+        except KeyError:
+            return None
+        except FailedError:
+            return math.nan
 
     def is_met(self, value: float) -> bool:
         return value >= self.at_least if self.at_least else value <= (self.at_most or 0)
@@ -69,18 +81,25 @@ def _speedup(
     combine: Callable[[list[float]], float] = geometric_mean,
     ours: str = "lanewise",
 ) -> float:
-    """Over `peer`, or over the fastest peer if that is None."""
+    """Over `peer`, or the fastest peer if that is None. Peers load the file without options."""
 
     def over_peers(model: str, format_name: str) -> float:
+        stored = Case(model, format_name, ours).file_format
         peers = [
             case.name
             for case in ALL
-            if (case.model, case.format) == (model, format_name)
-            and case.runtime in ([peer] if peer else _PEERS)
+            if (case.model, case.format) == (model, stored)
+            and case.runtime in ([peer] if peer else PEERS)
         ]
         return min(_ratio(name, f"{model}/{format_name}/{ours}", run) for name in peers)
 
     return combine([over_peers(model, name) for model in models for name in formats])
+
+
+def _only_with(int8_dot: bool, figure: Callable[[Results], float], run: Results) -> float:
+    if (run.machine["int8_dot"]) != int8_dot:
+        raise KeyError("int8_dot")
+    return figure(run)
 
 
 def _lowering_over_stock(names: Sequence[str], run: Results) -> float:
@@ -138,7 +157,8 @@ def _correctness() -> Iterator[Target]:
     yield Target(
         "Most host operators in a model", partial(_worst, "host_operators", whole), None, 0
     )
-    error = partial(_worst, "error", _ours(_BIG_FOUR, ["fp32"]))
+    models = (*_BIG_FOUR, *PADDED, "mobilenet", "efficientnet", "vocoder")
+    error = partial(_worst, "error", _ours(models, ["fp32", "fp32+skip"]))
     yield Target("Worst error in fp32", error, at_most=1e-4)
     error = partial(_error_over_eager, _ours(_BIG_FOUR, _HALVES))
     yield Target("Worst error over eager's, fp16 and bf16", error, at_most=1.5)
@@ -150,9 +170,9 @@ def _transformers() -> Iterator[Target]:
     for name, goal in {"fp32": 1.5, "fp16": 3, "bf16": 3, "8da8w": 2, "8da4w": 2}.items():
         speedup = partial(_speedup, TRANSFORMERS, [name], "stock")
         yield Target(f"Transformers in {name}: speed over stock", speedup, goal)
-    for name in FLOATS:
+    for name, goal in {"fp32": 1.4, "fp16": 1.2, "bf16": 1.2}.items():
         speedup = partial(_speedup, TRANSFORMERS, [name], None)
-        yield Target(f"Transformers in {name}: speed over the fastest peer", speedup, 1.2)
+        yield Target(f"Transformers in {name}: speed over the fastest peer", speedup, goal)
     speedup = partial(_speedup, TRANSFORMERS, FLOATS, None, combine=min)
     yield Target("Transformers: least speed over the fastest peer", speedup, 1)
     speedup = partial(_speedup, TRANSFORMERS, ["8da8w"], "onnxruntime")
@@ -165,16 +185,38 @@ def _transformers() -> Iterator[Target]:
     yield Target("torch.compile in bf16: speed over eager", speedup, 1.5)
 
 
+def _padding() -> Iterator[Target]:
+    for label, model, name in (
+        ("pooled", "padded", "fp32"),
+        ("with skip_padding", "padded-states", "fp32+skip"),
+    ):
+        speedup = partial(_speedup, [model], [name], None)
+        yield Target(f"16 padded texts, {label}: speed over the fastest peer", speedup, 2.3)
+    speedup = partial(_ratio, f"padded/fp32/{ONE_BY_ONE}", "padded/fp32/lanewise")
+    yield Target("16 padded texts, pooled: speed over one call for each", speedup, 1)
+
+
+def _precision() -> Iterator[Target]:
+    for vnni, goal in ((False, 1.9), (True, 5)):
+        speedup = partial(_only_with, vnni, partial(_speedup, ["vit"], ["fp32+int8"], None))
+        label = f"ViT with precision=int8, {'with' if vnni else 'no'} VNNI"
+        yield Target(f"{label}: speed over the fastest peer's fp32", speedup, goal)
+    for name, like, goal in (("int8", "torchao's 8da8w", 1.2), ("bf16", "eager's bf16", 1.5)):
+        error = partial(_error_over_eager, _ours(TRANSFORMERS, [f"fp32+{name}"]))
+        yield Target(f"Worst error with precision={name} over {like}", error, at_most=goal)
+
+
 def _cnns() -> Iterator[Target]:
     for model, name, peer, goal in (
-        ("resnet", "fp32", "stock", 1.2),
-        ("resnet", "fp32", "onnxruntime", 1),
-        ("resnet", "static-int8", "stock", 1),
-        ("mobilenet", "fp32", "stock", 1),
+        ("resnet", "fp32", None, 1.35),
+        ("resnet", "static-int8", None, 1.05),
+        ("mobilenet", "fp32", None, 1.25),
+        ("efficientnet", "fp32", None, 1.25),
+        ("vocoder", "fp32", None, 1.8),
         ("convnext", "fp32", "stock", 1),
     ):
         speedup = partial(_speedup, [model], [name], peer)
-        yield Target(f"{model} in {name}: speed over {peer}", speedup, goal)
+        yield Target(f"{model} in {name}: speed over {peer or 'the fastest peer'}", speedup, goal)
     halves = partial(_half_over_fp32, CNNS)
     yield Target("CNNs: worst time in fp16 or bf16 over fp32", halves, at_most=1.1)
 
@@ -200,7 +242,7 @@ def _decoder() -> Iterator[Target]:
 
 def _scaling() -> Iterator[Target]:
     threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise-2-threads")
-    yield Target("ViT: two threads' speed over one's", threads, 1.8)
+    yield Target("ViT: two threads' speed over one's", threads, 1.9)
     overhead = partial(_ratio, "add/fp32/lanewise", "add/fp32/stock")
     yield Target("One operator: time over stock's", overhead, at_most=1)
     for what in ("batch", "layers"):
@@ -243,14 +285,7 @@ def _kernels() -> Iterator[Target]:
         yield Target(f"FP6, {job}: time over a copy's", ratio, at_most=1.5)
 
 
-def evaluate(run: Results) -> Iterator[tuple[Target, float]]:
-    """Every target whose cases the run holds, with its figure, or NaN if one failed."""
-    for group in (_correctness, _transformers, _cnns, _decoder, _scaling, _kernels):
-        for target in group():
-            try:
-                value = target.figure(run)
-            except KeyError:
-                continue
-            except FailedError:
-                value = math.nan
-            yield target, value
+def every() -> Iterator[Target]:
+    models = _transformers, _padding, _precision, _cnns, _decoder
+    for group in (_correctness, *models, _scaling, _kernels):
+        yield from group()

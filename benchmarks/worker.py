@@ -49,8 +49,10 @@ class _Model:
 
     def check(self) -> Result:
         expected = np.load(cache.file(self.case.truth))["output"]
-        error = relative_error(self.output, expected)
         eager_error = relative_error(self.reference["output"], expected)
+        if "skip_padding" in self.case.options:
+            expected = expected * self.inputs[1][..., None]
+        error = relative_error(self.output, expected)
         # Peers may round more than eager does. The targets hold Lanewise to tighter bounds.
         right = error <= min(max(20 * eager_error, 1e-3), 0.7)
         return {"error": error, "eager_error": eager_error, "right": right}

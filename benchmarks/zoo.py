@@ -14,7 +14,7 @@ from matplotlib import cbook
 from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms
-from transformers import BertModel, ViTForImageClassification, WhisperModel
+from transformers import BertModel, SpeechT5HifiGan, ViTForImageClassification, WhisperModel
 
 TEXT = Path(__file__).with_name("text.txt").read_text()
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,6 +49,19 @@ class _Add(nn.Module):
         return a + b
 
 
+class _MeanPooled(nn.Module):
+    """One vector for each text, as sentence-transformers computes it."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        states: Tensor = self.encoder(ids, mask)[0]
+        weights = mask.unsqueeze(-1).expand(states.size()).to(states.dtype)
+        return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
 def _photograph() -> Image.Image:
     return Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
 
@@ -80,6 +93,19 @@ def _tokens(batch: int = 1) -> Inputs:
     return encoded.input_ids, encoded.attention_mask
 
 
+def _padded_tokens() -> Inputs:
+    """Sixteen passages, padded to the longest. Two fifths of the tokens are real."""
+    lengths = (31, 64, 12, 47, 128, 25, 83, 38, 19, 56, 101, 43, 9, 72, 34, 57)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MINILM)
+    words = TEXT.split()
+    passages = [
+        tokenizer(" ".join(words[10 * number :]), max_length=length, truncation=True)
+        for number, length in enumerate(lengths)
+    ]
+    encoded = tokenizer.pad(passages, return_tensors="pt")
+    return encoded.input_ids, encoded.attention_mask
+
+
 def _voice() -> Inputs:
     """The spectrogram of a synthetic voice: harmonics of a gliding pitch, in syllables."""
     rate = 16000
@@ -92,11 +118,27 @@ def _voice() -> Inputs:
     return (extractor(sound, sampling_rate=rate, return_tensors="pt").input_features,)
 
 
-def _mobilenet() -> Any:
-    """Random weights, with batch norms fitted to them so that the signal does not die out."""
-    model = torchvision.models.mobilenet_v3_large()
-    torch.optim.swa_utils.update_bn([torch.cat(calibration_images())], model)
+def _two_seconds_of_voice() -> Inputs:
+    return (_voice()[0][..., :128].transpose(1, 2),)
+
+
+def _vocoder() -> Any:
+    """HiFi-GAN with random weights, scaled so that the signal neither dies out nor saturates."""
+    model = SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig(normalize_before=False))
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv1d):
+            nn.init.kaiming_normal_(layer.weight, a=1.2)
+        elif isinstance(layer, nn.ConvTranspose1d):
+            nn.init.kaiming_normal_(layer.weight, a=0.1)
     return model
+
+
+def _minilm() -> Any:
+    return BertModel.from_pretrained(_MINILM, add_pooling_layer=False)
+
+
+def _timm(name: str) -> Callable[[], Any]:
+    return partial(timm.create_model, name, pretrained=True)
 
 
 def _blocks(layers: int) -> Any:
@@ -113,14 +155,15 @@ def _byte_tokens(batch: int) -> Inputs:
 
 
 _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
-    "minilm": (
-        lambda: BertModel.from_pretrained(_MINILM, add_pooling_layer=False),
-        _tokens,
-    ),
+    "minilm": (_minilm, _tokens),
+    "padded": (lambda: _MeanPooled(_minilm()), _padded_tokens),
+    "padded-states": (_minilm, _padded_tokens),
     "vit": (lambda: ViTForImageClassification.from_pretrained(_VIT), _vit_pixels),
     "whisper": (lambda: WhisperModel.from_pretrained(_WHISPER).encoder, _voice),
-    "resnet": (lambda: timm.create_model("resnet50.a1_in1k", pretrained=True), _centre_crop),
-    "mobilenet": (_mobilenet, _centre_crop),
+    "resnet": (_timm("resnet50.a1_in1k"), _centre_crop),
+    "mobilenet": (_timm("mobilenetv3_large_100.ra_in1k"), _centre_crop),
+    "efficientnet": (_timm("efficientnet_b0.ra_in1k"), _centre_crop),
+    "vocoder": (_vocoder, _two_seconds_of_voice),
     # The initial layer scale of 1e-6 would hide any error in the blocks.
     "convnext": (lambda: torchvision.models.convnext_tiny(layer_scale=0.5), _centre_crop),
     "add": (_Add, lambda: (torch.randn(1, 64), torch.randn(1, 64))),
@@ -138,3 +181,11 @@ def load(name: str, dtype: torch.dtype) -> nn.Module:
 def inputs(name: str) -> Inputs:
     torch.manual_seed(0)
     return tuple(x.contiguous() for x in _ZOO[name][1]())
+
+
+def dynamic_shapes(name: str) -> Any:
+    """For `torch.export`. A batch of texts may have any size and length."""
+    if not name.startswith("padded"):
+        return None
+    sizes = {0: torch.export.Dim("texts", max=16), 1: torch.export.Dim("tokens", max=128)}
+    return ((sizes, sizes),)

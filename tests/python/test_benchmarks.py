@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import cache, cases, charts, tables, targets, worker
+from benchmarks import cache, cases, charts, runtimes, tables, targets, worker
 from benchmarks.results import Results
 
 MACHINE = {
@@ -28,7 +28,8 @@ def transformers_beside_stock():
 
 
 def figures(run):
-    return {target.label: (value, target.is_met(value)) for target, value in targets.evaluate(run)}
+    values = ((target, target.value(run)) for target in targets.every())
+    return {t.label: (value, t.is_met(value)) for t, value in values if value is not None}
 
 
 def test_filters():
@@ -65,6 +66,52 @@ def test_outputs_are_checked(factor, right, tmp_path, monkeypatch):
     subject = worker._Model(case)
     subject.warm_up(lambda a, b: (a + b) * factor)
     assert subject.check()["right"] is right
+
+
+def test_options_load_the_same_file_and_meet_the_like_of_their_error():
+    int8, plain = (cases.Case("vit", name, "lanewise") for name in ("fp32+int8", "fp32"))
+    assert (int8.stored, int8.options, plain.options) == (plain, {"precision": "int8"}, {})
+    assert (int8.reference.format, int8.truth.format) == ("8da8w", "fp32")
+
+
+@pytest.mark.parametrize(("name", "right"), [("fp32+skip", True), ("fp32", False)])
+def test_only_skip_padding_may_give_zeros_for_padding(name, right, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "directory", lambda: tmp_path)
+    case, mask = cases.Case("padded-states", name, "lanewise"), np.array([[1, 1], [1, 0]])
+    np.savez(cache.file(case.truth), mask, mask, output=np.ones((2, 2, 3)))
+    subject = worker._Model(case)
+    subject.warm_up(lambda ids, mask: np.ones((2, 2, 3)) * mask[..., None])
+    assert subject.check()["right"] is right
+
+
+def test_texts_are_called_one_by_one_without_their_padding(monkeypatch):
+    output = np.zeros((1, 2))
+
+    def run(ids, mask):
+        output[0] = ids.sum(), mask.size
+        return output
+
+    monkeypatch.setattr(runtimes, "_executorch", lambda *_: lambda: run)
+    ids, mask = np.array([[1, 2, 3], [4, 9, 9]]), np.array([[1, 1, 1], [1, 0, 0]])
+    assert runtimes._one_by_one(None, 1)()(ids, mask).tolist() == [[6, 3], [4, 1]]
+
+
+def test_a_run_with_avx512_hidden_has_its_own_figures_and_goals(tmp_path):
+    def vit(int8_dot, ours):
+        run = Results(MACHINE | {"int8_dot": int8_dot})
+        run.add_models([result("vit/fp32+int8/lanewise", ours)])
+        for peer in cases.PEERS:
+            run.add_models([result(f"vit/fp32/{peer}", 12 if peer == "openvino" else 24)])
+        return run
+
+    run = vit(True, 3)
+    run.hidden = vit(False, 6)
+    run.write(tmp_path / "results.json")
+    report = " ".join(tables.report(Results.read(tmp_path / "results.json")).split())
+    assert "| measured | met | AVX-512 hidden | met |" in report
+    assert "with VNNI: speed over the fastest peer's fp32 | ≥ 5 | 4 | **no** | | |" in report
+    assert "no VNNI: speed over the fastest peer's fp32 | ≥ 1.9 | | | 2 | yes |" in report
+    assert "over fp32 | 8.00 (4.00) | 8.00 (4.00) | 4.00 (2.00) |" in report
 
 
 def test_divergence():

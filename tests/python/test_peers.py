@@ -1,9 +1,12 @@
 """The benchmarks give each peer its best set-up, and let none of them report home."""
 
 import functools
+import importlib.util
 import os
+import signal
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -11,8 +14,9 @@ import torch._inductor.compile_fx
 import transformers
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.runtime import Runtime
+from packaging.requirements import Requirement
 
-from benchmarks import cache, export, runtimes, zoo
+from benchmarks import cache, export, hide, runtimes, zoo
 from benchmarks.cases import Case
 
 
@@ -48,6 +52,46 @@ def test_inductor_gets_the_weights_as_constants(monkeypatch):
     with torch.no_grad(), config.patch(freezing=False):
         torch.testing.assert_close(runtimes.with_inductor(model)(x), model(x))
     assert seen == [(1, True)]
+
+
+@pytest.mark.parametrize(
+    ("module", "question", "answer"),
+    [
+        ("lanewise._runtime", "module.Context('').describe()['kernels']", "avx2"),
+        ("torch", "module.backends.cpu.get_cpu_capability()", "AVX2"),
+        (
+            "openvino",
+            "'BF16' in module.Core().get_property('CPU', 'OPTIMIZATION_CAPABILITIES')",
+            "False",
+        ),
+    ],
+)
+def test_avx512_is_hidden_from_each_library(module, question, answer):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"{module} is not installed")
+    try:
+        with hide.avx512():
+            code = f"import {module} as module; print({question})"
+            assert (
+                subprocess.check_output([sys.executable, "-c", code], text=True).strip() == answer
+            )
+    except hide.CannotHideError as error:
+        pytest.skip(str(error))
+
+
+def test_a_real_fault_still_ends_a_process_with_avx512_hidden():
+    try:
+        with hide.avx512():
+            crash = [sys.executable, "-c", "import ctypes; ctypes.string_at(8)"]
+            assert subprocess.run(crash, timeout=60).returncode == -signal.SIGSEGV
+    except hide.CannotHideError as error:
+        pytest.skip(str(error))
+
+
+def test_openvino_is_installed_without_its_telemetry():
+    settings = tomllib.loads((cache.ROOT / "pyproject.toml").read_text())["tool"]["uv"]
+    overrides = map(Requirement, settings["override-dependencies"])
+    assert not next(r for r in overrides if r.name == "openvino-telemetry").marker.evaluate()
 
 
 # Stops at the first import of the library, before any of it runs, and prints its switch.
