@@ -24,7 +24,8 @@ static lw_status partition(lw_model *model, const lw_graph *graph, const lw_opti
     LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   LW_ASSERT(!model->partition.had_cycle);
   LW_TRY(lw_explain_tuning(model, options, &tuning, error));
-  return lw_form_steps(model, error);
+  LW_TRY(lw_form_steps(model, error));
+  return lw_form_segments(model, error);
 }
 
 static lw_status make_tensors(lw_model *model, lw_error *error) {

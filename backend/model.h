@@ -4,6 +4,7 @@
 
 #include "backend/context.h"
 #include "backend/runtime/plan.h"
+#include "backend/runtime/segments.h"
 #include "backend/weights/budget.h"
 #include "base/lock.h"
 #include "partitioner/partition.h"
@@ -28,6 +29,8 @@ struct lw_model {
 
   lw_step *steps; // a view's has no runner
   size_t step_count;
+  lw_segment *segments;
+  size_t segment_count;
   lw_usage *usages;                       // by value
   struct lw_state_buffer **state_buffers; // one for each of the graph's states
 
@@ -35,7 +38,8 @@ struct lw_model {
   size_t *first_node; // by step
 
   int64_t *numbers;
-  bool shaped; // `numbers` and every tensor's dims are those of the inputs' tensors
+  bool shaped; // `numbers` and the dims that the first segment knows are those of the inputs'
+               // tensors
   lw_plan plan;
 
   void (*observer)(void *user, const lw_event *event);
@@ -52,6 +56,9 @@ lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *e
 // Fills in steps and usages from the partition.
 lw_status lw_form_steps(lw_model *model, lw_error *error);
 
+// Fills in segments from the steps. Refuses a size from data that is used before it is set.
+lw_status lw_form_segments(lw_model *model, lw_error *error);
+
 // Fills in nodes and first_node from the steps.
 lw_status lw_list_nodes(lw_model *model, lw_error *error);
 
@@ -60,8 +67,10 @@ lw_status lw_start_states(lw_model *model, lw_error *error);
 void lw_update_states(const lw_model *model);
 void lw_release_states(lw_model *model);
 
-// Checks the inputs, and gives every tensor its dims if theirs have changed.
+// Checks the inputs, and gives the first segment's tensors their dims if theirs have changed.
 lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error);
+// Does the same for a later segment, from the number that the step before it has just given.
+lw_status lw_take_size(lw_model *model, size_t segment, lw_error *error);
 lw_status lw_check_outputs(const lw_model *model, const lw_tensor *outputs, size_t count,
                            lw_error *error);
 // Requires that inputs can tell every symbol's value.

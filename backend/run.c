@@ -81,9 +81,15 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
   LW_TRY(check_no_repeats(outputs, output_count, error));
   LW_TRY(lw_context_lend_threads(model->weight_refs.context, &model->env, error));
   LW_TRY(lw_plan_call(model, inputs, outputs, error));
-  for (size_t i = 0; i < model->plan.action_count; i++) {
-    lw_step *step = model->plan.actions[i].step;
-    LW_TRY(model->observer ? run_observed(model, step, error) : run_step(step, error));
+  for (size_t segment = 0, i = 0; segment < model->segment_count; segment++) {
+    if (segment > 0) {
+      LW_TRY(lw_take_size(model, segment, error));
+      LW_TRY(lw_plan_segment(model, segment, inputs, outputs, error));
+    }
+    for (; i < model->plan.marks[segment + 1].actions; i++) {
+      lw_step *step = model->plan.actions[i].step;
+      LW_TRY(model->observer ? run_observed(model, step, error) : run_step(step, error));
+    }
   }
   lw_update_states(model);
   return LW_OK;

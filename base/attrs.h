@@ -68,6 +68,24 @@
   X(LW_OP_IOTA, iota, iota) /* (; size) int64 0, 1, ..., size - 1 */                               \
   X(LW_OP_SIZE, size, iota) /* (; size) int64 of rank 0 */                                         \
                                                                                                    \
+  /* Sizes that depend on data. `nonzero` finds no size itself, so that only one op does. */       \
+  /* (x; size) -> x, an integer of rank 0, as int64. It becomes the number of `size`, a "data"     \
+     size, for all later nodes. It runs although nothing reads its result. */                      \
+  X(LW_OP_SET_SIZE, set_size, set_size)                                                            \
+  /* (x; size) -> int64 [size, rank]: where the first elements that are not zero lie, then -1s */  \
+  X(LW_OP_NONZERO, nonzero, nonzero)                                                               \
+                                                                                                   \
+  /* Skipping padding, with private ops. base/packed.h describes spans and packed rows. */         \
+  /* (mask [B, H, Sq, Sk]; floor and as in packed_attention) -> two bool [B, Sk]: the keys that    \
+     some query sees, and the packed queries that are blind: nothing outweighs their hidden keys */\
+  X(LW_OP_SEEN_KEYS, seen_keys, seen_keys)                                                         \
+  /* (wanted [B, S], blind [B, S]) -> int64 spans, bool [B, S] that is true inside them. Each is   \
+     the least that holds the wanted rows, or the whole sequence if that holds a blind one. */     \
+  X(LW_OP_ROW_SPANS, row_spans, row_spans)                                                         \
+  /* (q, k, v, mask, spans) attention within each span, for packed k and v. So are q and the       \
+     result if `packed_queries`. The mask has rank 4, and keeps its padding. */                    \
+  X(LW_OP_PACKED_ATTENTION, packed_attention, packed_attention)                                    \
+                                                                                                   \
   /* Scales (any float type; e8m0 too in dequantize) and zero points (any integer type; int4 too   \
      in dequantize) have x's rank, and one element for each block of x. */                         \
   /* (x, scale, zero?) clamp(round(x * (levels * (1 / scale))) + zero, min, max) */                \
@@ -328,6 +346,8 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
       bool causal; // query i sees keys 0 to i
       bool
           empty_is_nan; // a query whose keys are all hidden gives NaN, as a softmax does, not zeros
+      bool packed_queries;
+      double floor; // a mask's entries up to this hide their keys, unless the query is blind
     } attention;
     struct {
       lw_list before, after;

@@ -1,6 +1,7 @@
 // Attention as two GEMMs with a softmax between. An item is one block of one head's queries.
 #include <math.h>
 
+#include "base/packed.h"
 #include "fallback/block.h"
 #include "fallback/fallback.h"
 
@@ -113,3 +114,33 @@ static void run_attention(const lw_call *call, size_t begin, size_t end) {
 }
 
 const lw_fallback lw_fallback_attention = {.plan = plan_attention, .run = run_attention};
+
+// The attention of one sequence, as a call whose tensors are in `s`.
+static lw_call call_of(const lw_call *packed, const lw_sequence *s, const lw_tensor *tensors[5]) {
+  memcpy((void *)tensors, (const lw_tensor *[]){&s->q, &s->k, &s->v, &s->mask, &s->out},
+         5 * sizeof *tensors);
+  return (lw_call){LW_OP_ATTENTION, packed->attrs, tensors, 4, tensors + 4, packed->scratch};
+}
+
+// Each sequence has the items that a whole one needs.
+static lw_work plan_packed_attention(const lw_call *call) {
+  const lw_tensor *tensors[5];
+  const lw_sequence longest = lw_longest_sequence(call);
+  const lw_call one = call_of(call, &longest, tensors);
+  const lw_work work = plan_attention(&one);
+  const size_t count = lw_sequence_count(call);
+  return (lw_work){count * work.items, count * work.cycles, work.scratch_bytes, count * work.flops};
+}
+
+static void run_packed_attention(const lw_call *call, size_t begin, size_t end) {
+  const size_t most = plan_packed_attention(call).items / lw_sequence_count(call);
+  for (size_t item = begin; item < end; item++) {
+    const lw_tensor *tensors[5];
+    const lw_sequence sequence = lw_sequence_at(call, item / most);
+    const lw_call one = call_of(call, &sequence, tensors);
+    if (item % most < plan_attention(&one).items) run_attention(&one, item % most, item % most + 1);
+  }
+}
+
+const lw_fallback lw_fallback_packed_attention = {.plan = plan_packed_attention,
+                                                  .run = run_packed_attention};

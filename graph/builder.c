@@ -45,9 +45,11 @@ lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size 
     return lw_fail(error, LW_INVALID, "an operand is not a size of this graph");
   for (int known = LW_SIZE_ADD; known < LW_SIZE_OP_COUNT; known++) {
     if (strcmp(op, lw_size_op_names[known]) != 0) continue;
-    if (known == LW_SIZE_AND &&
+    if ((known == LW_SIZE_AND || known == LW_SIZE_DATA) &&
         !(lw_size_is_valid(&graph->sizes, a) && lw_size_is_valid(&graph->sizes, b)))
-      return lw_fail(error, LW_INVALID, "'and' takes whole numbers");
+      return lw_fail(error, LW_INVALID, "'%s' takes whole numbers", op);
+    if (known == LW_SIZE_DATA && lw_size_min(&graph->sizes, a) > lw_size_max(&graph->sizes, b))
+      return lw_fail(error, LW_INVALID, "no size lies between those bounds");
     *size = lw_size_apply(&graph->sizes, (lw_size_op)known, a, b);
     return lw_sizes_take_status(&graph->sizes, error);
   }
@@ -255,7 +257,7 @@ static lw_status add_node(lw_graph *graph, const char *op, const char *name, con
                           size_t input_count, const lw_attr *attrs, size_t attr_count,
                           lw_node **node, lw_error *error) {
   for (int known = 0; known < LW_OP_COUNT; known++) {
-    if (known == LW_OP_IDENTITY || strcmp(lw_ops[known]->name, op) != 0) continue;
+    if (lw_ops[known]->is_private || strcmp(lw_ops[known]->name, op) != 0) continue;
     lw_attrs parsed;
     LW_TRY(lw_attrs_parse(&graph->sizes, lw_ops[known], attrs, attr_count, &parsed, error));
     LW_TRY(

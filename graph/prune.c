@@ -1,7 +1,7 @@
 // Passes over a whole graph that keep its meaning: copying it, and dropping what it does not need.
 #include <stdlib.h>
 
-#include "graph/graph.h"
+#include "graph/ops/ops.h"
 
 #define COPY_ARRAY(to, from) LW_EXTEND(to, (from).at, (from).count)
 
@@ -69,7 +69,7 @@ static void use(const lw_graph *graph, lw_value value) {
 }
 
 static bool is_needed(const lw_graph *graph, const lw_node *node) {
-  if (node->op == LW_OP_ASSERT) return true;
+  if (lw_ops[node->op]->always_runs) return true;
   for (int32_t k = 0; k < node->output_count; k++)
     if (lw_info(graph, node->outputs[k])->uses) return true;
   return false;

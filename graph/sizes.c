@@ -6,8 +6,8 @@
 #include "graph/graph.h"
 
 const char *const lw_size_op_names[LW_SIZE_OP_COUNT] = {
-    "symbol", "add", "sub",   "mul",   "div",      "mod", "min",  "max",
-    "less",   "and", "floor", "round", "true_div", "pow", "ldexp"};
+    "symbol", "add", "sub",   "mul",   "div",      "mod", "min",   "max",
+    "less",   "and", "floor", "round", "true_div", "pow", "ldexp", "data"};
 
 const char *const lw_relation_names[LW_RELATION_COUNT] = {"eq", "ne", "le"};
 
@@ -253,6 +253,9 @@ static lw_size apply_to_reals(lw_sizes *sizes, lw_expression expression) {
 
 lw_size lw_size_apply(lw_sizes *sizes, lw_size_op op, lw_size a, lw_size b) {
   int64_t result;
+  if (op == LW_SIZE_DATA) // each is its own, whatever its bounds
+    return append(sizes,
+                  (lw_expression){op, false, a, b, lw_size_min(sizes, a), lw_size_max(sizes, b)});
   if (divides(op) && b == 0) return fail(sizes, LW_INVALID);
   lw_expression expression = {.op = op, .a = a, .b = b};
   if (works_on_reals(sizes, &expression)) return apply_to_reals(sizes, expression);
@@ -315,13 +318,20 @@ lw_status lw_sizes_require(lw_sizes *sizes, lw_guard guard, lw_error *error) {
   return LW_APPEND(sizes->guards, guard) ? LW_OK : lw_no_memory(error);
 }
 
-// Returns how many expressions, from the first, have a value.
-static size_t evaluate_expressions(const lw_sizes *sizes, int64_t *numbers) {
-  for (size_t i = 0; i < sizes->expressions.count; i++) {
-    const lw_expression *e = &sizes->expressions.at[i];
-    if (e->op != LW_SIZE_SYMBOL && !evaluate(sizes, e, lw_size_value(numbers, e->a),
-                                             lw_size_value(numbers, e->b), &numbers[i]))
-      return i;
+static size_t member(const lw_subset *subset, size_t i) {
+  return subset ? (size_t)subset->at[i] : i;
+}
+
+// Returns the index of the first that has no value, or the length of the table.
+static size_t evaluate_expressions(const lw_sizes *sizes, const lw_subset *subset,
+                                   int64_t *numbers) {
+  for (size_t i = 0; i < (subset ? subset->count : sizes->expressions.count); i++) {
+    const size_t index = member(subset, i);
+    const lw_expression *e = &sizes->expressions.at[index];
+    if (e->op == LW_SIZE_SYMBOL || e->op == LW_SIZE_DATA) continue;
+    if (!evaluate(sizes, e, lw_size_value(numbers, e->a), lw_size_value(numbers, e->b),
+                  &numbers[index]))
+      return index;
   }
   return sizes->expressions.count;
 }
@@ -330,11 +340,12 @@ static bool is_among(lw_size size, size_t count) {
   return lw_size_is_fixed(size) || lw_size_index(size) < count;
 }
 
-lw_status lw_sizes_evaluate(const lw_sizes *sizes, int64_t *numbers, lw_error *error) {
+lw_status lw_sizes_evaluate(const lw_sizes *sizes, const lw_subset *expressions,
+                            const lw_subset *guards, int64_t *numbers, lw_error *error) {
   // A broken guard is often why a later size has no value, and says more.
-  const size_t known = evaluate_expressions(sizes, numbers);
-  for (size_t i = 0; i < sizes->guards.count; i++) {
-    const lw_guard *guard = &sizes->guards.at[i];
+  const size_t known = evaluate_expressions(sizes, expressions, numbers);
+  for (size_t i = 0; i < (guards ? guards->count : sizes->guards.count); i++) {
+    const lw_guard *guard = &sizes->guards.at[member(guards, i)];
     if (!is_among(guard->a, known) || !is_among(guard->b, known) ||
         check_guard(guard, lw_size_value(numbers, guard->a), lw_size_value(numbers, guard->b),
                     error) == LW_OK)

@@ -25,6 +25,7 @@ typedef enum lw_size_op {
   LW_SIZE_TRUE_DIV, // gives a real, as do pow and ldexp
   LW_SIZE_POW,
   LW_SIZE_LDEXP, // a * 2^b, which also makes real constants
+  LW_SIZE_DATA,  // in [a, b], which may be handles; a set_size node gives it its number
   LW_SIZE_OP_COUNT
 } lw_size_op;
 
@@ -60,6 +61,10 @@ typedef struct lw_sizes {
 static inline bool lw_size_is_fixed(lw_size size) { return size >= -LW_MAX_SIZE; }
 static inline size_t lw_size_index(lw_size handle) { return (size_t)(handle - INT64_MIN); }
 
+static inline bool lw_size_is(const lw_sizes *sizes, lw_size size, lw_size_op op) {
+  return !lw_size_is_fixed(size) && sizes->expressions.at[lw_size_index(size)].op == op;
+}
+
 static inline bool lw_same_guard(const lw_guard *x, const lw_guard *y) {
   return x->a == y->a && x->b == y->b && x->relation == y->relation;
 }
@@ -84,7 +89,15 @@ lw_status lw_sizes_take_status(lw_sizes *sizes, lw_error *error);
 // Checks the guard now if it can be decided, and otherwise on every change of shapes.
 lw_status lw_sizes_require(lw_sizes *sizes, lw_guard guard, lw_error *error);
 
-// Fills in `numbers` from the symbols' entries in it, and checks the guards in order.
-lw_status lw_sizes_evaluate(const lw_sizes *sizes, int64_t *numbers, lw_error *error);
+// Some entries of a table, in ascending order.
+typedef struct lw_subset {
+  int32_t *at;
+  size_t count;
+} lw_subset;
+
+// Fills in those expressions' `numbers` from the entries of symbols and of sizes from data, and
+// checks those guards in order. NULL stands for all.
+lw_status lw_sizes_evaluate(const lw_sizes *sizes, const lw_subset *expressions,
+                            const lw_subset *guards, int64_t *numbers, lw_error *error);
 
 #endif

@@ -93,7 +93,7 @@ LW_API lw_status lw_graph_add_symbol(lw_graph *graph, int64_t min, int64_t max, 
 // `op` is add, sub, mul, div (rounding down), mod (with the divisor's sign), min, max, less (1 or
 // 0) or the bitwise and. true_div, pow and ldexp (a * 2^b) give a float64, which serves only as a
 // further operand, and follows Python's rules. floor and round (ties to even) make a size of `a`
-// again; `b` is then 0.
+// again; `b` is then 0. data is a size from `a` to `b` that a set_size node reads from a tensor.
 LW_API lw_status lw_graph_add_size(lw_graph *graph, const char *op, lw_size a, lw_size b,
                                    lw_size *size, lw_error *error);
 

@@ -61,7 +61,10 @@ const lw_node *lw_user(const lw_offer *offer, lw_value value, size_t index) {
 const lw_node *lw_next_free_user(const lw_offer *offer, lw_value value, size_t *cursor) {
   while (offer->target->fusion) {
     const lw_node *user = lw_user(offer, value, (*cursor)++);
-    if (!user) break;
+    // Sizes in a later segment are not known when this step is planned.
+    const int32_t *segments = offer->tagging->segments;
+    if (!user || segments[user->index] > segments[offer->node->index]) break;
+    if (segments[user->index] < segments[offer->node->index]) continue;
     if (user != offer->node && user->op != LW_OP_IDENTITY && !offer->tagging->taken[user->index])
       return user;
   }

@@ -66,6 +66,11 @@ static bool start_tagging(const lw_graph *graph, lw_arena *arena, lw_tagging *ta
   if (!first || !tagging->taken || !tagging->written || !tagging->wanted || !tagging->decisive)
     return false;
   lw_mark_decisive(graph, tagging->decisive);
+  int32_t *segments = tagging->segments =
+      lw_arena_allocate(arena, graph->nodes.count, sizeof *segments);
+  if (!segments) return false;
+  for (size_t i = 1; i < graph->nodes.count; i++)
+    segments[i] = segments[i - 1] + (graph->nodes.at[i - 1]->op == LW_OP_SET_SIZE);
   // A counting sort: each entry starts at its range's end, and is counted down to its start.
   for (size_t i = 0; i < graph->nodes.count; i++)
     for (int32_t k = 0; k < graph->nodes.at[i]->input_count; k++)

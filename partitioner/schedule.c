@@ -2,6 +2,7 @@
 // reads.
 #include <stdlib.h>
 
+#include "graph/ops/ops.h"
 #include "partitioner/partition.h"
 
 typedef enum progress { UNNEEDED, NEEDED, WAITING, PLACED } progress;
@@ -28,7 +29,7 @@ static size_t find_needed(scheduler *s, const lw_graph *graph) {
   for (size_t i = 0; i < graph->states.count; i++)
     need(s, lw_info(graph, graph->states.at[i])->update);
   for (size_t i = 0; i < graph->nodes.count; i++)
-    if (graph->nodes.at[i]->op == LW_OP_ASSERT) need(s, graph->nodes.at[i]->outputs[0]);
+    if (lw_ops[graph->nodes.at[i]->op]->always_runs) need(s, graph->nodes.at[i]->outputs[0]);
   for (; s->depth; count++) {
     const lw_claim *claim = &s->claims[s->stack[--s->depth]];
     for (int32_t i = 0; i < claim->read_count; i++) need(s, claim->reads[i]);

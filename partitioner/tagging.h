@@ -8,10 +8,11 @@ typedef struct lw_tagging {
   // Value v's users, each once, are users[first_user[v]] up to users[first_user[v + 1]].
   size_t *first_user;
   const lw_node **users;
-  bool *taken;    // by node
-  bool *written;  // by value: some claim writes it
-  bool *wanted;   // by value: some claim reads it
-  bool *decisive; // by value: see lw_is_decisive
+  int32_t *segments; // by node: the set_size nodes before it
+  bool *taken;       // by node
+  bool *written;     // by value: some claim writes it
+  bool *wanted;      // by value: some claim reads it
+  bool *decisive;    // by value: see lw_is_decisive
 } lw_tagging;
 
 // Sets the flags, which must start false.

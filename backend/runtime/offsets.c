@@ -3,19 +3,18 @@
 
 #define MAX_ARENA_BYTES ((size_t)1 << 56)
 
-size_t lw_assign_offsets(lw_allocation *blocks, size_t count, int32_t *live) {
-  size_t total = 0;
-  size_t live_count = 0; // `live` is in order of offset
-  for (size_t i = 0; i < count; i++) {
-    lw_allocation *block = &blocks[i];
+size_t lw_assign_offsets(lw_allocation *blocks, size_t count, lw_arena_layout *layout) {
+  int32_t *live = layout->live; // in order of offset
+  for (; layout->block_count < count; layout->block_count++) {
+    lw_allocation *block = &blocks[layout->block_count];
     if (block->storage != LW_IN_ARENA) continue;
-    if (block->bytes > MAX_ARENA_BYTES || total > MAX_ARENA_BYTES) return SIZE_MAX;
+    if (block->bytes > MAX_ARENA_BYTES || layout->bytes > MAX_ARENA_BYTES) return SIZE_MAX;
     // The lowest gap that fits is the likeliest to be in cache still.
     size_t kept = 0;
     size_t position = 0;
     size_t offset = 0;
     bool found = false;
-    for (size_t k = 0; k < live_count; k++) {
+    for (size_t k = 0; k < layout->live_count; k++) {
       const lw_allocation *other = &blocks[live[k]];
       if (other->last < block->first) continue;
       live[kept++] = live[k];
@@ -25,10 +24,10 @@ size_t lw_assign_offsets(lw_allocation *blocks, size_t count, int32_t *live) {
       position = kept;
     }
     memmove(live + position + 1, live + position, (kept - position) * sizeof *live);
-    live[position] = (int32_t)i;
-    live_count = kept + 1;
+    live[position] = (int32_t)layout->block_count;
+    layout->live_count = kept + 1;
     block->offset = offset;
-    total = LW_MAX(total, offset + block->bytes);
+    layout->bytes = LW_MAX(layout->bytes, offset + block->bytes);
   }
-  return total;
+  return layout->bytes;
 }

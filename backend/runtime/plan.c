@@ -14,10 +14,11 @@ lw_status lw_plan_create(lw_model *model, lw_error *error) {
   plan->blocks = lw_arena_allocate(arena, blocks, sizeof *plan->blocks);
   plan->actions = lw_arena_allocate(arena, model->step_count, sizeof *plan->actions);
   plan->outside = lw_arena_allocate(arena, values, sizeof *plan->outside);
-  plan->live = lw_arena_allocate(arena, blocks, sizeof *plan->live);
+  plan->layout.live = lw_arena_allocate(arena, blocks, sizeof *plan->layout.live);
+  plan->marks = lw_arena_allocate(arena, model->segment_count + 1, sizeof *plan->marks);
   plan->output_layouts = lw_arena_allocate(arena, model->graph->outputs.count, sizeof(lw_tensor));
   const bool complete = plan->places && plan->blocks && plan->actions && plan->outside &&
-                        plan->live && plan->output_layouts;
+                        plan->layout.live && plan->marks && plan->output_layouts;
   return complete ? LW_OK : lw_no_memory(error);
 }
 
@@ -79,7 +80,9 @@ static bool plan_output(lw_model *model, lw_value from, lw_value to) {
   const lw_tensor *layout = &model->plan.output_layouts[index];
   lw_allocation *block = block_of(model, from);
   memcpy(model->env.tensors[to].strides, layout->strides, sizeof layout->strides);
-  if (!fills_arena_block(model, from) || block->needs_slack ||
+  const lw_plan *plan = &model->plan;
+  const bool has_run = (size_t)plan->places[from].block < plan->marks[plan->valid_segments].blocks;
+  if (has_run || !fills_arena_block(model, from) || block->needs_slack ||
       !same_strides(layout, &model->env.tensors[from])) {
     settle(model, to, (lw_allocation){.storage = LW_IN_OUTPUT, .index = index});
     return true;
@@ -156,6 +159,7 @@ static lw_status plan_step(lw_model *model, int32_t index, lw_error *error) {
   lw_plan *plan = &model->plan;
   lw_step *step = &model->steps[index];
   const lw_runner *runner = step->claim->runner;
+  lw_action action = {step, -1, -1};
   bool has_work = false;
   for (size_t i = 0; i < step->write_count; i++) {
     const lw_value value = step->writes[i];
@@ -163,13 +167,13 @@ static lw_status plan_step(lw_model *model, int32_t index, lw_error *error) {
       if (!plan_view(model, lw_step_node(step), index)) return LW_OK;
     } else if (i == 0 && can_run_in_place(model, step, index)) {
       share(model, value, plan->places[step->claim->reads[0]]);
+      action.overwritten = plan->places[value].block;
     } else {
       settle_in_arena(model, value, index);
     }
     has_work |= lw_tensor_count(lw_step_tensor(step, value)) != 0;
   }
   if (!has_work) return LW_OK;
-  lw_action action = {step, -1};
   if (runner && runner->reshape) LW_TRY(lw_blame(step, runner->reshape(step, error), error));
   if (step->scratch_bytes)
     action.scratch = add_block(
@@ -190,43 +194,101 @@ static void settle_sources(lw_model *model) {
                              .index = value,
                              .data = data});
   }
-  for (size_t i = 0; i < graph->inputs.count; i++)
+  for (size_t i = 0; i < graph->inputs.count; i++) {
     settle(model, graph->inputs.at[i],
            (lw_allocation){.storage = LW_IN_INPUT, .index = (int32_t)i});
+    model->plan.outside[model->plan.outside_count++] = graph->inputs.at[i];
+  }
 }
 
-static lw_status allocate_arena(lw_plan *plan, lw_error *error) {
-  const size_t bytes = lw_assign_offsets(plan->blocks, plan->block_count, plan->live);
-  if (!plan->arena || bytes > plan->arena_bytes) {
-    free(plan->arena);
-    plan->arena = lw_buffer_allocate(bytes);
-    plan->arena_bytes = bytes;
-    if (!plan->arena)
-      return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes of activations", bytes);
+// Forgets the segments from the mark on, and what they did to the blocks of earlier ones.
+static void rewind_to(lw_model *model, lw_plan_mark mark) {
+  lw_plan *plan = &model->plan;
+  while (plan->action_count > mark.actions) {
+    const lw_action *action = &plan->actions[--plan->action_count];
+    if (action->overwritten >= 0)
+      plan->blocks[action->overwritten].last = (int32_t)(action->step - model->steps);
   }
-  for (size_t i = 0; i < plan->block_count; i++)
+  plan->block_count = mark.blocks;
+  plan->outside_count = mark.outside;
+  if (plan->layout.block_count > mark.blocks)
+    plan->layout = (lw_arena_layout){.live = plan->layout.live};
+}
+
+// Points the segment's blocks, tensors and scratch memory into the arena.
+static void point_into_arena(lw_model *model, size_t segment) {
+  const lw_plan *plan = &model->plan;
+  const lw_plan_mark *mark = &plan->marks[segment];
+  for (size_t i = mark->blocks; i < mark[1].blocks; i++)
     if (plan->blocks[i].storage == LW_IN_ARENA)
       plan->blocks[i].data = plan->arena + plan->blocks[i].offset;
+  for (size_t i = model->segments[segment].first_step; i < model->segments[segment].end_step; i++)
+    for (size_t k = 0; k < model->steps[i].write_count; k++) {
+      const lw_value value = model->steps[i].writes[k];
+      const lw_allocation *block = block_of(model, value);
+      if (!is_outside(block))
+        model->env.tensors[value].data = block->data + plan->places[value].offset;
+    }
+  for (const lw_action *action = plan->actions + mark->actions;
+       action < plan->actions + mark[1].actions; action++)
+    action->step->scratch = action->scratch < 0 ? NULL : plan->blocks[action->scratch].data;
+}
+
+// Keeps what the segments before this one have computed.
+static lw_status grow_arena(lw_model *model, size_t segment, size_t bytes, lw_error *error) {
+  lw_plan *plan = &model->plan;
+  if (segment == 0) {
+    free(plan->arena);
+    plan->arena = NULL;
+  }
+  char *arena = lw_buffer_allocate(bytes);
+  if (!arena)
+    return lw_fail(error, LW_NO_MEMORY, "out of memory for %zu bytes of activations", bytes);
+  const int32_t step = (int32_t)model->segments[segment].first_step;
+  for (const lw_allocation *block = plan->blocks;
+       block < plan->blocks + plan->marks[segment].blocks; block++)
+    if (block->storage == LW_IN_ARENA && block->last >= step)
+      memcpy(arena + block->offset, block->data, block->bytes);
+  free(plan->arena);
+  plan->arena = arena;
+  plan->arena_bytes = bytes;
+  for (size_t earlier = 0; earlier < segment; earlier++) point_into_arena(model, earlier);
   return LW_OK;
 }
 
-static lw_status replan(lw_model *model, lw_error *error) {
+static lw_status replan(lw_model *model, size_t index, lw_error *error) {
   lw_plan *plan = &model->plan;
-  plan->block_count = plan->action_count = plan->outside_count = 0;
-  settle_sources(model);
-  for (size_t i = 0; i < model->step_count; i++) LW_TRY(plan_step(model, (int32_t)i, error));
-  LW_TRY(allocate_arena(plan, error));
-  for (lw_value value = 0; value < (lw_value)model->graph->values.count; value++) {
-    if (plan->places[value].block < 0) continue;
-    const lw_allocation *block = block_of(model, value);
-    if (is_outside(block))
-      plan->outside[plan->outside_count++] = value;
-    else
-      model->env.tensors[value].data = block->data + plan->places[value].offset;
-  }
-  for (lw_action *action = plan->actions; action < plan->actions + plan->action_count; action++)
-    action->step->scratch = action->scratch < 0 ? NULL : plan->blocks[action->scratch].data;
+  const lw_segment *segment = &model->segments[index];
+  rewind_to(model, plan->marks[index]);
+  if (index == 0) settle_sources(model);
+  for (size_t i = segment->first_step; i < segment->end_step; i++)
+    LW_TRY(plan_step(model, (int32_t)i, error));
+  for (size_t i = segment->first_step; i < segment->end_step; i++)
+    for (size_t k = 0; k < model->steps[i].write_count; k++)
+      if (is_outside(block_of(model, model->steps[i].writes[k])))
+        plan->outside[plan->outside_count++] = model->steps[i].writes[k];
+  plan->marks[index + 1] =
+      (lw_plan_mark){plan->block_count, plan->action_count, plan->outside_count};
+  const size_t bytes = lw_assign_offsets(plan->blocks, plan->block_count, &plan->layout);
+  if (!plan->arena || bytes > plan->arena_bytes) LW_TRY(grow_arena(model, index, bytes, error));
+  point_into_arena(model, index);
   plan->pool = model->env.pool;
+  plan->valid_segments = index + 1;
+  return LW_OK;
+}
+
+lw_status lw_plan_segment(lw_model *model, size_t segment, const lw_tensor *inputs,
+                          const lw_tensor *outputs, lw_error *error) {
+  const lw_plan *plan = &model->plan;
+  if (plan->valid_segments <= segment) LW_TRY(replan(model, segment, error));
+  // An empty tensor may come without data, and kernels are never given NULL.
+  static _Alignas(LW_ALIGNMENT) const char nothing[LW_SLACK];
+  for (size_t i = plan->marks[segment].outside; i < plan->marks[segment + 1].outside; i++) {
+    const lw_value value = plan->outside[i];
+    const lw_allocation *block = block_of(model, value);
+    char *data = (block->storage == LW_IN_INPUT ? inputs : outputs)[block->index].data;
+    model->env.tensors[value].data = data ? data + plan->places[value].offset : (char *)nothing;
+  }
   return LW_OK;
 }
 
@@ -249,21 +311,13 @@ lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor
   lw_plan *plan = &model->plan;
   const lw_graph *graph = model->graph;
   lw_tensor *tensors = model->env.tensors;
-  plan->valid &= plan->pool == model->env.pool;
+  bool valid = plan->valid_segments > 0 && plan->pool == model->env.pool;
   for (size_t i = 0; i < graph->outputs.count; i++) {
-    if (!plan->valid) plan->output_layouts[i] = tensors[graph->outputs.at[i]];
-    plan->valid &= take_strides(&plan->output_layouts[i], &outputs[i]);
+    if (!valid) plan->output_layouts[i] = tensors[graph->outputs.at[i]];
+    valid &= take_strides(&plan->output_layouts[i], &outputs[i]);
   }
   for (size_t i = 0; i < graph->inputs.count; i++)
-    plan->valid &= take_strides(&tensors[graph->inputs.at[i]], &inputs[i]);
-  if (!plan->valid) LW_TRY(replan(model, error));
-  plan->valid = true;
-  for (size_t i = 0; i < plan->outside_count; i++) {
-    const lw_value value = plan->outside[i];
-    const lw_allocation *block = block_of(model, value);
-    char *data = (block->storage == LW_IN_INPUT ? inputs : outputs)[block->index].data;
-    // An empty tensor may come without data, and kernels are never given NULL.
-    tensors[value].data = data ? data + plan->places[value].offset : plan->arena;
-  }
-  return LW_OK;
+    valid &= take_strides(&tensors[graph->inputs.at[i]], &inputs[i]);
+  if (!valid) plan->valid_segments = 0;
+  return lw_plan_segment(model, 0, inputs, outputs, error);
 }

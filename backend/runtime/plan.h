@@ -30,18 +30,32 @@ typedef struct lw_place {
 // A step with work to do.
 typedef struct lw_action {
   lw_step *step;
-  int32_t scratch; // a block, or -1
+  int32_t scratch;     // a block, or -1
+  int32_t overwritten; // likewise: the one that it changes in place
 } lw_action;
 
+// How long the plan's lists are where a segment starts.
+typedef struct lw_plan_mark {
+  size_t blocks, actions, outside;
+} lw_plan_mark;
+
+// How far lw_assign_offsets has come. It starts as zeros, but for `live`.
+typedef struct lw_arena_layout {
+  int32_t *live; // has room for every block
+  size_t live_count, block_count;
+  size_t bytes; // needed so far
+} lw_arena_layout;
+
 typedef struct lw_plan {
-  bool valid;
-  lw_pool *pool;    // that the steps were reshaped with
-  lw_place *places; // by value
+  size_t valid_segments; // from the first
+  lw_plan_mark *marks;   // by segment, and one for the end
+  lw_pool *pool;         // that the steps were reshaped with
+  lw_place *places;      // by value
   // Each of these has room for any shapes from the start.
   lw_allocation *blocks;
   lw_action *actions;
   lw_value *outside; // values in the caller's memory
-  int32_t *live;     // for lw_assign_offsets
+  lw_arena_layout layout;
   size_t block_count, action_count, outside_count;
   lw_tensor *output_layouts;
   char *arena; // only ever grows
@@ -50,14 +64,19 @@ typedef struct lw_plan {
 
 lw_status lw_plan_create(lw_model *model, lw_error *error);
 
-// Plans anew if shapes, strides or threads have changed, and points tensors at the caller's data.
+// Starts a call by planning its first segment: anew if shapes, strides or threads have changed.
 lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs,
                        lw_error *error);
 
-// Gives an offset to each block whose storage is the arena, such that blocks whose steps overlap do
-// not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`; `live` is
-// scratch with room for `count` items.
-size_t lw_assign_offsets(lw_allocation *blocks, size_t count, int32_t *live);
+// Plans a segment unless it is valid, and points its tensors at the caller's data. What earlier
+// segments have computed stays where it is in the arena, although that may move.
+lw_status lw_plan_segment(lw_model *model, size_t segment, const lw_tensor *inputs,
+                          const lw_tensor *outputs, lw_error *error);
+
+// Gives an offset to each new block whose storage is the arena, such that blocks whose steps
+// overlap do not, and returns the bytes needed, or SIZE_MAX. Blocks come in order of `first`, and
+// an offset depends on no later block.
+size_t lw_assign_offsets(lw_allocation *blocks, size_t count, lw_arena_layout *layout);
 
 // The copy that a view's step makes when it cannot share its input's memory.
 void lw_view_copy(const lw_step *step);

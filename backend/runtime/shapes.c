@@ -6,10 +6,6 @@
 
 enum { UNBOUND = -1 };
 
-static bool is_symbol(const lw_sizes *sizes, lw_size size) {
-  return !lw_size_is_fixed(size) && sizes->expressions.at[lw_size_index(size)].op == LW_SIZE_SYMBOL;
-}
-
 static void unbind(lw_model *model) {
   for (size_t i = 0; i < model->graph->sizes.expressions.count; i++) model->numbers[i] = UNBOUND;
 }
@@ -65,7 +61,7 @@ static lw_status bind(const lw_model *model, const lw_type *type, const lw_tenso
                       lw_size_is_fixed(size) ? "that dimension dynamic" : "a range that holds it");
       return LW_INVALID;
     }
-    if (!is_symbol(sizes, size)) continue;
+    if (!lw_size_is(sizes, size, LW_SIZE_SYMBOL)) continue;
     int64_t *number = &model->numbers[lw_size_index(size)];
     if (*number == UNBOUND) *number = input->dims[axis];
     LW_TRY(check_dim(input, axis, *number, *number, error));
@@ -117,8 +113,25 @@ static lw_status check_count(const char *what, const void *tensors, size_t count
   return count && !tensors ? lw_null_argument(error) : LW_OK;
 }
 
+static lw_status evaluate_segment(lw_model *model, const lw_segment *segment, lw_error *error) {
+  return lw_sizes_evaluate(&model->graph->sizes, &segment->expressions, &segment->guards,
+                           model->numbers, error);
+}
+
+static lw_status shape_segment(lw_model *model, lw_segment *segment, lw_error *error) {
+  const lw_graph *graph = model->graph;
+  for (size_t i = 0; i < segment->values.count; i++)
+    LW_TRY(shape_value(model, segment->values.at[i], error));
+  segment->work = segment == model->segments ? 0 : segment[-1].work;
+  for (size_t i = 0; i < segment->nodes.count; i++)
+    segment->work += lw_node_work(graph, graph->nodes.at[segment->nodes.at[i]], model->numbers);
+  if (segment->work <= LW_MAX_WORK) return LW_OK;
+  return lw_fail(error, LW_UNSUPPORTED, "a call may take at most %.2g operations, not %.2g",
+                 LW_MAX_WORK, segment->work);
+}
+
 static lw_status evaluate_sizes(lw_model *model, const lw_tensor *inputs, lw_error *error) {
-  if (lw_sizes_evaluate(&model->graph->sizes, model->numbers, error) == LW_OK) return LW_OK;
+  if (evaluate_segment(model, model->segments, error) == LW_OK) return LW_OK;
   lw_error_append(error, ". The input shapes are");
   for (size_t i = 0; i < model->graph->inputs.count; i++) {
     lw_error_append(error, "%s [", i ? "," : "");
@@ -133,18 +146,40 @@ lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count,
   const lw_graph *graph = model->graph;
   LW_TRY(check_count("inputs", inputs, count, graph->inputs.count, error));
   if (model->shaped && check_each_input(model, check_shape, inputs, NULL) == LW_OK) return LW_OK;
-  model->shaped = model->plan.valid = false;
+  model->shaped = false;
+  model->plan.valid_segments = 0;
   unbind(model);
   LW_TRY(check_each_input(model, bind, inputs, error));
   LW_TRY(evaluate_sizes(model, inputs, error));
   LW_TRY(check_each_input(model, check_shape, inputs, error));
-  for (size_t i = 0; i < graph->values.count; i++) LW_TRY(shape_value(model, (lw_value)i, error));
-  const double work = lw_graph_work(graph, model->numbers);
-  if (work > LW_MAX_WORK)
-    return lw_fail(error, LW_UNSUPPORTED, "a call may take at most %.2g operations, not %.2g",
-                   LW_MAX_WORK, work);
+  LW_TRY(shape_segment(model, model->segments, error));
   model->shaped = true;
   return LW_OK;
+}
+
+static lw_status set_size(lw_model *model, size_t index, const lw_node *node, lw_error *error) {
+  const int64_t number = *(const int64_t *)model->env.tensors[node->outputs[0]].data;
+  const size_t size = lw_size_index(node->attrs.size);
+  if (index < model->plan.valid_segments && model->numbers[size] == number) return LW_OK;
+  model->plan.valid_segments = index;
+  const lw_expression *bounds = &model->graph->sizes.expressions.at[size];
+  const int64_t min = lw_size_value(model->numbers, bounds->a);
+  const int64_t max = lw_size_value(model->numbers, bounds->b);
+  if (number < min || number > max)
+    return lw_fail(error, LW_BAD_DATA,
+                   "the data gives a size of %" PRId64 ", but it must be from %" PRId64
+                   " to %" PRId64,
+                   number, min, max);
+  model->numbers[size] = number;
+  lw_segment *segment = &model->segments[index];
+  if (evaluate_segment(model, segment, error) == LW_OK) return shape_segment(model, segment, error);
+  lw_error_append(error, ". The data gives a size of %" PRId64, number);
+  return LW_BAD_DATA;
+}
+
+lw_status lw_take_size(lw_model *model, size_t segment, lw_error *error) {
+  const lw_step *setter = &model->steps[model->segments[segment].first_step - 1];
+  return lw_blame(setter, set_size(model, segment, lw_step_node(setter), error), error);
 }
 
 lw_status lw_check_outputs(const lw_model *model, const lw_tensor *outputs, size_t count,

@@ -104,7 +104,7 @@ lw_status lw_model_share_state(lw_model *model, lw_model *other, lw_error *error
     release(model->state_buffers[i]);
     model->state_buffers[i] = buffer;
   }
-  model->plan.valid = false;
+  model->plan.valid_segments = 0;
   lw_mutex_unlock(&model->mutex);
   return LW_OK;
 }

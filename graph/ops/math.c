@@ -1,6 +1,7 @@
 // Elementwise ops, reductions, GEMMs and quantization: their shape inference, work and rows.
 #include <math.h>
 
+#include "base/packed.h"
 #include "graph/ops/define.h"
 
 static lw_status take_dtype(lw_inference *inference, uint32_t dtypes) {
@@ -130,6 +131,24 @@ static lw_status infer_attention(lw_inference *inference) {
   return inference->in[3] ? lw_require_broadcast(inference, inference->in[3], &scores) : LW_OK;
 }
 
+// Causal only with packed queries.
+static lw_status infer_seen_keys(lw_inference *inference) {
+  const lw_size *mask = inference->in[0]->dims;
+  inference->out[0] = inference->out[1] = (lw_type){LW_BOOL, 2, {mask[0], mask[3]}};
+  return LW_OK;
+}
+
+static lw_status infer_row_spans(lw_inference *inference) {
+  inference->out[0] = (lw_type){LW_I64, 2, {inference->in[0]->dims[0], LW_SPAN_FIELDS}};
+  return LW_OK;
+}
+
+// Its operands are made from those of an attention node, which have been checked.
+static lw_status infer_packed_attention(lw_inference *inference) {
+  inference->out[0].dims[3] = inference->in[2]->dims[3];
+  return LW_OK;
+}
+
 static lw_status infer_rope(lw_inference *inference) {
   const lw_size width = lw_dim_from_end(inference->in[0], 1);
   for (int32_t i = 0; i < 3; i++) {
@@ -225,12 +244,18 @@ static double gemm_terms(const lw_sized_node *n) {
 
 static double attention_terms(const lw_sized_node *n) {
   const lw_value *in = n->node->inputs;
+  const bool packed = n->node->op == LW_OP_PACKED_ATTENTION;
   return (lw_work_count(n, in[0]) + lw_work_count(n, n->node->outputs[0])) *
-         lw_work_dim(n, in[1], 1);
+         (packed ? lw_work_dim(n, in[3], 3) : lw_work_dim(n, in[1], 1));
 }
 
 #define BLOCK LIST("block", INT, quantize.block, false)
 #define RANGE REQUIRED("min", INT, quantize.min), REQUIRED("max", INT, quantize.max)
+#define SCALE REQUIRED("scale", REAL, attention.scale)
+#define MASKING                                                                                    \
+  OPTIONAL("causal", FLAG, attention.causal, 0),                                                   \
+      OPTIONAL("empty_is_nan", FLAG, attention.empty_is_nan, 0)
+#define PACKED_QUERIES REQUIRED("packed_queries", FLAG, attention.packed_queries)
 #define LEVELS OPTIONAL("levels", REAL, quantize.levels, 1)
 
 DEFINE_OP(cast, 1, .dtypes = LW_PLAIN, .elementwise = true, .infer = infer_cast,
@@ -261,9 +286,14 @@ DEFINE_OP(linear, 2, 1, .dtypes = LW_NUMBERS, .min_rank = 1, .terms = gemm_terms
 DEFINE_OP(matmul, 2, .dtypes = LW_NUMBERS, .min_rank = 2, .terms = gemm_terms,
           .infer = infer_matmul);
 DEFINE_OP(attention, 3, 1, .dtypes = LW_FLOATS, .terms = attention_terms, .infer = infer_attention,
-          .attrs = ATTRS(REQUIRED("scale", REAL, attention.scale),
-                         OPTIONAL("causal", FLAG, attention.causal, 0),
-                         OPTIONAL("empty_is_nan", FLAG, attention.empty_is_nan, 0)));
+          .attrs = ATTRS(SCALE, MASKING));
+DEFINE_OP(seen_keys, 1, .dtypes = LW_FLOATS | 1 << LW_BOOL, .is_private = true, .two_outputs = true,
+          .infer = infer_seen_keys,
+          .attrs = ATTRS(REQUIRED("floor", REAL, attention.floor), MASKING, PACKED_QUERIES));
+DEFINE_OP(row_spans, 2, .dtypes = 1 << LW_BOOL, .is_private = true, .two_outputs = true,
+          .infer = infer_row_spans);
+DEFINE_OP(packed_attention, 5, .dtypes = LW_FLOATS, .is_private = true, .terms = attention_terms,
+          .infer = infer_packed_attention, .attrs = ATTRS(SCALE, MASKING, PACKED_QUERIES));
 DEFINE_OP(rope, 3, .dtypes = LW_FLOATS, .infer = infer_rope);
 DEFINE_OP(quantize, 2, 1, .dtypes = LW_FLOATS, .infer = infer_quantize,
           .attrs = ATTRS(DTYPE, BLOCK, RANGE, LEVELS,
@@ -273,4 +303,4 @@ DEFINE_OP(dequantize, 2, 1, .dtypes = LW_NUMBERS | LW_DTYPES_WITH(LW_TYPE_QUANTI
 DEFINE_OP(choose_scale, 1, .functions = FUNCTIONS(LW_SCALE_FUNCTIONS), .two_outputs = true,
           .infer = infer_choose_scale,
           .attrs = ATTRS(FN, DTYPE, BLOCK, RANGE, OPTIONAL("epsilon", REAL, quantize.epsilon, 0)));
-DEFINE_OP(assert, 1, .dtypes = 1 << LW_BOOL, .infer = infer_assert);
+DEFINE_OP(assert, 1, .dtypes = 1 << LW_BOOL, .always_runs = true, .infer = infer_assert);

@@ -190,6 +190,18 @@ static lw_status infer_size(lw_inference *inference) {
   return LW_OK;
 }
 
+static lw_status infer_set_size(lw_inference *inference) {
+  if (!lw_size_is(inference->sizes, inference->attrs->size, LW_SIZE_DATA))
+    return lw_refuse(inference, "'size' must have been made by the operation 'data'");
+  inference->out[0].dtype = LW_I64;
+  return lw_require_rank(inference, 0, 0, 0);
+}
+
+static lw_status infer_nonzero(lw_inference *inference) {
+  inference->out[0] = (lw_type){LW_I64, 2, {inference->attrs->size, inference->in[0]->rank}};
+  return LW_OK;
+}
+
 // The indices broadcast together, and each of their places takes all the other axes with it.
 static double put_terms(const lw_sized_node *n) {
   const lw_node *node = n->node;
@@ -207,9 +219,10 @@ static double put_terms(const lw_sized_node *n) {
 }
 
 #define WRAP OPTIONAL("wrap", FLAG, index.wrap, 0)
+#define SIZE_ATTR REQUIRED("size", SIZE, size)
 #define PUT OPTIONAL("fn", FN, fn, LW_PUT_REPLACE)
 
-DEFINE_OP(identity, 1, .dtypes = LW_PLAIN, .view = true);
+DEFINE_OP(identity, 1, .dtypes = LW_PLAIN, .view = true, .is_private = true);
 DEFINE_OP(reshape, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_reshape,
           .attrs = ATTRS(SHAPE));
 DEFINE_OP(permute, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_permute,
@@ -239,5 +252,8 @@ DEFINE_OP(gather, 2, .dtypes = LW_PLAIN, .infer = infer_gather, .attrs = ATTRS(A
 DEFINE_OP(scatter, 3, .functions = FUNCTIONS(LW_PUT_FUNCTIONS), .updates = true,
           .infer = infer_scatter,
           .attrs = ATTRS(AXIS, PUT, OPTIONAL("exclude_self", FLAG, index.exclude_self, 0)));
-DEFINE_OP(iota, 0, .infer = infer_iota, .attrs = ATTRS(REQUIRED("size", SIZE, size)));
-DEFINE_OP(size, 0, .infer = infer_size, .attrs = ATTRS(REQUIRED("size", SIZE, size)));
+DEFINE_OP(iota, 0, .infer = infer_iota, .attrs = ATTRS(SIZE_ATTR));
+DEFINE_OP(size, 0, .infer = infer_size, .attrs = ATTRS(SIZE_ATTR));
+DEFINE_OP(set_size, 1, .dtypes = LW_INTEGERS, .always_runs = true, .infer = infer_set_size,
+          .attrs = ATTRS(SIZE_ATTR));
+DEFINE_OP(nonzero, 1, .dtypes = LW_PLAIN, .infer = infer_nonzero, .attrs = ATTRS(SIZE_ATTR));

@@ -34,6 +34,8 @@ typedef struct lw_op_spec {
   bool view;        // graph/views.c gives its strides, and it has no kernel
   bool elementwise; // the inputs broadcast, and each result reads one element of each
   bool updates;     // the result is the first input with elements changed, and can take its memory
+  bool always_runs; // although nothing reads its result
+  bool is_private;  // only the library makes it, at load, so it is never stored
   int32_t min_rank; // of the first input
   uint32_t dtypes;  // likewise, unless `functions` says
   const lw_function *functions;                // ends at a NULL name

@@ -43,7 +43,7 @@ static void put_table(FILE *to) {
     list = strstr(list, "/* (");
     assert_non_null(list);
     list += strlen("/* (");
-    if (op == LW_OP_IDENTITY) continue;
+    if (spec->is_private) continue;
     (void)fprintf(to, "| `%s`%s | ", spec->name, spec->two_outputs ? " (two outputs)" : "");
     put_inputs(to, list, spec);
     (void)fputs(" |", to);

@@ -20,7 +20,7 @@ static void blocks_alive_together_never_overlap(void **state) {
     blocks[i].last = i / 2 + (int32_t)below(&seed, i % 50 ? 4 : 100);
     sum += blocks[i].bytes;
   }
-  const size_t total = lw_assign_offsets(blocks, COUNT, live);
+  const size_t total = lw_assign_offsets(blocks, COUNT, &(lw_arena_layout){.live = live});
   assert_true(total < sum / 8);
   for (const lw_allocation *a = blocks; a < blocks + COUNT; a++) {
     assert_true(a->offset % LW_ALIGNMENT == 0 && a->offset + a->bytes <= total);

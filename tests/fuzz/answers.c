@@ -111,7 +111,7 @@ static const int64_t *numbers_for(contest *c, int64_t size, double budget) {
   const lw_sizes *sizes = &c->g.graph->sizes;
   int64_t *numbers = must_allocate(&c->arena, sizes->expressions.count, sizeof *numbers);
   numbers[0] = LW_MAX(size, sizes->expressions.at[0].min);
-  const bool fits = lw_sizes_evaluate(sizes, numbers, NULL) == LW_OK;
+  const bool fits = lw_sizes_evaluate(sizes, NULL, NULL, numbers, NULL) == LW_OK;
   return fits && cost_of(c->g.graph, numbers) <= budget ? numbers : NULL;
 }
 

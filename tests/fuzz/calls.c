@@ -50,11 +50,6 @@ static lw_status give_data(lw_tensor *tensor, const manner *m) {
 }
 
 // The arena is one allocation, so AddressSanitizer must be told which parts a step may touch.
-typedef struct fence {
-  const lw_model *model;
-  size_t next; // action
-} fence;
-
 static void open_block(const lw_plan *plan, int32_t index) {
   if (index < 0 || plan->blocks[index].storage != LW_IN_ARENA) return;
   const lw_allocation *block = &plan->blocks[index];
@@ -62,14 +57,15 @@ static void open_block(const lw_plan *plan, int32_t index) {
 }
 
 static void fence_next_step(void *user, const lw_event *event) {
-  (void)event;
-  fence *f = user;
-  const lw_plan *plan = &f->model->plan;
-  if (f->next == plan->action_count) {
+  const lw_model *model = user;
+  const lw_plan *plan = &model->plan;
+  const lw_action *action = plan->actions, *end = action + plan->action_count;
+  while (event && action < end && action->step <= &model->steps[event->step]) action++;
+  // A segment's first step goes unfenced, since it is not planned yet.
+  if (action == end || (event && lw_step_node(&model->steps[event->step])->op == LW_OP_SET_SIZE)) {
     ASAN_UNPOISON_MEMORY_REGION(plan->arena, plan->arena_bytes + LW_SLACK);
     return;
   }
-  const lw_action *action = &plan->actions[f->next++];
   const lw_step *step = action->step;
   ASAN_POISON_MEMORY_REGION(plan->arena, plan->arena_bytes + LW_SLACK);
   open_block(plan, action->scratch);
@@ -81,9 +77,8 @@ static void fence_next_step(void *user, const lw_event *event) {
 
 static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs) {
   LW_TRY(lw_plan_call(model, inputs, outputs, NULL));
-  fence f = {.model = model};
-  fence_next_step(&f, NULL);
-  lw_model_observe(model, fence_next_step, &f);
+  fence_next_step(model, NULL);
+  lw_model_observe(model, fence_next_step, model);
   const lw_status status = lw_model_run(model, inputs, lw_model_input_count(model), outputs,
                                         lw_model_output_count(model), NULL);
   lw_model_observe(model, NULL, NULL);
@@ -93,10 +88,19 @@ static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_t
 
 // Vector kernels may have more work: some are chosen only for large layers.
 static double cost_of(const lw_model *model) {
-  double cost = lw_graph_work(model->graph, model->numbers) / 16;
+  // Sizes from data count at their bounds.
+  static _Thread_local int64_t numbers[LW_MAX_EXPRESSIONS];
+  const lw_sizes *sizes = &model->graph->sizes;
+  for (size_t i = 0; i < sizes->expressions.count; i++) numbers[i] = sizes->expressions.at[i].max;
+  const lw_subset *known = &model->segments[0].expressions;
+  for (size_t i = 0; i < known->count; i++) numbers[known->at[i]] = model->numbers[known->at[i]];
+  for (size_t i = 0; i < sizes->expressions.count; i++)
+    if (sizes->expressions.at[i].op == LW_SIZE_DATA)
+      numbers[i] = lw_size_value(numbers, sizes->expressions.at[i].b);
+  double cost = lw_graph_work(model->graph, numbers) / 16;
   for (size_t i = 0; i < model->partition.claims.count; i++)
     if (model->partition.claims.at[i].engine >= LW_FALLBACK)
-      cost += lw_node_work(model->graph, model->partition.claims.at[i].covered[0], model->numbers);
+      cost += lw_node_work(model->graph, model->partition.claims.at[i].covered[0], numbers);
   return cost;
 }
 

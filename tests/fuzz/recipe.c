@@ -105,8 +105,10 @@ static lw_status guess_step(guess *g, uint8_t byte, lw_value *first, lw_value *r
   static const lw_op common[] = {LW_OP_LINEAR, LW_OP_LINEAR, LW_OP_CONV,  LW_OP_CONV,
                                  LW_OP_BINARY, LW_OP_BINARY, LW_OP_UNARY, LW_OP_ATTENTION};
   if (byte >= FIRST_IDIOM) return guess_idiom(g, byte, first, result);
-  const lw_op op =
-      byte < 128 ? (lw_op)(1 + byte % (LW_OP_COUNT - 1)) : common[byte % LW_COUNT_OF(common)];
+  lw_op op = (lw_op)(1 + byte % (LW_OP_COUNT - 1));
+  // The judge needs every size before a call, so set_size comes only from stored seeds.
+  if (byte >= 128 || lw_ops[op]->is_private || op == LW_OP_SET_SIZE)
+    op = common[byte % LW_COUNT_OF(common)];
   return guess_node(g, op, first, result);
 }
 
