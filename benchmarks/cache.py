@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # Raise this after a change to a model, its input or a format's recipe.
 _RECIPES = 2
 # Or this, after a change to how one runtime's files are made.
-_REVISIONS = {"onnxruntime": 1, "stock": 1, "inductor": 1}
+_REVISIONS = {"onnxruntime": 1, "openvino": 1, "stock": 1, "inductor": 1}
 _EXPORTERS = ("torch", "torchao", "transformers", "executorch")
 _SOURCES = ("python/lanewise/**/*.py", "base/attrs.h", "graph/**/*.[ch]")
 _SUFFIXES = {

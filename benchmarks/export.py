@@ -96,13 +96,6 @@ def _count_calls(path: Path) -> Record:
     }
 
 
-def _fp32_onnx(model: str) -> Path:
-    case = Case(model, "fp32", "onnxruntime")
-    if not cache.read_record(case):
-        make(case)
-    return cache.file(case)
-
-
 def _write_onnx(case: Case, path: Path) -> None:
     """Other formats are converted from the fp32 file, with ONNX Runtime's own tools."""
     import onnx
@@ -119,7 +112,10 @@ def _write_onnx(case: Case, path: Path) -> None:
         assert program is not None
         program.save(path, external_data=False)
         return
-    source = _fp32_onnx(case.model)
+    in_fp32 = replace(case, format="fp32")
+    if not cache.read_record(in_fp32):
+        make(in_fp32)
+    source = cache.file(in_fp32)
     if case.format == "fp16":
         onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), path)
         return
@@ -139,7 +135,9 @@ def _write_onnx(case: Case, path: Path) -> None:
 def _write_openvino(case: Case, path: Path) -> None:
     import openvino
 
-    model = openvino.Core().read_model(_fp32_onnx(case.model))
+    inputs = zoo.inputs(case.model)
+    exported = torch.export.export(_module(case.model, "fp32"), inputs)
+    model = openvino.convert_model(exported, input=[list(x.shape) for x in inputs])
     if case.format == "static-int8":
         import nncf
 
