@@ -1,6 +1,7 @@
 #include "partitioner/epilogue.h"
 
 #include "graph/ops/ops.h"
+#include "partitioner/tagging.h"
 
 // A scale, a shift, two stages, a dequantize and a sum.
 enum { MAX_CHAIN = 8 };
@@ -130,6 +131,14 @@ static lw_fusion cover(lw_claim *claim, const chain *c) {
 lw_fusion lw_cover_epilogue(const lw_offer *offer, lw_claim *claim, lw_epilogue_test *test) {
   const chain c = match((chain){offer, claim, .test = test}, offer->node, true);
   return cover(claim, &c);
+}
+
+const lw_node *lw_match_prologue(const lw_offer *offer, lw_unary fn) {
+  const lw_node *node = lw_made_by(offer->graph, offer->node->inputs[0], LW_OP_UNARY);
+  if (!offer->target->fusion || !node || node->attrs.fn != (int32_t)fn) return NULL;
+  // If the step that makes its input has taken it over, it costs nothing there.
+  const lw_value input = node->inputs[0];
+  return offer->tagging->written[input] || !lw_info(offer->graph, input)->producer ? node : NULL;
 }
 
 // Fills `chains`, the offered node's first, and returns how many there are.

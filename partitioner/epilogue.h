@@ -39,6 +39,9 @@ typedef bool lw_epilogue_test(const lw_offer *offer, const lw_claim *claim, cons
 // Covers the offered node's epilogue. The engine declares what it reads and writes.
 lw_fusion lw_cover_epilogue(const lw_offer *offer, lw_claim *claim, lw_epilogue_test *test);
 
+// The unary `fn` that makes the offered node's first input, if a claim can see through it; or NULL.
+const lw_node *lw_match_prologue(const lw_offer *offer, lw_unary fn);
+
 enum { LW_MAX_PROJECTIONS = 4 };
 
 // Linear layers that read one input. In a gated pair, act(first) * second, both have the same

@@ -14,6 +14,7 @@ typedef struct state {
   lw_convolution conv;
   const lw_conv_method *method;
   lw_conv_set barred;
+  float slope;
 } state;
 
 static bool is_depthwise(const lw_graph *graph, const lw_node *node, lw_dtype staged) {
@@ -98,6 +99,11 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   s->conv.quant = layer.a.quant;
   LW_TRY(lw_prepare_weights(step, &layer, groups, &s->conv.weights, error));
   bar_methods(step, s);
+  const lw_node *before = lw_made_by(graph, node->inputs[0], LW_OP_UNARY);
+  if (before && before->inputs[0] == lw_gemm_detail_of(step)->input) {
+    s->slope = (float)before->attrs.unary.alpha;
+    s->conv.slope = &s->slope;
+  }
   return lw_prepare_epilogue(step, &layer, lw_gemm_detail_of(step)->projections.at,
                              &s->conv.epilogue, error);
 }
@@ -167,7 +173,15 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const char *reason = refusal(offer->graph, node);
   if (reason) return reason;
-  const lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
+  lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
+  const lw_conv_method *method = likely_method(offer, &layer);
+  // That method's transform of the input can apply the activation at no cost.
+  const lw_node *before = lw_match_prologue(offer, LW_UNARY_LEAKY_RELU);
+  if (before && method == &lw_conv_winograd_1d &&
+      lw_dtype_of(offer->graph, before->inputs[0]) == LW_F32) {
+    lw_claim_see_through(claim, before);
+    layer.a = lw_unquantized(before->inputs[0]);
+  }
   reason = lw_claim_gemm(offer, claim, &layer, NULL,
                          layer.a_dtype == LW_F32 ? LW_NEED_ROWS : LW_NEED_DENSE);
   if (reason) return reason;
@@ -175,7 +189,6 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
   const bool depthwise = is_depthwise(offer->graph, node, layer.a_dtype);
   claim->runner = &runner;
   claim->kernel = depthwise ? "depthwise" : "conv";
-  const lw_conv_method *method = likely_method(offer, &layer);
   claim->method = method->name;
   if (method->suits_weights) claim->tier = lw_float_tier(&offer->target->cpu);
   if (depthwise && !lw_is_static(&layer)) claim->tier = lw_depthwise_tier(&offer->target->cpu);

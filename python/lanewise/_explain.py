@@ -15,7 +15,7 @@ from lanewise._text import counted, printable, table
 
 # By the kernel's name. Only XNNPACK's names lack an instruction set at the end.
 _TRADES = (
-    (r"conv\.\w+\.winograd", "winograd: 3x3 convolutions round by tiles"),
+    (r"conv\.\w+\.winograd", "winograd: convolutions round by tiles"),
     (r"linear\.\w+\.blocks", "int8_activations: inputs are rounded to int8, in blocks"),
     (r"(linear|matmul|conv)\.f16$", "fp16_accumulation: sums are kept in fp16"),
 )

@@ -1,6 +1,12 @@
 // What the methods of convolution share: padding, and the phases of a transposed one.
 #include "simd/conv/conv.h"
 
+static void rectify(float *x, size_t count, float slope) {
+  // A table, because a branch on the sign cannot be predicted.
+  const float factors[] = {slope, 1};
+  for (size_t i = 0; i < count; i++) x[i] *= factors[x[i] > 0];
+}
+
 void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *to,
                      size_t to_stride) {
   const lw_conv_axis *last = &conv->axes[LW_MAX_SPATIAL - 1];
@@ -27,6 +33,8 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *
   if (size == sizeof(float)) {
     lw_pack_kernels_for(conv->cpu)->upcast(from, conv->dtype, last->input_stride, (float *)inside,
                                            to_stride, rows, length);
+    for (ptrdiff_t i = 0; conv->slope && i < rows; i++)
+      rectify((float *)(inside + i * pixel_bytes), length, *conv->slope);
     return;
   }
   for (ptrdiff_t i = 0; i < rows; i++)

@@ -20,6 +20,9 @@ typedef struct lw_convolution {
   const void *input;
   lw_dtype dtype; // of the input: a float type, or int8 under `quant`
   lw_quant quant;
+  // Unless NULL, the input is fp32 and first goes through a leaky ReLU. Only for the implicit GEMM,
+  // and Winograd's method along one axis.
+  const float *slope;
   size_t images, channels, groups;
   ptrdiff_t image_stride;
   lw_conv_axis axes[LW_MAX_SPATIAL];
@@ -58,9 +61,9 @@ typedef struct lw_conv_method {
   bool (*suits_weights)(const lw_convolution *conv);
 } lw_conv_method;
 
-// A GEMM whose rows are windows; Winograd's F(4x4, 3x3); a vector across groups; and the
-// same for the common depthwise windows, without a copy of the input.
-extern const lw_conv_method lw_conv_igemm, lw_conv_winograd, lw_conv_depthwise,
+// A GEMM whose rows are windows; Winograd's F(4x4, 3x3), and F(4, 4) along one axis; a vector
+// across groups; and the same for the common depthwise windows, without a copy of the input.
+extern const lw_conv_method lw_conv_igemm, lw_conv_winograd, lw_conv_winograd_1d, lw_conv_depthwise,
     lw_conv_direct_depthwise;
 
 // Every method, and then NULL. Among equal costs, the first wins.

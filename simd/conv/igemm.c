@@ -37,7 +37,7 @@ static view view_of(const lw_convolution *conv) {
   const lw_dtype dtype = a_dtype(conv);
   view v = {.conv = conv,
             .dtype = dtype,
-            .staged = dtype != conv->dtype,
+            .staged = dtype != conv->dtype || conv->slope,
             .pixels = conv->images,
             .pixel_bytes = lw_dtype_bytes(dtype, conv->channels)};
   for (int i = 0; i < LW_MAX_SPATIAL; i++) {

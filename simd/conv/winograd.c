@@ -7,15 +7,13 @@
 // show.
 #include "simd/conv/winograd.h"
 #include "base/assert.h"
-#include "base/quantized_values.h"
 #include "base/winograd_cost.h"
-#include "simd/conv/conv.h"
+#include "simd/conv/winograd_shared.h"
 
 enum {
   SIDE = LW_WINOGRAD_INPUT,
   OUTPUT = LW_WINOGRAD_OUTPUT,
   POINTS = LW_WINOGRAD_POINTS,
-  TAPS = 9,
   MAX_BLOCK_TILES = 96,
   BLOCK_DEPTH = 64, // the channels whose transformed weights the first-level cache holds
   TASKS_PER_THREAD = 4,
@@ -42,9 +40,7 @@ static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->
 
 static bool fits(const lw_convolution *conv) {
   const lw_conv_axis *axes = conv->axes;
-  if (conv->transposed || conv->groups != 1 || !conv->weights.kernel ||
-      lw_conv_staged_dtype(conv) != LW_F32)
-    return false;
+  if (conv->transposed || conv->groups != 1) return false;
   if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
     return false;
   for (int i = 1; i < LW_MAX_SPATIAL; i++) {
@@ -53,73 +49,11 @@ static bool fits(const lw_convolution *conv) {
   return true;
 }
 
-static bool applies(const lw_convolution *conv) {
-  if (!fits(conv)) return false;
-  const lw_conv_axis *axes = conv->axes;
-  // Its GEMMs run on vectors, and its transforms alone take about as long as a matrix unit needs.
-  const size_t rows = conv->images * (size_t)(axes[1].output * axes[2].output);
-  return lw_gemm_runner(LW_GEMM_float, conv->cpu, rows, &conv->weights, false) !=
-         LW_GEMM_float_matrix;
-}
+static bool applies(const lw_convolution *conv) { return fits(conv) && lw_winograd_may_run(conv); }
 
 static double cost(const lw_convolution *conv) {
   return lw_winograd_cost(conv->images, (size_t)conv->axes[1].output, (size_t)conv->axes[2].output,
                           (double)conv->channels, (double)conv->weights.n);
-}
-
-// Whether all but an eighth of a column's nonzero weights are below 2^-10 of its largest.
-// Wherever that one meets a zero, its rounding error would show beside their sum.
-static bool is_dominated(const void *column, lw_dtype dtype, size_t depth, size_t stride,
-                         float largest) {
-  size_t nonzero = 0, peers = 0;
-  for (size_t k = 0; k < depth && peers * 8 < depth; k++) {
-    const float magnitude = fabsf(lw_load_f32(column, dtype, (ptrdiff_t)(k * stride)));
-    nonzero += magnitude != 0;
-    peers += magnitude > largest * 0x1p-10F;
-  }
-  return peers * 8 < nonzero && peers * 8 < depth;
-}
-
-// Whether a window may meet the input with faint taps alone, as one in a corner does with four.
-static bool has_faint_taps(const float *taps, size_t stride, float largest) {
-  size_t faint = 0, zero = 0;
-  for (size_t tap = 0; tap < TAPS; tap++) {
-    faint += taps[tap * stride] < largest * 0x1p-6F;
-    zero += taps[tap * stride] == 0;
-  }
-  return faint >= 4 && faint > zero;
-}
-
-// Those that sum whole numbers exactly do not, nor do those with a few far larger than the rest.
-static bool suits_weights(const lw_convolution *conv) {
-  const lw_cpu *cpu = conv->cpu;
-  const lw_weights *panels = &conv->weights;
-  const size_t width = lw_float_kernels_for(cpu)->nr, size = lw_dtype_size(panels->dtype);
-  const size_t channels = panels->k / TAPS;
-  float taps[TAPS * LW_MAX_NR], overall = 0, dominant = 0;
-  for (size_t i = 0; i < panels->n; i++) {
-    const size_t lane = i % width;
-    const char *column = (const char *)panels->data + ((i - lane) * panels->k + lane) * size;
-    float largest = 0;
-    for (size_t tap = 0; tap < TAPS; tap++) {
-      if (lane == 0)
-        lw_winograd_kernels_for(cpu)->find_largest(column + tap * channels * width * size,
-                                                   panels->dtype, channels, taps + tap * width);
-      largest = fmaxf(largest, taps[tap * width + lane]);
-    }
-    if (lw_are_round(column, panels->dtype, panels->k, width)) return false;
-    overall = fmaxf(overall, largest);
-    if (has_faint_taps(taps + lane, width, largest) ||
-        is_dominated(column, panels->dtype, panels->k, width, largest))
-      dominant = fmaxf(dominant, largest);
-  }
-  // Training leaves dead columns, whose tiny weights may be spread in any way.
-  return dominant <= overall * 0x1p-10F;
-}
-
-// An odd number of cache lines, so that what lies this far apart does not compete for one set.
-static size_t odd_lines(size_t floats) {
-  return (lw_divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
 static void make_plan(const lw_convolution *conv, plan *p) {
@@ -141,9 +75,9 @@ static void make_plan(const lw_convolution *conv, plan *p) {
   const size_t blocks = lw_divide_up(2 * lw_pool_threads(conv->pool), p->column_blocks);
   p->round_tiles = lw_even_piece(p->all_tiles, blocks * block, 1);
   p->block_tiles = lw_even_piece(p->round_tiles, block, 1);
-  p->point_stride = odd_lines(p->round_tiles * p->block_depth);
+  p->point_stride = lw_odd_lines(p->round_tiles * p->block_depth);
   p->input_floats = lw_divide_up(conv->channels, p->block_depth) * POINTS * p->point_stride;
-  p->acc_stride = odd_lines(p->block_tiles * p->block_columns);
+  p->acc_stride = lw_odd_lines(p->block_tiles * p->block_columns);
   p->thread_floats = POINTS * p->acc_stride +
                      (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns +
                      lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS);
@@ -333,4 +267,4 @@ static void run(const lw_convolution *conv, void *scratch) {
 }
 
 const lw_conv_method lw_conv_winograd = {"winograd",    applies, cost,
-                                         scratch_bytes, run,     suits_weights};
+                                         scratch_bytes, run,     lw_winograd_suits_weights};

@@ -237,8 +237,26 @@ static lw_value convolve(writer *w, lw_value x, lw_value filter, int64_t stride,
   return node(w, LW_OP_CONV, x, filter, one_in(w->g, 2) ? constant(w, bias) : LW_NO_VALUE, attrs);
 }
 
+// A vocoder's layer, about the least for which Winograd's method is chosen along one axis.
+static lw_value long_conv_layer(writer *w) {
+  const lw_size taps = PICK(w->g, lw_size, 7, 8, 11, 13), dilation = 1 + below(w->g, 3);
+  const lw_size channels = PICK(w->g, lw_size, 24, 27), padding = taps / 2 * dilation;
+  lw_value x = source(w, (lw_type){w->dtype, 3, {1, 90 + below(w->g, 9), channels}});
+  if (one_in(w->g, 2))
+    x = view(w, LW_OP_UNARY, x, (lw_attrs){.fn = LW_UNARY_LEAKY_RELU, .unary = {0.1}});
+  const lw_value filter =
+      constant(w, (lw_type){w->dtype, 3, {PICK(w->g, lw_size, 32, 37), taps, channels}});
+  const lw_attrs attrs = {.window = {.stride = {1, {1}},
+                                     .dilation = {1, {dilation}},
+                                     .before = {1, {padding}},
+                                     .after = {1, {padding}},
+                                     .groups = 1}};
+  return finish_layer(w, node(w, LW_OP_CONV, x, filter, LW_NO_VALUE, attrs), false);
+}
+
 // About the least for which Winograd's method is chosen.
 static lw_value wide_conv_layer(writer *w) {
+  if (one_in(w->g, 3)) return long_conv_layer(w);
   const lw_size height = one_in(w->g, 3) ? w->g->symbol : 7 + below(w->g, 6);
   const lw_size channels = PICK(w->g, lw_size, 24, 32, 35);
   const lw_value x = source(w, (lw_type){w->dtype, 4, {1, height, 8 + below(w->g, 5), channels}});

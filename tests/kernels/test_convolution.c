@@ -1,6 +1,7 @@
 #include "simd/conv/conv.h"
 #include "simd/conv/depthwise.h"
 #include "simd/conv/winograd.h"
+#include "simd/conv/winograd_1d.h"
 #include "tests/kernels/gemm.h"
 
 typedef struct problem {
@@ -12,6 +13,7 @@ typedef struct problem {
   bool real;    // rather than small integers
   float poison; // for one input element, if not zero
   bool hole;    // the input is zero from its fourth row and column on
+  float slope;  // of a leaky ReLU before it, if not zero
 } problem;
 
 static const lw_conv_axis no_axis = {1, 1, 1, 1, 1, 0, 0};
@@ -57,7 +59,8 @@ static void compare(const problem *p, const lw_convolution *conv, const lw_weigh
     for (size_t tap = 0; tap < depth / p->channels; tap++) {
       const ptrdiff_t source = source_of(conv, i / columns, tap);
       for (size_t c = 0; source >= 0 && c < p->channels; c++) {
-        const double x = lw_load_f32(conv->input, p->dtype, source + first + c);
+        double x = lw_load_f32(conv->input, p->dtype, source + first + c);
+        if (p->slope != 0 && x < 0) x *= p->slope;
         sum += x * lw_load_f32(weights->data, p->dtype, column * depth + tap * p->channels + c);
         squared_norm += x * x;
       }
@@ -90,6 +93,7 @@ static void check(problem p) {
   const lw_cpu cpu = small_cpu();
   lw_convolution conv = {.cpu = &cpu,
                          .dtype = p.dtype,
+                         .slope = p.slope != 0 ? &p.slope : NULL,
                          .images = p.images,
                          .channels = p.groups * p.channels,
                          .groups = p.groups,
@@ -352,6 +356,75 @@ static void winograd_trusts_ordinary_tiles(void **state) {
   release_guarded();
 }
 
+static problem winograd_1d(lw_dtype dtype, ptrdiff_t length, ptrdiff_t taps, ptrdiff_t dilation,
+                           size_t channels, size_t columns) {
+  const lw_conv_axis line = {length, length, taps, 1, dilation, taps / 2 * dilation, 0};
+  return (problem){&lw_conv_winograd_1d,     dtype,       1, 1, channels, columns,
+                   {no_axis, no_axis, line}, .real = true};
+}
+
+static void winograd_1d_is_close(void **state) {
+  (void)state;
+  assert_kernel_name(lw_winograd_1d_kernels_for(test_cpu())->name, "winograd_1d");
+  for (ptrdiff_t taps = 2; taps < 22; taps++) {
+    problem p = winograd_1d(float_dtypes[taps % 3], random_between(1, 40), taps,
+                            random_between(1, 5), random_between(1, 20), random_between(1, 36));
+    if (taps % 6 == 0) p.slope = 0.25F;
+    check(p);
+  }
+  // Many blocks that share their weights; and pieces, of which the weights are too many to keep.
+  check(winograd_1d(LW_F32, 700, 7, 3, 3, 5));
+  check(winograd_1d(LW_F32, 9, 6, 1, 150, 70));
+  check(winograd_1d(LW_F32, 30, 3, 64, 4, 130));
+}
+
+static void winograd_1d_takes_any_axis_and_phases(void **state) {
+  (void)state;
+  for (int i = 0; i < 48; i++) {
+    problem p = random_problem(&lw_conv_winograd_1d);
+    p.real = true;
+    p.unpacked = false;
+    p.transposed = i % 2;
+    for (int j = 0; p.transposed && j < LW_MAX_SPATIAL; j++) p.axes[j].stride = 1;
+    lw_conv_axis *axis = &p.axes[i % 3];
+    *axis = random_axis();
+    axis->output += 6;
+    axis->stride = p.transposed ? 1 + i / 6 % 2 * 2 : 1;
+    axis->taps += 2 * axis->stride;
+    check(p);
+  }
+}
+
+static void winograd_1d_keeps_outliers_in_their_windows(void **state) {
+  (void)state;
+  static const float poisons[] = {INFINITY, NAN, 1e20F, -1e8F, 1e6F, 1e4F};
+  for (size_t i = 0; i < 9 * LW_COUNT_OF(poisons); i++) {
+    problem p = winograd_1d(float_dtypes[i % 3], 30, 2 + i % 9, 1 + i % 2, 8, i % 4 ? 8 : 35);
+    p.poison = poisons[i / 9];
+    check(p);
+  }
+}
+
+static void winograd_1d_sums_zeros_to_zero(void **state) {
+  (void)state;
+  for (ptrdiff_t taps = 2; taps < 12; taps++) {
+    problem p = winograd_1d(float_dtypes[taps % 3], 20, taps, 1 + taps % 2, 9, 35);
+    p.axes[1] = padded_axis(4, 1, 1);
+    p.hole = true;
+    check(p);
+  }
+}
+
+static void igemm_applies_a_leaky_relu(void **state) {
+  (void)state;
+  for (int i = 0; i < 10; i++) {
+    problem p = random_problem(&lw_conv_igemm);
+    p.dtype = LW_F32;
+    p.slope = 0.25F;
+    check(p);
+  }
+}
+
 static void winograd_suits_only_learned_weights(void **state) {
   (void)state;
   enum { COLUMNS = 37, DEPTH = 9 * 16, LAST = (COLUMNS - 1) * DEPTH };
@@ -368,6 +441,7 @@ static void winograd_suits_only_learned_weights(void **state) {
     const lw_weights weights = packed_floats(lw_float_kernels_for(test_cpu()),
                                              &(lw_weights){.data = data, dtype, COLUMNS, DEPTH}, 1);
     const lw_convolution conv = {.cpu = test_cpu(),
+                                 .groups = 1,
                                  .axes = {no_axis, padded_axis(8, 3, 1), padded_axis(8, 3, 1)},
                                  .weights = weights};
     assert_int_equal(lw_conv_winograd.suits_weights(&conv), kind <= DEAD);
@@ -385,6 +459,11 @@ int main(void) {
                                      cmocka_unit_test(winograd_keeps_outliers_in_their_windows),
                                      cmocka_unit_test(winograd_sums_zeros_to_zero),
                                      cmocka_unit_test(winograd_trusts_ordinary_tiles),
+                                     cmocka_unit_test(winograd_1d_is_close),
+                                     cmocka_unit_test(winograd_1d_takes_any_axis_and_phases),
+                                     cmocka_unit_test(winograd_1d_keeps_outliers_in_their_windows),
+                                     cmocka_unit_test(winograd_1d_sums_zeros_to_zero),
+                                     cmocka_unit_test(igemm_applies_a_leaky_relu),
                                      cmocka_unit_test(winograd_suits_only_learned_weights)};
   const struct CMUnitTest bf16_tests[] = {cmocka_unit_test(bf16_dot_products_are_exact)};
   const struct CMUnitTest f16_tests[] = {cmocka_unit_test(fp16_is_read_in_place)};

@@ -158,3 +158,50 @@ def test_a_residual_may_give_the_result_its_memory():
     x[0, :, 6, 6] = 1e6
     lowered = check(Fn(block, weight=learned()[:32].clone()), (x,), rtol=1e-4, atol=1e-4, **OURS)
     assert by_winograd(lowered) == [True]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv1d(64, 64, 3, padding=9, dilation=9), (2, 64, 301)),
+        (lambda: nn.Conv1d(96, 96, 32, padding=16, groups=2), (1, 96, 150)),
+        (lambda: nn.ConvTranspose1d(64, 32, 16, stride=2, padding=7), (1, 64, 200)),
+        (lambda: nn.Conv2d(32, 32, (7, 1), padding=(3, 0)), (1, 32, 17, 17)),
+        (lambda: nn.Conv2d(48, 64, 3, padding=2, dilation=2), (1, 48, 24, 24)),
+    ],
+)
+def test_other_windows_go_along_one_axis(layer, shape):
+    lowered = check(layer(), (torch.randn(shape),), rtol=1e-5, atol=1e-5, **OURS)
+    assert [".winograd_1d." in node.kernel for node in lowered.nodes if node.op == "conv"] == [True]
+
+
+def test_a_vocoder_s_block_is_two_steps_at_any_length():
+    def block(x, first, second):
+        return x + second(F.leaky_relu(first(F.leaky_relu(x, 0.1)), 0.1))
+
+    layers = {
+        "first": nn.Conv1d(32, 32, 11, padding=15, dilation=3),
+        "second": nn.Conv1d(32, 32, 11, padding=5),
+    }
+    calls = [(torch.randn(1, length, 32),) for length in (400, 2, 37)]
+    module = Fn(lambda x, first, second: block(x.mT, first, second).mT, **layers)
+    shapes = ({1: Dim("length", min=2, max=4096)},)
+    lowered = check(module, *calls, dynamic_shapes=shapes, rtol=1e-5, atol=1e-5, **OURS)
+    computed = [node for node in lowered.nodes if node.engine == "simd"]
+    assert len(computed) == 5
+    assert all("winograd_1d" in node.kernel for node in computed)
+
+
+@pytest.mark.parametrize("taps", [3, 5, 7, 11])
+def test_an_outlier_stays_in_its_window_along_one_axis(taps):
+    weight, x = torch.randn(64, 64, 1, taps) / 17, torch.randn(1, 64, 1, 400)
+    weight[3:, 5] = 0  # few columns read this channel
+    lowered = lower(export(convolution(weight), (x,)), **OURS)
+    assert by_winograd(lowered) == [True]
+    for value in (1e2, 1e3, 1e4, 1e5, -1e6, 1e8, 1e20, math.inf, math.nan):
+        for channels in (5, 6, slice(None)):
+            spoiled = x.clone()
+            spoiled[0, channels, 0, ::37] = value
+            assert_error_is_local(
+                lowered(spoiled)[0], spoiled, weight, 1e-4 if abs(value) <= 1e5 else 1e-5
+            )

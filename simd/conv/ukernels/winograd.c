@@ -3,27 +3,18 @@
 // go into the output transform, because the weights are transformed anew on every call.
 #include "simd/conv/winograd.h"
 
-#include "simd/vec/tile.h"
+#include "simd/conv/ukernels/winograd_lines.h"
 
 #define A 0.625f
 #define B 1.5f
 
 enum { SIDE = LW_WINOGRAD_INPUT, OUTPUT = LW_WINOGRAD_OUTPUT };
 
-LW_INLINE vf32 add_times(vf32 x, float factor, vf32 y) { return vf32_fma(vf32_set(factor), y, x); }
-LW_INLINE vf32 less_times(vf32 x, float factor, vf32 y) {
-  return vf32_fnma(vf32_set(factor), y, x);
-}
-
 LW_INLINE void input_line(const vf32 d[SIDE], float *to, size_t stride) {
-  const vf32 even_a = less_times(d[4], B * B, d[2]), odd_a = less_times(d[3], B * B, d[1]);
-  const vf32 even_b = less_times(d[4], A * A, d[2]), odd_b = less_times(d[3], A * A, d[1]);
-  vf32_store(to, less_times(even_a, A * A, less_times(d[2], B * B, d[0])));
-  vf32_store(to + stride, add_times(even_a, A, odd_a));
-  vf32_store(to + 2 * stride, less_times(even_a, A, odd_a));
-  vf32_store(to + 3 * stride, add_times(even_b, B, odd_b));
-  vf32_store(to + 4 * stride, less_times(even_b, B, odd_b));
-  vf32_store(to + 5 * stride, less_times(less_times(d[5], B * B, d[3]), A * A, odd_a));
+  vf32 points[SIDE];
+  transform_six(A, B, d, points);
+  LW_UNROLL
+  for (int i = 0; i < SIDE; i++) vf32_store(to + i * stride, points[i]);
 }
 
 LW_INLINE void input_vector(const void *const *pixels, lw_dtype dtype, size_t channel, size_t count,
@@ -120,8 +111,6 @@ LW_INLINE void output_line(const vf32 m[SIDE], vf32 y[OUTPUT]) {
   y[2] = add_times(vf32_mul(even_a, vf32_set(A * A)), B * B, even_b);
   y[3] = add_times(add_times(m[5], A * A * A, odd_a), B * B * B, odd_b);
 }
-
-LW_INLINE vf32 add_magnitudes(vf32 a, vf32 b) { return vf32_add(vf32_abs(a), vf32_abs(b)); }
 
 // Gives the sum of the 36 points' magnitudes, to which the rounding error of all 16 results is
 // proportional; or NaN if that is not finite. `least` is the smallest magnitude in each row.

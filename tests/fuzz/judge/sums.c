@@ -127,10 +127,13 @@ static bool has_outlier(const bounded *b) {
 // for it to notice. This is the share of a window's mass that docs/kernels.md then allows.
 static double winograd_allowance(const site *s) {
   const lw_tensor *filter = s->op == LW_OP_CONV ? &s->in[1]->plain : NULL;
-  if (!filter || s->is_compared || s->attrs.window.groups > 1 || filter->rank < 4 ||
-      filter->dims[filter->rank - 2] != 3 || filter->dims[filter->rank - 3] != 3 ||
-      filter->dims[filter->rank - 1] < 8)
-    return 0;
+  if (!filter || s->is_compared || filter->dims[filter->rank - 1] < 8) return 0;
+  // It needs an axis with several taps at stride 1, as each phase of a transposed layer has.
+  const lw_window_attrs *window = &s->attrs.window;
+  bool has_axis = false;
+  for (int32_t i = 0; i < window->stride.count; i++)
+    has_axis |= filter->dims[i + 1] > 1 && (window->transposed || window->stride.at[i] == 1);
+  if (!has_axis) return 0;
   return has_outlier(s->in[0]) || has_outlier(s->in[1]) ? 5e-4 : 0;
 }
 
