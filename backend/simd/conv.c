@@ -25,6 +25,14 @@ static bool is_depthwise(const lw_graph *graph, const lw_node *node, lw_dtype st
   return lw_suits_depthwise(groups, channels, columns) && (staged != LW_I8 || columns == 1);
 }
 
+// What is joined is judged by its first part.
+static bool is_rectified(const lw_graph *graph, lw_value value) {
+  const lw_node *node = lw_info(graph, value)->producer;
+  while (node && node->op == LW_OP_CONCAT) node = lw_info(graph, node->inputs[0])->producer;
+  return node && node->op == LW_OP_UNARY && node->attrs.fn == LW_UNARY_CLAMP &&
+         node->attrs.unary.alpha == 0;
+}
+
 static void describe(const lw_graph *graph, const lw_node *node, const lw_tensor *input,
                      const lw_tensor *output, lw_convolution *conv) {
   const lw_window_attrs *window = &node->attrs.window;
@@ -34,6 +42,7 @@ static void describe(const lw_graph *graph, const lw_node *node, const lw_tensor
   conv->groups = (size_t)window->groups;
   conv->image_stride = input->strides[0];
   conv->transposed = window->transposed;
+  conv->rectified = is_rectified(graph, node->inputs[0]);
   for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) {
     const int32_t own = i - (LW_MAX_SPATIAL - window->stride.count);
     conv->axes[i] = (lw_conv_axis){.input = 1, .output = 1, .taps = 1, .stride = 1, .dilation = 1};
@@ -51,7 +60,7 @@ static void describe(const lw_graph *graph, const lw_node *node, const lw_tensor
 // The value's largest shape, as far as that bears on the choice of a method.
 static lw_tensor largest_shape(const lw_graph *graph, lw_value value) {
   const lw_type *type = lw_type_of(graph, value);
-  lw_tensor shape = {.rank = type->rank};
+  lw_tensor shape = {.dtype = type->dtype, .rank = type->rank};
   for (int32_t axis = 0; axis < type->rank; axis++) {
     const lw_size dim = type->dims[axis];
     shape.dims[axis] = lw_size_is_fixed(dim) ? dim : LW_MIN(lw_size_max(&graph->sizes, dim), 1024);
@@ -65,18 +74,19 @@ static void describe_largest(const lw_graph *graph, const lw_node *node, lw_conv
   describe(graph, node, &input, &output, conv);
 }
 
-// Those whose rounding error reaches beyond a window.
 static lw_conv_set tiled_methods(void) {
   lw_conv_set set = 0;
   for (size_t i = 0; lw_conv_methods[i]; i++)
-    if (lw_conv_methods[i]->suits_weights) set |= (lw_conv_set)1 << i;
+    if (lw_conv_methods[i]->rounds_by_tiles) set |= (lw_conv_set)1 << i;
   return set;
 }
 
-// Such a method runs only if `explain` names it, and the weights allow it.
+// A method that examines the weights runs only if `explain` names it, and they allow it.
 static void bar_methods(lw_step *step, state *s) {
   describe_largest(step->env->graph, lw_step_node(step), &s->conv);
-  s->barred = tiled_methods();
+  s->barred = 0;
+  for (size_t i = 0; lw_conv_methods[i]; i++)
+    if (lw_conv_methods[i]->suits_weights) s->barred |= (lw_conv_set)1 << i;
   for (size_t i = 0; lw_conv_methods[i]; i++) {
     const lw_conv_method *method = lw_conv_methods[i];
     if (!method->suits_weights || method->name != step->claim->method || !method->applies(&s->conv))
@@ -162,6 +172,7 @@ static const lw_conv_method *likely_method(const lw_offer *offer, const lw_layer
   lw_convolution conv = {.cpu = &offer->target->cpu,
                          .depthwise = is_depthwise(graph, node, layer->a_dtype),
                          .weights = {layer->packs ? &kernel : NULL, .n = shape.n, .k = shape.k}};
+  conv.weights.dtype = lw_dtype_of(graph, layer->b.source);
   describe_largest(graph, node, &conv);
   if (conv.depthwise) conv.weights.n *= conv.groups;
   const bool may_tile = offer->target->winograd && !lw_is_decisive(offer, node->outputs[0]);

@@ -27,7 +27,7 @@ static void time_ours(layer *l, const lw_conv_method *method, bench_work work) {
   l->scratch = bench_bytes(method->scratch_bytes(&l->conv));
   char variant[32];
   snprintf(variant, sizeof variant, "%s%s", bench_tier_name(l->conv.cpu),
-           method->suits_weights ? " winograd" : "");
+           method->rounds_by_tiles ? " winograd" : "");
   bench_time_named(variant, l->conv.cpu, work, run_ours, l);
 }
 

@@ -27,6 +27,7 @@ typedef struct lw_convolution {
   ptrdiff_t image_stride;
   lw_conv_axis axes[LW_MAX_SPATIAL];
   bool transposed;
+  bool rectified; // the input comes from a ReLU, and so is likely to have many zeros
   bool depthwise; // by lw_suits_depthwise
   // A group's columns by [taps..., its channels], one group after another; but if depthwise,
   // one matrix with the columns of every group.
@@ -56,15 +57,17 @@ typedef struct lw_conv_method {
   // Needs no data.
   size_t (*scratch_bytes)(const lw_convolution *conv);
   void (*run)(const lw_convolution *conv, void *scratch);
-  // Only for a method whose rounding error reaches beyond a window: whether these packed weights
-  // keep that out of sight. It is asked once, at load, and of the axes needs only the taps.
+  // Unless NULL, whether these packed weights allow the method. It is asked once, at load, and of
+  // the axes needs only the taps.
   bool (*suits_weights)(const lw_convolution *conv);
+  bool rounds_by_tiles; // its error reaches beyond a window
 } lw_conv_method;
 
-// A GEMM whose rows are windows; Winograd's F(4x4, 3x3), and F(4, 4) along one axis; a vector
-// across groups; and the same for the common depthwise windows, without a copy of the input.
-extern const lw_conv_method lw_conv_igemm, lw_conv_winograd, lw_conv_winograd_1d, lw_conv_depthwise,
-    lw_conv_direct_depthwise;
+// A GEMM whose rows are windows, and one that skips their zeros; Winograd's F(4x4, 3x3), and F(4,
+// 4) along one axis; a vector across groups; and the same for the common depthwise windows, without
+// a copy of the input.
+extern const lw_conv_method lw_conv_igemm, lw_conv_sparse, lw_conv_winograd, lw_conv_winograd_1d,
+    lw_conv_depthwise, lw_conv_direct_depthwise;
 
 // Every method, and then NULL. Among equal costs, the first wins.
 extern const lw_conv_method *const lw_conv_methods[];

@@ -275,4 +275,4 @@ static bool applies(const lw_convolution *conv) {
 // Each product loads its own input, which was copied first.
 static double cost(const lw_convolution *conv) { return 4 * lw_conv_products(conv); }
 
-const lw_conv_method lw_conv_depthwise = {"staged", applies, cost, scratch_bytes, run, NULL};
+const lw_conv_method lw_conv_depthwise = {"staged", applies, cost, scratch_bytes, run, NULL, false};

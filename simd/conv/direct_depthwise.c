@@ -122,4 +122,5 @@ static bool applies(const lw_convolution *conv) {
 
 static double cost(const lw_convolution *conv) { return 2 * lw_conv_products(conv); }
 
-const lw_conv_method lw_conv_direct_depthwise = {"direct", applies, cost, scratch_bytes, run, NULL};
+const lw_conv_method lw_conv_direct_depthwise = {"direct", applies, cost, scratch_bytes,
+                                                 run,      NULL,    false};

@@ -163,4 +163,5 @@ static bool applies(const lw_convolution *conv) {
   return !conv->depthwise || lw_conv_staged_dtype(conv) != LW_F32;
 }
 
-const lw_conv_method lw_conv_igemm = {"igemm", applies, lw_conv_products, scratch_bytes, run, NULL};
+const lw_conv_method lw_conv_igemm = {"igemm", applies, lw_conv_products, scratch_bytes, run,
+                                      NULL,    false};

@@ -2,8 +2,13 @@
 #include "simd/conv/conv.h"
 
 const lw_conv_method *const lw_conv_methods[] = {
-    &lw_conv_igemm,    &lw_conv_direct_depthwise, &lw_conv_depthwise,
-    &lw_conv_winograd, &lw_conv_winograd_1d,      NULL,
+    &lw_conv_igemm,
+    &lw_conv_sparse,
+    &lw_conv_direct_depthwise,
+    &lw_conv_depthwise,
+    &lw_conv_winograd,
+    &lw_conv_winograd_1d,
+    NULL,
 };
 
 double lw_conv_products(const lw_convolution *conv) {

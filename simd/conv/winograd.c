@@ -266,5 +266,5 @@ static void run(const lw_convolution *conv, void *scratch) {
   }
 }
 
-const lw_conv_method lw_conv_winograd = {"winograd",    applies, cost,
-                                         scratch_bytes, run,     lw_winograd_suits_weights};
+const lw_conv_method lw_conv_winograd = {
+    "winograd", applies, cost, scratch_bytes, run, lw_winograd_suits_weights, true};

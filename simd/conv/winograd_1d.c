@@ -554,4 +554,5 @@ const lw_conv_method lw_conv_winograd_1d = {.name = "winograd_1d",
                                             .cost = cost,
                                             .scratch_bytes = scratch_bytes,
                                             .run = run,
-                                            .suits_weights = lw_winograd_suits_weights};
+                                            .suits_weights = lw_winograd_suits_weights,
+                                            .rounds_by_tiles = true};

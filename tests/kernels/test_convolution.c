@@ -1,5 +1,6 @@
 #include "simd/conv/conv.h"
 #include "simd/conv/depthwise.h"
+#include "simd/conv/sparse.h"
 #include "simd/conv/winograd.h"
 #include "simd/conv/winograd_1d.h"
 #include "tests/kernels/gemm.h"
@@ -10,10 +11,11 @@ typedef struct problem {
   size_t images, groups, channels, columns; // the last two of one group
   lw_conv_axis axes[LW_MAX_SPATIAL];
   bool transposed, unpacked, bf16_dot;
-  bool real;    // rather than small integers
-  float poison; // for one input element, if not zero
-  bool hole;    // the input is zero from its fourth row and column on
-  float slope;  // of a leaky ReLU before it, if not zero
+  bool real;      // rather than small integers
+  float poison;   // for one input element, if not zero
+  bool hole;      // the input is zero from its fourth row and column on
+  float slope;    // of a leaky ReLU before it, if not zero
+  unsigned zeros; // how many eighths of the input are
 } problem;
 
 static const lw_conv_axis no_axis = {1, 1, 1, 1, 1, 0, 0};
@@ -110,6 +112,8 @@ static void check(problem p) {
   }
   void *input = random_array(&p, p.images * conv.image_stride - gap);
   const lw_conv_axis *down = &conv.axes[1], *across = &conv.axes[2];
+  for (size_t i = 0; p.zeros && i < p.images * conv.image_stride - gap; i++)
+    if (random_bits() % 8 < p.zeros) lw_store_f32(input, p.dtype, i, 0);
   if (p.poison != 0) {
     const ptrdiff_t y = random_between(0, (int32_t)down->input - 1);
     const ptrdiff_t x = random_between(0, (int32_t)across->input - 1);
@@ -177,6 +181,31 @@ static void transposed_is_exact(void **state) {
     p.axes[2].taps += i % 3;
     check(p);
   }
+}
+
+static void sparse_is_exact(void **state) {
+  (void)state;
+  assert_kernel_name(lw_sparse_kernels_for(test_cpu())->name, "sparse");
+  static const float poisons[] = {0, 0, NAN, INFINITY};
+  for (unsigned i = 0; i < 45; i++) {
+    problem p = random_problem(&lw_conv_sparse);
+    p.dtype = LW_F32;
+    p.groups = 1;
+    p.unpacked = false;
+    p.zeros = i % 9;
+    p.poison = poisons[i % 4];
+    if (i % 3 == 1) p.channels = random_between(60, 140), p.axes[0] = no_axis;
+    if (i % 3 == 2) p.columns = random_between(30, 170);
+    check(p);
+  }
+  check((problem){&lw_conv_sparse,
+                  LW_F32,
+                  2,
+                  1,
+                  64,
+                  9,
+                  {no_axis, padded_axis(27, 1, 2), padded_axis(20, 3, 1)},
+                  .zeros = 5});
 }
 
 static void bf16_dot_products_are_exact(void **state) {
@@ -453,6 +482,7 @@ int main(void) {
   ask_for_openblas();
   const struct CMUnitTest tests[] = {cmocka_unit_test(any_window_is_exact),
                                      cmocka_unit_test(transposed_is_exact),
+                                     cmocka_unit_test(sparse_is_exact),
                                      cmocka_unit_test(depthwise_is_exact),
                                      cmocka_unit_test(direct_depthwise_is_exact),
                                      cmocka_unit_test(winograd_is_close),
