@@ -4,6 +4,7 @@
 #include "backend/model.h"
 #include "base/sized.h"
 #include "graph/ops/ops.h"
+#include "partitioner/precision.h"
 
 // A NULL `first`, which is what running out of memory gives, is passed on.
 static const char *dotted(lw_model *model, const char *first, const char *second) {
@@ -11,6 +12,17 @@ static const char *dotted(lw_model *model, const char *first, const char *second
   const size_t size = strlen(first) + strlen(second) + 2;
   char *text = lw_arena_allocate(&model->arena, size, 1);
   if (text) (void)snprintf(text, size, "%s.%s", first, second);
+  return text;
+}
+
+// NULL if out of memory.
+static const char *reason_for(lw_model *model, const lw_claim *claim) {
+  static const char format[] = "precision keeps its type: %s; %s";
+  const char *why = lw_why_precision_is_kept(model->graph, &model->env.target, claim->covered[0]);
+  if (!why) return claim->reason;
+  const size_t size = sizeof format + strlen(why) + strlen(claim->reason);
+  char *text = lw_arena_allocate(&model->arena, size, 1);
+  if (text) (void)snprintf(text, size, format, why, claim->reason);
   return text;
 }
 
@@ -28,13 +40,13 @@ static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool 
   lw_node_info info = {.size = sizeof info,
                        .engine = lw_engine_names[claim->engine],
                        .kernel = claim->kernel ? claim->kernel : "",
-                       .reason = claim->reason,
+                       .reason = reason_for(model, claim),
                        .step = step};
   const char *method = model->steps[step].method ? model->steps[step].method : claim->method;
   const char *const parts[] = {claim->type, claim->scheme, method, claim->tier};
   for (size_t i = 0; i < LW_COUNT_OF(parts); i++)
     info.kernel = dotted(model, info.kernel, parts[i]);
-  if (!info.kernel) return false;
+  if (!info.kernel || !info.reason) return false;
   for (int32_t i = 0; i < claim->covered_count; i++) {
     if (!add_node(model, claim->covered[i], info)) return false;
     info.fused = true;

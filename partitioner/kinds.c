@@ -1,5 +1,7 @@
 #include "partitioner/kinds.h"
 
+#include "partitioner/precision.h"
+
 static lw_layer_kind float_linear_kind(lw_dtype dtype) {
   if (dtype == LW_F32) return LW_KIND_F32;
   return dtype == LW_F16 ? LW_KIND_F16 : dtype == LW_BF16 ? LW_KIND_BF16 : LW_NO_KIND;
@@ -39,6 +41,7 @@ static lw_layer_kind conv_kind(const lw_graph *graph, const lw_target *target, c
 
 lw_layer_kind lw_kind_of(const lw_graph *graph, const lw_target *target, const lw_node *node) {
   if (node->op != LW_OP_LINEAR && node->op != LW_OP_CONV) return LW_NO_KIND;
+  if (lw_precision_of(graph, target, node)) return LW_NO_KIND;
   const bool is_linear = node->op == LW_OP_LINEAR;
   const lw_dtype dtype = lw_dtype_of(graph, node->outputs[0]);
   if (lw_is_constant(graph, node->inputs[1])) {

@@ -6,6 +6,7 @@
 #include "graph/ops/ops.h"
 #include "partitioner/gemm_shape.h"
 #include "partitioner/kinds.h"
+#include "partitioner/precision.h"
 
 #define MEASURED(why, where) why " (measured on " where ")"
 #define UNMEASURED(why) why " (not measured)"
@@ -164,11 +165,19 @@ static bool is_chosen(const lw_offer *offer, lw_engine_id engine) {
   return kinds && kinds >> lw_kind_of(offer->graph, offer->target, offer->node) & 1;
 }
 
+static bool is_converted(const lw_offer *offer) {
+  return lw_precision_of(offer->graph, offer->target, offer->node) != LW_PRECISION_MODEL;
+}
+
 static bool chose_ours(const lw_offer *offer) { return is_chosen(offer, LW_SIMD); }
 static bool chose_xnnpack(const lw_offer *offer) { return is_chosen(offer, LW_XNNPACK); }
 
 // The first row that holds decides.
 static const lw_preference preferences[] = {
+    {{.when = is_converted},
+     LW_SIMD,
+     UNMEASURED("`precision` is set, and only our kernels convert layers")},
+
     {{.when = chose_ours}, LW_SIMD, "our kernels are chosen for this kind of layer"},
     {{.when = chose_xnnpack}, LW_XNNPACK, "XNNPACK is chosen for this kind of layer"},
 

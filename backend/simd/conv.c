@@ -194,7 +194,7 @@ const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
     layer.a = lw_unquantized(before->inputs[0]);
   }
   reason = lw_claim_gemm(offer, claim, &layer, NULL,
-                         layer.a_dtype == LW_F32 ? LW_NEED_ROWS : LW_NEED_DENSE);
+                         layer.a_dtype == LW_F32 || layer.converted ? LW_NEED_ROWS : LW_NEED_DENSE);
   if (reason) return reason;
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
   const bool depthwise = is_depthwise(offer->graph, node, layer.a_dtype);

@@ -3,7 +3,7 @@
 #include "backend/simd/engine.h"
 #include "backend/simd/gemm.h"
 #include "simd/gemm/float.h"
-#include "simd/gemm/qpanels.h"
+#include "simd/gemm/rotation.h"
 
 // The tied layer decides the packed form.
 typedef struct detail {
@@ -41,11 +41,13 @@ static void copy_rows(void *user, size_t thread, size_t begin, size_t end) {
   for (size_t i = begin; i < end; i++) {
     const int64_t index = index_at(step, i);
     const size_t row = (size_t)index + (index < 0 ? table->n : 0);
-    void *to = lw_tensor_at(output, (int64_t)(i * table->k));
-    if (table->quant.kind)
+    void *to = lw_tensor_at(output, (int64_t)i * output->dims[output->rank - 1]);
+    if (table->quant.rotation)
+      lw_restore_column(table, row, output->dtype, to);
+    else if (table->quant.kind)
       lw_dequantize_column(table, row, output->dtype, to);
     else
-      lw_unpack_float_column(table, row, to);
+      lw_unpack_float_column(table, row, output->dtype, to);
   }
 }
 
@@ -86,6 +88,7 @@ const char *lw_simd_claim_embedding(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = layer.b.quant.kind ? "embedding" : "tied_embedding";
   claim->type = lw_weight_type_name(offer->graph, &layer);
+  claim->scheme = lw_conversion_name(&layer);
   claim->tier = lw_gemm_tier(layer.family, &offer->target->cpu);
   lw_claim_see_through(claim, layer.b.dequantize);
   lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);

@@ -44,6 +44,7 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
   lw_claim_read(claim, detail->input, input_need);
   claim->type = lw_weight_type_name(graph, layer);
   claim->scheme = is_static               ? "static"
+                  : layer->converted      ? lw_conversion_name(layer)
                   : layer->a.choose_scale ? "dynamic"
                   : layer->a.quant.kind   ? "blocks"
                                           : NULL;

@@ -15,6 +15,8 @@ typedef struct lw_layer {
   lw_gemm_family family; // that packs B, or would
   lw_dtype a_dtype;      // that its microkernel reads
   bool packs;            // B, at load
+  // The layer itself, if the `precision` option converts both operands to `a_dtype`.
+  const lw_node *converted;
 } lw_layer;
 
 lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node);
@@ -23,6 +25,11 @@ lw_layer lw_match_weight(const lw_graph *graph, const lw_target *target, lw_valu
 
 static inline bool lw_is_static(const lw_layer *layer) {
   return layer->a.quant.kind == LW_QUANT_STATIC;
+}
+
+// For `explain`, or NULL.
+static inline const char *lw_conversion_name(const lw_layer *layer) {
+  return !layer->converted ? NULL : layer->a_dtype == LW_I8 ? "rotated" : "rounded";
 }
 
 // The family that runs the layer at that shape, and its tier.
@@ -54,6 +61,9 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
 // does not pack, describes the dense weight instead, without data.
 lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups, lw_weights *b,
                              lw_error *error);
+// For a layer that is converted to int8. The projections of a step all get the same.
+lw_status lw_prepare_rotation(lw_step *step, const lw_node *layer,
+                              const struct lw_rotation **rotation, lw_key *key, lw_error *error);
 // Sets what every call shares, and then that call's tensors.
 lw_status lw_prepare_epilogue(lw_step *step, const lw_layer *layer, const lw_fusion *fusion,
                               lw_epilogue *epilogue, lw_error *error);

@@ -2,7 +2,9 @@
 #include "backend/simd/gemm.h"
 #include "backend/weights/weights.h"
 #include "base/quantized_values.h"
+#include "partitioner/precision.h"
 #include "simd/conv/conv.h"
+#include "simd/gemm/rotation.h"
 
 // With the `int8_activations` option, so many elements of a row share a scale.
 enum { ACTIVATION_GROUP = 32 };
@@ -79,7 +81,22 @@ static lw_layer match_linear(const lw_graph *graph, const lw_target *target, con
   return layer;
 }
 
+static lw_layer converted_layer(const lw_node *node, lw_precision precision) {
+  lw_layer layer = {.a = lw_unquantized(node->inputs[0]),
+                    .b = lw_unquantized(node->inputs[1]),
+                    .packs = true,
+                    .converted = node};
+  use(&layer, LW_GEMM_bf16, LW_BF16);
+  if (precision == LW_PRECISION_BF16) return layer;
+  use(&layer, LW_GEMM_integer, LW_I8);
+  layer.a.quant = (lw_quant){LW_QUANT_DYNAMIC, LW_I8, .row_group = 1};
+  layer.b.quant = (lw_quant){LW_QUANT_STATIC, LW_I8, LW_F32, .levels = 1, .row_group = 1};
+  return layer;
+}
+
 lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node) {
+  const lw_precision precision = lw_precision_of(graph, target, node);
+  if (precision) return converted_layer(node, precision);
   lw_layer layer;
   if (node->op != LW_OP_MATMUL && match_static(graph, node, &layer)) return layer;
   if (node->op == LW_OP_LINEAR) return match_linear(graph, target, node);
@@ -95,6 +112,7 @@ lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw
 }
 
 static lw_dtype packed_dtype(const lw_graph *graph, const lw_layer *layer) {
+  if (layer->converted) return layer->a_dtype;
   const lw_dtype dtype = lw_dtype_of(graph, layer->b.source);
   return lw_is_static(layer) || dtype == LW_U8 ? LW_I8 : dtype;
 }
@@ -133,13 +151,20 @@ lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups
   const size_t n = (size_t)source.dims[0] / groups, k = lw_tensor_span(&source, 1, source.rank);
   *b = (lw_weights){.dtype = source.dtype, n, k, .n_stride = (ptrdiff_t)k, .k_stride = 1};
   if (!layer->packs) return LW_OK;
+  lw_quant quant = layer->b.quant;
+  lw_key rotation_key = {0};
+  if (layer->converted && quant.kind)
+    LW_TRY(lw_prepare_rotation(step, layer->converted, &quant.rotation, &rotation_key, error));
   *b = lw_lay_out_weights(lw_gemm_kernel_for(layer->family, &step->env->target.cpu),
-                          &layer->a.quant, &layer->b.quant, packed_dtype(graph, layer), n, k);
+                          &layer->a.quant, &quant, packed_dtype(graph, layer), n,
+                          quant.rotation ? quant.rotation->padded_k : k);
   lw_packing packing = {.layout = b->kernel->name,
                         .parameters = {[1] = (int64_t)groups,
                                        (int64_t)b->span_qblocks,
                                        (int64_t)b->quant.group,
-                                       (int64_t)b->quant.row_group},
+                                       (int64_t)b->quant.row_group,
+                                       (int64_t)rotation_key.low,
+                                       (int64_t)rotation_key.high},
                         .source_count = 3,
                         .sources = {layer->b.source,
                                     lw_is_static(layer) ? LW_NO_VALUE : layer->b.scale,

@@ -1,6 +1,7 @@
 // Linear layers and batched matmuls. A B that is not packed at load is packed a piece at a time.
 #include "backend/simd/engine.h"
 #include "backend/simd/gemm.h"
+#include "simd/gemm/float.h"
 
 static lw_status prepare(lw_step *step, lw_error *error) {
   const lw_gemm_detail *detail = lw_gemm_detail_of(step);
@@ -12,6 +13,7 @@ static lw_status prepare(lw_step *step, lw_error *error) {
     const lw_fusion *fusion = &detail->projections.at[i];
     const lw_layer layer = lw_match_layer(step->env->graph, &step->env->target, fusion->node);
     gemm->a_quant = layer.a.quant;
+    if (layer.a_dtype == LW_BF16) gemm->a_dtype = LW_BF16;
     if (layer.packs) LW_TRY(lw_prepare_weights(step, &layer, 1, &gemm->parts[i].b, error));
     LW_TRY(lw_prepare_epilogue(step, &layer, fusion, &gemm->parts[i].epilogue, error));
   }
@@ -22,6 +24,22 @@ static lw_status prepare(lw_step *step, lw_error *error) {
 static const lw_tensor *varying_b(const lw_step *step) {
   if (((const lw_gemm *)step->state)->parts[0].b.kernel) return NULL;
   return lw_step_tensor(step, lw_step_node(step)->inputs[1]);
+}
+
+// For `precision=bf16`, a dense input is rounded into the start of the scratch.
+static size_t rounded_bytes(const lw_step *step) {
+  const lw_tensor *input = lw_step_tensor(step, lw_gemm_detail_of(step)->input);
+  if (input->dtype == ((const lw_gemm *)step->state)->a_dtype) return 0;
+  return lw_round_up(lw_dtype_bytes(LW_BF16, lw_tensor_count(input)), LW_ALIGNMENT);
+}
+
+static void round_input(void *user, size_t thread, size_t begin, size_t end) {
+  (void)thread;
+  const lw_step *step = user;
+  const lw_tensor *input = lw_step_tensor(step, lw_gemm_detail_of(step)->input);
+  lw_pack_kernels_for(&step->env->target.cpu)
+      ->to_bf16(lw_tensor_at(input, (int64_t)begin), input->dtype,
+                (uint16_t *)step->scratch + begin, end - begin);
 }
 
 static lw_status reshape(lw_step *step, lw_error *error) {
@@ -56,7 +74,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   for (size_t i = 0; i < gemm->part_count; i++) gemm->parts[i].output_stride = gemm->parts[i].b.n;
   lw_plan_gemm(gemm, &step->env->target.cpu, lw_pool_threads(step->env->pool));
   step->flops = lw_gemm_flops(gemm);
-  step->scratch_bytes = gemm->plan.scratch_bytes;
+  step->scratch_bytes = rounded_bytes(step) + gemm->plan.scratch_bytes;
   return LW_OK;
 }
 
@@ -65,10 +83,15 @@ static lw_status run(lw_step *step, lw_error *error) {
   const lw_gemm_detail *detail = lw_gemm_detail_of(step);
   lw_gemm *gemm = step->state;
   gemm->a = lw_step_tensor(step, detail->input)->data;
+  if (rounded_bytes(step)) {
+    const size_t count = lw_tensor_count(lw_step_tensor(step, detail->input));
+    lw_parallel_ranges(step->env->pool, count, count / 4, round_input, step);
+    gemm->a = step->scratch;
+  }
   if (varying_b(step)) gemm->parts[0].b.data = varying_b(step)->data;
   for (size_t i = 0; i < gemm->part_count; i++)
     lw_bind_epilogue(step, &detail->projections.at[i], &gemm->parts[i].epilogue);
-  lw_run_gemm(gemm, step->env->pool, step->scratch);
+  lw_run_gemm(gemm, step->env->pool, (char *)step->scratch + rounded_bytes(step));
   return LW_OK;
 }
 
@@ -76,9 +99,9 @@ static lw_status run(lw_step *step, lw_error *error) {
 static bool is_like_offered(const lw_offer *offer, const lw_node *projection) {
   const lw_layer own = lw_match_layer(offer->graph, offer->target, offer->node);
   const lw_layer other = lw_match_layer(offer->graph, offer->target, projection);
-  return other.packs && own.a.quant.kind == other.a.quant.kind &&
-         own.b.quant.kind == other.b.quant.kind && own.b.quant.storage == other.b.quant.storage &&
-         own.b.quant.group == other.b.quant.group;
+  return other.packs && own.family == other.family && !own.converted == !other.converted &&
+         own.a.quant.kind == other.a.quant.kind && own.b.quant.kind == other.b.quant.kind &&
+         own.b.quant.storage == other.b.quant.storage && own.b.quant.group == other.b.quant.group;
 }
 
 const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
@@ -87,7 +110,8 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   const lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
   const bool joins = layer.packs && !lw_is_static(&layer);
   const char *refusal =
-      lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL, LW_NEED_ROWS);
+      lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL,
+                    layer.converted && layer.a_dtype == LW_BF16 ? LW_NEED_DENSE : LW_NEED_ROWS);
   if (refusal) return refusal;
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   claim->runner = &runner;

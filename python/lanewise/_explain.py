@@ -16,9 +16,12 @@ from lanewise._text import counted, printable, table
 # By the kernel's name. Only XNNPACK's names lack an instruction set at the end.
 _TRADES = (
     (r"conv\.\w+\.winograd", "winograd: convolutions round by tiles"),
+    (r"\w+\.int8\.rotated", "precision=int8: weights and inputs are rounded to int8"),
+    (r"\w+\.\w+\.rounded", "precision: operands are rounded to bf16"),
     (r"linear\.\w+\.blocks", "int8_activations: inputs are rounded to int8, in blocks"),
     (r"(linear|matmul|conv)\.f16$", "fp16_accumulation: sums are kept in fp16"),
 )
+_KEPT = r"precision keeps its type: ([^;]*)"
 
 
 def tuning_notes(nodes: Iterable[Node]) -> list[str]:
@@ -121,6 +124,11 @@ def _trades(steps: list[dict[str, Any]]) -> list[str]:
         text for step in steps for kernels, text in _TRADES if re.match(kernels, step["kernel"])
     )
     lines = [f"  {counted(count, 'step')} with {text}" for text, count in counts.items()]
+    kept = Counter(found[1] for step in steps if (found := re.match(_KEPT, step["reason"])))
+    lines += [
+        f"  {counted(count, 'step')} left by precision in the model's type: {why}"
+        for why, count in kept.items()
+    ]
     return [*lines, ""] if lines else []
 
 

@@ -37,9 +37,14 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *
       rectify((float *)(inside + i * pixel_bytes), length, *conv->slope);
     return;
   }
-  for (ptrdiff_t i = 0; i < rows; i++)
-    memcpy(inside + i * pixel_bytes, from + i * last->input_stride * (ptrdiff_t)size,
-           length * size);
+  const ptrdiff_t from_bytes = last->input_stride * (ptrdiff_t)lw_dtype_size(conv->dtype);
+  for (ptrdiff_t i = 0; i < rows; i++) {
+    if (pixels->dtype == conv->dtype)
+      memcpy(inside + i * pixel_bytes, from + i * from_bytes, length * size);
+    else
+      lw_pack_kernels_for(conv->cpu)->to_bf16(from + i * from_bytes, conv->dtype,
+                                              inside + i * pixel_bytes, length);
+  }
 }
 
 static ptrdiff_t phase_count(const lw_convolution *conv, int axis) {

@@ -93,7 +93,7 @@ typedef struct lw_pixels {
   size_t image;
   ptrdiff_t at[LW_MAX_SPATIAL];
   size_t count, channel, channels;
-  lw_dtype dtype; // fp32, or the input's own
+  lw_dtype dtype; // fp32, bf16, or the input's own
 } lw_pixels;
 void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *to,
                      size_t to_stride);

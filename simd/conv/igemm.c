@@ -22,6 +22,7 @@ static ptrdiff_t divide_down(ptrdiff_t n, ptrdiff_t d) { return n / d - (n % d <
 // pairs.
 static lw_dtype a_dtype(const lw_convolution *conv) {
   const lw_dtype staged = lw_conv_staged_dtype(conv);
+  if (conv->weights.quant.rotation) return conv->dtype; // windows are quantized as they are packed
   if (staged != LW_F32) return staged;
   size_t rows = conv->images;
   for (int i = 0; i < LW_MAX_SPATIAL; i++) rows *= (size_t)conv->axes[i].output;

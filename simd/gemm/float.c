@@ -16,8 +16,28 @@ void lw_lay_out_panels(lw_weights *b, const lw_quant *a) {
   b->panel_bytes = lw_dtype_bytes(b->dtype, b->nr * b->padded_k);
 }
 
+static void pack_rounded(const lw_weights *b, const lw_pack_kernels *kernels,
+                         const lw_tensor *weights, size_t first, size_t count, uint16_t *panel) {
+  enum { PIECE = 256 };
+  _Alignas(64) uint16_t rounded[LW_MAX_NR][PIECE];
+  for (size_t k = 0; k < b->k; k += PIECE) {
+    const size_t length = LW_MIN(b->k - k, PIECE);
+    for (size_t i = 0; i < count; i++)
+      kernels->to_bf16(lw_tensor_at(weights, (int64_t)((first + i) * b->k + k)), weights->dtype,
+                       rounded[i], length);
+    kernels->pack(
+        &(lw_weights){
+            .data = rounded, LW_F32, count, length / 2, .n_stride = PIECE / 2, .k_stride = 1},
+        LW_F32, panel + k * b->nr);
+  }
+}
+
 void lw_pack_float_panel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                          size_t first, size_t count, void *panel) {
+  if (b->kernel->kr == 2 && sources[0]->dtype != LW_BF16) {
+    pack_rounded(b, lw_pack_kernels_for(cpu), sources[0], first, count, panel);
+    return;
+  }
   // A pair of 16-bit numbers moves as one fp32.
   const lw_dtype dtype = b->kernel->kr == 2 ? LW_F32 : b->dtype;
   const size_t k = b->k / b->kernel->kr;
@@ -27,10 +47,14 @@ void lw_pack_float_panel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor
       panel);
 }
 
-void lw_unpack_float_column(const lw_weights *b, size_t column, void *output) {
+void lw_unpack_float_column(const lw_weights *b, size_t column, lw_dtype dtype, void *output) {
   const size_t size = lw_dtype_size(b->dtype) * b->kernel->kr, stride = b->nr * size;
   const char *from =
       (const char *)b->data + column / b->nr * b->panel_bytes + column % b->nr * size;
+  for (size_t k = 0, kr = b->kernel->kr; dtype != b->dtype && k < b->k; k++)
+    lw_store_f32(output, dtype, (ptrdiff_t)k,
+                 lw_load_f32(from + k / kr * stride, b->dtype, (ptrdiff_t)(k % kr)));
+  if (dtype != b->dtype) return;
   for (size_t i = 0, count = b->k / b->kernel->kr; i < count; i++) {
     if (size == sizeof(float))
       memcpy((char *)output + i * sizeof(float), from + i * stride, sizeof(float));

@@ -25,8 +25,8 @@ lw_blocking lw_block_float_matrix(const lw_gemm *gemm, size_t kc, size_t a_row_b
 void lw_upcast_panels(const lw_weights *b, const lw_cpu *cpu, size_t column, size_t n, size_t k,
                       size_t kc, float *panels);
 
-// Copies a column of float panels, in their own type.
-void lw_unpack_float_column(const lw_weights *b, size_t column, void *output);
+// Copies a column of float panels, as fp32, fp16 or bf16.
+void lw_unpack_float_column(const lw_weights *b, size_t column, lw_dtype dtype, void *output);
 
 typedef struct lw_pack_kernels {
   const char *name;
@@ -36,6 +36,8 @@ typedef struct lw_pack_kernels {
   // to[r * to_stride + i] = from[r * from_stride + i] for i < count, with strides in elements.
   void (*upcast)(const void *from, lw_dtype dtype, ptrdiff_t from_stride, float *to,
                  size_t to_stride, size_t rows, size_t count);
+  // Rounds contiguous fp32 or fp16 numbers.
+  void (*to_bf16)(const void *from, lw_dtype dtype, void *to, size_t count);
 } lw_pack_kernels;
 
 LW_KERNEL_FAMILY(lw_pack_kernels, pack)

@@ -109,4 +109,21 @@ static void upcast(const void *from, lw_dtype dtype, ptrdiff_t from_stride, floa
   }
 }
 
-const lw_pack_kernels LW_TIER_SYMBOL(lw_pack_kernels) = {"pack_" LW_TIER_NAME, pack, upcast};
+LW_INLINE void round_row(lw_dtype dtype, const void *from, void *to, size_t count) {
+  size_t i = 0;
+  for (; i + LW_LANES <= count; i += LW_LANES)
+    vf32_store_as(LW_BF16, to, i, vf32_load_as(dtype, from, i));
+  if (i < count)
+    vf32_store_upto(LW_BF16, to, i, vf32_load_upto(dtype, from, i, count - i), count - i);
+}
+
+static void to_bf16(const void *from, lw_dtype dtype, void *to, size_t count) {
+  LW_ASSERT(dtype == LW_F32 || dtype == LW_F16);
+  if (dtype == LW_F32)
+    round_row(LW_F32, from, to, count);
+  else
+    round_row(LW_F16, from, to, count);
+}
+
+const lw_pack_kernels LW_TIER_SYMBOL(lw_pack_kernels) = {"pack_" LW_TIER_NAME, pack, upcast,
+                                                         to_bf16};

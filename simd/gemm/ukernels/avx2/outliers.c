@@ -1,13 +1,7 @@
-// In one qblock, each half of a column's lane sums eight products: a pair from each quad. That is
-// exact if
-//   - every input fits a signed byte;
-//   - each pair adds up to at most 128 either way, so that vpmaddubsw cannot saturate on weights
-//     that their bias brings up to 255;
-//   - the squares of the eight inputs, summed, times those of the eight weights, are at most
-//     32767^2. By Cauchy-Schwarz the true sum then fits 16 bits, however it wraps on the way.
+// A slot is one qblock here, and the inputs that break a rule of slots.h are the outliers.
 #include "simd/gemm/ukernels/avx2/outliers.h"
 
-#include "simd/gemm/ukernels/int8/integer.h"
+#include "simd/gemm/ukernels/avx2/slots.h"
 
 enum { BIAS = 128, QUAD_BYTES = VECTORS * VECTOR_BYTES };
 
@@ -17,11 +11,7 @@ typedef struct slot {
   int32_t start; // two 16-bit numbers, which undo the weights' bias
 } slot;
 
-LW_INLINE vi32 words_set(int x) { return _mm256_set1_epi16((int16_t)x); }
 LW_INLINE size_t qblocks_of(const lw_weights *b) { return lw_divide_up(b->k, LW_QBLOCK); }
-LW_INLINE const uint8_t *first_qblock(const lw_weights *b, const uint8_t *panel) {
-  return lw_panel_group(b, panel, 0) + b->header_bytes;
-}
 
 // The largest among one vector's first `columns` lanes, in some lane or other.
 LW_INLINE vi32 qblock_norm(const uint8_t *qblock, int vector, size_t columns) {
@@ -184,32 +174,6 @@ typedef struct split_job {
   uintptr_t prefetch; // a line for each qblock of each panel, from here on
 } split_job;
 
-LW_INLINE void add_to(float *total, vi32 x) { bytes_store(total, vi32_add(bytes_load(total), x)); }
-
-LW_INLINE void multiply_slots(int rows, const uint8_t *qblock, const slot *slots, float *totals) {
-  dot_sum acc[DOT_MR][VECTORS];
-  LW_UNROLL
-  for (int quad = 0; quad < LW_QUADS; quad++) {
-    const vi32 weights[VECTORS] = {load_plane(qblock, quad, 0), load_plane(qblock, quad, 1)};
-    LW_UNROLL
-    for (int row = 0; row < rows; row++) {
-      const vi32 input = bytes_repeat_quad(slots[row].values + quad * LW_QUAD);
-      LW_UNROLL
-      for (int v = 0; v < VECTORS; v++) {
-        if (quad == 0) acc[row][v] = bytes_repeat_quad(&slots[row].start);
-        acc[row][v] = add_narrow_products(acc[row][v], weights[v], input);
-      }
-    }
-  }
-  forget_loads();
-  LW_UNROLL
-  for (int i = 0; i < rows * VECTORS; i++) {
-    const int row = i / VECTORS, v = i % VECTORS;
-    add_to(totals + row * NC + v * LW_LANES, _mm256_madd_epi16(acc[row][v], words_set(1)));
-  }
-  forget_loads();
-}
-
 LW_INLINE void multiply_panels(int rows, const split_job *job) {
   const size_t qblocks = qblocks_of(job->b);
   uintptr_t prefetch = job->prefetch;
@@ -223,7 +187,7 @@ LW_INLINE void multiply_panels(int rows, const split_job *job) {
     const slot *slots = job->tile->values;
     for (size_t left = qblocks; left > 0; left--, slots += rows, prefetch += LINE) {
       __builtin_prefetch((const void *)prefetch, 0, 2);
-      multiply_slots(rows, qblock, slots, totals);
+      multiply_slots(rows, 1, qblock, slots, totals);
       qblock += (size_t)LW_QUADS * QUAD_BYTES;
     }
   }

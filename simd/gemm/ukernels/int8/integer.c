@@ -2,6 +2,7 @@
 #include "simd/gemm/ukernels/int8/integer.h"
 
 #ifdef DOT_SPLITS_OUTLIERS
+#include "simd/gemm/ukernels/avx2/bounded.h"
 #include "simd/gemm/ukernels/avx2/outliers.h"
 #endif
 
@@ -179,7 +180,7 @@ static void unpack_unless_split(const lw_gemm_tile *tile) {
 }
 
 static int32_t measure_b(const lw_weights *b, const lw_quant *a) {
-  return lw_has_one_sum(a, b) ? lw_largest_squared_norm(b) : 0;
+  return lw_has_one_sum(a, b) && !b->quant.rotation ? lw_largest_squared_norm(b) : 0;
 }
 
 #endif
@@ -187,6 +188,14 @@ static int32_t measure_b(const lw_weights *b, const lw_quant *a) {
 static void lay_out(lw_weights *b, const lw_quant *a) {
   lw_lay_out_qpanels(b, a->group ? a->group / LW_QBLOCK : dot_longest_span(b->dtype),
                      dot_bias(b->dtype));
+}
+
+static void pack_b(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
+                   size_t first, size_t count, void *panel) {
+  if (b->quant.rotation)
+    lw_pack_rotated(b, sources[0], first, count, panel);
+  else
+    lw_pack_qpanel(b, cpu, sources, first, count, panel);
 }
 
 static lw_blocking block(const lw_gemm *gemm) {
@@ -208,6 +217,8 @@ static lw_blocking block(const lw_gemm *gemm) {
   if (is_gemv) blocking = lw_block_qpanel_gemv(gemm, lw_integer_gemv);
   blocking.pack_a = lw_quantize_a;
   blocking.a_row_bytes = a_row_bytes(b, element_size);
+  // Tall inputs, such as the windows of a convolution, would not stay in the cache.
+  blocking.packs_by_block = b->quant.rotation && !is_gemv && gemm->plan.m > 4 * gemm->plan.n;
   const bool one_sum = !is_gemv && lw_gemm_has_one_sum(gemm);
   if (one_sum && element_size == 1) {
     blocking.ukernel = multiply_whole_k;
@@ -215,7 +226,13 @@ static lw_blocking block(const lw_gemm *gemm) {
     blocking.unpack_b = NULL;
   }
 #ifdef DOT_SPLITS_OUTLIERS
-  if (one_sum) {
+  if (one_sum && b->quant.rotation) {
+    blocking.ukernel = lw_multiply_bounded;
+    blocking.kc = b->padded_k;
+    blocking.prefetch_k = BOUNDED_K;
+    blocking.a_row_bytes = bounded_row_bytes(b);
+    blocking.unpack_b = NULL;
+  } else if (one_sum) {
     blocking.ukernel = multiply_split_or_whole;
     blocking.n_unit = NC; // whose panels share the walk over the outliers
     blocking.pack_a = lw_quantize_and_split;
@@ -234,7 +251,7 @@ const lw_gemm_kernel LW_TIER_SYMBOL(lw_integer_kernels) = {
     .nr = NR,
     .kr = LW_QUAD,
     .lay_out = lay_out,
-    .pack_b = lw_pack_qpanel,
+    .pack_b = pack_b,
     .block = block,
     .range = lw_range_of,
     .quantize_a = lw_quantize_a,

@@ -8,12 +8,18 @@
 
 #define lw_range_of LW_TIER_SYMBOL(lw_range_of)
 #define lw_quantize_a LW_TIER_SYMBOL(lw_quantize_a)
+#define lw_quantize_rotated LW_TIER_SYMBOL(lw_quantize_rotated)
+#define lw_pack_rotated LW_TIER_SYMBOL(lw_pack_rotated)
 #define lw_integer_gemv LW_TIER_SYMBOL(lw_integer_gemv)
 #define lw_multiply_whole_k LW_TIER_SYMBOL(lw_multiply_whole_k)
 
 // The descriptor's `range` and `pack_a`.
 lw_range lw_range_of(const void *data, lw_dtype dtype, size_t count);
 void lw_quantize_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed);
+// What that and `pack_b` do if B has a rotation. Its weights are then floats.
+void lw_quantize_rotated(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed);
+void lw_pack_rotated(const lw_weights *b, const lw_tensor *weights, size_t first, size_t count,
+                     void *panel);
 lw_ukernel lw_integer_gemv;
 // Accumulates all of K in 32 bits, from each row's start, for symmetric int8 weights in one group.
 // Unless `zero` is zero, the weights must have no scales.

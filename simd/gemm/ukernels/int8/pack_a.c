@@ -183,6 +183,10 @@ static float choose_quantizer(const lw_gemm *gemm, const input_row *row, row_qua
 
 void lw_quantize_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
   const lw_weights *b = &gemm->parts[0].b;
+  if (b->quant.rotation) {
+    lw_quantize_rotated(gemm, rows, m, packed);
+    return;
+  }
   const a_tile to = a_tile_at(gemm, packed, m, dot_element_size(b->dtype));
   const float unit = b->dtype == LW_FP6_E2M3 ? lw_fp6_unit(LW_FP6_E2M3) : 1;
   for (size_t i = 0; i < to.rows; i++) {
