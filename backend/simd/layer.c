@@ -174,6 +174,6 @@ lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups
                         .user = &(packer){step->env, b, groups}};
   memcpy(&packing.parameters[0], &b->quant.levels, sizeof b->quant.levels);
   LW_TRY(lw_pack(step, &packing, &b->data, error));
-  if (b->kernel->measure_b) b->squared_norm = b->kernel->measure_b(b, &layer->a.quant);
+  lw_measure_weights(b, &layer->a.quant, groups);
   return LW_OK;
 }

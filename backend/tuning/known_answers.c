@@ -182,8 +182,7 @@ static void pack_b(problem *p) {
   const lw_tensor *sources[] = {&values, has_scales(f) ? &scales : NULL,
                                 f->has_zero ? &zeros : NULL};
   lw_pack_weights(weights, p->cpu, NULL, sources, 1, p->panels);
-  if (weights->kernel->measure_b)
-    weights->squared_norm = weights->kernel->measure_b(weights, f->a_quant);
+  lw_measure_weights(weights, f->a_quant, 1);
 }
 
 static int32_t answer(const problem *p, size_t row, size_t column) {

@@ -27,7 +27,7 @@ static void time_ours(layer *l, const lw_conv_method *method, bench_work work) {
   l->scratch = bench_bytes(method->scratch_bytes(&l->conv));
   char variant[32];
   snprintf(variant, sizeof variant, "%s%s", bench_tier_name(l->conv.cpu),
-           method->rounds_by_tiles ? " winograd" : "");
+           strncmp(method->name, "winograd", 8) == 0 ? " winograd" : "");
   bench_time_named(variant, l->conv.cpu, work, run_ours, l);
 }
 
@@ -141,6 +141,7 @@ static void time_int8_layer(const shape *s) {
     conv->cpu = cpu;
     conv->weights = b;
     time_ours(&l, &lw_conv_igemm, work);
+    if (lw_conv_winograd_int8.applies(conv)) time_ours(&l, &lw_conv_winograd_int8, work);
   }
 }
 

@@ -66,7 +66,7 @@ static lw_weights make_weights(const scheme *s, layer *l, const lw_cpu *cpu, siz
                   l->weights);
   for (size_t i = 1; i < l->copies; i++)
     memcpy(l->weights + i * l->weight_bytes, l->weights, l->weight_bytes);
-  if (kernel->measure_b) b.squared_norm = kernel->measure_b(&b, s->a);
+  lw_measure_weights(&b, s->a, 1);
   return b;
 }
 

@@ -48,6 +48,18 @@ static inline lw_dtype lw_conv_staged_dtype(const lw_convolution *conv) {
   return conv->weights.kernel ? conv->weights.kernel->a : LW_F32;
 }
 
+// In two dimensions, with no stride, dilation or groups.
+static inline bool lw_conv_is_plain_3x3(const lw_convolution *conv) {
+  const lw_conv_axis *axes = conv->axes;
+  if (conv->transposed || conv->groups != 1) return false;
+  if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
+    return false;
+  for (int i = 1; i < LW_MAX_SPATIAL; i++) {
+    if (axes[i].taps != 3 || axes[i].stride != 1 || axes[i].dilation != 1) return false;
+  }
+  return true;
+}
+
 typedef struct lw_conv_method {
   const char *name;
   // These need no data, and of the weights only N, K and the type in which their kernel takes A.
@@ -68,6 +80,9 @@ typedef struct lw_conv_method {
 // a copy of the input.
 extern const lw_conv_method lw_conv_igemm, lw_conv_sparse, lw_conv_winograd, lw_conv_winograd_1d,
     lw_conv_depthwise, lw_conv_direct_depthwise;
+
+// F(4x4, 3x3) of static int8, which is exact.
+extern const lw_conv_method lw_conv_winograd_int8;
 
 // Every method, and then NULL. Among equal costs, the first wins.
 extern const lw_conv_method *const lw_conv_methods[];

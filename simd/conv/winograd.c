@@ -38,18 +38,9 @@ typedef struct plan {
 
 static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, OUTPUT); }
 
-static bool fits(const lw_convolution *conv) {
-  const lw_conv_axis *axes = conv->axes;
-  if (conv->transposed || conv->groups != 1) return false;
-  if (axes[0].input != 1 || axes[0].output != 1 || axes[0].taps != 1 || axes[0].before)
-    return false;
-  for (int i = 1; i < LW_MAX_SPATIAL; i++) {
-    if (axes[i].taps != 3 || axes[i].stride != 1 || axes[i].dilation != 1) return false;
-  }
-  return true;
+static bool applies(const lw_convolution *conv) {
+  return lw_conv_is_plain_3x3(conv) && lw_winograd_may_run(conv);
 }
-
-static bool applies(const lw_convolution *conv) { return fits(conv) && lw_winograd_may_run(conv); }
 
 static double cost(const lw_convolution *conv) {
   return lw_winograd_cost(conv->images, (size_t)conv->axes[1].output, (size_t)conv->axes[2].output,
@@ -252,7 +243,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
 }
 
 static void run(const lw_convolution *conv, void *scratch) {
-  LW_ASSERT(lw_conv_is_valid(conv) && fits(conv));
+  LW_ASSERT(lw_conv_is_valid(conv) && lw_conv_is_plain_3x3(conv));
   plan p;
   make_plan(conv, &p);
   p.input = scratch;

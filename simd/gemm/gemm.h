@@ -12,6 +12,8 @@ lw_weights lw_lay_out_weights(const lw_gemm_kernel *kernel, const lw_quant *a, c
 // Packs `groups` such matrices, each of which follows the last one's columns in the sources.
 void lw_pack_weights(const lw_weights *b, const lw_cpu *cpu, lw_pool *pool,
                      const lw_tensor *const *sources, size_t groups, void *packed);
+// Once they have their data, sets `squared_norm` for all of those matrices.
+void lw_measure_weights(lw_weights *b, const lw_quant *a, size_t groups);
 
 // Needs no data. There must be at least one row and one batch, and `cpu` must outlive the plan.
 void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads);

@@ -39,6 +39,15 @@ void lw_pack_weights(const lw_weights *b, const lw_cpu *cpu, lw_pool *pool,
     lw_parallel_exact(pool, groups * b->panels, pack_panel, &(packer){b, cpu, sources, packed});
 }
 
+void lw_measure_weights(lw_weights *b, const lw_quant *a, size_t groups) {
+  lw_weights one = *b;
+  for (size_t i = 0; b->kernel->measure_b && i < groups; i++) {
+    one.data = (const char *)b->data + i * b->panels * b->panel_bytes;
+    const int32_t norm = b->kernel->measure_b(&one, a);
+    b->squared_norm = LW_MAX(b->squared_norm, norm);
+  }
+}
+
 static void cut_k(lw_gemm *gemm) {
   lw_gemm_plan *plan = &gemm->plan;
   const lw_blocking *wish = &plan->blocking;

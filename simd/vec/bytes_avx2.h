@@ -54,6 +54,17 @@ LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) { return _mm256_shuffle_epi8(
 // AMD does the float broadcast in the load unit alone.
 LW_INLINE vi32 bytes_repeat_quad(const void *p) { return vf32_bits(_mm256_broadcast_ss(p)); }
 
+// Adds to each lane the products of its two pairs of signed words.
+LW_INLINE vi32 words_dot(vi32 sum, vi32 a, vi32 b) {
+#if defined(LW_ISA_VNNI) && !defined(LW_SIMDE)
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  vi32 products;
+  __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+#endif
+  return sum;
+}
+
 #ifdef LW_ISA_VNNI
 
 // Or GCC keeps two copies of some accumulators in the loops, and spills others.
@@ -92,6 +103,13 @@ LW_INLINE vi32 dot_slice(lw_dtype format, vi32 quad, int part) {
   return part ? _mm256_srli_epi16(quad, 8) : vi32_and(quad, _mm256_set1_epi16(0xFF));
 }
 
+// The first of those, for a loop that has no register to keep the mask in.
+LW_INLINE vi32 even_bytes_sparingly(vi32 quad) {
+  static const vi32 mask = {0xFF00FF00FF00FF, 0xFF00FF00FF00FF, 0xFF00FF00FF00FF, 0xFF00FF00FF00FF};
+  __asm__("vpand %1, %0, %0" : "+x"(quad) : "m"(mask));
+  return quad;
+}
+
 // Of each four.
 LW_INLINE vi32 swap_middle_words(vi32 x) {
   const int64_t order = 0x0706030205040100, next = order + 0x0808080808080808;
@@ -105,6 +123,15 @@ LW_INLINE void dot_store_input(lw_dtype format, void *inputs, const vi32 *quanti
     bytes_store_narrowed(inputs, quantized);
 }
 
+LW_INLINE void dot_store_bytes(void *inputs, const int8_t *values) {
+  bytes_store(inputs,
+              swap_middle_words(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)values))));
+}
+
+LW_INLINE vi32 dot_sum_inputs(vi32 inputs) {
+  return _mm256_madd_epi16(inputs, _mm256_set1_epi16(1));
+}
+
 // int4 splits it between the two 16-bit accumulators of a lane, which then end within +-30720.
 LW_INLINE int32_t dot_start(lw_dtype format, int32_t total) {
   return format == LW_I4 ? (int32_t)((uint16_t)(total / 2) * 0x10001U) : total;
@@ -114,18 +141,13 @@ typedef vi32 dot_sum;
 
 LW_INLINE dot_sum dot_begin(int32_t start) { return vi32_set(start); }
 
-// Given intrinsics, GCC regroups the additions, and spills the accumulators or copies them about.
-// NOLINTBEGIN(bugprone-macro-parentheses): an asm template must be a bare string.
-#define DOT_ADD(instructions)                                                                      \
-  __asm__(instructions                                                                             \
-          : [sum] "+x"(sum), [products] "=&x"(products)                                            \
-          : [weights] "x"(weights), [input] "x"(input))
-// NOLINTEND(bugprone-macro-parentheses)
-
-// Two 16-bit accumulators in each lane.
+// Two 16-bit accumulators in each lane. Given intrinsics, GCC regroups the additions, and spills
+// the accumulators or copies them about.
 LW_INLINE vi32 add_narrow_products(vi32 sum, vi32 weights, vi32 input) {
   vi32 products;
-  DOT_ADD("vpmaddubsw %[input], %[weights], %[products]; vpaddw %[products], %[sum], %[sum]");
+  __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+          : "+x"(sum), "=&x"(products)
+          : "x"(weights), "x"(input));
   return sum;
 }
 
@@ -133,13 +155,10 @@ LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint
                           int slice) {
   const vi32 input = bytes_repeat_quad((const int32_t *)inputs + slice);
   if (format == LW_I4) return add_narrow_products(sum, weights, input);
-  vi32 products;
-  if (format == LW_I8) {
-    DOT_ADD("vpmaddwd %[input], %[weights], %[products]; vpaddd %[products], %[sum], %[sum]");
-  } else {
-    products = _mm256_madd_epi16(_mm256_maddubs_epi16(weights, input), _mm256_set1_epi16(1));
-    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
-  }
+  if (format == LW_I8) return words_dot(sum, weights, input);
+  const vi32 products =
+      _mm256_madd_epi16(_mm256_maddubs_epi16(weights, input), _mm256_set1_epi16(1));
+  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
   return sum;
 }
 

@@ -13,6 +13,18 @@ LW_INLINE void dot_store_input(lw_dtype format, void *inputs, const vi32 *quanti
   bytes_store_narrowed(inputs, quantized);
 }
 
+LW_INLINE void dot_store_bytes(void *inputs, const int8_t *values) {
+  memcpy(inputs, values, LW_QBLOCK);
+}
+
+LW_INLINE vi32 dot_sum_inputs(vi32 inputs) {
+#ifdef LW_ISA_NEON
+  return vpaddlq_s16(vpaddlq_s8(vreinterpretq_s8_s32(inputs)));
+#else
+  return bytes_dot(vi32_set(0), vi32_set(0x01010101), inputs);
+#endif
+}
+
 // With a dot product instruction, an accumulator is a plain vector.
 #if defined(LW_ISA_DOT) || !defined(LW_ISA_NEON)
 typedef vi32 dot_sum;

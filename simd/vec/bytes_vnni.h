@@ -52,6 +52,16 @@ LW_INLINE vi32 bytes_dot(vi32 sum, vi32 unsigned_bytes, vi32 signed_bytes) {
 #endif
 }
 
+// Adds to each lane the products of its two pairs of signed words.
+LW_INLINE vi32 words_dot(vi32 sum, vi32 a, vi32 b) {
+#ifdef LW_SIMDE
+  return _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+#else
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#endif
+}
+
 #include "simd/vec/bytes_dot.h"
 
 #endif

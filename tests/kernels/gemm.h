@@ -33,7 +33,7 @@ static inline lw_weights packed(lw_weights b, const lw_quant *a, size_t groups,
   lw_pack_weights(&b, test_cpu(), NULL, (const lw_tensor *[]){values, scales, zeros}, groups,
                   panels);
   b.data = panels;
-  if (b.kernel->measure_b) b.squared_norm = b.kernel->measure_b(&b, a);
+  lw_measure_weights(&b, a, groups);
   return b;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/assert.h"
 #include "base/tensor.h"
+#include "simd/gemm/ukernels/requantize.h"
 #include "simd/vec/math.h"
 
 // Vectors that go through the arithmetic side by side.
@@ -177,26 +178,10 @@ LW_INLINE void finish_clamped(lw_dtype dtype, const lw_epilogue *epilogue,
     finish_whole(epilogue, acc, (variant){dtype, LW_UNARY_CLAMP, .combine = LW_NO_OPERAND});
 }
 
-static __attribute__((noinline)) void finish_quantized(const lw_epilogue *epilogue,
-                                                       const lw_accumulators *acc) {
-  LW_ASSERT(epilogue->activation.fn == LW_UNARY_CLAMP && !epilogue->bias.data);
-  LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->combine == LW_ADD_REQUANTIZED);
-  const lw_requantization *r = &epilogue->requantization;
-  const variant as = {epilogue->dtype == LW_I8 ? LW_I8 : LW_F32, LW_UNARY_CLAMP,
-                      epilogue->combine ? LW_ADD_REQUANTIZED : LW_NO_OPERAND, true, true};
-  if (!as.combine)
-    finish_whole(epilogue, acc, (variant){LW_I8, LW_UNARY_CLAMP, LW_NO_OPERAND, true, false});
-  else if (as.dtype == LW_I8 && r->zero == 0 && r->operand_zero == 0)
-    finish_whole(epilogue, acc, (variant){LW_I8, LW_UNARY_CLAMP, LW_ADD_REQUANTIZED, true, false});
-  else
-    finish_whole(epilogue, acc, as);
-  finish_tail(epilogue, acc, as);
-}
-
 static void finish(const lw_epilogue *epilogue, const lw_accumulators *acc) {
   LW_ASSERT(epilogue->combine == LW_NO_OPERAND || epilogue->operand);
   if (epilogue->dtype == LW_I8 || epilogue->combine == LW_ADD_REQUANTIZED) {
-    finish_quantized(epilogue, acc);
+    requantize(epilogue, acc);
     return;
   }
   LW_ASSERT(lw_computes_in_f32(epilogue->dtype) && lw_is_activation(epilogue->activation.fn));

@@ -3,7 +3,7 @@
 
 #include "simd/gemm/ukernels/avx2/slots.h"
 
-enum { BIAS = 128, QUAD_BYTES = VECTORS * VECTOR_BYTES };
+enum { BIAS = 128, BATCH_QBLOCKS = 16, QUAD_BYTES = VECTORS * VECTOR_BYTES };
 
 // One row's qblock, without its outliers.
 typedef struct slot {
@@ -110,13 +110,40 @@ static size_t split_suspects(suspect *suspects, size_t count, vi32 allowed_norm,
   return left;
 }
 
-// With more than `most` outliers it gives up, and the tile must be quantized again.
+// Until none is left, unless that would make more than `most` outliers.
+static bool clear_suspects(suspect *suspects, size_t count, vi32 allowed_norm, slot *slots,
+                           size_t most, lw_outliers *outliers) {
+  while (count > 0) {
+    if (outliers->count + count > most) return false;
+    lw_outlier *found = &outliers->at[outliers->count];
+    outliers->count += (uint32_t)count;
+    count = split_suspects(suspects, count, allowed_norm, slots, found);
+  }
+  return true;
+}
+
+static int32_t allowed_norm_of(const lw_gemm *gemm) {
+  int32_t norm = 1;
+  for (size_t i = 0; i < gemm->part_count; i++) norm = LW_MAX(norm, gemm->parts[i].b.squared_norm);
+  return INT16_MAX * INT16_MAX / norm;
+}
+
+static size_t most_outliers(const lw_gemm *gemm, size_t m) {
+  return m * (gemm->plan.k / LW_INPUTS_PER_OUTLIER);
+}
+
+void lw_start_from_outliers(const lw_outliers *outliers, size_t m, int32_t *starts) {
+  memset(starts, 0, m * sizeof *starts);
+  for (const lw_outlier *o = outliers->at; o < outliers->at + outliers->count; o++)
+    starts[o->row] -= BIAS * o->value;
+}
+
+// With too many outliers it gives up, and the tile must be quantized again.
 // Slots are smaller than the qblocks that they replace, so they never overtake them.
-static bool split(const lw_weights *b, const a_tile *tile, int32_t weight_norm, size_t most,
-                  lw_outliers *outliers) {
-  enum { BATCH_QBLOCKS = 16 };
+static bool split(const lw_gemm *gemm, const a_tile *tile, lw_outliers *outliers) {
+  const lw_weights *b = &gemm->parts[0].b;
   const size_t qblocks = qblocks_of(b), rows = tile->rows;
-  const vi32 allowed_norm = vi32_set(INT16_MAX * INT16_MAX / weight_norm);
+  const vi32 allowed_norm = vi32_set(allowed_norm_of(gemm));
   const int16_t *values = tile->values;
   slot *slots = tile->values;
   vi32 zeros[DOT_MR];
@@ -138,28 +165,80 @@ static bool split(const lw_weights *b, const a_tile *tile, int32_t weight_norm, 
         count += place(x, allowed_norm, &slots[index], doubt);
       }
     }
-    while (count > 0) {
-      if (outliers->count + count > most) return false;
-      lw_outlier *found = &outliers->at[outliers->count];
-      outliers->count += (uint32_t)count;
-      count = split_suspects(suspects, count, allowed_norm, slots, found);
-    }
+    if (!clear_suspects(suspects, count, allowed_norm, slots, most_outliers(gemm, rows), outliers))
+      return false;
   }
-  memset(tile->starts, 0, rows * sizeof *tile->starts);
-  for (const lw_outlier *o = outliers->at; o < outliers->at + outliers->count; o++)
-    tile->starts[o->row] -= BIAS * o->value;
+  lw_start_from_outliers(outliers, rows, tile->starts);
   return true;
 }
 
 void lw_quantize_and_split(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
-  int32_t norm = 1;
-  for (size_t i = 0; i < gemm->part_count; i++) norm = LW_MAX(norm, gemm->parts[i].b.squared_norm);
   lw_quantize_a(gemm, rows, m, packed);
   const a_tile tile = a_tile_at(gemm, packed, m, sizeof(int16_t));
   lw_outliers *outliers = lw_outliers_of(gemm, packed, m);
-  outliers->split =
-      split(&gemm->parts[0].b, &tile, norm, m * (gemm->plan.k / LW_INPUTS_PER_OUTLIER), outliers);
+  outliers->split = split(gemm, &tile, outliers);
   if (!outliers->split) lw_quantize_a(gemm, rows, m, packed);
+}
+
+// As `place`, but in bytes, for two rows' qblocks. Returns a mask, in whose low or high half a bit
+// is set if that qblock may break a rule.
+LW_INLINE uint32_t place_two(vi32 bytes, vi32 zero, vi32 allowed_norm, slot *to) {
+  const vi32 x = _mm256_subs_epi8(bytes, zero), sizes = _mm256_abs_epi8(x);
+  const vi32 pairs = _mm256_maddubs_epi16(bytes_set(BIAS), x);
+  vi32 norms = _mm256_maddubs_epi16(sizes, sizes), undo = _mm256_sub_epi16(vi32_set(0), pairs);
+  norms = _mm256_adds_epi16(norms, _mm256_shuffle_epi32(norms, 0x4E));
+  norms = _mm256_adds_epi16(norms, _mm256_shuffle_epi32(norms, 0xB1));
+  undo = _mm256_add_epi16(undo, _mm256_shuffle_epi32(undo, 0x4E));
+  undo = _mm256_add_epi16(undo, _mm256_shuffle_epi32(undo, 0xB1));
+  _mm256_storeu2_m128i((__m128i *)to[1].values, (__m128i *)to[0].values, x);
+  to[0].start = _mm256_cvtsi256_si32(undo);
+  to[1].start = _mm256_extract_epi32(undo, 4);
+  const vi32 saturated = _mm256_adds_epu8(sizes, bytes_set(1));
+  const vi32 large = _mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), words_set(BIAS * BIAS));
+  return (uint32_t)_mm256_movemask_epi8(
+      vi32_or(vi32_or(saturated, large), _mm256_cmpgt_epi16(norms, allowed_norm)));
+}
+
+// An odd row's neighbour is written too, to a slot that comes later or is spare.
+bool lw_split_run(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size_t first,
+                  size_t qblocks, void *packed) {
+  const int32_t allowed = allowed_norm_of(gemm), zero = gemm->a_quant.zero;
+  const vi32 allowed_words = words_set(LW_MIN(allowed, INT16_MAX - 1));
+  lw_outliers *outliers = lw_outliers_of(gemm, packed, m);
+  slot *slots = packed;
+  for (size_t qblock = 0; qblock < qblocks;) {
+    uint32_t doubted[BATCH_QBLOCKS * DOT_MR + 2];
+    size_t doubts = 0, count = 0;
+    for (const size_t end = LW_MIN(qblock + BATCH_QBLOCKS, qblocks); qblock < end; qblock++) {
+      const size_t at = qblock * LW_QBLOCK;
+      for (size_t row = 0; row < m; row += 2) {
+        const bool paired = row + 1 < m;
+        const vi32 bytes = _mm256_loadu2_m128i((const __m128i *)(rows[row + paired] + at),
+                                               (const __m128i *)(rows[row] + at));
+        const uint32_t marks = place_two(bytes, bytes_set((uint8_t)zero), allowed_words,
+                                         &slots[(first + qblock) * m + row]);
+        doubted[doubts] = (uint32_t)(at + row);
+        doubts += (uint16_t)marks != 0;
+        doubted[doubts] = (uint32_t)(at + row + 1);
+        doubts += paired & (marks > UINT16_MAX);
+      }
+    }
+    suspect suspects[BATCH_QBLOCKS * DOT_MR];
+    for (size_t i = 0; i < doubts; i++) {
+      const size_t row = doubted[i] % LW_QBLOCK, at = doubted[i] - row;
+      const vi32 x = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(rows[row] + at)));
+      suspect *doubt = &suspects[count];
+      doubt->index = (uint32_t)((first + at / LW_QBLOCK) * m + row);
+      doubt->k = (uint16_t)(first * LW_QBLOCK + at);
+      doubt->row = (uint16_t)row;
+      count += place(_mm256_sub_epi16(x, words_set(zero)), vi32_set(allowed), &slots[doubt->index],
+                     doubt);
+    }
+    if (!clear_suspects(suspects, count, vi32_set(allowed), slots, most_outliers(gemm, m),
+                        outliers))
+      return false;
+  }
+  return true;
 }
 
 // Multiplying. The totals are int32 until the end, in the memory of the accumulators.
@@ -215,25 +294,10 @@ LW_INLINE void add_outliers(size_t panels, const split_job *job) {
   }
 }
 
-static void scale_totals(const split_job *job) {
-  const lw_weights *b = job->b;
-  const a_tile tile = *job->tile;
-  for (size_t panel = 0; panel < job->count; panel++) {
-    const group_header header =
-        load_header(b, lw_panel_group(b, job->panels + panel * b->panel_bytes, 0));
-    float *totals = job->acc + panel * NR;
-    for (size_t row = 0; row < tile.rows; row++, totals += NC) {
-      for (size_t v = 0; v < VECTORS; v++) {
-        const vf32 x = vf32_mul(vf32_from_i32(bytes_load(totals + v * LW_LANES)), header.scales[v]);
-        vf32_store(totals + v * LW_LANES, vf32_mul(x, vf32_set(tile.row_scales[row])));
-      }
-    }
-  }
-}
-
-void lw_multiply_split(const lw_gemm_tile *tile) {
+void lw_sum_split(const lw_gemm_tile *tile, const int32_t *starts) {
   const lw_weights *b = tile->weights;
-  const a_tile a = a_tile_of(tile, sizeof(int16_t));
+  void *packed = (char *)tile->a + tile->a_rows[0];
+  const a_tile a = {.rows = tile->m, .values = packed, .starts = (int32_t *)starts};
   const size_t count = lw_divide_up(tile->n, NR), bytes = count * b->panel_bytes;
   // The first few tiles prefetch the next panels, and the rest what is already there.
   const size_t prefetched = tile->row / DOT_MR * count * lw_qpanel_qblocks(b) * LINE;
@@ -251,5 +315,21 @@ void lw_multiply_split(const lw_gemm_tile *tile) {
   LW_UNROLL
   for (size_t panels = 1; panels <= NC / NR; panels++)
     if (count == panels) add_outliers(panels, &job);
-  scale_totals(&job);
+}
+
+void lw_multiply_split(const lw_gemm_tile *tile) {
+  const lw_weights *b = tile->weights;
+  const a_tile a = a_tile_of(tile, sizeof(int16_t));
+  lw_sum_split(tile, a.starts);
+  for (size_t panel = 0; panel * NR < tile->n; panel++) {
+    const group_header header =
+        load_header(b, lw_panel_group(b, tile->panels + panel * b->panel_bytes, 0));
+    float *totals = tile->acc + panel * NR;
+    for (size_t row = 0; row < a.rows; row++, totals += NC) {
+      for (size_t v = 0; v < VECTORS; v++) {
+        const vf32 x = vf32_mul(vf32_from_i32(bytes_load(totals + v * LW_LANES)), header.scales[v]);
+        vf32_store(totals + v * LW_LANES, vf32_mul(x, vf32_set(a.row_scales[row])));
+      }
+    }
+  }
 }

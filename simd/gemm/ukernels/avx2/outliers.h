@@ -17,7 +17,7 @@ typedef struct lw_outlier {
 } lw_outlier;
 
 typedef struct lw_outliers {
-  bool split; // or else the tile is as lw_quantize_a left it
+  bool split; // or else the tile is in 16-bit words
   uint32_t count;
   lw_outlier at[];
 } lw_outliers;
@@ -39,5 +39,14 @@ int32_t lw_largest_squared_norm(const lw_weights *b);
 void lw_quantize_and_split(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed);
 // For a tile that was split, over all of K.
 lw_ukernel lw_multiply_split;
+
+// For an A that is int8 already. Splits `qblocks` qblocks of each of a tile's rows, which meet B
+// from qblock `first` on, and adds to the tile's outliers. It fails if those become too many.
+bool lw_split_run(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size_t first,
+                  size_t qblocks, void *packed);
+// What each row's sums must start from.
+void lw_start_from_outliers(const lw_outliers *outliers, size_t m, int32_t *starts);
+// Leaves the int32 sums of B and of A less its zero point in the accumulators.
+void lw_sum_split(const lw_gemm_tile *tile, const int32_t *starts);
 
 #endif

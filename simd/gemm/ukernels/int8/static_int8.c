@@ -1,58 +1,138 @@
 // Exact GEMMs of int8 weights and int8 activations, with all of K in one 32-bit accumulator.
 #include "simd/gemm/ukernels/int8/integer.h"
 
-// Upcasting weights in the loop takes a register, which the tiers that do it cannot spare.
-enum { MR = DOT_MR - (DOT_INT8_SIZE > 1), ROW_BYTES = LW_QBLOCK * DOT_INT8_SIZE };
-
-// Stores whole qblocks as one row of a tile, and returns what they add to that row's start.
-static int32_t store_row(const int8_t *values, size_t qblocks, void *row, size_t qblock_bytes) {
-  vi32 total = vi32_set(0);
-  size_t qblock = 0;
-#ifdef DOT_IS_VNNI
-  for (; qblock + VECTOR_BYTES / LW_QBLOCK <= qblocks; qblock += VECTOR_BYTES / LW_QBLOCK) {
-    total = bytes_dot(total, bytes_set(1), bytes_load(values + qblock * LW_QBLOCK));
-    LW_UNROLL
-    for (size_t i = 0; i < VECTOR_BYTES / LW_QBLOCK; i++)
-      memcpy((char *)row + (qblock + i) * qblock_bytes, values + (qblock + i) * LW_QBLOCK,
-             LW_QBLOCK);
-  }
+#ifdef DOT_SPLITS_OUTLIERS
+#include "simd/gemm/ukernels/avx2/outliers.h"
 #endif
-  for (; qblock < qblocks; qblock++) {
-    vi32 wide[QBLOCK_VECTORS];
-    LW_UNROLL
-    for (size_t i = 0; i < QBLOCK_VECTORS; i++) {
-      wide[i] = vi32_load_i8(values + qblock * LW_QBLOCK + i * LW_LANES);
-      total = vi32_add(total, wide[i]);
-    }
-    dot_store_input(LW_I8, (char *)row + qblock * qblock_bytes, wide);
-  }
-  return dot_start(LW_I8, -dot_bias(LW_I8) * vi32_reduce_add(total));
+
+enum { MR = DOT_MR, ROW_BYTES = LW_QBLOCK * DOT_INT8_SIZE };
+
+// Packing. After its rows, a tile has their starts, then room to gather them, and last any
+// outliers.
+
+LW_INLINE int32_t *starts_of(const lw_gemm *gemm, const void *packed, size_t m) {
+  return (int32_t *)((char *)packed + m * gemm->parts[0].b.padded_k * DOT_INT8_SIZE);
 }
 
-// After its rows, a tile has their starts, and then room to gather them.
-static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
-  const size_t k = gemm->parts[0].b.padded_k, length = gemm->run_length, stride = m * ROW_BYTES;
-  char *to = packed;
-  int32_t *starts = memset(to + m * k * DOT_INT8_SIZE, 0, m * sizeof *starts);
-  int8_t *gathered = (int8_t *)(starts + m);
-  const bool gathers = length % LW_QBLOCK;
-  for (size_t row = 0; gathers && row < m; row++)
-    memset(gathered + (row + 1) * k - LW_QBLOCK, 0, LW_QBLOCK);
+// Runs that are not whole qblocks are first joined.
+LW_INLINE bool gathers(const lw_gemm *gemm) { return gemm->run_length % LW_QBLOCK; }
+
+// In pieces of `size` <= `length` bytes, the last of which overlaps.
+LW_INLINE void gather_run(size_t size, const int8_t *a, const ptrdiff_t *rows, size_t m,
+                          size_t length, int8_t *to, size_t stride) {
+  for (size_t i = 0; i < length; i += size) {
+    const size_t at = LW_MIN(i, length - size);
+    for (size_t row = 0; row < m; row++) memcpy(to + row * stride + at, a + rows[row] + at, size);
+  }
+}
+
+static void gather(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, int8_t *to) {
+  const size_t k = gemm->parts[0].b.padded_k, length = gemm->run_length;
+  ptrdiff_t apart[MR];
+  for (size_t row = 0; row < m; row++) {
+    memset(to + (row + 1) * k - LW_QBLOCK, gemm->a_quant.zero, LW_QBLOCK);
+    apart[row] = rows[row] - rows[0];
+  }
   lw_cursor run;
   lw_cursor_seek(&run, &gemm->runs, 0);
   for (size_t done = 0; done < gemm->plan.k; done += length, lw_cursor_next(&run, &gemm->runs)) {
-    for (size_t row = 0; row < m; row++) {
-      const int8_t *from = (const int8_t *)gemm->a + rows[row] + run.offsets[LW_A_STRIDE];
-      if (gathers)
-        memcpy(gathered + row * k + done, from, length);
-      else
-        starts[row] += store_row(from, length / LW_QBLOCK,
-                                 to + done / LW_QBLOCK * stride + row * ROW_BYTES, stride);
-    }
+    const int8_t *a = (const int8_t *)gemm->a + (rows[0] + run.offsets[LW_A_STRIDE]);
+    if (length >= 16)
+      gather_run(16, a, apart, m, length, to + done, k);
+    else if (length >= 8)
+      gather_run(8, a, apart, m, length, to + done, k);
+    else if (length >= 3)
+      gather_run(3, a, apart, m, length, to + done, k);
+    else
+      gather_run(1, a, apart, m, length, to + done, k);
   }
-  // Only now, since reading a row straight after gathering it would wait for its small stores.
-  for (size_t row = 0; gathers && row < m; row++)
-    starts[row] = store_row(gathered + row * k, k / LW_QBLOCK, to + row * ROW_BYTES, stride);
+}
+
+// Takes `qblocks` qblocks of each row, which meet B from qblock `first` on. It may refuse the tile.
+typedef bool run_packer(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size_t first,
+                        size_t qblocks, void *packed);
+
+LW_INLINE bool pack_runs(run_packer *pack, const lw_gemm *gemm, const ptrdiff_t *rows, size_t m,
+                         void *packed) {
+  const size_t k = gemm->parts[0].b.padded_k, length = gemm->run_length;
+  const int8_t *from[MR], *gathered = (const int8_t *)(starts_of(gemm, packed, m) + m);
+  if (gathers(gemm)) {
+    for (size_t row = 0; row < m; row++) from[row] = gathered + row * k;
+    return pack(gemm, from, m, 0, k / LW_QBLOCK, packed);
+  }
+  lw_cursor run;
+  lw_cursor_seek(&run, &gemm->runs, 0);
+  for (size_t done = 0; done < k; done += length, lw_cursor_next(&run, &gemm->runs)) {
+    for (size_t row = 0; row < m; row++)
+      from[row] = (const int8_t *)gemm->a + (rows[row] + run.offsets[LW_A_STRIDE]);
+    if (!pack(gemm, from, m, done / LW_QBLOCK, length / LW_QBLOCK, packed)) return false;
+  }
+  return true;
+}
+
+LW_INLINE void copy_qblocks(size_t m, const int8_t *const *rows, size_t qblocks, char *to) {
+  for (size_t at = 0; at < qblocks * LW_QBLOCK; at += LW_QBLOCK) {
+    for (size_t row = 0; row < m; row++, to += ROW_BYTES) dot_store_bytes(to, rows[row] + at);
+  }
+}
+
+static bool copy_run(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size_t first,
+                     size_t qblocks, void *packed) {
+  (void)gemm;
+  char *to = (char *)packed + first * m * ROW_BYTES;
+  if (m == MR) {
+    const int8_t *own[MR]; // which the stores cannot be taken to change
+    memcpy((void *)own, (const void *)rows, sizeof own);
+    copy_qblocks(MR, own, qblocks, to);
+  } else {
+    copy_qblocks(m, rows, qblocks, to);
+  }
+  return true;
+}
+
+// They undo the weights' bias. A vector holds one or more rows' qblocks, and the last may run on
+// into the next qblock, or into the spare bytes after the tile.
+static void find_starts(const char *values, size_t m, size_t qblocks, int32_t *starts) {
+  enum { ROW_LANES = ROW_BYTES / sizeof(int32_t) };
+  int32_t lanes[MR * ROW_LANES];
+  const size_t stride = m * ROW_BYTES;
+  for (size_t i = 0; i < stride; i += VECTOR_BYTES) {
+    vi32 total = vi32_set(0);
+    for (size_t qblock = 0; qblock < qblocks; qblock++)
+      total = vi32_add(total, dot_sum_inputs(bytes_load(values + qblock * stride + i)));
+    vi32_store(lanes + i / sizeof(int32_t), total);
+  }
+  for (size_t row = 0; row < m; row++) {
+    int32_t sum = 0;
+    LW_UNROLL
+    for (size_t i = 0; i < ROW_LANES; i++) sum += lanes[row * ROW_LANES + i];
+    starts[row] = dot_start(LW_I8, -dot_bias(LW_I8) * sum);
+  }
+}
+
+static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  int32_t *starts = starts_of(gemm, packed, m);
+  if (gathers(gemm)) gather(gemm, rows, m, (int8_t *)(starts + m));
+#ifdef DOT_SPLITS_OUTLIERS
+  lw_outliers *outliers = lw_outliers_of(gemm, packed, m);
+  outliers->count = 0;
+  outliers->split = gemm->parts[0].b.squared_norm && pack_runs(lw_split_run, gemm, rows, m, packed);
+  if (outliers->split) {
+    lw_start_from_outliers(outliers, m, starts);
+    return;
+  }
+#endif
+  (void)pack_runs(copy_run, gemm, rows, m, packed);
+  find_starts(packed, m, lw_qpanel_qblocks(&gemm->parts[0].b), starts);
+}
+
+// Multiplying.
+
+LW_INLINE vi32 load_int8_slice(const uint8_t *qblock, int slice, int vector) {
+#ifdef DOT_SPLITS_OUTLIERS
+  if (slice % 2 == 0) return even_bytes_sparingly(load_plane(qblock, slice / 2, vector));
+#endif
+  return load_slice(LW_I8, qblock, slice, vector);
 }
 
 LW_INLINE void multiply_rows(int rows, const lw_gemm_tile *tile, size_t index,
@@ -63,17 +143,20 @@ LW_INLINE void multiply_rows(int rows, const lw_gemm_tile *tile, size_t index,
   const uint8_t *panel =
       lw_panel_group(tile->weights, column_sums, 0) + tile->weights->header_bytes;
   uintptr_t prefetch = tile->prefetch + index * tile->prefetch_stride;
-  const size_t prefetch_step = tile->prefetch_step;
+  // One line for each qblock, or two where few tiles must fetch a whole panel.
+  const size_t prefetch_step = tile->prefetch_step
+                               << (tile->gemm->plan.blocking.prefetch_k < LW_QBLOCK);
   dot_sum acc[DOT_MR][VECTORS];
   LW_UNROLL
   for (int row = 0; row < rows; row++) acc[row][0] = acc[row][1] = dot_begin(starts[row]);
   for (size_t qblocks = lw_qpanel_qblocks(tile->weights); qblocks > 0; qblocks--) {
     __builtin_prefetch((const void *)prefetch, 0, 2);
+    __builtin_prefetch((const void *)(prefetch + prefetch_step / 2), 0, 2);
     LW_UNROLL
     for (int slice = 0; slice < LW_QUADS * DOT_INT8_SIZE; slice++) {
       vi32 weights[VECTORS];
       LW_UNROLL
-      for (int v = 0; v < VECTORS; v++) weights[v] = load_slice(LW_I8, panel, slice, v);
+      for (int v = 0; v < VECTORS; v++) weights[v] = load_int8_slice(panel, slice, v);
       LW_UNROLL
       for (int i = 0; i < rows * VECTORS; i++) {
         const int row = i / VECTORS, v = i % VECTORS;
@@ -114,10 +197,33 @@ void lw_multiply_whole_k(const lw_gemm_tile *tile, const int32_t *starts, int32_
   for (size_t i = 0; i * NR < tile->n; i++) by_rows[tile->m - 1](tile, i, starts, zero);
 }
 
+// The epilogue comes only after the block's last tile, and would otherwise wait for each line.
+LW_INLINE void prefetch_targets(const lw_gemm_tile *tile) {
+  for (size_t row = 0; tile->target_rows && row < tile->m; row++) {
+    const size_t at = (size_t)tile->target_rows[row] * tile->target_size;
+    __builtin_prefetch((const void *)(tile->targets[0] + at), 1, 2);
+    __builtin_prefetch((const void *)(tile->targets[1] + at), 0, 2);
+  }
+}
+
 static void multiply(const lw_gemm_tile *tile) {
-  const char *end =
-      (const char *)tile->a + tile->a_rows[0] + tile->m * tile->run_length * DOT_INT8_SIZE;
-  lw_multiply_whole_k(tile, (const int32_t *)end, tile->gemm->a_quant.zero);
+  const char *packed = (const char *)tile->a + tile->a_rows[0];
+  const int32_t *starts = starts_of(tile->gemm, packed, tile->m);
+  prefetch_targets(tile);
+#ifdef DOT_SPLITS_OUTLIERS
+  if (lw_outliers_of(tile->gemm, packed, tile->m)->split) {
+    lw_sum_split(tile, starts);
+    for (float *row = tile->acc, *end = row + tile->m * NC; row < end; row += NC) {
+      for (size_t i = 0, n = tile->n; i < n; i += NR) {
+        LW_UNROLL
+        for (size_t v = 0; v < NR; v += LW_LANES)
+          vf32_store(row + i + v, vf32_from_i32(bytes_load(row + i + v)));
+      }
+    }
+    return;
+  }
+#endif
+  lw_multiply_whole_k(tile, starts, tile->gemm->a_quant.zero);
 }
 
 // The scales are left to the epilogue.
@@ -128,27 +234,41 @@ static void lay_out(lw_weights *b, const lw_quant *a) {
   lw_lay_out_qpanels(b, SIZE_MAX, dot_bias(LW_I8));
 }
 
-// A block's rows stay in the second-level cache, and are enough to pay for reading B once more.
+// Threads share whichever operand is smaller, so that only one of them reads each part of the
+// other. A block's rows stay in the second-level cache, and are enough to pay for reading B once
+// more.
 static lw_blocking block(const lw_gemm *gemm) {
-  const size_t k = gemm->parts[0].b.padded_k,
-               fit = gemm->plan.cpu->l2_bytes / 2 / (MR * k * DOT_INT8_SIZE);
+  const lw_gemm_plan *plan = &gemm->plan;
+  const size_t k = gemm->parts[0].b.padded_k;
+  const size_t fit = plan->cpu->l2_bytes / 2 / (MR * k * DOT_INT8_SIZE);
+  const bool is_tall = plan->m * lw_loops_count(&gemm->batches) > plan->n;
+  size_t row_bytes = k * DOT_INT8_SIZE + VECTOR_BYTES + (gathers(gemm) ? k : 0);
+#ifdef DOT_SPLITS_OUTLIERS
+  row_bytes += lw_outlier_row_bytes(plan->k);
+#endif
   return (lw_blocking){.ukernel = multiply,
                        .kc = k,
                        .k_unit = LW_QBLOCK,
-                       .mc = LW_MAX(LW_MIN(fit, 10), 4) * MR,
+                       .mc = LW_MAX(LW_MIN(fit, is_tall ? 10 : LW_MAX_MC / MR), 4) * MR,
                        .least_m = 4 * MR,
                        .nc = NC,
                        .n_unit = NC,
-                       .prefetch_k = LW_QBLOCK,
+                       .prefetch_k = LW_QBLOCK / 2,
                        .task_work = 1 << 18,
-                       .most_tasks = 4 * gemm->plan.threads,
+                       .most_tasks = 8 * plan->threads,
                        .pack_a = pack_a,
-                       .a_row_bytes =
-                           k * DOT_INT8_SIZE + LW_QBLOCK + (gemm->run_length % LW_QBLOCK ? k : 0),
+                       .a_row_bytes = row_bytes,
                        .whole_tiles = true,
-                       .packs_by_block = true,
+                       .packs_by_block = is_tall,
                        .late_epilogue = true};
 }
+
+#ifdef DOT_SPLITS_OUTLIERS
+static int32_t measure_b(const lw_weights *b, const lw_quant *a) {
+  (void)a;
+  return lw_largest_squared_norm(b);
+}
+#endif
 
 const lw_gemm_kernel LW_TIER_SYMBOL(lw_static_int8_kernels) = {
     .name = "static_int8_" LW_TIER_NAME,
@@ -160,4 +280,7 @@ const lw_gemm_kernel LW_TIER_SYMBOL(lw_static_int8_kernels) = {
     .lay_out = lay_out,
     .pack_b = lw_pack_qpanel,
     .block = block,
+#ifdef DOT_SPLITS_OUTLIERS
+    .measure_b = measure_b,
+#endif
 };
