@@ -35,6 +35,23 @@ static lw_value convert_like(lw_rewriter *rewriter, const lw_node *node, lw_valu
   return lw_emit_like(rewriter, &whole, inputs);
 }
 
+// Of quantize, dequantize, clamp and quantize under one scale, the first two change nothing, since
+// rounding keeps the order of values. Without them, the clamp can join the layer before it.
+static lw_value clamp_before_rounding(lw_rewriter *rewriter, const lw_node *node,
+                                      const lw_quant *quant, const lw_node *clamp) {
+  const lw_graph *graph = rewriter->graph;
+  const lw_node *dequantize = lw_made_once_by(graph, clamp->inputs[0], LW_OP_DEQUANTIZE);
+  const lw_node *first =
+      dequantize ? lw_made_once_by(graph, dequantize->inputs[0], LW_OP_QUANTIZE) : NULL;
+  lw_quant own;
+  if (!first || lw_match_static_int8(graph, first, &own) || own.ties_away != quant->ties_away ||
+      !restores_int8(graph, dequantize, node, quant) ||
+      !restores_int8(graph, dequantize, first, &own))
+    return LW_NO_VALUE;
+  const lw_value clamped = lw_emit_like(rewriter, clamp, first->inputs);
+  return clamped < 0 ? clamped : convert_like(rewriter, node, clamped);
+}
+
 // Lifts a `quantize` above views and concatenation, to meet the `dequantize` before them.
 lw_value lw_rewrite_int8_activations(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
@@ -43,6 +60,10 @@ lw_value lw_rewrite_int8_activations(lw_rewriter *rewriter, const lw_node *node)
   const lw_node *source = lw_info(graph, node->inputs[0])->producer;
   if (source && source->op == LW_OP_DEQUANTIZE)
     return restores_int8(graph, source, node, &quant) ? source->inputs[0] : LW_NO_VALUE;
+  if (source && source->op == LW_OP_UNARY && source->attrs.fn == LW_UNARY_CLAMP)
+    return lw_used_once(graph, node->inputs[0])
+               ? clamp_before_rounding(rewriter, node, &quant, source)
+               : LW_NO_VALUE;
   if (!only_moves(source) && !(source && source->op == LW_OP_CONCAT)) return LW_NO_VALUE;
   for (int32_t i = 0; i < source->input_count; i++)
     if (!is_moved_int8(graph, source->inputs[i])) return LW_NO_VALUE;

@@ -61,6 +61,30 @@ def test_a_static_network_stays_in_int8(network, route, engines):
     assert [n.op for n in alone] == ["quantize", "dequantize"]
 
 
+def _rounded(x, scale, zero):
+    codes = ops.quantize_per_tensor(x, scale, zero, *INT8)
+    return ops.dequantize_per_tensor(codes, scale, zero, *INT8)
+
+
+@pytest.mark.parametrize(("last_scale", "steps"), [(0.5, 3), (0.25, 4)])
+def test_a_clamp_between_equal_roundings_joins_its_layer(last_scale, steps):
+    codes = torch.randint(-3, 4, (32, 32, 3, 3), dtype=torch.int8)
+
+    def layer(x):
+        weight = ops.dequantize_per_tensor(codes, 0.125, 0, *INT8)
+        y = nn.functional.conv2d(_rounded(x, 0.25, 3), weight, padding=1)
+        return _rounded(_rounded(y, 0.5, -20).clamp(-1.2, 6.1), last_scale, -20)
+
+    x = torch.randn(1, 32, 24, 24)
+    lowered = lower(export(layer, (x,)), "compile")
+    working = [n for n in lowered.nodes if n.engine != "view"]
+    assert len(working) == steps
+    if working[1].kernel.endswith(("avx2", "vnni")):
+        assert ".winograd." in working[1].kernel
+    if working[1].engine == "simd":  # XNNPACK's own requantization may break a tie either way
+        torch.testing.assert_close(lowered(x)[0], layer(x), rtol=0, atol=0)
+
+
 def test_a_dynamic_linear_matches_eager():
     x = torch.randn(5, 40)
     exported, eager = quantized(nn.Linear(40, 24), x, is_per_channel=True, is_dynamic=True)
