@@ -3,8 +3,9 @@
 #define TIER(name) (1U << LW_TIER_INDEX_##name)
 
 // The trusted tiers are those whose tests have passed on hardware, and not only under emulation.
-lw_self_check lw_process_self_check = {
-    .trusted = TIER(avx2) | TIER(avx512) | TIER(avx512vnni) | TIER(avx512bf16), .run = lw_run_gemm};
+lw_self_check lw_process_self_check = {.trusted = TIER(avx2) | TIER(avx2vnni) | TIER(avx512) |
+                                                  TIER(avx512vnni) | TIER(avx512bf16),
+                                       .run = lw_run_gemm};
 
 enum { UNCHECKED, PASSED, FAILED };
 
