@@ -3,6 +3,7 @@
 
 #include "backend/model.h"
 #include "base/sized.h"
+#include "base/text.h"
 #include "graph/ops/ops.h"
 #include "partitioner/precision.h"
 
@@ -73,6 +74,38 @@ lw_status lw_list_nodes(lw_model *model, lw_error *error) {
       if (!add_claim(model, &model->steps[step].claim[i], step, listed)) return lw_no_memory(error);
   }
   return LW_OK;
+}
+
+static lw_status add_padding_note(lw_model *model, lw_claim *claim, const char *verdict,
+                                  const char *why, lw_error *error) {
+  char buffer[768];
+  lw_text text = lw_text_in(buffer, sizeof buffer);
+  lw_text_add(&text, "%s; padding is %s%s", claim->reason, verdict, why);
+  claim->reason = lw_arena_copy(&model->arena, buffer, strlen(buffer));
+  return claim->reason ? LW_OK : lw_no_memory(error);
+}
+
+lw_status lw_explain_padding(lw_model *model, const lw_options *options, const char *why_not,
+                             lw_error *error) {
+  static const char *const skipped[] = {"nothing reads it",
+                                        "with skip_padding, outputs are zero there"};
+  lw_claim *claims = model->partition.claims.at;
+  bool noted = false;
+  for (size_t i = 0; i < model->partition.claims.count; i++) {
+    const lw_node *node = claims[i].covered[0];
+    if (node->op == LW_OP_PACKED_ATTENTION)
+      LW_TRY(
+          add_padding_note(model, &claims[i], "skipped: ", skipped[options->skip_padding], error));
+    else if (*why_not && node->op == LW_OP_ATTENTION && node->inputs[3] != LW_NO_VALUE)
+      LW_TRY(add_padding_note(model, &claims[i], "computed: ", why_not, error));
+    else
+      continue;
+    noted = true;
+  }
+  if (noted || !options->skip_padding || !model->partition.claims.count) return LW_OK;
+  return add_padding_note(model, claims,
+                          "computed: ", "no self-attention has a mask that follows from the inputs",
+                          error);
 }
 
 size_t lw_model_node_count(const lw_model *model) { return model ? model->nodes.count : 0; }

@@ -7,6 +7,7 @@
 #include "backend/tuning/tuning.h"
 #include "backend/weights/weights.h"
 #include "base/assert.h"
+#include "graph/passes/padding.h"
 
 static lw_status partition(lw_model *model, const lw_graph *graph, const lw_options *options,
                            lw_error *error) {
@@ -15,6 +16,12 @@ static lw_status partition(lw_model *model, const lw_graph *graph, const lw_opti
                                                       [LW_FALLBACK] = lw_fallback_claim};
   LW_TRY(lw_simplified_copy(graph, &model->graph, error));
   model->env.graph = model->graph;
+  char buffer[256];
+  lw_text why_padded = lw_text_in(buffer, sizeof buffer);
+  if (options->engines >> LW_FALLBACK & 1)
+    LW_TRY(lw_skip_padding(model->graph, options->skip_padding, &why_padded, error));
+  else
+    lw_text_add(&why_padded, "the `engines` option leaves the fallback out");
   LW_TRY(lw_mark_boundary(model->graph, error));
   LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   lw_tuning tuning = {.choices = options->pins};
@@ -23,6 +30,7 @@ static lw_status partition(lw_model *model, const lw_graph *graph, const lw_opti
   if (changed)
     LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   LW_ASSERT(!model->partition.had_cycle);
+  LW_TRY(lw_explain_padding(model, options, why_padded.at, error));
   LW_TRY(lw_explain_tuning(model, options, &tuning, error));
   LW_TRY(lw_form_steps(model, error));
   return lw_form_segments(model, error);

@@ -59,6 +59,10 @@ lw_status lw_form_steps(lw_model *model, lw_error *error);
 // Fills in segments from the steps. Refuses a size from data that is used before it is set.
 lw_status lw_form_segments(lw_model *model, lw_error *error);
 
+// Adds to the reasons of attention's claims whether padding is skipped. `why_not` may be empty.
+lw_status lw_explain_padding(lw_model *model, const lw_options *options, const char *why_not,
+                             lw_error *error);
+
 // Fills in nodes and first_node from the steps.
 lw_status lw_list_nodes(lw_model *model, lw_error *error);
 

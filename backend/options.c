@@ -135,6 +135,7 @@ static const option known[] = {
     OPTION(precision, "LANEWISE_PRECISION", parse_precision, "model, bf16 or int8"),
     OPTION(fp16_accumulation, "LANEWISE_FP16_ACCUMULATION", parse_flag, flags),
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
+    OPTION(skip_padding, "LANEWISE_SKIP_PADDING", parse_flag, flags),
     OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
     OPTION(fusion, "LANEWISE_FUSION", parse_flag, flags),
     OPTION(tuning, "LANEWISE_TUNING", NULL,
@@ -162,10 +163,11 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
     const option *which = known;
     while (which < end && !is(name, which->name)) which++;
     if (which == end)
-      return lw_fail(error, LW_INVALID,
-                     "there is no option '%.*s'; there are threads, engines, isa, precision, "
-                     "fp16_accumulation, int8_activations, winograd, fusion, tuning and target",
-                     (int)LW_MIN(name.length, 100), name.text);
+      return lw_fail(
+          error, LW_INVALID,
+          "there is no option '%.*s'; there are threads, engines, isa, precision, "
+          "fp16_accumulation, int8_activations, skip_padding, winograd, fusion, tuning and target",
+          (int)LW_MIN(name.length, 100), name.text);
     LW_TRY(set(which, which->name, value, options, error));
   }
   for (const option *which = known; which < end; which++) {

@@ -18,6 +18,7 @@ typedef struct lw_options {
   lw_choices pins; // with any, nothing is timed
   int precision;   // an lw_precision
   int fp16_accumulation, int8_activations, winograd, fusion;
+  int skip_padding;
 } lw_options;
 
 extern const lw_options lw_default_options;

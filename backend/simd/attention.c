@@ -2,6 +2,7 @@
 #include "simd/attention/attention.h"
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
+#include "base/packed.h"
 
 enum {
   TASKS_PER_THREAD = 4,
@@ -22,6 +23,10 @@ typedef struct attention {
   size_t tiles, batches;
   // Split-K.
   size_t most_parts, parts, spans_offset, partials_offset;
+  // With packed sequences, `job` has the shapes of the longest, and `groups` counts those of all.
+  lw_call packed;
+  const lw_tensor *operands[6];
+  lw_sequence longest;
 } attention;
 
 static bool splits_k(const attention *a) { return a->rows <= a->kernels->few_rows; }
@@ -56,14 +61,13 @@ static size_t plan_split_k(attention *a, const lw_env *env) {
          rows * a->most_parts * a->kernels->partial_floats(&a->job) * sizeof(float);
 }
 
-static lw_status reshape(lw_step *step, lw_error *error) {
-  (void)error;
-  attention *a = step->state;
+static void describe_job(attention *a, const lw_step *step, const lw_tensor *q, const lw_tensor *k,
+                         const lw_tensor *v, const lw_tensor *out) {
   const lw_node *node = lw_step_node(step);
-  a->job = (lw_attention){.q = lw_step_tensor(step, node->inputs[0]),
-                          .k = lw_step_tensor(step, node->inputs[1]),
-                          .v = lw_step_tensor(step, node->inputs[2]),
-                          .out = lw_step_tensor(step, node->outputs[0]),
+  a->job = (lw_attention){.q = q,
+                          .k = k,
+                          .v = v,
+                          .out = out,
                           .scale = (float)node->attrs.attention.scale,
                           .causal = node->attrs.attention.causal,
                           .empty_is_nan = node->attrs.attention.empty_is_nan};
@@ -74,6 +78,15 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   a->job.bf16_dot = lw_attention_uses_bf16_dot(cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);
+}
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  (void)error;
+  attention *a = step->state;
+  const lw_node *node = lw_step_node(step);
+  describe_job(a, step, lw_step_tensor(step, node->inputs[0]),
+               lw_step_tensor(step, node->inputs[1]), lw_step_tensor(step, node->inputs[2]),
+               lw_step_tensor(step, node->outputs[0]));
   step->scratch_bytes = splits_k(a) ? plan_split_k(a, step->env) : plan_tiles(a, step->env);
   step->flops = 2 * multiplications(a, (size_t)a->job.k->dims[1]);
   return LW_OK;
@@ -152,20 +165,105 @@ static lw_status run(lw_step *step, lw_error *error) {
 
 static const lw_runner runner = {.state_bytes = sizeof(attention), .reshape = reshape, .run = run};
 
+// Packed sequences. Each is an attention of its own, and has the items that the longest needs.
+
+static size_t few_rows_bytes(const attention *a, size_t rows) {
+  return lw_round_up(rows * sizeof(lw_key_span), LW_ALIGNMENT) +
+         lw_round_up(rows * a->kernels->partial_floats(&a->job) * sizeof(float), LW_ALIGNMENT);
+}
+
+static lw_status reshape_packed(lw_step *step, lw_error *error) {
+  (void)error;
+  attention *a = step->state;
+  const lw_node *node = lw_step_node(step);
+  for (size_t i = 0; i < 5; i++) a->operands[i] = lw_step_tensor(step, node->inputs[i]);
+  a->operands[5] = lw_step_tensor(step, node->outputs[0]);
+  a->packed = (lw_call){node->op, &node->attrs, a->operands, 5, a->operands + 5, NULL};
+  a->longest = lw_longest_sequence(&a->packed);
+  describe_job(a, step, &a->longest.q, &a->longest.k, &a->longest.v, &a->longest.out);
+  a->groups *= lw_sequence_count(&a->packed);
+  plan_tiles(a, step->env);
+  const size_t few = few_rows_bytes(a, a->kernels->few_rows) +
+                     a->kernels->row_scratch_floats(&a->job) * sizeof(float);
+  a->thread_bytes = LW_MAX(a->thread_bytes, lw_round_up(few, LW_ALIGNMENT));
+  step->scratch_bytes = step->env->threads * a->thread_bytes;
+  return LW_OK;
+}
+
+static void attend_few_rows(const attention *a, const lw_attention *job, size_t group,
+                            char *scratch) {
+  const size_t rows = lw_attention_group_rows(job);
+  lw_key_span *spans = (lw_key_span *)scratch;
+  float *partials = (float *)(scratch + lw_round_up(rows * sizeof *spans, LW_ALIGNMENT));
+  a->kernels->find_spans(job, group * rows, rows, spans);
+  a->kernels->attend_split_k(job, group * rows, rows, spans, lw_key_spans_cover(spans, rows),
+                             partials, (float *)(scratch + few_rows_bytes(a, rows)));
+  a->kernels->merge_rows(job, group * rows, rows, 1, partials);
+}
+
+static void attend_sequences(void *user, size_t thread, size_t item) {
+  const attention *a = user;
+  const size_t heads = lw_attention_groups(&a->job), group = item / a->batches % heads;
+  const lw_sequence s = lw_sequence_at(&a->packed, item / a->batches / heads);
+  lw_attention job = a->job;
+  job.q = &s.q, job.k = &s.k, job.v = &s.v, job.mask = &s.mask, job.out = &s.out;
+  char *scratch = a->scratch + thread * a->thread_bytes;
+  const size_t rows = lw_attention_group_rows(&job), batch = a->batches - 1 - item % a->batches;
+  if (rows <= a->kernels->few_rows) {
+    if (rows > 0 && batch == 0) attend_few_rows(a, &job, group, scratch);
+    return;
+  }
+  const size_t tiles = a->kernels->count_tiles(&job);
+  const size_t batches = lw_divide_up(tiles * a->batches, a->tiles);
+  if (batch >= batches) return;
+  const size_t first = lw_task_begin(tiles, batches, batch);
+  a->kernels->attend_tiles(&job, group, first, lw_task_begin(tiles, batches, batch + 1) - first,
+                           scratch);
+}
+
+static lw_status run_packed(lw_step *step, lw_error *error) {
+  (void)error;
+  attention *a = step->state;
+  const lw_tensor *spans = a->operands[4];
+  const int64_t *q = a->longest.q.dims;
+  double scores = 0;
+  for (int64_t i = 0; i < spans->dims[0]; i++) {
+    const double keys = (double)((const int64_t *)spans->data)[i * LW_SPAN_FIELDS + LW_SPAN_LENGTH];
+    scores += keys * (a->packed.attrs->attention.packed_queries ? keys : (double)q[1]);
+  }
+  step->flops = 2 * (uint64_t)(scores * (double)(q[2] * (q[3] + a->longest.v.dims[3])));
+  a->scratch = step->scratch;
+  run_items(a, step->env, a->groups * a->batches, step->flops / (splits_k(a) ? 8 : 24),
+            attend_sequences);
+  return LW_OK;
+}
+
+static const lw_runner packed_runner = {
+    .state_bytes = sizeof(attention), .reshape = reshape_packed, .run = run_packed};
+
 // At its largest shapes.
 static bool has_few_rows(const lw_offer *offer, const lw_type *q, const lw_type *k) {
   const lw_sizes *sizes = &offer->graph->sizes;
-  const double share = (double)lw_size_max(sizes, q->dims[2]) / (double)LW_MAX(lw_size_max(sizes, k->dims[2]), 1);
-  return (double)lw_size_max(sizes, q->dims[1]) * share <= (double)lw_cpu_lanes(&offer->target->cpu);
+  const double share =
+      (double)lw_size_max(sizes, q->dims[2]) / (double)LW_MAX(lw_size_max(sizes, k->dims[2]), 1);
+  return (double)lw_size_max(sizes, q->dims[1]) * share <=
+         (double)lw_cpu_lanes(&offer->target->cpu);
 }
 
 const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
   const lw_cpu *cpu = &offer->target->cpu;
-  const lw_type *q = lw_type_of(offer->graph, offer->node->inputs[0]), *k = lw_type_of(offer->graph, offer->node->inputs[1]);
+  const lw_type *q = lw_type_of(offer->graph, offer->node->inputs[0]),
+                *k = lw_type_of(offer->graph, offer->node->inputs[1]);
   const bool splits = has_few_rows(offer, q, k);
-  const bool matrix = !splits && lw_attention_uses_matrix(cpu, k->dtype, lw_size_max(&offer->graph->sizes, k->dims[3]));
+  const bool matrix = !splits && lw_attention_uses_matrix(
+                                     cpu, k->dtype, lw_size_max(&offer->graph->sizes, k->dims[3]));
   claim->kernel = LW_KERNEL_NAME("attention", q->dtype);
   claim->method = splits ? "split_k" : "tiles";
   claim->tier = matrix ? lw_attention_matrix_tier(cpu) : lw_attention_tier(cpu);
-  return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);
+  const bool packed = offer->node->op == LW_OP_PACKED_ATTENTION;
+  claim->scheme = packed ? "packed" : NULL;
+  (void)lw_claim_alone(offer, claim, packed ? &packed_runner : &runner, LW_NEED_ROWS);
+  lw_node without_spans = *offer->node;
+  without_spans.input_count = 4;
+  return lw_refuse_dtypes(offer->graph, &without_spans);
 }

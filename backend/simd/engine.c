@@ -22,6 +22,7 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_ADAPTIVE_POOL] = {lw_simd_claim_pool},
     [LW_OP_RESAMPLE] = {lw_simd_claim_pool},
     [LW_OP_ATTENTION] = {lw_simd_claim_attention},
+    [LW_OP_PACKED_ATTENTION] = {lw_simd_claim_attention},
     [LW_OP_ROPE] = {lw_simd_claim_rope},
     [LW_OP_QUANTIZE] = {lw_simd_claim_quantize},
     [LW_OP_DEQUANTIZE] = {lw_simd_claim_quantize},

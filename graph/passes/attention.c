@@ -40,6 +40,7 @@ typedef struct score_parts {
   const lw_node *matmul;
   double scale;
   lw_value mask;
+  lw_value bias;   // added before an additive mask, as relative positions are
   bool mask_hides; // true in it means "do not attend"
 } score_parts;
 
@@ -48,8 +49,22 @@ static bool is_minus_infinity(const lw_graph *graph, lw_value value) {
   return lw_scalar_of(graph, value, &scalar) && scalar == -INFINITY;
 }
 
-static score_parts take_scores_apart(const lw_graph *graph, lw_value scores) {
-  score_parts parts = {.mask = LW_NO_VALUE};
+// Whether the value is made as masks are, of zeros and of numbers that drown any score. Adding it
+// to a bias first then changes nothing.
+static bool only_hides(const lw_graph *graph, lw_value mask) {
+  const lw_node *node = lw_info(graph, mask)->producer;
+  for (int depth = 0; node && lw_op_is_view(node->op) && node->op != LW_OP_BITCAST && depth < 4;
+       depth++)
+    node = lw_info(graph, node->inputs[0])->producer;
+  double a, b;
+  if (node && node->op == LW_OP_WHERE)
+    return lw_scalar_of(graph, node->inputs[1], &a) && lw_scalar_of(graph, node->inputs[2], &b) &&
+           fmax(a, b) == 0 && fmin(a, b) <= -9000;
+  return node && lw_beside_scalar(graph, node->outputs[0], LW_BINARY_MUL, &a) >= 0 && a <= -9000;
+}
+
+static score_parts take_masked_scores_apart(const lw_graph *graph, lw_value scores) {
+  score_parts parts = {.mask = LW_NO_VALUE, .bias = LW_NO_VALUE};
   const lw_node *sum = lw_made_once_by(graph, scores, LW_OP_BINARY);
   const lw_node *where = lw_made_once_by(graph, scores, LW_OP_WHERE);
   if (!where && !(sum && sum->attrs.fn == LW_BINARY_ADD)) {
@@ -65,6 +80,28 @@ static score_parts take_scores_apart(const lw_graph *graph, lw_value scores) {
     parts.mask_hides = where && side == 1;
   }
   return parts;
+}
+
+static score_parts take_scores_apart(const lw_graph *graph, lw_value scores) {
+  score_parts parts = take_masked_scores_apart(graph, scores);
+  const lw_node *sum = lw_made_by_fn(graph, scores, LW_OP_BINARY, LW_BINARY_ADD);
+  for (int side = 0; side < 2 && !parts.matmul && sum && lw_used_once(graph, scores); side++) {
+    const lw_value biased = sum->inputs[side];
+    if (!lw_made_by_fn(graph, biased, LW_OP_BINARY, LW_BINARY_ADD) ||
+        !only_hides(graph, sum->inputs[!side]) ||
+        !lw_fills(lw_type_of(graph, biased), lw_type_of(graph, scores)))
+      continue;
+    parts = take_masked_scores_apart(graph, biased);
+    parts.bias = parts.mask;
+    parts.mask = sum->inputs[!side];
+  }
+  return parts;
+}
+
+static lw_value emit_mask(lw_rewriter *rewriter, const score_parts *parts) {
+  if (parts->bias != LW_NO_VALUE)
+    return lw_emit_binary(rewriter, LW_BINARY_ADD, parts->bias, parts->mask);
+  return parts->mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts->mask) : parts->mask;
 }
 
 // Whether each of a matmul's matrices has its own left and right operand.
@@ -106,9 +143,7 @@ static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
   if (values < 0) return values;
   const lw_value inputs[] = {by_heads(rewriter, parts.matmul->inputs[0], shape, false),
                              by_heads(rewriter, parts.matmul->inputs[1], shape, true),
-                             by_heads(rewriter, values, shape, false),
-                             parts.mask_hides ? lw_emit_unary(rewriter, LW_UNARY_NOT, parts.mask)
-                                              : parts.mask};
+                             by_heads(rewriter, values, shape, false), emit_mask(rewriter, &parts)};
   const lw_attrs attrs = {.attention = {.scale = parts.scale, .empty_is_nan = true}};
   const lw_value attended =
       lw_emit_cast(rewriter, lw_emit(rewriter, LW_OP_ATTENTION, inputs, 4, &attrs), result->dtype);

@@ -30,6 +30,12 @@ def tuning_notes(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def _padding_notes(nodes: Iterable[Node]) -> list[str]:
+    """What the reasons say of padding, such as `skipped: nothing reads it`."""
+    found = (re.search(r"; padding is (.*?)(; tuning=|$)", node.reason) for node in nodes)
+    return list(dict.fromkeys(match[1] for match in found if match))
+
+
 @dataclass(frozen=True)
 class _Explained:
     name: str
@@ -40,6 +46,9 @@ class _Explained:
 
     def tuning(self) -> list[str]:
         return tuning_notes(node for nodes in self.delegates for node in nodes)
+
+    def padding(self) -> list[str]:
+        return _padding_notes(node for nodes in self.delegates for node in nodes)
 
     def steps(self) -> list[dict[str, Any]]:
         """One for each node that starts a step, with the nodes that were fused into it."""
@@ -79,6 +88,7 @@ class Explanation:
                 "host_operators": list(map(dataclasses.asdict, method.leftovers)),
                 "nodes": method.steps(),
                 "note": method.note,
+                "padding": method.padding(),
                 "tuning": method.tuning(),
                 "dropped_tiers": method.dropped,
             }
@@ -95,7 +105,8 @@ class Explanation:
         if steps:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
         lines += _trades(steps)
-        choices = [f"  self-check: {verdict}" for verdict in method.dropped]
+        choices = [printable(f"  padding is {note}") for note in method.padding()]
+        choices += [f"  self-check: {verdict}" for verdict in method.dropped]
         choices += [f"  tuning={note}" for note in method.tuning()]
         lines += [*choices, ""] if choices else []
         if steps and self._with_nodes:

@@ -1,5 +1,6 @@
 // Runs of nodes as models write them, for the rewrites and fusions that chance would never meet.
 // Now and then one is a near miss, which must be left as it is.
+#include <float.h>
 #include <math.h>
 
 #include "tests/fuzz/guess.h"
@@ -329,11 +330,42 @@ static lw_value attention(writer *w) {
   return one_in(w->g, 6) ? slice(w, x, 2, 0, 1) : x;
 }
 
+// Self-attention over a padded batch, and a head that may read only some positions.
+static lw_value padded_batch(writer *w) {
+  const lw_size batch = PICK(w->g, lw_size, 1, 2, 3),
+                keys = PICK(w->g, lw_size, 4, 19, w->g->symbol);
+  const lw_attrs by_heads = {.shape = {4, {batch, keys, 2, 4}}},
+                 rows = {.shape = {3, {batch, keys, 8}}};
+  const lw_value real = source(w, (lw_type){LW_BOOL, 2, {batch, keys}});
+  lw_value x = w->first = source(w, (lw_type){w->dtype, 3, {batch, keys, 8}}), inputs[4], attended;
+  for (int i = 0; i < 3; i++) {
+    const lw_value layer = node(w, LW_OP_LINEAR, x, constant(w, (lw_type){w->dtype, 2, {8, 8}}),
+                                LW_NO_VALUE, (lw_attrs){0});
+    inputs[i] = view(w, LW_OP_RESHAPE, layer, by_heads);
+  }
+  inputs[3] = view(w, LW_OP_RESHAPE, real, (lw_attrs){.shape = {4, {batch, 1, 1, keys}}});
+  if (one_in(w->g, 4))
+    inputs[3] = binary(w, LW_BINARY_AND, inputs[3], source(w, (lw_type){LW_BOOL, 2, {keys, keys}}));
+  if (one_in(w->g, 2))
+    inputs[3] = node(w, LW_OP_WHERE, inputs[3], number(w, 0),
+                     number(w, PICK(w->g, double, -INFINITY, -FLT_MAX, -9)), (lw_attrs){0});
+  const bool causal = one_in(w->g, 3);
+  const lw_attrs attrs = {
+      .attention = {.scale = 0.5, .causal = causal, .empty_is_nan = one_in(w->g, 3)}};
+  if (!ATTEMPT(w, emit(w->g, LW_OP_ATTENTION, inputs, 4, &attrs, &attended))) return LW_NO_VALUE;
+  x = plus(w, x, view(w, LW_OP_RESHAPE, attended, rows));
+  if (one_in(w->g, 3)) return plus(w, slice(w, x, 1, 0, 1), slice(w, x, 1, 2, 1));
+  const lw_value column = view(w, LW_OP_RESHAPE, real, (lw_attrs){.shape = {3, {batch, keys, 1}}});
+  const lw_value filler = cast(w, number(w, 1), w->dtype);
+  const bool swaps = one_in(w->g, 8);
+  return node(w, LW_OP_WHERE, column, swaps ? filler : x, swaps ? x : filler, (lw_attrs){0});
+}
+
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
   static lw_value (*const idioms[])(writer *) = {
       norm,         norm,         activation,   attention,       attention,    embedding,
       conv_layer,   conv_layer,   conv_layer,   wide_conv_layer, linear_layer, linear_layer,
-      linear_layer, linear_layer, linear_layer, linear_layer};
+      linear_layer, linear_layer, linear_layer, padded_batch};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;
