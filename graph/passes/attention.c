@@ -65,8 +65,8 @@ static bool only_hides(const lw_graph *graph, lw_value mask) {
 
 static score_parts take_masked_scores_apart(const lw_graph *graph, lw_value scores) {
   score_parts parts = {.mask = LW_NO_VALUE, .bias = LW_NO_VALUE};
-  const lw_node *sum = lw_made_once_by(graph, scores, LW_OP_BINARY);
-  const lw_node *where = lw_made_once_by(graph, scores, LW_OP_WHERE);
+  const lw_node *sum = lw_made_by(graph, scores, LW_OP_BINARY);
+  const lw_node *where = lw_made_by(graph, scores, LW_OP_WHERE);
   if (!where && !(sum && sum->attrs.fn == LW_BINARY_ADD)) {
     parts.matmul = score_matmul(graph, scores, &parts.scale);
     return parts;
@@ -85,12 +85,13 @@ static score_parts take_masked_scores_apart(const lw_graph *graph, lw_value scor
 static score_parts take_scores_apart(const lw_graph *graph, lw_value scores) {
   score_parts parts = take_masked_scores_apart(graph, scores);
   const lw_node *sum = lw_made_by_fn(graph, scores, LW_OP_BINARY, LW_BINARY_ADD);
-  for (int side = 0; side < 2 && !parts.matmul && sum && lw_used_once(graph, scores); side++) {
+  for (int side = 0; side < 2 && !parts.matmul && sum; side++) {
     const lw_value biased = sum->inputs[side];
     if (!lw_made_by_fn(graph, biased, LW_OP_BINARY, LW_BINARY_ADD) ||
         !only_hides(graph, sum->inputs[!side]) ||
         !lw_fills(lw_type_of(graph, biased), lw_type_of(graph, scores)))
       continue;
+    if (!lw_used_once(graph, biased)) continue;
     parts = take_masked_scores_apart(graph, biased);
     parts.bias = parts.mask;
     parts.mask = sum->inputs[!side];
@@ -126,12 +127,57 @@ static lw_value by_heads(lw_rewriter *rewriter, lw_value x, const lw_type *score
                          &swap_heads_and_rows);
 }
 
+static lw_value behind_nots(const lw_graph *graph, lw_value value, bool *negated) {
+  for (const lw_node *node; (node = lw_made_by_fn(graph, value, LW_OP_UNARY, LW_UNARY_NOT));
+       *negated = !*negated)
+    value = node->inputs[0];
+  return value;
+}
+
+// Whether `flags` is true for just those rows of the scores that are all -inf.
+static bool marks_empty_rows(const lw_graph *graph, lw_value flags, lw_value scores) {
+  bool negated = false;
+  const lw_node *reduce = lw_made_by(graph, behind_nots(graph, flags, &negated), LW_OP_REDUCE);
+  const lw_type *type = lw_type_of(graph, scores);
+  if (!reduce || reduce->attrs.reduce.axes.count != 1 ||
+      reduce->attrs.reduce.axes.at[0] != type->rank - 1)
+    return false;
+  const int32_t fn = reduce->attrs.fn;
+  if (negated ? fn != LW_REDUCE_MAX && fn != LW_REDUCE_SUM
+              : fn != LW_REDUCE_MIN && fn != LW_REDUCE_PROD)
+    return false;
+  const lw_node *equal = lw_made_by_fn(graph, behind_nots(graph, reduce->inputs[0], &negated),
+                                       LW_OP_BINARY, LW_BINARY_EQ);
+  return !negated && equal && equal->inputs[0] == scores &&
+         is_minus_infinity(graph, equal->inputs[1]) &&
+         lw_same_dims(lw_type_of(graph, equal->outputs[0]), type);
+}
+
+// The softmax behind the weights, or NULL. Torch's decomposition of attention makes it `safe`: a
+// row with no key gives zeros.
+static const lw_node *find_softmax(const lw_graph *graph, lw_value weights, bool *safe) {
+  weights = peel(graph, weights);
+  const lw_node *where = lw_made_once_by(graph, weights, LW_OP_WHERE);
+  const lw_node *softmax =
+      lw_made_once_by(graph, where ? where->inputs[2] : weights, LW_OP_SOFTMAX);
+  *safe = where != NULL;
+  if (!where || !softmax) return softmax;
+  double filler;
+  return lw_scalar_of(graph, where->inputs[1], &filler) && filler == 0 &&
+                 lw_same_dims(lw_type_of(graph, weights), lw_type_of(graph, softmax->outputs[0])) &&
+                 marks_empty_rows(graph, where->inputs[0], softmax->inputs[0])
+             ? softmax
+             : NULL;
+}
+
 static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
   const lw_type *result = lw_type_of(graph, node->outputs[0]);
-  const lw_node *softmax = lw_made_once_by(graph, peel(graph, node->inputs[0]), LW_OP_SOFTMAX);
+  bool safe;
+  const lw_node *softmax = find_softmax(graph, node->inputs[0], &safe);
   if (!softmax || softmax->attrs.log || !lw_computes_in_f32(result->dtype)) return LW_NO_VALUE;
   const lw_value scores = peel(graph, softmax->inputs[0]);
+  if (lw_info(graph, scores)->uses > 1 + safe) return LW_NO_VALUE;
   const lw_type *shape = lw_type_of(graph, scores);
   const score_parts parts = take_scores_apart(graph, scores);
   if (!parts.matmul || shape->rank > 4 || !pairs_matrices(graph, parts.matmul) ||
@@ -144,7 +190,7 @@ static lw_value find_attention(lw_rewriter *rewriter, const lw_node *node) {
   const lw_value inputs[] = {by_heads(rewriter, parts.matmul->inputs[0], shape, false),
                              by_heads(rewriter, parts.matmul->inputs[1], shape, true),
                              by_heads(rewriter, values, shape, false), emit_mask(rewriter, &parts)};
-  const lw_attrs attrs = {.attention = {.scale = parts.scale, .empty_is_nan = true}};
+  const lw_attrs attrs = {.attention = {.scale = parts.scale, .empty_is_nan = !safe}};
   const lw_value attended =
       lw_emit_cast(rewriter, lw_emit(rewriter, LW_OP_ATTENTION, inputs, 4, &attrs), result->dtype);
   return lw_emit_reshape(rewriter, lw_emit_permute(rewriter, attended, &swap_heads_and_rows),

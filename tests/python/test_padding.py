@@ -140,6 +140,14 @@ def test_routes(route):
     assert verdicts(check(Encoder(mean), *batches(), route=route, **CLOSE)) == {SKIPPED}
 
 
+def test_attention_that_torch_has_decomposed():
+    model = Encoder(HEADS["first"], causal=True)
+    lowered = lower(export(model, batches()[0]).run_decompositions())
+    assert verdicts(lowered) == {SKIPPED}
+    for inputs in batches():
+        torch.testing.assert_close(lowered(*inputs), [model(*inputs)], **CLOSE)
+
+
 def test_torch_compile(models):
     model = Encoder(mean).eval()
     compiled = torch.compile(model, backend="lanewise")
