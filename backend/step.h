@@ -3,6 +3,7 @@
 #define LW_BACKEND_STEP_H
 
 #include "base/parallel.h"
+#include "base/read_ahead.h"
 #include "partitioner/claim.h"
 
 typedef struct lw_step lw_step;
@@ -47,6 +48,10 @@ struct lw_step {
   size_t scratch_bytes;
   void *scratch;                // aligned, uninitialized, and this step's only while it runs
   uint64_t flops, packed_bytes; // for profiles; lw_pack adds to the latter
+  lw_span weights;              // the largest that lw_pack gave it
+  // `reshape` may say how much the step could prefetch as it runs, and the plan then says what.
+  size_t spare_bytes;
+  lw_read_ahead read_ahead;
 };
 
 // NULL for LW_NO_VALUE.

@@ -260,6 +260,7 @@ static lw_status replan(lw_model *model, size_t index, lw_error *error) {
   lw_plan *plan = &model->plan;
   const lw_segment *segment = &model->segments[index];
   rewind_to(model, plan->marks[index]);
+  const size_t first_action = plan->action_count;
   if (index == 0) settle_sources(model);
   for (size_t i = segment->first_step; i < segment->end_step; i++)
     LW_TRY(plan_step(model, (int32_t)i, error));
@@ -272,6 +273,7 @@ static lw_status replan(lw_model *model, size_t index, lw_error *error) {
   const size_t bytes = lw_assign_offsets(plan->blocks, plan->block_count, &plan->layout);
   if (!plan->arena || bytes > plan->arena_bytes) LW_TRY(grow_arena(model, index, bytes, error));
   point_into_arena(model, index);
+  lw_plan_read_ahead(model, first_action);
   plan->pool = model->env.pool;
   plan->valid_segments = index + 1;
   return LW_OK;

@@ -78,6 +78,9 @@ lw_status lw_plan_segment(lw_model *model, size_t segment, const lw_tensor *inpu
 // an offset depends on no later block.
 size_t lw_assign_offsets(lw_allocation *blocks, size_t count, lw_arena_layout *layout);
 
+// Sets the `read_ahead` of the actions from `first` on, once all are reshaped.
+void lw_plan_read_ahead(lw_model *model, size_t first);
+
 // The copy that a view's step makes when it cannot share its input's memory.
 void lw_view_copy(const lw_step *step);
 

@@ -1,17 +1,16 @@
 // Convolutions.
-#include "simd/conv/conv.h"
+#include "backend/simd/conv.h"
 
 #include <math.h>
 
 #include "backend/simd/engine.h"
-#include "backend/simd/gemm.h"
 #include "simd/conv/depthwise.h"
 
 // The kernels copy the padded input, and run each phase of a transposed convolution on its own.
 enum { MAX_PADDING = 1 << 20, MAX_WINDOW = 1 << 24, MAX_PHASES = 1 << 12 };
 
 typedef struct state {
-  lw_convolution conv;
+  lw_convolution conv, expansion;
   const lw_conv_method *method;
   lw_conv_set barred;
   float slope;
@@ -41,6 +40,7 @@ static void describe(const lw_graph *graph, const lw_node *node, const lw_tensor
   conv->channels = (size_t)input->dims[input->rank - 1];
   conv->groups = (size_t)window->groups;
   conv->image_stride = input->strides[0];
+  conv->channel_stride = input->strides[input->rank - 1];
   conv->transposed = window->transposed;
   conv->rectified = is_rectified(graph, node->inputs[0]);
   for (int32_t i = 0; i < LW_MAX_SPATIAL; i++) {
@@ -82,8 +82,8 @@ static lw_conv_set tiled_methods(void) {
 }
 
 // A method that examines the weights runs only if `explain` names it, and they allow it.
-static void bar_methods(lw_step *step, state *s) {
-  describe_largest(step->env->graph, lw_step_node(step), &s->conv);
+static void bar_methods(lw_step *step, const lw_node *node, state *s) {
+  describe_largest(step->env->graph, node, &s->conv);
   s->barred = 0;
   for (size_t i = 0; lw_conv_methods[i]; i++)
     if (lw_conv_methods[i]->suits_weights) s->barred |= (lw_conv_set)1 << i;
@@ -98,55 +98,97 @@ static void bar_methods(lw_step *step, state *s) {
   }
 }
 
-static lw_status prepare(lw_step *step, lw_error *error) {
+static const lw_conv_detail *detail_of(const lw_step *step) {
+  return LW_DETAIL(step->claim, const lw_conv_detail);
+}
+
+// That of the state's `conv`, which follows any expansion.
+static const lw_fusion *last_layer(const lw_step *step) {
+  return &detail_of(step)->gemm.projections.at[detail_of(step)->expands];
+}
+
+static lw_status prepare_layer(lw_step *step, const lw_fusion *fusion, lw_convolution *conv,
+                               lw_error *error) {
   const lw_graph *graph = step->env->graph;
-  const lw_node *node = lw_step_node(step);
+  const lw_node *node = fusion->node;
   const lw_layer layer = lw_match_layer(graph, &step->env->target, node);
+  conv->depthwise = is_depthwise(graph, node, layer.a_dtype);
+  const size_t groups = conv->depthwise ? 1 : (size_t)node->attrs.window.groups;
+  conv->cpu = &step->env->target.cpu;
+  conv->quant = layer.a.quant;
+  LW_TRY(lw_prepare_weights(step, &layer, groups, &conv->weights, error));
+  return lw_prepare_epilogue(step, &layer, fusion, &conv->epilogue, error);
+}
+
+static lw_convolution *first_conv(const lw_step *step) {
   state *s = step->state;
-  s->conv.depthwise = is_depthwise(graph, node, layer.a_dtype);
-  const size_t groups = s->conv.depthwise ? 1 : (size_t)node->attrs.window.groups;
-  s->conv.cpu = &step->env->target.cpu;
-  s->conv.quant = layer.a.quant;
-  LW_TRY(lw_prepare_weights(step, &layer, groups, &s->conv.weights, error));
-  bar_methods(step, s);
-  const lw_node *before = lw_made_by(graph, node->inputs[0], LW_OP_UNARY);
-  if (before && before->inputs[0] == lw_gemm_detail_of(step)->input) {
+  return detail_of(step)->expands ? &s->expansion : &s->conv;
+}
+
+static lw_status prepare(lw_step *step, lw_error *error) {
+  const lw_conv_detail *detail = detail_of(step);
+  state *s = step->state;
+  if (detail->expands) {
+    LW_TRY(prepare_layer(step, detail->gemm.projections.at, &s->expansion, error));
+    s->conv.expansion = &s->expansion;
+  }
+  LW_TRY(prepare_layer(step, last_layer(step), &s->conv, error));
+  first_conv(step)->scaled = detail->scales != LW_NO_VALUE;
+  s->conv.averages = detail->means != LW_NO_VALUE;
+  bar_methods(step, last_layer(step)->node, s);
+  const lw_node *before = lw_made_by(step->env->graph, lw_step_node(step)->inputs[0], LW_OP_UNARY);
+  if (before && before->inputs[0] == detail->gemm.input) {
     s->slope = (float)before->attrs.unary.alpha;
     s->conv.slope = &s->slope;
   }
-  return lw_prepare_epilogue(step, &layer, lw_gemm_detail_of(step)->projections.at,
-                             &s->conv.epilogue, error);
+  return LW_OK;
+}
+
+static void reshape_layer(lw_step *step, const lw_node *node, lw_value from, lw_convolution *conv) {
+  const lw_tensor *input = lw_step_tensor(step, from);
+  const lw_tensor *output = lw_step_tensor(step, node->outputs[0]);
+  conv->pool = step->env->pool;
+  describe(step->env->graph, node, input, output, conv);
+  const lw_tensor *pixels = conv->transposed ? input : output;
+  step->flops += 2 * (uint64_t)lw_tensor_span(pixels, 0, pixels->rank - 1) *
+                 lw_tensor_count(lw_step_tensor(step, node->inputs[1]));
 }
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
-  const lw_node *node = lw_step_node(step);
-  const lw_tensor *input = lw_step_tensor(step, lw_gemm_detail_of(step)->input);
-  const lw_tensor *output = lw_step_tensor(step, node->outputs[0]);
+  const lw_conv_detail *detail = detail_of(step);
+  const lw_node *last = last_layer(step)->node;
   state *s = step->state;
-  s->conv.pool = step->env->pool;
-  describe(step->env->graph, node, input, output, &s->conv);
+  lw_convolution *first = first_conv(step);
+  step->flops = 0;
+  reshape_layer(step, lw_step_node(step), detail->gemm.input, first);
+  first->planar = detail->reads_planes && first->channel_stride != 1;
+  if (detail->expands) reshape_layer(step, last, last->inputs[0], &s->conv);
   s->method = lw_cheapest_conv_method(&s->conv, s->barred);
   step->scratch_bytes = s->method->scratch_bytes(&s->conv);
-  const lw_tensor *pixels = s->conv.transposed ? input : output;
-  step->flops = 2 * (uint64_t)lw_tensor_span(pixels, 0, pixels->rank - 1) *
-                lw_tensor_count(lw_step_tensor(step, node->inputs[1]));
+  first->read_ahead = &step->read_ahead;
+  const bool runs_direct = detail->expands || s->method == &lw_conv_direct;
+  step->spare_bytes = runs_direct ? lw_direct_spare_bytes(first) : 0;
   return LW_OK;
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
-  const lw_gemm_detail *detail = lw_gemm_detail_of(step);
+  const lw_conv_detail *detail = detail_of(step);
   state *s = step->state;
-  s->conv.input = lw_step_tensor(step, detail->input)->data;
+  lw_convolution *first = first_conv(step);
+  first->input = lw_step_tensor(step, detail->gemm.input)->data;
+  if (first->scaled) first->scales = lw_step_tensor(step, detail->scales)->data;
+  if (s->conv.averages) s->conv.means = lw_step_tensor(step, detail->means)->data;
   if (!s->conv.weights.kernel)
     s->conv.weights.data = lw_step_tensor(step, lw_step_node(step)->inputs[1])->data;
-  lw_bind_epilogue(step, detail->projections.at, &s->conv.epilogue);
+  if (detail->expands) lw_bind_epilogue(step, detail->gemm.projections.at, &first->epilogue);
+  lw_bind_epilogue(step, last_layer(step), &s->conv.epilogue);
   s->method->run(&s->conv, step->scratch);
   return LW_OK;
 }
 
-static const char *refusal(const lw_graph *graph, const lw_node *node) {
+const char *lw_conv_refusal(const lw_graph *graph, const lw_node *node) {
   const lw_type *weight = lw_type_of(graph, node->inputs[1]);
   const lw_window_attrs *window = &node->attrs.window;
   if (lw_type_count(weight) <= 0) return "the weight is empty, or its shape varies";
@@ -163,43 +205,75 @@ static const char *refusal(const lw_graph *graph, const lw_node *node) {
   return phases > MAX_PHASES ? "the transposed stride is too large" : NULL;
 }
 
-static const lw_conv_method *likely_method(const lw_offer *offer, const lw_layer *layer) {
+void lw_sketch_conv(const lw_offer *offer, const lw_node *node, lw_conv_sketch *sketch) {
   const lw_graph *graph = offer->graph;
-  const lw_node *node = offer->node;
+  const lw_layer layer = lw_match_layer(graph, offer->target, node);
   const lw_gemm_shape shape = lw_largest_gemm(graph, node);
+  lw_convolution *conv = &sketch->conv;
   // The target's own kernel may not be in this build.
-  const lw_gemm_kernel kernel = {.a = layer->a_dtype};
-  lw_convolution conv = {.cpu = &offer->target->cpu,
-                         .depthwise = is_depthwise(graph, node, layer->a_dtype),
-                         .weights = {layer->packs ? &kernel : NULL, .n = shape.n, .k = shape.k}};
-  conv.weights.dtype = lw_dtype_of(graph, layer->b.source);
-  describe_largest(graph, node, &conv);
-  if (conv.depthwise) conv.weights.n *= conv.groups;
-  const bool may_tile = offer->target->winograd && !lw_is_decisive(offer, node->outputs[0]);
-  return lw_cheapest_conv_method(&conv, may_tile ? 0 : tiled_methods());
+  sketch->kernel = (lw_gemm_kernel){.a = layer.a_dtype};
+  *conv = (lw_convolution){
+      .cpu = &offer->target->cpu,
+      .depthwise = is_depthwise(graph, node, layer.a_dtype),
+      .weights = {layer.packs ? &sketch->kernel : NULL, .n = shape.n, .k = shape.k}};
+  conv->weights.dtype = lw_dtype_of(graph, layer.b.source);
+  describe_largest(graph, node, conv);
+  if (conv->depthwise) conv->weights.n *= conv->groups;
 }
 
-const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
-  static const lw_runner runner = {sizeof(state), prepare, reshape, run, NULL};
-  const lw_node *node = offer->node;
-  const char *reason = refusal(offer->graph, node);
-  if (reason) return reason;
-  lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
-  const lw_conv_method *method = likely_method(offer, &layer);
+// Sees through what a method can do to the layer's input, and chooses that method.
+static const lw_conv_method *match_input(const lw_offer *offer, lw_claim *claim, lw_layer *layer,
+                                         lw_convolution *conv) {
+  static const float some_slope = 1;
+  lw_conv_detail *detail = LW_DETAIL(claim, lw_conv_detail);
+  detail->scales = detail->means = LW_NO_VALUE;
+  lw_claim_see_through(claim, lw_match_excitation(offer, conv, &layer->a.source, &detail->scales));
+  conv->scaled = detail->scales != LW_NO_VALUE;
+  conv->planar = detail->reads_planes = lw_reads_planes(offer, conv);
+  const bool may_tile = offer->target->winograd && !lw_is_decisive(offer, offer->node->outputs[0]);
+  const lw_conv_method *method = lw_cheapest_conv_method(conv, may_tile ? 0 : tiled_methods());
   // That method's transform of the input can apply the activation at no cost.
   const lw_node *before = lw_match_prologue(offer, LW_UNARY_LEAKY_RELU);
   if (before && method == &lw_conv_winograd_1d &&
       lw_dtype_of(offer->graph, before->inputs[0]) == LW_F32) {
     lw_claim_see_through(claim, before);
-    layer.a = lw_unquantized(before->inputs[0]);
+    layer->a = lw_unquantized(before->inputs[0]);
+    conv->slope = &some_slope;
   }
-  reason = lw_claim_gemm(offer, claim, &layer, NULL,
-                         layer.a_dtype == LW_F32 || layer.converted ? LW_NEED_ROWS : LW_NEED_DENSE);
+  return method;
+}
+
+// Covers the layer and its epilogue.
+static const char *claim_layer(const lw_offer *offer, lw_claim *claim, lw_layer layer,
+                               const lw_convolution *conv) {
+  const lw_conv_detail *detail = LW_DETAIL(claim, lw_conv_detail);
+  const lw_need need = layer.a_dtype == LW_F32 || layer.converted ? LW_NEED_ROWS : LW_NEED_DENSE;
+  const char *reason = lw_claim_gemm(offer, claim, &layer, NULL, conv->planar ? LW_NEED_ANY : need);
   if (reason) return reason;
-  if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
-  const bool depthwise = is_depthwise(offer->graph, node, layer.a_dtype);
+  if (!layer.packs) lw_claim_read(claim, offer->node->inputs[1], LW_NEED_DENSE);
+  lw_claim_read(claim, detail->scales, LW_NEED_DENSE);
+  if (conv->scaled) claim->scheme = "scaled";
+  return NULL;
+}
+
+const char *lw_simd_claim_conv(const lw_offer *offer, lw_claim *claim) {
+  static const lw_runner runner = {sizeof(state), prepare, reshape, run, NULL};
+  const lw_node *node = offer->node;
+  const char *reason = lw_conv_refusal(offer->graph, node);
+  if (reason) return reason;
+  lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
+  lw_conv_sketch sketch;
+  lw_sketch_conv(offer, node, &sketch);
+  const lw_conv_method *method = match_input(offer, claim, &layer, &sketch.conv);
+  reason = claim_layer(offer, claim, layer, &sketch.conv);
+  if (reason) return reason;
+  lw_conv_detail *detail = LW_DETAIL(claim, lw_conv_detail);
+  const bool depthwise = sketch.conv.depthwise;
+  detail->expands = lw_cover_depthwise(offer, &sketch.conv, claim);
+  if (detail->expands) method = &lw_conv_sliding;
+  if (method == &lw_conv_sliding) detail->means = lw_cover_mean(offer, claim);
   claim->runner = &runner;
-  claim->kernel = depthwise ? "depthwise" : "conv";
+  claim->kernel = detail->expands ? "conv_depthwise" : depthwise ? "depthwise" : "conv";
   claim->method = method->name;
   if (method->suits_weights) claim->tier = lw_float_tier(&offer->target->cpu);
   if (depthwise && !lw_is_static(&layer)) claim->tier = lw_depthwise_tier(&offer->target->cpu);

@@ -16,6 +16,12 @@ static bool float_test(const lw_offer *offer, const lw_claim *claim, const lw_fu
          !isnan((float)next->attrs.unary.alpha) && !isnan((float)next->attrs.unary.beta);
 }
 
+static void read_columns(lw_claim *claim, const lw_fusion *fusion) {
+  const lw_value by_column[] = {bias_of(fusion->node), fusion->scale, fusion->shift};
+  for (size_t i = 0; i < LW_COUNT_OF(by_column); i++)
+    lw_claim_read(claim, by_column[i], LW_NEED_DENSE);
+}
+
 const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
                           lw_projection_test *joins, lw_need input_need) {
   const lw_graph *graph = offer->graph;
@@ -36,9 +42,7 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
   for (const lw_fusion *f = all->at; f < all->at + all->count; f++) {
     if (layer->b.quant.kind)
       lw_claim_see_through(claim, lw_info(graph, f->node->inputs[1])->producer);
-    const lw_value by_column[] = {bias_of(f->node), f->scale, f->shift};
-    for (size_t i = 0; !is_static && i < LW_COUNT_OF(by_column); i++)
-      lw_claim_read(claim, by_column[i], LW_NEED_DENSE);
+    if (!is_static) read_columns(claim, f);
     lw_claim_write(claim, f->output);
   }
   lw_claim_read(claim, detail->input, input_need);
@@ -51,6 +55,19 @@ const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer
   claim->tier =
       lw_layer_tier(graph, &offer->target->cpu, layer, lw_largest_gemm(graph, offer->node));
   return NULL;
+}
+
+static bool test_without_operand(const lw_offer *offer, const lw_claim *claim,
+                                 const lw_fusion *so_far, lw_epilogue_role role,
+                                 const lw_node *next) {
+  return role != LW_COMBINES && float_test(offer, claim, so_far, role, next);
+}
+
+lw_fusion lw_cover_next_layer(const lw_offer *next, lw_claim *claim) {
+  const lw_fusion fusion = lw_cover_epilogue(next, claim, test_without_operand);
+  read_columns(claim, &fusion);
+  claim->writes[0] = fusion.output;
+  return fusion;
 }
 
 lw_status lw_prepare_epilogue(lw_step *step, const lw_layer *layer, const lw_fusion *fusion,

@@ -57,6 +57,10 @@ static inline const lw_gemm_detail *lw_gemm_detail_of(const lw_step *step) {
 const char *lw_claim_gemm(const lw_offer *offer, lw_claim *claim, const lw_layer *layer,
                           lw_projection_test *joins, lw_need input_need);
 
+// Extends the claim of one layer to a float layer that alone reads its result, which is then not
+// stored. The second epilogue takes no operand.
+lw_fusion lw_cover_next_layer(const lw_offer *next, lw_claim *claim);
+
 // Packs B, which is `groups` matrices in turn, each with its share of the first axis. If the layer
 // does not pack, describes the dense weight instead, without data.
 lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups, lw_weights *b,

@@ -170,7 +170,10 @@ static lw_status find_or_pack(lw_env *env, const lw_packing *packing, const void
 
 lw_status lw_pack(lw_step *step, const lw_packing *packing, const void **packed, lw_error *error) {
   step->packed_bytes += packing->bytes;
-  return find_or_pack(step->env, packing, packed, error);
+  LW_TRY(find_or_pack(step->env, packing, packed, error));
+  if (packing->bytes > step->weights.bytes)
+    step->weights = (lw_span){(uintptr_t)*packed, packing->bytes};
+  return LW_OK;
 }
 
 static void copy_source(const void *user, const lw_tensor *const *sources, void *packed) {

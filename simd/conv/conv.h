@@ -3,6 +3,7 @@
 #define LW_SIMD_CONV_CONV_H
 
 #include "base/parallel.h"
+#include "base/read_ahead.h"
 #include "simd/gemm/float.h"
 #include "simd/gemm/gemm.h"
 
@@ -13,7 +14,7 @@ typedef struct lw_conv_axis {
   ptrdiff_t input_stride; // in elements
 } lw_conv_axis;
 
-// The output is dense and not empty. The input has contiguous channels.
+// The output is dense and not empty. The input has contiguous channels, unless it is planar.
 typedef struct lw_convolution {
   const lw_cpu *cpu;
   lw_pool *pool;
@@ -33,7 +34,27 @@ typedef struct lw_convolution {
   // one matrix with the columns of every group.
   lw_weights weights;
   lw_epilogue epilogue;
+
+  // Only the direct method takes these: channels that are not contiguous; and, if it keeps the
+  // pixels, a factor for each input channel of each image, in the input's type.
+  bool planar, scaled;
+  ptrdiff_t channel_stride;
+  const void *scales;
+  const lw_read_ahead *read_ahead; // or NULL; other methods ignore it
+  // Only the sliding method takes these: a layer to compute the input with, which then has no data;
+  // and each image's mean result, in the output's type.
+  const struct lw_convolution *expansion;
+  bool averages;
+  void *means;
 } lw_convolution;
+
+// Whether each output pixel comes from the input pixel in the same place.
+static inline bool lw_conv_keeps_pixels(const lw_convolution *conv) {
+  for (const lw_conv_axis *axis = conv->axes; axis < conv->axes + LW_MAX_SPATIAL; axis++)
+    if (axis->taps != 1 || axis->stride != 1 || axis->before || axis->output != axis->input)
+      return false;
+  return true;
+}
 
 static inline bool lw_conv_is_valid(const lw_convolution *conv) {
   for (int i = 0; i < LW_MAX_SPATIAL; i++) {
@@ -75,11 +96,11 @@ typedef struct lw_conv_method {
   bool rounds_by_tiles; // its error reaches beyond a window
 } lw_conv_method;
 
-// A GEMM whose rows are windows, and one that skips their zeros; Winograd's F(4x4, 3x3), and F(4,
-// 4) along one axis; a vector across groups; and the same for the common depthwise windows, without
-// a copy of the input.
-extern const lw_conv_method lw_conv_igemm, lw_conv_sparse, lw_conv_winograd, lw_conv_winograd_1d,
-    lw_conv_depthwise, lw_conv_direct_depthwise;
+// A GEMM whose rows are windows, one that skips their zeros, and one for short sums; Winograd's
+// F(4x4, 3x3), and F(4, 4) along one axis; a vector across groups; and the same for the common
+// depthwise windows.
+extern const lw_conv_method lw_conv_igemm, lw_conv_sparse, lw_conv_direct, lw_conv_winograd,
+    lw_conv_winograd_1d, lw_conv_depthwise, lw_conv_sliding;
 
 // F(4x4, 3x3) of static int8, which is exact.
 extern const lw_conv_method lw_conv_winograd_int8;
@@ -98,8 +119,11 @@ static inline bool lw_suits_depthwise(size_t groups, size_t channels, size_t col
   return groups > 1 && (channels == 1 || ((columns == 2 || columns == 4) && channels <= columns));
 }
 
-// For a convolution that suits the depthwise method, and has its weights.
-bool lw_suits_direct_depthwise(const lw_convolution *conv);
+// How much the direct method can read ahead at no cost.
+size_t lw_direct_spare_bytes(const lw_convolution *conv);
+// Whether the first can be the second's `expansion`, given that its epilogue has no operand.
+bool lw_can_expand(const lw_convolution *expansion, const lw_convolution *depthwise);
+bool lw_expansion_pays(const lw_convolution *expansion);
 
 // Writes `count` pixels of the input as `dtype`, `to_stride` apart, from position `at`
 // along the last axis, with zeros for whatever lies outside. Takes `channels` channels from

@@ -2,8 +2,9 @@
 #include "simd/conv/conv.h"
 
 const lw_conv_method *const lw_conv_methods[] = {
-    &lw_conv_igemm,    &lw_conv_sparse,      &lw_conv_direct_depthwise, &lw_conv_depthwise,
-    &lw_conv_winograd, &lw_conv_winograd_1d, &lw_conv_winograd_int8,    NULL,
+    &lw_conv_igemm,       &lw_conv_sparse,        &lw_conv_direct,
+    &lw_conv_sliding,     &lw_conv_depthwise,     &lw_conv_winograd,
+    &lw_conv_winograd_1d, &lw_conv_winograd_int8, NULL,
 };
 
 double lw_conv_products(const lw_convolution *conv) {
@@ -14,6 +15,8 @@ double lw_conv_products(const lw_convolution *conv) {
 }
 
 const lw_conv_method *lw_cheapest_conv_method(const lw_convolution *conv, lw_conv_set barred) {
+  if (conv->planar || conv->scaled) return &lw_conv_direct;
+  if (conv->expansion || conv->averages) return &lw_conv_sliding;
   const lw_conv_method *cheapest = NULL;
   double least = 0;
   for (size_t i = 0; lw_conv_methods[i]; i++) {

@@ -55,11 +55,9 @@ LW_INLINE vf32 vf32_exp2_bounded(vf32 x) {
 }
 
 // e^r on [-ln 2 / 2, ln 2 / 2].
-LW_INLINE vf32 vf32_exp_reduced(vf32 r) {
-  static const float fit[] = {0.00829031412f, 0.0418979302f, 0.166676357f,
-                              0.499991506f,   0.999999702f,  1.0f};
-  return vf32_polynomial(r, fit, 6);
-}
+static const float lw_exp_fit[] = {0.00829031412f, 0.0418979302f, 0.166676357f,
+                                   0.499991506f,   0.999999702f,  1.0f};
+LW_INLINE vf32 vf32_exp_reduced(vf32 r) { return vf32_polynomial(r, lw_exp_fit, 6); }
 
 // e^x for x < 89, to 2 ulp; exactly 0 below -87.7, and infinite above 88.4.
 LW_INLINE vf32 vf32_exp_bounded(vf32 x) {
@@ -101,10 +99,16 @@ LW_INLINE vf32 vf32_tanh(vf32 x) {
   return vf32_xor(vf32_abs(vf32_div(e, vf32_add(e, vf32_set(2.0f)))), vf32_sign_bit(x));
 }
 
-// 1 + e^-x, the denominator of the sigmoid.
+// 1 + e^-x, the denominator of the sigmoid. It follows vf32_exp_bounded, with the signs changed.
 LW_INLINE vf32 vf32_one_plus_decay(vf32 x) {
-  const vf32 e = vf32_exp_bounded(vf32_min_fast(vf32_set(88.75f), vf32_neg(x)));
-  return vf32_add(e, vf32_set(1.0f));
+  const vf32 magic = vf32_set(LW_EXPONENT_MAGIC);
+  x = vf32_clamp(x, vf32_set(-88.75f), vf32_set(88.0f));
+  const vf32 biased = vf32_fnma(x, vf32_set(LW_LOG2_E), magic);
+  const vf32 r = vf32_minus_n_ln2(x, vf32_sub(magic, biased));
+  vf32 decay = vf32_set(lw_exp_fit[0]);
+  LW_UNROLL
+  for (int i = 1; i < 6; i++) decay = vf32_fnma(decay, r, vf32_set(lw_exp_fit[i]));
+  return vf32_fma(decay, vf32_power_of_two(biased), vf32_set(1.0f));
 }
 
 LW_INLINE vf32 vf32_sigmoid(vf32 x) { return vf32_div(vf32_set(1.0f), vf32_one_plus_decay(x)); }

@@ -285,6 +285,41 @@ static lw_value conv_layer(writer *w) {
   return one_in(g, 2) ? permute(w, x, to_channels_last) : x;
 }
 
+static lw_value pointwise(writer *w, lw_value x, lw_size columns) {
+  return convolve(w, x, constant(w, (lw_type){w->dtype, 4, {columns, 1, 1, width_of(w, x)}}), 1, 0,
+                  1);
+}
+
+static lw_value squeeze_and_excite(writer *w, lw_value x) {
+  const lw_list axes = one_in(w->g, 12) ? (lw_list){1, {2}} : (lw_list){2, {1, 2}};
+  lw_value gate = view(w, LW_OP_REDUCE, x, (lw_attrs){.fn = LW_REDUCE_MEAN, .reduce = {axes}});
+  if (!one_in(w->g, 3)) gate = pointwise(w, activate(w, pointwise(w, gate, 2)), width_of(w, x));
+  return times(w, x, unary(w, PICK(w->g, lw_unary, LW_UNARY_SIGMOID, LW_UNARY_HARDSIGMOID), gate));
+}
+
+// An inverted residual block, whose expansion may be a stem on a channels-first image.
+static lw_value mobile_block(writer *w) {
+  guess *g = w->g;
+  const lw_size images = 1 + one_in(g, 4), height = one_in(g, 2) ? g->symbol : 3 + below(g, 6);
+  const lw_size side = 4 + below(g, 6), wide = PICK(g, lw_size, 6, 16, 20, 34);
+  const bool is_stem = one_in(g, 4);
+  const lw_value input =
+      is_stem ? permute(w, source(w, (lw_type){w->dtype, 4, {images, 3, height, side}}),
+                        to_channels_last)
+              : start(w, (lw_type){w->dtype, 4, {images, height, side, 2 + below(g, 5)}});
+  lw_value x = is_stem ? convolve(w, input, constant(w, (lw_type){w->dtype, 4, {wide, 3, 3, 3}}),
+                                  1 + below(g, 2), 1, 1)
+                       : pointwise(w, input, wide);
+  const lw_size taps = PICK(g, lw_size, 3, 3, 5, 7), stride = 1 + one_in(g, 3);
+  x = finish_layer(w, x, false);
+  x = convolve(w, x, constant(w, (lw_type){w->dtype, 4, {wide, taps, taps, 1}}), stride, taps / 2,
+               wide);
+  x = finish_layer(w, x, false);
+  if (one_in(g, 4)) return x;
+  x = pointwise(w, squeeze_and_excite(w, x), width_of(w, input));
+  return !is_stem && stride == 1 && one_in(g, 2) ? plus(w, x, input) : x;
+}
+
 static lw_value rotate(writer *w, lw_value x) {
   const lw_type type = type_of(w, x);
   const lw_size half = type.dims[3] / 2;
@@ -364,7 +399,7 @@ static lw_value padded_batch(writer *w) {
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
   static lw_value (*const idioms[])(writer *) = {
       norm,         norm,         activation,   attention,       attention,    embedding,
-      conv_layer,   conv_layer,   conv_layer,   wide_conv_layer, linear_layer, linear_layer,
+      conv_layer,   conv_layer,   mobile_block, wide_conv_layer, linear_layer, linear_layer,
       linear_layer, linear_layer, linear_layer, padded_batch};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);

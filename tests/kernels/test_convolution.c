@@ -1,5 +1,6 @@
 #include "simd/conv/conv.h"
 #include "simd/conv/depthwise.h"
+#include "simd/conv/patch.h"
 #include "simd/conv/sparse.h"
 #include "simd/conv/winograd.h"
 #include "simd/conv/winograd_1d.h"
@@ -99,6 +100,8 @@ static void check(problem p) {
                          .images = p.images,
                          .channels = p.groups * p.channels,
                          .groups = p.groups,
+                         .depthwise =
+                             p.method == &lw_conv_depthwise || p.method == &lw_conv_sliding,
                          .transposed = p.transposed};
   const size_t gap = p.bf16_dot ? 0 : random_bits() % 2, columns = p.groups * p.columns;
   size_t depth = p.channels, count = p.images * columns;
@@ -123,8 +126,7 @@ static void check(problem p) {
     for (ptrdiff_t i = 3 * across->input_stride; i < down->input_stride - (ptrdiff_t)gap; i++)
       lw_store_f32(input, p.dtype, y * down->input_stride + i, 0);
   conv.input = input;
-  const size_t matrices =
-      p.method == &lw_conv_depthwise || p.method == &lw_conv_direct_depthwise ? 1 : p.groups;
+  const size_t matrices = conv.depthwise ? 1 : p.groups;
   const lw_weights w = {.data = random_array(&p, columns * depth),
                         p.dtype,
                         columns / matrices,
@@ -139,7 +141,6 @@ static void check(problem p) {
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
   if (p.hole) memset((void *)conv.epilogue.bias.data, 0, lw_dtype_bytes(p.dtype, columns));
-  if (p.method == &lw_conv_direct_depthwise) assert_true(lw_suits_direct_depthwise(&conv));
   run(&p, &conv, 1, lw_dtype_bytes(p.dtype, count));
   compare(&p, &conv, &w, count);
   const void *alone = conv.epilogue.output;
@@ -306,15 +307,30 @@ static void depthwise_is_exact(void **state) {
                   .axes = {no_axis, no_axis, padded_axis(700, 4, 1)}});
 }
 
-static void direct_depthwise_is_exact(void **state) {
+static void direct_is_exact(void **state) {
+  (void)state;
+  assert_kernel_name(lw_patch_kernels_for(test_cpu())->name, "patch");
+  for (int i = 0; i < 60; i++) {
+    problem p = random_problem(&lw_conv_direct);
+    p.groups = 1;
+    p.columns += i % 3 * 16;
+    p.unpacked = false;
+    p.axes[0] = no_axis;
+    if (i % 6 == 0) p.axes[2] = padded_axis(random_between(20, 300), 1 + i % 4, 1);
+    check(p);
+  }
+}
+
+static void sliding_is_exact(void **state) {
   (void)state;
   for (int i = 0; i < 72; i++) {
-    problem p = random_problem(&lw_conv_direct_depthwise);
+    problem p = random_problem(&lw_conv_sliding);
     p.dtype = float_dtypes[i % 3];
     p.channels = p.columns = 1;
     p.groups = random_between(2, i % 4 ? 40 : 150);
     p.unpacked = false;
     if (i % 4 == 0) p.axes[0] = no_axis;
+    p.axes[1].dilation = 1;
     p.axes[2] = (lw_conv_axis){.input = random_between(1, 40),
                                .output = random_between(1, i % 5 ? 12 : 40),
                                .taps = 3 + i / 3 % 3 * 2,
@@ -484,7 +500,8 @@ int main(void) {
                                      cmocka_unit_test(transposed_is_exact),
                                      cmocka_unit_test(sparse_is_exact),
                                      cmocka_unit_test(depthwise_is_exact),
-                                     cmocka_unit_test(direct_depthwise_is_exact),
+                                     cmocka_unit_test(direct_is_exact),
+                                     cmocka_unit_test(sliding_is_exact),
                                      cmocka_unit_test(winograd_is_close),
                                      cmocka_unit_test(winograd_keeps_outliers_in_their_windows),
                                      cmocka_unit_test(winograd_sums_zeros_to_zero),

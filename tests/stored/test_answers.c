@@ -23,13 +23,20 @@ static void note_sights(void *user, lw_model *model) {
 static void every_engine_gives_an_allowed_answer(void **state) {
   (void)state;
   // The nodes of an idiom are named "helper".
-  sight sights[] = {
-      {.op = "attention", .merged = "helper"},        {.op = "rope", .merged = "helper"},
-      {.op = "norm.layer", .merged = "helper"},       {.op = "norm.rms", .merged = "helper"},
-      {.op = "attention", .kernel = "attention.f32"}, {.op = "packed_attention"},
-      {.op = "norm", .kernel = "norm.bf16"},          {.op = "linear", .kernel = "linear.int4"},
-      {.op = "linear", .kernel = ".dynamic"},         {.op = "linear", .kernel = "linear.e2m3"},
-      {.op = "conv", .kernel = "winograd"},           {0}};
+  sight sights[] = {{.op = "attention", .merged = "helper"},
+                    {.op = "rope", .merged = "helper"},
+                    {.op = "norm.layer", .merged = "helper"},
+                    {.op = "norm.rms", .merged = "helper"},
+                    {.op = "attention", .kernel = "attention.f32"},
+                    {.op = "packed_attention"},
+                    {.op = "norm", .kernel = "norm.bf16"},
+                    {.op = "linear", .kernel = "linear.int4"},
+                    {.op = "linear", .kernel = ".dynamic"},
+                    {.op = "linear", .kernel = "linear.e2m3"},
+                    {.op = "conv", .kernel = "winograd"},
+                    {.op = "conv", .kernel = "scaled.direct"},
+                    {.op = "reduce.mean", .kernel = "conv_depthwise"},
+                    {0}};
   search s = {.report = stdout, .see_model = note_sights, .user = sights};
   for (uint64_t seed = 0; seed < SEEDS; seed++) try_seed(&s, seed);
   print_tally(stdout, &s.found);
