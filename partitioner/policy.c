@@ -36,29 +36,12 @@ static bool wants_int8_activations(const lw_offer *offer) {
   return offer->target->int8_activations && is_weight_only(offer, &weight);
 }
 
-// Whether XNNPACK's step would do as much as ours. It fuses only a clamp, and a view on either side
-// may cost it a copy.
-static bool stands_alone(const lw_offer *offer) {
-  const lw_node *producer = lw_info(offer->graph, offer->node->inputs[0])->producer;
-  const lw_node *last = lw_sole_user(offer, offer->node->outputs[0]), *user;
-  if (!last || last->op != LW_OP_UNARY || last->attrs.fn != LW_UNARY_CLAMP) last = offer->node;
-  for (size_t i = 0; (user = lw_user(offer, last->outputs[0], i)); i++)
-    if (lw_op_is_elementwise(user->op) || lw_op_is_view(user->op)) return false;
-  return producer && !lw_op_is_view(producer->op);
-}
-
 static double least_rows(const lw_offer *offer) {
   const lw_type *y = lw_type_of(offer->graph, offer->node->outputs[0]);
   double rows = 1;
   for (int32_t axis = 0; axis < y->rank - 1; axis++)
     rows *= (double)LW_MAX(lw_size_min(&offer->graph->sizes, y->dims[axis]), 1);
   return rows;
-}
-
-// Whether it stands alone, with constant weights and always at least 56 × 56 rows of results.
-static bool is_tall(const lw_offer *offer) {
-  return least_rows(offer) >= 56 * 56 && lw_is_constant(offer->graph, offer->node->inputs[1]) &&
-         stands_alone(offer);
 }
 
 // Whether our GEMM multiplies it in integers, with a tier that needs `unit`.
@@ -89,23 +72,6 @@ static bool wins_with_i8mm(const lw_offer *offer) {
   const int64_t groups = offer->node->op == LW_OP_CONV ? offer->node->attrs.window.groups : 1;
   return weight.quant.storage == LW_I8 && least_rows(offer) >= 32 && type->dims[0] >= 64 * groups &&
          lw_type_count(type) >= 256 * type->dims[0];
-}
-
-static bool is_shallow_gemm(const lw_offer *offer) {
-  const lw_type *weight = weight_of(offer);
-  const int64_t n = weight->dims[0], k = lw_dim_from_end(weight, 1);
-  if (offer->node->op == LW_OP_CONV &&
-      (offer->node->attrs.window.groups > 1 || is_transposed(offer)))
-    return false;
-  return is_tall(offer) && n >= 32 && k >= 16 && k <= 64 && lw_type_count(weight) == n * k;
-}
-
-static bool is_wide_3x3_depthwise(const lw_offer *offer) {
-  const lw_type *weight = weight_of(offer);
-  const bool strided = offer->node->attrs.window.stride.at[1] == 2;
-  return is_depthwise(offer) && !is_transposed(offer) && weight->rank == 4 &&
-         weight->dims[1] == 3 && weight->dims[2] == 3 && weight->dims[0] >= (strided ? 64 : 144) &&
-         is_tall(offer);
 }
 
 // With float activations, and not a convolution of groups so narrow that it runs as a depthwise
@@ -235,17 +201,7 @@ static const lw_preference preferences[] = {
      LW_SIMD,
      MEASURED("our kernels use AVX-VNNI", "Zen 5")},
 
-    {{.ops = LAYERS, .types = LW_BIT(LW_F32), .when = is_shallow_gemm},
-     LW_XNNPACK,
-     MEASURED("XNNPACK's kernel is faster on a tall GEMM of small K", "Zen 3 and Zen 4")},
-    {{.ops = LW_BIT(LW_OP_CONV),
-      .types = LW_BIT(LW_F32),
-      .lacks = LW_CPU_AVX512,
-      .when = is_wide_3x3_depthwise},
-     LW_XNNPACK,
-     MEASURED("XNNPACK's depthwise kernel is faster at this shape", "Zen 3")},
-
-    {{0}, LW_SIMD, MEASURED("on x86-64, our kernels win most layers", "Zen 3 and Zen 4")},
+    {{0}, LW_SIMD, MEASURED("on x86-64, our kernels win most layers", "Zen 3 to Zen 5")},
 };
 
 static bool admits(uint64_t set, uint64_t members) { return !set || set & members; }

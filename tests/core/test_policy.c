@@ -243,17 +243,11 @@ static void expect_conv(const char *target, int side, int channels, const char *
   trial_end(&t);
 }
 
-static void xnnpack_has_the_shapes_where_it_wins(void **state) {
+static void shallow_and_depthwise_layers_are_ours(void **state) {
   (void)state;
-  expect_conv("target=zen3", 56, 16, "64,1,1,16", 1, NULL, "xnnpack");
-  expect_conv("target=zen4", 56, 64, "256,1,1,64", 1, "clamp", "xnnpack");
-  expect_conv("target=zen3", 56, 16, "64,1,1,16", 1, "hardswish", "simd");
-  expect_conv("target=zen3", 55, 16, "64,1,1,16", 1, NULL, "simd");
-  expect_conv("target=zen3", 56, 72, "64,1,1,72", 1, NULL, "simd");
-  expect_conv("target=zen3", 58, 16, "64,3,3,16", 1, NULL, "simd");
-  expect_conv("target=zen3", 58, 144, "144,3,3,1", 144, "clamp", "xnnpack");
-  expect_conv("target=zen4", 58, 144, "144,3,3,1", 144, "clamp", "simd");
-  expect_conv("target=zen3", 58, 72, "72,3,3,1", 72, "clamp", "simd");
+  expect_conv("target=zen3", 56, 16, "64,1,1,16", 1, NULL, "simd");
+  expect_conv("target=zen4", 56, 64, "256,1,1,64", 1, "clamp", "simd");
+  expect_conv("target=zen3", 58, 144, "144,3,3,1", 144, "clamp", "simd");
 }
 
 int main(void) {
@@ -266,7 +260,7 @@ int main(void) {
       cmocka_unit_test(integer_layers_go_to_arms_matrix_instructions),
       cmocka_unit_test(neon_keeps_the_layers_that_count_less),
       cmocka_unit_test(halves_get_their_own_instructions_on_arm),
-      cmocka_unit_test(xnnpack_has_the_shapes_where_it_wins),
+      cmocka_unit_test(shallow_and_depthwise_layers_are_ours),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
