@@ -109,16 +109,20 @@ typedef struct task {
 static void transform_block(const plan *p, const task *t) {
   const lw_convolution *conv = p->conv;
   const lw_conv_axis *down = &conv->axes[1], *across = &conv->axes[2];
+  const ptrdiff_t row_stride = down->input_stride, stride = across->input_stride;
+  const size_t height = (size_t)down->input, width = (size_t)across->input;
+  const int8_t *input = conv->input, *padding = (const int8_t *)p->scratch;
   place at = t->first;
   for (size_t tile = 0; tile < t->tiles; tile++, move_on(p, &at)) {
-    const int8_t *pixels[POINTS],
-        *image = (const int8_t *)conv->input + at.image * conv->image_stride;
+    const int8_t *pixels[POINTS];
+    const ptrdiff_t left = at.x - across->before;
     for (ptrdiff_t i = 0, y = at.y - down->before; i < PATCH; i++, y++) {
-      for (ptrdiff_t j = 0, x = at.x - across->before; j < PATCH; j++, x++) {
-        const bool inside = (size_t)y < (size_t)down->input && (size_t)x < (size_t)across->input;
-        pixels[i * PATCH + j] = inside ? image + y * down->input_stride + x * across->input_stride
-                                       : (const int8_t *)p->scratch;
-      }
+      const ptrdiff_t first = at.image * conv->image_stride + y * row_stride + left * stride;
+      const size_t inside = (size_t)y < height ? width : 0;
+#pragma GCC unroll 6
+      for (ptrdiff_t j = 0; j < PATCH; j++)
+        pixels[i * PATCH + j] =
+            (size_t)(left + j) < inside ? input + (first + j * stride) : padding;
     }
     int16_t *to = t->input + tile * SLAB;
     for (size_t i = 0; i < conv->channels; i += SLAB, to += POINTS * p->input_stride)

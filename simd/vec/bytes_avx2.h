@@ -123,13 +123,12 @@ LW_INLINE void dot_store_input(lw_dtype format, void *inputs, const vi32 *quanti
     bytes_store_narrowed(inputs, quantized);
 }
 
-LW_INLINE void dot_store_bytes(void *inputs, const int8_t *values) {
-  bytes_store(inputs,
-              swap_middle_words(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)values))));
+LW_INLINE vi32 dot_load_rows(const int8_t *const *rows, size_t at) {
+  return swap_middle_words(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(rows[0] + at))));
 }
 
-LW_INLINE vi32 dot_sum_inputs(vi32 inputs) {
-  return _mm256_madd_epi16(inputs, _mm256_set1_epi16(1));
+LW_INLINE vi32 dot_sum_inputs(vi32 sum, vi32 inputs) {
+  return words_dot(sum, inputs, _mm256_set1_epi16(1));
 }
 
 // int4 splits it between the two 16-bit accumulators of a lane, which then end within +-30720.

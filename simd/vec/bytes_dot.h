@@ -13,15 +13,24 @@ LW_INLINE void dot_store_input(lw_dtype format, void *inputs, const vi32 *quanti
   bytes_store_narrowed(inputs, quantized);
 }
 
-LW_INLINE void dot_store_bytes(void *inputs, const int8_t *values) {
-  memcpy(inputs, values, LW_QBLOCK);
+LW_INLINE vi32 dot_load_rows(const int8_t *const *rows, size_t at) {
+#if defined(LW_ISA_NEON)
+  return bytes_load(rows[0] + at);
+#elif defined(LW_ISA_AVX2)
+  return _mm256_loadu2_m128i((const __m128i *)(rows[1] + at), (const __m128i *)(rows[0] + at));
+#else
+  vi32 x = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(rows[0] + at)));
+  x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(rows[1] + at)), 1);
+  x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(rows[2] + at)), 2);
+  return _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(rows[3] + at)), 3);
+#endif
 }
 
-LW_INLINE vi32 dot_sum_inputs(vi32 inputs) {
+LW_INLINE vi32 dot_sum_inputs(vi32 sum, vi32 inputs) {
 #ifdef LW_ISA_NEON
-  return vpaddlq_s16(vpaddlq_s8(vreinterpretq_s8_s32(inputs)));
+  return vpadalq_s16(sum, vpaddlq_s8(vreinterpretq_s8_s32(inputs)));
 #else
-  return bytes_dot(vi32_set(0), vi32_set(0x01010101), inputs);
+  return bytes_dot(sum, vi32_set(0x01010101), inputs);
 #endif
 }
 

@@ -254,7 +254,7 @@ static void only_inputs_that_could_overflow_are_split_off(void **state) {
 static void every_group_bounds_the_sums(void **state) {
   (void)state;
   const lw_conv_axis one = {1, 1, 1, 1, 1, 0, 0};
-  lw_convolution conv = {.quant = {LW_QUANT_STATIC, LW_I8},
+  lw_convolution conv = {.quant = {LW_QUANT_STATIC, LW_I8, .zero = 0},
                          .images = 1,
                          .channels = 128,
                          .groups = 2,

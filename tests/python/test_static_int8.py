@@ -77,7 +77,7 @@ def test_a_clamp_between_equal_roundings_joins_its_layer(last_scale, steps):
 
     x = torch.randn(1, 32, 24, 24)
     lowered = lower(export(layer, (x,)), "compile")
-    working = [n for n in lowered.nodes if n.engine != "view"]
+    working = [n for n in lowered.nodes if n.engine != "view" and not n.fused]
     assert len(working) == steps
     if working[1].kernel.endswith(("avx2", "vnni")):
         assert ".winograd." in working[1].kernel

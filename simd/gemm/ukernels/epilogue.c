@@ -56,19 +56,6 @@ LW_INLINE void store(lw_dtype dtype, void *base, size_t at, int vectors, size_t 
   }
 }
 
-// A tail goes through a buffer.
-LW_INLINE void load_int8(const int8_t *from, int vectors, size_t count, vf32 *x) {
-  int8_t tail[LW_LANES] = {0};
-  if (count < LW_LANES) from = memcpy(tail, from, count);
-  for (int v = 0; v < vectors; v++) x[v] = vf32_from_i32(vi32_load_i8(from + v * LW_LANES));
-}
-
-LW_INLINE void store_int8(int8_t *to, int vectors, size_t count, const vf32 *x) {
-  int8_t tail[VECTORS * LW_LANES];
-  vi32_store_i8_pair(vectors == VECTORS ? to : tail, vi32_round(x[0]), vi32_round(x[vectors - 1]));
-  if (vectors < VECTORS) memcpy(to, tail, count);
-}
-
 LW_INLINE void load_columns(const lw_by_column *numbers, float absent, size_t column, int vectors,
                             size_t count, vf32 *x) {
   if (numbers->data && !numbers->uniform) {
@@ -84,8 +71,6 @@ typedef struct variant {
   lw_dtype dtype;
   lw_unary fn;
   lw_combine combine;
-  bool quantized; // the output is int8, or the sum is requantized
-  bool has_zeros;
 } variant;
 
 LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, size_t count,
@@ -96,25 +81,6 @@ LW_INLINE void combine(variant as, const void *operand, size_t at, int vectors, 
     x[v] = as.combine == LW_MULTIPLY_AFTER ? vf32_mul(x[v], other[v]) : vf32_add(x[v], other[v]);
 }
 
-LW_INLINE void add_requantized(variant as, const lw_requantization *r, const void *operand,
-                               size_t at, int vectors, size_t count, vf32 *x) {
-  vf32 other[VECTORS];
-  if (r->operand_dtype == LW_I8)
-    load_int8((const int8_t *)operand + at, vectors, count, other);
-  else
-    load(LW_F32, operand, at, vectors, count, other);
-  for (int v = 0; v < vectors; v++) {
-    if (r->rounds) x[v] = vf32_round(x[v]);
-    if (as.has_zeros) {
-      x[v] = vf32_sub(x[v], vf32_set(r->zero));
-      other[v] = vf32_sub(other[v], vf32_set(r->operand_zero));
-    }
-    other[v] = vf32_fma(other[v], vf32_set(r->operand_gain), vf32_set(r->shift));
-    x[v] = vf32_clamp(vf32_fma(x[v], vf32_set(r->gain), other[v]), vf32_set(r->low),
-                      vf32_set(r->high));
-  }
-}
-
 // Every row of `vectors` vectors, of `count` columns each, from column `first` of the accumulators
 // on.
 LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators *acc, variant as,
@@ -122,11 +88,8 @@ LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators
   const size_t column = acc->column + first, stride = acc->stride;
   const vf32 alpha = vf32_set(epilogue->activation.alpha);
   const vf32 beta = vf32_set(epilogue->activation.beta);
-  const lw_requantization requantization = epilogue->requantization;
-  const bool requantizes = as.quantized && as.combine, rounds = as.quantized && as.dtype == LW_I8;
-  const size_t size = rounds ? 1 : lw_float_size(as.dtype);
-  const size_t operand_size = requantizes ? lw_dtype_size(requantization.operand_dtype) : size;
-  const void *operand = as.combine ? (const char *)epilogue->operand + column * operand_size : NULL;
+  const size_t size = lw_float_size(as.dtype);
+  const void *operand = as.combine ? (const char *)epilogue->operand + column * size : NULL;
   void *output = (char *)epilogue->output + column * size;
   const float *from = acc->acc + first;
 
@@ -140,19 +103,13 @@ LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators
     LW_UNROLL
     for (int v = 0; v < vectors; v++) {
       x[v] = vf32_load_upto(LW_F32, from, v * LW_LANES, count);
-      x[v] = vf32_fma(as.quantized ? x[v] : vf32_add(x[v], bias[v]), scale[v], shift[v]);
+      x[v] = vf32_fma(vf32_add(x[v], bias[v]), scale[v], shift[v]);
     }
     if (as.combine == LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
     LW_UNROLL
     for (int v = 0; v < vectors; v++) x[v] = activate(as.fn, x[v], alpha, beta);
-    if (requantizes)
-      add_requantized(as, &requantization, operand, at, vectors, count, x);
-    else if (as.combine && as.combine != LW_ADD_BEFORE)
-      combine(as, operand, at, vectors, count, x);
-    if (rounds)
-      store_int8((int8_t *)output + at, vectors, count, x);
-    else
-      store(as.dtype, output, at, vectors, count, x);
+    if (as.combine && as.combine != LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
+    store(as.dtype, output, at, vectors, count, x);
     from += stride;
   }
 }

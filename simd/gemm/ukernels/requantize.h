@@ -33,11 +33,11 @@ LW_INLINE void store_strip(int8_t *to, vi32 bytes, size_t count) {
   }
 }
 
+// A static layer's are packed, as fp32 for each column.
 LW_INLINE vf32 load_factors(const lw_by_column *numbers, float absent, size_t column,
                             size_t count) {
-  if (!numbers->data) return vf32_set(absent);
-  if (!numbers->uniform) return vf32_load_upto(numbers->dtype, numbers->data, column, count);
-  return vf32_set(vf32_first(vf32_load_upto(numbers->dtype, numbers->data, 0, 1)));
+  LW_ASSERT(!numbers->data || (numbers->dtype == LW_F32 && !numbers->uniform));
+  return numbers->data ? vf32_load_upto(LW_F32, numbers->data, column, count) : vf32_set(absent);
 }
 
 LW_INLINE vf32 add_operand(requantizing as, const lw_requantization *r, vf32 x, vf32 other) {

@@ -223,6 +223,7 @@ bool lw_split_run(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size
         doubts += paired & (marks > UINT16_MAX);
       }
     }
+    if (outliers->count + doubts > most_outliers(gemm, m)) return false;
     suspect suspects[BATCH_QBLOCKS * DOT_MR];
     for (size_t i = 0; i < doubts; i++) {
       const size_t row = doubted[i] % LW_QBLOCK, at = doubted[i] - row;

@@ -14,8 +14,9 @@
 //   DOT_INT8_SIZE             the bytes of an operand for int8 weights, and so the slices in a quad
 //   dot_slice(quad, part)     one slice's weights
 //   dot_store_input           narrows a qblock of int32 values, in the order of the slices
-//   dot_store_bytes           the same for int8 weights, from bytes
-//   dot_sum_inputs            of what those stored in each lane
+//   dot_load_rows(rows, at)   as those are stored for int8 weights, the qblocks of as many rows of
+//                             bytes as fill a vector
+//   dot_sum_inputs(sum, x)    adds the values in each lane of that
 //   dot_start(total)          the argument for dot_begin that adds `total` to the result
 //   dot_longest_span          the qblocks that one sum may take; at most 32, to stay exact as a
 //   float

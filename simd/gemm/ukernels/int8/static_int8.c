@@ -14,94 +14,96 @@ LW_INLINE int32_t *starts_of(const lw_gemm *gemm, const void *packed, size_t m) 
   return (int32_t *)((char *)packed + m * gemm->parts[0].b.padded_k * DOT_INT8_SIZE);
 }
 
+LW_INLINE int8_t *gathered_of(const lw_gemm *gemm, const void *packed, size_t m) {
+  return (int8_t *)starts_of(gemm, packed, m) + m * VECTOR_BYTES;
+}
+
 // Runs that are not whole qblocks are first joined.
 LW_INLINE bool gathers(const lw_gemm *gemm) { return gemm->run_length % LW_QBLOCK; }
 
-// In pieces of `size` <= `length` bytes, the last of which overlaps.
-LW_INLINE void gather_run(size_t size, const int8_t *a, const ptrdiff_t *rows, size_t m,
-                          size_t length, int8_t *to, size_t stride) {
-  for (size_t i = 0; i < length; i += size) {
-    const size_t at = LW_MIN(i, length - size);
-    for (size_t row = 0; row < m; row++) memcpy(to + row * stride + at, a + rows[row] + at, size);
+// A run's first and last `size` bytes may overlap, so that a short one needs no call.
+LW_INLINE void gather_as(size_t size, const lw_gemm *gemm, const ptrdiff_t *rows, size_t m,
+                         int8_t *to) {
+  const size_t k = gemm->parts[0].b.padded_k, length = gemm->run_length, end = gemm->plan.k;
+  const int8_t *a = gemm->a;
+  const uint8_t zero = (uint8_t)gemm->a_quant.zero;
+  for (size_t row = 0; row < m; row++) memset(to + (row + 1) * k - LW_QBLOCK, zero, LW_QBLOCK);
+  lw_cursor run;
+  lw_cursor_seek(&run, &gemm->runs, 0);
+  for (size_t done = 0; done < end; done += length, lw_cursor_next(&run, &gemm->runs)) {
+    const ptrdiff_t offset = run.offsets[LW_A_STRIDE];
+    int8_t *own = to + done;
+    for (size_t row = 0; row < m; row++, own += k) {
+      const int8_t *from = a + (rows[row] + offset);
+      memcpy(own, from, size);
+      if (length > 2 * size) memcpy(own + size, from + size, length - 2 * size);
+      memcpy(own + length - size, from + length - size, size);
+    }
   }
 }
 
 static void gather(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, int8_t *to) {
-  const size_t k = gemm->parts[0].b.padded_k, length = gemm->run_length;
-  ptrdiff_t apart[MR];
-  for (size_t row = 0; row < m; row++) {
-    memset(to + (row + 1) * k - LW_QBLOCK, gemm->a_quant.zero, LW_QBLOCK);
-    apart[row] = rows[row] - rows[0];
-  }
-  lw_cursor run;
-  lw_cursor_seek(&run, &gemm->runs, 0);
-  for (size_t done = 0; done < gemm->plan.k; done += length, lw_cursor_next(&run, &gemm->runs)) {
-    const int8_t *a = (const int8_t *)gemm->a + (rows[0] + run.offsets[LW_A_STRIDE]);
-    if (length >= 16)
-      gather_run(16, a, apart, m, length, to + done, k);
-    else if (length >= 8)
-      gather_run(8, a, apart, m, length, to + done, k);
-    else if (length >= 3)
-      gather_run(3, a, apart, m, length, to + done, k);
-    else
-      gather_run(1, a, apart, m, length, to + done, k);
+  LW_UNROLL
+  for (int power = 0; power <= 5; power++) {
+    const size_t size = (size_t)1 << power;
+    if (gemm->run_length >= size && (power == 5 || gemm->run_length < 2 * size))
+      gather_as(size, gemm, rows, m, to);
   }
 }
 
-// Takes `qblocks` qblocks of each row, which meet B from qblock `first` on. It may refuse the tile.
-typedef bool run_packer(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size_t first,
-                        size_t qblocks, void *packed);
+// The runs of whole qblocks that make up a tile's rows.
+typedef struct run_walk {
+  size_t first, qblocks; // among B's
+  lw_cursor cursor;
+  const int8_t *rows[MR]; // the last is repeated
+} run_walk;
 
-LW_INLINE bool pack_runs(run_packer *pack, const lw_gemm *gemm, const ptrdiff_t *rows, size_t m,
-                         void *packed) {
-  const size_t k = gemm->parts[0].b.padded_k, length = gemm->run_length;
-  const int8_t *from[MR], *gathered = (const int8_t *)(starts_of(gemm, packed, m) + m);
-  if (gathers(gemm)) {
-    for (size_t row = 0; row < m; row++) from[row] = gathered + row * k;
-    return pack(gemm, from, m, 0, k / LW_QBLOCK, packed);
+// It starts from a walk whose `qblocks` is zero, and returns false after the last run.
+LW_INLINE bool next_run(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, const void *packed,
+                        run_walk *walk) {
+  const size_t k = gemm->parts[0].b.padded_k;
+  const bool starts = !walk->qblocks, joined = gathers(gemm);
+  walk->first = starts ? 0 : walk->first + walk->qblocks;
+  if (walk->first * LW_QBLOCK == k) return false;
+  walk->qblocks = (joined ? k : gemm->run_length) / LW_QBLOCK;
+  if (joined) {
+    for (size_t row = 0; row < MR; row++)
+      walk->rows[row] = gathered_of(gemm, packed, m) + LW_MIN(row, m - 1) * k;
+    return true;
   }
-  lw_cursor run;
-  lw_cursor_seek(&run, &gemm->runs, 0);
-  for (size_t done = 0; done < k; done += length, lw_cursor_next(&run, &gemm->runs)) {
-    for (size_t row = 0; row < m; row++)
-      from[row] = (const int8_t *)gemm->a + (rows[row] + run.offsets[LW_A_STRIDE]);
-    if (!pack(gemm, from, m, done / LW_QBLOCK, length / LW_QBLOCK, packed)) return false;
-  }
+  if (starts)
+    lw_cursor_seek(&walk->cursor, &gemm->runs, 0);
+  else
+    lw_cursor_next(&walk->cursor, &gemm->runs);
+  const ptrdiff_t offset = walk->cursor.offsets[LW_A_STRIDE];
+  for (size_t row = 0; row < MR; row++)
+    walk->rows[row] = (const int8_t *)gemm->a + (rows[LW_MIN(row, m - 1)] + offset);
   return true;
 }
 
-LW_INLINE void copy_qblocks(size_t m, const int8_t *const *rows, size_t qblocks, char *to) {
-  for (size_t at = 0; at < qblocks * LW_QBLOCK; at += LW_QBLOCK) {
-    for (size_t row = 0; row < m; row++, to += ROW_BYTES) dot_store_bytes(to, rows[row] + at);
+// A vector holds one or more rows' qblocks. The last may run on into the next qblock's place, or
+// into the spare bytes after the tile. The starts undo the weights' bias.
+LW_INLINE void copy_rows(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  enum { SIDE_BY_SIDE = VECTOR_BYTES / ROW_BYTES, ROW_LANES = LW_LANES / SIDE_BY_SIDE };
+  vi32 totals[MR / SIDE_BY_SIDE];
+  LW_UNROLL
+  for (size_t i = 0; i < MR / SIDE_BY_SIDE; i++) totals[i] = vi32_set(0);
+  char *to = packed;
+  run_walk walk;
+  for (walk.qblocks = 0; next_run(gemm, rows, m, packed, &walk);) {
+    for (size_t at = 0; at < walk.qblocks * LW_QBLOCK; at += LW_QBLOCK, to += m * ROW_BYTES) {
+      LW_UNROLL
+      for (size_t i = 0; i < MR / SIDE_BY_SIDE; i++) {
+        if (i * SIDE_BY_SIDE >= m) continue;
+        const vi32 inputs = dot_load_rows(walk.rows + i * SIDE_BY_SIDE, at);
+        bytes_store(to + i * VECTOR_BYTES, inputs);
+        totals[i] = dot_sum_inputs(totals[i], inputs);
+      }
+    }
   }
-}
-
-static bool copy_run(const lw_gemm *gemm, const int8_t *const *rows, size_t m, size_t first,
-                     size_t qblocks, void *packed) {
-  (void)gemm;
-  char *to = (char *)packed + first * m * ROW_BYTES;
-  if (m == MR) {
-    const int8_t *own[MR]; // which the stores cannot be taken to change
-    memcpy((void *)own, (const void *)rows, sizeof own);
-    copy_qblocks(MR, own, qblocks, to);
-  } else {
-    copy_qblocks(m, rows, qblocks, to);
-  }
-  return true;
-}
-
-// They undo the weights' bias. A vector holds one or more rows' qblocks, and the last may run on
-// into the next qblock, or into the spare bytes after the tile.
-static void find_starts(const char *values, size_t m, size_t qblocks, int32_t *starts) {
-  enum { ROW_LANES = ROW_BYTES / sizeof(int32_t) };
-  int32_t lanes[MR * ROW_LANES];
-  const size_t stride = m * ROW_BYTES;
-  for (size_t i = 0; i < stride; i += VECTOR_BYTES) {
-    vi32 total = vi32_set(0);
-    for (size_t qblock = 0; qblock < qblocks; qblock++)
-      total = vi32_add(total, dot_sum_inputs(bytes_load(values + qblock * stride + i)));
-    vi32_store(lanes + i / sizeof(int32_t), total);
-  }
+  int32_t lanes[MR * ROW_LANES], *starts = starts_of(gemm, packed, m);
+  LW_UNROLL
+  for (size_t i = 0; i < MR / SIDE_BY_SIDE; i++) vi32_store(lanes + i * LW_LANES, totals[i]);
   for (size_t row = 0; row < m; row++) {
     int32_t sum = 0;
     LW_UNROLL
@@ -110,20 +112,27 @@ static void find_starts(const char *values, size_t m, size_t qblocks, int32_t *s
   }
 }
 
-static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
-  int32_t *starts = starts_of(gemm, packed, m);
-  if (gathers(gemm)) gather(gemm, rows, m, (int8_t *)(starts + m));
 #ifdef DOT_SPLITS_OUTLIERS
+static bool split_rows(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
   lw_outliers *outliers = lw_outliers_of(gemm, packed, m);
-  outliers->count = 0;
-  outliers->split = gemm->parts[0].b.squared_norm && pack_runs(lw_split_run, gemm, rows, m, packed);
-  if (outliers->split) {
-    lw_start_from_outliers(outliers, m, starts);
-    return;
-  }
+  *outliers = (lw_outliers){.split = gemm->parts[0].b.squared_norm != 0};
+  run_walk walk;
+  for (walk.qblocks = 0; outliers->split && next_run(gemm, rows, m, packed, &walk);)
+    outliers->split = lw_split_run(gemm, walk.rows, m, walk.first, walk.qblocks, packed);
+  if (outliers->split) lw_start_from_outliers(outliers, m, starts_of(gemm, packed, m));
+  return outliers->split;
+}
 #endif
-  (void)pack_runs(copy_run, gemm, rows, m, packed);
-  find_starts(packed, m, lw_qpanel_qblocks(&gemm->parts[0].b), starts);
+
+static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
+  if (gathers(gemm)) gather(gemm, rows, m, gathered_of(gemm, packed, m));
+#ifdef DOT_SPLITS_OUTLIERS
+  if (split_rows(gemm, rows, m, packed)) return;
+#endif
+  if (m == MR)
+    copy_rows(gemm, rows, MR, packed);
+  else
+    copy_rows(gemm, rows, m, packed);
 }
 
 // Multiplying.
@@ -146,9 +155,12 @@ LW_INLINE void multiply_rows(int rows, const lw_gemm_tile *tile, size_t index,
   // One line for each qblock, or two where few tiles must fetch a whole panel.
   const size_t prefetch_step = tile->prefetch_step
                                << (tile->gemm->plan.blocking.prefetch_k < LW_QBLOCK);
+  // Very few rows would wait for their own sums, so their slices take turns among several.
+  const int chains = rows * LW_QUADS <= DOT_MR ? LW_QUADS : 1;
   dot_sum acc[DOT_MR][VECTORS];
   LW_UNROLL
-  for (int row = 0; row < rows; row++) acc[row][0] = acc[row][1] = dot_begin(starts[row]);
+  for (int i = 0; i < rows * chains; i++)
+    acc[i][0] = acc[i][1] = dot_begin(i < rows ? starts[i] : 0);
   for (size_t qblocks = lw_qpanel_qblocks(tile->weights); qblocks > 0; qblocks--) {
     __builtin_prefetch((const void *)prefetch, 0, 2);
     __builtin_prefetch((const void *)(prefetch + prefetch_step / 2), 0, 2);
@@ -160,7 +172,8 @@ LW_INLINE void multiply_rows(int rows, const lw_gemm_tile *tile, size_t index,
       LW_UNROLL
       for (int i = 0; i < rows * VECTORS; i++) {
         const int row = i / VECTORS, v = i % VECTORS;
-        acc[row][v] = dot_add(LW_I8, acc[row][v], weights[v], input + row * ROW_BYTES, slice);
+        dot_sum *sum = &acc[slice % chains * rows + row][v];
+        *sum = dot_add(LW_I8, *sum, weights[v], input + row * ROW_BYTES, slice);
       }
       // Loading a quad again for its second part is cheaper than the register to keep it in.
       if (DOT_INT8_SIZE > 1) __asm__("" : "+r"(panel));
@@ -176,9 +189,13 @@ LW_INLINE void multiply_rows(int rows, const lw_gemm_tile *tile, size_t index,
     const vi32 offset = vi32_round(zero ? vf32_load(column_sums + v * LW_LANES) : vf32_zero());
     const vi32 correction = vi32_mul(offset, vi32_set(-zero));
     LW_UNROLL
-    for (int row = 0; row < rows; row++)
-      vf32_store(to + row * NC + v * LW_LANES,
-                 vf32_from_i32(vi32_add(dot_end(LW_I8, acc[row][v]), correction)));
+    for (int row = 0; row < rows; row++) {
+      vi32 total = correction;
+      LW_UNROLL
+      for (int i = 0; i < chains; i++)
+        total = vi32_add(total, dot_end(LW_I8, acc[i * rows + row][v]));
+      vf32_store(to + row * NC + v * LW_LANES, vf32_from_i32(total));
+    }
   }
 }
 
@@ -199,10 +216,11 @@ void lw_multiply_whole_k(const lw_gemm_tile *tile, const int32_t *starts, int32_
 
 // The epilogue comes only after the block's last tile, and would otherwise wait for each line.
 LW_INLINE void prefetch_targets(const lw_gemm_tile *tile) {
-  for (size_t row = 0; tile->target_rows && row < tile->m; row++) {
-    const size_t at = (size_t)tile->target_rows[row] * tile->target_size;
-    __builtin_prefetch((const void *)(tile->targets[0] + at), 1, 2);
-    __builtin_prefetch((const void *)(tile->targets[1] + at), 0, 2);
+  const ptrdiff_t *rows = tile->target_rows;
+  for (int i = 0; rows && i < 1 + (tile->targets[0] != tile->targets[1]); i++) {
+    for (size_t row = 0; row < tile->m; row++)
+      __builtin_prefetch((const void *)(tile->targets[i] + (size_t)rows[row] * tile->target_size),
+                         0, 2);
   }
 }
 
