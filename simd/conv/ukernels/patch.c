@@ -127,6 +127,7 @@ LW_INLINE void multiply_all(shape s, layout as, tile *t, const lw_direct_job *jo
     __builtin_prefetch((const void *)second, 0, 2);
     first += next->step[0];
     second += next->step[1];
+    __asm__("" : "+r"(first)); // or GCC keeps the two in a vector register, and spills accumulators
     LW_UNROLL
     for (int i = 0; i < PREFETCH_K; i++) multiply_k(s, as, t, taps, k + i);
   }
