@@ -35,7 +35,7 @@ static void give(waiting *w, lw_step *step) {
 }
 
 void lw_plan_read_ahead(lw_model *model, size_t first) {
-  const size_t room = model->env.target.cpu.l3_bytes * model->env.threads / 2;
+  const size_t room = model->env.target.cpu.l3_bytes * model->env.threads / 4;
   waiting w = {0};
   for (size_t i = model->plan.action_count; i-- > first;) {
     lw_step *step = model->plan.actions[i].step;
