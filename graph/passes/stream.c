@@ -120,7 +120,8 @@ static bool treats_rows_apart(const lw_stream *s, const lw_node *node) {
   case LW_OP_PERMUTE:
     return attrs->order.at[0] == 0 && attrs->order.at[axes - 1] == axes - 1;
   case LW_OP_QUANTIZE:
-  case LW_OP_DEQUANTIZE:
+  case LW_OP_DEQUANTIZE: // but rows cannot be gathered from a type that is only stored
+    if (lw_is_storage_only(lw_dtype_of(s->graph, node->inputs[0]))) return false;
     return lines_up(s, node, 1) ||
            lw_is_same_for_rows(lw_type_of(s->graph, node->inputs[1]), rank, axes);
   case LW_OP_ATTENTION:
@@ -205,6 +206,15 @@ static bool has_stream_rows(const lw_stream *s, lw_value value) {
   return s->values[value].row_axes && lw_is_in_stream(s, value);
 }
 
+// Whether the node sums up a whole tensor only to keep its numbers in range: a quantizer's scale,
+// or T5's search for an overflow of fp16.
+static bool measures_range(const lw_graph *graph, const lw_node *node) {
+  const bool finds_infinity = node->op == LW_OP_REDUCE && node->attrs.fn == LW_REDUCE_SUM &&
+                              lw_made_by_fn(graph, node->inputs[0], LW_OP_UNARY, LW_UNARY_ISINF);
+  return (finds_infinity || node->op == LW_OP_CHOOSE_SCALE) &&
+         lw_type_count(lw_type_of(graph, node->outputs[0])) == 1;
+}
+
 static lw_role role_of(const lw_stream *s, const lw_node *node) {
   const lw_stream_value *first = &s->values[node->outputs[0]],
                         *last = &s->values[node->outputs[node->output_count - 1]];
@@ -214,8 +224,7 @@ static lw_role role_of(const lw_stream *s, const lw_node *node) {
   if (s->roles[node->index] == LW_ROLE_PACKED && !whole &&
       (!first->varies || lw_is_in_stream(s, node->outputs[0])))
     return LW_ROLE_PACKED;
-  if (s->zeroes_outputs && node->op == LW_OP_CHOOSE_SCALE && has_stream_rows(s, node->inputs[0]) &&
-      lw_type_count(lw_type_of(s->graph, node->outputs[0])) == 1)
+  if (s->zeroes_outputs && measures_range(s->graph, node) && has_stream_rows(s, node->inputs[0]))
     return LW_ROLE_MEASURES;
   if (node->op == LW_OP_ATTENTION && !node->attrs.attention.causal &&
       masks_each_key(s->graph, node) && s->values[node->inputs[LW_KEY]].row_axes == 2 &&
@@ -283,16 +292,28 @@ static void find_readers(const lw_stream *s) {
   }
 }
 
-// Packing starts at the first real work. A view, or arithmetic on ids, is not worth a copy.
+// Packing starts at the first real work. A view, or arithmetic on ids, is not worth a copy. Nor may
+// it start among the nodes that quantize a layer's input, since engines see through them as one.
+static bool may_start_packing(const lw_graph *graph, const lw_node *node) {
+  switch (node->op) {
+  case LW_OP_QUANTIZE:
+    return !lw_made_by(graph, node->inputs[1], LW_OP_CHOOSE_SCALE);
+  case LW_OP_DEQUANTIZE:
+    return !lw_made_by(graph, node->inputs[0], LW_OP_QUANTIZE);
+  case LW_OP_LINEAR:
+    return !lw_made_by(graph, node->inputs[0], LW_OP_DEQUANTIZE);
+  default:
+    return !lw_op_is_view(node->op) && lw_is_float(lw_dtype_of(graph, node->outputs[0]));
+  }
+}
+
 static void settle_roles(const lw_stream *s) {
   for (size_t i = 0; i < s->graph->nodes.count; i++) {
     const lw_node *node = s->graph->nodes.at[i];
     bool reads_packed = false;
     for (int32_t k = 0; k < node->input_count; k++)
       reads_packed |= node->inputs[k] != LW_NO_VALUE && s->values[node->inputs[k]].packed;
-    const bool starts =
-        s->roles[i] == LW_ROLE_PACKED && !lw_op_is_view(node->op) &&
-        (lw_is_float(lw_dtype_of(s->graph, node->outputs[0])) || node->op == LW_OP_QUANTIZE);
+    const bool starts = s->roles[i] == LW_ROLE_PACKED && may_start_packing(s->graph, node);
     if (!reads_packed && !starts && s->roles[i] != LW_ROLE_EARLY && s->roles[i] != LW_ROLE_SHOWS)
       s->roles[i] = LW_ROLE_PLAIN;
     for (int32_t out = 0; out < node->output_count; out++)

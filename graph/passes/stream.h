@@ -26,7 +26,7 @@ typedef enum lw_role {
   LW_ROLE_PACKED,   // it treats rows apart, or is self-attention, and runs on packed rows
   LW_ROLE_SELECTS,  // it reads some rows of an input, which early values tell
   LW_ROLE_QUERIES,  // attention from queries that are not packed, to packed keys and values
-  LW_ROLE_MEASURES, // it finds one quantization scale for all the rows that are computed
+  LW_ROLE_MEASURES, // it finds the range of a whole tensor, from the rows that are computed
   LW_ROLE_SHOWS,    // a view on the way to an output, whose hidden positions are zero
 } lw_role;
 

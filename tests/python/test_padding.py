@@ -5,9 +5,14 @@ import json
 import pytest
 import torch
 import transformers
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
+    XNNPACKQuantizer,
+    get_symmetric_quantization_config,
+)
 from torch import nn
 from torch.nn import functional
 from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import lanewise
 from helpers import Fn, check, export, lower
@@ -184,6 +189,24 @@ def test_quantized(shapes):
     assert rows_computed(lowered, batch(range(5), [], range(9))) == 14
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_one_scale_for_a_tensor(dynamic):
+    """A dynamic one follows from the padding too, unless the option is on."""
+    inputs = batch(range(5), [], range(9))
+    config = get_symmetric_quantization_config(is_per_channel=True, is_dynamic=dynamic)
+    quantizer = XNNPACKQuantizer().set_operator_type(torch.ops.aten.linear.default, config)
+    observed = prepare_pt2e(export(Encoder(mean), inputs).module(), quantizer)
+    observed(*inputs)
+    model = convert_pt2e(observed)
+    exported = torch.export.export(model, inputs)
+    for option in False, True:
+        lowered = lower(exported, skip_padding=option)
+        error = 5e-2 if dynamic and option else 5e-3
+        torch.testing.assert_close(lowered(*inputs), [model(*inputs)], rtol=0, atol=error)
+        assert not any(step.op.startswith("choose_scale") for step in lowered.steps)
+        assert rows_computed(lowered, inputs) == (120 if dynamic and not option else 14)
+
+
 @pytest.mark.parametrize("hidden", [None, LOWEST, -1e4])
 def test_the_option_gives_zeros_at_hidden_positions(hidden):
     model = Encoder(lambda x, mask: (x, x.transpose(1, 2), x.argmax(-1), x[:, 0]), hidden)
@@ -261,13 +284,13 @@ def full(*case):
     [
         ("bert", "eager", "first", True),
         ("mpnet", "eager", "mean", False),
-        ("modernbert", "sdpa", "mean", True),
+        ("modernbert", "sdpa", "mean", False),
         ("llama", "eager", "states", False),
         full("roberta", "sdpa", "first", False),
         full("distilbert", "sdpa", "max", True),
         full("t5", "eager", "mean", True),
         full("t5", "sdpa", "states", False),
-        full("modernbert", "eager", "first", False),
+        full("modernbert", "eager", "first", True),
         full("gpt2", "sdpa", "last", True),
         full("llama", "sdpa", "end", True),
     ],
@@ -284,6 +307,16 @@ def test_transformers(name, attention, head, dynamic):
     for ids, mask in batches() + resized() * dynamic:
         expected = model(ids, mask) * (mask[..., None] if head == "states" else 1)
         torch.testing.assert_close(lowered(ids, mask), [expected], **CLOSE)
+
+
+@pytest.mark.full
+def test_t5_in_fp16():
+    def forward(ids, mask, model):
+        return mean(model(ids, mask).last_hidden_state, mask)
+
+    model = Fn(forward, model=pretrained_shape("t5", "eager").encoder.half())
+    lowered = check(model, *batches(), skip_padding=True, rtol=0, atol=1e-2)
+    assert sum(step.op == "packed_attention" for step in lowered.steps) == 2
 
 
 @pytest.mark.parametrize("option", [False, True])

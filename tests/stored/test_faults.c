@@ -178,6 +178,7 @@ static void allocations_fail_in_building_and_saving(void **state) {
   for (int round = 0; round < 30; round++) {
     uint8_t recipe[RECIPE_BYTES];
     for (int i = 0; i < RECIPE_BYTES; i++) recipe[i] = (uint8_t)random_bits();
+    if (round < 3) recipe[0] = 0xFF; // the last idiom, a padded batch
     fail_each_allocation(follow_recipe, recipe, "a recipe");
   }
 }

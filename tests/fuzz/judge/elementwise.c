@@ -12,6 +12,8 @@ static range bound_unary(const site *s, lw_dtype dtype, range x) {
   range r = range_unary(&s->attrs, dtype, x);
   const bool jumps = fn == LW_UNARY_SIGN || lw_unary_is(fn, LW_GIVES_BOOL | LW_ROUNDS);
   if (jumps) return settled(fn == LW_UNARY_SIGN ? with_either_zero(r) : r, s->dtype, BY_TIE);
+  // A subnormal that compares as zero may be passed on as it is.
+  if (fn == LW_UNARY_LEAKY_RELU && x.low < 0 && x.high > -a.tiny) include(&r, fmax(x.low, -a.tiny));
   if (fn == LW_UNARY_CLAMP || fn == LW_UNARY_LEAKY_RELU) r = with_either_zero(r);
   if (lw_unary_is(fn, LW_CHEAP) || fn == LW_UNARY_RECIPROCAL || fn == LW_UNARY_SQRT ||
       fn == LW_UNARY_LEAKY_RELU)
