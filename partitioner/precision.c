@@ -1,5 +1,7 @@
 #include "partitioner/precision.h"
 
+#include <math.h>
+
 #include "base/winograd_cost.h"
 #include "partitioner/gemm_shape.h"
 
@@ -39,20 +41,29 @@ static const char *cpu_refusal(const lw_target *target) {
 
 // The share of a direct convolution's time that Winograd's method leaves, at the largest shapes.
 static double winograd_share(const lw_graph *graph, const lw_target *target, const lw_node *node) {
-  if (node->op != LW_OP_CONV || !target->winograd) return 1;
   const lw_window_attrs *window = &node->attrs.window;
+  if (node->op != LW_OP_CONV || !target->winograd || window->transposed) return 1;
   const lw_type *weight = lw_type_of(graph, node->inputs[1]),
                 *y = lw_type_of(graph, node->outputs[0]);
-  if (weight->rank != 4) return 1;
-  for (int32_t i = 0; i < 2; i++)
-    if (weight->dims[1 + i] != 3 || window->stride.at[i] != 1 || window->dilation.at[i] != 1)
-      return 1;
-  size_t dims[3];
-  for (int32_t i = 0; i < 3; i++)
-    dims[i] = (size_t)LW_MIN(LW_MAX(lw_size_max(&graph->sizes, y->dims[i]), 1), 1024);
-  const double cost =
-      lw_winograd_cost(dims[0], dims[1], dims[2], (double)weight->dims[3], (double)weight->dims[0]);
-  return LW_MIN(cost / (double)(dims[0] * dims[1] * dims[2]) / (double)lw_type_count(weight), 1);
+  const double channels = (double)lw_dim_from_end(weight, 1), columns = (double)weight->dims[0];
+  const double weights = (double)lw_type_count(weight);
+  size_t dims[LW_MAX_RANK] = {0};
+  double pixels = 1;
+  for (int32_t i = 0; i < y->rank - 1; i++) {
+    dims[i] = (size_t)LW_MIN(LW_MAX(lw_size_max(&graph->sizes, y->dims[i]), 1), 1 << 16);
+    pixels *= (double)dims[i];
+  }
+  double least = pixels * weights;
+  bool is_3x3 = weight->rank == 4;
+  for (int32_t i = 0; i < window->stride.count; i++) {
+    const size_t taps = (size_t)weight->dims[1 + i], dilation = (size_t)window->dilation.at[i];
+    is_3x3 &= taps == 3 && window->stride.at[i] == 1 && dilation == 1;
+    if (taps < 2 || window->stride.at[i] > 1) continue;
+    const double tiles = pixels / (double)dims[1 + i] * (double)lw_line_tile_count(dims[1 + i], dilation);
+    least = fmin(least, lw_winograd_1d_cost(tiles, taps, weights / channels / columns / (double)taps, channels, columns));
+  }
+  if (is_3x3) least = fmin(least, lw_winograd_cost(dims[0], dims[1], dims[2], channels, columns));
+  return least / pixels / weights;
 }
 
 static const char *refusal(const lw_graph *graph, const lw_target *target, const lw_node *node) {

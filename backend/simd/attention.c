@@ -61,6 +61,12 @@ static size_t plan_split_k(attention *a, const lw_env *env) {
          rows * a->most_parts * a->kernels->partial_floats(&a->job) * sizeof(float);
 }
 
+// Whether the `precision` option has tiles multiply in bf16. Matrix units keep their own way.
+static bool rounds(const lw_target *target, lw_dtype dtype, int64_t key_width) {
+  return target->precision && lw_attention_uses_bf16_dot(&target->cpu, LW_BF16, key_width) &&
+         !lw_attention_uses_matrix(&target->cpu, dtype, key_width);
+}
+
 static void describe_job(attention *a, const lw_step *step, const lw_tensor *q, const lw_tensor *k,
                          const lw_tensor *v, const lw_tensor *out) {
   const lw_node *node = lw_step_node(step);
@@ -75,7 +81,9 @@ static void describe_job(attention *a, const lw_step *step, const lw_tensor *q, 
   const lw_cpu *cpu = &step->env->target.cpu;
   const bool matrix = lw_attention_uses_matrix(cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->kernels = matrix ? lw_attention_matrix_kernels_for(cpu) : lw_attention_kernels_for(cpu);
-  a->job.bf16_dot = lw_attention_uses_bf16_dot(cpu, a->job.k->dtype, a->job.k->dims[3]);
+  a->job.rounds = rounds(&step->env->target, a->job.k->dtype, a->job.k->dims[3]);
+  a->job.bf16_dot =
+      a->job.rounds || lw_attention_uses_bf16_dot(cpu, a->job.k->dtype, a->job.k->dims[3]);
   a->groups = lw_attention_groups(&a->job);
   a->rows = lw_attention_group_rows(&a->job);
 }
@@ -262,6 +270,8 @@ const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
   claim->tier = matrix ? lw_attention_matrix_tier(cpu) : lw_attention_tier(cpu);
   const bool packed = offer->node->op == LW_OP_PACKED_ATTENTION;
   claim->scheme = packed ? "packed" : NULL;
+  if (!splits && rounds(offer->target, k->dtype, lw_size_max(&offer->graph->sizes, k->dims[3])))
+    claim->scheme = packed ? "rounded.packed" : "rounded";
   (void)lw_claim_alone(offer, claim, packed ? &packed_runner : &runner, LW_NEED_ROWS);
   lw_node without_spans = *offer->node;
   without_spans.input_count = 4;

@@ -20,6 +20,8 @@ typedef struct lw_attention {
   float scale;
   bool causal, empty_is_nan;
   bool bf16_dot; // tiles multiply Q and K as pairs of bf16
+  // With that, they first round Q, K, V and the weights to bf16, and use it for both GEMMs.
+  bool rounds;
 } lw_attention;
 
 static inline bool lw_attention_is_valid(const lw_attention *job) {

@@ -186,6 +186,42 @@ def test_what_is_not_finite_stays_so_and_goes_no_further(precision, value):
             assert error(actual[finite], expected[:rows][finite]) < BOUNDS[precision]
 
 
+def rounded_attention(module, *inputs, precision="bf16", threads=1):
+    lowered = lower(export(module, inputs), precision=precision, threads=threads)
+    layer = lower(export(nn.Linear(64, 64), (torch.randn(9, 64),)), precision="bf16")
+    if not layer.steps[0].kernel.endswith("avx512bf16"):
+        pytest.skip("attention keeps its type on this CPU")
+    lowered.assert_ran("attention", "simd", ".rounded.")
+    return lowered(*inputs)[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_multiplies_in_bf16(dtype, masked):
+    q, k, v = (torch.randn(2, 2, 151, width).to(dtype) for width in (22, 22, 19))
+    position = torch.arange(151)
+    # Windows start and end at odd keys too, and the first key is always hidden.
+    mask = ((position - position[:, None]).abs() < 38) & (position > 0) if masked else None
+    module = Fn(lambda q, k, v, m: nn.functional.scaled_dot_product_attention(q, k, v, m), m=mask)
+    expected = reference(module, q, k, v)
+    if masked:
+        k[:, :, 0] = v[:, :, 0] = torch.nan
+    actual = rounded_attention(module, q, k, v)
+    assert 5e-4 < error(actual, expected) < 0.005
+    assert torch.equal(actual, rounded_attention(module, q, k, v, precision="int8", threads=5))
+
+
+def test_attention_does_not_round_large_scores_or_lose_nan():
+    q, k, v = torch.randn(3, 1, 3, 200, 32)
+    q[:, 0, 60:, 5] = 20
+    k[:, 0, :, 5] += 300
+    k[0, 1, 7, 1] = v[0, 2, 9, 3] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    module = Fn(nn.functional.scaled_dot_product_attention)
+    actual, expected = rounded_attention(module, q, k, v), reference(module, q, k, v)
+    assert error(actual[:, 0, 60:], expected[:, 0, 60:]) < 1e-3
+    assert torch.equal(actual.isnan(), expected.isnan())
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()

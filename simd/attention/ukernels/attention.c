@@ -20,7 +20,45 @@ static bool uses_bf16_dot(const lw_attention *job) {
 }
 
 static size_t spare_floats(const lw_attention *job) { return (void)job, 0; }
-static void prepare_block(size_t slot, size_t count, workspace *w) { (void)slot, (void)count, (void)w; }
+
+#ifdef LW_ISA_AVX512
+enum { MAY_ROUND = true };
+#else
+enum { MAY_ROUND = false };
+#endif
+
+// Rounded values go in pairs of keys, each in the place of the even slot's.
+static void prepare_block(size_t slot, size_t count, workspace *w) {
+  if (!MAY_ROUND || !w->rounds) return;
+  for (size_t d = 0; d < w->value_width; d += LW_LANES) {
+    float *values = w->values + d / PANEL * PANEL_FLOATS + d % PANEL;
+    for (size_t even = slot / 2 * 2; even < slot + count; even += 2) {
+      float *at = values + even * PANEL;
+      const vf32 first = even < slot ? vf32_zero() : vf32_load(at);
+      const vf32 second = even + 1 < slot + count ? vf32_load(at + PANEL) : vf32_zero();
+      vf32_store(at, vf32_of_bits(vi32_interleave_high(vf32_bits(vf32_round_as(LW_BF16, first)),
+                                                       vf32_bits(vf32_round_as(LW_BF16, second)))));
+    }
+  }
+}
+
+// Makes the same pairs of the weights, in place, and returns how many. A NaN may be lost here, but
+// not from the row's total.
+LW_INLINE size_t pair_weights(int vectors, size_t slot, size_t count, line *weights) {
+  const size_t odd = slot % 2, pairs = lw_divide_up(odd + count, 2);
+  const vi32 half = vi32_set(0x8000);
+  for (size_t pair = 0; pair < pairs; pair++) {
+    const size_t key = 2 * pair + 1 - odd; // the second's
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) {
+      const vf32 first = key > 0 ? weights[key - 1].at[j] : vf32_zero();
+      const vf32 second = key < count ? weights[key].at[j] : vf32_zero();
+      weights[pair].at[j] = vf32_of_bits(vi32_interleave_high(vi32_add(vf32_bits(first), half),
+                                                              vi32_add(vf32_bits(second), half)));
+    }
+  }
+  return pairs;
+}
 
 LW_INLINE vf32 add_multiple(bool bf16_dot, vf32 sum, vf32 x, float scalar) {
   if (bf16_dot) return vf32_dot_bf16(sum, x, vf32_set(scalar));
@@ -81,13 +119,17 @@ LW_INLINE void score_keys(int vectors, bool bf16_dot, float scale, const tile *t
   }
 }
 
-LW_INLINE void add_values(int vectors, tile *t, size_t slot, size_t count, const line *of_earlier,
-                          workspace *w) {
+LW_INLINE void add_values(int vectors, bool bf16_dot, tile *t, size_t slot, size_t count,
+                          const line *of_earlier, workspace *w) {
+  if (bf16_dot) {
+    count = pair_weights(vectors, slot, count, w->scores);
+    slot -= slot % 2;
+  }
   for (size_t d = 0; d < w->value_width; d += STRIP) {
     prefetch(&w->next_values, STRIP);
     line acc[STRIP], *values = t->values + d;
-    multiply_strip(vectors, false, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL,
-                   1, PANEL, w->scores, count, acc);
+    multiply_strip(vectors, bf16_dot, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL,
+                   1, bf16_dot ? 2 * PANEL : PANEL, w->scores, count, acc);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
@@ -108,10 +150,24 @@ __attribute__((noinline)) static void score_bf16_dot_tile(int vectors, float sca
   WITH_VECTORS(vectors, score_keys, true, scale, t, slot, count, w);
 }
 
-__attribute__((noinline)) static void add_tile_values(int vectors, tile *t, size_t slot,
+__attribute__((noinline)) static void add_fp32_values(int vectors, tile *t, size_t slot,
                                                       size_t count, const line *of_earlier,
                                                       workspace *w) {
-  WITH_VECTORS(vectors, add_values, t, slot, count, of_earlier, w);
+  WITH_VECTORS(vectors, add_values, false, t, slot, count, of_earlier, w);
+}
+
+__attribute__((noinline)) static void add_bf16_values(int vectors, tile *t, size_t slot,
+                                                      size_t count, const line *of_earlier,
+                                                      workspace *w) {
+  WITH_VECTORS(vectors, add_values, true, t, slot, count, of_earlier, w);
+}
+
+static void add_tile_values(int vectors, tile *t, size_t slot, size_t count, const line *of_earlier,
+                            workspace *w) {
+  if (MAY_ROUND && w->rounds)
+    add_bf16_values(vectors, t, slot, count, of_earlier, w);
+  else
+    add_fp32_values(vectors, t, slot, count, of_earlier, w);
 }
 
 static void score_tile(const lw_attention *job, int vectors, const tile *t, size_t slot, size_t count, workspace *w) {
@@ -121,4 +177,35 @@ static void score_tile(const lw_attention *job, int vectors, const tile *t, size
     score_fp32_tile(vectors, t, slot, count, w);
 }
 
-const lw_attention_kernels LW_TIER_SYMBOL(lw_attention_kernels) = ATTENTION_KERNELS("attention", attend_tiles);
+// Rounding moves a score by up to 2^-8 of its size, which must stay well under one.
+static bool has_large_scores(const tile *t) {
+  bool large = false;
+  for (int j = 0; j < vectors_of(t); j++) {
+    const vf32 size = vf32_abs(t->maximum.at[j]);
+    large |= vmask_any(vmask_and(vf32_lt(vf32_set(32), size), vf32_lt(size, vf32_set(FLT_MAX))));
+  }
+  return large;
+}
+
+// Tiles with such scores are done again without rounding.
+static void attend(const lw_attention *job, size_t group, size_t first, size_t tiles,
+                   void *scratch) {
+  if (!MAY_ROUND || !job->rounds || job->q->dtype == LW_BF16) {
+    attend_tiles(job, group, first, tiles, scratch);
+    return;
+  }
+  lw_attention exact = *job;
+  exact.rounds = exact.bf16_dot = false;
+  for (size_t count; tiles > 0; first += count, tiles -= count) {
+    bool again[64];
+    count = LW_MIN(tiles, LW_COUNT_OF(again));
+    attend_tiles(job, group, first, count, scratch);
+    for (size_t i = 0; i < count; i++) again[i] = has_large_scores(&((workspace *)scratch)->tiles[i]);
+    for (size_t begin = 0, end; begin < count; begin = end + 1) {
+      for (end = begin; end < count && again[end];) end++;
+      if (end > begin) attend_tiles(&exact, group, first + begin, end - begin, scratch);
+    }
+  }
+}
+
+const lw_attention_kernels LW_TIER_SYMBOL(lw_attention_kernels) = ATTENTION_KERNELS("attention", attend);

@@ -37,6 +37,7 @@ typedef struct workspace {
   line scores[BLOCK_KEYS + STRIP], bias[BLOCK_KEYS];
   float *keys, *values, *spare;
   size_t key_width, value_width, key_stride;
+  bool rounds;
   tile *tiles;
   prefetcher next_keys, next_values;
 } workspace;
@@ -75,6 +76,7 @@ static size_t tile_scratch_bytes(const lw_attention *job, size_t tiles) {
 static workspace *lay_out(const lw_attention *job, size_t tiles, void *scratch) {
   workspace *w = scratch;
   w->key_width = (size_t)job->k->dims[3] / (uses_bf16_dot(job) ? 2 : 1);
+  w->rounds = job->rounds;
   w->value_width = (size_t)job->v->dims[3];
   // The extra line keeps a strip's keys in different cache sets.
   w->key_stride = padded_width(job->k) + PANEL;
@@ -123,13 +125,26 @@ LW_INLINE void store_square(lw_dtype dtype, void *const *rows, size_t column, co
   for (int i = 0; i < LW_LANES; i++) vf32_store_as(dtype, rows[i], column, square[i]);
 }
 
-static void load_queries(const lw_attention *job, size_t width, tile *t) {
+// It writes whole vectors.
+LW_INLINE void round_row(lw_dtype dtype, const void *row, size_t width, float *pairs) {
+  for (size_t d = 0; d < width; d += LW_LANES)
+    vf32_store_as(LW_BF16, pairs, d, vf32_load_upto(dtype, row, d, width - d));
+}
+
+static void load_queries(const lw_attention *job, const workspace *w, tile *t) {
+  const size_t width = w->key_width;
   const bool bf16_dot = uses_bf16_dot(job);
   const lw_dtype dtype = bf16_dot ? LW_F32 : job->q->dtype;
   const vf32 scale = vf32_set(job->scale);
   line *const queries = t->queries;
   void *rows[TILE_ROWS];
   list_rows(job, t, job->q, rows);
+  // The keys' room is still free.
+  for (size_t row = 0; bf16_dot && job->q->dtype != LW_BF16 && row < TILE_ROWS; row++) {
+    float *pairs = w->keys + row * w->key_stride;
+    LW_WITH_DTYPE(job->q->dtype, round_row, rows[row], 2 * width, pairs);
+    rows[row] = pairs;
+  }
   for (int j = 0; j < vectors_of(t); j++) {
     for (size_t d = 0; d < width; d += LW_LANES) {
       vf32 square[LW_LANES], partial[LW_LANES];
@@ -205,6 +220,8 @@ LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *
     const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * k_stride);
     if (dtype == LW_BF16 && uses_bf16_dot(job))
       upcast_row(LW_F32, k, key_width, to_keys + i * key_stride, PANEL);
+    else if (uses_bf16_dot(job))
+      round_row(dtype, k, 2 * key_width, to_keys + i * key_stride);
     else
       upcast_row(dtype, k, key_width, to_keys + i * key_stride, PANEL);
   }
@@ -361,7 +378,7 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   for (size_t i = 0; i < tiles; i++) {
     tile *t = &w->tiles[i];
     start_tile(job, group, first_tile + i, t);
-    load_queries(job, w->key_width, t);
+    load_queries(job, w, t);
     if (t->any.begin < t->any.end)
       keys = (lw_key_range){LW_MIN(keys.begin, t->any.begin), LW_MAX(keys.end, t->any.end)};
   }

@@ -81,6 +81,7 @@ void lw_multiply_bounded(const lw_gemm_tile *tile) {
   static __typeof__(multiply_1) *const by_rows[] = {EACH_TILE_COUNT(LIST_MULTIPLY)};
   const a_tile a = bounded_tile_at((const char *)tile->a + tile->a_rows[0], tile->m);
   for (size_t i = 0; i * NR < tile->n; i++) {
+    prefetch_outputs(tile, i * NR, NR);
     by_rows[tile->m - 1](tile, i, a.values);
     finish_panel(INT32_SUMS, b, a, tile->panels + i * b->panel_bytes, tile->acc + i * NR, NC);
   }

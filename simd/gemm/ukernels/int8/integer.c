@@ -155,6 +155,7 @@ static void multiply_whole_k(const lw_gemm_tile *tile) {
   int32_t starts[DOT_MR] = {0};
   for (size_t span = 0; span < b->group_spans; span++)
     for (size_t row = 0; row < a.rows; row++) starts[row] += a.starts[span * a.rows + row];
+  prefetch_outputs(tile, 0, tile->n);
   lw_multiply_whole_k(tile, starts, 0);
   for (size_t i = 0; i * NR < tile->n; i++)
     finish_panel(FLOAT_SUMS, b, a, tile->panels + i * b->panel_bytes, tile->acc + i * NR, NC);

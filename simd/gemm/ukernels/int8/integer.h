@@ -144,6 +144,19 @@ LW_INLINE vf32 finish_total(const a_tile *tile, size_t row, const void *panel, s
   return finish_by_row(tile, row, panel, vector, total);
 }
 
+// Asks for the lines that the epilogue will read and write for `count` columns from `first` on.
+LW_INLINE void prefetch_outputs(const lw_gemm_tile *tile, size_t first, size_t count) {
+  const size_t size = tile->target_size;
+  const bool has_operand = tile->targets[1] != tile->targets[0];
+  for (size_t row = 0; tile->target_rows && row < tile->m; row++) {
+    const size_t start = ((size_t)tile->target_rows[row] + first) * size;
+    for (size_t at = start; at < start + count * size; at += LINE) {
+      __builtin_prefetch((const void *)(tile->targets[0] + at), 1);
+      if (has_operand) __builtin_prefetch((const void *)(tile->targets[1] + at), 0);
+    }
+  }
+}
+
 // What accumulators hold after all of K. Sums still lack the columns' scales.
 typedef enum accumulated { TOTALS, FLOAT_SUMS, INT32_SUMS } accumulated;
 
