@@ -59,8 +59,11 @@ static double winograd_share(const lw_graph *graph, const lw_target *target, con
     const size_t taps = (size_t)weight->dims[1 + i], dilation = (size_t)window->dilation.at[i];
     is_3x3 &= taps == 3 && window->stride.at[i] == 1 && dilation == 1;
     if (taps < 2 || window->stride.at[i] > 1) continue;
-    const double tiles = pixels / (double)dims[1 + i] * (double)lw_line_tile_count(dims[1 + i], dilation);
-    least = fmin(least, lw_winograd_1d_cost(tiles, taps, weights / channels / columns / (double)taps, channels, columns));
+    const double tiles =
+        pixels / (double)dims[1 + i] * (double)lw_line_tile_count(dims[1 + i], dilation);
+    least =
+        fmin(least, lw_winograd_1d_cost(tiles, taps, weights / channels / columns / (double)taps,
+                                        channels, columns));
   }
   if (is_3x3) least = fmin(least, lw_winograd_cost(dims[0], dims[1], dims[2], channels, columns));
   return least / pixels / weights;

@@ -128,8 +128,9 @@ LW_INLINE void add_values(int vectors, bool bf16_dot, tile *t, size_t slot, size
   for (size_t d = 0; d < w->value_width; d += STRIP) {
     prefetch(&w->next_values, STRIP);
     line acc[STRIP], *values = t->values + d;
-    multiply_strip(vectors, bf16_dot, w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL,
-                   1, bf16_dot ? 2 * PANEL : PANEL, w->scores, count, acc);
+    multiply_strip(vectors, bf16_dot,
+                   w->values + d / PANEL * PANEL_FLOATS + slot * PANEL + d % PANEL, 1,
+                   bf16_dot ? 2 * PANEL : PANEL, w->scores, count, acc);
     LW_UNROLL
     for (int i = 0; i < STRIP; i++) {
       LW_UNROLL
@@ -141,7 +142,7 @@ LW_INLINE void add_values(int vectors, bool bf16_dot, tile *t, size_t slot, size
 
 // Each GEMM is compiled on its own, since it needs every register.
 __attribute__((noinline)) static void score_fp32_tile(int vectors, const tile *t, size_t slot,
-                                                 size_t count, workspace *w) {
+                                                      size_t count, workspace *w) {
   WITH_VECTORS(vectors, score_keys, false, 1, t, slot, count, w);
 }
 
@@ -170,7 +171,8 @@ static void add_tile_values(int vectors, tile *t, size_t slot, size_t count, con
     add_fp32_values(vectors, t, slot, count, of_earlier, w);
 }
 
-static void score_tile(const lw_attention *job, int vectors, const tile *t, size_t slot, size_t count, workspace *w) {
+static void score_tile(const lw_attention *job, int vectors, const tile *t, size_t slot,
+                       size_t count, workspace *w) {
   if (uses_bf16_dot(job))
     score_bf16_dot_tile(vectors, job->scale, t, slot, count, w);
   else
@@ -200,7 +202,8 @@ static void attend(const lw_attention *job, size_t group, size_t first, size_t t
     bool again[64];
     count = LW_MIN(tiles, LW_COUNT_OF(again));
     attend_tiles(job, group, first, count, scratch);
-    for (size_t i = 0; i < count; i++) again[i] = has_large_scores(&((workspace *)scratch)->tiles[i]);
+    for (size_t i = 0; i < count; i++)
+      again[i] = has_large_scores(&((workspace *)scratch)->tiles[i]);
     for (size_t begin = 0, end; begin < count; begin = end + 1) {
       for (end = begin; end < count && again[end];) end++;
       if (end > begin) attend_tiles(&exact, group, first + begin, end - begin, scratch);
@@ -208,4 +211,5 @@ static void attend(const lw_attention *job, size_t group, size_t first, size_t t
   }
 }
 
-const lw_attention_kernels LW_TIER_SYMBOL(lw_attention_kernels) = ATTENTION_KERNELS("attention", attend);
+const lw_attention_kernels LW_TIER_SYMBOL(lw_attention_kernels) = ATTENTION_KERNELS("attention",
+                                                                                    attend);

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "simd/vec/narrow.h"
+
 // The lengths that the 16 values of a half may have. Rounding adds at most 2.
 enum { INPUT_LENGTH = 168, WEIGHT_LENGTH = 195, ROUNDING = 2, SLOT_VECTORS = BOUNDED_K / LW_LANES };
 _Static_assert(INPUT_LENGTH *WEIGHT_LENGTH <= INT16_MAX, "a half's sum must fit 16 bits");
@@ -35,10 +37,7 @@ void lw_store_bounded(const float *x, size_t k, size_t count, float inverse, con
     LW_UNROLL
     for (int i = 0; i < SLOT_VECTORS; i++)
       wide[i] = vi32_round(vf32_mul(vf32_load(x + i * LW_LANES), vf32_set(inverse)));
-    const vi32 values =
-        _mm256_permutevar8x32_epi32(_mm256_packs_epi16(_mm256_packs_epi32(wide[0], wide[1]),
-                                                       _mm256_packs_epi32(wide[2], wide[3])),
-                                    _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const vi32 values = vi32_narrow_four(wide);
     bytes_store(slot, values);
     const vi32 biased = _mm256_maddubs_epi16(bytes_set((uint8_t)dot_bias(LW_I8)), values);
     __m128i sum =

@@ -62,13 +62,15 @@ LW_INLINE void transform_vectors(int count, vf32 *x) {
 
 // Scales and transforms neighbouring vectors. Returns the dot product with the direction.
 LW_INLINE float transform_near(int count, const float *from, const float *factors,
-                               const float *direction, size_t length, float *to) {
+                               const float *direction, size_t length, uintptr_t next, float *to) {
   vf32 dots[2] = {vf32_zero(), vf32_zero()};
   for (size_t k = 0; k < length; k += (size_t)count * LW_LANES) {
     vf32 x[RADIX];
     LW_UNROLL
     for (int i = 0; i < count; i++) {
       const size_t at = k + (size_t)i * LW_LANES;
+      if (i % (LINE / VECTOR_BYTES) == 0)
+        __builtin_prefetch((const void *)(next + at * sizeof *from));
       x[i] = vf32_load(from + at);
       dots[i % 2] = vf32_fma(x[i], vf32_load(direction + at), dots[i % 2]);
       x[i] = transform_lanes(vf32_mul(x[i], vf32_load(factors + at)));
@@ -110,6 +112,7 @@ typedef struct operand {
   float component;     // B's along the direction; for A, the dot product with that
   float scale;         // NaN if any element is not finite
   float *piece;
+  const void *next; // the row after this, which another core may hold; or NULL
 } operand;
 
 LW_INLINE void upcast_run(lw_dtype dtype, const void *from, size_t count, float *to) {
@@ -152,7 +155,10 @@ static float rotate_piece(const operand *x, size_t k, size_t length, float *dot)
     from = x->piece;
   }
   const size_t near = LW_MIN(rotation->block, (size_t)RADIX * LW_LANES);
-  *dot = WITH_COUNT(near / LW_LANES, transform_near, from, factors, direction, length, x->piece);
+  const uintptr_t next =
+      x->next && from != x->piece ? (uintptr_t)x->next + k * sizeof *from : (uintptr_t)from;
+  *dot =
+      WITH_COUNT(near / LW_LANES, transform_near, from, factors, direction, length, next, x->piece);
   return WITH_COUNT(rotation->block / near, transform_far, near, length, x->piece);
 }
 
@@ -232,6 +238,7 @@ void lw_quantize_rotated(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, v
   for (size_t row = 0; row < tile.rows; row++) {
     operand x = {rotation, a_row_at(gemm, rows[LW_MIN(row, m - 1)]), gemm->a_dtype, gemm,
                  .piece = piece};
+    if (row + 1 < m) x.next = a_row_at(gemm, rows[row + 1]);
     choose_scale(&x);
     tile.row_scales[row] = x.scale;
     tile.row_zeros[row] = -x.component / x.scale;
