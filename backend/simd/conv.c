@@ -214,6 +214,7 @@ void lw_sketch_conv(const lw_offer *offer, const lw_node *node, lw_conv_sketch *
   sketch->kernel = (lw_gemm_kernel){.a = layer.a_dtype};
   *conv = (lw_convolution){
       .cpu = &offer->target->cpu,
+      .quant = layer.a.quant,
       .depthwise = is_depthwise(graph, node, layer.a_dtype),
       .weights = {layer.packs ? &sketch->kernel : NULL, .n = shape.n, .k = shape.k}};
   conv->weights.dtype = lw_dtype_of(graph, layer.b.source);

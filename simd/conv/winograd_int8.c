@@ -24,6 +24,7 @@ static size_t tile_count(const lw_convolution *conv) {
 }
 
 static bool applies(const lw_convolution *conv) {
+  if (conv->quant.kind == LW_QUANT_DYNAMIC) return false;
   if (lw_conv_staged_dtype(conv) != LW_I8 || !lw_conv_is_plain_3x3(conv) ||
       conv->channels % LW_QUAD || !lw_winograd_int8_tier(conv->cpu))
     return false;

@@ -92,6 +92,7 @@ def test_strided_input_and_constant_matmul(precision):
     ("layer", "shape"),
     [
         (lambda: nn.Conv2d(96, 80, 1), (2, 96, 20, 21)),
+        (lambda: nn.Conv2d(128, 192, 3, padding=1), (1, 128, 6, 6)),
         (lambda: nn.Conv2d(18, 72, 3, stride=2, padding=1), (1, 18, 41, 30)),
         (lambda: nn.Conv2d(16, 96, 4, stride=4), (1, 16, 8, 8)),
         (lambda: nn.Conv1d(1000, 64, 9, stride=2, dilation=2, padding=5), (1, 1000, 30)),
@@ -101,6 +102,14 @@ def test_strided_input_and_constant_matmul(precision):
 def test_convolutions(precision, layer, shape):
     layer = layer()
     check(layer, torch.randn(shape).to(layer.weight.dtype), precision)
+
+
+def test_exact_int8_winograd_leaves_converted_layers_alone():
+    layer, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 28, 28)
+    for isa in ISAS:
+        lowered = converted(export(layer, (x,)), isa=isa, winograd=0)
+        lowered.assert_ran("conv", "simd", "igemm")
+        assert error(lowered(x)[0], reference(layer, x)) < BOUNDS["int8"]
 
 
 def test_transposed_convolution_in_bf16():
