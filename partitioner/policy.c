@@ -94,13 +94,30 @@ static bool gets_accelerate(const lw_offer *offer) {
          lw_accelerate_pays(shape.m, shape.n, shape.k);
 }
 
+// Its cost is an estimate, so it must win by a margin.
+static bool suits_winograd_1d(const lw_offer *offer) {
+  const lw_window_attrs *window = &offer->node->attrs.window;
+  const lw_type *weight = weight_of(offer), *y = lw_type_of(offer->graph, offer->node->outputs[0]);
+  const int64_t taps = weight->dims[1], dilation = window->dilation.at[0];
+  if (taps < 2 || window->stride.at[0] != 1 || dilation > 1024) return false;
+  const size_t length = (size_t)LW_MIN(lw_size_max(&offer->graph->sizes, y->dims[1]), 1024);
+  const double channels = (double)weight->dims[2],
+               columns = (double)weight->dims[0] / (double)window->groups;
+  const double tiles = (double)lw_line_tile_count(length, (size_t)dilation);
+  return lw_winograd_1d_cost(tiles, (size_t)taps, 1, channels, columns) <
+         0.8 * (double)length * (double)taps * channels * columns;
+}
+
 // At its largest shapes. Without the method, the two engines' convolutions are about even.
 static bool suits_winograd(const lw_offer *offer) {
   const lw_window_attrs *window = &offer->node->attrs.window;
   const lw_type *weight = weight_of(offer), *y = lw_type_of(offer->graph, offer->node->outputs[0]);
-  if (!offer->target->winograd || weight->rank != 4 || window->groups != 1 || window->transposed ||
-      !lw_is_constant(offer->graph, offer->node->inputs[1]))
+  if (!offer->target->winograd || window->transposed ||
+      !lw_is_constant(offer->graph, offer->node->inputs[1]) ||
+      lw_is_decisive(offer, offer->node->outputs[0]))
     return false;
+  if (weight->rank == 3) return suits_winograd_1d(offer);
+  if (weight->rank != 4 || window->groups != 1) return false;
   for (int32_t i = 0; i < 2; i++) {
     if (weight->dims[1 + i] != 3 || window->stride.at[i] != 1 || window->dilation.at[i] != 1)
       return false;
@@ -109,8 +126,7 @@ static bool suits_winograd(const lw_offer *offer) {
   for (int32_t i = 0; i < 3; i++)
     dims[i] = (size_t)LW_MIN(lw_size_max(&offer->graph->sizes, y->dims[i]), 1024);
   return lw_winograd_is_cheaper(dims[0], dims[1], dims[2], (double)weight->dims[3],
-                                (double)weight->dims[0]) &&
-         !lw_is_decisive(offer, offer->node->outputs[0]);
+                                (double)weight->dims[0]);
 }
 
 static bool gets_grouped_sdot(const lw_offer *offer) {

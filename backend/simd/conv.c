@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "backend/simd/engine.h"
+#include "graph/ops/ops.h"
 #include "simd/conv/depthwise.h"
 
 // The kernels copy the padded input, and run each phase of a transposed convolution on its own.
@@ -27,7 +28,8 @@ static bool is_depthwise(const lw_graph *graph, const lw_node *node, lw_dtype st
 // What is joined is judged by its first part.
 static bool is_rectified(const lw_graph *graph, lw_value value) {
   const lw_node *node = lw_info(graph, value)->producer;
-  while (node && node->op == LW_OP_CONCAT) node = lw_info(graph, node->inputs[0])->producer;
+  while (node && (node->op == LW_OP_CONCAT || lw_op_is_view(node->op)))
+    node = lw_info(graph, node->inputs[0])->producer;
   return node && node->op == LW_OP_UNARY && node->attrs.fn == LW_UNARY_CLAMP &&
          node->attrs.unary.alpha == 0;
 }

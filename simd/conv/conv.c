@@ -47,6 +47,33 @@ void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *
   }
 }
 
+void lw_find_rows(const lw_convolution *conv, size_t first, size_t count, size_t tap,
+                  const float **rows) {
+  const lw_conv_axis *last = &conv->axes[LW_MAX_SPATIAL - 1];
+  for (size_t row = 0; row < count;) {
+    size_t pixel = first + row, taps = tap;
+    ptrdiff_t at[LW_MAX_SPATIAL], offset = 0;
+    bool inside = true;
+    for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
+      const lw_conv_axis *a = &conv->axes[i];
+      at[i] = (ptrdiff_t)(pixel % a->output) * a->stride +
+              (ptrdiff_t)(taps % a->taps) * a->dilation - a->before;
+      pixel /= a->output;
+      taps /= a->taps;
+      if (a == last) continue;
+      inside &= at[i] >= 0 && at[i] < a->input;
+      if (inside) offset += at[i] * a->input_stride;
+    }
+    offset += (ptrdiff_t)pixel * conv->image_stride;
+    const size_t end = LW_MIN(row + last->output - (first + row) % last->output, count);
+    for (ptrdiff_t i = 0; row < end; row++, i++) {
+      const ptrdiff_t x = at[LW_MAX_SPATIAL - 1] + i * last->stride;
+      const bool meets = inside && x >= 0 && x < last->input;
+      rows[row] = meets ? (const float *)conv->input + offset + x * last->input_stride : NULL;
+    }
+  }
+}
+
 static ptrdiff_t phase_count(const lw_convolution *conv, int axis) {
   return conv->transposed ? LW_MIN(conv->axes[axis].stride, conv->axes[axis].output) : 1;
 }

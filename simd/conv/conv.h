@@ -81,6 +81,13 @@ static inline bool lw_conv_is_plain_3x3(const lw_convolution *conv) {
   return true;
 }
 
+// One group, whose fp32 input meets fp32 panels just as it is.
+static inline bool lw_conv_is_plain_f32(const lw_convolution *conv) {
+  return conv->groups == 1 && !conv->transposed && !conv->slope && conv->dtype == LW_F32 &&
+         conv->weights.kernel && conv->weights.dtype == LW_F32 &&
+         lw_conv_staged_dtype(conv) == LW_F32;
+}
+
 typedef struct lw_conv_method {
   const char *name;
   // These need no data, and of the weights only N, K and the type in which their kernel takes A.
@@ -96,11 +103,11 @@ typedef struct lw_conv_method {
   bool rounds_by_tiles; // its error reaches beyond a window
 } lw_conv_method;
 
-// A GEMM whose rows are windows, one that skips their zeros, and one for short sums; Winograd's
-// F(4x4, 3x3), and F(4, 4) along one axis; a vector across groups; and the same for the common
-// depthwise windows.
-extern const lw_conv_method lw_conv_igemm, lw_conv_sparse, lw_conv_direct, lw_conv_winograd,
-    lw_conv_winograd_1d, lw_conv_depthwise, lw_conv_sliding;
+// A GEMM whose rows are windows, one that skips their zeros, one for few columns, and one for short
+// sums; Winograd's F(4x4, 3x3), and F(4, 4) along one axis; a vector across groups; and the same
+// for the common depthwise windows.
+extern const lw_conv_method lw_conv_igemm, lw_conv_sparse, lw_conv_dot, lw_conv_direct,
+    lw_conv_winograd, lw_conv_winograd_1d, lw_conv_depthwise, lw_conv_sliding;
 
 // F(4x4, 3x3) of static int8, which is exact.
 extern const lw_conv_method lw_conv_winograd_int8;
@@ -136,6 +143,11 @@ typedef struct lw_pixels {
 } lw_pixels;
 void lw_stage_pixels(const lw_convolution *conv, const lw_pixels *pixels, void *to,
                      size_t to_stride);
+
+// Points each of `count` output pixels at the fp32 input that it meets at that tap, or at NULL in
+// the padding. Not for a transposed convolution.
+void lw_find_rows(const lw_convolution *conv, size_t first, size_t count, size_t tap,
+                  const float **rows);
 
 // Evenly spaced outputs along an axis that use the same taps. An ordinary convolution has one such
 // phase, and a transposed one as many as its stride. Output first_output + i * output_step meets

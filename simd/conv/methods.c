@@ -2,9 +2,11 @@
 #include "simd/conv/conv.h"
 
 const lw_conv_method *const lw_conv_methods[] = {
-    &lw_conv_igemm,       &lw_conv_sparse,        &lw_conv_direct,
-    &lw_conv_sliding,     &lw_conv_depthwise,     &lw_conv_winograd,
-    &lw_conv_winograd_1d, &lw_conv_winograd_int8, NULL,
+    &lw_conv_igemm,         &lw_conv_sparse,
+    &lw_conv_dot,           &lw_conv_direct,
+    &lw_conv_sliding,       &lw_conv_depthwise,
+    &lw_conv_winograd,      &lw_conv_winograd_1d,
+    &lw_conv_winograd_int8, NULL,
 };
 
 double lw_conv_products(const lw_convolution *conv) {

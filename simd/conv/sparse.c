@@ -14,8 +14,9 @@ enum {
   LINE = 64,
 };
 
-// The share of the input that may be nonzero. Above it, the implicit GEMM is as fast.
-static const double most_density = 0.75;
+// The share of the input that may be nonzero. Above it little is gained, and time is lost if
+// another thread shares the first-level cache.
+static const double most_density = 0.625;
 
 // An item of work is a block of output pixels, by up to PANELS panels.
 typedef struct plan {
@@ -42,33 +43,6 @@ static plan plan_of(const lw_convolution *conv) {
     p.row_blocks++;
   p.thread_floats = lw_divide_up(p.pixels, p.row_blocks) * p.width;
   return p;
-}
-
-// Points each of `count` output pixels at the input that it meets at that tap, or at NULL.
-static void find_rows(const lw_convolution *conv, size_t first, size_t count, size_t tap,
-                      const float **rows) {
-  const lw_conv_axis *last = &conv->axes[LW_MAX_SPATIAL - 1];
-  for (size_t row = 0; row < count;) {
-    size_t pixel = first + row, taps = tap;
-    ptrdiff_t at[LW_MAX_SPATIAL], offset = 0;
-    bool inside = true;
-    for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
-      const lw_conv_axis *a = &conv->axes[i];
-      at[i] = (ptrdiff_t)(pixel % a->output) * a->stride +
-              (ptrdiff_t)(taps % a->taps) * a->dilation - a->before;
-      pixel /= a->output;
-      taps /= a->taps;
-      if (a == last) continue;
-      inside &= at[i] >= 0 && at[i] < a->input;
-      if (inside) offset += at[i] * a->input_stride;
-    }
-    offset += (ptrdiff_t)pixel * conv->image_stride;
-    const size_t end = LW_MIN(row + last->output - (first + row) % last->output, count);
-    for (ptrdiff_t x = at[LW_MAX_SPATIAL - 1]; row < end; row++, x += last->stride)
-      rows[row] = inside && x >= 0 && x < last->input
-                      ? (const float *)conv->input + offset + x * last->input_stride
-                      : NULL;
-  }
 }
 
 // The last piece of K, a few rows at a time, so that the epilogue finds them in the cache.
@@ -110,7 +84,7 @@ static void run_item(void *user, size_t thread, size_t item) {
   for (size_t k = 0; k < w->k; k += tile.depth) {
     tile.channel = k % conv->channels;
     if (tile.channel == 0) {
-      find_rows(conv, first, tile.m, k / conv->channels, rows);
+      lw_find_rows(conv, first, tile.m, k / conv->channels, rows);
       for (size_t i = 0; i < LW_SPARSE_LEAD; i++) rows[tile.m + i] = rows[i % tile.m];
     }
     tile.depth = LW_MIN(conv->channels - tile.channel, p->depth);
@@ -133,7 +107,7 @@ static bool is_sparse(const plan *p) {
   size_t nonzero = 0, seen = 0;
   for (size_t i = 1; i <= SAMPLED_PIXELS; i++) {
     const float *row;
-    find_rows(conv, i * 2654435761U % p->pixels, 1, conv->weights.k / conv->channels / 2, &row);
+    lw_find_rows(conv, i * 2654435761U % p->pixels, 1, conv->weights.k / conv->channels / 2, &row);
     if (!row) continue;
     nonzero += p->kernels->count_nonzero(row, conv->channels);
     seen += conv->channels;
@@ -147,14 +121,8 @@ static size_t scratch_bytes(const lw_convolution *conv) {
   return LW_MAX(own, dense);
 }
 
-static bool fits(const lw_convolution *conv) {
-  return conv->groups == 1 && !conv->transposed && !conv->slope && conv->dtype == LW_F32 &&
-         conv->weights.kernel && conv->weights.dtype == LW_F32 &&
-         lw_conv_staged_dtype(conv) == LW_F32;
-}
-
 static void run(const lw_convolution *conv, void *scratch) {
-  LW_ASSERT(lw_conv_is_valid(conv) && fits(conv));
+  LW_ASSERT(lw_conv_is_valid(conv) && lw_conv_is_plain_f32(conv));
   plan p = plan_of(conv);
   p.scratch = scratch;
   if (is_sparse(&p))
@@ -165,7 +133,7 @@ static void run(const lw_convolution *conv, void *scratch) {
 
 // Each product loads its own weight, which needs a CPU with as many loads as multipliers.
 static bool applies(const lw_convolution *conv) {
-  return conv->rectified && fits(conv) && lw_cpu_uses(conv->cpu, LW_CPU_AVX2);
+  return conv->rectified && lw_conv_is_plain_f32(conv) && lw_cpu_uses(conv->cpu, LW_CPU_AVX2);
 }
 
 // For an input of which half is zero. A narrow block takes as long as a whole one.

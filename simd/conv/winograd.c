@@ -137,7 +137,7 @@ static void multiply_points(const plan *p, const block *b, size_t channel, size_
                       .acc_stride = p->block_columns,
                       .prefetch_stride = 9 * tap_stride * size,
                       .k = channel,
-                      .prefetch_step = LW_MIN(lw_divide_up(width * size, calls), 64)};
+                      .prefetch_step = lw_divide_up(width * size, calls)};
   for (size_t point = 0; point < POINTS; point++) {
     for (size_t i = 0; point % SIDE == 0 && i < b->columns; i += width) {
       p->kernels->transform_weights(taps + i * matrix->k * size, matrix->dtype, tap_stride,

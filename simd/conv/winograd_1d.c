@@ -19,7 +19,6 @@ enum {
   PIECE_DEPTH = 64, // the channels whose weights at one point the first-level cache holds
   NEIGHBOURS = LW_LINE_NEIGHBOURS,
   FINISHED_TILES = 2 * NEIGHBOURS,
-  TASKS_PER_THREAD = 4,
   LINE = 64,
   LINE_FLOATS = 16,
 };
@@ -118,7 +117,7 @@ static void cut_output(plan *p) {
   // Blocks that transform their own weights must be tall to repay that.
   size_t most = LW_MIN(LW_MAX(l2 / 8192, 32), MAX_BLOCK_TILES);
   if (p->keeps_weights)
-    most = LW_MIN(most, lw_round_up(LW_MAX(32, 4 * p->lines.halo), 4 * mr));
+    most = LW_MIN(most, lw_round_up(LW_MAX(48, 4 * p->lines.halo), 4 * mr));
   else
     p->block_columns = lw_even_piece(n, 64, nr);
   for (;;) {
@@ -163,7 +162,7 @@ static plan plan_of(const lw_convolution *conv, int axis, size_t phase) {
   p.acc_stride = lw_odd_lines(p.block_tiles * p.block_columns);
   p.weight_floats =
       POINTS * p.weight_stride * (p.keeps_weights ? p.pieces * p.block_columns / nr : 1);
-  p.thread_floats = POINTS * (p.input_stride + p.acc_stride) + p.weight_floats +
+  p.thread_floats = LINE_FLOATS + POINTS * (p.input_stride + p.acc_stride) + p.weight_floats +
                     lw_round_up(TILE * p.channels, LINE_FLOATS);
   return p;
 }
@@ -213,6 +212,10 @@ typedef struct block {
   bool has_weights;
   // Each tile's place in the transformed input, and its results' in the output, or -1.
   ptrdiff_t inputs[MAX_BLOCK_TILES], outputs[TILE][MAX_BLOCK_TILES];
+  // The middle tap, which is the likeliest to meet the input and to matter: its weights in the
+  // first panel, and for each tile its line and where the first result meets that.
+  const char *middle_weights, *middle_lines[MAX_BLOCK_TILES];
+  ptrdiff_t middles[MAX_BLOCK_TILES];
 } block;
 
 // The line of the input that a tile meets at those taps, or NULL in the padding.
@@ -254,15 +257,22 @@ static void locate(const plan *p, block *b) {
   const lines *l = &p->lines;
   const ptrdiff_t dilation = l->along.tap_input_step;
   const ptrdiff_t step = l->along.output_step * p->output_strides[l->axis];
+  ptrdiff_t middle[LW_MAX_SPATIAL];
+  for (int i = 0; i < LW_MAX_SPATIAL; i++) middle[i] = l->phases[i].taps / 2;
+  b->middle_weights = weights_of(p, b, middle, 0, 0);
   for (size_t tile = 0, slot = 0; tile < b->count; slot += l->halo) {
     place t = place_of(l, b->first + tile);
     ptrdiff_t at = t.at[l->axis], line = (ptrdiff_t)t.image * p->output_image;
     t.at[l->axis] = 0;
+    const char *middle_line = line_of(p, b, &t, middle, 0);
+    const ptrdiff_t first_middle = position_of(l, &t, middle, l->axis);
     for (int i = 0; i < LW_MAX_SPATIAL; i++)
       line +=
           (l->phases[i].first_output + t.at[i] * l->phases[i].output_step) * p->output_strides[i];
     for (const size_t end = tile + run_length(p, b, tile); tile < end; tile++, slot++, at++) {
       b->inputs[tile] = (ptrdiff_t)(slot * p->piece_depth);
+      b->middle_lines[tile] = middle_line;
+      b->middles[tile] = first_middle + at;
       for (ptrdiff_t i = 0, x = at; i < TILE; i++, x += dilation)
         b->outputs[i][tile] = x < l->along.outputs ? line + x * step : -1;
       if (++t.sequence == dilation) t.sequence = 0, at += (TILE - 1) * dilation;
@@ -417,31 +427,28 @@ static void multiply_points(const plan *p, const block *b, const piece *k, size_
   }
 }
 
-// The middle tap is the likeliest to meet the input, and to matter.
-static bool is_sound(const plan *p, const block *b, size_t tile, size_t column, const place *t) {
+static bool is_sound(const plan *p, const block *b, size_t tile, size_t column) {
   const lw_convolution *conv = p->conv;
-  const lines *l = &p->lines;
-  const lw_conv_axis *axis = &conv->axes[l->axis];
-  ptrdiff_t taps[LW_MAX_SPATIAL];
-  for (int i = 0; i < LW_MAX_SPATIAL; i++) taps[i] = l->phases[i].taps / 2;
-  lw_witness w = {.weights = weights_of(p, b, taps, 0, column),
+  const lw_conv_axis *axis = &conv->axes[p->lines.axis];
+  const lw_weights *weights = &conv->weights;
+  lw_witness w = {.weights =
+                      b->middle_weights + column * weights->k * lw_dtype_size(weights->dtype),
                   .dtype = conv->dtype,
-                  .weight_dtype = conv->weights.dtype,
+                  .weight_dtype = weights->dtype,
                   .channels = p->channels,
                   .slope = conv->slope};
-  const char *line = line_of(p, b, t, taps, 0);
-  ptrdiff_t at = position_of(l, t, taps, l->axis);
-  for (; w.count < TILE && b->outputs[w.count][tile] >= 0;
-       w.count++, at += l->along.tap_input_step) {
-    if (line && at >= 0 && at < axis->input)
-      w.pixels[w.count] = line + at * axis->input_stride * (ptrdiff_t)lw_dtype_size(conv->dtype);
-  }
+  const char *line = b->middle_lines[tile];
+  const ptrdiff_t stride = axis->input_stride * (ptrdiff_t)lw_dtype_size(conv->dtype);
+  for (ptrdiff_t at = b->middles[tile]; w.count < TILE && b->outputs[w.count][tile] >= 0;
+       at += p->lines.along.tap_input_step)
+    w.pixels[w.count++] = line && at >= 0 && at < axis->input ? line + at * stride : NULL;
   return p->kernels->vouches(b->acc + tile * p->block_columns + column, p->acc_stride, &w);
 }
 
 // As an implicit GEMM, one tap at a time.
-static void redo(const plan *p, const block *b, size_t tile, size_t column, const place *t) {
+static void redo(const plan *p, const block *b, size_t tile, size_t column) {
   const lines *l = &p->lines;
+  const place t = place_of(l, b->first + tile);
   const ptrdiff_t run = 0, depth = (ptrdiff_t)p->channels;
   const ptrdiff_t rows[TILE] = {0, depth, 2 * depth, 3 * depth};
   lw_gemm_tile job = {.m = TILE,
@@ -455,12 +462,12 @@ static void redo(const plan *p, const block *b, size_t tile, size_t column, cons
                       .acc = b->acc + tile * p->block_columns + column,
                       .acc_stride = p->acc_stride};
   lw_pixels pixel = {
-      .image = t->image, .count = 1, .channel = b->group * p->channels, .channels = p->channels};
+      .image = t.image, .count = 1, .channel = b->group * p->channels, .channels = p->channels};
   for (; job.k < l->other_taps * (size_t)l->along.taps; job.k++) {
     ptrdiff_t taps[LW_MAX_SPATIAL];
     other_taps(l, job.k % l->other_taps, taps);
     taps[l->axis] = (ptrdiff_t)(job.k / l->other_taps);
-    for (int i = 0; i < LW_MAX_SPATIAL; i++) pixel.at[i] = position_of(l, t, taps, i);
+    for (int i = 0; i < LW_MAX_SPATIAL; i++) pixel.at[i] = position_of(l, &t, taps, i);
     for (int i = 0; i < TILE; i++, pixel.at[l->axis] += l->along.tap_input_step)
       lw_stage_pixels(p->conv, &pixel, b->window + rows[i], p->channels);
     job.b = weights_of(p, b, taps, 0, column);
@@ -476,8 +483,7 @@ static void transform_output(const plan *p, const block *b, size_t first, size_t
         p->kernels->transform_output(b->acc + first * width + column, p->acc_stride, width, count);
     for (; doubtful; doubtful &= doubtful - 1) {
       const size_t tile = first + (size_t)__builtin_ctz(doubtful);
-      const place t = place_of(&p->lines, b->first + tile);
-      if (!is_sound(p, b, tile, column, &t)) redo(p, b, tile, column, &t);
+      if (!is_sound(p, b, tile, column)) redo(p, b, tile, column);
     }
   }
 }
@@ -499,34 +505,39 @@ static void finish_tiles(const plan *p, const block *b, size_t first, size_t end
   }
 }
 
-static void run_items(void *user, size_t thread, size_t begin, size_t end) {
+// A thread's scratch starts with the block of columns that it last had, counted from one.
+static size_t *last_columns(const plan *p, size_t thread) {
+  return (size_t *)(void *)(p->scratch + thread * p->thread_floats);
+}
+
+static void run_item(void *user, size_t thread, size_t item) {
   const plan *p = user;
+  size_t *last = last_columns(p, thread);
   block b;
-  b.input = p->scratch + thread * p->thread_floats;
+  b.first = item % p->blocks * p->block_tiles;
+  b.count = LW_MIN(p->lines.count * p->lines.tiles - b.first, p->block_tiles);
+  b.group = item / p->blocks / p->column_blocks;
+  b.column = item / p->blocks % p->column_blocks * p->block_columns;
+  b.columns = LW_MIN(p->conv->weights.n - b.column, p->block_columns);
+  b.input = p->scratch + thread * p->thread_floats + LINE_FLOATS;
   b.acc = b.input + POINTS * p->input_stride;
   b.weights = b.acc + POINTS * p->acc_stride;
   b.window = b.weights + p->weight_floats;
+  b.has_weights = p->keeps_weights && *last == item / p->blocks + 1;
   // With fewer than four taps, nothing is ever added at one or both of these points.
-  if (p->lines.along.taps < TILE)
+  if (!*last && p->lines.along.taps < TILE)
     memset(b.acc + LW_FIRST_TAP_POINT * p->acc_stride, 0, 2 * p->acc_stride * sizeof(float));
-  for (size_t item = begin; item < end; item++) {
-    b.first = item % p->blocks * p->block_tiles;
-    b.count = LW_MIN(p->lines.count * p->lines.tiles - b.first, p->block_tiles);
-    b.group = item / p->blocks / p->column_blocks;
-    b.column = item / p->blocks % p->column_blocks * p->block_columns;
-    b.columns = LW_MIN(p->conv->weights.n - b.column, p->block_columns);
-    b.has_weights = p->keeps_weights && item > begin && b.first > 0;
-    locate(p, &b);
-    stream inputs = input_ahead(p, &b);
-    for (size_t i = 0; i < p->pieces; i++) {
-      const piece k = piece_of(p, i);
-      transform_input(p, &b, &k);
-      for (size_t column = 0; column < b.columns; column += p->gemm->nr)
-        multiply_points(p, &b, &k, column, &inputs);
-    }
-    for (size_t tile = 0; tile < b.count; tile += FINISHED_TILES)
-      finish_tiles(p, &b, tile, LW_MIN(tile + FINISHED_TILES, b.count));
+  *last = item / p->blocks + 1;
+  locate(p, &b);
+  stream inputs = input_ahead(p, &b);
+  for (size_t i = 0; i < p->pieces; i++) {
+    const piece k = piece_of(p, i);
+    transform_input(p, &b, &k);
+    for (size_t column = 0; column < b.columns; column += p->gemm->nr)
+      multiply_points(p, &b, &k, column, &inputs);
   }
+  for (size_t tile = 0; tile < b.count; tile += FINISHED_TILES)
+    finish_tiles(p, &b, tile, LW_MIN(tile + FINISHED_TILES, b.count));
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
@@ -544,8 +555,8 @@ static void run(const lw_convolution *conv, void *scratch) {
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++) {
     plan p = plan_of(conv, axis, i);
     p.scratch = scratch;
-    const size_t tasks = LW_MIN(p.items, threads == 1 ? 1 : TASKS_PER_THREAD * threads);
-    lw_parallel_split(conv->pool, p.items, tasks, run_items, &p, true);
+    for (size_t thread = 0; thread < threads; thread++) *last_columns(&p, thread) = 0;
+    lw_parallel(conv->pool, p.items, run_item, &p);
   }
 }
 

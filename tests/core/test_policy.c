@@ -196,10 +196,13 @@ static void neon_keeps_the_layers_that_count_less(void **state) {
 
   const char *plain = "stride=1,1 dilation=1,1 before=1,1 after=1,1";
   const char *strided = "stride=2,2 dilation=1,1 before=1,1 after=1,1";
+  const char *dilated = "stride=1 dilation=3 before=9 after=9";
   const char *const targets[] = {"target=neon", "target=apple-m1 isa=-accelerate"};
   for (size_t i = 0; i < LW_COUNT_OF(targets); i++) {
     expect_gemm(targets[i], "conv", "1,7,7,32", "32,3,3,32", plain, "conv.f32.winograd.neon");
     expect_gemm(targets[i], "conv", "1,28,28,16", "16,3,3,16", plain, "conv.f32.winograd.neon");
+    expect_gemm(targets[i], "conv", "1,500,64", "64,7,64", dilated, "conv.f32.winograd_1d.neon");
+    expect_gemm(targets[i], "conv", "1,500,8", "8,7,8", dilated, "xnnpack");
     expect_gemm(targets[i], "conv", "1,9,9,32", "32,3,3,32", plain, "xnnpack");
     expect_gemm(targets[i], "conv", "1,28,28,3", "32,3,3,3", plain, "xnnpack");
     expect_gemm(targets[i], "conv", "1,28,28,32", "32,3,3,32", strided, "xnnpack");

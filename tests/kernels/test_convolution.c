@@ -1,5 +1,6 @@
 #include "simd/conv/conv.h"
 #include "simd/conv/depthwise.h"
+#include "simd/conv/dot.h"
 #include "simd/conv/patch.h"
 #include "simd/conv/sparse.h"
 #include "simd/conv/winograd.h"
@@ -207,6 +208,21 @@ static void sparse_is_exact(void **state) {
                   9,
                   {no_axis, padded_axis(27, 1, 2), padded_axis(20, 3, 1)},
                   .zeros = 5});
+}
+
+static void few_columns_are_exact(void **state) {
+  (void)state;
+  assert_kernel_name(lw_dot_kernels_for(test_cpu())->name, "dot");
+  for (size_t i = 0; i < 24; i++) {
+    problem p = random_problem(&lw_conv_dot);
+    p.dtype = LW_F32;
+    p.groups = 1;
+    p.unpacked = false;
+    p.channels = random_between(1, 40);
+    p.columns = 1 + i % LW_DOT_COLUMNS;
+    p.axes[2].output += i % 3 ? 0 : 40;
+    check(p);
+  }
 }
 
 static void bf16_dot_products_are_exact(void **state) {
@@ -499,6 +515,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(any_window_is_exact),
                                      cmocka_unit_test(transposed_is_exact),
                                      cmocka_unit_test(sparse_is_exact),
+                                     cmocka_unit_test(few_columns_are_exact),
                                      cmocka_unit_test(depthwise_is_exact),
                                      cmocka_unit_test(direct_is_exact),
                                      cmocka_unit_test(sliding_is_exact),

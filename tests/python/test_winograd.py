@@ -205,3 +205,15 @@ def test_an_outlier_stays_in_its_window_along_one_axis(taps):
             assert_error_is_local(
                 lowered(spoiled)[0], spoiled, weight, 1e-4 if abs(value) <= 1e5 else 1e-5
             )
+        spoiled = x.clone()
+        spoiled[0, 6, 0, ::taps] = value  # in every tile
+        assert_error_is_local(lowered(spoiled)[0], spoiled, weight, 5e-4)
+
+
+def test_whole_numbers_sum_exactly_along_one_axis():
+    layer = nn.Conv1d(64, 64, 7, groups=2, bias=False).requires_grad_(False)
+    layer.weight[-1] = torch.randint(-3, 4, (32, 7))
+    x = torch.randint(0, 4, (1, 64, 300)).float()
+    lowered = lower(export(layer, (x,)), **OURS)
+    assert by_winograd(lowered) == [False]
+    assert torch.equal(lowered(x)[0][:, -1], layer(x)[:, -1].round())

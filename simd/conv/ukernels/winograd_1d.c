@@ -110,14 +110,14 @@ static void transform_weights(const void *const taps[TILE], lw_dtype dtype, size
   LW_WITH_DTYPE(dtype, weights_as, taps, count, to, stride);
 }
 
-// The mass is the sum of the seven points' magnitudes, or NaN if that is not finite. As shares of
-// it, a typical result is 2^-3, and its error 2^-25. A result is in doubt below a floor: FAINT,
-// which one in 500 is by chance; or DIM, if the mass is a JUMP above a neighbour's, as an outlier
-// makes it. The error is harmless even so if the window's own products are AMPLE times the floor.
-#define FAINT 0x1p-12f
-#define DIM 0x1p-5f
+// The mass is the sum of the seven points' magnitudes, each by about its largest factor in a
+// result; or NaN if that is not finite. As shares of it, a typical result is 2^-3, and its error
+// 2^-25. A result is in doubt below a floor: FAINT, which one in 200 is by chance; or the mass
+// itself, if that is a JUMP above a neighbour's, as an outlier makes it. Its error is harmless even
+// so if the products in its own window are AMPLE times the floor.
+#define FAINT 0x1p-11f
 #define JUMP 32.0f
-#define AMPLE 8.0f
+#define AMPLE 4.0f
 
 // Gives the mass, and the smallest magnitude of a result.
 LW_INLINE vf32 output_vector(float *at, size_t stride, vf32 *least) {
@@ -131,10 +131,10 @@ LW_INLINE vf32 output_vector(float *at, size_t stride, vf32 *least) {
   y[2] = add_times(add_times(vf32_mul(m[4], vf32_set(C * C)), B * B, even_b), A * A, even_a);
   y[3] = add_times(add_times(add_times(m[LW_LAST_TAP_POINT], C * C * C, m[4]), B * B * B, odd_b),
                    A * A * A, odd_a);
-  vf32 mass = vf32_add(vf32_add(add_magnitudes(m[0], m[1]), add_magnitudes(m[2], m[3])),
-                       vf32_add(add_magnitudes(m[4], m[5]), vf32_abs(m[6])));
-  // With room for the largest factor above, so that no result overflows unnoticed.
-  mass = add_times(mass, 0, vf32_mul(mass, vf32_set(8)));
+  vf32 mass = vf32_add(add_magnitudes(m[0], m[1]), add_magnitudes(m[4], m[5]));
+  mass = add_times(vf32_add(mass, vf32_abs(m[6])), B * B * B, add_magnitudes(m[2], m[3]));
+  // With room to spare, so that no result overflows unnoticed.
+  mass = add_times(mass, 0, vf32_add(mass, mass));
   LW_UNROLL
   for (int i = 0; i < TILE; i++) vf32_store(at + i * stride, y[i]);
   *least = vf32_min_fast(vf32_min_fast(vf32_abs(y[0]), vf32_abs(y[1])),
@@ -154,8 +154,8 @@ static unsigned transform_output(float *points, size_t point_stride, size_t tile
     }
     const vf32 usual = vf32_mul(lightest, vf32_set(JUMP));
     for (size_t i = 0; i < tiles; i++) {
-      const vf32 share = vf32_select(vf32_lt(usual, mass[i]), vf32_set(DIM), vf32_set(FAINT));
-      const vf32 bound = vf32_mul(mass[i], share);
+      const vf32 bound =
+          vf32_select(vf32_lt(usual, mass[i]), mass[i], vf32_mul(mass[i], vf32_set(FAINT)));
       vf32_store(points + i * tile_stride + FLOOR * point_stride, bound);
       doubtful |= (unsigned)!vmask_all(vf32_le(bound, least[i])) << i;
     }
@@ -166,31 +166,44 @@ static unsigned transform_output(float *points, size_t point_stride, size_t tile
 // Adds up magnitudes until they are ample in every lane that is not `clear` already.
 LW_INLINE bool is_ample(lw_dtype dtype, const lw_witness *w, const void *pixel, size_t column,
                         vmask clear, vf32 ample) {
+  enum { STEP = 4 };
   vf32 sum = vf32_zero();
-  for (size_t first = 0; pixel && first < w->channels; first += LW_LANES) {
-    const size_t count = LW_MIN(w->channels - first, LW_LANES);
-    vf32 x = vf32_load_upto(w->dtype, pixel, first, count);
+  for (size_t first = 0; pixel && first + STEP <= w->channels; first += STEP) {
+    vf32 x = vf32_load_upto(w->dtype, pixel, first, STEP), terms[STEP];
     if (w->slope) x = rectify(x, vf32_set(*w->slope));
-    float magnitudes[LW_LANES];
-    vf32_store(magnitudes, vf32_abs(x));
-    for (size_t i = 0; i < count; i++)
-      sum = add_times(sum, magnitudes[i],
-                      vf32_abs(vf32_load_as(dtype, w->weights, (first + i) * COLUMNS + column)));
+    float inputs[LW_LANES];
+    vf32_store(inputs, x);
+    LW_UNROLL
+    for (size_t i = 0; i < STEP; i++)
+      terms[i] = vf32_mul(vf32_set(inputs[i]),
+                          vf32_load_as(dtype, w->weights, (first + i) * COLUMNS + column));
+    sum = vf32_add(
+        sum, vf32_add(add_magnitudes(terms[0], terms[1]), add_magnitudes(terms[2], terms[3])));
     if (vmask_all(vmask_or(clear, vf32_le(ample, sum)))) return true;
   }
   return false;
 }
 
+LW_INLINE vmask is_clear(const float *points, size_t point_stride, size_t result) {
+  return vf32_le(vf32_load(points + FLOOR * point_stride),
+                 vf32_abs(vf32_load(points + result * point_stride)));
+}
+
 static bool vouches(const float *points, size_t point_stride, const lw_witness *witness) {
-  for (size_t column = 0; column < COLUMNS; column += LW_LANES) {
-    const vf32 bound = vf32_load(points + FLOOR * point_stride + column);
-    const vf32 ample = vf32_mul(bound, vf32_set(AMPLE));
-    for (size_t i = 0; i < witness->count; i++) {
-      const vmask clear = vf32_le(bound, vf32_abs(vf32_load(points + i * point_stride + column)));
-      if (!vmask_all(clear) && !LW_WITH_DTYPE(witness->weight_dtype, is_ample, witness,
-                                              witness->pixels[i], column, clear, ample))
-        return false;
-    }
+  // Listed first, because a branch for each could not be predicted.
+  unsigned doubtful = 0;
+  LW_UNROLL
+  for (size_t i = 0; i < TILE * VECTORS; i++)
+    doubtful |=
+        (unsigned)!vmask_all(is_clear(points + i % VECTORS * LW_LANES, point_stride, i / VECTORS))
+        << i;
+  for (doubtful &= (1U << witness->count * VECTORS) - 1; doubtful; doubtful &= doubtful - 1) {
+    const size_t i = (size_t)__builtin_ctz(doubtful), column = i % VECTORS * LW_LANES;
+    const vmask clear = is_clear(points + column, point_stride, i / VECTORS);
+    const vf32 ample = vf32_mul(vf32_load(points + FLOOR * point_stride + column), vf32_set(AMPLE));
+    if (!LW_WITH_DTYPE(witness->weight_dtype, is_ample, witness, witness->pixels[i / VECTORS],
+                       column, clear, ample))
+      return false;
   }
   return true;
 }
