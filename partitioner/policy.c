@@ -142,6 +142,19 @@ static bool gets_weight_only_sdot(const lw_offer *offer) {
          !weight.quant.group && !lw_is_fp6(weight.quant.storage);
 }
 
+// A 1 × 1 convolution of few channels, whose clamped and rounded result goes to a depthwise one.
+static bool is_shallow_expansion(const lw_offer *offer) {
+  const lw_type *weight = weight_of(offer);
+  const int64_t k = lw_dim_from_end(weight, 1);
+  if (k > 160 || lw_type_count(weight) != k * weight->dims[0]) return false;
+  lw_offer next = *offer;
+  do next.node = lw_sole_user(offer, next.node->outputs[0]);
+  while (next.node && (next.node->op == LW_OP_QUANTIZE || next.node->op == LW_OP_DEQUANTIZE ||
+                       (next.node->op == LW_OP_UNARY && next.node->attrs.fn == LW_UNARY_CLAMP)));
+  return next.node && next.node->op == LW_OP_CONV && is_depthwise(&next) &&
+         lw_made_by(offer->graph, next.node->inputs[0], LW_OP_DEQUANTIZE);
+}
+
 static bool is_chosen(const lw_offer *offer, lw_engine_id engine) {
   const uint32_t kinds = offer->target->chosen[engine];
   return kinds && kinds >> lw_kind_of(offer->graph, offer->target, offer->node) & 1;
@@ -213,6 +226,12 @@ static const lw_preference preferences[] = {
       .uses = LW_CPU_AVX512 | LW_CPU_AVX512_VNNI | LW_CPU_AMX},
      LW_SIMD,
      UNMEASURED("our kernels use AMX")},
+    {{.ops = LW_BIT(LW_OP_CONV),
+      .types = LW_BIT(LW_I8),
+      .uses = LW_CPU_AVX512_VNNI,
+      .when = is_shallow_expansion},
+     LW_XNNPACK,
+     MEASURED("XNNPACK is faster on a shallow int8 layer before a depthwise one", "Zen 5")},
     {{.ops = LAYERS, .types = LW_BIT(LW_I8), .lacks = LW_CPU_AVX512_VNNI, .uses = LW_CPU_AVX_VNNI},
      LW_SIMD,
      MEASURED("our kernels use AVX-VNNI", "Zen 5")},

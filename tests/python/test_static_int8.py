@@ -10,6 +10,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+import lanewise
 from helpers import Fn, check, export, lower
 
 ops = torch.ops.quantized_decomposed
@@ -83,6 +84,15 @@ def test_a_clamp_between_equal_roundings_joins_its_layer(last_scale, steps):
         assert ".winograd." in working[1].kernel
     if working[1].engine == "simd":  # XNNPACK's own requantization may break a tie either way
         torch.testing.assert_close(lowered(x)[0], layer(x), rtol=0, atol=0)
+
+
+def test_a_shallow_expansion_joins_its_depthwise_layer_with_vnni():
+    block = nn.Sequential(
+        nn.Conv2d(16, 32, 1), nn.ReLU6(), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 16, 1)
+    )
+    exported, _ = quantized(block, torch.randn(1, 16, 8, 8), is_per_channel=True)
+    for target, ours in ("zen4", 1), ("zen3", 2):
+        assert str(lanewise.explain(exported, target, nodes=True)).count("conv.int8.static") == ours
 
 
 def test_a_dynamic_linear_matches_eager():
