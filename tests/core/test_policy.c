@@ -147,8 +147,8 @@ static void int8_layers_stay_ours_on_intel(void **state) {
   for (size_t i = 0; i < LW_COUNT_OF(layers); i++) {
     expect(layers[i], "linear", "target=alderlake", "simd", "AVX-VNNI (measured on Zen 5)");
     expect(layers[i], "linear", "target=sapphirerapids", "simd", "AMX (not measured)");
-    expect(layers[i], "linear", "target=sapphirerapids isa=-amx", "simd", "Zen 4");
-    expect(layers[i], "linear", "target=zen4", "simd", "Zen 4");
+    expect(layers[i], "linear", "target=sapphirerapids isa=-amx", "simd", "most layers");
+    expect(layers[i], "linear", "target=zen4", "simd", "most layers");
   }
   expect(weight_only_linear, "linear", "target=alderlake", "simd", "Zen");
 }
