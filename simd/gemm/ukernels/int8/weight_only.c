@@ -137,7 +137,8 @@ typedef struct shape {
 
 // Where registers allow, even and odd positions are summed apart, to hide the latency.
 LW_INLINE int chains(shape s) {
-  return LW_VECTOR_REGISTERS > 16 ? ACCUMULATORS / (s.rows * s.panels) : 1;
+  const bool is_lean = s.rows == 1 && !s.has_zero && (s.format == LW_I4 || s.format == LW_I8);
+  return LW_VECTOR_REGISTERS > 16 || is_lean ? ACCUMULATORS / (s.rows * s.panels) : 1;
 }
 
 // A quad of one row's inputs. NEON holds them in a register, and multiplies by one lane at a time.
