@@ -14,6 +14,9 @@
 enum {
   TILE_ROWS = TILE_VECTORS * LW_LANES,
   PANEL = 16, // columns of V that are stored together: one cache line
+  WEIGHED_KEYS = LW_LANES == 16 ? 3
+  : LW_LANES == 8               ? 2
+                                : 1, // side by side
   PANEL_FLOATS = (BLOCK_KEYS + 1) * PANEL,
 };
 
@@ -276,6 +279,16 @@ static void hide_outside_spans(int vectors, const tile *t, size_t first, size_t 
   }
 }
 
+LW_INLINE void weigh_lines(int vectors, int count, line *scores, const line *maximum, line *total) {
+  LW_UNROLL
+  for (int i = 0; i < count * vectors; i++) {
+    const int key = i / vectors, j = i % vectors;
+    const vf32 weight = weight_of(scores[key].at[j], maximum->at[j]);
+    scores[key].at[j] = weight;
+    total->at[j] = vf32_add(total->at[j], weight);
+  }
+}
+
 // Turns scores into weights, and returns what the accumulators are worth under the new maximum.
 LW_INLINE line weigh_keys(int vectors, tile *t, size_t count, line *scores) {
   line maximum = t->maximum, total = {0}, of_earlier = {0};
@@ -284,14 +297,10 @@ LW_INLINE line weigh_keys(int vectors, tile *t, size_t count, line *scores) {
     for (int j = 0; j < vectors; j++)
       maximum.at[j] = vf32_max_fast(scores[key].at[j], maximum.at[j]);
   }
-  for (size_t key = 0; key < count; key++) {
-    LW_UNROLL
-    for (int j = 0; j < vectors; j++) {
-      const vf32 weight = weight_of(scores[key].at[j], maximum.at[j]);
-      scores[key].at[j] = weight;
-      total.at[j] = vf32_add(total.at[j], weight);
-    }
-  }
+  size_t key = 0;
+  for (; WEIGHED_KEYS > 1 && key + WEIGHED_KEYS <= count; key += WEIGHED_KEYS)
+    weigh_lines(vectors, WEIGHED_KEYS, scores + key, &maximum, &total);
+  for (; key < count; key++) weigh_lines(vectors, 1, scores + key, &maximum, &total);
   LW_UNROLL
   for (int j = 0; j < vectors; j++) {
     of_earlier.at[j] = weight_of(t->maximum.at[j], maximum.at[j]);
@@ -299,6 +308,15 @@ LW_INLINE line weigh_keys(int vectors, tile *t, size_t count, line *scores) {
     t->total.at[j] = vf32_fma(t->total.at[j], of_earlier.at[j], total.at[j]);
   }
   return of_earlier;
+}
+
+// Unless the exponentials are interleaved, the CPU's window holds too few of them to keep its pipes
+// busy, and on x86 GCC leaves instructions in the order of the source.
+#if !defined(__clang__) && !defined(LW_ISA_NEON) && !defined(LW_SIMDE)
+__attribute__((noinline, optimize("schedule-insns", "sched-pressure")))
+#endif
+static line weigh_tile(int vectors, tile *t, size_t count, line *scores) {
+  return WITH_VECTORS(vectors, weigh_keys, t, count, scores);
 }
 
 static void attend_block(const lw_attention *job, tile *t, lw_key_range block, workspace *w) {
@@ -316,7 +334,7 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   } else if (first < t->all.begin || end > t->all.end) {
     hide_outside_spans(vectors, t, first, count, w->scores);
   }
-  const line of_earlier = WITH_VECTORS(vectors, weigh_keys, t, count, w->scores);
+  const line of_earlier = weigh_tile(vectors, t, count, w->scores);
   add_tile_values(vectors, t, slot, count, &of_earlier, w);
 }
 
