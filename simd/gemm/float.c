@@ -147,10 +147,11 @@ lw_blocking lw_block_floats(const lw_gemm *gemm) {
                           .unpack_b = unpacks(plan, b) ? lw_upcast_b : NULL,
                           .unpacked_size = sizeof(float)};
   if (blocking.unpack_b) blocking.kc = LW_MIN(kc, MAX_UNPACKED_K);
-  // A piece of B takes a quarter of the second-level cache. A lone tile reads each weight once, so
-  // nothing needs to stay there.
+  // A piece of B takes a quarter of the second-level cache, or with AVX-512 an eighth, which leaves
+  // more of A there. A lone tile reads each weight once, so nothing needs to stay.
+  const size_t room = plan->cpu->l2_bytes / (lw_cpu_uses(plan->cpu, LW_CPU_AVX512) ? 8 : 4);
   const size_t piece = lw_even_piece(LW_MAX(plan->k, 1), blocking.kc, 1) / kernel->kr;
-  size_t panels = plan->cpu->l2_bytes / 4 / (LW_MAX(piece, 128) * kernel->nr * sizeof(float));
+  size_t panels = room / (LW_MAX(piece, 128) * kernel->nr * sizeof(float));
   if (plan->m <= kernel->mr && !blocking.unpack_b) {
     panels = GEMV_PANELS;
     if (plan->n >= 4 * kernel->nr * plan->threads * gemm->part_count) blocking.n_unit *= 4;
