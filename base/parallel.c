@@ -5,22 +5,25 @@
 // Handing work to spinning threads and waiting for them costs a few thousand cycles.
 enum { CYCLES_PER_TASK = 8000, TASKS_PER_THREAD = 8 };
 
-static void run(lw_pool *pool, size_t count, lw_task *task, void *user, bool flush) {
-  const uint64_t mode = flush ? lw_flush_subnormals() : 0;
-  if (pool && count > 1) {
-    pool->run(pool, count, task, user, flush);
-  } else {
-    for (size_t i = 0; i < count; i++) task(user, 0, i);
-  }
-  if (flush) lw_set_float_mode(mode);
+static void run(lw_pool *pool, lw_workload job) {
+  const uint64_t mode = job.flush ? lw_flush_subnormals() : 0;
+  if (pool && job.count > 1)
+    pool->run(pool, &job);
+  else if (job.count)
+    lw_run_items(&job, 0, 0, job.count);
+  if (job.flush) lw_set_float_mode(mode);
 }
 
 void lw_parallel(lw_pool *pool, size_t count, lw_task *task, void *user) {
-  run(pool, count, task, user, true);
+  run(pool, (lw_workload){count, task, NULL, user, true});
 }
 
 void lw_parallel_exact(lw_pool *pool, size_t count, lw_task *task, void *user) {
-  run(pool, count, task, user, false);
+  run(pool, (lw_workload){count, task, NULL, user, false});
+}
+
+void lw_parallel_guided(lw_pool *pool, size_t items, lw_range_task *task, void *user) {
+  run(pool, (lw_workload){items, NULL, task, user, true});
 }
 
 size_t lw_task_count(const lw_pool *pool, size_t items, uint64_t cycles) {
@@ -44,5 +47,7 @@ static void run_range(void *user, size_t thread, size_t index) {
 
 void lw_parallel_split(lw_pool *pool, size_t items, size_t tasks, lw_range_task *task, void *user,
                        bool flush) {
-  if (tasks) run(pool, tasks, run_range, &(split){task, user, items / tasks, items % tasks}, flush);
+  if (!tasks) return;
+  split s = {task, user, items / tasks, items % tasks};
+  run(pool, (lw_workload){tasks, run_range, NULL, &s, flush});
 }

@@ -7,12 +7,25 @@
 typedef void lw_task(void *user, size_t thread, size_t index);
 typedef void lw_range_task(void *user, size_t thread, size_t begin, size_t end);
 
+// What to do with `count` items. One of the two functions is NULL.
+typedef struct lw_workload {
+  size_t count;
+  lw_task *task;
+  lw_range_task *range_task; // for as many items at a time as the pool sees fit
+  void *user;
+  bool flush; // the caller is flushing subnormals, and so must workers
+} lw_workload;
+
+static inline void lw_run_items(const lw_workload *job, size_t thread, size_t begin, size_t end) {
+  if (job->range_task) job->range_task(job->user, thread, begin, end);
+  for (; job->task && begin < end; begin++) job->task(job->user, thread, begin);
+}
+
 // A NULL pool is the caller alone. The tag makes it the pthreadpool_t that XNNPACK takes.
 typedef struct pthreadpool lw_pool;
 struct pthreadpool {
   size_t threads;
-  // Runs two or more tasks. With `flush`, the caller is flushing subnormals, and so must workers.
-  void (*run)(lw_pool *pool, size_t count, lw_task *task, void *user, bool flush);
+  void (*run)(lw_pool *pool, const lw_workload *job); // of two or more items
   void (*destroy)(lw_pool *pool);
 };
 
@@ -26,6 +39,10 @@ static inline size_t lw_pool_threads(const lw_pool *pool) { return pool ? pool->
 void lw_parallel(lw_pool *pool, size_t count, lw_task *task, void *user);
 // The same, but keeping subnormals.
 void lw_parallel_exact(lw_pool *pool, size_t count, lw_task *task, void *user);
+
+// Equals `task(user, thread, 0, items)`, cut anywhere. Ranges start long and shrink to one item, so
+// threads end together, and work that is cheaper in bulk is mostly done so. Subnormals are flushed.
+void lw_parallel_guided(lw_pool *pool, size_t items, lw_range_task *task, void *user);
 
 // How many tasks to cut `items` into, when together they cost about `cycles` on one core: one if
 // waking threads would not pay, else several for each thread. Zero only for no items.

@@ -41,9 +41,7 @@ typedef struct worker {
 typedef struct thread_pool {
   lw_pool base;
   _Alignas(LINE) _Atomic uint64_t state;
-  lw_task *task;
-  void *user;
-  bool flush;
+  lw_workload job;
   _Alignas(LINE) pthread_mutex_t mutex; // for changing `callers`
   caller *_Atomic callers;              // in order of arrival; the first has the workers
   _Alignas(LINE) wait_queue idle, finishing;
@@ -91,14 +89,29 @@ static void wake(wait_queue *queue) {
   pthread_cond_broadcast(&queue->condvar);
 }
 
+// A third of a thread's share, which even a core of a third the speed ends in time.
+static size_t longest_range(const thread_pool *p, const lw_workload *job) {
+  return job->task ? 1 : lw_divide_up(job->count, 3 * p->base.threads);
+}
+
+// Takes up to half of the items that a worker has left, and returns how many.
+static size_t take(worker *w, size_t most) {
+  const ptrdiff_t seen = most > 1 ? atomic_load_explicit(&w->left, memory_order_relaxed) : 0;
+  const ptrdiff_t wanted = LW_MIN(LW_MAX(seen / 2, 1), (ptrdiff_t)most);
+  const ptrdiff_t left = atomic_fetch_sub_explicit(&w->left, wanted, memory_order_relaxed);
+  return left > 0 ? (size_t)LW_MIN(wanted, left) : 0;
+}
+
 static void run_tasks(thread_pool *p, size_t self) {
-  lw_task *const task = p->task;
-  void *const user = p->user;
+  const lw_workload job = p->job;
+  const size_t most = longest_range(p, &job);
   size_t next = p->workers[self].begin, owner = self;
   do {
     worker *w = &p->workers[owner];
-    while (atomic_fetch_sub_explicit(&w->left, 1, memory_order_relaxed) > 0)
-      task(user, self, owner == self ? next++ : --w->end);
+    for (size_t count; (count = take(w, most));) {
+      const size_t begin = owner == self ? (next += count) - count : (w->end -= count);
+      lw_run_items(&job, self, begin, begin + count);
+    }
     owner = (owner ? owner : p->base.threads) - 1;
   } while (owner != self);
 }
@@ -110,7 +123,7 @@ static void *work(void *argument) {
     if (!(state & OPEN)) continue;
     state = p->state++;
     if (state & OPEN) {
-      const bool flush = p->flush;
+      const bool flush = p->job.flush;
       const uint64_t mode = flush ? lw_flush_subnormals() : 0;
       run_tasks(p, (size_t)((worker *)argument - p->workers));
       if (flush) lw_set_float_mode(mode);
@@ -131,12 +144,16 @@ static void toggle_caller(thread_pool *p, caller *c) {
 
 // Callers get the workers first come, first served, for one loop each. Until its turn a caller runs
 // its tasks itself, so none is held up by a long loop, or by a caller that has lost its core.
-static void run(lw_pool *pool, size_t count, lw_task *task, void *user, bool flush) {
+static void run(lw_pool *pool, const lw_workload *job) {
+  const size_t count = job->count;
   thread_pool *p = (thread_pool *)pool;
   caller self = {NULL};
   toggle_caller(p, &self);
   size_t next = 0;
-  while (next < count && p->callers != &self) task(user, 0, next++);
+  for (size_t end; next < count && p->callers != &self; next = end) {
+    end = LW_MIN(next + longest_range(p, job), count);
+    lw_run_items(job, 0, next, end);
+  }
   if (next < count) {
     const size_t each = (count - next) / pool->threads, longer = (count - next) % pool->threads;
     for (size_t i = 0; i < pool->threads; i++) {
@@ -146,7 +163,7 @@ static void run(lw_pool *pool, size_t count, lw_task *task, void *user, bool flu
       atomic_store_explicit(&w->end, next, memory_order_relaxed);
       atomic_store_explicit(&w->left, (ptrdiff_t)(next - w->begin), memory_order_relaxed);
     }
-    p->task = task, p->user = user, p->flush = flush;
+    p->job = *job;
     p->state += LOOP + OPEN;
     wake(&p->idle);
     run_tasks(p, 0);

@@ -279,7 +279,8 @@ static void multiply_part(block *b, const lw_gemm_part *part, size_t column, siz
   }
 }
 
-static void run_block(const job *j, size_t thread, size_t index) {
+// `count` blocks from `index` on, which lie side by side.
+static void run_band(const job *j, size_t thread, size_t index, size_t count) {
   char *scratch = thread_scratch(j, thread);
   const lw_gemm *gemm = j->gemm;
   const lw_gemm_plan *plan = &gemm->plan;
@@ -306,7 +307,7 @@ static void run_block(const job *j, size_t thread, size_t index) {
   }
   // The parts' columns lie end to end, so that threads share them evenly.
   size_t begin = lw_task_begin(plan->column_units, plan->column_blocks, column_block);
-  size_t end = lw_task_begin(plan->column_units, plan->column_blocks, column_block + 1);
+  size_t end = lw_task_begin(plan->column_units, plan->column_blocks, column_block + count);
   for (const lw_gemm_part *part = gemm->parts; end > 0; part++) {
     const size_t units = lw_divide_up(part->b.n, blocking->n_unit);
     if (begin < units)
@@ -320,7 +321,10 @@ static void run_blocks(void *user, size_t thread, size_t begin, size_t end) {
   const lw_gemm *gemm = ((const job *)user)->gemm;
   const lw_blocking *blocking = &gemm->plan.blocking;
   if (blocking->enter) blocking->enter(gemm);
-  for (; begin < end; begin++) run_block(user, thread, begin);
+  for (size_t count; begin < end; begin += count) {
+    count = LW_MIN(end - begin, gemm->plan.column_blocks - begin % gemm->plan.column_blocks);
+    run_band(user, thread, begin, count);
+  }
   if (blocking->leave) blocking->leave();
 }
 
@@ -339,6 +343,9 @@ void lw_run_gemm(lw_gemm *gemm, lw_pool *pool, void *scratch) {
                        batches * plan->m * plan->k / (plan->blocking.whole_tiles ? 1 : 2),
                        pack_tiles, &j);
   }
-  lw_parallel_split(pool, plan->blocks, plan->tasks, run_blocks, &j, true);
+  if (plan->tasks < plan->threads)
+    lw_parallel_split(pool, plan->blocks, plan->tasks, run_blocks, &j, true);
+  else
+    lw_parallel_guided(pool, plan->blocks, run_blocks, &j);
   gemm->sharing = NULL;
 }

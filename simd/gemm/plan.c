@@ -98,7 +98,13 @@ static void cut_output(lw_gemm *gemm) {
     else
       break;
   }
-  plan->tasks = LW_MIN(plan->blocks, wanted < plan->threads ? wanted : 8 * wanted);
+  // A thread joins the blocks that it takes together, so narrow ones cost little, and let the
+  // threads end at the same time.
+  if (wanted >= 4 * plan->threads && !wish->most_tasks && !wish->packs_by_block) {
+    plan->column_blocks = plan->column_units;
+    plan->blocks = batches * plan->row_blocks * plan->column_blocks;
+  }
+  plan->tasks = LW_MIN(plan->blocks, wanted);
 }
 
 // The scratch holds the packed A that all threads share, and then each thread's own: the unpacked

@@ -28,6 +28,18 @@ static void visit(void *user, size_t thread, size_t index) {
   t->busy[thread]--;
 }
 
+static void visit_each(void *user, size_t thread, size_t begin, size_t end) {
+  ((tally *)user)->clashes += begin >= end;
+  while (begin < end) visit(user, thread, begin++);
+}
+
+static void visit_all(lw_pool *pool, size_t items, bool guided, tally *t) {
+  if (guided)
+    lw_parallel_guided(pool, items, visit_each, t);
+  else
+    lw_parallel(pool, items, visit, t);
+}
+
 static void each_item_runs_once_whoever_is_awake(void **state) {
   (void)state;
   lw_pool *pool = lw_pool_create(THREADS);
@@ -35,7 +47,7 @@ static void each_item_runs_once_whoever_is_awake(void **state) {
     if (round % 1000 == 0) usleep(NAP_MICROSECONDS);
     const size_t items = round % MOST_ITEMS;
     tally t = {0};
-    lw_parallel(pool, items, visit, &t);
+    visit_all(pool, items, round / MOST_ITEMS % 2, &t);
     for (size_t i = 0; i < MOST_ITEMS; i++) assert_int_equal(t.visits[i], i < items);
     assert_int_equal(t.clashes, 0);
   }
@@ -66,7 +78,7 @@ static void *run_many_loops(void *pool) {
   for (size_t round = 0; round < 3000; round++) {
     const size_t items = round % MOST_ITEMS;
     tally t = {0};
-    lw_parallel(pool, items, visit, &t);
+    visit_all(pool, items, round / MOST_ITEMS % 2, &t);
     for (size_t i = 0; i < MOST_ITEMS; i++)
       if (t.visits[i] != (i < items) || t.clashes) return pool;
   }

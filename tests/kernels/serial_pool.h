@@ -6,11 +6,12 @@
 
 #include "base/parallel.h"
 
-// Backwards, and spread over the threads' scratch.
-static inline void run_serially(lw_pool *pool, size_t count, lw_task *task, void *user,
-                                bool flush) {
-  (void)flush;
-  while (count--) task(user, count % pool->threads, count);
+// Backwards, and spread over the threads' scratch. Ranges have many lengths.
+static inline void run_serially(lw_pool *pool, const lw_workload *job) {
+  for (size_t end = job->count, begin; end > 0; end = begin) {
+    begin = end - (job->task ? 1 : lw_divide_up(end, 3));
+    lw_run_items(job, begin % pool->threads, begin, end);
+  }
 }
 
 static inline void keep_serial_pool(lw_pool *pool) { (void)pool; }
