@@ -92,15 +92,26 @@ __attribute__((noinline)) static moments measure_tail(lw_dtype dtype, const void
   return (moments){vf32_reduce_add(sum), vf32_reduce_add(squares)};
 }
 
-// Sums each row less `shift`, and its squares. Only a row alone can be shifted.
+// The share of `count` rows that goes with their pairs at `i`. Rows are taken to be adjacent. If
+// not, the address may lie outside the tensor, which does no harm.
+LW_INLINE void prefetch(lw_dtype dtype, const void *rows, int count, size_t i) {
+  const size_t size = count * lw_float_size(dtype);
+  LW_UNROLL
+  for (size_t at = 0; at < PAIR * size; at += 64)
+    __builtin_prefetch((const void *)((uintptr_t)rows + i * size + at));
+}
+
+// Sums each row less `shift`, and its squares. Only a row alone can be shifted. A team meanwhile
+// prefetches `out`, so that memory works in both passes.
 LW_INLINE void measure(lw_dtype dtype, const void *const *rows, int count, size_t width,
-                       float shift, moments *totals) {
+                       float shift, const void *out, moments *totals) {
   for (int r = 0; r < count; r++)
     totals[r] = width % PAIR ? measure_tail(dtype, rows[r], width, shift) : (moments){0, 0};
   const size_t whole = width / PAIR * PAIR;
   for (size_t i = 0; i < whole;) {
     vf32 acc[TEAM] = {0}, squares[TEAM][2] = {0};
     for (const size_t end = LW_MIN(whole, i + SUMMED_IN_F32); i < end; i += PAIR) {
+      if (count > 1) prefetch(dtype, out, count, i);
       LW_UNROLL
       for (int r = 0; r < count; r++) {
         pair x = load_pair(dtype, rows[r], i);
@@ -123,7 +134,7 @@ LW_INLINE void measure(lw_dtype dtype, const void *const *rows, int count, size_
 __attribute__((noinline)) static moments measure_alone(const lw_norm *job, const void *row,
                                                        float shift) {
   moments total;
-  LW_WITH_DTYPE(job->dtype, measure, &row, 1, job->width, shift, &total);
+  LW_WITH_DTYPE(job->dtype, measure, &row, 1, job->width, shift, NULL, &total);
   return total;
 }
 
@@ -172,12 +183,6 @@ LW_INLINE vf32 scale_vector(vf32 x, scaling s, bool shifted, vf32 weight, vf32 b
   return vf32_fma(vf32_fma(x, vf32_set(s.scale), vf32_set(s.offset)), weight, bias);
 }
 
-// Rows are taken to be adjacent. If not, the address may lie outside the tensor, which does no
-// harm.
-LW_INLINE void prefetch(const void *rows, size_t offset) {
-  __builtin_prefetch((const void *)((uintptr_t)rows + offset), 0, 2);
-}
-
 // Does the whole pairs of rows from `index` on. Only a row alone can be shifted. Meanwhile it
 // prefetches the next rows, so that memory works while the multipliers do.
 LW_INLINE void scale_pairs(lw_dtype dtype, const lw_norm *job, size_t index,
@@ -187,7 +192,7 @@ LW_INLINE void scale_pairs(lw_dtype dtype, const lw_norm *job, size_t index,
   const size_t width = job->width;
   const void *rows[TEAM];
   const size_t next = LW_MIN(index + count, job->rows - count);
-  const void *next_x = lw_row(job->x, dtype, next), *next_out = lw_row(job->out, dtype, next);
+  const void *next_x = lw_row(job->x, dtype, next);
   void *outs[TEAM];
   scaling s[TEAM];
   LW_UNROLL
@@ -197,20 +202,19 @@ LW_INLINE void scale_pairs(lw_dtype dtype, const lw_norm *job, size_t index,
     outs[r] = lw_row(job->out, dtype, index + r);
   }
   for (size_t i = 0; i + PAIR <= width; i += PAIR) {
+    prefetch(dtype, next_x, count, i);
+    // Loads come first: one that followed a store 4 KiB away would wait for it.
+    pair x[TEAM];
     LW_UNROLL
-    for (size_t at = 0; at < count * PAIR * lw_float_size(dtype); at += 64) {
-      prefetch(next_x, count * i * lw_float_size(dtype) + at);
-      prefetch(next_out, count * i * lw_float_size(dtype) + at);
-    }
+    for (int r = 0; r < count; r++) x[r] = load_pair(dtype, rows[r], i);
     const pair w = has_both || weight ? load_pair(LW_F32, weight, i) : pair_of(1.0f);
     const pair b = has_both || bias ? load_pair(LW_F32, bias, i) : pair_of(-0.0f);
     LW_UNROLL
     for (int r = 0; r < count; r++) {
-      pair x = load_pair(dtype, rows[r], i);
       LW_UNROLL
       for (int j = 0; j < 2; j++)
-        x.at[j] = scale_vector(x.at[j], s[r], count == 1, w.at[j], b.at[j]);
-      store_result(dtype, outs[r], i, x);
+        x[r].at[j] = scale_vector(x[r].at[j], s[r], count == 1, w.at[j], b.at[j]);
+      store_result(dtype, outs[r], i, x[r]);
     }
   }
 }
@@ -261,7 +265,9 @@ static void normalize(const lw_norm *job) {
     moments m[TEAM];
     scaling s[TEAM];
     for (size_t r = 0; r < count; r++) rows[r] = row_to_normalize(job, index + r);
-    if (count == TEAM) LW_WITH_DTYPE(job->dtype, measure, rows, TEAM, job->width, 0, m);
+    if (count == TEAM)
+      LW_WITH_DTYPE(job->dtype, measure, rows, TEAM, job->width, 0,
+                    lw_row(job->out, job->dtype, index), m);
     bool together = count == TEAM;
     for (size_t r = 0; r < count; r++) {
       s[r] = scaling_of(job, rows[r], count == TEAM ? m[r] : measure_alone(job, rows[r], 0), share);
