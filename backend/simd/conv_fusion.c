@@ -17,7 +17,11 @@ const lw_node *lw_match_excitation(const lw_offer *offer, const lw_convolution *
     return NULL;
   const lw_type *whole = lw_type_of(graph, input);
   lw_type by_channel = *whole;
-  for (int32_t axis = 1; axis < whole->rank - 1; axis++) by_channel.dims[axis] = 1;
+  for (int32_t axis = 1; axis < whole->rank - 1; axis++) {
+    // The largest shapes are capped, and so may not show padding at the end.
+    if (offer->node->attrs.window.after.at[axis - 1]) return NULL;
+    by_channel.dims[axis] = 1;
+  }
   for (int side = 0; side < 2; side++) {
     const lw_value x = product->inputs[side], factors = product->inputs[1 - side];
     // An image with no other use may be part of the product's own step, and so never be stored.

@@ -284,7 +284,7 @@ static void run_item(const plan *p, size_t thread, size_t index, lists *l) {
   item it = item_of(p, thread, index);
   it.lists = l;
   if (conv->expansion) start_expanding(&it, index);
-  const float *panel = lw_panel_at(conv, it.column, it.ring + p->ring_bytes / sizeof(float));
+  const float *panel = lw_panel_at(conv, it.column, (float *)((char *)it.ring + p->ring_bytes));
   const lw_epilogue epilogue = lw_epilogue_from(&conv->epilogue, 0, it.column);
   lw_line lines[MAX_LINES];
   lw_sliding_job job = {.lines = lines,

@@ -57,13 +57,14 @@ static void a_block_is_four_steps(void **state) {
     const lw_dtype dtype = i < VARIATIONS ? LW_F32 : i == VARIATIONS ? LW_F16 : LW_BF16;
     const variation kind = i < VARIATIONS ? (variation)i : USUAL;
     trial t = trial_begin(1 + (uint64_t)i * (i % 2 ? 1 : 16));
-    if (!lw_cpu_uses(&t.context->cpu, LW_CPU_AVX2) && !lw_cpu_uses(&t.context->cpu, LW_CPU_NEON)) {
+    if (!lw_cpu_uses_vectors(&t.context->cpu)) {
       trial_end(&t);
       skip();
     }
     add_block(&t, dtype, kind);
     // Matrix units and Arm's 16-bit instructions keep their layers.
-    trial_load(&t, lw_cpu_uses(&t.context->cpu, LW_CPU_NEON)  ? "engines=simd isa=neon"
+    trial_load(&t, lw_cpu_uses(&t.context->cpu, LW_CPU_NEON)
+                       ? "engines=simd isa=-sme,-accelerate,-fhm,-bf16"
                    : lw_cpu_uses(&t.context->cpu, LW_CPU_AMX) ? "engines=simd isa=avx2"
                                                               : "engines=simd");
     assert_int_equal(trial_steps_on(&t, "simd"), steps[kind]);
@@ -81,6 +82,23 @@ static void a_block_is_four_steps(void **state) {
     }
     trial_end(&t);
   }
+}
+
+static void a_padded_projection_is_not_scaled(void **state) {
+  (void)state;
+  trial t = trial_begin(0);
+  // Twice the symbol's range is past where shapes are capped for choosing a method.
+  const lw_value half = trial_input(&t, LW_F32, "1,a,5,8");
+  const lw_value x = trial_node(&t, "concat", half, half, NONE, "axis=1");
+  const lw_value gate = trial_node(&t, "reduce", x, NONE, NONE, "fn=mean axes=1,2");
+  trial_output(&t, trial_node(&t, "conv", trial_node(&t, "binary", x, gate, NONE, "fn=mul"),
+                              trial_constant(&t, LW_F32, -1, 1, "4,1,1,8"), NONE, "after=1,0"));
+  trial_load(&t, "engines=simd,fallback");
+  assert_false(has_kernel(&t, "conv", "scaled"));
+  t.sizes[0] = 3;
+  trial_fill(&t, 3);
+  trial_compare(&t, 2e-6, 4e-6);
+  trial_end(&t);
 }
 
 static void a_classifiers_weights_are_read_ahead(void **state) {
@@ -108,6 +126,7 @@ static void a_classifiers_weights_are_read_ahead(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(a_block_is_four_steps),
+                                     cmocka_unit_test(a_padded_projection_is_not_scaled),
                                      cmocka_unit_test(a_classifiers_weights_are_read_ahead)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -41,4 +41,6 @@ def test_a_block_is_four_steps_at_any_size(name):
     for shape in (1, 16, 14, 14), (3, 16, 2, 5), (1, 16, 40, 150):
         x = torch.randn(shape)
         with torch.no_grad():
-            torch.testing.assert_close(compiled(x).double(), exact(x.double()), rtol=1e-5, atol=1e-5)
+            torch.testing.assert_close(
+                compiled(x).double(), exact(x.double()), rtol=1e-5, atol=1e-5
+            )

@@ -34,8 +34,10 @@ static void every_engine_gives_an_allowed_answer(void **state) {
                     {.op = "linear", .kernel = ".dynamic"},
                     {.op = "linear", .kernel = "linear.e2m3"},
                     {.op = "conv", .kernel = "winograd"},
+#ifdef __x86_64__ // Apple's matrix units keep these layers apart
                     {.op = "conv", .kernel = "scaled.direct"},
                     {.op = "reduce.mean", .kernel = "conv_depthwise"},
+#endif
                     {0}};
   search s = {.report = stdout, .see_model = note_sights, .user = sights};
   for (uint64_t seed = 0; seed < SEEDS; seed++) try_seed(&s, seed);
