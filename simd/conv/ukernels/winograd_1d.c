@@ -112,12 +112,12 @@ static void transform_weights(const void *const taps[TILE], lw_dtype dtype, size
 
 // The mass is the sum of the seven points' magnitudes, each by about its largest factor in a
 // result; or NaN if that is not finite. As shares of it, a typical result is 2^-3, and its error
-// 2^-25. A result is in doubt below a floor: FAINT, which one in 200 is by chance; or the mass
+// 2^-25. A result is in doubt below a floor: FAINT, which one in 100 is by chance; or the mass
 // itself, if that is a JUMP above a neighbour's, as an outlier makes it. Its error is harmless even
 // so if the products in its own window are AMPLE times the floor.
-#define FAINT 0x1p-11f
+#define FAINT 0x1p-10f
 #define JUMP 32.0f
-#define AMPLE 4.0f
+#define AMPLE 2.0f
 
 // Gives the mass, and the smallest magnitude of a result.
 LW_INLINE vf32 output_vector(float *at, size_t stride, vf32 *least) {
