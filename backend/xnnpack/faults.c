@@ -97,6 +97,10 @@ static const struct {
      "on x86-64, XNNPACK's sqrt of infinity and rsqrt of zero are NaN"},
     {{UNARY(LW_BIT(LW_UNARY_SIGMOID)), .types = FLOATS, ON_X86},
      "with AVX-512, XNNPACK's sigmoid of a huge value is NaN"},
+    {{UNARY(LW_BIT(LW_UNARY_LEAKY_RELU)), .types = LW_BIT(LW_F32), .has = LW_CPU_AVX512},
+     "with AVX-512, XNNPACK's leaky ReLU takes a negative subnormal for a positive one"},
+    {{BINARY(LW_BIT(LW_BINARY_PRELU)), .types = LW_BIT(LW_F32), .has = LW_CPU_AVX512},
+     "with AVX-512, XNNPACK's PReLU takes a negative subnormal for a positive one"},
 
     {{UNARY(LW_BIT(LW_UNARY_LOG))}, "XNNPACK's logarithm of infinity or NaN is finite"},
     {{BINARY(LW_BIT(LW_BINARY_PRELU)), .when = has_varying_slope},

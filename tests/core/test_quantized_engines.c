@@ -248,9 +248,10 @@ static void float_activations_with_quantized_weights(void **state) {
       else
         assert_false(trial_ran_on(&t, "linear", "xnnpack"));
     }
-    for (t.sizes[0] = 1; t.sizes[0] < 14; t.sizes[0] += 6) {
+    // Every remainder of the tallest tile.
+    for (t.sizes[0] = 1; t.sizes[0] <= 20; t.sizes[0]++) {
       trial_fill(&t, 1);
-      if (t.sizes[0] > 1) ((float *)t.inputs[0].data)[k + 1] = NAN;
+      if (t.sizes[0] > 6) ((float *)t.inputs[0].data)[k + 1] = NAN;
       // An activation near a tie may land on either value, which is worth 2 / 255 of a weight.
       trial_compare(&t, 1e-5, cases[c].dynamic ? 0.01 : 1e-5);
     }
