@@ -16,11 +16,23 @@
 // Adding this rounds to an integer n and leaves n + 127, a biased exponent, in the low bits.
 #define LW_EXPONENT_MAGIC 12583039.0f
 
+// A polynomial's coefficient. NEON's multiply-add overwrites its addend, so one that stayed in a
+// register would be copied for each use. Loading it afresh leaves the vector pipes free.
+#ifdef LW_ISA_NEON
+typedef vf32 lw_term;
+#define LW_TERM(x) {x, x, x, x}
+LW_INLINE vf32 vf32_term(const lw_term *term) { return *(const volatile lw_term *)term; }
+#else
+typedef float lw_term;
+#define LW_TERM(x) x
+LW_INLINE vf32 vf32_term(const lw_term *term) { return vf32_set(*term); }
+#endif
+
 // Horner's rule; the highest power comes first.
-LW_INLINE vf32 vf32_polynomial(vf32 x, const float *coefficients, int count) {
-  vf32 sum = vf32_set(coefficients[0]);
+LW_INLINE vf32 vf32_polynomial(vf32 x, const lw_term *terms, int count) {
+  vf32 sum = vf32_term(&terms[0]);
   LW_UNROLL
-  for (int i = 1; i < count; i++) sum = vf32_fma(sum, x, vf32_set(coefficients[i]));
+  for (int i = 1; i < count; i++) sum = vf32_fma(sum, x, vf32_term(&terms[i]));
   return sum;
 }
 
@@ -41,8 +53,9 @@ typedef struct vf32_factors {
 // For x in (-127.5, 127.5). The power is 0 below -126.5.
 LW_INLINE vf32_factors vf32_exp2_factors(vf32 x) {
   // 2^r on [-1/2, 1/2].
-  static const float fit[] = {0.00132647261f, 0.00967151299f, 0.0555073358f,
-                              0.240222424f,   0.693147004f,   1.0f};
+  static const lw_term fit[] = {LW_TERM(0.00132647261f), LW_TERM(0.00967151299f),
+                                LW_TERM(0.0555073358f),  LW_TERM(0.240222424f),
+                                LW_TERM(0.693147004f),   LW_TERM(1.0f)};
   const vf32 biased = vf32_add(x, vf32_set(LW_EXPONENT_MAGIC));
   const vf32 r = vf32_sub(x, vf32_sub(biased, vf32_set(LW_EXPONENT_MAGIC)));
   return (vf32_factors){vf32_polynomial(r, fit, 6), vf32_power_of_two(biased)};
@@ -55,8 +68,9 @@ LW_INLINE vf32 vf32_exp2_bounded(vf32 x) {
 }
 
 // e^r on [-ln 2 / 2, ln 2 / 2].
-static const float lw_exp_fit[] = {0.00829031412f, 0.0418979302f, 0.166676357f,
-                                   0.499991506f,   0.999999702f,  1.0f};
+static const lw_term lw_exp_fit[] = {LW_TERM(0.00829031412f), LW_TERM(0.0418979302f),
+                                     LW_TERM(0.166676357f),   LW_TERM(0.499991506f),
+                                     LW_TERM(0.999999702f),   LW_TERM(1.0f)};
 LW_INLINE vf32 vf32_exp_reduced(vf32 r) { return vf32_polynomial(r, lw_exp_fit, 6); }
 
 // e^x for x < 89, to 2 ulp; exactly 0 below -87.7, and infinite above 88.4.
@@ -84,8 +98,9 @@ LW_INLINE vf32 vf32_exp(vf32 x) {
 // e^x - 1 for x < 88.
 LW_INLINE vf32 vf32_expm1_bounded(vf32 x) {
   // (e^r - 1 - r) / r^2 on [-ln 2 / 2, ln 2 / 2].
-  static const float fit[] = {0.00138825225f, 0.008366514f, 0.0416672006f, 0.166665435f,
-                              0.49999997f};
+  static const lw_term fit[] = {LW_TERM(0.00138825225f), LW_TERM(0.008366514f),
+                                LW_TERM(0.0416672006f), LW_TERM(0.166665435f),
+                                LW_TERM(0.49999997f)};
   x = vf32_max_fast(vf32_set(-20.0f), x);
   const vf32 biased = vf32_fma(x, vf32_set(LW_LOG2_E), vf32_set(LW_EXPONENT_MAGIC));
   const vf32 r = vf32_minus_n_ln2(x, vf32_sub(biased, vf32_set(LW_EXPONENT_MAGIC)));
@@ -105,9 +120,9 @@ LW_INLINE vf32 vf32_one_plus_decay(vf32 x) {
   x = vf32_clamp(x, vf32_set(-88.75f), vf32_set(88.0f));
   const vf32 biased = vf32_fnma(x, vf32_set(LW_LOG2_E), magic);
   const vf32 r = vf32_minus_n_ln2(x, vf32_sub(magic, biased));
-  vf32 decay = vf32_set(lw_exp_fit[0]);
+  vf32 decay = vf32_term(&lw_exp_fit[0]);
   LW_UNROLL
-  for (int i = 1; i < 6; i++) decay = vf32_fnma(decay, r, vf32_set(lw_exp_fit[i]));
+  for (int i = 1; i < 6; i++) decay = vf32_fnma(decay, r, vf32_term(&lw_exp_fit[i]));
   return vf32_fma(decay, vf32_power_of_two(biased), vf32_set(1.0f));
 }
 
@@ -126,9 +141,10 @@ LW_INLINE vf32 vf32_hardswish(vf32 x) { return vf32_mul(x, vf32_hardsigmoid(x));
 // The chance that a standard normal value exceeds a >= 0, to within 1e-7.
 LW_INLINE vf32_factors vf32_normal_tail(vf32 a) {
   // Its base-2 logarithm on [0, 6], weighted by a times the tail. The fit keeps falling beyond.
-  static const float fit[] = {-2.23416168e-06f, 3.24672837e-05f, -0.000154963811f,
-                              -0.000207607533f, 0.00714812288f,  -0.0525481738f,
-                              -0.459193856f,    -1.15110648f,    -1.0f};
+  static const lw_term fit[] = {
+      LW_TERM(-2.23416168e-06f), LW_TERM(3.24672837e-05f), LW_TERM(-0.000154963811f),
+      LW_TERM(-0.000207607533f), LW_TERM(0.00714812288f),  LW_TERM(-0.0525481738f),
+      LW_TERM(-0.459193856f),    LW_TERM(-1.15110648f),    LW_TERM(-1.0f)};
   return vf32_exp2_factors(vf32_polynomial(vf32_min_fast(vf32_set(LW_NORMAL_TAIL_END), a), fit, 9));
 }
 
@@ -148,8 +164,10 @@ LW_INLINE vf32 vf32_gelu_tanh(vf32 x) {
 
 LW_INLINE vf32 vf32_erf(vf32 x) {
   // erf(x) / x in x^2, on [0, 1].
-  static const float fit[] = {7.85391167e-05f, -0.000801021f, 0.00518832961f, -0.0268538129f,
-                              0.112835854f,    -0.37612626f,  1.12837911f};
+  static const lw_term fit[] = {LW_TERM(7.85391167e-05f), LW_TERM(-0.000801021f),
+                                LW_TERM(0.00518832961f),  LW_TERM(-0.0268538129f),
+                                LW_TERM(0.112835854f),    LW_TERM(-0.37612626f),
+                                LW_TERM(1.12837911f)};
   const vf32 one = vf32_set(1.0f);
   const vf32 a = vf32_abs(x);
   const vf32 near = vf32_mul(a, vf32_polynomial(vf32_mul(a, a), fit, 7));
@@ -160,8 +178,10 @@ LW_INLINE vf32 vf32_erf(vf32 x) {
 
 LW_INLINE vf32 vf32_log(vf32 x) {
   // (ln(1 + f) - f + f^2 / 2) / f^3 on [sqrt(1/2) - 1, sqrt(2) - 1].
-  static const float fit[] = {-0.0763448775f, 0.127615735f, -0.13160184f,  0.142017588f,
-                              -0.166233569f,  0.200012267f, -0.250008196f, 0.333333313f};
+  static const lw_term fit[] = {LW_TERM(-0.0763448775f), LW_TERM(0.127615735f),
+                                LW_TERM(-0.13160184f),   LW_TERM(0.142017588f),
+                                LW_TERM(-0.166233569f),  LW_TERM(0.200012267f),
+                                LW_TERM(-0.250008196f),  LW_TERM(0.333333313f)};
   const vmask tiny = vf32_lt(x, vf32_set(0x1p-126f));
   const vi32 bits = vf32_bits(vf32_select(tiny, vf32_mul(x, vf32_set(0x1p24f)), x));
   const vi32 exponent = vi32_shift_right(vi32_sub(bits, vf32_bits(vf32_set(0.707106781f))), 23);

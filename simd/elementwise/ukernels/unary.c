@@ -68,8 +68,10 @@ __attribute__((noinline)) static vf32 redo_large_angles(vf32 x, vf32 y, int quar
 
 LW_INLINE vf32 shifted_sine(vf32 x, int quarter_turns) {
   // sin(r) / r and cos(r) in r^2, on [0, 0.8], fitted as in simd/vec/math.h.
-  static const float sine_fit[] = {-0.000195030691f, 0.00833207089f, -0.166666538f, 1.0f};
-  static const float cosine_fit[] = {2.44191961e-05f, -0.00138871942f, 0.0416666418f, -0.5f, 1.0f};
+  static const lw_term sine_fit[] = {LW_TERM(-0.000195030691f), LW_TERM(0.00833207089f),
+                                     LW_TERM(-0.166666538f), LW_TERM(1.0f)};
+  static const lw_term cosine_fit[] = {LW_TERM(2.44191961e-05f), LW_TERM(-0.00138871942f),
+                                       LW_TERM(0.0416666418f), LW_TERM(-0.5f), LW_TERM(1.0f)};
   static const float half_pi[] = {0x1.921fb6p+0f, -0x1.777a5cp-25f, -0x1.ee59dap-50f};
   const vf32 angle = vf32_abs(x), n = vf32_round(vf32_mul(angle, vf32_set(0.636619772f)));
   vf32 r = angle;
