@@ -101,7 +101,7 @@ def _measure(
 ) -> Iterator[None]:
     """Adds to the results, and yields whenever there are more to save."""
     kernels = [name.partition("/")[2] for name in filters if name.split("/")[0] == _KERNELS]
-    if kernels:
+    if kernels and not options.hide:  # each tier is timed anyway
         measure.progress("Timing the kernels")
         program = cache.ROOT / "build" / "native" / "bench_kernels"
         run.add_kernels(_run_for_json(program, "--json", "--threads", options.threads, *kernels))

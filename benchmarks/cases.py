@@ -161,7 +161,7 @@ QUICK = (
     *(f"kernels/{word}" for word in ("ceiling", "x2048x2048", "layer_norm")),
 )
 
-# One model or more of each kind, beside every peer.
+# One model or more of each kind, beside every peer, and the kernels that take most of their time.
 CORE = (
     "/".join(
         ",".join(choices)
@@ -169,6 +169,13 @@ CORE = (
             (*_BIG_FOUR, *PADDED, "mobilenet", "efficientnet", "vocoder"),
             ("fp32", "fp32+int8", "fp32+bf16", "fp32+skip", "static-int8"),
             ("lanewise", ONE_BY_ONE, *FIXED_THREADS, *PEERS),
+        )
+    ),
+    *(
+        f"kernels/{word}"
+        for word in (
+            *("ceiling", "attention/float32/plain", "conv/float32", "linear/float32"),
+            *("x2048x2048", "layer_norm"),
         )
     ),
 )

@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks import hide, targets
 from benchmarks.cases import (
     ALL,
+    CORE,
     DECODE_TOKENS,
     DECODERS,
     FIXED_THREADS,
@@ -20,6 +21,7 @@ from benchmarks.cases import (
     PREFILL_TOKENS,
     TRANSFORMERS,
     Case,
+    select,
 )
 from benchmarks.results import FailedError, Result, Results, name_of
 
@@ -290,12 +292,39 @@ _PUBLISHED_KERNELS = re.compile(
 )
 
 
+def _core_of(run: Results) -> Results:
+    names = {case.name for case in select(CORE)}
+    models = [result for result in run.models if name_of(result) in names]
+    return Results(run.machine, models, run.kernels, hidden=run.hidden and _core_of(run.hidden))
+
+
+def _without_rows(table: str, others: str) -> str:
+    """Drops the rows whose first cell is that of a row of `others`."""
+    lines = table.splitlines()
+    taken = {line.split("|")[1].strip() for line in others.splitlines()[2:]}
+    rows = (line for line in lines[2:] if line.split("|")[1].strip() not in taken)
+    return "\n".join([*lines[:2], *rows])
+
+
 def fill(page: str, run: Results) -> str:
-    """Rewrites what stands between each `<!-- NAME -->` and `<!-- end -->` in the page."""
+    """Rewrites what stands between each `<!-- NAME -->` and `<!-- end -->` in the page.
+
+    A `<!-- core NAME -->` has only the cases of --core. A run of no more than those leaves the
+    other sections alone.
+    """
     run = replace(run, kernels=[k for k in run.kernels if _PUBLISHED_KERNELS.match(k["case"])])
-    return re.sub(
-        r"<!-- (\w+) -->.*?<!-- end -->",
-        lambda match: f"<!-- {match[1]} -->\n{_SECTIONS[match[1]](run)}\n<!-- end -->",
-        page,
-        flags=re.DOTALL,
-    )
+    core = _core_of(run)
+
+    def rewrite(match: re.Match[str]) -> str:
+        section = _SECTIONS[match[2]]
+        if match[1]:
+            text = section(core)
+        elif core.models == run.models:
+            return match[0]
+        elif section in (_targets, _headlines):
+            text = _without_rows(section(run), section(core))
+        else:
+            text = section(run)
+        return f"<!-- {match[1] or ''}{match[2]} -->\n{text}\n<!-- end -->"
+
+    return re.sub(r"<!-- (core )?(\w+) -->.*?<!-- end -->", rewrite, page, flags=re.DOTALL)

@@ -125,6 +125,7 @@ def test_the_docs_are_filled_from_saved_results(tmp_path):
     page = tables.fill((cache.ROOT / "docs" / "performance.md").read_text(), run)
     assert "| whisper | fp32   | 1000     | 4000  |" in page
     assert tables.fill(page, run) == page
+    assert "| smollm2 " in page  # which a run of core cases leaves alone
     charts.draw(run, tmp_path)
     assert "whisper fp32" in (tmp_path / "speedups.svg").read_text()
 
@@ -137,6 +138,7 @@ def test_a_headline_gives_a_peer_the_better_of_its_16_bit_and_fp32_times():
         )
     page = tables.fill((cache.ROOT / "README.md").read_text(), run)
     assert "| transformers, fp32 | 2.00 " in page
+    assert page.count("| transformers, fp32 ") == 1
     assert f"| transformers, bf16 | {(1 * 4 * 8) ** (1 / 3):.2f} " in page
 
 
