@@ -6,20 +6,12 @@
 // Errors in units of one rounding. docs/kernels.md promises six for a transcendental function.
 enum { TRANSCENDENTAL = 8, FEW_ROUNDINGS = 4 };
 
-// A negative subnormal may compare as zero, and so pass a ReLU's slope as it is.
-static range with_unscaled_subnormal(range r, range x, lw_dtype dtype) {
-  const double tiny = arithmetic_of(dtype).tiny;
-  if (x.low < 0 && x.high > -tiny) include(&r, fmax(x.low, -tiny));
-  return r;
-}
-
 static range bound_unary(const site *s, lw_dtype dtype, range x) {
   const lw_unary fn = (lw_unary)s->attrs.fn;
   const arithmetic a = arithmetic_of(dtype);
   range r = range_unary(&s->attrs, dtype, x);
   const bool jumps = fn == LW_UNARY_SIGN || lw_unary_is(fn, LW_GIVES_BOOL | LW_ROUNDS);
   if (jumps) return settled(fn == LW_UNARY_SIGN ? with_either_zero(r) : r, s->dtype, BY_TIE);
-  if (fn == LW_UNARY_LEAKY_RELU) r = with_unscaled_subnormal(r, x, dtype);
   if (fn == LW_UNARY_CLAMP || fn == LW_UNARY_LEAKY_RELU) r = with_either_zero(r);
   if (lw_unary_is(fn, LW_CHEAP) || fn == LW_UNARY_RECIPROCAL || fn == LW_UNARY_SQRT ||
       fn == LW_UNARY_LEAKY_RELU)
@@ -63,7 +55,6 @@ static range bound_binary(const site *s, lw_dtype dtype, range a, range b) {
   if (fn == LW_BINARY_POW || fn == LW_BINARY_ATAN2) r = widened(r, TRANSCENDENTAL * unit, 0);
   if (fn == LW_BINARY_MUL && s->out[0]->past.terms)
     r = with_either_zero(widened(r, FEW_ROUNDINGS * unit, 0));
-  if (fn == LW_BINARY_PRELU) r = with_unscaled_subnormal(r, a, dtype);
   if (fn == LW_BINARY_MAX || fn == LW_BINARY_MIN || fn == LW_BINARY_PRELU) r = with_either_zero(r);
   if (fn == LW_BINARY_COPYSIGN && b.nan) return settled(r, s->dtype, BY_ZERO_SIGN);
   const bool jumps = lw_binary_is(fn, LW_GIVES_BOOL | LW_ROUNDS);
