@@ -130,7 +130,8 @@ def test_whole_numbers_sum_exactly(dtype, step):
         lambda y: (y.relu() * 3 + 1).transpose(1, 3).floor(),
         lambda y: F.avg_pool2d(y, 2).to(torch.int32),
         lambda y: (y[..., 1:] - y[..., :-1]).sign(),
-        lambda y: y.softmax(1).flatten(2).sort(stable=True)[1],
+        # Along any axis but the last, eager's softmax may round equal positions differently.
+        lambda y: y.movedim(1, -1).softmax(-1).flatten(1, 2).sort(dim=1, stable=True)[1],
     ],
 )
 def test_equal_windows_tie_where_the_model_decides(decision):
