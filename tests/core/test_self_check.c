@@ -57,7 +57,7 @@ static void only_tiers_that_ran_on_hardware_are_trusted(void **state) {
   for (int tier = 0; tier < LW_TIER_COUNT; tier++)
     if (lw_tiers[tier].needs & (LW_CPU_NEON | LW_CPU_AMX))
       assert_false(lw_process_self_check.trusted >> tier & 1);
-  lw_context *context = new_context("isa=-vnni,-amx,-accelerate,-neon");
+  lw_context *context = new_context("isa=avx2,-accelerate,-neon");
   assert_non_null(strstr(lw_context_describe(context), "self-check: not needed\n"));
   lw_context_destroy(context);
 }
