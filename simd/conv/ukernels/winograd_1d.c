@@ -163,49 +163,48 @@ static unsigned transform_output(float *points, size_t point_stride, size_t tile
   return doubtful;
 }
 
-// Adds up magnitudes until they are ample in every lane that is not `clear` already.
-LW_INLINE bool is_ample(lw_dtype dtype, const lw_witness *w, const void *pixel, size_t column,
-                        vmask clear, vf32 ample) {
-  enum { STEP = 4 };
-  vf32 sum = vf32_zero();
-  for (size_t first = 0; pixel && first + STEP <= w->channels; first += STEP) {
-    vf32 x = vf32_load_upto(w->dtype, pixel, first, STEP), terms[STEP];
-    if (w->slope) x = rectify(x, vf32_set(*w->slope));
-    float inputs[LW_LANES];
-    vf32_store(inputs, x);
+// Adds up magnitudes until they are ample for every result in doubt. All results go side by side,
+// because a branch for each could not be predicted.
+LW_INLINE bool vouches_as(lw_dtype dtype, const float *points, size_t stride, const lw_witness *w) {
+  enum { STEP = LW_LANES < 8 ? LW_LANES : 8 };
+  vf32 lacking[TILE][VECTORS];
+  LW_UNROLL
+  for (size_t i = 0; i < TILE * VECTORS; i++) {
+    const size_t result = i / VECTORS, v = i % VECTORS;
+    const vf32 floor = vf32_load(points + FLOOR * stride + v * LW_LANES);
+    const vmask clear =
+        vf32_le(floor, vf32_abs(vf32_load(points + result * stride + v * LW_LANES)));
+    lacking[result][v] = vf32_zero();
+    if (result < w->count)
+      lacking[result][v] = vf32_select(clear, vf32_zero(), vf32_mul(floor, vf32_set(AMPLE)));
+  }
+  for (size_t first = 0; first + STEP <= w->channels; first += STEP) {
+    float inputs[TILE][LW_LANES];
     LW_UNROLL
-    for (size_t i = 0; i < STEP; i++)
-      terms[i] = vf32_mul(vf32_set(inputs[i]),
-                          vf32_load_as(dtype, w->weights, (first + i) * COLUMNS + column));
-    sum = vf32_add(
-        sum, vf32_add(add_magnitudes(terms[0], terms[1]), add_magnitudes(terms[2], terms[3])));
-    if (vmask_all(vmask_or(clear, vf32_le(ample, sum)))) return true;
+    for (size_t i = 0; i < TILE; i++) {
+      vf32 x = w->pixels[i] ? vf32_load_upto(w->dtype, w->pixels[i], first, STEP) : vf32_zero();
+      vf32_store(inputs[i], vf32_abs(w->slope ? rectify(x, vf32_set(*w->slope)) : x));
+    }
+    LW_UNROLL
+    for (size_t j = 0; j < STEP * VECTORS; j++) {
+      const size_t k = j / VECTORS, v = j % VECTORS;
+      const vf32 weight =
+          vf32_abs(vf32_load_as(dtype, w->weights, (first + k) * COLUMNS + v * LW_LANES));
+      LW_UNROLL
+      for (size_t i = 0; i < TILE; i++)
+        lacking[i][v] = vf32_fnma(vf32_set(inputs[i][k]), weight, lacking[i][v]);
+    }
+    vmask ample = vmask_first(LW_LANES);
+    LW_UNROLL
+    for (size_t i = 0; i < TILE * VECTORS; i++)
+      ample = vmask_and(ample, vf32_le(lacking[i / VECTORS][i % VECTORS], vf32_zero()));
+    if (vmask_all(ample)) return true;
   }
   return false;
 }
 
-LW_INLINE vmask is_clear(const float *points, size_t point_stride, size_t result) {
-  return vf32_le(vf32_load(points + FLOOR * point_stride),
-                 vf32_abs(vf32_load(points + result * point_stride)));
-}
-
 static bool vouches(const float *points, size_t point_stride, const lw_witness *witness) {
-  // Listed first, because a branch for each could not be predicted.
-  unsigned doubtful = 0;
-  LW_UNROLL
-  for (size_t i = 0; i < TILE * VECTORS; i++)
-    doubtful |=
-        (unsigned)!vmask_all(is_clear(points + i % VECTORS * LW_LANES, point_stride, i / VECTORS))
-        << i;
-  for (doubtful &= (1U << witness->count * VECTORS) - 1; doubtful; doubtful &= doubtful - 1) {
-    const size_t i = (size_t)__builtin_ctz(doubtful), column = i % VECTORS * LW_LANES;
-    const vmask clear = is_clear(points + column, point_stride, i / VECTORS);
-    const vf32 ample = vf32_mul(vf32_load(points + FLOOR * point_stride + column), vf32_set(AMPLE));
-    if (!LW_WITH_DTYPE(witness->weight_dtype, is_ample, witness, witness->pixels[i / VECTORS],
-                       column, clear, ample))
-      return false;
-  }
-  return true;
+  return LW_WITH_DTYPE(witness->weight_dtype, vouches_as, points, point_stride, witness);
 }
 
 const lw_winograd_1d_kernels LW_TIER_SYMBOL(lw_winograd_1d_kernels) = {
