@@ -399,8 +399,11 @@ static bool packs_attention(const lw_stream *s) {
 static void tell_reader(const lw_stream *s, lw_text *why_not) {
   const lw_node *reader = s->values[s->anchor->outputs[0]].reader;
   if (reader)
-    lw_text_add(why_not, "%s '%s' may read hidden positions", lw_ops[reader->op]->name,
-                reader->name);
+    lw_text_add(why_not, "%s '%s' may read hidden positions%s", lw_ops[reader->op]->name,
+                reader->name,
+                !s->zeroes_outputs && lw_measures_range(s->graph, reader)
+                    ? "; with skip_padding=1 it would not"
+                    : "");
   else if (s->zeroes_outputs)
     lw_text_add(why_not, "a state keeps hidden positions");
   else

@@ -206,9 +206,7 @@ static bool has_stream_rows(const lw_stream *s, lw_value value) {
   return s->values[value].row_axes && lw_is_in_stream(s, value);
 }
 
-// Whether the node sums up a whole tensor only to keep its numbers in range: a quantizer's scale,
-// or T5's search for an overflow of fp16.
-static bool measures_range(const lw_graph *graph, const lw_node *node) {
+bool lw_measures_range(const lw_graph *graph, const lw_node *node) {
   const bool finds_infinity = node->op == LW_OP_REDUCE && node->attrs.fn == LW_REDUCE_SUM &&
                               lw_made_by_fn(graph, node->inputs[0], LW_OP_UNARY, LW_UNARY_ISINF);
   return (finds_infinity || node->op == LW_OP_CHOOSE_SCALE) &&
@@ -224,7 +222,7 @@ static lw_role role_of(const lw_stream *s, const lw_node *node) {
   if (s->roles[node->index] == LW_ROLE_PACKED && !whole &&
       (!first->varies || lw_is_in_stream(s, node->outputs[0])))
     return LW_ROLE_PACKED;
-  if (s->zeroes_outputs && measures_range(s->graph, node) && has_stream_rows(s, node->inputs[0]))
+  if (s->zeroes_outputs && lw_measures_range(s->graph, node) && has_stream_rows(s, node->inputs[0]))
     return LW_ROLE_MEASURES;
   if (node->op == LW_OP_ATTENTION && !node->attrs.attention.causal &&
       masks_each_key(s->graph, node) && s->values[node->inputs[LW_KEY]].row_axes == 2 &&
@@ -285,7 +283,7 @@ static void find_readers(const lw_stream *s) {
       lw_stream_value *input = &s->values[node->inputs[k]];
       input->read |= s->roles[i] != LW_ROLE_SHOWS;
       if (spares_rows(s, node, k)) continue;
-      if (!input->whole) input->reader = passes_on ? result->reader : node;
+      if (!input->reader) input->reader = passes_on ? result->reader : node;
       input->whole = true;
       input->early |= chooses_rows(s, node, k);
     }

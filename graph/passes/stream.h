@@ -17,7 +17,7 @@ typedef struct lw_stream_value {
   bool whole;       // every row is read
   bool read;        // by more than views on the way to an output
   bool packed;
-  const lw_node *reader; // that makes it whole; NULL for an output or a state
+  const lw_node *reader; // that makes it whole; NULL if only an output or a state does
 } lw_stream_value;
 
 typedef enum lw_role {
@@ -48,6 +48,9 @@ void lw_trace_sources(const lw_stream *stream);
 bool lw_find_stream(lw_stream *stream);
 bool lw_is_in_stream(const lw_stream *stream, lw_value value);
 
+// Whether the node sums up a whole tensor only to keep its numbers in range: a quantizer's scale,
+// or T5's search for an overflow of fp16.
+bool lw_measures_range(const lw_graph *graph, const lw_node *node);
 // Whether an input of a packed node has a row for each of the result's, or broadcasts to that.
 bool lw_follows_rows(const lw_node *node, int32_t input);
 // Whether the value has one element, or is repeated, along the row axes of a result of that rank.

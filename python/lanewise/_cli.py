@@ -27,6 +27,7 @@ _OPTIONS = {
     "precision": "model, bf16 or int8: the type in which a float model's heavy layers run",
     "fp16_accumulation": "0 or 1: whether sums may be kept in fp16",
     "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
+    "skip_padding": "0 or 1: whether positions that the attention mask hides may be left zero",
     "winograd": "0 to run every convolution by the direct method",
     "fusion": "0 to run each node by itself",
     "tuning": "off to time nothing at load, on to time on any CPU, or the choices to pin",

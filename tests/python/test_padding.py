@@ -16,6 +16,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import lanewise
 from helpers import Fn, check, export, lower
+from lanewise._cli import main
+from lanewise._inspect.inputs import made_up
 
 LENGTH = 40
 BATCH = {0: torch.export.Dim("batch", max=8), 1: torch.export.Dim("length", max=128)}
@@ -205,6 +207,7 @@ def test_one_scale_for_a_tensor(dynamic):
         torch.testing.assert_close(lowered(*inputs), [model(*inputs)], rtol=0, atol=error)
         assert not any(step.op.startswith("choose_scale") for step in lowered.steps)
         assert rows_computed(lowered, inputs) == (120 if dynamic and not option else 14)
+        assert ("skip_padding=1" in str(verdicts(lowered))) == (dynamic and not option)
 
 
 @pytest.mark.parametrize("hidden", [None, LOWEST, -1e4])
@@ -233,8 +236,27 @@ def test_explain_says_why_not():
     assert "skip_padding=1 would" in explained(HEADS["states"])
     assert explained(HEADS["states"], skip_padding=True).startswith("skipped: with skip_padding")
     assert "computed: reduce 'mean'" in explained(lambda x, _: x.mean(1), skip_padding=True)
+    # Here the option would not help, so it is not advised.
+    assert "computed: reduce 'mean'" in explained(lambda x, _: (x, x.mean(1)))
     plain = lower(export(nn.Linear(4, 4), (torch.ones(2, 4),)), skip_padding=True)
     assert "no self-attention" in verdicts(plain).pop()
+
+
+def test_the_command_line_takes_the_option(tmp_path, capsys):
+    path = tmp_path / "model.lw"
+    lower(export(Encoder(HEADS["states"]), batches()[0])).program.save(path)
+    main(["explain", str(path), "--skip-padding", "1"])
+    assert "padding is skipped" in capsys.readouterr().out
+
+
+def test_made_up_inputs_keep_the_mask_open_beside_an_index_that_must_be_zero():
+    def forward(ids, mask, types, model, table):
+        return model(ids, mask) + table(types)
+
+    ids, mask = batches()[0]
+    module = Fn(forward, model=Encoder(mean), table=nn.Embedding(1, 32))
+    model = lower(export(module, (ids, mask, torch.zeros(3, dtype=int)))).program._call.model
+    assert [array.min() for array in made_up(model, [])._arrays[:3]] == [1, 1, 0]
 
 
 def test_what_mixes_positions_still_sees_them_all():

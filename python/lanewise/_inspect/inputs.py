@@ -3,7 +3,7 @@
 import ctypes
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,22 +76,33 @@ def made_up(model: Model, shapes: Sequence[Sequence[int]]) -> Arguments:
     dims = [*shapes, *map(_usual_shape, wanted[len(shapes) :])]
     random = np.random.default_rng(0)
 
-    def fill(integer: int) -> Arguments:
+    def fill(ones: Container[int]) -> Arguments:
         arrays = [
-            random.standard_normal(shape) if want.dtype.is_float else np.full(shape, integer)
-            for shape, want in zip(dims, wanted, strict=True)
+            random.standard_normal(shape) if want.dtype.is_float else np.full(shape, int(i in ones))
+            for i, (shape, want) in enumerate(zip(dims, wanted, strict=True))
         ]
         arguments = Arguments(model, arrays)
         arguments.run()
         return arguments
 
-    # Ones keep a mask open and a divisor valid, and zeros are the safest indices.
-    try:
-        return fill(1)
-    except Error as error:
-        if error._status != Status.BAD_DATA:
-            raise
-    return fill(0)
+    def if_valid(ones: Container[int]) -> Arguments | None:
+        try:
+            return fill(ones)
+        except Error as error:
+            if error._status != Status.BAD_DATA:
+                raise
+        return None
+
+    # Ones keep a mask open and a divisor valid, and zeros are the safest indices. Only the inputs
+    # that need zeros get them, since a mask of zeros is all padding, which is skipped.
+    integers = [i for i, want in enumerate(wanted) if not want.dtype.is_float]
+    if arguments := if_valid(integers):
+        return arguments
+    ones: list[int] = []
+    for i in integers:
+        if if_valid([*ones, i]):
+            ones.append(i)
+    return fill(ones)
 
 
 def _usual_shape(want: Input) -> list[int]:
