@@ -116,7 +116,12 @@ void lw_choose_rotation(const lw_rotation_sources *sources, const lw_cpu *cpu, l
   measure(&s, pool);
   // A direction that takes little from any channel leaves their sizes about as they were.
   if (choose_direction(rotation, s.totals, sizes, outputs) > 0.25) measure(&s, pool);
-  for (size_t i = 0; i < k; i++) sizes[i] = (float)sqrt(sizes[i] / outputs);
+  bool measured = false;
+  for (size_t i = 0; i < k; i++) measured |= sizes[i] > 0;
+  // A channel of no size is dropped, which must not befall weights that are all too tiny to
+  // measure.
+  for (size_t i = 0; i < k; i++)
+    sizes[i] = (float)sqrt(measured ? sizes[i] / outputs : 1 / (double)k);
   if (sources->gain || sources->shift) heed_norm(sources, sizes, k);
   // The transform is its own inverse, but for a factor of the block's length.
   for (size_t i = 0; i < k; i++) {

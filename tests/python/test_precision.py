@@ -179,6 +179,13 @@ def test_huge_tiny_and_zero_rows(isa):
     assert max(map(error, actual[1:], expected[1:])) < 0.02
 
 
+def test_weights_that_are_all_tiny():
+    layer = nn.Linear(128, 96, bias=False)
+    with torch.no_grad():
+        layer.weight *= 1e-32
+    check(layer, torch.randn(9, 128) * 1e25)
+
+
 @pytest.mark.parametrize("precision", BOUNDS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_what_is_not_finite_stays_so_and_goes_no_further(precision, value):
