@@ -108,7 +108,9 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   static const lw_runner runner = {sizeof(lw_gemm), prepare, reshape, run, NULL};
   const lw_node *node = offer->node;
   const lw_layer layer = lw_match_layer(offer->graph, offer->target, node);
-  const bool joins = layer.packs && !lw_is_static(&layer);
+  // A rotation suits one layer's weights: another might ignore the input's largest channels.
+  const bool rotates = layer.converted && layer.b.quant.kind;
+  const bool joins = layer.packs && !lw_is_static(&layer) && !rotates;
   const char *refusal =
       lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL,
                     layer.converted && layer.a_dtype == LW_BF16 ? LW_NEED_DENSE : LW_NEED_ROWS);

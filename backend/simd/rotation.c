@@ -6,7 +6,7 @@
 #include "backend/simd/gemm.h"
 #include "backend/weights/weights.h"
 
-enum { GAIN, SHIFT, WEIGHTS }; // the sources
+enum { GAIN, SHIFT, WEIGHTS, SOURCES }; // the sources
 
 // The norm whose rows are the layer's, or NULL.
 static const lw_node *norm_before(const lw_graph *graph, const lw_node *layer) {
@@ -27,29 +27,25 @@ static const lw_node *norm_before(const lw_graph *graph, const lw_node *layer) {
 
 typedef struct chooser {
   const lw_env *env;
-  size_t count;
   void *scratch;
 } chooser;
 
 static void fill(const void *user, const lw_tensor *const *sources, void *packed) {
   const chooser *c = user;
-  lw_rotation_sources from = {.count = c->count, .gain = sources[GAIN], .shift = sources[SHIFT]};
-  for (size_t i = 0; i < c->count; i++) from.weights[i] = sources[WEIGHTS + i];
+  const lw_rotation_sources from = {sources[WEIGHTS], sources[GAIN], sources[SHIFT]};
   lw_choose_rotation(&from, &c->env->target.cpu, c->env->pool, c->scratch, packed);
 }
 
 lw_status lw_prepare_rotation(lw_step *step, const lw_node *layer, const lw_rotation **rotation,
                               lw_key *key, lw_error *error) {
   const lw_graph *graph = step->env->graph;
-  const lw_projections *all =
-      lw_step_node(step)->op == LW_OP_LINEAR ? &lw_gemm_detail_of(step)->projections : NULL;
   const lw_type *weight = lw_type_of(graph, layer->inputs[1]);
   const size_t k = (size_t)(lw_type_count(weight) / weight->dims[0]);
-  chooser c = {step->env, all ? (size_t)all->count : 1,
-               lw_buffer_allocate(lw_rotation_scratch_bytes(k))};
+  chooser c = {step->env, lw_buffer_allocate(lw_rotation_scratch_bytes(k))};
   if (!c.scratch) return lw_no_memory(error);
   lw_packing packing = {.layout = lw_rotation_kernels_for(&step->env->target.cpu)->name,
-                        .source_count = WEIGHTS + c.count,
+                        .source_count = SOURCES,
+                        .sources = {[WEIGHTS] = layer->inputs[1]},
                         .bytes = lw_rotation_bytes(k),
                         .fill = fill,
                         .user = &c};
@@ -61,8 +57,6 @@ lw_status lw_prepare_rotation(lw_step *step, const lw_node *layer, const lw_rota
                        lw_type_count(lw_type_of(graph, vector)) == (int64_t)k;
     packing.sources[i] = tells ? vector : LW_NO_VALUE;
   }
-  for (size_t i = 0; i < c.count; i++)
-    packing.sources[WEIGHTS + i] = (all ? all->at[i].node : layer)->inputs[1];
   *key = lw_packing_key(graph, &packing);
   const void *packed = NULL;
   const lw_status status = lw_pack(step, &packing, &packed, error);

@@ -33,13 +33,11 @@ static void measure_share(void *user, size_t thread, size_t share) {
   const survey *s = user;
   const size_t k = s->rotation->k, length = s->rotation->padded_k;
   float *sums = memset(s->totals + 2 * share * length, 0, 2 * length * sizeof(float));
-  for (size_t i = 0; i < s->sources->count; i++) {
-    const lw_tensor *weights = s->sources->weights[i];
-    const size_t n = (size_t)weights->dims[0], end = lw_task_begin(n, SHARES, share + 1);
-    for (size_t output = lw_task_begin(n, SHARES, share); output < end; output++)
-      s->kernels->measure(s->rotation, lw_tensor_at(weights, (int64_t)(output * k)), weights->dtype,
-                          sums, sums + length);
-  }
+  const lw_tensor *weights = s->sources->weights;
+  const size_t n = (size_t)weights->dims[0], end = lw_task_begin(n, SHARES, share + 1);
+  for (size_t output = lw_task_begin(n, SHARES, share); output < end; output++)
+    s->kernels->measure(s->rotation, lw_tensor_at(weights, (int64_t)(output * k)), weights->dtype,
+                        sums, sums + length);
 }
 
 // Leaves the grand totals in the first share's place.
@@ -103,14 +101,13 @@ static float sign_at(size_t i) {
 void lw_choose_rotation(const lw_rotation_sources *sources, const lw_cpu *cpu, lw_pool *pool,
                         void *scratch, lw_rotation *rotation) {
   survey s = {sources, lw_rotation_kernels_for(cpu), rotation, scratch};
-  const size_t k = lw_tensor_span(sources->weights[0], 1, sources->weights[0]->rank);
+  const size_t k = lw_tensor_span(sources->weights, 1, sources->weights->rank);
   const size_t length = padded_length(k);
   memset(rotation, 0, lw_rotation_bytes(k));
   rotation->k = k;
   rotation->padded_k = length;
   rotation->block = LW_MIN(length & -length, s.kernels->longest_block);
-  double outputs = 0;
-  for (size_t i = 0; i < sources->count; i++) outputs += (double)sources->weights[i]->dims[0];
+  const double outputs = (double)sources->weights->dims[0];
 
   float *sizes = s.totals + length;
   measure(&s, pool);

@@ -36,11 +36,9 @@ static inline float *lw_rotation_numbers(const lw_rotation *rotation, lw_rotatio
   return (float *)rotation->numbers + which * rotation->padded_k;
 }
 
-// The layers that share a rotation, because they share a step and its quantized input.
 typedef struct lw_rotation_sources {
-  size_t count;
-  const lw_tensor *weights[LW_MAX_PARTS]; // dense, with each output's K together
-  const lw_tensor *gain, *shift;          // of the norm that makes the input; either may be NULL
+  const lw_tensor *weights;      // dense, with each output's K together
+  const lw_tensor *gain, *shift; // of the norm that makes the input; either may be NULL
 } lw_rotation_sources;
 
 size_t lw_rotation_bytes(size_t k);

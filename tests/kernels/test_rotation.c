@@ -7,7 +7,7 @@ static const lw_quant by_row = {LW_QUANT_DYNAMIC, LW_I8, .row_group = 1};
 static lw_weights convert(const lw_tensor *weights) {
   const size_t n = (size_t)weights->dims[0], k = (size_t)weights->dims[1];
   lw_rotation *rotation = guarded(lw_rotation_bytes(k));
-  lw_choose_rotation(&(lw_rotation_sources){.count = 1, .weights = {weights}}, test_cpu(), NULL,
+  lw_choose_rotation(&(lw_rotation_sources){.weights = weights}, test_cpu(), NULL,
                      guarded(lw_rotation_scratch_bytes(k)), rotation);
   const lw_quant by_column = {LW_QUANT_STATIC, LW_I8,          LW_F32,
                               .levels = 1,     .row_group = 1, .rotation = rotation};

@@ -131,6 +131,16 @@ def test_outlier_channels_of_the_input(size, weights, norm):
     check(model, x)
 
 
+def test_an_outlier_that_only_a_sibling_layer_heeds():
+    heeds, ignores, x = nn.Linear(512, 128), nn.Linear(512, 128), torch.randn(24, 512)
+    x[:, OUTLIERS] *= 1000
+    with torch.no_grad():
+        ignores.weight[:, OUTLIERS] /= 1000
+    model = Fn(lambda x, a, b: (a(x), b(x)), a=heeds, b=ignores)
+    for actual, layer in zip(converted(export(model, (x,)))(x), (heeds, ignores), strict=True):
+        assert error(actual, reference(layer, x)) < BOUNDS["int8"]
+
+
 def test_a_norms_gain_protects_the_ordinary_channels():
     model = nn.Sequential(nn.LayerNorm(512), nn.Linear(512, 128))
     with torch.no_grad():
