@@ -184,14 +184,15 @@ static void nothing_is_timed_that_is_not_needed(void **state) {
   assert_int_equal(cached_files(".", NULL), 0);
 }
 
-static bool is_zen3_or_zen4(void) {
+static bool is_zen3_to_zen5(void) {
 #ifdef __x86_64__
   FILE *file = fopen("/proc/cpuinfo", "r");
   char text[256] = "";
   if (!file) skip();
   (void)!fread(text, 1, sizeof text - 1, file);
   (void)fclose(file);
-  return strstr(text, "AuthenticAMD") && strstr(text, "cpu family\t: 25\n");
+  return strstr(text, "AuthenticAMD") &&
+         (strstr(text, "cpu family\t: 25\n") || strstr(text, "cpu family\t: 26\n"));
 #else
   return false;
 #endif
@@ -200,8 +201,8 @@ static bool is_zen3_or_zen4(void) {
 static void by_default_only_unmeasured_cpus_are_timed(void **state) {
   (void)state;
   lw_model_destroy(fake_load(LW_KIND_F32, VECTORS));
-  assert_int_equal(fake.readings == 0, is_zen3_or_zen4());
-  assert_int_equal(cached_files(".", NULL) == 0, is_zen3_or_zen4());
+  assert_int_equal(fake.readings == 0, is_zen3_to_zen5());
+  assert_int_equal(cached_files(".", NULL) == 0, is_zen3_to_zen5());
   assert_true(lw_tunes(&lw_default_options, &(lw_cpu){.use = LW_CPU_AVX2, LW_INTEL}));
   assert_true(lw_tunes(&lw_default_options, &(lw_cpu){.use = LW_CPU_NEON, LW_APPLE}));
 }
