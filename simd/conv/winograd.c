@@ -19,12 +19,13 @@ enum {
   TASKS_PER_THREAD = 4,
   LINE_FLOATS = 16,
 };
+_Static_assert(OUTPUT == (int)LW_TILE_SIDE, "the kernels make tiles of another size");
 
 typedef struct plan {
   const lw_convolution *conv;
   const lw_gemm_kernel *gemm;
   const lw_winograd_kernels *kernels;
-  size_t across, down, all_tiles;
+  size_t all_tiles;
   size_t round_tiles; // whose transformed input is held at once
   size_t block_tiles, block_depth, block_columns, column_blocks;
   // The transformed input is [block of channels][point][tile][channel], the order it is read in.
@@ -35,8 +36,6 @@ typedef struct plan {
   size_t first, count;
   float *input, *scratch;
 } plan;
-
-static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, OUTPUT); }
 
 static bool applies(const lw_convolution *conv) {
   return lw_conv_is_plain_3x3(conv) && lw_winograd_may_run(conv);
@@ -51,10 +50,8 @@ static void make_plan(const lw_convolution *conv, plan *p) {
   *p = (plan){.conv = conv,
               .gemm = lw_float_kernels_for(conv->cpu),
               .kernels = lw_winograd_kernels_for(conv->cpu),
-              .across = tiles_along(&conv->axes[2]),
-              .down = tiles_along(&conv->axes[1])};
+              .all_tiles = lw_tile_count(conv)};
   const size_t width = p->gemm->nr;
-  p->all_tiles = conv->images * p->across * p->down;
   const size_t columns = conv->weights.n;
   p->block_depth = lw_even_piece(conv->channels, BLOCK_DEPTH, LINE_FLOATS);
   // The accumulators of a block take up to half of the second-level cache.
@@ -74,20 +71,11 @@ static void make_plan(const lw_convolution *conv, plan *p) {
                      lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS);
 }
 
-typedef struct place {
-  ptrdiff_t image, y, x; // of a tile's first output
-} place;
-
-static place place_of(const plan *p, size_t tile) {
-  const size_t row = tile / p->across;
-  return (place){row / p->down, row % p->down * OUTPUT, tile % p->across * OUTPUT};
-}
-
 static void transform_tile(const plan *p, size_t tile) {
   const lw_convolution *conv = p->conv;
   const lw_conv_axis *down = &conv->axes[1], *across = &conv->axes[2];
   const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(conv->dtype);
-  const place at = place_of(p, p->first + tile);
+  const lw_tile_place at = lw_place_of_tile(p->conv, p->first + tile);
   const void *pixels[POINTS] = {0};
   for (ptrdiff_t i = 0, y = at.y - down->before; i < SIDE; i++, y++) {
     if (y < 0 || y >= down->input) continue;
@@ -158,7 +146,8 @@ static void multiply_points(const plan *p, const block *b, size_t channel, size_
 }
 
 // One row of the tile at `at` as an implicit GEMM, for the panel at `column` of the block.
-static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, size_t column) {
+static void redo_row(const plan *p, const block *b, lw_tile_place at, ptrdiff_t row,
+                     size_t column) {
   const lw_convolution *conv = p->conv;
   const lw_weights *matrix = &conv->weights;
   const ptrdiff_t channels = (ptrdiff_t)conv->channels;
@@ -192,7 +181,7 @@ static void redo_row(const plan *p, const block *b, place at, ptrdiff_t row, siz
 static void finish_tile(const plan *p, const block *b, size_t tile) {
   const lw_convolution *conv = p->conv;
   const size_t width = p->block_columns;
-  const place at = place_of(p, p->first + b->first + tile);
+  const lw_tile_place at = lw_place_of_tile(p->conv, p->first + b->first + tile);
   const ptrdiff_t height = conv->axes[1].output, length = conv->axes[2].output;
   const ptrdiff_t down = LW_MIN(height - at.y, OUTPUT), across = LW_MIN(length - at.x, OUTPUT);
   for (size_t i = 0; i < b->columns; i += p->gemm->nr) {

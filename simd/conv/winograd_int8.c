@@ -4,7 +4,7 @@
 #include "simd/conv/winograd_int8.h"
 
 #include "base/assert.h"
-#include "simd/conv/conv.h"
+#include "simd/conv/winograd_shared.h"
 
 enum {
   TILE = LW_INT8_TILE,
@@ -16,12 +16,7 @@ enum {
   LEAST_TILES = 24, // in a block, to repay transforming the weights again
   MOST_TILES = 60,
 };
-
-static size_t tiles_along(const lw_conv_axis *axis) { return lw_divide_up(axis->output, TILE); }
-
-static size_t tile_count(const lw_convolution *conv) {
-  return conv->images * tiles_along(&conv->axes[1]) * tiles_along(&conv->axes[2]);
-}
+_Static_assert(TILE == (int)LW_TILE_SIDE, "the kernels make tiles of another size");
 
 static bool applies(const lw_convolution *conv) {
   if (conv->quant.kind == LW_QUANT_DYNAMIC) return false;
@@ -33,7 +28,7 @@ static bool applies(const lw_convolution *conv) {
 
 // A product of words takes twice as long as one of bytes.
 static double cost(const lw_convolution *conv) {
-  const double tiles = (double)tile_count(conv);
+  const double tiles = (double)lw_tile_count(conv);
   const double channels = (double)conv->channels, columns = (double)conv->weights.n;
   return (2 * POINTS * tiles + 200) * channels * columns +
          tiles * (500 * (double)lw_round_up(conv->channels, 32) + 800 * columns);
@@ -42,22 +37,17 @@ static double cost(const lw_convolution *conv) {
 typedef struct plan {
   const lw_convolution *conv;
   const lw_winograd_int8_kernels *kernels;
-  size_t across, down, tiles, blocks, slabs;
+  size_t tiles, blocks, slabs;
   size_t input_stride, product_stride; // from one point to the next, in elements
   // The scratch has a pixel of padding, and then these for each thread, after its `held`.
   size_t padding_bytes, input_bytes, product_bytes, sum_bytes, thread_bytes;
   char *scratch;
 } plan;
 
-// An odd number of cache lines, so that what lies this far apart does not compete for one set.
-static size_t odd_lines(size_t bytes) { return (lw_divide_up(bytes, LINE) | 1) * LINE; }
-
 static plan plan_of(const lw_convolution *conv) {
   plan p = {.conv = conv,
             .kernels = lw_winograd_int8_kernels_for(conv->cpu),
-            .across = tiles_along(&conv->axes[2]),
-            .down = tiles_along(&conv->axes[1]),
-            .tiles = tile_count(conv),
+            .tiles = lw_tile_count(conv),
             .slabs = lw_divide_up(conv->channels, SLAB),
             .padding_bytes = lw_round_up(conv->channels, LINE)};
   const size_t input_row = SLAB * sizeof(int16_t), product_row = conv->weights.nr * sizeof(int32_t);
@@ -69,8 +59,8 @@ static plan plan_of(const lw_convolution *conv) {
                                  : LW_MAX(p.blocks, lw_divide_up(threads, conv->weights.panels));
   p.blocks = LW_MIN(p.blocks, p.tiles);
   const size_t tiles = lw_divide_up(p.tiles, p.blocks);
-  p.input_stride = odd_lines(tiles * input_row) / sizeof(int16_t);
-  p.product_stride = odd_lines(tiles * product_row) / sizeof(int32_t);
+  p.input_stride = 2 * lw_odd_lines(tiles * SLAB / 2);
+  p.product_stride = lw_odd_lines(tiles * conv->weights.nr);
   p.input_bytes = p.slabs * POINTS * p.input_stride * sizeof(int16_t);
   p.product_bytes = POINTS * p.product_stride * sizeof(int32_t);
   p.sum_bytes = p.slabs > LW_EXACT_SLABS ? tiles * PIXELS * product_row : 0;
@@ -83,16 +73,7 @@ static size_t *held_by(const plan *p, size_t thread) {
   return (size_t *)(p->scratch + p->padding_bytes + thread * p->thread_bytes);
 }
 
-typedef struct place {
-  ptrdiff_t image, y, x; // of a tile's first output
-} place;
-
-static place place_of(const plan *p, size_t tile) {
-  const size_t row = tile / p->across;
-  return (place){row / p->down, row % p->down * TILE, tile % p->across * TILE};
-}
-
-static void move_on(const plan *p, place *at) {
+static void move_on(const plan *p, lw_tile_place *at) {
   if ((at->x += TILE) < p->conv->axes[2].output) return;
   at->x = 0;
   if ((at->y += TILE) < p->conv->axes[1].output) return;
@@ -101,7 +82,7 @@ static void move_on(const plan *p, place *at) {
 }
 
 typedef struct task {
-  place first;
+  lw_tile_place first;
   size_t tiles, column;
   int16_t *input;
   int32_t *products, *sums;
@@ -113,7 +94,7 @@ static void transform_block(const plan *p, const task *t) {
   const ptrdiff_t row_stride = down->input_stride, stride = across->input_stride;
   const size_t height = (size_t)down->input, width = (size_t)across->input;
   const int8_t *input = conv->input, *padding = (const int8_t *)p->scratch;
-  place at = t->first;
+  lw_tile_place at = t->first;
   for (size_t tile = 0; tile < t->tiles; tile++, move_on(p, &at)) {
     const int8_t *pixels[POINTS];
     const ptrdiff_t left = at.x - across->before;
@@ -131,7 +112,7 @@ static void transform_block(const plan *p, const task *t) {
   }
 }
 
-static void finish_tile(const plan *p, const task *t, place at, lw_int8_sums *sums) {
+static void finish_tile(const plan *p, const task *t, lw_tile_place at, lw_int8_sums *sums) {
   const lw_convolution *conv = p->conv;
   const ptrdiff_t height = conv->axes[1].output, width = conv->axes[2].output;
   const ptrdiff_t n = (ptrdiff_t)conv->weights.n, across = LW_MIN(width - at.x, TILE);
@@ -155,7 +136,7 @@ static void finish_tile(const plan *p, const task *t, place at, lw_int8_sums *su
 // Turns the products into sums, from `starts` on or else from the earlier sums.
 static void add_up(const plan *p, const task *t, const int32_t *starts, bool is_last) {
   const size_t nr = p->conv->weights.nr;
-  place at = t->first;
+  lw_tile_place at = t->first;
   for (size_t tile = 0; tile < t->tiles; tile++, move_on(p, &at)) {
     int32_t *own = t->sums + (p->sum_bytes ? tile * PIXELS * nr : 0);
     lw_int8_sums sums = {.products = t->products + tile * nr,
@@ -202,7 +183,7 @@ static void run_task(void *user, size_t thread, size_t index) {
   const size_t block = index / b->panels, first = lw_task_begin(p->tiles, p->blocks, block);
   size_t *held = held_by(p, thread);
   char *own = (char *)held + LINE;
-  const task t = {.first = place_of(p, first),
+  const task t = {.first = lw_place_of_tile(p->conv, first),
                   .tiles = lw_task_begin(p->tiles, p->blocks, block + 1) - first,
                   .column = index % b->panels * b->nr,
                   .input = (int16_t *)own,
