@@ -17,11 +17,12 @@ static lw_layer_kind quantized_linear_kind(const lw_target *target, lw_quant_kin
   return target->int8_activations ? LW_NO_KIND : int4 ? LW_KIND_INT4 : LW_KIND_INT8;
 }
 
+// One axis is enough for the method.
 static bool may_use_winograd(const lw_target *target, const lw_node *node, const lw_type *weight) {
-  bool fits = target->winograd && lw_dim_from_end(weight, 2) == 3;
-  for (int32_t i = 0; i < node->attrs.window.stride.count; i++)
-    fits &= node->attrs.window.stride.at[i] == 1;
-  return fits;
+  const lw_spatial_list *stride = &node->attrs.window.stride;
+  for (int32_t i = 0; target->winograd && i < stride->count; i++)
+    if (weight->dims[1 + i] > 1 && stride->at[i] == 1) return true;
+  return false;
 }
 
 static lw_layer_kind conv_kind(const lw_graph *graph, const lw_target *target, const lw_node *node,

@@ -137,12 +137,12 @@ static lw_status prepare(lw_step *step, lw_error *error) {
   LW_TRY(prepare_layer(step, last_layer(step), &s->conv, error));
   first_conv(step)->scaled = detail->scales != LW_NO_VALUE;
   s->conv.averages = detail->means != LW_NO_VALUE;
-  bar_methods(step, last_layer(step)->node, s);
   const lw_node *before = lw_made_by(step->env->graph, lw_step_node(step)->inputs[0], LW_OP_UNARY);
   if (before && before->inputs[0] == detail->gemm.input) {
     s->slope = (float)before->attrs.unary.alpha;
     s->conv.slope = &s->slope;
   }
+  bar_methods(step, last_layer(step)->node, s);
   return LW_OK;
 }
 

@@ -292,11 +292,12 @@ static bool applies(const lw_convolution *conv) {
   for (int i = 1; i < LW_MAX_SPATIAL; i++)
     if (reach(&axes[i], 2) > MAX_REACH) return false;
   // Matrix units are far faster, and so are Arm's 16-bit instructions.
-  if (lw_float_matrix_tier(conv->cpu) || (conv->dtype == LW_F16 && lw_f16_tier(conv->cpu)))
+  if (lw_gemm_tier(LW_GEMM_float_matrix, conv->cpu) ||
+      (conv->dtype == LW_F16 && lw_f16_tier(conv->cpu)))
     return false;
   if (staged == LW_F32) return is_pointwise(conv) || conv->weights.k <= MAX_WINDOW;
-  return conv->dtype == staged && is_pointwise(conv) && !lw_bf16_matrix_tier(conv->cpu) &&
-         !lw_cpu_uses(conv->cpu, LW_CPU_NEON);
+  return conv->dtype == staged && is_pointwise(conv) &&
+         !lw_gemm_tier(LW_GEMM_bf16_matrix, conv->cpu) && !lw_cpu_uses(conv->cpu, LW_CPU_NEON);
 }
 
 // It saves a few cycles on each result, and loses a little on each product, since it does not

@@ -44,3 +44,12 @@ def test_a_block_is_four_steps_at_any_size(name):
             torch.testing.assert_close(
                 compiled(x).double(), exact(x.double()), rtol=1e-5, atol=1e-5
             )
+
+
+def test_a_block_is_fused_once_the_matrix_unit_is_turned_off(monkeypatch):
+    monkeypatch.delenv("LANEWISE_TUNING")
+    exported = torch.export.export(BLOCKS["timm"]().eval(), (torch.randn(1, 16, 14, 14),))
+    for pick, fused in ("on", False), ("off", True):
+        options = {"engines": "simd,fallback", "tuning": f"float_matrix:{pick}"}
+        explained = str(lanewise.explain(exported, "apple-m4", nodes=True, **options))
+        assert ("conv_depthwise" in explained, "scaled.direct" in explained) == (fused, fused)

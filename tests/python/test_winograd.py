@@ -218,3 +218,22 @@ def test_whole_numbers_sum_exactly_along_one_axis():
     lowered = lower(export(layer, (x,)), **OURS)
     assert by_winograd(lowered) == [False]
     assert torch.equal(lowered(x)[0][:, -1], layer(x)[:, -1].round())
+
+
+def test_the_method_that_takes_over_a_leaky_relu_is_named():
+    weight = torch.randint(-3, 4, (64, 32, 7)).float()
+    module = Fn(lambda x, w: F.conv1d(F.leaky_relu(x.mT, 0.5), w), weight=weight)
+    x = torch.randint(-4, 4, (1, 900, 32)).float()
+    lowered = check(module, (x,), rtol=0, atol=0, **OURS)
+    assert [".igemm." in node.kernel for node in lowered.steps] == [True]
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "kind"),
+    [((1, 7), 1, "conv.f32.3x3"), ((7, 1), (1, 2), "conv.f32.3x3"), ((3, 3), 2, "conv.f32")],
+)
+def test_a_layer_is_timed_with_those_that_may_use_it_or_not(taps, stride, kind, monkeypatch):
+    monkeypatch.delenv("LANEWISE_TUNING")
+    exported = export(nn.Conv2d(32, 32, taps, stride), (torch.randn(SHAPE),))
+    pins = "conv.f32:xnnpack,conv.f32.3x3:xnnpack"
+    assert f"tuning={kind}:xnnpack" in str(lanewise.explain(exported, "avx2", tuning=pins))
