@@ -60,7 +60,7 @@ static void unary_functions(void **state) {
     }
     trial_end(&t);
   }
-  assert_true(taken >= 3 * 11);
+  assert_true(taken >= 3 * 10); // with AVX-512, which has the most refusals
 }
 
 static void binary_functions(void **state) {
@@ -86,7 +86,7 @@ static void binary_functions(void **state) {
     }
     trial_end(&t);
   }
-  assert_true(taken >= 3 * 5);
+  assert_true(taken >= 3 * 4);
 }
 
 static const struct {

@@ -1,6 +1,7 @@
 """Rewrites and fusions hold for values that are infinite, huge or tiny, or else stay away."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -172,5 +173,5 @@ def test_arm_sums_fp16_in_fp32_unless_asked():
         str(lanewise.explain(exported, "neon", nodes=True, **options))
         for options in ({}, {"fp16_accumulation": True})
     )
-    assert "conv.f16.neon" in usual and "fallback" not in usual
+    assert re.search(r"conv\.f16\.\w+\.neon", usual) and "fallback" not in usual
     assert "with fp16_accumulation" not in usual and "1 step with fp16_accumulation" in asked

@@ -109,7 +109,7 @@ def test_products_of_bare_int8_codes(scheme, vnni, kernel, shape, columns, dtype
     quantize_(layer, scheme())
     lowered = check(layer, (x,), (x[:1],), dynamic_shapes=ROWS, engines=OURS, **tolerances(dtype))
     kernels = [step.kernel.rpartition(".")[0] for step in lowered.steps]
-    assert kernel in kernels
+    assert f"{kernel}.gemm" in kernels
     assert dtype != torch.float32 or len(kernels) == 1, kernels
     check(layer, (x,), **tolerances(dtype))
 
