@@ -98,7 +98,8 @@ LW_KERNEL_FAMILY(lw_attention_kernels, attention_matrix)
 
 // AMX has only bf16, in pairs.
 static inline bool lw_attention_uses_matrix(const lw_cpu *cpu, lw_dtype dtype, int64_t key_width) {
-  return lw_attention_matrix_tier(cpu) && (lw_cpu_is_arm(cpu) || (dtype == LW_BF16 && key_width % 2 == 0));
+  return lw_attention_matrix_tier(cpu) &&
+         (lw_cpu_is_arm(cpu) || (dtype == LW_BF16 && key_width % 2 == 0));
 }
 
 #endif

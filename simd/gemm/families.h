@@ -19,12 +19,11 @@
 //   float_matrix, bf16_matrix, static_matrix
 //   int8_matrix     for `integer`, where lw_has_one_sum
 //   grouped_matrix  for `integer` otherwise
+// clang-format off
 #define LW_GEMM_FAMILIES(X)                                                                        \
-  X(float)                                                                                         \
-  X(bf16)                                                                                          \
-  X(weight_only)                                                                                   \
-  X(integer) X(static_int8) X(depthwise_int8) X(f16) X(float_matrix) X(bf16_matrix)                \
-      X(static_matrix) X(int8_matrix) X(grouped_matrix)
+  X(float) X(bf16) X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(f16)               \
+  X(float_matrix) X(bf16_matrix) X(static_matrix) X(int8_matrix) X(grouped_matrix)
+// clang-format on
 
 #define LW_DECLARE_GEMM_FAMILY(name) LW_KERNEL_FAMILY(lw_gemm_kernel, name)
 #define LW_ENUMERATE_GEMM_FAMILY(name) LW_GEMM_##name,

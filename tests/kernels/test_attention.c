@@ -132,7 +132,8 @@ static void run_rows(const lw_attention_kernels *kernels, const problem *p, size
 }
 
 static const lw_attention_kernels *kernels_under_test(void) {
-  const lw_attention_kernels *kernels = (tests_matrix ? lw_attention_matrix_kernels_for : lw_attention_kernels_for)(test_cpu());
+  const lw_attention_kernels *kernels =
+      (tests_matrix ? lw_attention_matrix_kernels_for : lw_attention_kernels_for)(test_cpu());
   assert_kernel_name(kernels->name, tests_matrix ? "attention_matrix" : "attention");
   assert_int_equal(kernels->few_rows, lw_cpu_lanes(test_cpu()));
   return kernels;
@@ -257,7 +258,8 @@ static void spans_follow_the_filled_part(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(takes_any_shape), cmocka_unit_test(follows_any_mask),
-      cmocka_unit_test(hidden_keys_never_leak), cmocka_unit_test(infinite_values_stay_infinite), cmocka_unit_test(spans_follow_the_filled_part)};
+      cmocka_unit_test(hidden_keys_never_leak), cmocka_unit_test(infinite_values_stay_infinite),
+      cmocka_unit_test(spans_follow_the_filled_part)};
   const int failed = RUN_KERNEL_TESTS(tests, attention);
   tests_matrix = true;
   return failed | RUN_KERNEL_TESTS(tests, attention_matrix);
