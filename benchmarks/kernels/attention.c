@@ -32,7 +32,8 @@ static void time_attention(lw_dtype dtype, const shape *s) {
         s->mask == CACHE ? cache(dtype, s) : BENCH_INPUT(dtype, 1, s->keys, s->key_heads, s->width);
   if (s->mask == CACHE) mask = cache_mask(s);
   if (s->mask == BIAS) mask = BENCH_INPUT(dtype, s->heads, s->queries, s->keys);
-  const lw_attrs attrs = {.attention = {1 / sqrt((double)s->width), s->mask == CAUSAL, false}};
+  const lw_attrs attrs = {
+      .attention = {.scale = 1 / sqrt((double)s->width), .causal = s->mask == CAUSAL}};
   const double keys = (double)(s->mask == CACHE ? s->filled : s->keys);
   const double seen =
       s->mask == CACHE || s->mask == CAUSAL ? keys - (double)(s->queries - 1) / 2 : keys;

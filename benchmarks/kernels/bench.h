@@ -32,7 +32,7 @@ float *bench_normal_floats(size_t count); // from the standard normal distributi
 // Walks over this CPU, masked down to each tier that has the family.
 #define FOR_EACH_TIER(cpu, family)                                                                 \
   for (const lw_cpu *cpu = NULL; ((cpu) = bench_next_tier(cpu, lw_##family##_tier));)
-const lw_cpu *bench_next_tier(const lw_cpu *previous, const char *(*tier_for)(const lw_cpu *cpu));
+const lw_cpu *bench_next_tier(const lw_cpu *cpu, const char *(*tier_for)(const lw_cpu *cpu));
 // Likewise for each tier that packs B for a GEMM, or that runs it. The rest is a bench_shape.
 #define FOR_EACH_GEMM_TIER(cpu, ...)                                                               \
   for (const lw_cpu *cpu = NULL; ((cpu) = bench_next_gemm_tier(cpu, &(bench_shape){__VA_ARGS__}));)
@@ -42,7 +42,7 @@ typedef struct bench_shape {
   lw_dtype dtype; // of both operands, if they are floats
   bool one_sum;
 } bench_shape;
-const lw_cpu *bench_next_gemm_tier(const lw_cpu *previous, const bench_shape *shape);
+const lw_cpu *bench_next_gemm_tier(const lw_cpu *cpu, const bench_shape *s);
 const char *bench_tier_name(const lw_cpu *cpu);
 size_t bench_threads(void);
 lw_context *bench_context(void);

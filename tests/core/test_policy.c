@@ -90,9 +90,9 @@ static void the_first_engine_gives_the_rows_reason(void **state) {
 static void expect_gemm(const char *options, const char *op, const char *x, const char *weight,
                         const char *attrs, const char *kernel) {
   trial t = trial_begin(0);
-  const lw_value a = trial_input(&t, LW_F32, x);
-  const lw_value b = strcmp(op, "matmul") == 0 ? trial_input(&t, LW_F32, weight)
-                                               : trial_constant(&t, LW_F32, -1, 1, weight);
+  const lw_value a = trial_input(&t, LW_F32, "%s", x);
+  const lw_value b = strcmp(op, "matmul") == 0 ? trial_input(&t, LW_F32, "%s", weight)
+                                               : trial_constant(&t, LW_F32, -1, 1, "%s", weight);
   trial_output(&t, trial_node(&t, op, a, b, NONE, "%s", attrs));
   trial_load(&t, options);
   const lw_node_info info = trial_info(&t, op);

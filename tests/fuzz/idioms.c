@@ -244,7 +244,7 @@ static lw_value long_conv_layer(writer *w) {
   const lw_size channels = PICK(w->g, lw_size, 24, 27), padding = taps / 2 * dilation;
   lw_value x = source(w, (lw_type){w->dtype, 3, {1, 90 + below(w->g, 9), channels}});
   if (one_in(w->g, 2))
-    x = view(w, LW_OP_UNARY, x, (lw_attrs){.fn = LW_UNARY_LEAKY_RELU, .unary = {0.1}});
+    x = view(w, LW_OP_UNARY, x, (lw_attrs){.fn = LW_UNARY_LEAKY_RELU, .unary = {.alpha = 0.1}});
   const lw_value filter =
       constant(w, (lw_type){w->dtype, 3, {PICK(w->g, lw_size, 32, 37), taps, channels}});
   const lw_attrs attrs = {.window = {.stride = {1, {1}},
@@ -292,7 +292,8 @@ static lw_value pointwise(writer *w, lw_value x, lw_size columns) {
 
 static lw_value squeeze_and_excite(writer *w, lw_value x) {
   const lw_list axes = one_in(w->g, 12) ? (lw_list){1, {2}} : (lw_list){2, {1, 2}};
-  lw_value gate = view(w, LW_OP_REDUCE, x, (lw_attrs){.fn = LW_REDUCE_MEAN, .reduce = {axes}});
+  lw_value gate =
+      view(w, LW_OP_REDUCE, x, (lw_attrs){.fn = LW_REDUCE_MEAN, .reduce = {.axes = axes}});
   if (!one_in(w->g, 3)) gate = pointwise(w, activate(w, pointwise(w, gate, 2)), width_of(w, x));
   return times(w, x, unary(w, PICK(w->g, lw_unary, LW_UNARY_SIGMOID, LW_UNARY_HARDSIGMOID), gate));
 }

@@ -10,7 +10,7 @@ _FLOAT8_LIMITS = (448, 57344)
 
 
 class _Codes(Value):
-    """Paddle keeps quantized values as whole floats. Dequantizing takes them as integers instead."""
+    """Paddle keeps quantized values as whole floats. Dequantizing takes them as integers."""
 
     def __init__(self, x: Value, make: Callable[[DType], Value], integer_type: DType) -> None:
         super().__init__(lambda: make(x.dtype).id, x.dtype, x.shape)

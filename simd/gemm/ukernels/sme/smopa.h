@@ -19,7 +19,7 @@ typedef struct products {
   size_t stride; // from row to row, in sums
 } products;
 
-void lw_smopa_products(const products *p), lw_sdot_products(const products *p);
+void lw_smopa_products(const products *p), lw_sdot_products(const products *shared);
 lw_ukernel lw_smopa_whole_k, lw_sdot_whole_k;
 
 // The slowdown is the ratio of an M4's published peaks.
