@@ -109,8 +109,8 @@ static void run_tasks(thread_pool *p, size_t self) {
   do {
     worker *w = &p->workers[owner];
     for (size_t count; (count = take(w, most));) {
-      const size_t begin = owner == self ? (next += count) - count : (w->end -= count);
-      lw_run_items(&job, self, begin, begin + count);
+      const size_t end = owner == self ? next += count : atomic_fetch_sub(&w->end, count);
+      lw_run_items(&job, self, end - count, end);
     }
     owner = (owner ? owner : p->base.threads) - 1;
   } while (owner != self);
