@@ -2,8 +2,9 @@
 
 #include <math.h>
 
+// A size may be negative at every shape, in a graph whose guards then refuse each call.
 static double largest(const lw_graph *graph, const lw_type *type, int32_t from_end) {
-  return (double)lw_size_max(&graph->sizes, lw_dim_from_end(type, from_end));
+  return (double)LW_MAX(lw_size_max(&graph->sizes, lw_dim_from_end(type, from_end)), 0);
 }
 
 static size_t capped(double size) { return (size_t)LW_MIN(size, INT32_MAX); }

@@ -266,7 +266,7 @@ static void run_items(void *user, size_t thread, size_t begin, size_t end) {
   const plan *p = user;
   const size_t items = p->conv->weights.panels * p->rows;
   task t;
-  t.scratch = p->scratch + thread * p->thread_bytes;
+  t.scratch = p->thread_bytes ? p->scratch + thread * p->thread_bytes : NULL;
   t.width = t.windows.rows = 0;
   for (size_t patch = begin / items; patch * items < end; patch++)
     run_patch(p, &t, patch, LW_MAX(begin, patch * items) - patch * items,

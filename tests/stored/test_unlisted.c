@@ -13,6 +13,11 @@ static struct {
   char name[64];
 } *listed;
 
+// cpuinfo gives up without freeing its list of processors, once in a process.
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void) {
+  return "leak:cpuinfo_x86_linux_init\n";
+}
+
 // A process identifies its CPU once. A child does so as usual, and this one while no file opens.
 static int detect_both_ways(void **state) {
   (void)state;
