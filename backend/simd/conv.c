@@ -65,7 +65,8 @@ static lw_tensor largest_shape(const lw_graph *graph, lw_value value) {
   lw_tensor shape = {.dtype = type->dtype, .rank = type->rank};
   for (int32_t axis = 0; axis < type->rank; axis++) {
     const lw_size dim = type->dims[axis];
-    shape.dims[axis] = lw_size_is_fixed(dim) ? dim : LW_MIN(lw_size_max(&graph->sizes, dim), 1024);
+    const int64_t most = LW_MAX(lw_size_max(&graph->sizes, dim), 0);
+    shape.dims[axis] = lw_size_is_fixed(dim) ? dim : LW_MIN(most, 1024);
   }
   return shape;
 }

@@ -47,7 +47,8 @@ size_t lw_windows_bytes(const lw_convolution *conv, ptrdiff_t rows, ptrdiff_t wi
   const lw_patch all = {.rows = conv->axes[1].output, .width = conv->axes[2].output};
   const size_t pixels = (size_t)(reach(&conv->axes[1], rows) * reach(&conv->axes[2], width));
   const size_t copy = is_copied(conv, &all) ? pixels * conv->channels * sizeof(float) : 0;
-  return taps_bytes(conv) + panel_bytes(conv) + lw_round_up(copy, LINE);
+  // Never none, so that its parts have addresses.
+  return taps_bytes(conv) + panel_bytes(conv) + lw_round_up(LW_MAX(copy, 1), LINE);
 }
 
 static const void *pixel_at(const lw_convolution *conv, size_t image, ptrdiff_t y, ptrdiff_t x) {
@@ -266,7 +267,7 @@ static void run_items(void *user, size_t thread, size_t begin, size_t end) {
   const plan *p = user;
   const size_t items = p->conv->weights.panels * p->rows;
   task t;
-  t.scratch = p->thread_bytes ? p->scratch + thread * p->thread_bytes : NULL;
+  t.scratch = p->scratch + thread * p->thread_bytes;
   t.width = t.windows.rows = 0;
   for (size_t patch = begin / items; patch * items < end; patch++)
     run_patch(p, &t, patch, LW_MAX(begin, patch * items) - patch * items,

@@ -103,11 +103,13 @@ LW_INLINE void requantize_as(requantizing as, const lw_epilogue *epilogue,
   for (; first + STRIP <= acc->columns; first += STRIP)
     requantize_strip(as, epilogue, acc, first, STRIP_VECTORS, STRIP);
   const size_t left = acc->columns - first;
-  LW_UNROLL
-  for (int vectors = 1; vectors <= STRIP_VECTORS; vectors++) {
-    if (lw_divide_up(left, LW_LANES) == (size_t)vectors)
-      requantize_strip(as, epilogue, acc, first, vectors, left);
-  }
+  // Written out, since Clang unrolls the inner loops before an outer one has fixed their length.
+  const size_t vectors = lw_divide_up(left, LW_LANES);
+  _Static_assert(STRIP_VECTORS == 4, "each count has a line");
+  if (vectors == 1) requantize_strip(as, epilogue, acc, first, 1, left);
+  if (vectors == 2) requantize_strip(as, epilogue, acc, first, 2, left);
+  if (vectors == 3) requantize_strip(as, epilogue, acc, first, 3, left);
+  if (vectors == 4) requantize_strip(as, epilogue, acc, first, 4, left);
 }
 
 static __attribute__((noinline)) void requantize(const lw_epilogue *epilogue,
