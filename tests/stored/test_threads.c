@@ -103,6 +103,9 @@ static void a_forked_child_runs_old_and_new_models(void **state) {
     job fresh = job_for(f), inherited = fresh;
     assert_ok(f, open_fixture(f, "threads=2", &inherited.model, &fresh.error), fresh.error);
     assert_ok(f, play_rounds(&inherited, inherited.model), inherited.error);
+    // A call does not wait for a worker that is still starting. Such a thread may hold a lock of
+    // AddressSanitizer's allocator, which the child would then wait for.
+    nanosleep(&(struct timespec){.tv_nsec = 50L * 1000 * 1000}, NULL);
     const pid_t child = fork();
     if (child == 0) {
       alarm(120);

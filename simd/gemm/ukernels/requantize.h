@@ -79,7 +79,8 @@ LW_INLINE void requantize_strip(requantizing as, const lw_epilogue *epilogue,
     }
     vi32 whole[STRIP_VECTORS];
     LW_UNROLL
-    for (int v = 0; v < vectors; v++) {
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+      if (v >= vectors) continue; // as the loop's bound, this stops Clang from unrolling it
       const size_t i = (size_t)v * LW_LANES;
       vf32 x = vf32_fma(vf32_load_upto(LW_F32, from, i, lanes[v]), scale[v], shift[v]);
       x = vf32_clamp(x, low, high);
@@ -103,13 +104,11 @@ LW_INLINE void requantize_as(requantizing as, const lw_epilogue *epilogue,
   for (; first + STRIP <= acc->columns; first += STRIP)
     requantize_strip(as, epilogue, acc, first, STRIP_VECTORS, STRIP);
   const size_t left = acc->columns - first;
-  // Written out, since Clang unrolls the inner loops before an outer one has fixed their length.
-  const size_t vectors = lw_divide_up(left, LW_LANES);
-  _Static_assert(STRIP_VECTORS == 4, "each count has a line");
-  if (vectors == 1) requantize_strip(as, epilogue, acc, first, 1, left);
-  if (vectors == 2) requantize_strip(as, epilogue, acc, first, 2, left);
-  if (vectors == 3) requantize_strip(as, epilogue, acc, first, 3, left);
-  if (vectors == 4) requantize_strip(as, epilogue, acc, first, 4, left);
+  LW_UNROLL
+  for (int vectors = 1; vectors <= STRIP_VECTORS; vectors++) {
+    if (lw_divide_up(left, LW_LANES) == (size_t)vectors)
+      requantize_strip(as, epilogue, acc, first, vectors, left);
+  }
 }
 
 static __attribute__((noinline)) void requantize(const lw_epilogue *epilogue,
