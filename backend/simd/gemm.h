@@ -65,7 +65,7 @@ lw_fusion lw_cover_next_layer(const lw_offer *next, lw_claim *claim);
 // does not pack, describes the dense weight instead, without data.
 lw_status lw_prepare_weights(lw_step *step, const lw_layer *layer, size_t groups, lw_weights *b,
                              lw_error *error);
-// For a layer that is converted to int8. The projections of a step all get the same.
+// For a layer that is converted to int8.
 lw_status lw_prepare_rotation(lw_step *step, const lw_node *layer,
                               const struct lw_rotation **rotation, lw_key *key, lw_error *error);
 // Sets what every call shares, and then that call's tensors.

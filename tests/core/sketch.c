@@ -52,6 +52,14 @@ void sketch_output(lw_graph *graph, lw_value value) {
   SUCCEEDS(lw_graph_add_output(graph, value, &sketch_error));
 }
 
+bool sketch_append(void *user, const void *data, size_t bytes) {
+  sketch_store *s = user;
+  assert_true(bytes <= sizeof s->bytes - s->size);
+  memcpy(s->bytes + s->size, data, bytes);
+  s->size += bytes;
+  return true;
+}
+
 lw_model *sketch_model(lw_graph *graph, const char *options) {
   lw_context *context;
   lw_model *model;

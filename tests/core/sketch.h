@@ -37,6 +37,14 @@ lw_value sketch_node(lw_graph *graph, const char *op, const lw_value *inputs, si
 lw_value sketch_binary(lw_graph *graph, const char *fn, lw_value a, lw_value b);
 void sketch_output(lw_graph *graph, lw_value value);
 
+typedef struct sketch_store {
+  char bytes[8192];
+  size_t size;
+} sketch_store;
+
+// Writes a stored graph's bytes to the sketch_store `user`.
+bool sketch_append(void *user, const void *data, size_t bytes);
+
 // In a context of its own. Destroys the graph.
 lw_model *sketch_model(lw_graph *graph, const char *options);
 

@@ -29,24 +29,11 @@ static lw_value above(lw_graph *g, lw_value x, lw_value limit, lw_size most, lw_
   return sketch_node(g, "index", VALUES(x, places), ATTRS(INTS("axis", 0)));
 }
 
-typedef struct store {
-  char bytes[8192];
-  size_t size;
-} store;
-
-static bool append(void *user, const void *data, size_t bytes) {
-  store *s = user;
-  assert_true(bytes <= sizeof s->bytes - s->size);
-  memcpy(s->bytes + s->size, data, bytes);
-  s->size += bytes;
-  return true;
-}
-
 // With y = 2x and z = y[y > a]: the sum of z[z > b], plus y. So y outlives two changes of segment.
 static void later_sizes_follow(void **state) {
   (void)state;
   enum { MOST = 3000 };
-  static store stored;
+  static sketch_store stored;
   lw_graph *g = sketch_graph();
   lw_size n = sketch_symbol(g, 0, MOST), first, second;
   const lw_value x = sketch_input(g, LW_F32, DIMS(n)), y = sketch_binary(g, "add", x, x);
@@ -54,7 +41,8 @@ static void later_sizes_follow(void **state) {
   const lw_value w = above(g, z, sketch_input(g, LW_F32, 0, NULL), first, &second);
   sketch_output(g, sketch_binary(g, "add", y, sum(g, w)));
   sketch_output(g, y);
-  SUCCEEDS(lw_graph_save(g, &(lw_writer){sizeof(lw_writer), &stored, append, NULL}, &sketch_error));
+  SUCCEEDS(lw_graph_save(g, &(lw_writer){sizeof(lw_writer), &stored, sketch_append, NULL},
+                         &sketch_error));
   lw_graph_destroy(g);
 
   static const char *const options[] = {NULL, "engines=xnnpack,fallback", "engines=fallback"};

@@ -3,24 +3,12 @@
 
 #include "tests/core/sketch.h"
 
-typedef struct store {
-  char bytes[4096];
-  size_t size;
-} store;
-
-static bool append(void *user, const void *data, size_t bytes) {
-  store *s = user;
-  assert_true(bytes <= sizeof s->bytes - s->size);
-  memcpy(s->bytes + s->size, data, bytes);
-  s->size += bytes;
-  return true;
-}
-
 // Destroys the graph. Storing it twice over must not make it grow.
 static lw_model *stored_model(lw_graph *graph) {
-  store stores[2] = {0};
-  for (store *s = stores; s < stores + 2; s++) {
-    SUCCEEDS(lw_graph_save(graph, &(lw_writer){sizeof(lw_writer), s, append, NULL}, &sketch_error));
+  sketch_store stores[2] = {0};
+  for (sketch_store *s = stores; s < stores + 2; s++) {
+    SUCCEEDS(lw_graph_save(graph, &(lw_writer){sizeof(lw_writer), s, sketch_append, NULL},
+                           &sketch_error));
     lw_graph_destroy(graph);
     SUCCEEDS(lw_graph_load(s->bytes, s->size, NULL, &graph, &sketch_error));
   }
