@@ -2,7 +2,7 @@
 #ifndef LW_BASE_QUANT_H
 #define LW_BASE_QUANT_H
 
-#include "base/attrs.h"
+#include "base/functions.h"
 
 typedef enum lw_quant_kind {
   LW_QUANT_NONE,
@@ -23,7 +23,7 @@ typedef struct lw_quant {
   int32_t min, max;
   bool ties_away;
   // How dynamic scales are chosen. If NULL, each brings its group's largest magnitude to 127.
-  const lw_attrs *choose_scale;
+  const struct lw_attrs *choose_scale;
   // Unless NULL, each row is transformed by this before it is quantized, as the weights were.
   const struct lw_rotation *rotation;
 

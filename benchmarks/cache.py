@@ -17,7 +17,7 @@ _RECIPES = 2
 # Or this, after a change to how one runtime's files are made.
 _REVISIONS = {"onnxruntime": 1, "openvino": 1, "stock": 1, "inductor": 1}
 _EXPORTERS = ("torch", "torchao", "transformers", "executorch")
-_SOURCES = ("python/lanewise/**/*.py", "base/attrs.h", "graph/**/*.[ch]")
+_SOURCES = ("python/lanewise/**/*.py", "base/attrs.h", "base/functions.h", "graph/**/*.[ch]")
 _SUFFIXES = {
     "reference": ".npz",
     "onnxruntime": ".onnx",

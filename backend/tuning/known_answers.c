@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "backend/tuning/random.h"
+#include "base/attrs.h"
 #include "base/memory.h"
 #include "base/quantized_values.h"
 

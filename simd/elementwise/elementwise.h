@@ -3,7 +3,7 @@
 #ifndef LW_SIMD_ELEMENTWISE_ELEMENTWISE_H
 #define LW_SIMD_ELEMENTWISE_ELEMENTWISE_H
 
-#include "base/attrs.h"
+#include "base/functions.h"
 #include "simd/dispatch.h"
 
 // X(enumerator, the function in simd/elementwise/ukernels/unary.c).

@@ -4,7 +4,7 @@
 #ifndef LW_SIMD_GEMM_EPILOGUE_H
 #define LW_SIMD_GEMM_EPILOGUE_H
 
-#include "base/attrs.h"
+#include "base/functions.h"
 #include "simd/dispatch.h"
 
 // A number for each column, in fp32, fp16 or bf16. It is left out if `data` is NULL.

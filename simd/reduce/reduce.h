@@ -3,7 +3,7 @@
 #ifndef LW_SIMD_REDUCE_REDUCE_H
 #define LW_SIMD_REDUCE_REDUCE_H
 
-#include "base/attrs.h"
+#include "base/functions.h"
 #include "base/loops.h"
 #include "simd/dispatch.h"
 

@@ -1,5 +1,6 @@
 // The AMX microkernels' own edges: tiles of 16, steps of 64 bytes, and padding. bf16 is checked
 // against float64. The int8 ones must give the bits of the VNNI kernels, from the same panels.
+#include "base/attrs.h"
 #include "simd/gemm/qpanels.h"
 #include "tests/kernels/gemm.h"
 

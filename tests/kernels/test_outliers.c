@@ -1,4 +1,5 @@
 // int8 GEMMs on inputs whose outliers can be split off, against sums in 64-bit integers.
+#include "base/attrs.h"
 #include "simd/gemm/ukernels/avx2/outliers.h"
 #include "tests/kernels/gemm.h"
 
