@@ -79,6 +79,7 @@ typedef struct lw_function {
   X(LW_BINARY_MAX, "max", LW_PLAIN) /* keeps NaN */                                                \
   X(LW_BINARY_MIN, "min", LW_PLAIN)                                                                \
   X(LW_BINARY_ATAN2, "atan2", LW_FLOATS)                                                           \
+  X(LW_BINARY_HYPOT, "hypot", LW_FLOATS)                                                           \
   X(LW_BINARY_COPYSIGN, "copysign", LW_FLOATS)                                                     \
   X(LW_BINARY_PRELU, "prelu", LW_FLOATS) /* a > 0 ? a : a * b */                                   \
   X(LW_BINARY_AND, "and", LW_BITS)                                                                 \
@@ -128,7 +129,7 @@ typedef struct lw_function {
 
 // How a written value meets the one in its place. Among equal indices the last replacement stays.
 #define LW_PUT_FUNCTIONS(X)                                                                        \
-  X(LW_PUT_REPLACE, "replace", LW_PLAIN)                                                           \
+  X(LW_PUT_REPLACE, "replace", LW_MOVABLE)                                                         \
   X(LW_PUT_SUM, "sum", LW_PLAIN)                                                                   \
   X(LW_PUT_PROD, "prod", LW_PLAIN)                                                                 \
   X(LW_PUT_MAX, "max", LW_PLAIN)                                                                   \

@@ -31,6 +31,30 @@ static inline float lw_fp6_to_f32(lw_dtype format, uint32_t code) {
   return code & 32 ? -magnitude : magnitude;
 }
 
+static inline int lw_fp8_mantissa_bits(lw_dtype format) {
+  return format == LW_FP8_E4M3FN || format == LW_FP8_E4M3FNUZ ? 3 : 2;
+}
+
+// These have one zero, and their only NaN where the other zero would be. Their bias is one more.
+static inline bool lw_fp8_is_fnuz(lw_dtype format) {
+  return format == LW_FP8_E4M3FNUZ || format == LW_FP8_E5M2FNUZ;
+}
+
+static inline int lw_fp8_bias(lw_dtype format) {
+  return (64 >> lw_fp8_mantissa_bits(format)) - 1 + lw_fp8_is_fnuz(format);
+}
+
+static inline float lw_fp8_to_f32(lw_dtype format, uint8_t code) {
+  if (format == LW_FP8_E5M2) return lw_f16_to_f32((uint16_t)(code << 8));
+  if (lw_fp8_is_fnuz(format) ? code == 0x80 : (code & 0x7F) == 0x7F) return NAN;
+  const int bits = lw_fp8_mantissa_bits(format);
+  const int exponent = (code & 0x7F) >> bits;
+  const int steps = (code & ((1 << bits) - 1)) | (exponent > 0) << bits;
+  const int power = LW_MAX(exponent, 1) - lw_fp8_bias(format) - bits;
+  const float magnitude = (float)steps * lw_f32_from_bits((uint32_t)(127 + power) << 23);
+  return code & 0x80 ? -magnitude : magnitude;
+}
+
 static inline float lw_e8m0_to_f32(uint8_t code) {
   if (code == 255) return NAN;
   return lw_f32_from_bits(code ? (uint32_t)code << 23 : 1U << 22);
@@ -44,7 +68,7 @@ static inline uint32_t lw_load_field(const void *data, size_t bits, size_t index
   return window >> shift & ((1U << bits) - 1);
 }
 
-// X(dtype, its C type, `real` or `whole`, upcast, downcast) for each type that is not only storage.
+// X(dtype, its C type, `real` or `whole`, upcast, downcast) for each type that has arithmetic.
 #define LW_ELEMENTS(X)                                                                             \
   X(LW_F32, float, real, (double), (float))                                                        \
   X(LW_F16, uint16_t, real, lw_f16_to_f32, lw_f32_to_f16)                                          \
@@ -66,7 +90,16 @@ static inline double lw_load_number(const void *data, lw_dtype dtype, ptrdiff_t 
   switch (dtype) {
     LW_ELEMENTS(LW_LOAD_CASE)
   case LW_I4:
-    return (int32_t)(lw_load_field(data, 4, (size_t)index) ^ 8) - 8;
+  case LW_I5:
+  case LW_I6: {
+    const int32_t sign = 1 << (lw_dtype_bits(dtype) - 1);
+    return ((int32_t)lw_load_field(data, lw_dtype_bits(dtype), (size_t)index) ^ sign) - sign;
+  }
+  case LW_FP8_E4M3FN:
+  case LW_FP8_E5M2:
+  case LW_FP8_E4M3FNUZ:
+  case LW_FP8_E5M2FNUZ:
+    return lw_fp8_to_f32(dtype, ((const uint8_t *)data)[index]);
   case LW_FP6_E2M3:
   case LW_FP6_E3M2:
     return lw_fp6_to_f32(dtype, lw_load_field(data, 6, (size_t)index));

@@ -17,9 +17,10 @@ static inline size_t lw_round_up(size_t n, size_t unit) { return lw_divide_up(n,
 enum {
   LW_TYPE_FLOAT = 1,
   LW_TYPE_INTEGER = 2,
-  LW_TYPE_IN_F32 = 4,    // arithmetic is done in fp32: lw_load_f32 and the SIMD kernels take it
-  LW_TYPE_STORAGE = 8,   // only `dequantize` reads it
-  LW_TYPE_QUANTIZED = 16 // it holds quantized values, as every float and integer type can
+  LW_TYPE_IN_F32 = 4,     // arithmetic is done in fp32: lw_load_f32 and the SIMD kernels take it
+  LW_TYPE_STORAGE = 8,    // only `dequantize` reads it
+  LW_TYPE_QUANTIZED = 16, // it holds quantized values, as every float and integer type can
+  LW_TYPE_FP8 = 32,       // it can be cast and moved, but has no arithmetic
 };
 
 // X(enumerator, name, bits, traits, `extra`). The enumerators are stored, and their order means
@@ -35,7 +36,13 @@ enum {
   X(LW_I8, "int8", 8, LW_TYPE_INTEGER, extra)                                                      \
   X(LW_U8, "uint8", 8, LW_TYPE_INTEGER, extra)                                                     \
   X(LW_BOOL, "bool", 8, 0, extra)                                                                  \
+  X(LW_FP8_E4M3FN, "float8_e4m3fn", 8, LW_TYPE_FP8 | LW_TYPE_QUANTIZED, extra)                     \
+  X(LW_FP8_E5M2, "float8_e5m2", 8, LW_TYPE_FP8 | LW_TYPE_QUANTIZED, extra)                         \
+  X(LW_FP8_E4M3FNUZ, "float8_e4m3fnuz", 8, LW_TYPE_FP8 | LW_TYPE_QUANTIZED, extra)                 \
+  X(LW_FP8_E5M2FNUZ, "float8_e5m2fnuz", 8, LW_TYPE_FP8 | LW_TYPE_QUANTIZED, extra)                 \
   X(LW_I4, "int4", 4, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                                  \
+  X(LW_I5, "int5", 5, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                                  \
+  X(LW_I6, "int6", 6, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                                  \
   X(LW_FP6_E2M3, "fp6_e2m3", 6, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                        \
   X(LW_FP6_E3M2, "fp6_e3m2", 6, LW_TYPE_STORAGE | LW_TYPE_QUANTIZED, extra)                        \
   X(LW_E8M0, "e8m0", 8, LW_TYPE_STORAGE, extra)
@@ -54,6 +61,8 @@ enum {
   LW_NUMBERS = LW_FLOATS | LW_INTEGERS,
   LW_BITS = LW_INTEGERS | 1 << LW_BOOL,
   LW_PLAIN = LW_NUMBERS | 1 << LW_BOOL,
+  LW_FP8S = LW_DTYPES_WITH(LW_TYPE_FP8),
+  LW_MOVABLE = LW_PLAIN | LW_FP8S,
 };
 
 static inline const char *lw_dtype_name(lw_dtype dtype) {
@@ -76,6 +85,7 @@ static inline size_t lw_dtype_bytes(lw_dtype dtype, size_t count) {
 static inline bool lw_dtype_in(uint32_t set, lw_dtype dtype) { return set >> dtype & 1; }
 static inline bool lw_is_float(lw_dtype dtype) { return lw_dtype_in(LW_FLOATS, dtype); }
 static inline bool lw_is_half(lw_dtype dtype) { return dtype == LW_F16 || dtype == LW_BF16; }
+static inline bool lw_is_fp8(lw_dtype dtype) { return lw_dtype_in(LW_FP8S, dtype); }
 static inline bool lw_is_integer(lw_dtype dtype) { return lw_dtype_in(LW_INTEGERS, dtype); }
 static inline bool lw_computes_in_f32(lw_dtype dtype) {
   return lw_dtype_in(LW_DTYPES_WITH(LW_TYPE_IN_F32), dtype);

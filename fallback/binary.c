@@ -65,6 +65,8 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
     REALS(((a > b) | (b != b)) ? b : a);
   case LW_BINARY_ATAN2:
     REALS(atan2(a, b));
+  case LW_BINARY_HYPOT:
+    REALS(hypot(a, b));
   case LW_BINARY_COPYSIGN:
     REALS(copysign(a, b));
   case LW_BINARY_PRELU:

@@ -7,7 +7,7 @@
 // Loads elements of any dtype as reals.
 static void load_reals(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stride, size_t count,
                        lw_wide *to) {
-  if (lw_is_storage_only(tensor->dtype)) {
+  if (!lw_dtype_in(LW_PLAIN, tensor->dtype)) {
     for (size_t i = 0; i < count; i++, offset += stride)
       to[i].real = lw_load_number(tensor->data, tensor->dtype, offset);
     return;

@@ -1,5 +1,8 @@
 #include "fallback/wide.h"
 
+// An 8-bit float is moved as its code.
+static lw_dtype held_as(lw_dtype dtype) { return lw_is_fp8(dtype) ? LW_U8 : dtype; }
+
 // The loop with a unit stride stands apart so that the compiler vectorizes it.
 #define LOAD(which, type, member, upcast, downcast)                                                \
   if (dtype == (which)) {                                                                          \
@@ -13,7 +16,7 @@
 void lw_wide_load(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stride, size_t count,
                   lw_wide *restrict to) {
   if (count == 0) return;
-  const lw_dtype dtype = tensor->dtype;
+  const lw_dtype dtype = held_as(tensor->dtype);
   const size_t repeats = stride == 0 ? count - 1 : 0;
   count -= repeats;
   LW_ELEMENTS(LOAD)
@@ -27,7 +30,7 @@ void lw_wide_load(const lw_tensor *tensor, ptrdiff_t offset, ptrdiff_t stride, s
 
 void lw_wide_store(const lw_tensor *tensor, ptrdiff_t offset, size_t count,
                    const lw_wide *restrict from) {
-  const lw_dtype dtype = tensor->dtype;
+  const lw_dtype dtype = held_as(tensor->dtype);
   void *data = tensor->data;
   LW_ELEMENTS(STORE)
 }

@@ -44,12 +44,19 @@ typedef enum lw_dtype {
   LW_I8 = 7,
   LW_U8 = 8,
   LW_BOOL = 9,
+  // The 8-bit floats can be cast, moved and dequantized, but have no arithmetic.
+  LW_FP8_E4M3FN = 16,
+  LW_FP8_E5M2 = 17,
+  LW_FP8_E4M3FNUZ = 18,
+  LW_FP8_E5M2FNUZ = 19,
   // The rest are for the constants that `dequantize` reads. Elements narrower than a byte form one
   // stream of bits, lowest bit first, with no padding between rows.
   LW_I4 = 10,
   LW_FP6_E2M3 = 11,
   LW_FP6_E3M2 = 12,
   LW_E8M0 = 13,
+  LW_I5 = 14,
+  LW_I6 = 15,
 } lw_dtype;
 
 // Memory that the caller owns, aligned to its element type.

@@ -222,7 +222,7 @@ static double put_terms(const lw_sized_node *n) {
 #define SIZE_ATTR REQUIRED("size", SIZE, size)
 #define PUT OPTIONAL("fn", FN, fn, LW_PUT_REPLACE)
 
-DEFINE_OP(identity, 1, .dtypes = LW_PLAIN, .view = true, .is_private = true);
+DEFINE_OP(identity, 1, .dtypes = LW_MOVABLE, .view = true, .is_private = true);
 DEFINE_OP(reshape, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_reshape,
           .attrs = ATTRS(SHAPE));
 DEFINE_OP(permute, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_permute,

@@ -31,6 +31,12 @@ class DType(enum.IntEnum):
     FP6_E2M3 = 11
     FP6_E3M2 = 12
     E8M0 = 13
+    I5 = 14
+    I6 = 15
+    FP8_E4M3FN = 16
+    FP8_E5M2 = 17
+    FP8_E4M3FNUZ = 18
+    FP8_E5M2FNUZ = 19
 
     @property
     def is_float(self) -> bool:

@@ -101,7 +101,7 @@ static void each_dtype_has_one_class(void **state) {
   for (lw_dtype dtype = 0; (int)dtype < LW_DTYPE_COUNT; dtype++) {
     assert_in_range(lw_dtype_bits(dtype), 1, 64);
     assert_int_equal(lw_is_float(dtype) + lw_is_integer(dtype) + (dtype == LW_BOOL) +
-                         lw_is_storage_only(dtype),
+                         lw_is_fp8(dtype) + lw_is_storage_only(dtype),
                      1);
     assert_true(lw_is_float(dtype) || !lw_computes_in_f32(dtype));
   }
