@@ -39,6 +39,10 @@
                                                                                                    \
   X(LW_OP_LINEAR, linear, gemm) /* (x [..., K], weight [N, K], bias? [N]) the bias may be fp32 */  \
   X(LW_OP_MATMUL, matmul, gemm) /* (a [..., M, K], b [..., K, N]) leading dimensions broadcast */  \
+  /* (x [M, K], weight, ends [G]) rows from ends[g - 1] up to ends[g] meet matrix g of a weight    \
+     [G, N, K], or stacked as [G * N, K]. Later rows give zeros. The ends are int64 or int32, and  \
+     LW_BAD_DATA unless they ascend within M. */                                                   \
+  X(LW_OP_GROUPED_LINEAR, grouped_linear, grouped_gemm)                                            \
   /* (x, weight [O, window..., C / groups], bias? [O]; lw_window_attrs) the bias may be fp32 */    \
   X(LW_OP_CONV, conv, conv)                                                                        \
   X(LW_OP_POOL, pool, pool)                   /* (x; lw_window_attrs) */                           \

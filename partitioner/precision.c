@@ -75,6 +75,7 @@ static const char *refusal(const lw_graph *graph, const lw_target *target, const
   if (lw_made_by(graph, node->inputs[1], LW_OP_DEQUANTIZE))
     return "its weight is quantized already";
   if (!lw_is_constant(graph, node->inputs[1])) return "its weight is not a constant";
+  if (!is_conv && weight->rank != 2) return "its weight is not stacked";
   if (!lw_computes_in_f32(weight->dtype)) return "it is not in fp32, fp16 or bf16";
   if (!is_int8 && weight->dtype == LW_BF16) return "it is in bf16 already";
   const char *why = cpu_refusal(target);
@@ -100,7 +101,8 @@ static const char *refusal(const lw_graph *graph, const lw_target *target, const
 }
 
 static bool is_asked_for(const lw_target *target, const lw_node *node) {
-  return target->precision && (node->op == LW_OP_LINEAR || node->op == LW_OP_CONV);
+  return target->precision && 
+         (node->op == LW_OP_LINEAR || node->op == LW_OP_GROUPED_LINEAR || node->op == LW_OP_CONV);
 }
 
 lw_precision lw_precision_of(const lw_graph *graph, const lw_target *target, const lw_node *node) {

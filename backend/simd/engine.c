@@ -17,6 +17,7 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_NORM] = {lw_simd_claim_norm},
     [LW_OP_LINEAR] = {lw_simd_claim_linear},
     [LW_OP_MATMUL] = {lw_simd_claim_linear},
+    [LW_OP_GROUPED_LINEAR] = {lw_simd_claim_grouped_linear},
     [LW_OP_CONV] = {lw_simd_claim_conv},
     [LW_OP_POOL] = {lw_simd_claim_pool},
     [LW_OP_ADAPTIVE_POOL] = {lw_simd_claim_pool},

@@ -10,6 +10,8 @@
 lw_claim_function lw_simd_claim_linear, lw_simd_claim_conv, lw_simd_claim_embedding,
     lw_simd_claim_quantize;
 
+lw_claim_function lw_simd_claim_grouped_linear;
+
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,
     lw_simd_claim_rope, lw_simd_claim_elementwise, lw_simd_claim_reduce, lw_simd_claim_pool;

@@ -4,7 +4,7 @@
 #include <math.h>
 
 static lw_value bias_of(const lw_node *node) {
-  return node->op == LW_OP_MATMUL ? LW_NO_VALUE : node->inputs[2];
+  return node->op == LW_OP_LINEAR || node->op == LW_OP_CONV ? node->inputs[2] : LW_NO_VALUE;
 }
 
 // There is one activation: before an operand, or after one that is added.

@@ -73,6 +73,16 @@ lw_status lw_prepare_epilogue(lw_step *step, const lw_layer *layer, const lw_fus
                               lw_epilogue *epilogue, lw_error *error);
 void lw_bind_epilogue(const lw_step *step, const lw_fusion *fusion, lw_epilogue *epilogue);
 
+// The parts of a linear layer's step that a grouped one shares. `groups` is as above.
+lw_status lw_prepare_linear(lw_step *step, size_t groups, lw_gemm *gemm, lw_error *error);
+// For `precision=bf16`, a dense input is rounded into the start of the scratch.
+size_t lw_rounded_input_bytes(const lw_step *step, const lw_gemm *gemm);
+static inline lw_need lw_linear_input_need(const lw_layer *layer) {
+  return layer->converted && layer->a_dtype == LW_BF16 ? LW_NEED_DENSE : LW_NEED_ROWS;
+}
+// Gives the GEMM this call's tensors, and returns the rest of the scratch.
+void *lw_bind_linear(lw_step *step, lw_gemm *gemm);
+
 // The epilogue of a layer with a static A: its test, and the rest of its preparation.
 lw_epilogue_test lw_requantization_test;
 lw_status lw_prepare_requantization(lw_step *step, const lw_layer *layer, const lw_fusion *fusion,

@@ -81,6 +81,19 @@ static lw_layer match_linear(const lw_graph *graph, const lw_target *target, con
   return layer;
 }
 
+static lw_layer match_grouped(const lw_graph *graph, const lw_target *target, const lw_node *node) {
+  lw_layer layer = match_linear(graph, target, node);
+  if (lw_type_of(graph, node->inputs[1])->rank != 2) {
+    layer.packs = false;
+    use(&layer, LW_GEMM_float, LW_F32);
+  } else if (layer.a.quant.kind && !layer.a.quant.row_group) {
+    // One scale for all rows cannot be chosen a group at a time.
+    layer.a = lw_unquantized(node->inputs[0]);
+    use(&layer, LW_GEMM_weight_only, LW_F32);
+  }
+  return layer;
+}
+
 static lw_layer converted_layer(const lw_node *node, lw_precision precision) {
   lw_layer layer = {.a = lw_unquantized(node->inputs[0]),
                     .b = lw_unquantized(node->inputs[1]),
@@ -97,6 +110,7 @@ static lw_layer converted_layer(const lw_node *node, lw_precision precision) {
 lw_layer lw_match_layer(const lw_graph *graph, const lw_target *target, const lw_node *node) {
   const lw_precision precision = lw_precision_of(graph, target, node);
   if (precision) return converted_layer(node, precision);
+  if (node->op == LW_OP_GROUPED_LINEAR) return match_grouped(graph, target, node);
   lw_layer layer;
   if (node->op != LW_OP_MATMUL && match_static(graph, node, &layer)) return layer;
   if (node->op == LW_OP_LINEAR) return match_linear(graph, target, node);

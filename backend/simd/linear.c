@@ -3,9 +3,8 @@
 #include "backend/simd/gemm.h"
 #include "simd/gemm/float.h"
 
-static lw_status prepare(lw_step *step, lw_error *error) {
+lw_status lw_prepare_linear(lw_step *step, size_t groups, lw_gemm *gemm, lw_error *error) {
   const lw_gemm_detail *detail = lw_gemm_detail_of(step);
-  lw_gemm *gemm = step->state;
   gemm->a_dtype = lw_dtype_of(step->env->graph, detail->input);
   gemm->part_count = (size_t)detail->projections.count;
   gemm->gated = detail->projections.gated;
@@ -14,22 +13,25 @@ static lw_status prepare(lw_step *step, lw_error *error) {
     const lw_layer layer = lw_match_layer(step->env->graph, &step->env->target, fusion->node);
     gemm->a_quant = layer.a.quant;
     if (layer.a_dtype == LW_BF16) gemm->a_dtype = LW_BF16;
-    if (layer.packs) LW_TRY(lw_prepare_weights(step, &layer, 1, &gemm->parts[i].b, error));
+    if (layer.packs) LW_TRY(lw_prepare_weights(step, &layer, groups, &gemm->parts[i].b, error));
     LW_TRY(lw_prepare_epilogue(step, &layer, fusion, &gemm->parts[i].epilogue, error));
   }
   return LW_OK;
 }
 
+static lw_status prepare(lw_step *step, lw_error *error) {
+  return lw_prepare_linear(step, 1, step->state, error);
+}
+
 // NULL if it is packed.
-static const lw_tensor *varying_b(const lw_step *step) {
-  if (((const lw_gemm *)step->state)->parts[0].b.kernel) return NULL;
+static const lw_tensor *varying_b(const lw_step *step, const lw_gemm *gemm) {
+  if (gemm->parts[0].b.kernel) return NULL;
   return lw_step_tensor(step, lw_step_node(step)->inputs[1]);
 }
 
-// For `precision=bf16`, a dense input is rounded into the start of the scratch.
-static size_t rounded_bytes(const lw_step *step) {
+size_t lw_rounded_input_bytes(const lw_step *step, const lw_gemm *gemm) {
   const lw_tensor *input = lw_step_tensor(step, lw_gemm_detail_of(step)->input);
-  if (input->dtype == ((const lw_gemm *)step->state)->a_dtype) return 0;
+  if (input->dtype == gemm->a_dtype) return 0;
   return lw_round_up(lw_dtype_bytes(LW_BF16, lw_tensor_count(input)), LW_ALIGNMENT);
 }
 
@@ -46,7 +48,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   const lw_node *node = lw_step_node(step);
   const lw_tensor *input = lw_step_tensor(step, lw_gemm_detail_of(step)->input),
-                  *b = varying_b(step);
+                  *b = varying_b(step, step->state);
   const lw_tensor *result = lw_step_tensor(step, node->outputs[0]);
   const bool is_matmul = node->op == LW_OP_MATMUL;
   const int32_t last = result->rank - 1;
@@ -74,24 +76,27 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   for (size_t i = 0; i < gemm->part_count; i++) gemm->parts[i].output_stride = gemm->parts[i].b.n;
   lw_plan_gemm(gemm, &step->env->target.cpu, lw_pool_threads(step->env->pool));
   step->flops = lw_gemm_flops(gemm);
-  step->scratch_bytes = rounded_bytes(step) + gemm->plan.scratch_bytes;
+  step->scratch_bytes = lw_rounded_input_bytes(step, gemm) + gemm->plan.scratch_bytes;
   return LW_OK;
 }
 
-static lw_status run(lw_step *step, lw_error *error) {
-  (void)error;
+void *lw_bind_linear(lw_step *step, lw_gemm *gemm) {
   const lw_gemm_detail *detail = lw_gemm_detail_of(step);
-  lw_gemm *gemm = step->state;
   gemm->a = lw_step_tensor(step, detail->input)->data;
-  if (rounded_bytes(step)) {
+  if (lw_rounded_input_bytes(step, gemm)) {
     const size_t count = lw_tensor_count(lw_step_tensor(step, detail->input));
     lw_parallel_ranges(step->env->pool, count, count / 4, round_input, step);
     gemm->a = step->scratch;
   }
-  if (varying_b(step)) gemm->parts[0].b.data = varying_b(step)->data;
+  if (varying_b(step, gemm)) gemm->parts[0].b.data = varying_b(step, gemm)->data;
   for (size_t i = 0; i < gemm->part_count; i++)
     lw_bind_epilogue(step, &detail->projections.at[i], &gemm->parts[i].epilogue);
-  lw_run_gemm(gemm, step->env->pool, (char *)step->scratch + rounded_bytes(step));
+  return (char *)step->scratch + lw_rounded_input_bytes(step, gemm);
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  (void)error;
+  lw_run_gemm(step->state, step->env->pool, lw_bind_linear(step, step->state));
   return LW_OK;
 }
 
@@ -112,8 +117,7 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   const bool rotates = layer.converted && layer.b.quant.kind;
   const bool joins = layer.packs && !lw_is_static(&layer) && !rotates;
   const char *refusal =
-      lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL,
-                    layer.converted && layer.a_dtype == LW_BF16 ? LW_NEED_DENSE : LW_NEED_ROWS);
+      lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL, lw_linear_input_need(&layer));
   if (refusal) return refusal;
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   claim->runner = &runner;

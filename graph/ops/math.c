@@ -108,6 +108,26 @@ static lw_status infer_matmul(lw_inference *inference) {
   return lw_broadcast_with(inference, out, &columns);
 }
 
+static lw_status infer_grouped_linear(lw_inference *inference) {
+  const lw_type *weight = inference->in[1];
+  LW_TRY(lw_require_rank(inference, 0, 2, 2));
+  LW_TRY(lw_require_rank(inference, 1, 2, 3));
+  LW_TRY(lw_require_dtypes(inference, 1, lw_like_first(inference)));
+  LW_TRY(lw_require_rank(inference, 2, 1, 1));
+  LW_TRY(lw_require_dtypes(inference, 2, LW_INDICES));
+  const lw_size groups = inference->in[2]->dims[0];
+  LW_TRY(lw_require_at_most(inference, 1, groups, "there must be at least one group"));
+  const bool is_stacked = weight->rank == 2;
+  if (is_stacked && !lw_size_is_fixed(groups))
+    return lw_refuse(inference, "a stacked weight needs a fixed number of groups");
+  const lw_size n = is_stacked ? lw_div(inference, weight->dims[0], groups) : weight->dims[1];
+  inference->out[0].dims[1] = n;
+  LW_TRY(lw_require_equal(inference, weight->dims[0], lw_mul(inference, groups, is_stacked ? n : 1),
+                          "the weight must have a matrix for each group"));
+  return lw_require_equal(inference, inference->in[0]->dims[1], lw_dim_from_end(weight, 1),
+                          inner_mismatch);
+}
+
 static lw_status infer_attention(lw_inference *inference) {
   for (int32_t i = 0; i < 3; i++) {
     LW_TRY(lw_require_rank(inference, i, 4, 4));
@@ -285,6 +305,8 @@ DEFINE_OP(linear, 2, 1, .dtypes = LW_NUMBERS, .min_rank = 1, .terms = gemm_terms
           .infer = infer_linear);
 DEFINE_OP(matmul, 2, .dtypes = LW_NUMBERS, .min_rank = 2, .terms = gemm_terms,
           .infer = infer_matmul);
+DEFINE_OP(grouped_linear, 3, .dtypes = LW_FLOATS, .terms = gemm_terms,
+          .infer = infer_grouped_linear);
 DEFINE_OP(attention, 3, 1, .dtypes = LW_FLOATS, .terms = attention_terms, .infer = infer_attention,
           .attrs = ATTRS(SCALE, MASKING));
 DEFINE_OP(seen_keys, 1, .dtypes = LW_FLOATS | 1 << LW_BOOL, .is_private = true, .two_outputs = true,

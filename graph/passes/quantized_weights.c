@@ -77,10 +77,20 @@ static bool match_runs(const lw_type *from, const lw_list *block, const lw_type 
   return true;
 }
 
+// The same for the other axes, where the last stays as it is, and so may end in a partial block.
+static bool match_rows(const lw_type *from, const lw_list *block, const lw_type *to,
+                       lw_list *result) {
+  if (!from->rank || !to->rank || lw_dim_from_end(from, 1) != lw_dim_from_end(to, 1)) return false;
+  lw_type from_rows = *from, to_rows = *to;
+  result->at[--to_rows.rank] = block->at[--from_rows.rank];
+  return match_runs(&from_rows, block, &to_rows, result);
+}
+
 static lw_value reshape_parts(lw_rewriter *rewriter, const lw_type *to, parts *weight) {
   lw_list *old = &weight->attrs.quantize.block;
   lw_list block = {.count = to->rank};
-  if (!match_axes(weight->type, old, to, &block) && !match_runs(weight->type, old, to, &block))
+  if (!match_axes(weight->type, old, to, &block) && !match_runs(weight->type, old, to, &block) &&
+      !match_rows(weight->type, old, to, &block))
     return LW_NO_VALUE;
   *old = block;
   lw_size blocks[LW_MAX_RANK];

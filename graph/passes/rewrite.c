@@ -164,6 +164,7 @@ lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) 
                                          lw_rewrite_norms,
                                          lw_rewrite_activations,
                                          lw_rewrite_layers,
+                                         lw_rewrite_experts,
                                          CANONICALIZATION,
                                          NULL};
   static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_int8_layer_inputs,

@@ -113,6 +113,7 @@ class Value:
         self._id = id
         self.dtype = dtype
         self.shape = tuple(shape)
+        self.permutes: tuple[Value, Sequence[int]] | None = None  # what it is a permutation of
 
     @property
     def id(self) -> int:
@@ -272,7 +273,15 @@ class Graph:
         return x if x.shape == tuple(shape) else self.node("broadcast", x, shape=shape)
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
-        return x if list(order) == list(range(x.rank)) else self.node("permute", x, order=order)
+        """Joins permutations, since the library would copy a constant to fold each one."""
+        if list(order) == list(range(x.rank)):
+            return x
+        if x.permutes:
+            source, first = x.permutes
+            return self.permute(source, [first[axis] for axis in order])
+        result = self.node("permute", x, order=order)
+        result.permutes = x, tuple(order)
+        return result
 
     def slice(self, x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
         return self.node("slice", x, axis=axis, start=start, length=length, step=step)

@@ -349,3 +349,15 @@ void lw_run_gemm(lw_gemm *gemm, lw_pool *pool, void *scratch) {
     lw_parallel_guided(pool, plan->blocks, run_blocks, &j);
   gemm->sharing = NULL;
 }
+
+void lw_run_gemm_shares(lw_gemm *gemm, size_t begin, size_t end, size_t shares, void *scratch) {
+  lw_gemm_plan *plan = &gemm->plan;
+  LW_ASSERT(plan->threads == 1 && lw_loops_count(&gemm->batches) == 1);
+  const size_t units = plan->column_blocks = plan->column_units;
+  const size_t first = units * begin / shares, last = units * end / shares;
+  if (first == last) return;
+  job j = {gemm, scratch};
+  if (plan->packed_bytes) pack_tiles(&j, 0, 0, lw_divide_up(plan->m, plan->kernel->mr));
+  for (size_t i = 0; i < plan->row_blocks; i++)
+    run_blocks(&j, 0, i * units + first, i * units + last);
+}

@@ -6,6 +6,8 @@
 #include "base/parallel.h"
 #include "simd/gemm/families.h"
 
+enum { LW_ROWS_PER_LOAD = 8 }; // the rows that a weight's trip from memory is worth
+
 // Describes panels for a kernel. Their data is `panels * panel_bytes` for each group.
 lw_weights lw_lay_out_weights(const lw_gemm_kernel *kernel, const lw_quant *a, const lw_quant *b,
                               lw_dtype dtype, size_t n, size_t k);
@@ -19,6 +21,9 @@ void lw_measure_weights(lw_weights *b, const lw_quant *a, size_t groups);
 void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads);
 // `pool` has the planned threads, and `scratch` is aligned and has plan.scratch_bytes.
 void lw_run_gemm(lw_gemm *gemm, lw_pool *pool, void *scratch);
+// Does only shares [begin, end) of the columns, out of `shares` that are about equal, within a task
+// of the caller's. The GEMM has one batch and a plan for one thread, and the caller sets `sharing`.
+void lw_run_gemm_shares(lw_gemm *gemm, size_t begin, size_t end, size_t shares, void *scratch);
 
 static inline uint64_t lw_gemm_flops(const lw_gemm *gemm) {
   return 2 * (uint64_t)lw_loops_count(&gemm->batches) * gemm->plan.m * gemm->plan.n * gemm->plan.k;

@@ -2,7 +2,7 @@
 #include "base/assert.h"
 #include "simd/gemm/gemm.h"
 
-enum { LINE = 64, ROWS_PER_LOAD = 8 }; // the rows that a weight's trip from memory is worth
+enum { LINE = 64 };
 
 lw_weights lw_lay_out_weights(const lw_gemm_kernel *kernel, const lw_quant *a, const lw_quant *b,
                               lw_dtype dtype, size_t n, size_t k) {
@@ -69,7 +69,7 @@ static size_t wanted_tasks(const lw_gemm_plan *plan, size_t batches) {
   if (plan->threads == 1) return 1;
   const lw_blocking *wish = &plan->blocking;
   const double work =
-      (double)batches * (double)plan->n * (double)(plan->m + ROWS_PER_LOAD) * (double)(plan->k + 8);
+      (double)batches * (double)plan->n * (double)(plan->m + LW_ROWS_PER_LOAD) * (double)(plan->k + 8);
   const size_t tiles = batches * plan->row_blocks * lw_divide_up(plan->n, wish->nc);
   const size_t most = wish->most_tasks ? wish->most_tasks : LW_MAX(4 * plan->threads + 8, tiles);
   return (size_t)LW_MIN(work / (double)wish->task_work + 1, (double)most);

@@ -70,6 +70,8 @@ class _Uses(RegionTranslator):
         # By value: the weights that a constant is computed from.
         self._sources: dict[int, _Sources] = {}
         self._repeated: dict[int, Value] = {}  # what a broadcast is of
+        # By value: the stacks of experts' weights that its matrices are picked from.
+        self._picked: dict[int, _Sources] = {}
         # By value: whether the layer that gave it, up to a scale, is quantized.
         self._layers: dict[int, bool] = {}
 
@@ -113,6 +115,7 @@ class _Uses(RegionTranslator):
                 self._foldable.add(joined)
             if op == "index" and _count(results[0]) > _count(given[0]):
                 self._spread.add(joined)
+        self._note_experts(op, results[0], given)
         if op == "batch_norm" or (op == "group_norm" and any(v.dtype.is_half for v in given[1:])):
             # The library computes a scale and a shift from the vectors.
             self._foldable.add(frozenset[fx.Node]().union(*filter(None, sources[1:])))
@@ -125,6 +128,18 @@ class _Uses(RegionTranslator):
         elif op in ("reshape", "cast") or attributes.get("fn") in ("add", "sub", "mul"):
             self._note_epilogue(results[0], given)
         return results
+
+    def _note_experts(self, op: str, result: Value, inputs: Sequence[Value]) -> None:
+        """The library makes a grouped layer of a product with matrices that are picked."""
+        picked = frozenset[fx.Node]().union(*(self._picked.get(x.id, ()) for x in inputs))
+        if op == "grouped_linear":
+            self._need(inputs[1])
+        elif op in ("matmul", "linear"):
+            self._needed |= picked
+        elif op == "index" and inputs[0].rank == 3:
+            self._picked[result.id] = self._sources_of(inputs[0]) or frozenset()
+        elif picked and (op in _VIEWS or op == "dequantize"):
+            self._picked[result.id] = picked
 
     def _note_layer(self, op: str, result: Value, weight: Value, bias: Value | None = None) -> None:
         weight = self._repeated.get(weight.id, weight)
