@@ -1,5 +1,6 @@
 """FP6 weights for torchao: a config, the tensor that it makes, and its exported operator."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ _LARGEST_EXPONENT = {"e2m3": 2, "e3m2": 4}
 
 @dataclass
 class Fp6WeightOnlyConfig(AOBaseConfig):
-    """Stores the weights of linear layers and embeddings in FP6, "e2m3" or "e3m2".
+    """Stores the weights of linear layers, embeddings and experts in FP6, "e2m3" or "e3m2".
 
     `scaling` is "row" for a float32 scale a row, or "mx" for a power of two for each 32 weights.
     """
@@ -90,18 +91,23 @@ def _describe(
 
 
 class Fp6Tensor(TorchAOBaseTensor):
-    """Checkpoints name this class, so its place and attributes must stay."""
+    """Checkpoints name this class, so its place and attributes must stay.
+
+    A stack of experts' matrices is stored as one, each of them `transposed` if its rows are inputs.
+    """
 
     tensor_data_names = ["qdata", "scale"]  # noqa: RUF012
     tensor_attribute_names = ["format", "dims", "dtype"]  # noqa: RUF012
+    optional_tensor_attribute_names = ["transposed"]  # noqa: RUF012
 
     def __new__(
         cls,
         qdata: torch.Tensor,
         scale: torch.Tensor,
         format: str,
-        dims: tuple[int, int],
+        dims: tuple[int, ...],
         dtype: torch.dtype,
+        transposed: bool | None = None,
     ) -> Any:
         return make_wrapper_subclass(cls, dims, dtype=dtype, device=qdata.device)
 
@@ -110,17 +116,22 @@ class Fp6Tensor(TorchAOBaseTensor):
         qdata: torch.Tensor,
         scale: torch.Tensor,
         format: str,
-        dims: tuple[int, int],
+        dims: tuple[int, ...],
         dtype: torch.dtype,
+        transposed: bool | None = None,
     ) -> None:
         super().__init__()
         self.qdata, self.scale, self.format, self.dims = qdata, scale, format, dims
+        self.transposed = transposed
 
     def dequantize(self) -> torch.Tensor:
+        *stack, rows, depth = self.dims
+        rows, depth = (depth, rows) if self.transposed else (rows, depth)
         weight: torch.Tensor = torch.ops.lanewise.dequantize_fp6(
-            self.qdata, self.scale, self.format, self.dims, self.dtype
+            self.qdata, self.scale, self.format, (math.prod(stack) * rows, depth), self.dtype
         )
-        return weight
+        weight = weight.view(*stack, rows, depth) if stack else weight
+        return weight.mT if self.transposed else weight
 
 
 def _run_dequantized(
@@ -140,33 +151,41 @@ def _convert(
     dtype = kwargs.get("dtype") or weight.dtype
     fp6._float_type(dtype)
     data, scale = (x.to(kwargs.get("device"), copy=True) for x in (weight.qdata, weight.scale))
-    return Fp6Tensor(data, scale, weight.format, weight.dims, dtype)
+    return Fp6Tensor(data, scale, weight.format, weight.dims, dtype, weight.transposed)
 
 
 _aten, _functional = torch.ops.aten, torch.nn.functional
 Fp6Tensor.implements([_aten.linear.default, _aten.embedding.default])(_run_dequantized)
 Fp6Tensor.implements(_aten._to_copy.default)(_convert)
 Fp6Tensor.implements_torch_function([_functional.linear, _functional.embedding])(_run_dequantized)
+# What mixtures of experts do to their weights.
+Fp6Tensor.implements_torch_function(
+    [torch.Tensor.__getitem__, torch.Tensor.transpose, torch._grouped_mm]
+)(_run_dequantized)
+Fp6Tensor.implements([_aten.index.Tensor, _aten._grouped_mm.default])(_run_dequantized)
 torch.serialization.add_safe_globals([Fp6Tensor])
 
 
-def _quantize(weight: torch.Tensor, config: Fp6WeightOnlyConfig) -> Fp6Tensor:
-    if weight.ndim != 2 or weight.numel() == 0:
-        raise ValueError(f"FP6 takes a weight matrix, not one of shape {tuple(weight.shape)}")
+def _quantize(weight: torch.Tensor, config: Fp6WeightOnlyConfig, transposed: bool) -> Fp6Tensor:
+    dims = tuple(weight.shape)
+    if weight.ndim not in (2, 3) or weight.numel() == 0:
+        raise ValueError(f"FP6 takes a weight matrix or a stack of them, not one of shape {dims}")
     fp6._float_type(weight.dtype)
-    values = weight.detach().float()
+    values = (weight.mT if transposed else weight).detach().flatten(0, -2).float()
     if not values.isfinite().all():
         raise ValueError("FP6 cannot hold a weight that is NaN or infinite")
-    rows, depth = values.shape
     scale = _SCALINGS[config.scaling](values, config.format)
-    codes = fp6.encode(values / _spread(scale, depth), config.format)
-    return Fp6Tensor(fp6.pack(codes).flatten(), scale, config.format, (rows, depth), weight.dtype)
+    codes = fp6.encode(values / _spread(scale, values.shape[1]), config.format)
+    data = fp6.pack(codes).flatten()
+    return Fp6Tensor(data, scale, config.format, dims, weight.dtype, transposed or None)
 
 
 def _transform(
     module: torch.nn.Module, config: Fp6WeightOnlyConfig, *, parameter_name: str = "weight"
 ) -> torch.nn.Module:
-    weight = _quantize(getattr(module, parameter_name), config)
+    weight = getattr(module, parameter_name)
+    # That is how transformers marks experts whose matrices are [inputs, outputs].
+    weight = _quantize(weight, config, weight.ndim == 3 and getattr(module, "is_transposed", False))
     setattr(module, parameter_name, torch.nn.Parameter(weight, requires_grad=False))
     return module
 

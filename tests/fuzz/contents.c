@@ -14,6 +14,7 @@ static role usage_of(const lw_graph *graph, lw_value value) {
       if (node->inputs[k] != value) continue;
       if (node->op == LW_OP_QUANTIZE || node->op == LW_OP_DEQUANTIZE)
         return k == 1 ? SCALE : ZERO_POINT;
+      if (node->op == LW_OP_GROUPED_LINEAR && k == 2) return INDEX;
       if (node->op == LW_OP_INDEX || node->op == LW_OP_GATHER || (lw_op_updates(node->op) && k > 1))
         return INDEX;
     }

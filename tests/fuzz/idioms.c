@@ -218,6 +218,39 @@ static lw_value linear_layer(writer *w) {
   return one_in(w->g, 6) ? slice(w, x, below(w->g, 2), 0, 1) : x;
 }
 
+// The layer of a mixture's experts: on rows in groups, or with a matrix picked for each row.
+static lw_value experts(writer *w) {
+  const lw_size count = 3 + below(w->g, 3), rows = one_in(w->g, 8) ? 70 : length(w);
+  const lw_size n = width(w), k = width(w);
+  const lw_type stack = {w->dtype, 3, {count, n, k}}, stacked = {w->dtype, 2, {count * n, k}};
+  const lw_list turn = {3, {0, 2, 1}};
+  const int32_t form = below(w->g, 6);
+  const lw_value table =
+      form == 0   ? source(w, stack)
+      : form == 1 ? permute(w, weight(w, (lw_type){w->dtype, 3, {count, k, n}}), turn)
+      : form == 2 ? weight(w, stack)
+                  : view(w, LW_OP_RESHAPE, form == 3 ? usual_codes(w, stacked) : weight(w, stacked),
+                         (lw_attrs){.shape = {3, {count, n, k}}});
+  const lw_value chosen = source(w, (lw_type){LW_I64, 1, {rows}});
+  if (one_in(w->g, 3)) {
+    const lw_value matrices = node(w, LW_OP_INDEX, table, chosen, LW_NO_VALUE, (lw_attrs){0});
+    const lw_value x = w->first = source(w, (lw_type){w->dtype, 3, {rows, 1 + below(w->g, 2), k}});
+    const bool is_first = one_in(w->g, 2);
+    const lw_value turned = permute(w, is_first ? x : matrices, turn);
+    return node(w, LW_OP_MATMUL, is_first ? matrices : x, turned, LW_NO_VALUE, (lw_attrs){0});
+  }
+  // The ends count the choices, of which the first may stand for no expert.
+  const lw_value zeros = view(w, LW_OP_BROADCAST, cast(w, number(w, 0), LW_I32),
+                              (lw_attrs){.shape = {1, {count + 1}}});
+  lw_value ends = node(w, LW_OP_INDEX_PUT, zeros, cast(w, number(w, 1), LW_I32), chosen,
+                       (lw_attrs){.fn = LW_PUT_SUM});
+  ends = view(w, LW_OP_SCAN, slice(w, ends, 0, below(w->g, 2), count),
+              (lw_attrs){.fn = LW_REDUCE_SUM});
+  lw_value x = w->first = source(w, (lw_type){w->dtype, 2, {rows, k}});
+  if (one_in(w->g, 4)) x = as_codes(w, x);
+  return finish_layer(w, node(w, LW_OP_GROUPED_LINEAR, x, table, ends, (lw_attrs){0}), false);
+}
+
 // A table of tokens, which may also be the last layer's weight.
 static lw_value embedding(writer *w) {
   const lw_value table = weight(w, (lw_type){w->dtype, 2, {3 + below(w->g, 20), width(w)}});
@@ -401,7 +434,7 @@ lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result)
   static lw_value (*const idioms[])(writer *) = {
       norm,         norm,         activation,   attention,       attention,    embedding,
       conv_layer,   conv_layer,   mobile_block, wide_conv_layer, linear_layer, linear_layer,
-      linear_layer, linear_layer, linear_layer, padded_batch};
+      linear_layer, linear_layer, linear_layer, padded_batch, experts};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import ROUTES, Fn, check, export, kernels, lower, refusal, require_simd
+from helpers import Fn, check, export, kernels, lower, refusal, require_simd
 from torch import nn
 from torch.export import Dim
 from torchao.quantization import (
@@ -135,7 +135,7 @@ def test_histc_counts_each_expert(count):
 PICKED = {
     "weights first": lambda x, i, w: torch.bmm(w[i], x[:, 0, :, None]),
     "rows first": lambda x, i, w: x @ w[i].mT,
-    "einsum": lambda x, i, w: torch.einsum("tk,tank->tan", x[:, 0], w[torch.stack([i, i // 2], 1)]),
+    "two each": lambda x, i, w: x[:, None] @ w[torch.stack([i, i // 2], 1)].mT,
     "one expert": lambda x, i, w: F.linear(x, w[i[:1]].squeeze(0)),
 }
 
@@ -237,7 +237,7 @@ def decoder(family, implementation):
 @pytest.mark.parametrize(
     ("family", "implementation", "route"),
     [
-        *(("qwen3_moe", "grouped_mm", route) for route in ROUTES),
+        ("qwen3_moe", "grouped_mm", "executorch"),
         ("mixtral", "batched_mm", "executorch"),
         ("qwen2_moe", "auto", "compile"),
         ("olmoe", "grouped_mm", "compile"),

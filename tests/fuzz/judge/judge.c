@@ -163,6 +163,7 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
   case LW_OP_NORM:
     return bound_norm;
   case LW_OP_LINEAR:
+  case LW_OP_GROUPED_LINEAR:
   case LW_OP_MATMUL:
   case LW_OP_CONV:
     return bound_sum;
@@ -233,7 +234,7 @@ static lw_status judge_node(judge *j, const lw_node *node, const int64_t *number
             .dtype = lw_dtype_of(j->graph, node->outputs[0]),
             .is_compared = is_compared(j->graph, node->outputs[0])};
   const bool selects = s.op == LW_OP_INDEX || s.op == LW_OP_GATHER;
-  s.data_count = selects ? 1 : lw_op_updates(s.op) ? 2 : s.input_count;
+  s.data_count = selects ? 1 : lw_op_updates(s.op) || s.op == LW_OP_GROUPED_LINEAR ? 2 : s.input_count;
   const lw_tensor *inputs[MAX_SITE_INPUTS] = {0};
   for (size_t k = 0; k < s.input_count; k++) {
     if (node->inputs[k] == LW_NO_VALUE) continue;

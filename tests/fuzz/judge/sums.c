@@ -47,6 +47,7 @@ static double terms_of(const site *s) {
   const lw_tensor *x = &s->in[0]->plain;
   switch (s->op) {
   case LW_OP_LINEAR:
+  case LW_OP_GROUPED_LINEAR:
   case LW_OP_MATMUL:
     return (double)x->dims[x->rank - 1];
   case LW_OP_CONV:
@@ -80,7 +81,7 @@ static void excuse_padded_filters(const site *s) {
 }
 
 static bool is_layer(const site *s) {
-  return s->op == LW_OP_LINEAR || s->op == LW_OP_MATMUL || s->op == LW_OP_CONV;
+  return s->op == LW_OP_LINEAR || s->op == LW_OP_GROUPED_LINEAR || s->op == LW_OP_MATMUL || s->op == LW_OP_CONV;
 }
 
 // An average is a sum first. Quantized layers, and products in attention, scale in another order.
