@@ -101,7 +101,7 @@ static const char *refusal(const lw_graph *graph, const lw_target *target, const
 }
 
 static bool is_asked_for(const lw_target *target, const lw_node *node) {
-  return target->precision && 
+  return target->precision &&
          (node->op == LW_OP_LINEAR || node->op == LW_OP_GROUPED_LINEAR || node->op == LW_OP_CONV);
 }
 

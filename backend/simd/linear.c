@@ -116,8 +116,8 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   // A rotation suits one layer's weights: another might ignore the input's largest channels.
   const bool rotates = layer.converted && layer.b.quant.kind;
   const bool joins = layer.packs && !lw_is_static(&layer) && !rotates;
-  const char *refusal =
-      lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL, lw_linear_input_need(&layer));
+  const char *refusal = lw_claim_gemm(offer, claim, &layer, joins ? is_like_offered : NULL,
+                                      lw_linear_input_need(&layer));
   if (refusal) return refusal;
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   claim->runner = &runner;

@@ -69,9 +69,8 @@ enum { NO_CHOICE = -1 };
 
 // That of the matrix family which our kernels would give the node, were none withheld.
 static lw_choice matrix_choice(const lw_graph *graph, lw_target target, const lw_node *node) {
-  const bool is_gemm =
-      node->op == LW_OP_LINEAR || node->op == LW_OP_GROUPED_LINEAR ||
-      node->op == LW_OP_MATMUL || node->op == LW_OP_CONV;
+  const bool is_gemm = node->op == LW_OP_LINEAR || node->op == LW_OP_GROUPED_LINEAR ||
+                       node->op == LW_OP_MATMUL || node->op == LW_OP_CONV;
   if (!is_gemm || !lw_cpu_uses_vectors(&target.cpu) ||
       !lw_computes_in_f32(lw_dtype_of(graph, node->inputs[0])) ||
       lw_kind_of(graph, &target, node) == LW_KIND_DEPTHWISE)

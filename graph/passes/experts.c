@@ -5,7 +5,8 @@
 #include "graph/passes/rewrite.h"
 #include "graph/quant.h"
 
-// Smaller matrices are copied sooner than rows are sorted, and each call counts every expert's rows.
+// Smaller matrices are copied sooner than rows are sorted, and each call counts every expert's
+// rows.
 enum { LEAST_SIDE = 8, MOST_EXPERTS = 1 << 14, MOST_VIEWS = 8 };
 
 static lw_value behind_views(const lw_graph *graph, lw_value value) {
@@ -154,15 +155,16 @@ static lw_value multiply_in_groups(lw_rewriter *rewriter, lw_value x, const pick
   const lw_size all_rows = lw_size_apply(&graph->sizes, LW_SIZE_MUL, count, rows);
 
   // Picking from the experts' own numbers wraps and checks them as picking matrices did.
-  lw_value experts =
-      lw_emit_reshape(rewriter, lw_emit_broadcast(rewriter, matrices->experts, &leading), 1, &count);
+  lw_value experts = lw_emit_reshape(
+      rewriter, lw_emit_broadcast(rewriter, matrices->experts, &leading), 1, &count);
   experts = lw_emit_like(rewriter, matrices->index,
                          (lw_value[]){emit_size(rewriter, LW_OP_IOTA, dims[0]), experts});
   const lw_value order = emit_order(rewriter, experts, count);
   const lw_value ends = emit_ends(rewriter, experts, dims[0], rows);
 
   x = lw_emit_broadcast(rewriter, x, &whole);
-  x = emit_rows(rewriter, lw_emit_reshape(rewriter, x, 3, (lw_size[]){count, rows, dims[2]}), order);
+  x = emit_rows(rewriter, lw_emit_reshape(rewriter, x, 3, (lw_size[]){count, rows, dims[2]}),
+                order);
   x = lw_emit_reshape(rewriter, x, 2, (lw_size[]){all_rows, dims[2]});
   x = lw_emit(rewriter, LW_OP_GROUPED_LINEAR, (lw_value[]){x, table, ends}, 3, NULL);
   x = lw_emit_reshape(rewriter, x, 3, (lw_size[]){count, rows, dims[1]});

@@ -159,14 +159,9 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
 
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
   static lw_rewrite *const canonicalization[] = {CANONICALIZATION, NULL};
-  static lw_rewrite *const patterns[] = {lw_rewrite_attention,
-                                         lw_rewrite_decoder,
-                                         lw_rewrite_norms,
-                                         lw_rewrite_activations,
-                                         lw_rewrite_layers,
-                                         lw_rewrite_experts,
-                                         CANONICALIZATION,
-                                         NULL};
+  static lw_rewrite *const patterns[] = {
+      lw_rewrite_attention, lw_rewrite_decoder, lw_rewrite_norms, lw_rewrite_activations,
+      lw_rewrite_layers,    lw_rewrite_experts, CANONICALIZATION, NULL};
   static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_int8_layer_inputs,
                                         NULL};
   // Folding takes time in proportion to the weights, so a small file cannot make loading slow.

@@ -68,8 +68,8 @@ static void cut_k(lw_gemm *gemm) {
 static size_t wanted_tasks(const lw_gemm_plan *plan, size_t batches) {
   if (plan->threads == 1) return 1;
   const lw_blocking *wish = &plan->blocking;
-  const double work =
-      (double)batches * (double)plan->n * (double)(plan->m + LW_ROWS_PER_LOAD) * (double)(plan->k + 8);
+  const double work = (double)batches * (double)plan->n * (double)(plan->m + LW_ROWS_PER_LOAD) *
+                      (double)(plan->k + 8);
   const size_t tiles = batches * plan->row_blocks * lw_divide_up(plan->n, wish->nc);
   const size_t most = wish->most_tasks ? wish->most_tasks : LW_MAX(4 * plan->threads + 8, tiles);
   return (size_t)LW_MIN(work / (double)wish->task_work + 1, (double)most);

@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Fn, check, export, kernels, lower, refusal, require_simd
 from torch import nn
 from torch.export import Dim
 from torchao.quantization import (
@@ -17,6 +16,7 @@ from torchao.quantization import (
 )
 
 import lanewise.fp6
+from helpers import Fn, check, export, kernels, lower, refusal, require_simd
 from lanewise._graph import DType, Graph
 from lanewise._runtime import Model
 

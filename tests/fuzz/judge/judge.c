@@ -234,7 +234,9 @@ static lw_status judge_node(judge *j, const lw_node *node, const int64_t *number
             .dtype = lw_dtype_of(j->graph, node->outputs[0]),
             .is_compared = is_compared(j->graph, node->outputs[0])};
   const bool selects = s.op == LW_OP_INDEX || s.op == LW_OP_GATHER;
-  s.data_count = selects ? 1 : lw_op_updates(s.op) || s.op == LW_OP_GROUPED_LINEAR ? 2 : s.input_count;
+  s.data_count = selects                                               ? 1
+                 : lw_op_updates(s.op) || s.op == LW_OP_GROUPED_LINEAR ? 2
+                                                                       : s.input_count;
   const lw_tensor *inputs[MAX_SITE_INPUTS] = {0};
   for (size_t k = 0; k < s.input_count; k++) {
     if (node->inputs[k] == LW_NO_VALUE) continue;

@@ -81,7 +81,8 @@ static void excuse_padded_filters(const site *s) {
 }
 
 static bool is_layer(const site *s) {
-  return s->op == LW_OP_LINEAR || s->op == LW_OP_GROUPED_LINEAR || s->op == LW_OP_MATMUL || s->op == LW_OP_CONV;
+  return s->op == LW_OP_LINEAR || s->op == LW_OP_GROUPED_LINEAR || s->op == LW_OP_MATMUL ||
+         s->op == LW_OP_CONV;
 }
 
 // An average is a sum first. Quantized layers, and products in attention, scale in another order.
