@@ -55,6 +55,11 @@
   /* (x [..., D], cos, sin) x * cos + concat(-x[D/2:], x[:D/2]) * sin. The tables end in D, and    \
      their other dimensions broadcast to x's. */                                                   \
   X(LW_OP_ROPE, rope, rope)                                                                        \
+  /* (x [T, B, D * gates * H], weight [D * gates * H, P], h [D, B, P], c? [D, B, H], bias?,        \
+     projection? [D * P, H], lengths? [B]; fn, reverse) -> y [T, B, D * P], the last h, and an     \
+     lstm's c. base/recurrent.h has the cells. Of D = 2 directions, the second runs the other way. \
+     From its length on, a sequence keeps its state, and y is zero. */                             \
+  X(LW_OP_RECURRENT, recurrent, recurrent)                                                         \
                                                                                                    \
   X(LW_OP_CONCAT, concat, concat) /* (x...; axis) */                                               \
   /* (x, value? of rank 0; fn, before, after) one non-negative amount for every axis */            \
@@ -160,6 +165,7 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     lw_list order;
     lw_size size;
     bool log;
+    bool reverse;
     double epsilon;
     lw_window_attrs window;
     lw_resample_attrs resample;
@@ -198,6 +204,9 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
       bool wrap;         // negative indices count from the end
       bool exclude_self; // a place's first write replaces x's value, whatever `fn` is
     } index;
+    struct {
+      int64_t carried, sliced;
+    } loop;
   };
 } lw_attrs;
 

@@ -13,7 +13,7 @@
 
 enum {
   LW_MAX_INPUTS = 64, // of one node
-  LW_MAX_OUTPUTS = 2,
+  LW_MAX_OUTPUTS = 64,
   LW_MAX_NODES = 1 << 18,
   LW_MAX_VALUES = 1 << 20,
   LW_MAX_EXPRESSIONS = 1 << 13,

@@ -25,6 +25,7 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_ATTENTION] = {lw_simd_claim_attention},
     [LW_OP_PACKED_ATTENTION] = {lw_simd_claim_attention},
     [LW_OP_ROPE] = {lw_simd_claim_rope},
+    [LW_OP_RECURRENT] = {lw_simd_claim_recurrent},
     [LW_OP_QUANTIZE] = {lw_simd_claim_quantize},
     [LW_OP_DEQUANTIZE] = {lw_simd_claim_quantize},
     [LW_OP_INDEX] = {lw_simd_claim_embedding},

@@ -10,7 +10,7 @@
 lw_claim_function lw_simd_claim_linear, lw_simd_claim_conv, lw_simd_claim_embedding,
     lw_simd_claim_quantize;
 
-lw_claim_function lw_simd_claim_grouped_linear;
+lw_claim_function lw_simd_claim_grouped_linear, lw_simd_claim_recurrent;
 
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,

@@ -11,8 +11,8 @@ struct lw_inference {
   lw_attrs *attrs;
   int32_t input_count;
   const lw_type *in[LW_MAX_INPUTS]; // NULL where left out
-  int32_t output_count;             // as the op's row says
-  lw_type out[LW_MAX_OUTPUTS];      // each starts as the first input's type
+  int32_t output_count;             // as the op's row says, unless `infer` changes it
+  lw_type out[LW_MAX_OUTPUTS];      // the first two start as the first input's type
   lw_error *error;
 };
 

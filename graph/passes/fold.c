@@ -104,8 +104,9 @@ static lw_status compute(const lw_rewriter *rewriter, const lw_node *node,
     if (!outputs[i].data) return LW_NO_MEMORY;
   }
   if (lw_tensor_count(&outputs[0]) == 0) return LW_OK;
-  lw_call call = {node->op, &node->attrs, inputs, (size_t)node->input_count,
-                  .outputs = (const lw_tensor *[]){outputs, outputs + 1}};
+  const lw_tensor *results[LW_MAX_OUTPUTS];
+  for (int32_t i = 0; i < node->output_count; i++) results[i] = &outputs[i];
+  lw_call call = {node->op, &node->attrs, inputs, (size_t)node->input_count, results, NULL};
   if (!lw_op_is_view(node->op)) return rewriter->state->evaluate(&call, NULL);
 
   lw_tensor to = outputs[0];
@@ -149,7 +150,8 @@ bool lw_fold(lw_rewriter *rewriter, const lw_node *node, lw_value *results) {
     return results[0] >= 0;
   }
   if (!is_worth_folding(rewriter, node)) return false;
-  lw_tensor outputs[LW_MAX_OUTPUTS] = {0};
+  lw_tensor outputs[LW_MAX_OUTPUTS];
+  memset(outputs, 0, (size_t)node->output_count * sizeof *outputs);
   const lw_status status = acquire_and_compute(rewriter, node, outputs);
   rewriter->state->no_memory |= status == LW_NO_MEMORY;
   // Bad data, such as an index out of range, is left for the run to report.

@@ -71,6 +71,7 @@ __all__ = [
 ]
 
 LAZY = {
+    "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
     "FunctoolsPartialVariable": "torch._dynamo.variables.functions:FunctoolsPartialVariable",
     "InputMutationAOTOutput": "torch._functorch._aot_autograd.descriptors:InputMutationAOTOutput",
     "SubclassGetAttrAOTInput": "torch._functorch._aot_autograd.descriptors:SubclassGetAttrAOTInput",

@@ -121,6 +121,8 @@ class _Uses(RegionTranslator):
             self._foldable.add(frozenset[fx.Node]().union(*filter(None, sources[1:])))
         elif op in _QUANTIZERS:
             self._need(*given[op == "quantize" :])
+        elif op == "recurrent":
+            self._need(*filter(None, (inputs[1], inputs[5])))  # the weight and the projection
         elif op in ("linear", "conv", "matmul"):
             self._note_layer(op, results[0], *given[1:])
         elif attributes.get("fn") == "prelu" and self._for_xnnpack:

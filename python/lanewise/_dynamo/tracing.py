@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from lanewise._aten.registry import TRANSLATIONS
 from lanewise._compat import (
     AutoDispatchBelowAutograd,
+    ConstantVariable,
     DispatchKey,
     FunctoolsPartialVariable,
     TorchInGraphFunctionVariable,
@@ -22,7 +22,6 @@ from lanewise._compat import (
     detect_is_causal_mask,
     dynamo_config,
     enter_dual_level,
-    graph_break,
     innermost_backend,
     is_preservable_composite,
     is_traceable_wrapper_subclass,
@@ -30,7 +29,7 @@ from lanewise._compat import (
     preserve_composite,
     pytree,
 )
-from lanewise._dynamo import history
+from lanewise._dynamo import history, recurrent
 
 # Their schemas do not say that one may return its input, and that the other may write.
 _IMPURE = {"aten.type_as", "aten.instance_norm"}
@@ -79,19 +78,12 @@ def _stated_causality(mask: object, is_causal: bool | None = None, size: object 
     return is_causal is True
 
 
-def _recurrent(op: Any, x: torch.Tensor, *args: Any) -> Any:
-    """Tracing would fix a length that varies, and compile the whole frame again for each."""
-    is_packed, batch_first = x.dim() == 2, args[-1]
-    if is_packed or not has_static_value(x.shape[1 if batch_first else 0]):
-        graph_break("Lanewise unrolls a recurrent layer only for a fixed length")
-    return op(x, *args)
-
-
 def _stand_in(builder: object, function: Any) -> object:
     if function is detect_is_causal_mask:
         return UserFunctionVariable(_stated_causality)
     op = TorchInGraphFunctionVariable(function)
-    return FunctoolsPartialVariable(UserFunctionVariable(_recurrent), [op], {})
+    name = ConstantVariable.create(function.__name__)
+    return FunctoolsPartialVariable(UserFunctionVariable(recurrent.traced), [name, op], {})
 
 
 class TorchLayers:

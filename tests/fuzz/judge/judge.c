@@ -24,9 +24,8 @@ static lw_tensor tensor_like(lw_arena *arena, lw_tensor tensor, lw_dtype dtype) 
 static lw_status evaluate(const site *s, const lw_tensor *const *inputs, const lw_tensor *outputs) {
   const size_t count = lw_tensor_count(outputs);
   if (!lw_op_is_view(s->op)) {
-    const lw_call call = {
-        s->op, &s->attrs, inputs, s->input_count, (const lw_tensor *[]){outputs, outputs + 1},
-        NULL};
+    const lw_tensor *results[] = {outputs, outputs + 1, outputs + 2};
+    const lw_call call = {s->op, &s->attrs, inputs, s->input_count, results, NULL};
     return lw_fallback_evaluate(&call, NULL);
   }
   if (!count || !inputs[0]) return LW_OK;
