@@ -31,6 +31,7 @@ struct lw_model {
   size_t step_count;
   lw_segment *segments;
   size_t segment_count;
+  bool outputs_follow_data;               // some output has a size from data
   lw_usage *usages;                       // by value
   struct lw_state_buffer **state_buffers; // one for each of the graph's states
 
@@ -75,6 +76,8 @@ void lw_release_states(lw_model *model);
 lw_status lw_take_shapes(lw_model *model, const lw_tensor *inputs, size_t count, lw_error *error);
 // Does the same for a later segment, from the number that the step before it has just given.
 lw_status lw_take_size(lw_model *model, size_t segment, lw_error *error);
+// Refuses a model whose outputs cannot be described before it runs.
+lw_status lw_require_known_outputs(const lw_model *model, lw_error *error);
 lw_status lw_check_outputs(const lw_model *model, const lw_tensor *outputs, size_t count,
                            lw_error *error);
 // Requires that inputs can tell every symbol's value.

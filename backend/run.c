@@ -69,23 +69,48 @@ static lw_status check_no_repeats(const lw_tensor *outputs, size_t count, lw_err
   return LW_OK;
 }
 
+// Where a call's results go: to given tensors, or to those that `allocate` provides.
+typedef struct destination {
+  const lw_tensor *outputs;
+  size_t count;
+  bool (*allocate)(void *user, size_t index, lw_tensor *output);
+  void *user;
+} destination;
+
+static lw_status check_outputs(const lw_model *model, const destination *to, lw_error *error) {
+  LW_TRY(lw_check_outputs(model, to->outputs, to->count, error));
+  LW_TRY(check_memory("output", to->outputs, to->count, error));
+  return check_no_repeats(to->outputs, to->count, error);
+}
+
+static lw_status allocate_outputs(lw_model *model, const destination *to, lw_error *error) {
+  for (size_t i = 0; i < to->count; i++) {
+    lw_tensor *output = &model->plan.allocated[i];
+    *output = lw_tensor_of(lw_type_of(model->graph, model->graph->outputs.at[i]), model->numbers);
+    if (!to->allocate(to->user, i, output))
+      return lw_fail(error, LW_NO_MEMORY, "the caller has no room for output %zu", i);
+  }
+  return check_outputs(model, to, error);
+}
+
 static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_count,
-                     const lw_tensor *outputs, size_t output_count, lw_error *error) {
+                     const destination *to, lw_error *error) {
   if (!model->runnable)
     return lw_fail(error, LW_INVALID,
                    "a model made with the `target` option can only be described");
   LW_TRY(lw_take_shapes(model, inputs, input_count, error));
-  LW_TRY(lw_check_outputs(model, outputs, output_count, error));
   LW_TRY(check_memory("input", inputs, input_count, error));
-  LW_TRY(check_memory("output", outputs, output_count, error));
-  LW_TRY(check_no_repeats(outputs, output_count, error));
+  if (!to->allocate) {
+    LW_TRY(lw_require_known_outputs(model, error));
+    LW_TRY(check_outputs(model, to, error));
+  }
   LW_TRY(lw_context_lend_threads(model->weight_refs.context, &model->env, error));
-  LW_TRY(lw_plan_call(model, inputs, outputs, error));
+  lw_plan_start(model, inputs);
   for (size_t segment = 0, i = 0; segment < model->segment_count; segment++) {
-    if (segment > 0) {
-      LW_TRY(lw_take_size(model, segment, error));
-      LW_TRY(lw_plan_segment(model, segment, inputs, outputs, error));
-    }
+    if (segment > 0) LW_TRY(lw_take_size(model, segment, error));
+    if (to->allocate && segment + 1 == model->segment_count)
+      LW_TRY(allocate_outputs(model, to, error));
+    LW_TRY(lw_plan_segment(model, segment, inputs, to->outputs, error));
     for (; i < model->plan.marks[segment + 1].actions; i++) {
       lw_step *step = model->plan.actions[i].step;
       LW_TRY(model->observer ? run_observed(model, step, error) : run_step(step, error));
@@ -95,13 +120,27 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
   return LW_OK;
 }
 
+static lw_status run_in_turn(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                             const destination *to, lw_error *error) {
+  LW_TRY(lw_mutex_lock(&model->mutex, error));
+  const lw_status status = run(model, inputs, input_count, to, error);
+  lw_mutex_unlock(&model->mutex);
+  return status;
+}
+
 lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t input_count,
                        const lw_tensor *outputs, size_t output_count, lw_error *error) {
   if (!model) return lw_null_argument(error);
-  LW_TRY(lw_mutex_lock(&model->mutex, error));
-  const lw_status status = run(model, inputs, input_count, outputs, output_count, error);
-  lw_mutex_unlock(&model->mutex);
-  return status;
+  const destination to = {.outputs = outputs, .count = output_count};
+  return run_in_turn(model, inputs, input_count, &to, error);
+}
+
+lw_status lw_model_run_allocating(lw_model *model, const lw_tensor *inputs, size_t input_count,
+                                  bool (*allocate)(void *user, size_t index, lw_tensor *output),
+                                  void *user, lw_error *error) {
+  if (!model || !allocate) return lw_null_argument(error);
+  const destination to = {model->plan.allocated, model->graph->outputs.count, allocate, user};
+  return run_in_turn(model, inputs, input_count, &to, error);
 }
 
 void lw_model_observe(lw_model *model, void (*observer)(void *user, const lw_event *event),

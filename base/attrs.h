@@ -83,6 +83,7 @@
   X(LW_OP_SET_SIZE, set_size, set_size)                                                            \
   /* (x; size) -> int64 [size, rank]: where the first elements that are not zero lie, then -1s */  \
   X(LW_OP_NONZERO, nonzero, nonzero)                                                               \
+  X(LW_OP_COUNT_TRUE, count_true, count_true) /* (x) -> int64 of rank 0, for bool x */             \
                                                                                                    \
   /* Skipping padding, with private ops. base/packed.h describes spans and packed rows. */         \
   /* (mask [B, H, Sq, Sk]; floor and as in packed_attention) -> two bool [B, Sk]: the keys that    \

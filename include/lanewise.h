@@ -205,6 +205,7 @@ LW_API lw_status lw_model_describe_input(const lw_model *model, size_t index, lw
                                          lw_tensor *largest, lw_error *error);
 
 // Describes the outputs that such inputs give, as dense tensors. It touches no `data` field.
+// If an output has a size from data, this and lw_model_run give LW_UNSUPPORTED.
 LW_API lw_status lw_model_infer(lw_model *model, const lw_tensor *inputs, size_t input_count,
                                 lw_tensor *outputs, size_t output_count, lw_error *error);
 
@@ -212,6 +213,16 @@ LW_API lw_status lw_model_infer(lw_model *model, const lw_tensor *inputs, size_t
 // Calls on one model take turns.
 LW_API lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t input_count,
                               const lw_tensor *outputs, size_t output_count, lw_error *error);
+
+// Runs any model, even one whose outputs have sizes from data. Once all sizes are known, it calls
+// `allocate` on this thread for each output in turn, with a dense tensor that lacks only `data`.
+// That sets `data`, may give strides, and must not call the model. If it returns false, the call
+// fails with LW_NO_MEMORY. The memory stays the caller's, also when the call fails later.
+LW_API lw_status lw_model_run_allocating(lw_model *model, const lw_tensor *inputs,
+                                         size_t input_count,
+                                         bool (*allocate)(void *user, size_t index,
+                                                          lw_tensor *output),
+                                         void *user, lw_error *error);
 
 // Explaining and profiling. A model runs as a series of steps, each of one node or several.
 

@@ -17,7 +17,8 @@ lw_status lw_plan_create(lw_model *model, lw_error *error) {
   plan->layout.live = lw_arena_allocate(arena, blocks, sizeof *plan->layout.live);
   plan->marks = lw_arena_allocate(arena, model->segment_count + 1, sizeof *plan->marks);
   plan->output_layouts = lw_arena_allocate(arena, model->graph->outputs.count, sizeof(lw_tensor));
-  const bool complete = plan->places && plan->blocks && plan->actions && plan->outside &&
+  plan->allocated = lw_arena_allocate(arena, model->graph->outputs.count, sizeof(lw_tensor));
+  const bool complete = plan->places && plan->blocks && plan->actions && plan->outside && plan->allocated &&
                         plan->layout.live && plan->marks && plan->output_layouts;
   return complete ? LW_OK : lw_no_memory(error);
 }
@@ -279,21 +280,6 @@ static lw_status replan(lw_model *model, size_t index, lw_error *error) {
   return LW_OK;
 }
 
-lw_status lw_plan_segment(lw_model *model, size_t segment, const lw_tensor *inputs,
-                          const lw_tensor *outputs, lw_error *error) {
-  const lw_plan *plan = &model->plan;
-  if (plan->valid_segments <= segment) LW_TRY(replan(model, segment, error));
-  // An empty tensor may come without data, and kernels are never given NULL.
-  static _Alignas(LW_ALIGNMENT) const char nothing[LW_SLACK];
-  for (size_t i = plan->marks[segment].outside; i < plan->marks[segment + 1].outside; i++) {
-    const lw_value value = plan->outside[i];
-    const lw_allocation *block = block_of(model, value);
-    char *data = (block->storage == LW_IN_INPUT ? inputs : outputs)[block->index].data;
-    model->env.tensors[value].data = data ? data + plan->places[value].offset : (char *)nothing;
-  }
-  return LW_OK;
-}
-
 // Returns whether `kept` had those strides already. It has the given tensor's dims.
 static bool take_strides(lw_tensor *kept, const lw_tensor *given) {
   const bool strided = given->strided && lw_tensor_count(kept) != 0;
@@ -308,18 +294,37 @@ static bool take_strides(lw_tensor *kept, const lw_tensor *given) {
   return same;
 }
 
-lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs,
-                       lw_error *error) {
+static void take_output_layouts(lw_model *model, size_t segment, const lw_tensor *outputs) {
   lw_plan *plan = &model->plan;
   const lw_graph *graph = model->graph;
-  lw_tensor *tensors = model->env.tensors;
-  bool valid = plan->valid_segments > 0 && plan->pool == model->env.pool;
+  bool valid = plan->valid_segments > segment;
   for (size_t i = 0; i < graph->outputs.count; i++) {
-    if (!valid) plan->output_layouts[i] = tensors[graph->outputs.at[i]];
+    if (!valid) plan->output_layouts[i] = model->env.tensors[graph->outputs.at[i]];
     valid &= take_strides(&plan->output_layouts[i], &outputs[i]);
   }
+  if (!valid) plan->valid_segments = segment;
+}
+
+lw_status lw_plan_segment(lw_model *model, size_t segment, const lw_tensor *inputs,
+                          const lw_tensor *outputs, lw_error *error) {
+  const lw_plan *plan = &model->plan;
+  if (segment + 1 == model->segment_count) take_output_layouts(model, segment, outputs);
+  if (plan->valid_segments <= segment) LW_TRY(replan(model, segment, error));
+  // An empty tensor may come without data, and kernels are never given NULL.
+  static _Alignas(LW_ALIGNMENT) const char nothing[LW_SLACK];
+  for (size_t i = plan->marks[segment].outside; i < plan->marks[segment + 1].outside; i++) {
+    const lw_value value = plan->outside[i];
+    const lw_allocation *block = block_of(model, value);
+    char *data = (block->storage == LW_IN_INPUT ? inputs : outputs)[block->index].data;
+    model->env.tensors[value].data = data ? data + plan->places[value].offset : (char *)nothing;
+  }
+  return LW_OK;
+}
+
+void lw_plan_start(lw_model *model, const lw_tensor *inputs) {
+  const lw_graph *graph = model->graph;
+  bool valid = model->plan.pool == model->env.pool;
   for (size_t i = 0; i < graph->inputs.count; i++)
-    valid &= take_strides(&tensors[graph->inputs.at[i]], &inputs[i]);
-  if (!valid) plan->valid_segments = 0;
-  return lw_plan_segment(model, 0, inputs, outputs, error);
+    valid &= take_strides(&model->env.tensors[graph->inputs.at[i]], &inputs[i]);
+  if (!valid) model->plan.valid_segments = 0;
 }

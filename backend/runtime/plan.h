@@ -58,18 +58,19 @@ typedef struct lw_plan {
   lw_arena_layout layout;
   size_t block_count, action_count, outside_count;
   lw_tensor *output_layouts;
+  lw_tensor *allocated; // the outputs, where the caller gives them through a callback
   char *arena; // only ever grows
   size_t arena_bytes;
 } lw_plan;
 
 lw_status lw_plan_create(lw_model *model, lw_error *error);
 
-// Starts a call by planning its first segment: anew if shapes, strides or threads have changed.
-lw_status lw_plan_call(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs,
-                       lw_error *error);
+// Starts a call by dropping the plan if the inputs' strides or the threads have changed.
+void lw_plan_start(lw_model *model, const lw_tensor *inputs);
 
 // Plans a segment unless it is valid, and points its tensors at the caller's data. What earlier
-// segments have computed stays where it is in the arena, although that may move.
+// segments have computed stays where it is in the arena, although that may move. Only the last
+// segment looks at `outputs`.
 lw_status lw_plan_segment(lw_model *model, size_t segment, const lw_tensor *inputs,
                           const lw_tensor *outputs, lw_error *error);
 

@@ -57,17 +57,13 @@ static lw_status check_node(const lw_graph *graph, const int32_t *by_expression,
   return lw_fail(error, LW_INVALID, "'%s' needs a size from data before that is set", node->name);
 }
 
-static lw_status check_boundary(const lw_graph *graph, const int32_t *by_expression,
-                                lw_error *error) {
+static lw_status check_boundary(lw_model *model, const int32_t *by_expression, lw_error *error) {
+  const lw_graph *graph = model->graph;
   for (size_t i = 0; i < graph->inputs.count; i++)
     if (segment_of_value(graph, by_expression, graph->inputs.at[i]))
       return lw_fail(error, LW_INVALID, "input %zu has a size from data", i);
   for (size_t i = 0; i < graph->outputs.count; i++)
-    if (segment_of_value(graph, by_expression, graph->outputs.at[i]))
-      return lw_fail(error, LW_UNSUPPORTED,
-                     "output %zu has a size from data, so the caller cannot make room for it: pad "
-                     "it to its bound, and output the size too",
-                     i);
+    model->outputs_follow_data |= segment_of_value(graph, by_expression, graph->outputs.at[i]) > 0;
   return LW_OK;
 }
 
@@ -94,7 +90,7 @@ static lw_status deal_all(lw_model *model, int32_t *by_expression, int32_t *segm
   const lw_graph *graph = model->graph;
   const lw_sizes *sizes = &graph->sizes;
   LW_TRY(number_expressions(graph, by_expression, error));
-  LW_TRY(check_boundary(graph, by_expression, error));
+  LW_TRY(check_boundary(model, by_expression, error));
   for (size_t i = 0; i < graph->nodes.count; i++) {
     segments[i] = i ? segments[i - 1] + (graph->nodes.at[i - 1]->op == LW_OP_SET_SIZE) : 0;
     LW_TRY(check_node(graph, by_expression, graph->nodes.at[i], segments[i], error));

@@ -182,6 +182,13 @@ lw_status lw_take_size(lw_model *model, size_t segment, lw_error *error) {
   return lw_blame(setter, set_size(model, segment, lw_step_node(setter), error), error);
 }
 
+lw_status lw_require_known_outputs(const lw_model *model, lw_error *error) {
+  if (!model->outputs_follow_data) return LW_OK;
+  return lw_fail(error, LW_UNSUPPORTED,
+                 "an output has a size from data, so the caller cannot make room for it "
+                 "beforehand: use lw_model_run_allocating");
+}
+
 lw_status lw_check_outputs(const lw_model *model, const lw_tensor *outputs, size_t count,
                            lw_error *error) {
   const lw_graph *graph = model->graph;
@@ -215,6 +222,7 @@ static lw_status infer(lw_model *model, const lw_tensor *inputs, size_t input_co
   const lw_graph *graph = model->graph;
   LW_TRY(check_count("outputs", outputs, output_count, graph->outputs.count, error));
   LW_TRY(lw_take_shapes(model, inputs, input_count, error));
+  LW_TRY(lw_require_known_outputs(model, error));
   for (size_t i = 0; i < output_count; i++) {
     void *data = outputs[i].data;
     outputs[i] = lw_tensor_of(lw_type_of(graph, graph->outputs.at[i]), model->numbers);

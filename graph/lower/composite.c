@@ -214,6 +214,20 @@ static lw_status expand_group_norm(expansion *e, lw_value *y) {
   return LW_OK;
 }
 
+// Where the flags are true, as int64 [count, rank]. The count is a new size from data.
+static lw_value places_of(expansion *e, lw_value flags) {
+  const lw_size most = lw_element_count(&e->checks, lw_type_of(e->graph, flags));
+  const lw_attrs count = {.size = lw_size_apply(&e->graph->sizes, LW_SIZE_DATA, 0, most)};
+  const lw_value number = emit(e, LW_OP_COUNT_TRUE, &flags, 1, (lw_attrs){0});
+  emit(e, LW_OP_SET_SIZE, &number, 1, count);
+  return emit(e, LW_OP_NONZERO, &flags, 1, count);
+}
+
+static lw_status expand_argwhere(expansion *e, lw_value *y) {
+  *y = places_of(e, cast(e, e->in[0], LW_BOOL));
+  return LW_OK;
+}
+
 // The table. As in the op table, its names are public.
 
 struct lw_composite {
@@ -246,6 +260,8 @@ static const lw_composite composites[] = {
     {expand_group_norm,
      {CHANNELS_FIRST, EPSILON, ATTR("groups", LW_ATTR_SIZE, groups, true)},
      .spec = NEW_OP("group_norm", 1)},
+    {expand_argwhere,
+     .spec = &(const lw_op_spec){.name = "argwhere", .required_inputs = 1, .dtypes = LW_PLAIN}},
 };
 
 const lw_composite *lw_find_composite(const char *op, const lw_attr *attrs, size_t attr_count) {

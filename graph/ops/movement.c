@@ -256,4 +256,5 @@ DEFINE_OP(iota, 0, .infer = infer_iota, .attrs = ATTRS(SIZE_ATTR));
 DEFINE_OP(size, 0, .infer = infer_size, .attrs = ATTRS(SIZE_ATTR));
 DEFINE_OP(set_size, 1, .dtypes = LW_INTEGERS, .always_runs = true, .infer = infer_set_size,
           .attrs = ATTRS(SIZE_ATTR));
+DEFINE_OP(count_true, 1, .dtypes = 1 << LW_BOOL, .infer = infer_size);
 DEFINE_OP(nonzero, 1, .dtypes = LW_PLAIN, .infer = infer_nonzero, .attrs = ATTRS(SIZE_ATTR));

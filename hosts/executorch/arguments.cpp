@@ -101,8 +101,7 @@ Error report(lw_status status, const lw_error &error) {
 
 Error Arguments::init(lw_model *model) {
   inputs_.resize(lw_model_input_count(model));
-  outputs_.resize(lw_model_output_count(model));
-  integers_.resize(inputs_.size() + outputs_.size());
+  integers_.resize(inputs_.size() + lw_model_output_count(model));
   for (size_t i = 0; i < inputs_.size(); i++) {
     lw_error error;
     lw_tensor largest;
@@ -116,12 +115,9 @@ Error Arguments::init(lw_model *model) {
 Error Arguments::describe_input(size_t index, const EValue &value) {
   lw_tensor &input = inputs_[index];
   const auto set = [&](lw_dtype dtype, const auto &dims) {
-    if (dtype != input.dtype || !has_dims(input, dims)) {
-      inferred_ = false;
-      input.dtype = dtype;
-      input.rank = static_cast<int32_t>(dims.size());
-      std::copy(dims.begin(), dims.end(), input.dims);
-    }
+    input.dtype = dtype;
+    input.rank = static_cast<int32_t>(dims.size());
+    std::copy(dims.begin(), dims.end(), input.dims);
   };
   if (value.isInt()) {
     integers_[index] = value.toInt();
@@ -144,8 +140,7 @@ Error Arguments::describe_input(size_t index, const EValue &value) {
   return Error::Ok;
 }
 
-Error Arguments::describe_output(size_t index, EValue &value) {
-  lw_tensor &output = outputs_[index];
+Error Arguments::place_output(size_t index, lw_tensor &output, EValue &value) {
   if (value.isInt() && output.dtype == LW_I64 && output.rank == 0) {
     output.data = &integers_[inputs_.size() + index];
     return Error::Ok;
@@ -157,7 +152,7 @@ Error Arguments::describe_output(size_t index, EValue &value) {
   if (!has_dims(output, tensor.sizes())) {
     ET_CHECK_OK_OR_RETURN_ERROR(resize(tensor, output),
                                 "Lanewise: output %zu does not fit the memory planned for it; "
-                                "export with larger bounds on the dynamic sizes",
+                                "export with larger bounds on the dynamic sizes, or in torch._check",
                                 index);
   }
   locate(output, tensor);
@@ -166,26 +161,25 @@ Error Arguments::describe_output(size_t index, EValue &value) {
 
 Error Arguments::run(lw_model *model, Span<EValue *> values) {
   const size_t input_count = inputs_.size();
-  const size_t output_count = outputs_.size();
+  const size_t output_count = integers_.size() - input_count;
   ET_CHECK_OR_RETURN_ERROR(values.size() == input_count + output_count, InvalidArgument,
                            "Lanewise: the graph has %zu inputs and %zu outputs, not %zu in all",
                            input_count, output_count, values.size());
   for (size_t i = 0; i < input_count; i++) {
     ET_CHECK_OK_OR_RETURN_ERROR(describe_input(i, *values[i]));
   }
+  Error placed = Error::Ok;
+  auto place = [&](size_t index, lw_tensor *output) {
+    placed = place_output(index, *output, *values[input_count + index]);
+    return placed == Error::Ok;
+  };
+  const auto allocate = [](void *user, size_t index, lw_tensor *output) {
+    return (*static_cast<decltype(place) *>(user))(index, output);
+  };
   lw_error error;
-  if (!inferred_) {
-    ET_CHECK_OK_OR_RETURN_ERROR(report(
-        lw_model_infer(model, inputs_.data(), input_count, outputs_.data(), output_count, &error),
-        error));
-    inferred_ = true;
-  }
-  for (size_t i = 0; i < output_count; i++) {
-    ET_CHECK_OK_OR_RETURN_ERROR(describe_output(i, *values[input_count + i]));
-  }
-  ET_CHECK_OK_OR_RETURN_ERROR(report(
-      lw_model_run(model, inputs_.data(), input_count, outputs_.data(), output_count, &error),
-      error));
+  const lw_status status =
+      lw_model_run_allocating(model, inputs_.data(), input_count, allocate, &place, &error);
+  ET_CHECK_OK_OR_RETURN_ERROR(placed == Error::Ok ? report(status, error) : placed);
   for (size_t i = input_count; i < values.size(); i++) {
     if (values[i]->isInt()) {
       *values[i] = EValue(integers_[i]);

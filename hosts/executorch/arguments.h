@@ -29,12 +29,11 @@ public:
 
 private:
   Error describe_input(size_t index, const EValue &value);
-  Error describe_output(size_t index, EValue &value);
+  Error place_output(size_t index, lw_tensor &output, EValue &value);
 
-  std::vector<lw_tensor> inputs_, outputs_;
+  std::vector<lw_tensor> inputs_;
   std::vector<bool> is_size_;     // of each input
   std::vector<int64_t> integers_; // of each input and output
-  bool inferred_ = false;         // `outputs_` has the dims that `inputs_` give
 };
 
 } // namespace lanewise

@@ -183,6 +183,12 @@ class Graph:
         call("lw_graph_add_size", self.handle, op.encode(), _handle(a), _handle(b), byref(size))
         return self._dim(size.value)
 
+    def data_size(self, number: Value, low: Dim = 0, high: Dim = MAX_SIZE) -> Dim:
+        """A size that each call takes from a tensor of one integer. Later nodes wait for it."""
+        size = self.size("data", low, high)
+        self.node("set_size", self.reshape(number, []), size=size)
+        return size
+
     def require(self, relation: str, a: Dim, b: Dim, text: str) -> None:
         """Has a call fail with `text` unless the sizes are related by eq, ne or le."""
         arguments = relation.encode(), _handle(a), _handle(b), text.encode(errors="replace")

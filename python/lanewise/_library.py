@@ -117,6 +117,7 @@ class Event(Structure):
 
 
 Observer = CFUNCTYPE(None, c_void_p, POINTER(Event))
+Allocate = CFUNCTYPE(c_bool, c_void_p, c_size_t, POINTER(Tensor))
 
 _P = c_void_p
 # The parameters of functions that return a status, without their final lw_error.
@@ -141,6 +142,7 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_model_describe_input": (_P, c_size_t, _P, _P),
     "lw_model_infer": (_P, _P, c_size_t, _P, c_size_t),
     "lw_model_run": (_P, _P, c_size_t, _P, c_size_t),
+    "lw_model_run_allocating": (_P, _P, c_size_t, Allocate, _P),
     "lw_model_describe_node": (_P, c_size_t, _P),
     "lw_fp6_encode": (_P, c_int, c_int, _P, _P, c_size_t),
     "lw_fp6_decode": (_P, c_int, c_int, _P, _P, c_size_t),

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_void_p, sizeof
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from lanewise._stored import StoredGraph
 
 Option: TypeAlias = bool | int | str | Sequence[str] | None
 Options: TypeAlias = Mapping[str, Option]
+_Result = TypeVar("_Result")
 
 
 def option_text(options: Options) -> str:
@@ -147,6 +148,38 @@ class Model:
     def run(self, inputs: ctypes.Array[Tensor], outputs: ctypes.Array[Tensor]) -> None:
         call("lw_model_run", self.handle, inputs, len(inputs), outputs, len(outputs))
 
+    def known_outputs(self, inputs: ctypes.Array[Tensor]) -> ctypes.Array[Tensor] | None:
+        """As `infer`, but None leaves it to `run_allocating` to find the sizes, or the fault."""
+        try:
+            return self.infer(inputs)
+        except Error as error:
+            if error._status != Status.UNSUPPORTED:
+                raise
+        return None
+
+    def run_allocating(
+        self, inputs: ctypes.Array[Tensor], allocate: Callable[[int, Tensor], _Result]
+    ) -> list[_Result]:
+        """`allocate` points an output, given with its index, at memory that it returns."""
+        results: list[_Result] = []
+        failures: list[BaseException] = []
+
+        def callback(_: object, index: int, output: Any) -> bool:
+            try:
+                results.append(allocate(index, output.contents))
+            except BaseException as failure:  # ctypes would only print it
+                failures.append(failure)
+            return not failures
+
+        try:
+            arguments = inputs, len(inputs), _library.Allocate(callback), None
+            call("lw_model_run_allocating", self.handle, *arguments)
+        except Error:
+            if failures:
+                raise failures.pop() from None
+            raise
+        return results
+
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
         dense = [np.require(array, requirements=["C", "A"]) for array in arrays]
         inputs = (Tensor * len(dense))()
@@ -155,12 +188,13 @@ class Model:
                 raise Error(f"input {index} is {array.dtype}, which Lanewise does not have")
             describe(tensor, FROM_NUMPY[array.dtype], array.shape)
             tensor.data = array.ctypes.data
-        outputs = self.infer(inputs)
-        try:
-            results = [np.empty(out.dims[: out.rank], NUMPY_TYPES[out.dtype]) for out in outputs]
-        except MemoryError as error:
-            raise Error(f"no memory for the outputs: {error}", Status.NO_MEMORY) from error
-        for tensor, result in zip(outputs, results, strict=True):
-            tensor.data = result.ctypes.data
-        self.run(inputs, outputs)
-        return results
+        return self.run_allocating(inputs, _new_array)
+
+
+def _new_array(index: int, output: Tensor) -> NDArray[Any]:
+    try:
+        array = np.empty(output.dims[: output.rank], NUMPY_TYPES[DType(output.dtype)])
+    except MemoryError as error:
+        raise Error(f"no memory for the outputs: {error}", Status.NO_MEMORY) from error
+    output.data = array.ctypes.data
+    return array

@@ -88,6 +88,58 @@ static void nonzero_lists_places_and_fills_up(void **state) {
   lw_model_destroy(model);
 }
 
+typedef struct room {
+  int64_t places[12];
+  float doubled[6];
+  int64_t capacity, rows;
+  bool by_columns;
+} room;
+
+static bool give_room(void *user, size_t index, lw_tensor *output) {
+  room *r = user;
+  output->data = index ? (void *)r->doubled : r->places;
+  if (index) return true;
+  r->rows = output->dims[0];
+  output->strided = r->by_columns;
+  output->strides[0] = 1;
+  output->strides[1] = r->rows;
+  return r->rows <= r->capacity;
+}
+
+static void the_caller_allocates_outputs_once_their_sizes_are_known(void **state) {
+  (void)state;
+  lw_graph *g = sketch_graph();
+  const lw_value x = sketch_input(g, LW_F32, DIMS(2, 3)), doubled = sketch_binary(g, "add", x, x);
+  sketch_output(g, sketch_node(g, "argwhere", VALUES(x), NULL, 0));
+  sketch_output(g, doubled);
+  lw_model *model = sketch_model(g, NULL);
+  float xs[6] = {0};
+  const lw_tensor input = sketch_tensor(xs, LW_F32, DIMS(2, 3));
+  lw_tensor outputs[2] = {0};
+  FAILS(lw_model_infer(model, &input, 1, outputs, 2, &sketch_error), LW_UNSUPPORTED, "_allocating");
+  FAILS(lw_model_run(model, &input, 1, outputs, 2, &sketch_error), LW_UNSUPPORTED, "_allocating");
+  // Each pattern of zeros twice, so that the strides change while the sizes stay.
+  for (unsigned call = 0; call < 2 << 6; call++) {
+    room r = {.capacity = 4, .by_columns = call % 2};
+    for (unsigned i = 0; i < 6; i++) xs[i] = (float)(call >> (i + 1) & 1);
+    const lw_status status = lw_model_run_allocating(model, &input, 1, give_room, &r, &sketch_error);
+    assert_int_equal(r.rows, __builtin_popcount(call / 2));
+    if (r.rows > r.capacity) {
+      FAILS(status, LW_NO_MEMORY, "no room for output 0");
+      continue;
+    }
+    SUCCEEDS(status);
+    for (int64_t i = 0, row = 0; i < 6; i++) {
+      assert_true(r.doubled[i] == 2 * xs[i]);
+      if (xs[i] == 0) continue;
+      assert_int_equal(r.places[r.by_columns ? row : 2 * row], i / 3);
+      assert_int_equal(r.places[r.by_columns ? r.rows + row : 2 * row + 1], i % 3);
+      row++;
+    }
+  }
+  lw_model_destroy(model);
+}
+
 static void bounds_and_guards_are_checked(void **state) {
   (void)state;
   lw_graph *g = sketch_graph();
@@ -147,7 +199,7 @@ static void a_state_is_still_updated_in_place(void **state) {
 static void misplaced_sizes_are_refused(void **state) {
   (void)state;
   static const char *const faults[] = {"has no set_size", "before that is set", "is set already",
-                                       "input 2 has a size from data", "pad it to its bound"};
+                                       "input 2 has a size from data"};
   lw_context *context;
   SUCCEEDS(lw_context_create("threads=1", &context, &sketch_error));
   for (size_t fault = 0; fault < LW_COUNT_OF(faults); fault++) {
@@ -158,10 +210,10 @@ static void misplaced_sizes_are_refused(void **state) {
     const lw_value places = sketch_node(g, "iota", NULL, 0, ATTRS(INTS("size", count)));
     if (fault == 1 || fault == 2) set_size(g, b, count);
     if (fault == 3) sketch_input(g, LW_F32, DIMS(count));
-    sketch_output(g, fault == 4 ? places : sum(g, places));
+    sketch_output(g, sum(g, places));
     lw_model *model;
     FAILS(lw_model_create(context, g, NULL, &model, &sketch_error),
-          fault == 4 ? LW_UNSUPPORTED : LW_INVALID, faults[fault]);
+          LW_INVALID, faults[fault]);
     lw_value result;
     FAILS(lw_graph_add_node(g, "set_size", NULL, VALUES(a), ATTRS(INTS("size", 3)), &result, 1,
                             &sketch_error),
@@ -174,7 +226,8 @@ static void misplaced_sizes_are_refused(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(later_sizes_follow),
                                      cmocka_unit_test(nonzero_lists_places_and_fills_up),
-                                     cmocka_unit_test(bounds_and_guards_are_checked),
+                                     cmocka_unit_test(the_caller_allocates_outputs_once_their_sizes_are_known),
+cmocka_unit_test(bounds_and_guards_are_checked),
                                      cmocka_unit_test(a_state_is_still_updated_in_place),
                                      cmocka_unit_test(misplaced_sizes_are_refused)};
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -75,8 +75,14 @@ static void fence_next_step(void *user, const lw_event *event) {
     open_block(plan, plan->places[step->writes[i]].block);
 }
 
+static lw_status plan_first_segment(lw_model *model, const lw_tensor *inputs,
+                                    const lw_tensor *outputs) {
+  lw_plan_start(model, inputs);
+  return lw_plan_segment(model, 0, inputs, outputs, NULL);
+}
+
 static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs) {
-  LW_TRY(lw_plan_call(model, inputs, outputs, NULL));
+  LW_TRY(plan_first_segment(model, inputs, outputs));
   fence_next_step(model, NULL);
   lw_model_observe(model, fence_next_step, model);
   const lw_status status = lw_model_run(model, inputs, lw_model_input_count(model), outputs,
@@ -118,7 +124,7 @@ static lw_status call(lw_model *model, const manner *m) {
   if (cost_of(model) > MAX_WORK) {
 #ifdef ALLOCATIONS_ARE_CAPPED
     // Planning does the arithmetic on huge sizes.
-    (void)lw_plan_call(model, inputs, outputs, NULL);
+    (void)plan_first_segment(model, inputs, outputs);
 #endif
     return LW_UNSUPPORTED;
   }

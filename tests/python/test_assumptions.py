@@ -173,7 +173,7 @@ def test_guards_that_to_edge_dropped_are_warned_of():
 
 def test_a_guard_is_checked_beside_operators_of_the_host(capfd):
     def forward(x):
-        return torch.nonzero(x > 0).flatten().sum() + (1 if x.shape[0] % 2 else 2)
+        return torch.rand(x.shape).floor().sum() + (1 if x.shape[0] % 2 else 2)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

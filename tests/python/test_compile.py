@@ -100,8 +100,8 @@ assert "torch" not in sys.modules
 
 
 def test_what_cannot_run_is_listed_with_a_remedy():
-    exported = export(lambda x: (x.nonzero(), torch.rand(2)), (torch.ones(3),))
-    with pytest.raises(lanewise.Error, match=r"(?s)aten.nonzero.*torch.where.*aten.rand"):
+    exported = export(lambda x: (x.lgamma(), torch.rand(2)), (torch.ones(3),))
+    with pytest.raises(lanewise.Error, match=r"(?s)aten.lgamma.*docs/operators.md.*aten.rand"):
         lanewise.compile(exported)
 
 

@@ -124,13 +124,13 @@ def test_float64_scalars_keep_every_digit():
 def test_an_unknown_operator_stays_with_the_host(route):
     def forward(x, first, second):
         y = first(x)
-        return second(y + y.nonzero().sum() * 0 + on_host(y)) + y
+        return second(y + torch.native_dropout(y, 1e-30, True)[0] + on_host(y)) + y
 
     module = Fn(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4))
-    with pytest.warns(UserWarning, match="aten.nonzero.*depends on a tensor's data"):
+    with pytest.warns(UserWarning, match="aten.rand.*the host's generator"):
         lowered = check(module, (torch.randn(3, 4),), route=route, whole=False)
     assert lowered.delegate_calls == 2
-    assert {"aten::rand", "aten::nonzero"} <= set(lowered.host_operators)
+    assert "aten::rand" in lowered.host_operators
     assert not any("mm" in name for name in lowered.host_operators)
 
 
@@ -156,7 +156,7 @@ def test_a_number_read_from_data_crosses_the_host(route):
         torch._check(start >= 0)
         torch._check(start <= 6)
         y = x.narrow(0, start, 4)
-        return (x + torch.ones(y.nonzero().shape[0]).sum()).narrow(0, start, 4) * start
+        return (x + torch.native_dropout(y, 1e-30, True)[0].sum()).narrow(0, start, 4) * start
 
     calls = [(torch.randn(10), torch.tensor(at)) for at in (1, 6)]
     check(forward, *calls, route=route, whole=False)

@@ -48,7 +48,7 @@ KNOWN_LIMITS = (
     "Lanewise has no torch.",
     "no complex numbers",
     "not a dense one on the CPU",
-    "a shape depends on a tensor's data",
+    "it sorts slices whose size",
     "dropout is random",
     "it updates running statistics",
     "does not compute this result",

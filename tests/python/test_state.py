@@ -19,8 +19,8 @@ def calls(*shape):
 
 
 def count_nonzero(x):
-    """By an operator that stays with the host."""
-    return torch.ones(x.nonzero().shape[0]).sum()
+    """By way of an operator that stays with the host, and as good as never drops anything."""
+    return (torch.native_dropout(x, 1e-30, True)[0] != 0).float().sum()
 
 
 def accumulate(x, total):

@@ -62,6 +62,7 @@ def decompose(
         if mode and mode.shape_env:
             # A guard would make the expansion right for some sizes only.
             stack.enter_context(mode.shape_env.error_on_new_guards())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         try:
             return trace(*tensors, *sizes)
         except ShapeEnvGuardError as error:

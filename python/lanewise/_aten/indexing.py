@@ -17,7 +17,7 @@ from lanewise._aten.operands import (
     widened,
 )
 from lanewise._aten.registry import Unsupported, translates
-from lanewise._aten.symbols import depends_on_data
+from lanewise._aten.selection import columns, where_true
 from lanewise._aten.translator import Operand, Translator
 from lanewise._aten.views import cut, join, slice_indices, slice_start
 from lanewise._graph import Dim, DType, Value
@@ -56,19 +56,40 @@ def _gather(t: Translator, x: Value, dim: int, indices: Value, sparse: bool) -> 
     return finish(t, picked)
 
 
-def _arrange(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], int, list[Value]]:
+def _arrange(
+    t: Translator, x: Value, indices: Sequence[Value | None]
+) -> tuple[list[int], int, list[Value]]:
     """An order that makes the indexed axes neighbours, the first of them, and their indices."""
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in _MASKS for index in given.values()):
-        raise depends_on_data()
+    spread: list[Value | None] = []
+    for index in indices:
+        spread += columns(t, where_true(t, index)) if index and index.dtype in _MASKS else [index]
+    given = {axis: index for axis, index in enumerate(spread) if index is not None}
     if max(given) - min(given) < len(given):
         return list(range(x.rank)), min(given), list(given.values())
     return [*given, *(a for a in range(x.rank) if a not in given)], 0, list(given.values())
 
 
+def _is_flag(index: Value | None) -> bool:
+    return index is not None and index.dtype in _MASKS and index.rank == 0
+
+
+def _with_flags_as_vectors(
+    t: Translator, x: Value, indices: Sequence[Value | None]
+) -> tuple[Value, list[Value | None]]:
+    """A mask of rank 0 selects from a new axis of one element."""
+    shape, axis = list(x.shape), 0
+    for index in indices:
+        if _is_flag(index):
+            shape.insert(axis, 1)
+        axis += max(index.rank, 1) if index and index.dtype in _MASKS else 1
+    return t.reshape(x, shape), [at_least_1d(t, i) if i and _is_flag(i) else i for i in indices]
+
+
 @translates("aten.index.Tensor", "aten._unsafe_index.Tensor")
 def _index(t: Translator, x: Value, indices: Sequence[Value | None]) -> Value:
-    order, axis, given = _arrange(x, indices)
+    if any(map(_is_flag, indices)):
+        return _index(t, *_with_flags_as_vectors(t, x, indices))
+    order, axis, given = _arrange(t, x, indices)
     return t.node("index", t.permute(x, order), *given, axis=axis, wrap=True)
 
 
@@ -95,13 +116,13 @@ def _without_leading_ones(t: Translator, x: Value) -> Value:
 
 def _put_by_mask(
     t: Translator, x: Value, axis: int, mask: Value, values: Value, accumulate: bool
-) -> Value:
+) -> Value | None:
     """Works where every selected place gets the same values, so that their number is moot."""
     trailing = x.rank - axis - mask.rank
     if values.rank > trailing:
         *leading, count = values.shape[: values.rank - trailing]
         if count != 1:
-            raise depends_on_data()
+            return None
         after = values.shape[values.rank - trailing :]
         values = t.reshape(values, [*leading, *[1] * mask.rank, *after])
     written = t.binary("add", x, values) if accumulate else values
@@ -123,8 +144,11 @@ def _index_put(
     values = t.cast(values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in _MASKS:
-        return _put_by_mask(t, x, *given[0], _without_leading_ones(t, values), accumulate)
-    order, axis, arranged = _arrange(x, indices)
+        if chosen := _put_by_mask(t, x, *given[0], _without_leading_ones(t, values), accumulate):
+            return chosen
+    if any(map(_is_flag, indices)):
+        return finish(t, _index_put(t, *_with_flags_as_vectors(t, x, indices), values, accumulate))
+    order, axis, arranged = _arrange(t, x, indices)
     if values.rank > x.rank - len(arranged) + max(index.rank for index in arranged):
         values = _without_leading_ones(t, values)
     fn = "sum" if accumulate else "replace"

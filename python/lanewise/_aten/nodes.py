@@ -70,6 +70,10 @@ def is_arithmetic(node: fx.Node) -> bool:
     )
 
 
+def reads_layout(node: fx.Node) -> bool:
+    return registry.operator_name(node.target).startswith(("aten.sym_stride", "aten.sym_storage"))
+
+
 def source_name(node: fx.Node) -> str:
     """Such as "encoder.layers.0.mlp/linear_3": the innermost module's path, then the node."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]

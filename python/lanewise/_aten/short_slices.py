@@ -73,6 +73,9 @@ def result_shape(t: Translator, result: int) -> Sequence[Any]:
 def claim_length(t: Translator, axis: int, length: Dim) -> None:
     """Gives an axis's true length in the result, which torch may not know at small sizes."""
     dim = expression_of(result_shape(t, 0)[axis])
+    if is_data(t.results[0].shape[axis]):  # which may be a new symbol, for this very length
+        t.symbols.adopt(t.results[0].shape[axis], length, too_small(t, f"has the length {dim}"))
+        return
     if not isinstance(dim, sympy.Dummy):
         t.symbols.dim(dim)
     t.symbols.equate(dim, length, too_small(t, f"has the length {t.results[0].shape[axis]}"))

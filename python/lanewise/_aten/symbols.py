@@ -55,13 +55,6 @@ _RELATIONS = {
 }
 
 
-def depends_on_data() -> Unsupported:
-    return Unsupported(
-        "a shape depends on a tensor's data",
-        "keep shapes independent of data, for example with a mask and torch.where",
-    )
-
-
 def is_data(number: object) -> bool:
     """Whether torch's number depends on a tensor's contents."""
     return isinstance(number, Symbolic) and bool(free_unbacked_symbols(number))
@@ -102,9 +95,29 @@ class Symbols:
     def dim(self, dim: int | torch.SymInt | sympy.Expr) -> Dim:
         if isinstance(dim, int):
             return dim
-        if (size := self.find(expression_of(dim))) is None:
+        if (size := self._settle(expression_of(dim))) is None:
             raise self.obstacle(expression_of(dim))
         return size
+
+    def _settle(self, expression: sympy.Expr) -> Dim | None:
+        """As `find`, but makes sizes of the numbers from data that it needs, which costs a plan."""
+        if (size := self.find(expression)) is not None:
+            return size
+        unbacked = sorted(free_unbacked_symbols(expression), key=str)
+        for part in (*unbacked, expression):
+            if part in self.data and self.data[part].dtype == DType.I64 and self.find(part) is None:
+                self.sizes[part] = self._graph.data_size(self.data[part], -MAX_SIZE)
+        is_read = unbacked and all(part in self.data or part in self.sizes for part in unbacked)
+        if is_read and self.find(expression) is None:  # such as int(x.item() / 2)
+            self.sizes[expression] = self._graph.data_size(self._value(expression), -MAX_SIZE)
+        return self.find(expression)
+
+    def adopt(self, dim: int | torch.SymInt, size: Dim, text: str) -> Dim:
+        """The size that torch's `dim` stands for: `size`, or one that a guard ties to that."""
+        if self.find(expression := expression_of(dim)) is None:
+            self._bind(expression, size)
+        self._graph.require("eq", known := self.dim(dim), size, text)
+        return known
 
     def may_be_small(self, symbol: sympy.Symbol) -> bool:
         return self._least.get(symbol, 2) < 2
@@ -131,12 +144,10 @@ class Symbols:
         """The size of an input's dimension, which is a new symbol unless it follows from others."""
         if isinstance(dim, int):
             return dim
-        if is_data(dim):
-            raise depends_on_data()
         if (size := self.find(dim.node.expr)) is None:
             low, high = bounds(dim)
             low = self._least.get(dim.node.expr, low) if dim.node.expr.is_Symbol else 0
-            size = self._graph.symbol(max(low, 0), high)
+            size = self._graph.symbol(0 if is_data(dim) else max(low, 0), high)
             self._bind(dim.node.expr, size)
         return size
 
@@ -163,7 +174,10 @@ class Symbols:
     def obstacle(self, expression: sympy.Expr) -> Unsupported:
         """Why `expression` is no size."""
         if free_unbacked_symbols(expression):
-            return depends_on_data()
+            return Unsupported(
+                "a size comes from data in a way that Lanewise cannot follow",
+                "read it with item(), or take it from the shape of an operand",
+            )
         return Unsupported(
             f"the size {expression} is not plain arithmetic on the inputs' sizes",
             "compute sizes with +, -, *, /, //, %, ** and rounding, or export with a fixed shape",

@@ -20,7 +20,7 @@ from lanewise._aten.nodes import (
     source_name,
 )
 from lanewise._aten.registry import Unsupported
-from lanewise._aten.symbols import Symbolic, Symbols, depends_on_data, is_data
+from lanewise._aten.symbols import Symbolic, Symbols, is_data
 from lanewise._compat import aten_original, is_composite, is_fake, pytree, schema_of
 from lanewise._graph import Dim, DType, Graph, Number, Size, Value
 from lanewise._library import Error, Status
@@ -55,6 +55,7 @@ class Translator(Graph):
         self.results: list[Any] = []
         self.current: fx.Node | None = None
         self.true_shapes: dict[fx.Node, short_slices.Shapes] = {}  # where torch's may be wrong
+        self.places: dict[Value, Value] = {}  # where each mask is true
         self._data: dict[Value, torch.Tensor] = {}
         self._mutations: dict[Value, Value] = {}
         self._expanding: list[str] = []
@@ -147,6 +148,12 @@ class Translator(Graph):
             raise Unsupported("Lanewise has no complex numbers", "use real tensors")
         return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
 
+    def as_sizes(self, argument: Any, traced: Any) -> Any:
+        """An operand in which the integers that were read from tensors have become sizes."""
+        if isinstance(argument, list):
+            return list(map(self.as_sizes, argument, traced))
+        return self.symbols.dim(traced) if isinstance(argument, Value) else argument
+
     def _dispatch(self, node: fx.Node) -> Any:
         name = registry.operator_name(node.target)
         if node.target is operator.getitem:
@@ -169,6 +176,7 @@ class Translator(Graph):
             )
         if result is NotImplemented:
             result = self._expand(target, node)
+            self.current = node
         return self._checked(result, example(node), node not in self.true_shapes)
 
     def _apply(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
@@ -176,8 +184,6 @@ class Translator(Graph):
         for tensor in self.results:
             if isinstance(tensor, torch.Tensor):
                 check_tensor(tensor)
-                if any(map(is_data, tensor.shape)):
-                    raise depends_on_data()
         translation = registry.find(registry.operator_name(target))
         if translation is None:
             return NotImplemented
@@ -187,10 +193,10 @@ class Translator(Graph):
                 continue
             given = args[index] if index < len(args) else kwargs.get(formal.name, _default(formal))
             argument = self.operand(given)
-            if "int" in str(formal.type) and not translation.data_ints:
-                _require_sizes(argument)
-            arguments.append(argument)
             self.examples.append(fx.node.map_arg(given, example))
+            if "int" in str(formal.type) and not translation.data_ints:
+                argument = self.as_sizes(argument, self.examples[-1])
+            arguments.append(argument)
         if dtype := autocast.operand_type(target, self.examples, self.results):
             arguments = pytree.tree_map_only(Value, lambda x: self._autocast(x, dtype), arguments)
         return translation.function(self, *arguments)
@@ -288,6 +294,12 @@ class Translator(Graph):
                 f"its translation gives {result}, but torch {expected.dtype}{list(expected.shape)}",
                 autocast.REMEDY if lowered else "please report this as a fault in Lanewise",
             )
+        binds = self.current is not None and self.current.meta.get("unbacked_bindings")
+        if binds or any(map(is_data, expected.shape)):
+            # An assertion may have told torch that a size from data equals another.
+            text = assertions.failure(self.name, f"its result has the shape {list(expected.shape)}")
+            pairs = zip(expected.shape, result.shape, strict=True)
+            return self.reshape(result, [self.symbols.adopt(*pair, text) for pair in pairs])
         for ours, theirs in zip(result.shape, expected.shape, strict=True):
             if isinstance(theirs, torch.SymInt):
                 self.symbols.sizes.setdefault(theirs.node.expr, ours)
@@ -310,8 +322,3 @@ def _is_random(target: Any) -> bool:
 
 def _is_tensor(argument: object) -> bool:
     return isinstance(argument, fx.Node) and isinstance(example(argument), torch.Tensor)
-
-
-def _require_sizes(argument: object) -> None:
-    if any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument)):
-        raise depends_on_data()

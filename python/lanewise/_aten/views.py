@@ -20,6 +20,7 @@ from lanewise._aten.operands import (
 )
 from lanewise._aten.registry import Unsupported, operator_name, translates
 from lanewise._aten.short_slices import claim_length, too_small
+from lanewise._aten.symbols import is_data
 from lanewise._aten.translator import Translator
 from lanewise._graph import Dim, Size, Value
 
@@ -144,6 +145,8 @@ def _slice(
     step: Dim,
 ) -> Value:
     axis = axis_of(x, dim)
+    if is_data(t.results[0].shape[axis]):
+        start, end, step = t.as_sizes([start, end, step], t.examples[2:])
     if not isinstance(start, Value) and not isinstance(end, Value):
         span = _slice_end(t, end, x.shape[axis]) - slice_start(t, start, x.shape[axis])
         step = min(step, 1 << 40) if isinstance(step, int) else step

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from lanewise import _stored
 from lanewise._compat import NamedDataStore
 from lanewise._executorch.collapse import ASSUMPTIONS, HOST_BUFFERS
+from lanewise._executorch.operator import CollapsedRegion
 from lanewise._library import Error, Status
 from lanewise._torch.assumptions import Assumptions, assumptions_of
 from lanewise._torch.program import Program, Weight
@@ -121,6 +122,9 @@ def _store(
         graph = RegionTranslator(state_names, assumptions).build(region)
     except Refusal as refusal:
         raise Error(f"Lanewise cannot run {refusal}", Status.UNSUPPORTED) from None
+    for part in region.nested():
+        if isinstance(part, CollapsedRegion):
+            part.is_stored = True
     weights = [weight for part in region.nested() for weight in part.weights.values()]
     files = {weight.tensor.data_ptr(): weight.file for weight in weights}
     # Folding makes new weights, which go where most of the bytes do.

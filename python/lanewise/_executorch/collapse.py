@@ -25,6 +25,7 @@ from torch.export.graph_signature import (
 
 from lanewise._aten.nodes import FROM_TORCH, example, is_channels_last
 from lanewise._compat import detect_fake_mode
+from lanewise._executorch.bounds import Bounds
 from lanewise._executorch.operator import add_call
 from lanewise._torch.assumptions import Assumptions, symbols_told_by
 from lanewise._torch.plan import plan, regions_of
@@ -74,7 +75,7 @@ def collapse(
         or (node.op == "placeholder" and is_channels_last(example(node)))
         for node in program.graph.nodes
     )
-    call = functools.partial(add_call, channels_last=channels_last)
+    call = functools.partial(add_call, channels_last=channels_last, bounds=Bounds(program.graph))
     results = (*writes.values(), *program.outputs)
     graph, twins = rebuild(placeholders, found, regions, call, results)
     for node in placeholders:

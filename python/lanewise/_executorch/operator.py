@@ -1,16 +1,20 @@
 """lanewise::region, the opaque operator that stands for a region while ExecuTorch lowers."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from lanewise._aten.nodes import example, is_channels_last
-from lanewise._aten.symbols import is_data
+from lanewise._aten.symbols import expression_of, is_data
+from lanewise._compat import detect_fake_mode
+from lanewise._executorch.bounds import Bounds
 from lanewise._torch.region import COLLAPSED, Region
 
 _keys = itertools.count()
@@ -20,6 +24,8 @@ _library = torch.library.Library("lanewise", "FRAGMENT")
 @dataclass(eq=False)
 class CollapsedRegion(Region):
     formats: list[torch.memory_format] = field(default_factory=list)  # of its outputs
+    bounds: dict[sympy.Expr, int] = field(default_factory=dict)  # of their sizes from data
+    is_stored: bool = False
     eager_state: dict[fx.Node, torch.Tensor] = field(default_factory=dict)
 
 
@@ -33,7 +39,7 @@ class _Key(str):
 
 
 def add_call(
-    graph: fx.Graph, region: Region, arguments: list[fx.Node], channels_last: bool
+    graph: fx.Graph, region: Region, arguments: list[fx.Node], channels_last: bool, bounds: Bounds
 ) -> fx.Node:
     """Outputs are row-major, but with `channels_last` those that eager makes so are too."""
     is_tensor = [isinstance(example(node), torch.Tensor) for node in region.inputs]
@@ -47,20 +53,24 @@ def add_call(
     key = _Key(f"region{next(_keys)}")
     fields: dict[str, Any] = vars(region) | {"inputs": [region.inputs[index] for index in order]}
     key.region = COLLAPSED[str(key)] = collapsed = CollapsedRegion(**fields, formats=formats)
+    for node in region.outputs:
+        for size in filter(is_data, example(node).shape):
+            collapsed.bounds[expression_of(size)] = bounds.require(size, node)
     ordered, count = [arguments[index] for index in order], sum(is_tensor)
     call = graph.call_function(
         _operator(_result_count(collapsed)), (ordered[:count], ordered[count:], str(key))
     )
     call.meta["custom"] = {"lanewise_region": key}
     with example(region.outputs[0]).fake_mode:
-        call.meta["val"] = _padded(_empty_outputs, _result_count(collapsed))(collapsed)
+        shapes = [example(node).shape for node in region.outputs]
+        call.meta["val"] = _padded(_empty_outputs, _result_count(collapsed))(collapsed, shapes)
     return call
 
 
-def _empty_outputs(region: CollapsedRegion) -> list[torch.Tensor]:
+def _empty_outputs(region: CollapsedRegion, shapes: Sequence[Any]) -> list[torch.Tensor]:
     return [
-        torch.empty(example(node).shape, dtype=example(node).dtype, memory_format=memory_format)
-        for node, memory_format in zip(region.outputs, region.formats, strict=True)
+        torch.empty(shape, dtype=example(node).dtype, memory_format=memory_format)
+        for node, shape, memory_format in zip(region.outputs, shapes, region.formats, strict=True)
     ]
 
 
@@ -91,19 +101,39 @@ def _run(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.
     return _interpret(region, [*tensors, *sizes], region.eager_state)
 
 
-def _dims(values: Sequence[Any]) -> list[object]:
-    dims = [d for v in values for d in (v.shape if isinstance(v, torch.Tensor) else [v])]
-    # Numbers read from data get new names in each trace, and shape no result.
-    shaping = [dim for dim in dims if not is_data(dim)]
-    return [d if isinstance(d, int) else (d.node.expr, id(d.node.shape_env)) for d in shaping]
+def _dims(values: Sequence[Any]) -> list[Any]:
+    return [d for v in values for d in (v.shape if isinstance(v, torch.Tensor) else [v])]
+
+
+def _identity(dim: Any) -> object:
+    return dim if isinstance(dim, int) else (dim.node.expr, id(dim.node.shape_env))
 
 
 def _infer(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torch.Tensor]:
     """Answers from the export's own record, since tracing again is slow and may add guards."""
     region, arguments = _find(key), [*tensors, *sizes]
-    if _dims(arguments) == _dims([example(node) for node in region.inputs]):
-        return _empty_outputs(region)
-    return _interpret(region, arguments, {})
+    pairs = list(zip(_dims(list(map(example, region.inputs))), _dims(arguments), strict=True))
+    results = traced = list(map(example, region.outputs))
+    if any(_identity(old) != _identity(new) for old, new in pairs if not is_data(old)):
+        environment = getattr(detect_fake_mode(arguments), "shape_env", None)
+        with environment.ignore_fresh_unbacked_symbols() if environment else contextlib.nullcontext():
+            results = _interpret(region, arguments, {})
+    # Sizes from data get new names in each trace.
+    renamed = {expression_of(old): new for old, new in pairs if is_data(old)}
+    inner = {expression_of(dim) for result in traced for dim in result.shape[1:]}
+
+    def size(old: Any, new: Any) -> Any:
+        if not is_data(old):
+            return new
+        if (name := expression_of(old)) not in renamed:
+            # ExecuTorch cannot sort strides that may be zero. Until the region is stored, a least
+            # size of one would become an assertion in it. Torch wants a range with room for two.
+            least, most = int(region.is_stored and name in inner), max(region.bounds[name], 2)
+            renamed[name] = torch.library.get_ctx().new_dynamic_size(min=least, max=most)
+        return renamed[name]
+
+    shapes = [list(map(size, a.shape, b.shape)) for a, b in zip(traced, results, strict=True)]
+    return _empty_outputs(region, shapes)
 
 
 def _result_count(region: Region) -> int:

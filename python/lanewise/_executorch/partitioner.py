@@ -20,6 +20,7 @@ from lanewise._aten.assertions import UNWORDED
 from lanewise._aten.nodes import asserts_tensor, example, source_name
 from lanewise._compat import lowering_in_progress, pytree, schema_of
 from lanewise._executorch.backend import LanewiseBackend
+from lanewise._executorch.bounds import bound_results
 from lanewise._executorch.collapse import ANCHOR, ASSUMPTIONS, HOST_BUFFERS, collapse
 from lanewise._inspect.method import Leftover
 from lanewise._library import Error
@@ -105,6 +106,7 @@ class LanewisePartitioner(Partitioner):
         groups = [group for found in plans for group in found.groups()]
         groups = list(filter(_can_be_delegate, groups))
         _pass_on_assumptions(exported_program, groups)
+        bound_results(program.graph, (n for g in groups for n in Region.around(g, {}).outputs))
         earlier = len(program.graph.find_nodes(op="get_attr"))
         tags = {}
         for index, group in enumerate(groups):

@@ -31,16 +31,26 @@ class Arguments:
         self._inputs = (Tensor * len(arrays))()
         for tensor, array, want in zip(self._inputs, self._arrays, wanted, strict=True):
             describe(tensor, want.dtype, array.shape)
-        self._outputs = model.infer(self._inputs)
-        self._arrays += [_convert(np.zeros(t.dims[: t.rank]), t.dtype) for t in self._outputs]
-        for tensor, array in zip([*self._inputs, *self._outputs], self._arrays, strict=True):
+        self._outputs = model.known_outputs(self._inputs)
+        outputs = list(self._outputs or ())
+        self._arrays += [_convert(np.zeros(t.dims[: t.rank]), t.dtype) for t in outputs]
+        for tensor, array in zip([*self._inputs, *outputs], self._arrays, strict=True):
             tensor.data = ctypes.c_void_p(array.ctypes.data)
 
     def run(self) -> None:
-        self._model.run(self._inputs, self._outputs)
+        if self._outputs is None:
+            self._model.run_allocating(self._inputs, _room)
+        else:
+            self._model.run(self._inputs, self._outputs)
 
     def describe(self) -> list[str]:
         return [f"{DType(t.dtype).name.lower()}{t.dims[: t.rank]}" for t in self._inputs]
+
+
+def _room(index: int, output: Tensor) -> Array:
+    array = np.empty(output.dims[: output.rank], np.int64)  # no type is wider
+    output.data = array.ctypes.data
+    return array
 
 
 def _convert(array: Array, dtype: DType) -> Array:

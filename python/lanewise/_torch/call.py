@@ -78,6 +78,8 @@ class Call:
                 self._signature = signature
             for index, address in addresses:
                 self._input_views[index].data = address
+            if self._outputs is None:
+                return self.model.run_allocating(self._inputs, self._new_result)
             for view, allocate, dims, strides in self._results:
                 result = allocate(dims, strides)
                 view.data = result.data_ptr()
@@ -94,17 +96,27 @@ class Call:
     def _prepare(self, arguments: Sequence[Any]) -> None:
         for index, argument in enumerate(arguments):
             self._describe(index, argument)
-        self._outputs = self.model.infer(self._inputs)
+        self._outputs = self.model.known_outputs(self._inputs)
         for guard in self._guards:
             guard.check(arguments)
         self._results = []
-        for view, order in zip(self._outputs, self._orders, strict=True):
-            dims = view.dims[: view.rank]
-            strides = _strides(dims, order)
-            if order:
-                describe(view, view.dtype, dims, strides)
+        for index, view in enumerate(self._outputs or ()):
             blank = torch.empty(0, dtype=TORCH_TYPES[view.dtype], device="cpu")
-            self._results.append((view, blank.new_empty_strided, dims, strides))
+            self._results.append((view, blank.new_empty_strided, *self._lay_out(index, view)))
+
+    def _lay_out(self, index: int, view: Tensor) -> tuple[list[int], list[int]]:
+        """Gives an output eager's order of axes, and returns its dims and strides."""
+        dims, order = view.dims[: view.rank], self._orders[index]
+        strides = _strides(dims, order)
+        if order:
+            describe(view, view.dtype, dims, strides)
+        return dims, strides
+
+    def _new_result(self, index: int, view: Tensor) -> torch.Tensor:
+        dims, strides = self._lay_out(index, view)
+        result = torch.empty_strided(dims, strides, dtype=TORCH_TYPES[view.dtype], device="cpu")
+        view.data = result.data_ptr()
+        return result
 
     def _describe(self, index: int, argument: object) -> None:
         view = self._input_views[index]

@@ -16,6 +16,7 @@ from lanewise._aten.nodes import (
     example,
     is_arithmetic,
     is_assertion,
+    reads_layout,
 )
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import is_data
@@ -151,10 +152,10 @@ _WRITES = (
 
 
 def _isolate(assertion: fx.Node) -> bool:
-    """Gives an assertion about numbers read from tensors its own copy of their arithmetic.
+    """Gives an assertion about numbers or sizes from data its own copy of their arithmetic.
 
     It can then stay in a region while the host reads the same numbers. Any other assertion gives
-    False: it is among the assumptions on sizes, or about a shape that only the host knows.
+    False: it is among the assumptions on sizes, or about strides, which Lanewise does not share.
     """
     chain, waiting = set(), [*assertion.all_input_nodes]
     while waiting:
@@ -163,11 +164,11 @@ def _isolate(assertion: fx.Node) -> bool:
             continue
         if node.op == "placeholder" or (_is_size(node) and not is_data(example(node))):
             continue
-        if _is_size(node) or not (is_arithmetic(node) or operator_name(node.target) in READS):
+        if reads_layout(node) or not (is_arithmetic(node) or operator_name(node.target) in READS):
             return False
         chain.add(node)
         waiting += node.all_input_nodes
-    if not any(operator_name(node.target) in READS for node in chain):
+    if not any(operator_name(node.target) in READS or _is_size(node) for node in chain):
         return False
     copies: dict[fx.Node, fx.Node] = {}
     with assertion.graph.inserting_before(assertion):

@@ -103,7 +103,7 @@ class RegionTranslator(Translator):
             for dim in (
                 value.shape if isinstance(value, torch.Tensor) and not value.is_nested else ()
             ):
-                if isinstance(dim, torch.SymInt) and dim.node.expr.is_Symbol and not is_data(dim):
+                if isinstance(dim, torch.SymInt) and dim.node.expr.is_Symbol:
                     self.symbols.declare(dim)
         for node in region.inputs:
             try:
