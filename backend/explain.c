@@ -76,13 +76,28 @@ lw_status lw_list_nodes(lw_model *model, lw_error *error) {
   return LW_OK;
 }
 
-static lw_status add_padding_note(lw_model *model, lw_claim *claim, const char *verdict,
-                                  const char *why, lw_error *error) {
+static lw_status add_note(lw_model *model, lw_claim *claim, const char *subject,
+                          const char *verdict, lw_error *error) {
   char buffer[768];
   lw_text text = lw_text_in(buffer, sizeof buffer);
-  lw_text_add(&text, "%s; padding is %s%s", claim->reason, verdict, why);
+  lw_text_add(&text, "%s; %s%s", claim->reason, subject, verdict);
   claim->reason = lw_arena_copy(&model->arena, buffer, strlen(buffer));
   return claim->reason ? LW_OK : lw_no_memory(error);
+}
+
+lw_status lw_explain_caches(lw_model *model, lw_error *error) {
+  if (!model->cache_notes.count) return LW_OK;
+  const char **texts =
+      (const char **)lw_arena_allocate(&model->arena, model->graph->nodes.count, sizeof *texts);
+  if (!texts) return lw_no_memory(error);
+  for (size_t i = 0; i < model->cache_notes.count; i++)
+    texts[model->cache_notes.at[i].reader->index] = model->cache_notes.at[i].text;
+  for (size_t i = 0; i < model->partition.claims.count; i++) {
+    lw_claim *claim = &model->partition.claims.at[i];
+    const char *text = texts[claim->covered[0]->index];
+    if (text) LW_TRY(add_note(model, claim, "the cache is ", text, error));
+  }
+  return LW_OK;
 }
 
 lw_status lw_explain_padding(lw_model *model, const lw_options *options, const char *why_not,
@@ -94,18 +109,17 @@ lw_status lw_explain_padding(lw_model *model, const lw_options *options, const c
   for (size_t i = 0; i < model->partition.claims.count; i++) {
     const lw_node *node = claims[i].covered[0];
     if (node->op == LW_OP_PACKED_ATTENTION)
-      LW_TRY(
-          add_padding_note(model, &claims[i], "skipped: ", skipped[options->skip_padding], error));
+      LW_TRY(add_note(model, &claims[i], "padding is skipped: ", skipped[options->skip_padding],
+                      error));
     else if (*why_not && node->op == LW_OP_ATTENTION && node->inputs[3] != LW_NO_VALUE)
-      LW_TRY(add_padding_note(model, &claims[i], "computed: ", why_not, error));
+      LW_TRY(add_note(model, &claims[i], "padding is computed: ", why_not, error));
     else
       continue;
     noted = true;
   }
   if (noted || !options->skip_padding || !model->partition.claims.count) return LW_OK;
-  return add_padding_note(model, claims,
-                          "computed: ", "no self-attention has a mask that follows from the inputs",
-                          error);
+  return add_note(model, claims, "padding is computed: ",
+                  "no self-attention has a mask that follows from the inputs", error);
 }
 
 size_t lw_model_node_count(const lw_model *model) { return model ? model->nodes.count : 0; }

@@ -22,6 +22,9 @@ static lw_status partition(lw_model *model, const lw_graph *graph, const lw_opti
     LW_TRY(lw_skip_padding(model->graph, options->skip_padding, &why_padded, error));
   else
     lw_text_add(&why_padded, "the `engines` option leaves the fallback out");
+  LW_TRY(lw_adopt_caches(model->graph, options->context > 0, error));
+  LW_TRY(lw_fit_caches(model->graph, (lw_kv_cache)options->kv_cache, options->context,
+                       &model->cache_notes, error));
   LW_TRY(lw_mark_boundary(model->graph, error));
   LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   lw_tuning tuning = {.choices = options->pins};
@@ -30,6 +33,7 @@ static lw_status partition(lw_model *model, const lw_graph *graph, const lw_opti
   if (changed)
     LW_TRY(lw_partition_graph(model->graph, &model->env.target, engines, &model->partition, error));
   LW_ASSERT(!model->partition.had_cycle);
+  LW_TRY(lw_explain_caches(model, error));
   LW_TRY(lw_explain_padding(model, options, why_padded.at, error));
   LW_TRY(lw_explain_tuning(model, options, &tuning, error));
   LW_TRY(lw_form_steps(model, error));
@@ -120,6 +124,7 @@ void lw_model_destroy(lw_model *model) {
   lw_release_states(model);
   free(model->plan.arena);
   free(model->nodes.at);
+  free(model->cache_notes.at);
   lw_partition_free(&model->partition);
   lw_graph_destroy(model->graph);
   lw_arena_free(&model->arena);

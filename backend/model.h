@@ -7,6 +7,7 @@
 #include "backend/runtime/segments.h"
 #include "backend/weights/budget.h"
 #include "base/lock.h"
+#include "graph/passes/cache.h"
 #include "partitioner/partition.h"
 
 // What planning needs to know of a value, whatever the shapes.
@@ -35,6 +36,7 @@ struct lw_model {
   lw_usage *usages;                       // by value
   struct lw_state_buffer **state_buffers; // one for each of the graph's states
 
+  lw_cache_notes cache_notes;
   LW_ARRAY(lw_node_info) nodes;
   size_t *first_node; // by step
 
@@ -64,10 +66,15 @@ lw_status lw_form_segments(lw_model *model, lw_error *error);
 lw_status lw_explain_padding(lw_model *model, const lw_options *options, const char *why_not,
                              lw_error *error);
 
+// Adds the cache notes to the reasons of their readers' claims.
+lw_status lw_explain_caches(lw_model *model, lw_error *error);
+
 // Fills in nodes and first_node from the steps.
 lw_status lw_list_nodes(lw_model *model, lw_error *error);
 
 lw_status lw_start_states(lw_model *model, lw_error *error);
+// Once a call has its shapes, makes room for the caches that follow its batch.
+lw_status lw_fit_states(lw_model *model, lw_error *error);
 // Copies in the updates that were not made in place.
 void lw_update_states(const lw_model *model);
 void lw_release_states(lw_model *model);

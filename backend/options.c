@@ -5,6 +5,7 @@
 
 #include "backend/targets.h"
 #include "base/machine.h"
+#include "graph/passes/cache.h"
 #include "simd/dispatch.h"
 
 const lw_options lw_default_options = {.engines = (1 << LW_VIEW) - 1,
@@ -33,12 +34,15 @@ static word split(word *rest, const char *separators) {
 }
 
 // Each parser gives a negative number for a bad value.
-static int parse_threads(word value) {
+static int parse_count(word value, long most) {
   char *end;
-  const long threads = strtol(value.text, &end, 10);
+  const long count = strtol(value.text, &end, 10);
   const bool whole = value.length && end == value.text + value.length;
-  return whole && threads >= 0 && threads <= LW_MAX_THREADS ? (int)threads : -1;
+  return whole && count >= 0 && count <= most ? (int)count : -1;
 }
+
+static int parse_threads(word value) { return parse_count(value, LW_MAX_THREADS); }
+static int parse_context(word value) { return parse_count(value, INT_MAX); }
 
 static int parse_engines(word value) {
   int engines = 0;
@@ -90,6 +94,11 @@ static int parse_precision(word value) {
   return is(value, "bf16") ? LW_PRECISION_BF16 : is(value, "int8") ? LW_PRECISION_INT8 : -1;
 }
 
+static int parse_kv_cache(word value) {
+  if (is(value, "model")) return LW_KV_CACHE_MODEL;
+  return is(value, "fp16") ? LW_KV_CACHE_FP16 : is(value, "int8") ? LW_KV_CACHE_INT8 : -1;
+}
+
 static bool parse_pin(word item, lw_choices *pins) {
   const word name = split(&item, ":");
   for (lw_choice choice = 0; choice < LW_CHOICE_COUNT; choice++) {
@@ -136,6 +145,9 @@ static const option known[] = {
     OPTION(fp16_accumulation, "LANEWISE_FP16_ACCUMULATION", parse_flag, flags),
     OPTION(int8_activations, "LANEWISE_INT8_ACTIVATIONS", parse_flag, flags),
     OPTION(skip_padding, "LANEWISE_SKIP_PADDING", parse_flag, flags),
+    OPTION(kv_cache, "LANEWISE_KV_CACHE", parse_kv_cache, "model, fp16 or int8"),
+    OPTION(context, "LANEWISE_CONTEXT", parse_context,
+           "a number of tokens, or 0 for the model's own"),
     OPTION(winograd, "LANEWISE_WINOGRAD", parse_flag, flags),
     OPTION(fusion, "LANEWISE_FUSION", parse_flag, flags),
     OPTION(tuning, "LANEWISE_TUNING", NULL,
@@ -166,7 +178,8 @@ lw_status lw_options_parse(const char *text, lw_options *options, lw_error *erro
       return lw_fail(
           error, LW_INVALID,
           "there is no option '%.*s'; there are threads, engines, isa, precision, "
-          "fp16_accumulation, int8_activations, skip_padding, winograd, fusion, tuning and target",
+          "fp16_accumulation, int8_activations, skip_padding, kv_cache, context, winograd, fusion, "
+          "tuning and target",
           (int)LW_MIN(name.length, 100), name.text);
     LW_TRY(set(which, which->name, value, options, error));
   }

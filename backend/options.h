@@ -19,6 +19,8 @@ typedef struct lw_options {
   int precision;   // an lw_precision
   int fp16_accumulation, int8_activations, winograd, fusion;
   int skip_padding;
+  int kv_cache; // an lw_kv_cache
+  int context;  // zero for what the graph declares
 } lw_options;
 
 extern const lw_options lw_default_options;

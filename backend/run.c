@@ -105,6 +105,7 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
     LW_TRY(check_outputs(model, to, error));
   }
   LW_TRY(lw_context_lend_threads(model->weight_refs.context, &model->env, error));
+  LW_TRY(lw_fit_states(model, error));
   lw_plan_start(model, inputs);
   for (size_t segment = 0, i = 0; segment < model->segment_count; segment++) {
     if (segment > 0) LW_TRY(lw_take_size(model, segment, error));

@@ -61,6 +61,22 @@
      From its length on, a sequence keeps its state, and y is zero. */                             \
   X(LW_OP_RECURRENT, recurrent, recurrent)                                                         \
                                                                                                    \
+  /* A decoder's cache, [N, G, C, D] for N >= B sequences and a context of C. Positions are int64  \
+     [S], and one outside the context is LW_BAD_DATA. base/cache.h tells what loading changes. */  \
+  /* (cache, rows [B, S, G, D], positions, sources? int64 [B]) the cache with those rows. First,   \
+     sequence b takes what sequence sources[b] holds before the first position. */                 \
+  X(LW_OP_CACHE_WRITE, cache_write, cache_write)                                                   \
+  /* (q, k, v, positions, mask?, sinks? fp32 [H]; scale, window, relative, softcap) attention in   \
+     which a query sees the keys up to its position, or the last `window` of them. The mask has    \
+     rank 4, and its last axis reaches every position: it starts at key 0, or if `relative` ends   \
+     at the query's own. A softcap c makes c * tanh(score / c) of each score, before the mask.     \
+     A sink is one more score, of a key whose value is zero. */                                    \
+  X(LW_OP_CACHE_ATTENTION, cache_attention, attention)                                             \
+  X(LW_OP_CACHE_ROWS, cache_rows, cache_rows) /* (x; dtype) as such a cache holds them; private */ \
+  /* (held, positions; context, slots, window) -> what a cache holds once those are written, and   \
+     the positions, which must be consecutive and follow on from what it held; private */          \
+  X(LW_OP_CACHE_CHECK, cache_check, cache_check)                                                   \
+                                                                                                   \
   X(LW_OP_CONCAT, concat, concat) /* (x...; axis) */                                               \
   /* (x, value? of rank 0; fn, before, after) one non-negative amount for every axis */            \
   X(LW_OP_PAD, pad, pad)                                                                           \
@@ -197,7 +213,15 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
           empty_is_nan; // a query whose keys are all hidden gives NaN, as a softmax does, not zeros
       bool packed_queries;
       double floor; // a mask's entries up to this hide their keys, unless the query is blind
+      int64_t window;
+      double softcap;
+      bool relative;
+      bool ring; // set at load, for cache_write too
     } attention;
+    struct {
+      lw_size context, slots;
+      int64_t window;
+    } held;
     struct {
       lw_list before, after;
     } pad;

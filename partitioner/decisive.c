@@ -32,7 +32,7 @@ static bool decides(const lw_node *node) {
 static bool drowns_rounding(lw_op op) {
   return op == LW_OP_LINEAR || op == LW_OP_MATMUL || op == LW_OP_CONV || op == LW_OP_ATTENTION ||
          op == LW_OP_PACKED_ATTENTION || op == LW_OP_GROUPED_LINEAR || op == LW_OP_RECURRENT ||
-         op == LW_OP_QUANTIZE;
+         op == LW_OP_CACHE_ATTENTION || op == LW_OP_QUANTIZE;
 }
 
 void lw_mark_decisive(const lw_graph *graph, bool *decisive) {

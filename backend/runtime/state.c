@@ -1,36 +1,66 @@
 // The tensors that a model keeps between calls.
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "backend/model.h"
 
+enum { MAPPED_BYTES = 256 << 10, PAGE_BYTES = 4096 };
+
+// Zeros at first. A large one is mapped, so that the part of a cache that is never written takes no
+// memory: calloc may clear what it reuses.
+typedef struct zeroed {
+  void *start;
+  size_t bytes; // without the alignment and the slack
+} zeroed;
+
 typedef struct lw_state_buffer {
   atomic_size_t models;
-  char bytes[]; // the data starts at the first aligned one
+  zeroed memory;
 } lw_state_buffer;
 
-static void *data_of(lw_state_buffer *buffer) {
-  return buffer->bytes + -(uintptr_t)buffer->bytes % LW_ALIGNMENT;
+static size_t padded(size_t bytes) { return LW_ALIGNMENT + bytes + LW_SLACK; }
+
+static char *data_of(zeroed memory) {
+  return (char *)memory.start + -(uintptr_t)memory.start % LW_ALIGNMENT;
+}
+
+static lw_status allocate(const lw_value_info *state, size_t bytes, zeroed *memory,
+                          lw_error *error) {
+  void *start = bytes < MAPPED_BYTES ? calloc(padded(bytes), 1)
+                                     : mmap(NULL, padded(bytes), PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (!start || start == MAP_FAILED)
+    return lw_fail(error, LW_NO_MEMORY, "out of memory for state '%s', of %zu bytes", state->name,
+                   bytes);
+  *memory = (zeroed){start, bytes};
+  return LW_OK;
+}
+
+static void deallocate(zeroed memory) {
+  if (memory.bytes < MAPPED_BYTES)
+    free(memory.start);
+  else
+    (void)munmap(memory.start, padded(memory.bytes));
 }
 
 static void release(lw_state_buffer *buffer) {
-  if (buffer && atomic_fetch_sub(&buffer->models, 1) == 1) free(buffer);
+  if (!buffer || atomic_fetch_sub(&buffer->models, 1) != 1) return;
+  deallocate(buffer->memory);
+  free(buffer);
 }
 
 static lw_status start_state(lw_model *model, size_t index, lw_error *error) {
   const lw_value state = model->graph->states.at[index];
   const lw_constant *initial = lw_info(model->graph, state)->constant;
-  // With calloc, the part of a cache that is never written takes no memory.
-  lw_state_buffer *buffer = calloc(sizeof *buffer + LW_ALIGNMENT + initial->bytes + LW_SLACK, 1);
-  if (!buffer)
-    return lw_fail(error, LW_NO_MEMORY, "out of memory for state '%s', of %zu bytes",
-                   lw_info(model->graph, state)->name, initial->bytes);
+  lw_state_buffer *buffer = model->state_buffers[index] = calloc(1, sizeof *buffer);
+  if (!buffer) return lw_no_memory(error);
   buffer->models = 1;
-  model->state_buffers[index] = buffer;
-  model->env.tensors[state].data = data_of(buffer);
+  LW_TRY(allocate(lw_info(model->graph, state), initial->bytes, &buffer->memory, error));
+  model->env.tensors[state].data = data_of(buffer->memory);
   if (initial->residence == LW_ZEROS) return LW_OK;
   const void *data;
   LW_TRY(lw_graph_acquire(model->graph, state, &data, error));
-  if (!lw_all_zero(data, initial->bytes)) memcpy(data_of(buffer), data, initial->bytes);
+  if (!lw_all_zero(data, initial->bytes)) memcpy(data_of(buffer->memory), data, initial->bytes);
   lw_graph_release(model->graph, state, data);
   return LW_OK;
 }
@@ -41,6 +71,34 @@ lw_status lw_start_states(lw_model *model, lw_error *error) {
       (lw_state_buffer **)lw_arena_allocate(&model->arena, count, sizeof(lw_state_buffer *));
   if (!model->state_buffers) return lw_no_memory(error);
   for (size_t i = 0; i < count; i++) LW_TRY(start_state(model, i, error));
+  return LW_OK;
+}
+
+// Sequences come first in a cache, so those that it has stay where they are.
+static lw_status grow(const lw_value_info *state, size_t bytes, zeroed *memory, lw_error *error) {
+  zeroed larger = {0};
+  LW_TRY(allocate(state, bytes, &larger, error));
+  for (size_t at = 0; at < memory->bytes; at += PAGE_BYTES) {
+    const size_t count = LW_MIN(memory->bytes - at, PAGE_BYTES);
+    if (!lw_all_zero(data_of(*memory) + at, count))
+      memcpy(data_of(larger) + at, data_of(*memory) + at, count);
+  }
+  deallocate(*memory);
+  *memory = larger;
+  return LW_OK;
+}
+
+lw_status lw_fit_states(lw_model *model, lw_error *error) {
+  for (size_t i = 0; i < model->graph->states.count; i++) {
+    const lw_value state = model->graph->states.at[i];
+    lw_tensor *tensor = &model->env.tensors[state];
+    zeroed *memory = &model->state_buffers[i]->memory;
+    if (lw_tensor_bytes(tensor) > memory->bytes)
+      LW_TRY(grow(lw_info(model->graph, state), lw_tensor_bytes(tensor), memory, error));
+    // A model that shares the state may have moved it too.
+    if (tensor->data != data_of(*memory)) model->plan.valid_segments = 0;
+    tensor->data = data_of(*memory);
+  }
   return LW_OK;
 }
 
@@ -81,9 +139,13 @@ static lw_status check_sharing(const lw_model *model, const lw_model *other, lw_
     const lw_value_info *state = state_at(model, i);
     const size_t found = find_namesake(other, state);
     if (found == other->graph->states.count) continue;
-    const lw_type *type = &state_at(other, found)->type;
-    if (type->dtype != state->type.dtype || !lw_same_dims(type, &state->type))
-      return lw_fail(error, LW_INVALID, "state '%s' has another type or shape in the other model",
+    lw_type type = state_at(other, found)->type;
+    if (type.rank && !(lw_size_is_fixed(type.dims[0]) && lw_size_is_fixed(state->type.dims[0])))
+      type.dims[0] = state->type.dims[0]; // a cache's batch
+    if (type.dtype != state->type.dtype || !lw_same_dims(&type, &state->type))
+      return lw_fail(error, LW_INVALID,
+                     "state '%s' has another type or shape in the other model; if it is a cache, "
+                     "the options kv_cache and context must apply to both",
                      state->name);
     if (find_namesake(model, state) != i)
       return lw_fail(error, LW_INVALID, "two states are named '%s'", state->name);
@@ -100,7 +162,6 @@ lw_status lw_model_share_state(lw_model *model, lw_model *other, lw_error *error
     if (found == other->graph->states.count) continue;
     lw_state_buffer *buffer = other->state_buffers[found];
     atomic_fetch_add(&buffer->models, 1);
-    model->env.tensors[model->graph->states.at[i]].data = data_of(buffer);
     release(model->state_buffers[i]);
     model->state_buffers[i] = buffer;
   }

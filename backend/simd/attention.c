@@ -3,6 +3,7 @@
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
 #include "base/packed.h"
+#include "fallback/fallback.h"
 
 enum {
   TASKS_PER_THREAD = 4,
@@ -15,17 +16,17 @@ enum {
 typedef struct attention {
   const lw_attention_kernels *kernels;
   lw_attention job;
-  lw_tensor mask;
+  lw_tensor k, v, mask;
   size_t groups, rows; // rows of one group
-  char *scratch;       // starts with `thread_bytes` for each thread
+  char *scratch;       // `thread_bytes` for each thread, or split-K's spans and partials
   size_t thread_bytes;
   // In tiles.
   size_t tiles, batches;
   // Split-K.
-  size_t most_parts, parts, spans_offset, partials_offset;
+  size_t most_parts, parts, partials_offset;
+  lw_call call;
+  const lw_tensor *operands[LW_ATTEND_SINKS + 2]; // the inputs, and then the result
   // With packed sequences, `job` has the shapes of the longest, and `groups` counts those of all.
-  lw_call packed;
-  const lw_tensor *operands[6];
   lw_sequence longest;
 } attention;
 
@@ -51,12 +52,10 @@ static size_t plan_tiles(attention *a, const lw_env *env) {
   return env->threads * a->thread_bytes;
 }
 
-static size_t plan_split_k(attention *a, const lw_env *env) {
+static size_t plan_split_k(attention *a) {
   const size_t rows = a->groups * a->rows;
   a->most_parts = lw_divide_up(WANTED_PARTS, a->groups);
-  a->thread_bytes = a->kernels->row_scratch_floats(&a->job) * sizeof(float);
-  a->spans_offset = env->threads * a->thread_bytes;
-  a->partials_offset = a->spans_offset + lw_round_up(rows * sizeof(lw_key_span), LW_ALIGNMENT);
+  a->partials_offset = lw_round_up(rows * sizeof(lw_key_span), LW_ALIGNMENT);
   return a->partials_offset +
          rows * a->most_parts * a->kernels->partial_floats(&a->job) * sizeof(float);
 }
@@ -88,15 +87,24 @@ static void describe_job(attention *a, const lw_step *step, const lw_tensor *q, 
   a->rows = lw_attention_group_rows(&a->job);
 }
 
+static void describe_call(attention *a, const lw_step *step) {
+  const lw_node *node = lw_step_node(step);
+  const size_t count = (size_t)node->input_count;
+  for (size_t i = 0; i < count; i++) a->operands[i] = lw_step_tensor(step, node->inputs[i]);
+  a->operands[count] = lw_step_tensor(step, node->outputs[0]);
+  a->call = (lw_call){node->op, &node->attrs, a->operands, count, a->operands + count, NULL};
+}
+
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   attention *a = step->state;
-  const lw_node *node = lw_step_node(step);
-  describe_job(a, step, lw_step_tensor(step, node->inputs[0]),
-               lw_step_tensor(step, node->inputs[1]), lw_step_tensor(step, node->inputs[2]),
-               lw_step_tensor(step, node->outputs[0]));
-  step->scratch_bytes = splits_k(a) ? plan_split_k(a, step->env) : plan_tiles(a, step->env);
-  step->flops = 2 * multiplications(a, (size_t)a->job.k->dims[1]);
+  describe_call(a, step);
+  const bool cached = a->call.op == LW_OP_CACHE_ATTENTION;
+  a->k = lw_attended(a->operands[1], cached);
+  a->v = lw_attended(a->operands[2], cached);
+  a->k.dims[0] = a->v.dims[0] = a->operands[0]->dims[0];
+  describe_job(a, step, a->operands[0], &a->k, &a->v, a->call.outputs[0]);
+  step->scratch_bytes = splits_k(a) ? plan_split_k(a) : plan_tiles(a, step->env);
   return LW_OK;
 }
 
@@ -117,7 +125,7 @@ static void attend_batches(void *user, size_t thread, size_t item) {
 }
 
 static lw_key_span *spans_of(const attention *a, size_t group) {
-  return (lw_key_span *)(a->scratch + a->spans_offset) + group * a->rows;
+  return (lw_key_span *)a->scratch + group * a->rows;
 }
 
 static float *partials_of(const attention *a, size_t item) {
@@ -126,14 +134,14 @@ static float *partials_of(const attention *a, size_t item) {
 }
 
 static void attend_parts(void *user, size_t thread, size_t item) {
+  (void)thread;
   const attention *a = user;
   const size_t group = item / a->parts, part = item % a->parts;
   const lw_key_range all = lw_key_spans_cover(spans_of(a, group), a->rows);
   const lw_key_range keys = {all.begin + lw_task_begin(all.end - all.begin, a->parts, part),
                              all.begin + lw_task_begin(all.end - all.begin, a->parts, part + 1)};
   a->kernels->attend_split_k(&a->job, group * a->rows, a->rows, spans_of(a, group), keys,
-                             partials_of(a, item),
-                             (float *)(a->scratch + thread * a->thread_bytes));
+                             partials_of(a, item));
   if (a->parts == 1)
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, 1, partials_of(a, item));
 }
@@ -152,21 +160,42 @@ static void run_split_k(attention *a, lw_step *step) {
   }
 }
 
+// Leaves the job with the filled part of the cache, and returns how many keys a query sees at most.
+static size_t take_positions(attention *a) {
+  const lw_attrs *attrs = a->call.attrs;
+  const lw_tensor *sinks = a->operands[LW_ATTEND_SINKS];
+  a->job.positions = a->operands[LW_ATTEND_POSITIONS]->data;
+  a->job.sinks = sinks ? sinks->data : NULL;
+  a->job.window = attrs->attention.window;
+  a->job.softcap = (float)attrs->attention.softcap;
+  a->job.ring = attrs->attention.ring ? (size_t)a->operands[1]->dims[2] : 0;
+  int64_t last = 0;
+  for (int64_t i = 0; i < a->job.q->dims[1]; i++) last = LW_MAX(last, a->job.positions[i]);
+  a->k.dims[1] = a->v.dims[1] = last + 1;
+  return (size_t)(last + 1 - lw_window_start(last, a->job.window));
+}
+
 static lw_status run(lw_step *step, lw_error *error) {
-  (void)error;
   attention *a = step->state;
-  const lw_tensor *mask = lw_step_tensor(step, lw_step_node(step)->inputs[3]);
+  const bool cached = a->call.op == LW_OP_CACHE_ATTENTION;
+  if (cached) LW_TRY(lw_fallback_of(a->call.op)->check(&a->call, error));
+  const size_t keys = cached ? take_positions(a) : (size_t)a->k.dims[1];
+  a->k.data = a->operands[1]->data;
+  a->v.data = a->operands[2]->data;
+  const lw_tensor *mask = a->operands[cached ? LW_ATTEND_MASK : 3];
   if (mask) {
     const int64_t *q = a->job.q->dims;
     a->mask = lw_tensor_broadcast(mask, 4, (int64_t[]){q[0], q[2], q[1], a->job.k->dims[1]});
     a->job.mask = &a->mask;
+    a->job.relative = a->call.attrs->attention.relative;
+    if (a->job.relative) a->mask.data = lw_tensor_at(mask, (mask->dims[3] - 1) * mask->strides[3]);
   }
   a->scratch = step->scratch;
   if (splits_k(a)) {
     run_split_k(a, step);
   } else {
-    const uint64_t cycles = multiplications(a, (size_t)a->job.k->dims[1]) / 12;
-    run_items(a, step->env, a->groups * a->batches, cycles, attend_batches);
+    step->flops = 2 * multiplications(a, keys);
+    run_items(a, step->env, a->groups * a->batches, step->flops / 24, attend_batches);
   }
   return LW_OK;
 }
@@ -183,16 +212,12 @@ static size_t few_rows_bytes(const attention *a, size_t rows) {
 static lw_status reshape_packed(lw_step *step, lw_error *error) {
   (void)error;
   attention *a = step->state;
-  const lw_node *node = lw_step_node(step);
-  for (size_t i = 0; i < 5; i++) a->operands[i] = lw_step_tensor(step, node->inputs[i]);
-  a->operands[5] = lw_step_tensor(step, node->outputs[0]);
-  a->packed = (lw_call){node->op, &node->attrs, a->operands, 5, a->operands + 5, NULL};
-  a->longest = lw_longest_sequence(&a->packed);
+  describe_call(a, step);
+  a->longest = lw_longest_sequence(&a->call);
   describe_job(a, step, &a->longest.q, &a->longest.k, &a->longest.v, &a->longest.out);
-  a->groups *= lw_sequence_count(&a->packed);
+  a->groups *= lw_sequence_count(&a->call);
   plan_tiles(a, step->env);
-  const size_t few = few_rows_bytes(a, a->kernels->few_rows) +
-                     a->kernels->row_scratch_floats(&a->job) * sizeof(float);
+  const size_t few = few_rows_bytes(a, a->kernels->few_rows);
   a->thread_bytes = LW_MAX(a->thread_bytes, lw_round_up(few, LW_ALIGNMENT));
   step->scratch_bytes = step->env->threads * a->thread_bytes;
   return LW_OK;
@@ -205,14 +230,14 @@ static void attend_few_rows(const attention *a, const lw_attention *job, size_t 
   float *partials = (float *)(scratch + lw_round_up(rows * sizeof *spans, LW_ALIGNMENT));
   a->kernels->find_spans(job, group * rows, rows, spans);
   a->kernels->attend_split_k(job, group * rows, rows, spans, lw_key_spans_cover(spans, rows),
-                             partials, (float *)(scratch + few_rows_bytes(a, rows)));
+                             partials);
   a->kernels->merge_rows(job, group * rows, rows, 1, partials);
 }
 
 static void attend_sequences(void *user, size_t thread, size_t item) {
   const attention *a = user;
   const size_t heads = lw_attention_groups(&a->job), group = item / a->batches % heads;
-  const lw_sequence s = lw_sequence_at(&a->packed, item / a->batches / heads);
+  const lw_sequence s = lw_sequence_at(&a->call, item / a->batches / heads);
   lw_attention job = a->job;
   job.q = &s.q, job.k = &s.k, job.v = &s.v, job.mask = &s.mask, job.out = &s.out;
   char *scratch = a->scratch + thread * a->thread_bytes;
@@ -237,7 +262,7 @@ static lw_status run_packed(lw_step *step, lw_error *error) {
   double scores = 0;
   for (int64_t i = 0; i < spans->dims[0]; i++) {
     const double keys = (double)((const int64_t *)spans->data)[i * LW_SPAN_FIELDS + LW_SPAN_LENGTH];
-    scores += keys * (a->packed.attrs->attention.packed_queries ? keys : (double)q[1]);
+    scores += keys * (a->call.attrs->attention.packed_queries ? keys : (double)q[1]);
   }
   step->flops = 2 * (uint64_t)(scores * (double)(q[2] * (q[3] + a->longest.v.dims[3])));
   a->scratch = step->scratch;
@@ -252,8 +277,9 @@ static const lw_runner packed_runner = {
 // At its largest shapes.
 static bool has_few_rows(const lw_offer *offer, const lw_type *q, const lw_type *k) {
   const lw_sizes *sizes = &offer->graph->sizes;
+  const lw_size key_heads = k->dims[offer->node->op == LW_OP_CACHE_ATTENTION ? 1 : 2];
   const double share =
-      (double)lw_size_max(sizes, q->dims[2]) / (double)LW_MAX(lw_size_max(sizes, k->dims[2]), 1);
+      (double)lw_size_max(sizes, q->dims[2]) / (double)LW_MAX(lw_size_max(sizes, key_heads), 1);
   return (double)lw_size_max(sizes, q->dims[1]) * share <=
          (double)lw_cpu_lanes(&offer->target->cpu);
 }
@@ -263,17 +289,19 @@ const char *lw_simd_claim_attention(const lw_offer *offer, lw_claim *claim) {
   const lw_type *q = lw_type_of(offer->graph, offer->node->inputs[0]),
                 *k = lw_type_of(offer->graph, offer->node->inputs[1]);
   const bool splits = has_few_rows(offer, q, k);
-  const bool matrix = !splits && lw_attention_uses_matrix(
-                                     cpu, k->dtype, lw_size_max(&offer->graph->sizes, k->dims[3]));
+  const int64_t width = lw_size_max(&offer->graph->sizes, q->dims[3]);
+  const bool matrix = !splits && lw_attention_uses_matrix(cpu, k->dtype, width);
   claim->kernel = LW_KERNEL_NAME("attention", q->dtype);
+  if (k->dtype != q->dtype) claim->type = k->dtype == LW_I8 ? "kv_int8" : "kv_f16";
   claim->method = splits ? "split_k" : "tiles";
   claim->tier = matrix ? lw_attention_matrix_tier(cpu) : lw_attention_tier(cpu);
   const bool packed = offer->node->op == LW_OP_PACKED_ATTENTION;
   claim->scheme = packed ? "packed" : NULL;
-  if (!splits && rounds(offer->target, k->dtype, lw_size_max(&offer->graph->sizes, k->dims[3])))
+  if (!splits && rounds(offer->target, k->dtype, width))
     claim->scheme = packed ? "rounded.packed" : "rounded";
   (void)lw_claim_alone(offer, claim, packed ? &packed_runner : &runner, LW_NEED_ROWS);
-  lw_node without_spans = *offer->node;
-  without_spans.input_count = 4;
-  return lw_refuse_dtypes(offer->graph, &without_spans);
+  const lw_value *inputs = offer->node->inputs;
+  lw_value numbers[] = {inputs[0],
+                        inputs[offer->node->op == LW_OP_CACHE_ATTENTION ? LW_ATTEND_MASK : 3]};
+  return lw_refuse_dtypes(offer->graph, &(lw_node){.input_count = 2, .inputs = numbers});
 }

@@ -91,7 +91,8 @@ static const char *attempt(const lw_offer *offer, lw_claim *claim, lw_dtype dtyp
 
 const char *lw_xnnpack_claim(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
-  if (node->op == LW_OP_ATTENTION || node->op == LW_OP_PACKED_ATTENTION)
+  if (node->op == LW_OP_ATTENTION || node->op == LW_OP_PACKED_ATTENTION ||
+      node->op == LW_OP_CACHE_ATTENTION)
     return "XNNPACK's attention is experimental";
   if (!claimers[node->op].claim) return "XNNPACK has no such op";
   if (!lw_machine_is_listed()) return "XNNPACK cannot start without /proc/cpuinfo and sysfs";

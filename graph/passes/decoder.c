@@ -1,5 +1,6 @@
 // Patterns of language models: rotary embeddings, heads that share keys and values, and a result of
 // which one position is kept.
+#include "base/cache.h"
 #include "graph/passes/rewrite.h"
 #include "graph/quant.h"
 
@@ -237,6 +238,19 @@ static lw_value slice_attention(lw_rewriter *rewriter, const lw_attrs *slice, co
   return lw_emit_like(rewriter, node, inputs);
 }
 
+static lw_value slice_cache_attention(lw_rewriter *rewriter, const lw_attrs *slice,
+                                      const lw_node *node) {
+  if (slice->axis != POSITION_AXIS) return LW_NO_VALUE;
+  lw_attrs mask_slice = *slice;
+  mask_slice.axis = 2;
+  lw_value inputs[LW_ATTEND_SINKS + 1];
+  memcpy(inputs, node->inputs, sizeof inputs);
+  inputs[QUERY] = slice_operand(rewriter, slice, inputs[QUERY], 4);
+  inputs[LW_ATTEND_POSITIONS] = slice_operand(rewriter, slice, inputs[LW_ATTEND_POSITIONS], 2);
+  inputs[LW_ATTEND_MASK] = slice_operand(rewriter, &mask_slice, inputs[LW_ATTEND_MASK], 4);
+  return lw_emit_like(rewriter, node, inputs);
+}
+
 // Through a reshape that splits or joins only later axes, such as heads.
 static lw_value slice_reshape(lw_rewriter *rewriter, const lw_attrs *slice, const lw_node *node) {
   const lw_type *from = lw_type_of(rewriter->graph, node->inputs[0]);
@@ -265,6 +279,8 @@ static lw_value slice_earlier(lw_rewriter *rewriter, const lw_node *node) {
     return slice_linear(rewriter, slice, producer);
   case LW_OP_ATTENTION:
     return slice_attention(rewriter, slice, producer);
+  case LW_OP_CACHE_ATTENTION:
+    return slice_cache_attention(rewriter, slice, producer);
   case LW_OP_RESHAPE:
     return slice_reshape(rewriter, slice, producer);
   default:

@@ -28,6 +28,8 @@ _OPTIONS = {
     "fp16_accumulation": "0 or 1: whether sums may be kept in fp16",
     "int8_activations": "0 or 1: whether weight-only layers may quantize their inputs",
     "skip_padding": "0 or 1: whether positions that the attention mask hides may be left zero",
+    "kv_cache": "model, fp16 or int8: the type in which a decoder's attention cache is stored",
+    "context": "the tokens that a decoder's attention cache holds",
     "winograd": "0 to run every convolution by the direct method",
     "fusion": "0 to run each node by itself",
     "tuning": "off to time nothing at load, on to time on any CPU, or the choices to pin",

@@ -10,10 +10,11 @@
 #ifndef LW_SIMD_ATTENTION_ATTENTION_H
 #define LW_SIMD_ATTENTION_ATTENTION_H
 
-#include "base/tensor.h"
+#include "base/cache.h"
 #include "simd/dispatch.h"
 
-// The tensors of LW_OP_ATTENTION. All but the mask have unit stride on their last axis.
+// The tensors of LW_OP_ATTENTION. All but the mask have unit stride on their last axis. K and V
+// share a type, which may be that of a cache, and are as lw_attended gives them.
 typedef struct lw_attention {
   const lw_tensor *q, *k, *v, *out;
   const lw_tensor *mask; // NULL, or broadcast to [B, H, Sq, Sk]; not float64
@@ -22,16 +23,25 @@ typedef struct lw_attention {
   bool bf16_dot; // tiles multiply Q and K as pairs of bf16
   // With that, they first round Q, K, V and the weights to bf16, and use it for both GEMMs.
   bool rounds;
+  // The rest is for LW_OP_CACHE_ATTENTION, whose Sk is one past the last position.
+  const int64_t *positions; // or NULL
+  const float *sinks;       // likewise
+  int64_t window;
+  size_t ring; // its slots, or zero
+  float softcap;
+  bool relative; // the mask's data is then the entry for a query's own key
 } lw_attention;
 
 static inline bool lw_attention_is_valid(const lw_attention *job) {
   const lw_tensor *const tensors[] = {job->q, job->k, job->v, job->out};
   for (size_t i = 0; i < LW_COUNT_OF(tensors); i++) {
     const lw_tensor *t = tensors[i];
-    if (t->rank != 4 || !lw_computes_in_f32(t->dtype)) return false;
+    const bool is_int8 = t->dtype == LW_I8 && (t == job->k || t == job->v);
+    if (t->rank != 4 || !(lw_computes_in_f32(t->dtype) || is_int8)) return false;
     if (lw_tensor_count(t) && t->dims[3] > 1 && t->strides[3] != 1) return false;
   }
-  return job->q->dims[2] % job->k->dims[2] == 0 && (!job->mask || job->mask->dtype != LW_F64);
+  return job->k->dtype == job->v->dtype && job->ring % LW_RING_UNIT == 0 &&
+         job->q->dims[2] % job->k->dims[2] == 0 && (!job->mask || job->mask->dtype != LW_F64);
 }
 
 static inline bool lw_attention_uses_bf16_dot(const lw_cpu *cpu, lw_dtype dtype,
@@ -83,10 +93,8 @@ typedef struct lw_attention_kernels {
   // is one row's result over some of the keys.
   void (*find_spans)(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
   size_t (*partial_floats)(const lw_attention *job);
-  size_t (*row_scratch_floats)(const lw_attention *job);
   void (*attend_split_k)(const lw_attention *job, size_t first, size_t count,
-                         const lw_key_span *spans, lw_key_range keys, float *partials,
-                         float *scratch);
+                         const lw_key_span *spans, lw_key_range keys, float *partials);
   // Writes the rows from what `parts` calls of attend_split_k left one after another.
   void (*merge_rows)(const lw_attention *job, size_t first, size_t count, size_t parts,
                      float *partials);

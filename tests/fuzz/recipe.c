@@ -5,7 +5,7 @@
 #include "tests/fuzz/exercise.h"
 #include "tests/fuzz/guess.h"
 
-enum { MAX_NODES = 8, MAX_GUESSES = 200, MAX_OPERANDS = 5 };
+enum { MAX_NODES = 8, MAX_GUESSES = 200, MAX_OPERANDS = 6 };
 
 static int64_t guess_int(guess *g) {
   if (one_in(g, 16)) return PICK(g, int64_t, -1, -128, 127, 255, 1 << 16, INT32_MIN, INT32_MAX);

@@ -116,7 +116,6 @@ static void run_rows(const lw_attention_kernels *kernels, const problem *p, size
   const size_t floats = rows * kernels->partial_floats(&p->job);
   lw_key_span *spans = guarded(groups * rows * sizeof *spans);
   float *partials = guarded(parts * floats * sizeof *partials);
-  float *scratch = guarded(kernels->row_scratch_floats(&p->job) * sizeof *scratch);
   kernels->find_spans(&p->job, 0, groups * rows, spans);
   for (size_t first = 0; first < groups * rows; first += rows) {
     const lw_key_range all = lw_key_spans_cover(spans + first, rows);
@@ -124,8 +123,7 @@ static void run_rows(const lw_attention_kernels *kernels, const problem *p, size
     for (size_t i = 0; i < parts; i++) {
       const lw_key_range keys = {all.begin + count * i / parts,
                                  all.begin + count * (i + 1) / parts};
-      kernels->attend_split_k(&p->job, first, rows, spans + first, keys, partials + i * floats,
-                              scratch);
+      kernels->attend_split_k(&p->job, first, rows, spans + first, keys, partials + i * floats);
     }
     kernels->merge_rows(&p->job, first, rows, parts, partials);
   }

@@ -115,7 +115,7 @@ def test_a_family_runs_whole_and_matches_eager(family):
     assert_close(decode(lowered), model(TOKENS).logits)
     ops = Counter(node.op for node in lowered.nodes)
     layers = model.config.num_hidden_layers
-    assert ops["attention"] == layers
+    assert ops["cache_attention"] == layers
     assert ops["rope"] == (0 if family == "gpt2" else 2 * layers)
     assert not [op for op in ops if op.startswith("reduce")], "a norm was left in pieces"
 

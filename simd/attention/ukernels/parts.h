@@ -19,16 +19,13 @@
 #define lw_find_spans SHARED(lw_find_spans)
 #define lw_load_odd_mask SHARED(lw_load_odd_mask)
 #define lw_partial_floats SHARED(lw_partial_floats)
-#define lw_row_scratch_floats SHARED(lw_row_scratch_floats)
 #define lw_attend_split_k SHARED(lw_attend_split_k)
 #define lw_merge_rows SHARED(lw_merge_rows)
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans);
 size_t lw_partial_floats(const lw_attention *job);
-size_t lw_row_scratch_floats(const lw_attention *job);
 void lw_attend_split_k(const lw_attention *job, size_t first, size_t count,
-                       const lw_key_span *spans, lw_key_range keys, float *partials,
-                       float *scratch);
+                       const lw_key_span *spans, lw_key_range keys, float *partials);
 void lw_merge_rows(const lw_attention *job, size_t first, size_t count, size_t parts,
                    float *partials);
 // Up to a vector of entries, from a mask with any stride.
@@ -72,10 +69,31 @@ static inline void *query_row(const lw_tensor *t, const place *at) {
 }
 
 // In k or v.
-static inline const void *key_row(const lw_tensor *t, const place *at, size_t key) {
-  return lw_float_at(t->dtype, t->data,
-                     at->batch * t->strides[0] + (int64_t)key * t->strides[1] +
-                         at->key_head * t->strides[2]);
+static inline const void *key_row(const lw_attention *job, const lw_tensor *t, const place *at,
+                                  size_t key) {
+  const int64_t slot = (int64_t)(job->ring ? key % job->ring : key);
+  return lw_tensor_at(t, at->batch * t->strides[0] + slot * t->strides[1] +
+                             at->key_head * t->strides[2]);
+}
+
+// As LW_WITH_DTYPE, for the types of K and V.
+#define WITH_KEY_DTYPE(dtype, body, ...)                                                           \
+  ((dtype) == LW_I8 ? body(LW_I8, __VA_ARGS__) : LW_WITH_DTYPE(dtype, body, __VA_ARGS__))
+
+// Up to a vector of a key's or a value's features, from `offset` on in the block that starts at
+// feature `first`.
+LW_INLINE vf32 load_in_block(lw_dtype dtype, const void *row, size_t width, size_t first,
+                             size_t offset, size_t count) {
+  if (dtype != LW_I8) return vf32_load_upto(dtype, row, first + offset, count);
+  const int8_t *codes = (const int8_t *)row + first + offset;
+  int8_t few[LW_LANES] = {0};
+  if (count < LW_LANES) codes = memcpy(few, codes, count);
+  return vf32_mul(vf32_from_i32(vi32_load_i8(codes)), vf32_set(lw_cache_scale(row, width, first)));
+}
+
+// From feature `d` on, which is a multiple of LW_LANES. Lanes past the row are zero.
+LW_INLINE vf32 load_features(lw_dtype dtype, const void *row, size_t width, size_t d) {
+  return load_in_block(dtype, row, width, d, 0, width - d);
 }
 
 // A mask's entries as numbers to add. The row must have `count` of them from `key` on.
@@ -100,7 +118,8 @@ LW_INLINE vf32 load_bias(const lw_attention *job, const lw_key_span *span, size_
   const vf32 hidden = vf32_set(-INFINITY);
   vf32 bias = vf32_zero();
   if (span->mask) {
-    bias = load_mask(job->mask, span->mask, key, (size_t)job->k->dims[1] - key);
+    const size_t entries = job->relative ? span->keys.end : (size_t)job->k->dims[1];
+    bias = load_mask(job->mask, span->mask, key, keys_before(entries, key, LW_LANES));
     bias = vf32_select(vf32_le(bias, vf32_set(span->floor)), hidden, bias);
   }
   bias = vf32_keep_first(bias, keys_before(span->keys.end, key, LW_LANES), hidden);
@@ -115,11 +134,11 @@ typedef struct prefetcher {
   size_t bytes, count;
 } prefetcher;
 
-static inline prefetcher prefetcher_of(const lw_tensor *t, const place *at, size_t key, size_t end,
-                                       size_t most) {
-  const size_t size = lw_float_size(t->dtype), count = keys_before(end, key, most);
-  return (prefetcher){count > 0 ? key_row(t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
-                      (size_t)t->dims[3] * size, count};
+static inline prefetcher prefetcher_of(const lw_attention *job, const lw_tensor *t, const place *at,
+                                       size_t key, size_t end, size_t most) {
+  const size_t size = lw_dtype_size(t->dtype), count = keys_before(end, key, most);
+  return (prefetcher){count > 0 ? key_row(job, t, at, key) : NULL, t->strides[1] * (ptrdiff_t)size,
+                      (size_t)lw_cache_row_length(t->dtype, t->dims[3]) * size, count};
 }
 
 LW_INLINE void prefetch(prefetcher *c, size_t rows) {
@@ -134,8 +153,17 @@ LW_INLINE vf32 add_bias(vf32 score, vf32 bias) {
   return vf32_select(vf32_eq(bias, vf32_set(-INFINITY)), bias, vf32_add(score, bias));
 }
 
+LW_INLINE vf32 capped(vf32 score, float softcap) {
+  return vf32_mul(vf32_tanh(vf32_mul(score, vf32_set(1 / softcap))), vf32_set(softcap));
+}
+
 LW_INLINE vf32 weight_of(vf32 score, vf32 maximum) {
   return vf32_exp2_bounded(vf32_mul(vf32_sub(score, maximum), vf32_set(LW_LOG2_E)));
+}
+
+// Past the cap, the keys' share of the result is too small to matter.
+LW_INLINE vf32 weight_of_sink(vf32 sink, vf32 maximum) {
+  return weight_of(vf32_min(vf32_sub(sink, maximum), vf32_set(80)), vf32_zero());
 }
 
 #endif

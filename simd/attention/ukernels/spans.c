@@ -75,7 +75,6 @@ static float lowest_value(lw_dtype dtype) {
 }
 
 static lw_key_span span_of(const lw_tensor *mask, const void *row, size_t limit) {
-  if (!row) return (lw_key_span){{0, limit}, NULL, -INFINITY};
   if (mask->dtype == LW_BOOL && mask->strides[3] == 1) return span_of_flags(row, limit);
   float floor = lowest_value(mask->dtype);
   lw_key_range keys = trim_hidden(mask, row, limit, floor);
@@ -87,25 +86,46 @@ static lw_key_span span_of(const lw_tensor *mask, const void *row, size_t limit)
   return (lw_key_span){keys, all_zero(mask, row, keys) ? NULL : row, floor};
 }
 
-static const void *mask_row(const lw_tensor *mask, const place *at) {
-  if (!mask) return NULL;
+static lw_key_range reach_of(const lw_attention *job, int64_t query) {
+  const size_t keys = (size_t)job->k->dims[1];
+  if (!job->positions)
+    return (lw_key_range){0, job->causal ? LW_MIN(keys, (size_t)query + 1) : keys};
+  const int64_t position = job->positions[query];
+  return (lw_key_range){(size_t)lw_window_start(position, job->window), (size_t)position + 1};
+}
+
+// Its entry for key 0.
+static const char *mask_row(const lw_attention *job, const place *at) {
+  const lw_tensor *mask = job->mask;
+  if (!mask || job->k->dims[1] == 0) return NULL;
+  const int64_t back = job->relative ? job->positions[at->query] : 0;
   return lw_tensor_at(mask, at->batch * mask->strides[0] + head_of(at) * mask->strides[1] +
-                                at->query * mask->strides[2]);
+                                at->query * mask->strides[2] - back * mask->strides[3]);
+}
+
+static lw_key_span span_within(const lw_tensor *mask, const char *row, lw_key_range reach) {
+  if (!row) return (lw_key_span){reach, NULL, -INFINITY};
+  const ptrdiff_t step = mask->strides[3] * (ptrdiff_t)lw_dtype_size(mask->dtype);
+  const lw_key_span span =
+      span_of(mask, row + (ptrdiff_t)reach.begin * step, reach.end - reach.begin);
+  return (lw_key_span){{reach.begin + span.keys.begin, reach.begin + span.keys.end},
+                       span.mask ? row : NULL,
+                       span.floor};
 }
 
 void lw_find_spans(const lw_attention *job, size_t first, size_t count, lw_key_span *spans) {
   LW_ASSERT(lw_attention_is_valid(job));
   LW_ASSERT(first + count <= lw_attention_groups(job) * lw_attention_group_rows(job));
-  const size_t keys = (size_t)job->k->dims[1];
-  const void *last_row = NULL;
-  size_t last_limit = 0;
+  const char *last_row = NULL;
+  size_t last_end = 0;
   place at = place_of(job, first);
   for (size_t i = 0; i < count; i++, next_place(job, &at)) {
-    const void *row = keys > 0 ? mask_row(job->mask, &at) : NULL;
-    const size_t limit = job->causal ? LW_MIN(keys, (size_t)at.query + 1) : keys;
-    spans[i] = i > 0 && row == last_row && limit == last_limit ? spans[i - 1]
-                                                               : span_of(job->mask, row, limit);
+    const char *row = mask_row(job, &at);
+    const lw_key_range reach = reach_of(job, at.query);
+    spans[i] = i > 0 && row == last_row && reach.end == last_end
+                   ? spans[i - 1]
+                   : span_within(job->mask, row, reach);
     last_row = row;
-    last_limit = limit;
+    last_end = reach.end;
   }
 }

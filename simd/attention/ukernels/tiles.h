@@ -20,6 +20,8 @@ enum {
   PANEL_FLOATS = (BLOCK_KEYS + 1) * PANEL,
 };
 
+_Static_assert(LW_RING_UNIT % BLOCK_KEYS == 0, "a block must not wrap around a ring");
+
 // One number for each row of a tile.
 typedef struct line {
   vf32 at[TILE_VECTORS];
@@ -131,7 +133,7 @@ LW_INLINE void store_square(lw_dtype dtype, void *const *rows, size_t column, co
 // It writes whole vectors.
 LW_INLINE void round_row(lw_dtype dtype, const void *row, size_t width, float *pairs) {
   for (size_t d = 0; d < width; d += LW_LANES)
-    vf32_store_as(LW_BF16, pairs, d, vf32_load_upto(dtype, row, d, width - d));
+    vf32_store_as(LW_BF16, pairs, d, load_features(dtype, row, width, d));
 }
 
 static void load_queries(const lw_attention *job, const workspace *w, tile *t) {
@@ -201,26 +203,29 @@ LW_INLINE void upcast_row(lw_dtype dtype, const void *row, size_t width, float *
   size_t d = 0;
   for (; d + PANEL <= width; d += PANEL, to += panel_stride) {
     LW_UNROLL
-    for (int i = 0; i < PANEL; i += LW_LANES) vf32_store(to + i, vf32_load_as(dtype, row, d + i));
+    for (int i = 0; i < PANEL; i += LW_LANES)
+      vf32_store(to + i, load_in_block(dtype, row, width, d, i, LW_LANES));
   }
 #pragma GCC unroll 1
   for (; d < lw_round_up(width, PANEL); d += LW_LANES, to += LW_LANES)
-    vf32_store(to, d < width ? vf32_load_upto(dtype, row, d, width - d) : vf32_zero());
+    vf32_store(to, d < width ? load_features(dtype, row, width, d) : vf32_zero());
 }
 
 LW_INLINE void load_block(lw_dtype dtype, const lw_attention *job, const place *at,
                           lw_key_range keys, workspace *w) {
   const size_t key_width = w->key_width, value_width = w->value_width, key_stride = w->key_stride;
-  const ptrdiff_t k_stride = job->k->strides[1], v_stride = job->v->strides[1];
-  const void *first_k = key_row(job->k, at, keys.begin), *first_v = key_row(job->v, at, keys.begin);
+  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(dtype);
+  const ptrdiff_t k_stride = job->k->strides[1] * size, v_stride = job->v->strides[1] * size;
+  const char *first_k = key_row(job, job->k, at, keys.begin);
+  const char *first_v = key_row(job, job->v, at, keys.begin);
   const size_t slot = keys.begin % BLOCK_KEYS, count = keys.end - keys.begin;
   float *const to_keys = w->keys + slot * key_stride, *const to_values = w->values + slot * PANEL;
   for (size_t i = 0; i < count; i++) {
-    const void *v = lw_float_at(dtype, first_v, (ptrdiff_t)i * v_stride);
+    const void *v = first_v + (ptrdiff_t)i * v_stride;
     upcast_row(dtype, v, value_width, to_values + i * PANEL, PANEL_FLOATS);
   }
   for (size_t i = 0; i < count; i++) {
-    const void *k = lw_float_at(dtype, first_k, (ptrdiff_t)i * k_stride);
+    const void *k = first_k + (ptrdiff_t)i * k_stride;
     if (dtype == LW_BF16 && uses_bf16_dot(job))
       upcast_row(LW_F32, k, key_width, to_keys + i * key_stride, PANEL);
     else if (uses_bf16_dot(job))
@@ -326,6 +331,10 @@ static void attend_block(const lw_attention *job, tile *t, lw_key_range block, w
   const int vectors = vectors_of(t);
   if (t->has_mask && !load_tile_bias(job, vectors, t, first, count, w->bias)) return;
   score_tile(job, vectors, t, slot, count, w);
+  for (size_t key = 0; job->softcap != 0 && key < count; key++) {
+    for (int j = 0; j < vectors; j++)
+      w->scores[key].at[j] = capped(w->scores[key].at[j], job->softcap);
+  }
   if (t->has_mask) {
     for (size_t key = 0; key < count; key++) {
       for (int j = 0; j < vectors; j++)
@@ -369,19 +378,32 @@ static vf32 store_rows(const lw_attention *job, const tile *t, size_t vector, vo
   return nans;
 }
 
+static void add_sinks(const lw_attention *job, tile *t) {
+  float sinks[TILE_ROWS] = {0};
+  place at = place_of(job, t->first_row);
+  for (size_t row = 0; row < TILE_ROWS; row++) {
+    sinks[row] = job->sinks[head_of(&at)];
+    if (row + 1 < t->rows) next_place(job, &at);
+  }
+  for (int j = 0; j < TILE_VECTORS; j++)
+    t->total.at[j] =
+        vf32_add(t->total.at[j], weight_of_sink(vf32_load(sinks + j * LW_LANES), t->maximum.at[j]));
+}
+
 // A hidden key's weight is zero, which still makes NaN of a value that is not finite. So under a
 // mask, such a row is done again by the kernel that skips hidden keys.
-static void finish_tile(const lw_attention *job, const tile *t, float *partial) {
+static void finish_tile(const lw_attention *job, tile *t, float *partial) {
+  if (job->sinks) add_sinks(job, t);
+  const bool hides = job->mask || job->causal || job->positions;
   float nans[TILE_ROWS];
   void *rows[TILE_ROWS];
   list_rows(job, t, job->out, rows);
   for (size_t vector = 0; vector * LW_LANES < t->rows; vector++) {
     vf32_store(nans + vector * LW_LANES, store_rows(job, t, vector, rows + vector * LW_LANES));
   }
-  for (size_t row = 0; (REDOES_NAN || job->mask || job->causal) && row < t->rows; row++) {
+  for (size_t row = 0; (REDOES_NAN || hides) && row < t->rows; row++) {
     if (!isnan(nans[row])) continue;
-    lw_attend_split_k(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial,
-                      partial + lw_partial_floats(job));
+    lw_attend_split_k(job, t->first_row + row, 1, &t->spans[row], t->spans[row].keys, partial);
     lw_merge_rows(job, t->first_row + row, 1, 1, partial);
   }
 }
@@ -403,10 +425,10 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
   const place at = place_of(job, w->tiles[0].first_row);
   for (size_t key = keys.begin; key < keys.end;) {
     const lw_key_range block = {key, LW_MIN(keys.end, lw_round_up(key + 1, BLOCK_KEYS))};
-    LW_WITH_DTYPE(job->k->dtype, load_block, job, &at, block, w);
+    WITH_KEY_DTYPE(job->k->dtype, load_block, job, &at, block, w);
     prepare_block(block.begin % BLOCK_KEYS, block.end - block.begin, w);
-    w->next_keys = prefetcher_of(job->k, &at, block.end, keys.end, BLOCK_KEYS);
-    w->next_values = prefetcher_of(job->v, &at, block.end, keys.end, BLOCK_KEYS);
+    w->next_keys = prefetcher_of(job, job->k, &at, block.end, keys.end, BLOCK_KEYS);
+    w->next_values = prefetcher_of(job, job->v, &at, block.end, keys.end, BLOCK_KEYS);
     for (size_t i = 0; i < tiles; i++) attend_block(job, &w->tiles[i], block, w);
     key = block.end;
   }
@@ -414,15 +436,7 @@ static void attend_tiles(const lw_attention *job, size_t group, size_t first_til
 }
 
 #define ATTENTION_KERNELS(family, attend)                                                          \
-  {family "_" LW_TIER_NAME,                                                                        \
-   LW_LANES,                                                                                       \
-   count_tiles,                                                                                    \
-   tile_scratch_bytes,                                                                             \
-   attend,                                                                                         \
-   lw_find_spans,                                                                                  \
-   lw_partial_floats,                                                                              \
-   lw_row_scratch_floats,                                                                          \
-   lw_attend_split_k,                                                                              \
-   lw_merge_rows}
+  {family "_" LW_TIER_NAME, LW_LANES,          count_tiles,       tile_scratch_bytes, attend,      \
+   lw_find_spans,           lw_partial_floats, lw_attend_split_k, lw_merge_rows}
 
 #endif
