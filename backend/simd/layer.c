@@ -142,8 +142,9 @@ lw_gemm_family lw_layer_runner(const lw_graph *graph, const lw_cpu *cpu, const l
 
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer) {
   static const char *const names[LW_DTYPE_COUNT] = {
-      [LW_F32] = "f32", [LW_F16] = "f16",       [LW_BF16] = "bf16",    [LW_I8] = "int8",
-      [LW_I4] = "int4", [LW_FP6_E2M3] = "e2m3", [LW_FP6_E3M2] = "e3m2"};
+      [LW_F32] = "f32", [LW_F16] = "f16",       [LW_BF16] = "bf16",
+      [LW_I8] = "int8", [LW_I4] = "int4",       [LW_I5] = "int5",
+      [LW_I6] = "int6", [LW_FP6_E2M3] = "e2m3", [LW_FP6_E3M2] = "e3m2"};
   return names[packed_dtype(graph, layer)];
 }
 

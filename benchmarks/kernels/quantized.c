@@ -151,7 +151,9 @@ BENCH_SUITE(quantized) {
       {"int4", LW_I4, LW_F32, 32, &floats, false},
       {"e2m3", LW_FP6_E2M3, LW_E8M0, 32, &floats, false},
       {"e3m2", LW_FP6_E3M2, LW_E8M0, 32, &floats, false},
-      {"int4_blocks", LW_I4, LW_F32, 32, &by_block, false},
+      {"int4_blocks", LW_I4, LW_BF16, 32, &by_block, false},
+      {"int5_blocks", LW_I5, LW_BF16, 32, &by_block, false},
+      {"int6_blocks", LW_I6, LW_BF16, 32, &by_block, false},
       {"e2m3_blocks", LW_FP6_E2M3, LW_E8M0, 32, &by_block, false},
   };
   static const size_t shapes[][3] = {{1, 576, 1536},   {1, 2048, 2048},  {4, 2048, 2048},

@@ -5,9 +5,8 @@
 
 static bool holds(lw_dtype dtype, double value) {
   if (lw_is_float(dtype)) return lw_rounded_as(dtype, value) == value;
-  const double least = dtype == LW_I4 ? -8 : dtype == LW_I8 ? -128 : 0;
-  const double greatest = dtype == LW_I4 ? 7 : least + 255;
-  return value >= least && value <= greatest && value == (int32_t)value;
+  const double values = 1 << lw_dtype_bits(dtype), least = dtype == LW_U8 ? 0 : -values / 2;
+  return value >= least && value < least + values && value == (int32_t)value;
 }
 
 static bool holds_all(lw_dtype dtype, const lw_tensor *from) {
@@ -17,6 +16,15 @@ static bool holds_all(lw_dtype dtype, const lw_tensor *from) {
   return true;
 }
 
+// Fields must be stored in order.
+static void append_field(uint8_t *data, size_t bits, size_t index, int32_t value) {
+  uint8_t *at = data + index * bits / 8;
+  const size_t shift = index * bits % 8;
+  const uint32_t field = ((uint32_t)value & ((1U << bits) - 1)) << shift;
+  at[0] = (uint8_t)(shift ? at[0] | field : field);
+  if (shift + bits > 8) at[1] = (uint8_t)(field >> 8);
+}
+
 static void *convert(const lw_tensor *from, lw_dtype dtype) {
   const size_t count = lw_tensor_count(from);
   uint8_t *to = lw_buffer_allocate(lw_dtype_bytes(dtype, count));
@@ -24,12 +32,8 @@ static void *convert(const lw_tensor *from, lw_dtype dtype) {
     const double value = lw_load_number(from->data, from->dtype, (ptrdiff_t)i);
     if (lw_is_float(dtype))
       lw_store_f32(to, dtype, (ptrdiff_t)i, (float)value);
-    else if (dtype != LW_I4)
-      to[i] = (uint8_t)(int32_t)value;
-    else if (i % 2 == 0)
-      to[i / 2] = (int32_t)value & 15;
     else
-      to[i / 2] |= (uint8_t)(((int32_t)value & 15) << 4);
+      append_field(to, lw_dtype_bits(dtype), i, (int32_t)value);
   }
   return to;
 }
@@ -52,17 +56,22 @@ static lw_value narrow(lw_rewriter *rewriter, lw_value value, const lw_dtype *dt
 }
 
 lw_value lw_rewrite_downcast_weights(lw_rewriter *rewriter, const lw_node *node) {
-  static const lw_dtype integers[] = {LW_I4, LW_I8};
+  static const lw_dtype integers[] = {LW_I4, LW_I8}, in_groups[] = {LW_I4, LW_I5, LW_I6, LW_I8};
   static const lw_dtype floats[] = {LW_BF16, LW_F16, LW_F32};
-  if (!lw_match_quant_constant(rewriter->graph, node->outputs[0], &(lw_quantized){0}))
-    return LW_NO_VALUE;
+  lw_quantized weight;
+  if (!lw_match_quant_constant(rewriter->graph, node->outputs[0], &weight)) return LW_NO_VALUE;
   // Vectors are biases, which engines expect in int32.
-  if (lw_type_of(rewriter->graph, node->outputs[0])->rank < 2) return LW_NO_VALUE;
+  const int32_t rank = lw_type_of(rewriter->graph, node->outputs[0])->rank;
+  if (rank < 2) return LW_NO_VALUE;
+  // With a scale for each row, int8 has kernels that five and six bits lack, XNNPACK's among them.
+  const lw_value codes = rank == 2 && weight.quant.group > 1
+                             ? narrow(rewriter, node->inputs[0], in_groups, LW_COUNT_OF(in_groups))
+                             : narrow(rewriter, node->inputs[0], integers, LW_COUNT_OF(integers));
 
   // With levels, a scale's type decides how the product rounds before it is divided.
   const size_t scale_choices = node->attrs.quantize.levels == 1 ? LW_COUNT_OF(floats) : 0;
-  lw_value inputs[] = {narrow(rewriter, node->inputs[0], integers, LW_COUNT_OF(integers)),
-                       narrow(rewriter, node->inputs[1], floats, scale_choices), LW_NO_VALUE};
+  lw_value inputs[] = {codes, narrow(rewriter, node->inputs[1], floats, scale_choices),
+                       LW_NO_VALUE};
   inputs[2] = lw_dtype_of(rewriter->graph, node->inputs[0]) == LW_U8 && inputs[0] == node->inputs[0]
                   ? narrow(rewriter, node->inputs[2], &(lw_dtype){LW_U8}, 1)
                   : narrow(rewriter, node->inputs[2], integers, LW_COUNT_OF(integers));

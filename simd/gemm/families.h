@@ -8,7 +8,7 @@
 //   float           fp32 A, and B of any float type
 //   bf16            both in bf16, in runs that are multiples of two
 //   weight_only     float A, and quantized B
-//   integer         A quantized dynamically, and B in int4, int8 or E2M3
+//   integer         A quantized dynamically, and B in int4, int5, int6, int8 or E2M3
 //   static_int8     both in int8, with one zero point for A and none for B; the accumulators
 //                   are the exact sums, rounded to fp32
 //   depthwise_int8  the same, but column n of B meets the nth element of each run

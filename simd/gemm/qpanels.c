@@ -3,7 +3,7 @@
 #include "base/assert.h"
 #include "base/quantized_values.h"
 
-enum { FP6_PLANES = 3 };
+enum { SIX_BIT_PLANES = 3 };
 
 // Padding is wasted work, and so is ending a span, at about a third of a qblock.
 static size_t cheapest_span(size_t qblocks, size_t longest) {
@@ -85,8 +85,8 @@ SPECIALIZED quads read_values(int bits, const void *data, size_t first, size_t c
 }
 
 // `units` has the value of each FP6 code.
-SPECIALIZED int32_t sum_values(int bits, const int16_t *units, quads x) {
-  if (bits == 6) {
+SPECIALIZED int32_t sum_values(lw_dtype format, int bits, const int16_t *units, quads x) {
+  if (lw_is_fp6(format)) {
     int32_t sum = 0;
     uint8_t values[LW_QBLOCK];
     memcpy(values, &x, sizeof x);
@@ -101,14 +101,31 @@ SPECIALIZED int32_t sum_values(int bits, const int16_t *units, quads x) {
   return (int32_t)(halves * 0x10001 >> 16) - LW_QBLOCK * sign;
 }
 
+// From a column's place in an int5 qblock's first plane to its place among the fifth bits.
+static inline size_t to_fifth_bits(size_t plane_bytes, bool second_vector) {
+  return 2 * plane_bytes - second_vector * plane_bytes / 2;
+}
+
 // `lane` is the column's place in the qblock's first plane.
-SPECIALIZED void write_qblock(int bits, int32_t bias, quads x, uint8_t *lane, size_t plane_bytes) {
+SPECIALIZED void write_qblock(lw_dtype format, int bits, int32_t bias, quads x, uint8_t *lane,
+                              size_t plane_bytes, bool second_vector) {
   // The bias is zero or the sign bit's weight, so adding it flips that bit.
-  if (bits != 6) x ^= EACH_BYTE(bias);
-  if (bits == 4) x = (quads){x[0] | x[1] << 4, x[2] | x[3] << 4};
+  if (!lw_is_fp6(format)) x ^= EACH_BYTE(bias);
+  if (bits == 5) {
+    const quads top = x >> 4 & EACH_BYTE(1);
+    uint8_t *shared = lane + to_fifth_bits(plane_bytes, second_vector);
+    uint32_t fifths;
+    memcpy(&fifths, shared, LW_QUAD);
+    fifths |= (top[0] | top[1] << 1 | top[2] << 2 | top[3] << 3) << 4 * second_vector;
+    memcpy(shared, &fifths, LW_QUAD);
+    x &= EACH_BYTE(15);
+  }
+  if (bits <= 5) x = (quads){x[0] | x[1] << 4, x[2] | x[3] << 4};
   if (bits == 6) {
-    const quads last = {x[FP6_PLANES], x[FP6_PLANES] >> 2, x[FP6_PLANES] >> 4};
-    x = (x & EACH_BYTE(31)) | (x & EACH_BYTE(32)) << 2 | (last & EACH_BYTE(3)) << 5;
+    const uint32_t fourth = x[SIX_BIT_PLANES];
+    const quads pairs = (quads){fourth, fourth >> 2, fourth >> 4} & EACH_BYTE(3);
+    x = format == LW_I6 ? x | pairs << 6
+                        : (x & EACH_BYTE(31)) | (x & EACH_BYTE(32)) << 2 | pairs << 5;
   }
 #pragma GCC unroll 4
   for (int i = 0; i < bits / 2; i++) memcpy(lane + i * plane_bytes, &(uint32_t){x[i]}, LW_QUAD);
@@ -120,9 +137,10 @@ typedef struct run {
   size_t first, count;
   const int16_t *fp6_values;
   uint8_t *lane;
+  bool second_vector;
 } run;
 
-SPECIALIZED int64_t pack_run_as(int bits, const lw_weights *b, run r) {
+SPECIALIZED int64_t pack_run_as(lw_dtype format, int bits, const lw_weights *b, run r) {
   static const uint32_t signs[LW_QUADS] = {EACH_BYTE(128), EACH_BYTE(128), EACH_BYTE(128),
                                            EACH_BYTE(128)};
   const size_t plane_bytes = b->nr * LW_QUAD;
@@ -130,23 +148,25 @@ SPECIALIZED int64_t pack_run_as(int bits, const lw_weights *b, run r) {
   const void *data = r.values->data;
   const bool is_unsigned = r.values->dtype == LW_U8;
   int64_t sum = 0;
-  for (size_t done = 0; done < r.count; done += LW_QBLOCK, r.lane += bits / 2 * plane_bytes) {
+  for (size_t done = 0; done < r.count; done += LW_QBLOCK, r.lane += bits * plane_bytes / 2) {
     const size_t count = LW_MIN(r.count - done, LW_QBLOCK);
     const bool upcasts = bits == 8 && r.values->dtype == LW_I4;
     quads x = upcasts ? read_values(4, data, r.first + done, count)
                       : read_values(bits, data, r.first + done, count);
     if (upcasts) x |= (x & EACH_BYTE(8)) * 0x1E;
     if (bits == 8 && is_unsigned) x ^= read_values(8, signs, 0, count);
-    sum += sum_values(bits, r.fp6_values, x);
-    write_qblock(bits, bias, x, r.lane, plane_bytes);
+    sum += sum_values(format, bits, r.fp6_values, x);
+    write_qblock(format, bits, bias, x, r.lane, plane_bytes, r.second_vector);
   }
   return sum;
 }
 
 // Returns the sum of the values.
 static int64_t pack_run(const lw_weights *b, const run *r) {
-  if (b->dtype == LW_I4) return pack_run_as(4, b, *r);
-  return b->dtype == LW_I8 ? pack_run_as(8, b, *r) : pack_run_as(6, b, *r);
+  if (b->dtype == LW_I4) return pack_run_as(LW_I4, 4, b, *r);
+  if (b->dtype == LW_I5) return pack_run_as(LW_I5, 5, b, *r);
+  if (b->dtype == LW_I6) return pack_run_as(LW_I6, 6, b, *r);
+  return lw_is_fp6(b->dtype) ? pack_run_as(LW_FP6_E2M3, 6, b, *r) : pack_run_as(LW_I8, 8, b, *r);
 }
 
 static double pack_scale(const lw_weights *b, const lw_tensor *scales, size_t block,
@@ -184,8 +204,9 @@ void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *con
         header[b->scale_bytes + lane] = (uint8_t)zero;
       }
       const size_t length = LW_MIN(b->k - k, b->quant.group);
-      const int64_t sum = pack_run(b, &(run){sources[0], column * b->k + k, length, fp6_values,
-                                             header + b->header_bytes + lane * LW_QUAD});
+      const int64_t sum =
+          pack_run(b, &(run){sources[0], column * b->k + k, length, fp6_values,
+                             header + b->header_bytes + lane * LW_QUAD, lane >= b->nr / 2});
       total +=
           (double)(sum - zero * (int64_t)length) * pack_scale(b, sources[1], block, header, lane);
     }
@@ -195,7 +216,8 @@ void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *con
 
 // Unpacking.
 
-static void read_qblock(const lw_weights *b, const uint8_t *lane, float *values) {
+static void read_qblock(const lw_weights *b, const uint8_t *lane, bool second_vector,
+                        float *values) {
   const size_t plane = b->nr * LW_QUAD;
   for (size_t k = 0; k < LW_QBLOCK; k++) {
     const size_t quad = k / LW_QUAD;
@@ -204,7 +226,17 @@ static void read_qblock(const lw_weights *b, const uint8_t *lane, float *values)
       values[k] = (int8_t)(at[quad * plane] ^ b->bias);
     } else if (b->dtype == LW_I4) {
       values[k] = (float)(((at[quad / 2 * plane] >> quad % 2 * 4 & 15) ^ b->bias ^ 8) - 8);
-    } else if (quad < FP6_PLANES) {
+    } else if (b->dtype == LW_I5) {
+      const int32_t fifth =
+          at[to_fifth_bits(plane, second_vector)] >> (4 * second_vector + quad) & 1;
+      const int32_t field = (at[quad / 2 * plane] >> quad % 2 * 4 & 15) | fifth << 4;
+      values[k] = (float)((field ^ b->bias ^ 16) - 16);
+    } else if (b->dtype == LW_I6) {
+      const int32_t field = quad < SIX_BIT_PLANES
+                                ? at[quad * plane] & 63
+                                : at[0] >> 6 | (at[plane] >> 4 & 12) | (at[2 * plane] >> 2 & 48);
+      values[k] = (float)((field ^ b->bias ^ 32) - 32);
+    } else if (quad < SIX_BIT_PLANES) {
       const uint32_t byte = at[quad * plane];
       values[k] = lw_fp6_to_f32(b->dtype, (byte & 31) | (byte >> 2 & 32));
     } else {
@@ -226,7 +258,7 @@ void lw_dequantize_column(const lw_weights *b, size_t column, lw_dtype dtype, vo
     const size_t end = LW_MIN((group + 1) * b->quant.group, b->k);
     for (size_t k = group * b->quant.group; k < end; k += LW_QBLOCK) {
       float values[LW_QBLOCK];
-      read_qblock(b, qblock, values);
+      read_qblock(b, qblock, lane >= b->nr / 2, values);
       for (size_t i = 0; i < LW_MIN(end - k, LW_QBLOCK); i++)
         lw_store_f32(output, dtype, (ptrdiff_t)(k + i), (values[i] - zero) * scale);
       qblock += lw_qblock_bytes(b->dtype, b->nr);

@@ -6,8 +6,10 @@
 //
 // A qblock is four quads. A quad gives each column's 32-bit lane four successive values, a byte
 // each, so KR is four. Stored, an int4 qblock is two planes: quads 0 and 2 in the low nibbles, 1
-// and 3 in the high ones. An FP6 qblock is three: each byte has its own quad's sign in bit 7 and
-// magnitude in bits 0 to 4, and two bits of the fourth quad's value, lowest first, in bits 5 and 6.
+// and 3 in the high ones. int5 adds half a plane of fifth bits: bit 4v + q is that of quad q in
+// vector v. An int6 qblock is three planes: each byte has its own quad's value in bits 0 to 5, and
+// above them two bits of the fourth quad's, lowest first. FP6 is alike, but with its own quad's
+// magnitude in bits 0 to 4 and sign in bit 7.
 //
 // A group is a whole number of spans, padded if need be. A span is the qblocks that a microkernel
 // accumulates before it applies the scale.
@@ -18,8 +20,8 @@
 
 enum { LW_QBLOCK = 16, LW_QUADS = 4, LW_QUAD = LW_QBLOCK / LW_QUADS };
 
-// For a kernel's `lay_out`. b->dtype is int4, int8 or FP6; the source may also be uint8 with uint8
-// zero points, or int4 for int8. FP6 is stored without the bias.
+// For a kernel's `lay_out`. b->dtype is int4 to int8, or FP6; the source may also be uint8 with
+// uint8 zero points, or int4 for int8. FP6 is stored without the bias.
 void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias);
 // A kernel's `pack_b`. Missing scales are one.
 void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
@@ -32,6 +34,9 @@ void lw_dequantize_column(const lw_weights *b, size_t column, lw_dtype dtype, vo
 
 static inline size_t lw_qpanel_spans(const lw_weights *b) { return b->groups * b->group_spans; }
 static inline size_t lw_qpanel_qblocks(const lw_weights *b) { return b->padded_k / LW_QBLOCK; }
+
+// Of an integer format. Adding it makes the values unsigned.
+static inline int32_t lw_sign_weight(lw_dtype format) { return 1 << (lw_dtype_bits(format) - 1); }
 
 static inline size_t lw_qblock_bytes(lw_dtype format, size_t nr) {
   return nr * LW_QBLOCK * lw_dtype_bits(format) / 8;

@@ -88,12 +88,12 @@ LW_INLINE vi32 bytes_dot(vi32 sum, vi32 unsigned_bytes, vi32 signed_bytes) {
 #else
 
 // vpmaddubsw saturates at 16 bits, so each format takes the cheapest route that cannot reach that:
-// int4 sums eight of its results in 16 bits, E2M3 upcasts each one, and int8 avoids it altogether.
+// int4 sums eight of its results in 16 bits, five and six bits upcast each one, and int8 avoids it.
 enum { DOT_INT8_SIZE = 2 };
 #define DOT_SPLITS_OUTLIERS
 
 LW_INLINE int32_t dot_bias(lw_dtype format) {
-  return format == LW_I4 ? 8 : format == LW_I8 ? 128 : 64;
+  return format == LW_FP6_E2M3 ? 64 : lw_sign_weight(format);
 }
 LW_INLINE size_t dot_longest_span(lw_dtype format) { return format == LW_I4 ? 2 : 16; }
 

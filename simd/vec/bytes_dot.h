@@ -45,7 +45,9 @@ LW_INLINE vi32 dot_end(lw_dtype format, dot_sum sum) { return (void)format, sum;
 
 // VNNI's bytes_dot multiplies unsigned bytes by signed ones, and adds each four to their lane.
 #ifdef DOT_IS_VNNI
-LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 128; }
+LW_INLINE int32_t dot_bias(lw_dtype format) {
+  return format == LW_FP6_E2M3 ? 128 : lw_sign_weight(format);
+}
 LW_INLINE dot_sum dot_add(lw_dtype format, dot_sum sum, vi32 weights, const uint8_t *inputs,
                           int slice) {
   return (void)format, bytes_dot(sum, weights, bytes_repeat_quad((const int32_t *)inputs + slice));

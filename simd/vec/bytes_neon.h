@@ -45,8 +45,10 @@ LW_INLINE vi32 bytes_shuffle(vi32 x, vi32 indices) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(as_u8(x), as_u8(indices)));
 }
 
-// The products are signed, but nibbles unpack faster without a sign.
-LW_INLINE int32_t dot_bias(lw_dtype format) { return format == LW_I4 ? 8 : 0; }
+// The products are signed, but narrow integers unpack faster without a sign.
+LW_INLINE int32_t dot_bias(lw_dtype format) {
+  return format == LW_I8 || format == LW_FP6_E2M3 ? 0 : lw_sign_weight(format);
+}
 #include "simd/vec/bytes_dot.h"
 
 // Without `volatile`, GCC starts many loads early and spills. With it, Clang repeats every load.

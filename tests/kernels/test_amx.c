@@ -250,10 +250,11 @@ static void one_sum_has_the_bits_of_vnni(void **state) {
 // The groups give steps of each length, and spans of one step and of several.
 static void groups_have_the_bits_of_vnni(void **state) {
   (void)state;
-  static const lw_dtype formats[] = {LW_I4, LW_I8, LW_FP6_E2M3};
+  static const lw_dtype formats[] = {LW_I4, LW_I5, LW_I6, LW_I8, LW_FP6_E2M3};
   static const size_t groups[] = {7, 16, 32, 48, 64, 80, 96, 128};
   for (size_t i = 0; i < SHAPES; i++) {
-    scheme q = {formats[i % 3], groups[i % LW_COUNT_OF(groups)], .a_group = i % 5 < 2 ? 32 : 0};
+    scheme q = {formats[i % LW_COUNT_OF(formats)], groups[i % LW_COUNT_OF(groups)],
+                .a_group = i % 5 < 2 ? 32 : 0};
     q.has_zero = q.format != LW_FP6_E2M3 && random_bits() % 2;
     shape s = nth_shape(i, 1);
     s.run_length += q.group;

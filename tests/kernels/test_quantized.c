@@ -28,7 +28,8 @@ static const shape shapes[] = {
     {290, 3, 20, 20},  {2, 1100, 16, 16},
 };
 
-static const lw_dtype formats[] = {LW_I4, LW_I8, LW_FP6_E2M3, LW_FP6_E3M2};
+static const lw_dtype formats[] = {LW_I4, LW_I5, LW_I6, LW_I8, LW_FP6_E2M3, LW_FP6_E3M2};
+enum { DOT_FORMATS = 5 }; // the first, which int8 activations can meet
 
 typedef struct matrix {
   lw_weights b;
@@ -37,18 +38,12 @@ typedef struct matrix {
 
 // With `extreme`, every value is the least or the greatest, as sums that saturate would show.
 static void fill_values(const lw_tensor *values, bool extreme) {
-  static const uint8_t ends[][2] = {[LW_I4] = {0x77, 0x88}, [LW_I8] = {0x7F, 0x80}};
-  static const uint8_t fp6_greatest[] = {0xDF, 0xF7, 0x7D};
   uint8_t *bytes = values->data;
-  const size_t count = lw_tensor_bytes(values);
-  for (size_t i = 0; i < count; i++) {
-    const bool least = i >= count / 2;
-    if (!extreme)
-      bytes[i] = (uint8_t)random_bits();
-    else if (lw_is_fp6(values->dtype))
-      bytes[i] = least ? 0xFF : fp6_greatest[i % 3];
-    else
-      bytes[i] = ends[values->dtype][least];
+  const size_t count = lw_tensor_bytes(values), bits = lw_dtype_bits(values->dtype);
+  for (size_t i = 0; i < count; i++) bytes[i] = extreme ? 0 : (uint8_t)random_bits();
+  for (size_t i = 0; extreme && i < 8 * count; i++) {
+    const bool least = i >= 4 * count, is_sign = i % bits == bits - 1;
+    bytes[i / 8] |= (uint8_t)((is_sign ? least : !least || lw_is_fp6(values->dtype)) << i % 8);
   }
 }
 
@@ -203,7 +198,7 @@ static void activations_scaled_by_block(void **state) {
 
 static void extreme_values_do_not_saturate(void **state) {
   (void)state;
-  for (size_t i = 0; i < 12; i++) {
+  for (size_t i = 0; i < (size_t)4 * DOT_FORMATS; i++) {
     const shape s = {i % 2 ? 2 : 6, 4, 512, i % 4 < 2 ? 32 : 512};
     const lw_tensor input = GUARDED_TENSOR(LW_F32, s.rows, s.depth);
     // These become rows of -128 and of 127.
@@ -342,13 +337,13 @@ static void matrix_kernels_give_the_same_bits(void **state) {
     check_same_bits((shape){rows, columns, depth, depth}, LW_I8, by_row(&attrs), 1, false);
     const size_t group = groups[rows % LW_COUNT_OF(groups)];
     const shape s = {rows, columns, group > 200 ? group * 2 - 9 : depth * 4, group};
-    check_same_bits(s, formats[rows % 3], rows % 4 == 1 ? by_block : by_row(&attrs),
+    check_same_bits(s, formats[rows % DOT_FORMATS], rows % 4 == 1 ? by_block : by_row(&attrs),
                     rows % 10 ? 1 : 2 + rows / 10 % 2, false);
   }
   // The longest spans of each format, and those on either side of what a float's mantissa holds.
-  for (size_t i = 0; i < 9; i++) {
-    const size_t group = i < 3 ? 240 : i < 6 ? 256 : 512;
-    check_same_bits((shape){6, 4, 9 * group, group}, formats[i % 3], by_row(&attrs), 1, true);
+  for (size_t i = 0; i < (size_t)3 * DOT_FORMATS; i++) {
+    const size_t group = i % 3 == 0 ? 240 : 256 * (i % 3);
+    check_same_bits((shape){6, 4, 9 * group, group}, formats[i / 3], by_row(&attrs), 1, true);
   }
 }
 

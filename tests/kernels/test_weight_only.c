@@ -13,8 +13,9 @@ typedef struct problem {
 static const struct {
   lw_dtype format;
   bool has_zero;
-} kinds[] = {{LW_I4, false}, {LW_I4, true},        {LW_I8, false},
-             {LW_I8, true},  {LW_FP6_E2M3, false}, {LW_FP6_E3M2, false}};
+} kinds[] = {{LW_I4, false},       {LW_I4, true},       {LW_I5, false}, {LW_I5, true},
+             {LW_I6, false},       {LW_I6, true},       {LW_I8, false}, {LW_I8, true},
+             {LW_FP6_E2M3, false}, {LW_FP6_E3M2, false}};
 
 static void fill_bytes(const lw_tensor *tensor, bool sparse) {
   for (size_t i = 0; i < lw_tensor_bytes(tensor); i++)

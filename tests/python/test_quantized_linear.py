@@ -67,6 +67,9 @@ def tolerances(dtype):
         (1, 21, 7, True, torch.float32),
         (3, 64, 16, False, torch.bfloat16),
         (6, 64, 32, False, torch.float16),
+        (6, 35, 7, True, torch.float32),
+        (5, 96, 32, True, torch.float32),
+        (5, 35, 0, False, torch.float32),
     ],
 )
 def test_linear(dynamic, bits, depth, group, asymmetric, dtype):
@@ -74,7 +77,9 @@ def test_linear(dynamic, bits, depth, group, asymmetric, dtype):
     inputs = [torch.randn(rows, depth, dtype=dtype) for rows in (19, 1, 4)]
     exported = export(layer, inputs[:1], ROWS)
     ours, theirs = lower(exported, engines=OURS), lower(exported, engines="xnnpack,fallback")
-    kernel = f"linear.int{4 if bits <= 4 else 8}" + (".dynamic" if dynamic else "")
+    kernel = f"linear.int{max(bits, 4) if group or bits <= 4 else 8}" + (
+        ".dynamic" if dynamic else ""
+    )
     ours.assert_ran("linear", "simd", kernel)
     assert len(ours.steps) == 1
     # XNNPACK holds the scales of groups in bf16.

@@ -44,12 +44,7 @@ static void unpack(const lw_gemm_tile *tile) {
   for (size_t i = 0; i * NR < tile->n; i++) {
     const char *panel = tile->panels + i * b->panel_bytes;
     uint8_t *to = (uint8_t *)tile->b + i * tile->panel_stride;
-    if (b->dtype == LW_I4)
-      unpack_panel(LW_I4, b, panel, first, count, to);
-    else if (b->dtype == LW_I8)
-      unpack_panel(LW_I8, b, panel, first, count, to);
-    else
-      unpack_panel(LW_FP6_E2M3, b, panel, first, count, to);
+    WITH_DOT_FORMAT(b->dtype, unpack_panel, b, panel, first, count, to);
   }
 }
 

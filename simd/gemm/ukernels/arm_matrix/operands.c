@@ -82,12 +82,6 @@ void lw_unpack_strips(const lw_gemm_tile *tile) {
   const lw_weights *b = tile->weights;
   LW_ASSERT(b->nr == NR && b->bias == dot_bias(b->dtype) && b->dtype != LW_FP6_E3M2);
   LW_ASSERT(tile->k % LW_QBLOCK == 0 && tile->k + tile->run_length <= b->padded_k);
-  for (size_t column = 0; column < tile->n; column += STRIP) {
-    if (b->dtype == LW_I4)
-      unpack_strip(LW_I4, tile, column);
-    else if (b->dtype == LW_I8)
-      unpack_strip(LW_I8, tile, column);
-    else
-      unpack_strip(LW_FP6_E2M3, tile, column);
-  }
+  for (size_t column = 0; column < tile->n; column += STRIP)
+    WITH_DOT_FORMAT(b->dtype, unpack_strip, tile, column);
 }

@@ -59,14 +59,8 @@ static void unpack(const lw_gemm_tile *tile) {
   const lw_weights *b = tile->weights;
   LW_ASSERT(b->dtype != LW_FP6_E3M2 && tile->k + tile->run_length <= b->padded_k);
   piece_of_b piece = first_piece(tile);
-  for (size_t column = 0; column < tile->n; column += NR, next_piece(tile, &piece)) {
-    if (b->dtype == LW_I4)
-      unpack_as(LW_I4, b, &piece);
-    else if (b->dtype == LW_I8)
-      unpack_as(LW_I8, b, &piece);
-    else
-      unpack_as(LW_FP6_E2M3, b, &piece);
-  }
+  for (size_t column = 0; column < tile->n; column += NR, next_piece(tile, &piece))
+    WITH_DOT_FORMAT(b->dtype, unpack_as, b, &piece);
 }
 
 // The accumulators fill the registers, so the totals stay in memory.
@@ -124,7 +118,7 @@ LW_INLINE void multiply_rows(int rows, const lw_weights *b, const a_tile *tile,
     vf32_store(acc + i / VECTORS * NC + i % VECTORS * LW_LANES, vf32_zero());
   if (format == LW_I4 && dot_longest_span(LW_I4) != dot_longest_span(LW_I8))
     multiply_as(LW_I4, rows, b, tile, piece, acc);
-  else if (format == LW_FP6_E2M3 && dot_element_size(LW_FP6_E2M3) != dot_element_size(LW_I8))
+  else if (format != LW_I8 && dot_element_size(LW_FP6_E2M3) != dot_element_size(LW_I8))
     multiply_as(LW_FP6_E2M3, rows, b, tile, piece, acc);
   else
     multiply_as(LW_I8, rows, b, tile, piece, acc);

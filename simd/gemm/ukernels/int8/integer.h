@@ -29,14 +29,16 @@ void lw_multiply_whole_k(const lw_gemm_tile *tile, const int32_t *starts, int32_
 // registers badly.
 #define EACH_TILE_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
 
+// Calls `function(format, ...)` with a constant for any format that a dot product takes.
+#define WITH_DOT_FORMAT(format, function, ...)                                                     \
+  ((format) == LW_FP6_E2M3 ? function(LW_FP6_E2M3, __VA_ARGS__)                                    \
+                           : WITH_INTEGER_FORMAT(format, function, __VA_ARGS__))
+
 LW_INLINE int qblock_slices(lw_dtype format) { return LW_QUADS * (int)dot_element_size(format); }
 
 LW_INLINE vi32 load_quad(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
   if (format == LW_I8) return load_plane(qblock, quad, vector);
-  if (format == LW_I4) {
-    const vi32 plane = load_plane(qblock, quad / 2, vector);
-    return quad % 2 ? bytes_high_nibbles(plane) : bytes_keep(plane, 15);
-  }
+  if (format != LW_FP6_E2M3) return load_fields(format, qblock, quad, vector);
   return bytes_add(load_e2m3_units(qblock, quad, vector), bytes_set((uint8_t)dot_bias(format)));
 }
 

@@ -39,6 +39,8 @@ LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[]
         add_gemv_span(s, PLAIN, LW_F32, job, &at, back, acc, totals);
       else if (extras == PLAIN && b.quant.scale_dtype == LW_BF16)
         add_gemv_span(s, PLAIN, LW_BF16, job, &at, back, acc, totals);
+      else if (extras == SPAN_SCALES && b.quant.scale_dtype == LW_BF16)
+        add_gemv_span(s, SPAN_SCALES, LW_BF16, job, &at, back, acc, totals);
       else if (extras == SPAN_SCALES &&
                b.quant.scale_dtype == (s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32))
         add_gemv_span(s, SPAN_SCALES, s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32, job, &at, back,
@@ -50,8 +52,8 @@ LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[]
 }
 
 LW_INLINE void gemv_as(lw_dtype format, int rows, const gemv_job *job) {
-  // FP6 needs the registers for unpacking.
-  const int most = format == LW_FP6_E2M3 && LW_LANES < 16 ? 2 : LW_GEMV_ROWS;
+  // Five and six bits need the registers for unpacking.
+  const int most = format != LW_I4 && format != LW_I8 && LW_LANES < 16 ? 2 : LW_GEMV_ROWS;
   const shape s = {format, rows, LW_MAX(most / rows, 1), true};
   const size_t panel_bytes = job->b->panel_bytes;
   for (size_t turn = 0; turn * s.panels < job->count; turn++) {
@@ -77,12 +79,7 @@ LW_INLINE void gemv_as(lw_dtype format, int rows, const gemv_job *job) {
 }
 
 LW_INLINE void gemv_rows(int rows, const gemv_job *job) {
-  if (job->b->dtype == LW_I4)
-    gemv_as(LW_I4, rows, job);
-  else if (job->b->dtype == LW_I8)
-    gemv_as(LW_I8, rows, job);
-  else
-    gemv_as(LW_FP6_E2M3, rows, job);
+  WITH_DOT_FORMAT(job->b->dtype, gemv_as, rows, job);
 }
 
 static void gemv_one(const gemv_job *job) { gemv_rows(1, job); }

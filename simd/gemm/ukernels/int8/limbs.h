@@ -38,11 +38,6 @@ LW_INLINE size_t split_row_bytes(const lw_weights *b) {
   return lw_round_up(sizeof(split_row) + most_limbs(b) * sizeof(limb), LINE);
 }
 
-// The int8 values of weights are so many times what they stand for.
-LW_INLINE float byte_gain(lw_dtype format) {
-  return format == LW_I4 ? 16 : format == LW_FP6_E2M3 ? 8 : 1;
-}
-
 LW_INLINE vf32 power_of_two(int32_t exponent) {
   return vf32_of_bits(vi32_set((exponent + 127) << 23));
 }

@@ -44,6 +44,13 @@ enum {
   PREFETCH_DISTANCE = 768,
 };
 
+// Calls `function(format, ...)` with a constant for the format.
+#define WITH_INTEGER_FORMAT(format, function, ...)                                                 \
+  ((format) == LW_I4   ? function(LW_I4, __VA_ARGS__)                                              \
+   : (format) == LW_I5 ? function(LW_I5, __VA_ARGS__)                                              \
+   : (format) == LW_I6 ? function(LW_I6, __VA_ARGS__)                                              \
+                       : function(LW_I8, __VA_ARGS__))
+
 LW_INLINE size_t dot_element_size(lw_dtype format) { return format == LW_I8 ? DOT_INT8_SIZE : 1; }
 
 LW_INLINE vi32 bytes_set(uint8_t byte) { return vi32_set((int32_t)(byte * 0x01010101U)); }
@@ -59,6 +66,26 @@ LW_INLINE vi32 bytes_raise_nibbles(vi32 x) {
 
 LW_INLINE vi32 load_plane(const uint8_t *qblock, int plane, int vector) {
   return bytes_load(qblock + (size_t)(plane * VECTORS + vector) * VECTOR_BYTES);
+}
+
+// The bits of `mask` in each byte, after a shift down by `places`, or up if that is negative.
+LW_INLINE vi32 bytes_field(vi32 x, int places, uint8_t mask) {
+  if (places < 0) x = vi32_shift_left(x, -places);
+  if (places > 0) x = vi32_shift_right_unsigned(x, places);
+  return bytes_keep(x, mask);
+}
+
+// A quad of int4, int5 or int6 as it is stored, in the low bits of each byte.
+LW_INLINE vi32 load_fields(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
+  if (format == LW_I6 && quad < 3) return bytes_keep(load_plane(qblock, quad, vector), 63);
+  if (format == LW_I6)
+    return vi32_or(vi32_or(bytes_field(load_plane(qblock, 0, vector), 6, 3),
+                           bytes_field(load_plane(qblock, 1, vector), 4, 12)),
+                   bytes_field(load_plane(qblock, 2, vector), 2, 48));
+  const vi32 plane = load_plane(qblock, quad / 2, vector);
+  const vi32 nibbles = quad % 2 ? bytes_high_nibbles(plane) : bytes_keep(plane, 15);
+  if (format == LW_I4) return nibbles;
+  return vi32_or(nibbles, bytes_field(load_plane(qblock, 2, 0), 4 * vector + quad - 4, 16));
 }
 
 typedef struct fp6_quad {
@@ -86,12 +113,19 @@ LW_INLINE vi32 load_e2m3_units(const uint8_t *qblock, int quad, int vector) {
   return bytes_negate_where(bytes_look_up(units, true, values.magnitudes), values.signs);
 }
 
-// Of panels without a bias, in any format but E3M2. int4 is in the high nibbles.
+// Of panels without a bias, in any format but E3M2. Narrow integers are in the high bits.
 LW_INLINE vi32 load_signed_bytes(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
   if (format == LW_I8) return load_plane(qblock, quad, vector);
   if (format == LW_FP6_E2M3) return load_e2m3_units(qblock, quad, vector);
+  if (format == LW_I5) return vi32_shift_left(load_fields(format, qblock, quad, vector), 3);
+  if (format == LW_I6) return vi32_shift_left(load_fields(format, qblock, quad, vector), 2);
   const vi32 plane = load_plane(qblock, quad / 2, vector);
   return quad % 2 ? bytes_keep(plane, 0xF0) : bytes_raise_nibbles(plane);
+}
+
+// Those bytes are so many times what they stand for.
+LW_INLINE float byte_gain(lw_dtype format) {
+  return format == LW_FP6_E2M3 ? 8 : (float)(256 >> lw_dtype_bits(format));
 }
 
 typedef struct group_header {

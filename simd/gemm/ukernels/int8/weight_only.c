@@ -12,7 +12,7 @@ enum { LONGEST_SPAN = 32, ACCUMULATORS = 4, MAX_PANELS = 2 };
 
 LW_INLINE float gain(lw_dtype format) {
   if (format == LW_FP6_E3M2) return 1;
-  return format == LW_I8 ? 0x1p24f : format == LW_I4 ? 0x1p28f : 0x1p27f;
+  return 0x1p24f * byte_gain(format);
 }
 
 // One byte of each lane, moved to the top with zeros below it.
@@ -89,14 +89,10 @@ LW_INLINE vf32 weight_in(lw_dtype format, bool has_zero, unpacked_quad quad, int
     const lw_dtype format = (b)->dtype;                                                            \
     if (format == LW_FP6_E2M3)                                                                     \
       function(LW_FP6_E2M3, false, b, __VA_ARGS__);                                                \
-    else if (format == LW_I4 && (b)->quant.has_zero)                                               \
-      function(LW_I4, true, b, __VA_ARGS__);                                                       \
-    else if (format == LW_I4)                                                                      \
-      function(LW_I4, false, b, __VA_ARGS__);                                                      \
     else if ((b)->quant.has_zero)                                                                  \
-      function(LW_I8, true, b, __VA_ARGS__);                                                       \
+      WITH_INTEGER_FORMAT(format, function, true, b, __VA_ARGS__);                                 \
     else                                                                                           \
-      function(LW_I8, false, b, __VA_ARGS__);                                                      \
+      WITH_INTEGER_FORMAT(format, function, false, b, __VA_ARGS__);                                \
   } while (0)
 #define WITH_FORMAT(function, b, ...)                                                              \
   do {                                                                                             \

@@ -212,7 +212,7 @@ static void finish(const lw_gemm_tile *tile) {
 static lw_blocking block(const lw_gemm *gemm) {
   _Static_assert(sizeof(span_header) <= STRIP * LW_QBLOCK, "a header is no larger than a span");
   const lw_weights *b = &gemm->parts[0].b;
-  const size_t largest_weight = b->dtype == LW_I4 ? 8 : b->dtype == LW_I8 ? 128 : 60;
+  const size_t largest_weight = b->dtype == LW_FP6_E2M3 ? 60 : (size_t)lw_sign_weight(b->dtype);
   // A larger sum would change the exponent of the float that it starts from.
   const bool fits = b->span_qblocks * LW_QBLOCK * largest_weight * 128 < 1 << 22;
   lw_blocking blocking =
