@@ -1,0 +1,110 @@
+"""One pass over the calibration text, in which each layer is rounded as its inputs arrive.
+
+The pass goes on with the rounded weights, so later layers are fitted to their real inputs.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanewise._quantizer.recipes import Matrix
+from lanewise._quantizer.rounding import Moments, measure, round_matrix
+from lanewise._quantizer.stand_ins import Progress, Read, StandInModel, read_stacked
+from lanewise._quantizer.weights import QuantizedWeight, pack, values_of
+from lanewise._quantizer.writing import longest_text
+
+_MOST_TEXTS, _LENGTH = 32, 256  # of the user's text
+
+
+class _ReachedLogits(Exception):
+    """Nothing needs them, and they would be the largest tensor of all."""
+
+
+def as_batch(model: Any, tokens: Tensor) -> Tensor:
+    """Pieces of one length, spread evenly over the text."""
+    config = model.config.get_text_config()
+    if tokens.ndim != 1 or len(tokens) == 0:
+        raise ValueError("the calibration text must be one sequence of tokens, and not empty")
+    if tokens.min() < 0 or tokens.max() >= config.vocab_size:
+        raise ValueError(f"the calibration text has tokens outside 0 to {config.vocab_size - 1}")
+    length = min(longest_text(config, _LENGTH), len(tokens))
+    count = min(-(-len(tokens) // length), _MOST_TEXTS)
+    starts = torch.arange(count) * (len(tokens) - length) // max(count - 1, 1)
+    batch = tokens[starts[:, None] + torch.arange(length)]
+    # A first token has activations like no other, so each piece needs the right one.
+    if tokens[0] == getattr(config, "bos_token_id", None):
+        batch[:, 0] = tokens[0]
+    return batch
+
+
+class _Unfinished:
+    """A parameter of which some experts may still be floats."""
+
+    def __init__(self, matrix: Matrix, read: Read) -> None:
+        self.matrix, self.weights = matrix, read_stacked(read, matrix)
+        self.rounded: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def round(self, expert: int, moments: Moments | None) -> tuple[Tensor, Tensor]:
+        if expert not in self.rounded:
+            self.rounded[expert] = round_matrix(self.weights[expert], self.matrix.format, moments)
+        return self.rounded[expert]
+
+    def finish(self) -> QuantizedWeight:
+        matrix = self.matrix
+        parts = zip(*(self.round(expert, None) for expert in range(matrix.experts)), strict=True)
+        codes, scales = (torch.cat(part) if len(part) > 1 else part[0] for part in parts)
+        packed = pack(codes, matrix.format.bits)
+        return QuantizedWeight(matrix.format, packed, scales, matrix.shape, matrix.transposed)
+
+
+class Calibration:
+    def __init__(self, matrices: Sequence[Matrix], read: Read, progress: Progress) -> None:
+        self._matrices, self._read, self._progress = matrices, read, progress
+        self._finished: dict[Matrix, QuantizedWeight] = {}
+        self._unfinished: dict[Matrix, _Unfinished] = {}
+        self._measured: tuple[Tensor, Moments] | None = None
+
+    def run(self, runner: StandInModel, texts: Tensor) -> None:
+        with runner.using(self) as forward, suppress(_ReachedLogits):
+            forward(input_ids=texts, use_cache=False)
+        self._measured = None
+
+    def finish(self) -> dict[str, QuantizedWeight]:
+        """What the text did not reach is rounded with no knowledge of its inputs."""
+        for matrix in self._matrices:
+            if matrix not in self._finished:
+                self._finish(matrix)
+        return {name: self._finished[matrix] for matrix in self._matrices for name in matrix.names}
+
+    def look_up(self, matrix: Matrix, tokens: Tensor) -> Tensor:
+        return self._read(matrix.names[0]).detach()[tokens].float()
+
+    def multiply(self, matrix: Matrix, expert: int, x: Tensor) -> Tensor:
+        if matrix in self._finished:  # layers share it
+            return x @ matrix.stacked(self._finished[matrix].dequantize())[expert].T
+        if matrix not in self._unfinished:
+            # An ordinary layer shows that the experts before it are done, used or not.
+            for done in list(self._unfinished) if matrix.experts == 1 else []:
+                self._finish(done)
+            self._unfinished[matrix] = _Unfinished(matrix, self._read)
+        rounded = self._unfinished[matrix].round(expert, self._moments_of(matrix, x))
+        if matrix.is_output:
+            raise _ReachedLogits
+        return x @ values_of(matrix.format, *rounded).T
+
+    def _moments_of(self, matrix: Matrix, x: Tensor) -> Moments:
+        """Layers with one input, such as Q, K and V, come one after another and share them."""
+        if not self._measured or self._measured[0] is not x:
+            self._measured = None
+            if not torch.linalg.vector_norm(x).square().isfinite():
+                raise ValueError(f"the input of {matrix.names[0]} is not finite in calibration")
+            self._measured = x, measure(x.reshape(-1, x.shape[-1]))
+        return self._measured[1]
+
+    def _finish(self, matrix: Matrix) -> None:
+        unfinished = self._unfinished.pop(matrix, None) or _Unfinished(matrix, self._read)
+        self._finished[matrix] = unfinished.finish()
+        self._progress("Quantizing", len(self._finished), len(self._matrices))

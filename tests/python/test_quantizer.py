@@ -1,0 +1,239 @@
+"""The quantizer behind `weights=`: its rounding, its packed weights, and its walk over models."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from helpers import require_simd
+from lanewise._graph import DType, Graph
+from lanewise._quantizer import RECIPES, QuantizedWeight, quantize, rounding
+from lanewise._quantizer.recipes import find_matrices
+from lanewise._quantizer.stand_ins import StandInModel
+from lanewise._quantizer.weights import FP6, INT4, INT5, INT6, INT8, pack, values_of
+from lanewise._runtime import Model
+from lanewise._stored import store
+
+FORMATS = {"int4": INT4, "int5": INT5, "int6": INT6, "int8": INT8, "e2m3": FP6}
+SIZES = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 24,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+GATED = {"intermediate_size": 144, "num_key_value_heads": 2, "head_dim": 16}
+EXPERTS = GATED | {"num_local_experts": 4, "num_experts_per_tok": 2}
+DECODERS = {
+    "llama": GATED | {"tie_word_embeddings": True},
+    "gemma3_text": GATED,
+    "gpt2": {},
+    "falcon": {},
+    "mixtral": EXPERTS,
+    "gpt_oss": EXPERTS,
+}
+
+
+def decoder(kind):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **DECODERS[kind])
+    return transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+
+
+def quantized(weight, format, transposed=False):
+    codes, scales = rounding.round_matrix(
+        (weight.mT if transposed else weight).flatten(0, -2), format
+    )
+    return QuantizedWeight(
+        format, pack(codes, format.bits), scales, tuple(weight.shape), transposed
+    )
+
+
+def relative_error(x, expected):
+    return float((x - expected).norm() / expected.norm())
+
+
+def correlated(rows, depth, seed):
+    """Inputs of very different sizes, most of whose variance lies in a few directions."""
+    fixed, own = (torch.Generator().manual_seed(number) for number in (99, seed))
+    mixing, sizes = (
+        torch.randn(8, depth, generator=fixed),
+        torch.randn(depth, generator=fixed).exp(),
+    )
+    return (
+        torch.randn(rows, 8, generator=own) @ mixing + torch.randn(rows, depth, generator=own)
+    ) * sizes
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("shape", "transposed"), [((37, 96), False), ((45, 19), True), ((3, 33, 17), True)]
+)
+def test_a_graph_reads_what_was_packed(name, shape, transposed):
+    weight, format = torch.randn(shape), FORMATS[name]
+    packed = quantized(weight, format, transposed)
+    assert packed.codes.nbytes == -(-weight.numel() * format.bits // 8)
+    graph = Graph()
+    graph.output(packed.add_to(graph))
+    np.testing.assert_array_equal(Model(graph)()[0], packed.dequantize())
+    assert relative_error(packed.dequantize(), weight) < 2 / 2**format.bits
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("int8_activations", [False, True])
+def test_a_tied_table_is_stored_once_and_runs_packed(name, int8_activations):
+    require_simd()
+    table = quantized(torch.randn(300, 160), FORMATS[name])
+    graph = Graph()
+    tokens, weight = graph.input("tokens", DType.I64, [graph.symbol(1, 64)]), table.add_to(graph)
+    rows = graph.node("index", weight, tokens, axis=0)
+    graph.output(rows)
+    graph.output(graph.node("linear", rows, weight))
+    assert len(store(graph)) < 1.1 * (table.codes.nbytes + table.scales.nbytes)
+    model = Model(graph, {"int8_activations": int8_activations, "engines": "simd,fallback"})
+    lookup, linear = (node.kernel for node in model.nodes() if node.op in ("index", "linear"))
+    assert lookup.startswith(f"embedding.{name}.")
+    assert linear.startswith(f"linear.{name}.{'blocks' if int8_activations else 'gemm'}")
+    values = table.dequantize()
+    for count in (1, 3, 29):
+        picked = torch.randint(300, (count,))
+        found, logits = map(torch.from_numpy, model(picked.numpy()))
+        assert torch.equal(found, values[picked])
+        assert relative_error(logits, found @ values.T) < (0.01 if int8_activations else 1e-6)
+
+
+def test_a_transposed_weight_runs_packed():
+    require_simd()
+    weight, x = quantized(torch.randn(64, 48), INT5, transposed=True), torch.randn(2, 64)
+    graph = Graph()
+    graph.output(graph.node("matmul", graph.input("x", DType.F32, [2, 64]), weight.add_to(graph)))
+    model = Model(graph)
+    assert any(node.kernel.startswith("linear.int5.gemv") for node in model.nodes())
+    np.testing.assert_allclose(model(x.numpy())[0], x @ weight.dequantize(), atol=1e-4)
+
+
+@pytest.mark.parametrize("format", [INT4, INT5])
+def test_each_stage_of_rounding_lowers_the_error(format):
+    weight, held_out = torch.randn(48, 200), correlated(500, 200, seed=2)
+    groups = torch.nn.functional.pad(weight, (0, 24)).view(48, -1, 32)
+    steps = groups.abs().amax(2, keepdim=True) / (2 ** (format.bits - 1) - 1)
+    nearest = ((groups / steps).round() * steps).flatten(1)[:, :200]
+    searched = values_of(format, *rounding.round_matrix(weight, format))
+    moments = rounding.measure(correlated(2000, 200, seed=1))
+    calibrated = values_of(format, *rounding.round_matrix(weight, format, moments))
+    assert relative_error(searched, weight) < 0.9 * relative_error(nearest, weight)
+    errors = [relative_error(held_out @ w.T, held_out @ weight.T) for w in (searched, calibrated)]
+    assert errors[1] < 0.55 * errors[0]
+
+
+def test_blocked_feedback_is_the_plain_recurrence():
+    weight, moments = torch.randn(20, 150), rounding.measure(correlated(400, 150, seed=1))
+    codes, scales = rounding.round_matrix(weight, INT4, moments)
+    steps = scales.double().repeat_interleave(32, 1)[:, moments.order]
+    ordered, chosen = weight.double()[:, moments.order], codes[:, moments.order]
+    errors = ordered - chosen * steps
+    targets = ordered + errors @ moments.feedback.double().triu(1).T
+    assert ((targets / steps).clamp(-8, 7) - chosen).abs().max() < 0.5001
+
+
+@pytest.mark.parametrize("format", FORMATS.values())
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
+def test_zeros_and_weights_of_any_size(format, size):
+    weight = torch.randn(8, 70, dtype=torch.float64) * size
+    weight[0], weight[1, :32] = 0, 0
+    x = torch.randn(300, 70) * (torch.arange(70) % 3 > 0)
+    for moments in (None, rounding.measure(x), rounding.measure(x[:1]), rounding.measure(0 * x)):
+        values = values_of(format, *rounding.round_matrix(weight.float(), format, moments))
+        assert not values[0].any()
+        assert relative_error(values, weight) < 3 / 2**format.bits
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_every_layer_is_reached_through_its_stand_in(kind):
+    model, tokens, reached = decoder(kind), torch.randint(97, (3, 20)), set()
+
+    class Exact:
+        def multiply(self, matrix, expert, x):
+            reached.add(matrix)
+            return x @ matrix.stacked(model.get_parameter(matrix.names[0]))[expert].T
+
+        def look_up(self, matrix, tokens):
+            reached.add(matrix)
+            return model.get_parameter(matrix.names[0])[tokens]
+
+    matrices = find_matrices(model, RECIPES["int4"])
+    with StandInModel(model, matrices, model.get_parameter).using(Exact()) as copy:
+        torch.testing.assert_close(copy(tokens).logits, model(tokens).logits)
+    assert reached == set(matrices)
+    floats = {name for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name}
+    floats -= {name for matrix in matrices for name in matrix.names}
+    assert {name.split(".")[-2] for name in floats} <= {"wpe", "gate", "router"}
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss"])
+def test_calibration_brings_the_logits_closer(kind):
+    model = decoder(kind)
+    few = torch.randint(12, (40, 24))  # so that the layers' inputs are far from uniform
+    expected = model(few[32:]).logits
+    calibrated = quantize(model, "int4", tokens=few[:32].flatten())
+    model.can_generate = lambda: False
+    errors = []
+    for found in (quantize(model, "int4"), calibrated):
+        values = {
+            name: found[name].dequantize() for name, _ in model.named_parameters() if name in found
+        }
+        errors.append(
+            relative_error(torch.func.functional_call(model, values, few[32:]).logits, expected)
+        )
+    assert errors[1] < 0.8 * errors[0]
+
+
+def test_a_model_on_the_meta_device_writes_the_same_text_each_time():
+    model, reports = decoder("llama").bfloat16(), []
+    first = quantize(model, "mixed", progress=lambda *report: reports.append(report))
+    parameters = dict(model.named_parameters())
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(parameter.to("meta")))
+    model.lm_head.weight = model.model.embed_tokens.weight
+    second = quantize(model, "mixed", read=parameters.__getitem__)
+    assert first["lm_head.weight"] is first["model.embed_tokens.weight"]
+    assert all(np.array_equal(first[name].codes, second[name].codes) for name in first)
+    assert len({weight.format for weight in first.values()}) > 1
+    finished = [description for description, done, total in reports if done == total]
+    assert finished == ["Writing calibration text", "Quantizing"]
+
+
+@pytest.mark.parametrize("weights", RECIPES)
+def test_an_encoder_decoder_is_rounded_without_text(weights):
+    config = transformers.T5Config(
+        vocab_size=97, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    found = quantize(model, weights)
+    assert found["shared.weight"] is found["decoder.embed_tokens.weight"]
+    assert len(set(found.values())) >= 17
+    for name, weight in found.items():
+        assert relative_error(weight.dequantize(), model.get_parameter(name).detach()) < 0.1
+    with pytest.raises(ValueError, match="only a decoder"):
+        quantize(model, weights, tokens=torch.arange(5))
+
+
+def test_refusals_name_their_cause():
+    model = decoder("llama")
+    with pytest.raises(ValueError, match="unknown weights 'int3'"):
+        quantize(model, "int3")
+    with pytest.raises(ValueError, match="not empty"):
+        quantize(model, "int4", tokens=torch.arange(0))
+    with pytest.raises(ValueError, match="outside 0 to 96"):
+        quantize(model, "int4", tokens=torch.tensor([1, 97]))
+    model.model.norm.weight[0] = torch.inf
+    with pytest.raises(ValueError, match="not finite"):
+        quantize(model, "int4", tokens=torch.arange(9))
+    with pytest.raises(ValueError, match="not finite"):
+        quantize(model, "int4")
+    model.model.layers[1].mlp.up_proj.weight[3, 3] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.weight .* NaN"):
+        quantize(model, "int8")
