@@ -7,6 +7,7 @@
 #ifndef LW_BASE_ATTRS_H
 #define LW_BASE_ATTRS_H
 
+#include "base/fft.h"
 #include "base/functions.h"
 
 // X(enumerator, name, kernel): the op's row is lw_op_NAME in graph/ops/, and its portable code is
@@ -22,6 +23,8 @@
   X(LW_OP_RESTRIDE, restride, view)   /* (x; shape, strides, offset) over x in row-major order */  \
   X(LW_OP_BITCAST, bitcast, view)     /* (x; dtype) between types of one size, never to bool */    \
                                                                                                    \
+  /* (x; dtype) a copy of x's bytes, with the last axis as long as they make it; never to bool */  \
+  X(LW_OP_REINTERPRET, reinterpret, reinterpret)                                                   \
   X(LW_OP_CAST, cast, elementwise)    /* (x; dtype) */                                             \
   X(LW_OP_UNARY, unary, elementwise)  /* (x; fn, alpha, beta) */                                   \
   X(LW_OP_BINARY, binary, binary) /* (a, b; fn) beside fp16 or bf16, one may be fp32 of rank 0 */  \
@@ -77,6 +80,18 @@
      the positions, which must be consecutive and follow on from what it held; private */          \
   X(LW_OP_CACHE_CHECK, cache_check, cache_check)                                                   \
                                                                                                    \
+  /* (x, window?; fn, axis, lw_fft_attrs) a Fourier transform. Complex numbers are a last axis of  \
+     two. The window, a vector of the length, multiplies the side that is real. */                 \
+  X(LW_OP_FFT, fft, fft)                                                                           \
+  /* (a [..., N, N], b [..., N, K]; fn) -> int32 [...], x such that a x = b. The first is zero, or \
+     the position of a's first zero pivot, from one. */                                            \
+  X(LW_OP_SOLVE, solve, solve)                                                                     \
+  /* (a [..., N, N]; log) -> the determinant, or the logarithm of its magnitude; and its sign */   \
+  X(LW_OP_DETERMINANT, determinant, determinant)                                                   \
+  /* (a [..., N, N]) -> int32 [...], the lower factor of a's lower triangle. The first is zero, or \
+     the order of the first minor that is not positive definite. */                                \
+  X(LW_OP_CHOLESKY, cholesky, cholesky)                                                            \
+                                                                                                   \
   X(LW_OP_CONCAT, concat, concat) /* (x...; axis) */                                               \
   /* (x, value? of rank 0; fn, before, after) one non-negative amount for every axis */            \
   X(LW_OP_PAD, pad, pad)                                                                           \
@@ -127,6 +142,15 @@
 // clang-format on
 
 typedef enum lw_op { LW_OPS(LW_ENUMERATOR) LW_OP_COUNT } lw_op;
+
+// Which part of the matrix is read. A unit triangle is taken to have ones on its diagonal.
+#define LW_SOLVE_FUNCTIONS(X)                                                                      \
+  X(LW_SOLVE_GENERAL, "general", LW_FLOATS)                                                        \
+  X(LW_SOLVE_LOWER, "lower", LW_FLOATS)                                                            \
+  X(LW_SOLVE_UPPER, "upper", LW_FLOATS)                                                            \
+  X(LW_SOLVE_UNIT_LOWER, "unit_lower", LW_FLOATS)                                                  \
+  X(LW_SOLVE_UNIT_UPPER, "unit_upper", LW_FLOATS)
+enum { LW_SOLVE_FUNCTIONS(LW_ENUMERATOR) };
 
 typedef struct lw_list {
   int32_t count;
@@ -186,6 +210,7 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     double epsilon;
     lw_window_attrs window;
     lw_resample_attrs resample;
+    lw_fft_attrs fft;
     lw_quantize_attrs quantize;
     struct {
       lw_size start, length;

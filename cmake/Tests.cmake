@@ -61,8 +61,8 @@ string(REPLACE ">" "_checked>" checked_kernels "${LW_KERNEL_OBJECTS}")
 
 # Unlike the installed archive, these two show every symbol.
 add_library(lanewise_kernels STATIC ${checked_kernels}
-  base/accelerate.c base/apple.c base/error.c base/machine.c base/packed.c base/parallel.c
-  base/unlisted.c)
+  base/accelerate.c base/apple.c base/error.c base/fft.c base/machine.c base/memory.c
+  base/packed.c base/parallel.c base/unlisted.c)
 target_link_libraries(lanewise_kernels PUBLIC lanewise_settings lw::cpuinfo)
 target_compile_definitions(lanewise_kernels PUBLIC $<$<BOOL:${LANEWISE_SIMDE}>:LW_SIMDE>)
 add_library(lanewise_internal STATIC ${checked_objects})

@@ -1,5 +1,7 @@
 #include "fallback/wide.h"
 
+#include "base/fp8.h"
+
 // An 8-bit float is moved as its code.
 static lw_dtype held_as(lw_dtype dtype) { return lw_is_fp8(dtype) ? LW_U8 : dtype; }
 
@@ -58,7 +60,7 @@ static inline int64_t truncate_real(double x, bool through_int64) {
   return x > -0x1p31 && x < 0x1p31 ? (int32_t)x : INT32_MIN;
 }
 
-void lw_wide_convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
+static void convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
   if (lw_is_float(from) == lw_is_float(to)) return;
   if (to == LW_BOOL)
     for (size_t i = 0; i < count; i++) x[i].whole = x[i].real != 0;
@@ -69,4 +71,13 @@ void lw_wide_convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
   else
     for (size_t i = 0; i < count; i++)
       x[i].whole = truncate_real(x[i].real, to == LW_I64 || to == LW_U8);
+}
+
+void lw_wide_convert(lw_dtype from, lw_dtype to, size_t count, lw_wide *x) {
+  if (from == to) return;
+  for (size_t i = 0; lw_is_fp8(from) && i < count; i++)
+    x[i].real = lw_fp8_to_f32(from, (uint8_t)x[i].whole);
+  convert(lw_is_fp8(from) ? LW_F32 : from, lw_is_fp8(to) ? LW_F32 : to, count, x);
+  for (size_t i = 0; lw_is_fp8(to) && i < count; i++)
+    x[i].whole = lw_f32_to_fp8(to, (float)x[i].real);
 }

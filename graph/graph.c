@@ -70,6 +70,13 @@ lw_tensor lw_tensor_of(const lw_type *type, const int64_t *numbers) {
   return tensor;
 }
 
+bool lw_makes_pairs(const lw_graph *graph, const lw_node *node) {
+  if (node->op != LW_OP_CONCAT || node->input_count != 2) return false;
+  const lw_type *a = lw_type_of(graph, node->inputs[0]), *b = lw_type_of(graph, node->inputs[1]);
+  return node->attrs.axis == a->rank - 1 && lw_dim_from_end(a, 1) == 1 &&
+         lw_dim_from_end(b, 1) == 1;
+}
+
 bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar) {
   value = lw_behind(graph, value, LW_OP_BROADCAST);
   if (!lw_is_constant(graph, value)) return false;

@@ -130,6 +130,9 @@ bool lw_fills(const lw_type *operand, const lw_type *result);
 // Whether `operand` has exactly one element for each position of `result`'s last axis.
 bool lw_is_per_channel(const lw_type *operand, const lw_type *result);
 
+// Whether the node joins two tensors into a last axis of two, as complex numbers are held.
+bool lw_makes_pairs(const lw_graph *graph, const lw_node *node);
+
 // Whether the value is a constant of one element, or a broadcast of one; if so, gives it.
 bool lw_scalar_of(const lw_graph *graph, lw_value value, double *scalar);
 

@@ -20,6 +20,7 @@ static bool decides(const lw_node *node) {
   case LW_OP_SORT:
   case LW_OP_NONZERO:
   case LW_OP_BITCAST:
+  case LW_OP_REINTERPRET:
     return true;
   default:
     return false;

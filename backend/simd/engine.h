@@ -12,6 +12,9 @@ lw_claim_function lw_simd_claim_linear, lw_simd_claim_conv, lw_simd_claim_embedd
 
 lw_claim_function lw_simd_claim_grouped_linear, lw_simd_claim_recurrent;
 
+// The second is offered `concat`.
+lw_claim_function lw_simd_claim_fft, lw_simd_claim_interleave;
+
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,
     lw_simd_claim_cache_rows, lw_simd_claim_rope, lw_simd_claim_elementwise, lw_simd_claim_reduce,

@@ -10,7 +10,7 @@ static lw_status take_dtype(lw_inference *inference, uint32_t dtypes) {
   return lw_refuse(inference, "the result cannot be %s", lw_dtype_name(dtype));
 }
 
-static lw_status infer_cast(lw_inference *inference) { return take_dtype(inference, LW_PLAIN); }
+static lw_status infer_cast(lw_inference *inference) { return take_dtype(inference, LW_MOVABLE); }
 
 static lw_status infer_unary(lw_inference *inference) {
   if (lw_unary_is(inference->attrs->fn, LW_GIVES_BOOL)) inference->out[0].dtype = LW_BOOL;
@@ -32,7 +32,7 @@ static lw_status infer_binary(lw_inference *inference) {
 
 static lw_status infer_where(lw_inference *inference) {
   inference->out[0].dtype = inference->in[1]->dtype;
-  LW_TRY(lw_require_dtypes(inference, 1, LW_PLAIN));
+  LW_TRY(lw_require_dtypes(inference, 1, LW_MOVABLE));
   LW_TRY(lw_require_dtypes(inference, 2, 1U << inference->in[1]->dtype));
   LW_TRY(lw_broadcast_with(inference, &inference->out[0], inference->in[1]));
   return lw_broadcast_with(inference, &inference->out[0], inference->in[2]);
@@ -278,7 +278,7 @@ static double attention_terms(const lw_sized_node *n) {
 #define PACKED_QUERIES REQUIRED("packed_queries", FLAG, attention.packed_queries)
 #define LEVELS OPTIONAL("levels", REAL, quantize.levels, 1)
 
-DEFINE_OP(cast, 1, .dtypes = LW_PLAIN, .elementwise = true, .infer = infer_cast,
+DEFINE_OP(cast, 1, .dtypes = LW_MOVABLE, .elementwise = true, .infer = infer_cast,
           .attrs = ATTRS(DTYPE));
 DEFINE_OP(unary, 1, .functions = FUNCTIONS(LW_UNARY_FUNCTIONS), .elementwise = true,
           .infer = infer_unary,

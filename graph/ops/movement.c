@@ -70,8 +70,22 @@ static lw_status infer_restride(lw_inference *inference) {
 static lw_status infer_bitcast(lw_inference *inference) {
   const lw_dtype from = inference->in[0]->dtype;
   const lw_dtype to = inference->out[0].dtype = inference->attrs->dtype;
-  if (LW_NUMBERS >> to & 1 && lw_dtype_bits(to) == lw_dtype_bits(from)) return LW_OK;
+  if (lw_dtype_in(LW_NUMBERS | LW_FP8S, to) && lw_dtype_bits(to) == lw_dtype_bits(from))
+    return LW_OK;
   return lw_refuse(inference, "%s cannot be read as %s", lw_dtype_name(from), lw_dtype_name(to));
+}
+
+static lw_status infer_reinterpret(lw_inference *inference) {
+  lw_type *out = &inference->out[0];
+  lw_size *width = &out->dims[out->rank - 1];
+  const lw_size bytes = lw_mul(inference, *width, (lw_size)lw_dtype_size(out->dtype));
+  out->dtype = inference->attrs->dtype;
+  if (!lw_dtype_in(LW_NUMBERS | LW_FP8S, out->dtype))
+    return lw_refuse(inference, "the result cannot be %s", lw_dtype_name(out->dtype));
+  const lw_size size = (lw_size)lw_dtype_size(out->dtype);
+  *width = lw_div(inference, bytes, size);
+  return lw_require_equal(inference, lw_mul(inference, *width, size), bytes,
+                          "the last axis must hold a whole number of the wider elements");
 }
 
 static lw_status infer_concat(lw_inference *inference) {
@@ -223,32 +237,34 @@ static double put_terms(const lw_sized_node *n) {
 #define PUT OPTIONAL("fn", FN, fn, LW_PUT_REPLACE)
 
 DEFINE_OP(identity, 1, .dtypes = LW_MOVABLE, .view = true, .is_private = true);
-DEFINE_OP(reshape, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_reshape,
+DEFINE_OP(reshape, 1, .dtypes = LW_MOVABLE, .view = true, .infer = infer_reshape,
           .attrs = ATTRS(SHAPE));
-DEFINE_OP(permute, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_permute,
+DEFINE_OP(permute, 1, .dtypes = LW_MOVABLE, .view = true, .infer = infer_permute,
           .attrs = ATTRS(LIST("order", INT, order, true)));
-DEFINE_OP(slice, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_slice,
+DEFINE_OP(slice, 1, .dtypes = LW_MOVABLE, .view = true, .infer = infer_slice,
           .attrs = ATTRS(AXIS, REQUIRED("start", SIZE, slice.start),
                          REQUIRED("length", SIZE, slice.length),
                          OPTIONAL("step", INT, slice.step, 1)));
-DEFINE_OP(broadcast, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_broadcast,
+DEFINE_OP(broadcast, 1, .dtypes = LW_MOVABLE, .view = true, .infer = infer_broadcast,
           .attrs = ATTRS(SHAPE));
-DEFINE_OP(restride, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_restride,
+DEFINE_OP(restride, 1, .dtypes = LW_MOVABLE, .view = true, .infer = infer_restride,
           .attrs = ATTRS(LIST("shape", SIZE, restride.shape, true),
                          LIST("strides", SIZE, restride.strides, true),
                          OPTIONAL("offset", SIZE, restride.offset, 0)));
-DEFINE_OP(bitcast, 1, .dtypes = LW_PLAIN, .view = true, .infer = infer_bitcast,
+DEFINE_OP(bitcast, 1, .dtypes = LW_MOVABLE, .view = true, .infer = infer_bitcast,
           .attrs = ATTRS(DTYPE));
-DEFINE_OP(concat, 1, .variadic = true, .dtypes = LW_PLAIN, .infer = infer_concat,
+DEFINE_OP(reinterpret, 1, .dtypes = LW_MOVABLE, .min_rank = 1, .infer = infer_reinterpret,
+          .attrs = ATTRS(DTYPE));
+DEFINE_OP(concat, 1, .variadic = true, .dtypes = LW_MOVABLE, .infer = infer_concat,
           .attrs = ATTRS(AXIS));
 DEFINE_OP(pad, 1, 1, .functions = FUNCTIONS(LW_PAD_FUNCTIONS), .infer = infer_pad,
           .attrs = ATTRS(FN, LIST("before", SIZE, pad.before, true),
                          LIST("after", SIZE, pad.after, true)));
-DEFINE_OP(index, 2, .variadic = true, .dtypes = LW_PLAIN, .infer = infer_index,
+DEFINE_OP(index, 2, .variadic = true, .dtypes = LW_MOVABLE, .infer = infer_index,
           .attrs = ATTRS(AXIS, WRAP));
 DEFINE_OP(index_put, 3, .variadic = true, .functions = FUNCTIONS(LW_PUT_FUNCTIONS), .updates = true,
           .terms = put_terms, .infer = infer_index_put, .attrs = ATTRS(AXIS, WRAP, PUT));
-DEFINE_OP(gather, 2, .dtypes = LW_PLAIN, .infer = infer_gather, .attrs = ATTRS(AXIS));
+DEFINE_OP(gather, 2, .dtypes = LW_MOVABLE, .infer = infer_gather, .attrs = ATTRS(AXIS));
 DEFINE_OP(scatter, 3, .functions = FUNCTIONS(LW_PUT_FUNCTIONS), .updates = true,
           .infer = infer_scatter,
           .attrs = ATTRS(AXIS, PUT, OPTIONAL("exclude_self", FLAG, index.exclude_self, 0)));

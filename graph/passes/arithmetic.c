@@ -31,6 +31,7 @@ static lw_value hoist_above_broadcasts(lw_rewriter *rewriter, const lw_node *nod
 
 static bool holds_every_value_of(lw_dtype wide, lw_dtype narrow) {
   if (narrow == LW_BOOL) return true;
+  if (lw_is_fp8(narrow)) return lw_is_float(wide);
   return lw_is_float(wide) == lw_is_float(narrow) && lw_dtype_bits(wide) > lw_dtype_bits(narrow);
 }
 

@@ -83,7 +83,7 @@ lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
 
 // Each of these is offered every node with one output.
 lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized_weights,
-    lw_rewrite_int8_activations, lw_rewrite_int8_matmul;
+    lw_rewrite_int8_activations, lw_rewrite_int8_matmul, lw_rewrite_pairs;
 // These come once layouts have settled, when use counts are close.
 lw_rewrite lw_rewrite_layers, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_experts, lw_rewrite_decoder;

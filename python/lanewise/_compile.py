@@ -18,7 +18,7 @@ from lanewise._library import Error, Status
 from lanewise._runtime import Model, Option, Options
 from lanewise._stored import StoredGraph
 from lanewise._torch.assumptions import Assumptions, assumptions_of, warn_of_fixed_lengths
-from lanewise._torch.call import Call, Order, order_of, with_torchs_threads
+from lanewise._torch.call import Call, Order, held_types, order_of, with_torchs_threads
 from lanewise._torch.guards import Guard
 from lanewise._torch.plan import plan
 from lanewise._torch.program import Program
@@ -38,6 +38,7 @@ class _Interface:
     written: list[int]  # the graph's inputs whose new contents follow the other outputs
     orders: list[Order]
     guards: list[Guard]  # only with a graph of format 1
+    held: tuple[dict[int, torch.dtype], ...] = ({}, {})  # see Call
 
 
 class Compiled:
@@ -48,9 +49,8 @@ class Compiled:
         self._graph = StoredGraph(_stored.store(graph)) if isinstance(graph, Graph) else graph
         self._interface = interface
         self._options = options
-        self._call = Call(
-            Model(graph, with_torchs_threads(options)), interface.orders, interface.guards
-        )
+        model = Model(graph, with_torchs_threads(options))
+        self._call = Call(model, interface.orders, interface.guards, interface.held)
         spec = interface.in_spec
         self._keywords = spec.child(1).context
         self._count = spec.num_leaves
@@ -163,5 +163,6 @@ def compile(exported: ExportedProgram, **options: Option) -> Compiled:
         written,
         [order_of(value) if isinstance(value, torch.Tensor) else None for value in examples],
         [],
+        (held_types([example(node) for node in inputs]), held_types(examples)),
     )
     return Compiled(graph, interface, options)

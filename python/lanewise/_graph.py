@@ -46,6 +46,10 @@ class DType(enum.IntEnum):
     def is_half(self) -> bool:
         return self in (DType.F16, DType.BF16)
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.name.startswith("FP8")
+
 
 NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
     DType.F32: np.dtype(np.float32),
@@ -238,7 +242,7 @@ class Graph:
             return self.cast(operand, dtype)
         if isinstance(operand, Size):
             return self.cast(self.node("size", size=operand), dtype)
-        if dtype.is_half:
+        if dtype.is_half or dtype.is_fp8:
             return self.cast(self.tensor(operand, DType.F32), dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             array = np.array(operand).astype(NUMPY_TYPES[dtype])

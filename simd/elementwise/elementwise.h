@@ -56,6 +56,8 @@
   X(LW_BINARY_POW, power)                                                                          \
   X(LW_BINARY_MAX, vf32_max)                                                                       \
   X(LW_BINARY_MIN, vf32_min)                                                                       \
+  X(LW_BINARY_ATAN2, angle_of)                                                                     \
+  X(LW_BINARY_HYPOT, magnitude_of)                                                                 \
   X(LW_BINARY_COPYSIGN, copy_sign)                                                                 \
   X(LW_BINARY_PRELU, prelu)                                                                        \
   X(LW_BINARY_AND, vf32_and)                                                                       \

@@ -16,7 +16,7 @@ static void bad_nodes_are_refused(void **state) {
   const lw_value x = sketch_input(g, LW_F32, DIMS(2, 3));
   const lw_value y = sketch_input(g, LW_F32, DIMS(2, 4));
   const lw_value n = sketch_input(g, LW_I64, DIMS(2, 3));
-  FAILS(try_node(g, "fft", VALUES(x), NO_ATTRS), LW_UNSUPPORTED, "fft 'suspect': there is no such");
+  FAILS(try_node(g, "svd", VALUES(x), NO_ATTRS), LW_UNSUPPORTED, "svd 'suspect': there is no such");
   FAILS(try_node(g, "identity", VALUES(x), NO_ATTRS), LW_UNSUPPORTED, "no such op");
   FAILS(try_node(g, "unary", VALUES(x), NO_ATTRS), LW_INVALID, "'fn' is missing");
   FAILS(try_node(g, "unary", VALUES(x), ATTRS(FN("zeta"))), LW_UNSUPPORTED, "'zeta' is unknown");

@@ -201,6 +201,17 @@ def check(
     return lowered
 
 
+def check_compiled(module, inputs, rtol=None, atol=None):
+    """Compares a call by torch.compile with eager, and gives its kernels. None is the host's."""
+    torch.compiler.reset()
+    module = (module if isinstance(module, torch.nn.Module) else Fn(module)).eval()
+    run = torch.compile(module, backend="lanewise", fullgraph=True)
+    with torch.no_grad():
+        expected = module(*inputs)
+        torch.testing.assert_close(run(*inputs), expected, rtol=rtol, atol=atol, equal_nan=True)
+    return kernels(run)
+
+
 @contextlib.contextmanager
 def refusal(route, words, capfd):
     """Expects a call to fail with these words, which ExecuTorch logs rather than raises."""

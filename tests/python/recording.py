@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lanewise._aten import registry
 from lanewise._aten.nodes import FROM_TORCH
 from lanewise._runtime import Model
-from lanewise._torch.call import Call
+from lanewise._torch.call import Call, held_types
 from lanewise._torch.program import Weight
 from lanewise._torch.region import Region, RegionTranslator
 
@@ -80,7 +80,8 @@ class Recording(TorchDispatchMode):
 
     def run(self, graph, threads=1, **options):
         model = Model(graph, {"threads": threads, **options})
-        return Call(model, [None] * len(self.results))(self._inputs)
+        held = held_types(self._inputs), held_types(self.results)
+        return Call(model, [None] * len(self.results), held=held)(self._inputs)
 
     def __str__(self):
         return "\n".join(node.format_node() for node in self._region.nodes)

@@ -54,12 +54,12 @@ def test_quantized_layers_beside_bf16_ones(models):
 
 def test_graph_breaks_and_unknown_operators(models):
     def function(x):
-        y = torch.linalg.det(x.sin()) + x.t()
+        y = torch.linalg.svdvals(x.sin()) + x.t()
         torch._dynamo.graph_break()
         return y.t().view(-1).cos()
 
     x = torch.randn(3, 3)
-    with pytest.warns(UserWarning, match="linalg_det"):
+    with pytest.warns(UserWarning, match="linalg_svd"):
         assert_close(compiled(function)(x), function(x))
     assert len(models) == 3
 

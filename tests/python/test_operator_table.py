@@ -10,7 +10,7 @@ from lanewise._aten.decompose import _decomposition
 from lanewise._aten.translator import _STORAGE
 
 # The Core ATen operators that docs/operators.md leaves to the host, besides gradients.
-LEFT = {"rand", "randn", "randperm", "_fft_r2c", "_fft_c2r", "resize_"}
+LEFT = {"rand", "randn", "randperm", "resize_"}
 # The translator itself turns these into sizes and scalars.
 NUMBERS = ("sym_", "_local_scalar_dense")
 

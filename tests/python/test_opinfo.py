@@ -25,6 +25,7 @@ TOLERANCES = {
     torch.float32: (2e-6, 1e-5),
     torch.float64: (1e-12, 1e-12),
 }
+TOLERANCES |= {dtype.to_complex(): TOLERANCES[dtype] for dtype in (torch.float32, torch.float64)}
 
 # Operators that models use, which rely on torch's expansion.
 EXPANDED = {
@@ -32,6 +33,9 @@ EXPANDED = {
     *("nn.functional.grid_sample", "nn.functional.pixel_shuffle", "nn.functional.unfold"),
     *("nn.functional.normalize", "nn.functional.hardshrink", "nn.functional.local_response_norm"),
 }
+# Few operators of these families would be among the seeded choice, so they are always checked.
+SPECTRAL = ("fft.", "stft", "istft", "polar", "angle", "view_as_complex", "view_as_real")
+SOLVERS = ("linalg.inv", "linalg.solve", "linalg.det", "linalg.slogdet", "linalg.cholesky")
 # Their contents are arbitrary.
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted"} | {
     "new_empty",
@@ -46,13 +50,12 @@ ILL_CONDITIONED = {"nn.functional.multi_head_attention_forward"}
 # The limits that docs/operators.md lists for operators that have a translation.
 KNOWN_LIMITS = (
     "Lanewise has no torch.",
-    "no complex numbers",
+    "no such operator on complex numbers",
     "not a dense one on the CPU",
     "it sorts slices whose size",
     "dropout is random",
     "it updates running statistics",
     "does not compute this result",
-    "a type of another size",
     "a tensor that has gaps",
     "must lie within its input",
     "an offset must not be negative",
@@ -61,13 +64,17 @@ KNOWN_LIMITS = (
 )
 
 
+def is_inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
 def in_float64(info, arguments, change=lambda x: x):
     """The result without rounding, to judge whether eager or Lanewise is the one that is off."""
 
     def widen(x):
         if isinstance(x, torch.dtype):
-            return torch.float64 if x.is_floating_point else x
-        return change(x.double()) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+            return torch.complex128 if x.is_complex else torch.float64 if x.is_floating_point else x
+        return change(x.to(widen(x.dtype))) if isinstance(x, torch.Tensor) and is_inexact(x) else x
 
     args, kwargs = pytree.tree_map(widen, arguments)
     return tensors_of(info.op(*args, **kwargs))
@@ -90,10 +97,11 @@ def stable_order(x, dim=-1, descending=False, stable=None):
 
 
 def agrees(actual, expected, slack=0):
-    if not actual.is_floating_point():
+    if not is_inexact(actual):
         return torch.equal(actual, expected)
-    rtol, atol = TOLERANCES[actual.dtype]
-    return torch.allclose(actual.double(), expected.double(), rtol, atol + slack, equal_nan=True)
+    rtol, atol = TOLERANCES.get(actual.dtype, (0, 0))
+    wide = torch.complex128 if actual.is_complex() else torch.float64
+    return torch.allclose(actual.to(wide), expected.to(wide), rtol, atol + slack, equal_nan=True)
 
 
 def compare(info, arguments, actual, expected):
@@ -103,7 +111,7 @@ def compare(info, arguments, actual, expected):
     for index, (ours, eager) in enumerate(zip(actual, expected, strict=True)):
         if agrees(ours, eager) or (index == 1 and info.name in ANY_TIE):
             continue
-        assert ours.is_floating_point(), f"got {ours}, want {eager}"
+        assert is_inexact(ours), f"got {ours}, want {eager}"
         exact = in_float64(info, arguments)[index]
         eager_error = (eager - exact).nan_to_num(0, 0, 0).abs().max().item()
         if agrees(ours, exact, 2 * eager_error):
@@ -155,7 +163,9 @@ def is_for_cpu_inference(info):
 
 
 INFOS = list(filter(is_for_cpu_inference, op_db))
-INFOS = INFOS if FULL else random.Random(0).sample(INFOS, QUICK_OPERATORS)
+if not FULL:
+    CHOSEN = {info.full_name for info in random.Random(0).sample(INFOS, QUICK_OPERATORS)}
+    INFOS = [info for info in INFOS if info.full_name in CHOSEN or info.name.startswith(SPECTRAL + SOLVERS)]
 
 
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)

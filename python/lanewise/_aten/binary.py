@@ -4,8 +4,9 @@ import functools
 
 from lanewise._aten.operands import apply, choose, filled, scaled, widened
 from lanewise._aten.registry import translates
+from lanewise._aten.small_floats import block_scaled_weight
 from lanewise._aten.translator import Operand, Translator
-from lanewise._graph import DType, Number, Value
+from lanewise._graph import Number, Value
 
 # Eager leaves the scalar on the right of these in fp32, and rounds any other to the tensor's type.
 _KEEP_SCALAR_WIDE = {"mul", "div", "div_trunc", "div_floor"}
@@ -26,8 +27,13 @@ def _overloads(name: str, *overloads: str) -> list[str]:
     return [f"aten.{name}.{overload}" for overload in ("Tensor", "Scalar", *overloads)]
 
 
+@translates("aten.mul.Tensor")
+def _mul(t: Translator, a: Operand, b: Operand) -> Value:
+    return block_scaled_weight(t) or _arithmetic("mul", t, a, b)
+
+
 _ARITHMETIC = {
-    "mul": [*_overloads("mul"), *_overloads("multiply")],
+    "mul": ["aten.mul.Scalar", *_overloads("multiply")],
     "div": [*_overloads("div"), *_overloads("true_divide")],
     "div_floor": ["aten.floor_divide", "aten.floor_divide.Scalar"],
     "remainder": _overloads("remainder", "Scalar_Tensor"),
@@ -36,6 +42,7 @@ _ARITHMETIC = {
     "max": ["aten.maximum", "aten.max.other"],
     "min": ["aten.minimum", "aten.min.other"],
     "atan2": ["aten.atan2"],
+    "hypot": ["aten.hypot"],
     "copysign": _overloads("copysign"),
     "shift_left": [
         *("aten.bitwise_left_shift.Tensor", "aten.bitwise_left_shift.Tensor_Scalar"),
@@ -126,15 +133,3 @@ def _add_scaled(fn: str, t: Translator, x: Value, a: Value, b: Value, factor: Op
 
 translates("aten.addcmul")(functools.partial(_add_scaled, "mul"))
 translates("aten.addcdiv")(functools.partial(_add_scaled, "div"))
-
-
-@translates("aten.hypot")
-def _hypot(t: Translator, a: Value, b: Value) -> Value:
-    a, b = (t.unary("abs", t.cast(x, DType.F64)) for x in (a, b))
-    larger = t.binary("max", a, b)
-    ratio = choose(
-        t, t.binary("eq", a, b), 1, t.binary("div", t.binary("min", a, b), larger), a.dtype
-    )
-    length = t.binary("mul", larger, t.unary("sqrt", apply(t, "add", t.unary("square", ratio), 1)))
-    infinite = t.binary("or", t.unary("isinf", a), t.unary("isinf", b))
-    return choose(t, infinite, float("inf"), length, t.dtype)

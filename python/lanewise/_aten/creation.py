@@ -1,9 +1,14 @@
 """Operators that make a tensor from numbers, and those that copy or convert one."""
 
+import torch
+
 from lanewise._aten.operands import apply, choose, filled, scaled
-from lanewise._aten.registry import Unsupported, translates
+from lanewise._aten.registry import translates
 from lanewise._aten.translator import Operand, Translator
 from lanewise._graph import Dim, DType, Value
+
+_EXPONENT = torch.float8_e8m0fnu
+_MANTISSA_BITS = 23  # of fp32
 
 
 @translates(
@@ -17,7 +22,7 @@ def _zeros(t: Translator, *_: object) -> Value:
 
 @translates("aten.ones", "aten.ones_like", "aten.new_ones")
 def _ones(t: Translator, *_: object) -> Value:
-    return filled(t, 1, t.dtype, t.shape)
+    return _full(t, None, 1)
 
 
 @translates("aten.scalar_tensor")
@@ -27,12 +32,12 @@ def _scalar_tensor(t: Translator, value: Operand, dtype: object) -> Value:
 
 @translates("aten.full", "aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor")
 def _full(t: Translator, like: object, value: Operand, *_: object) -> Value:
-    return filled(t, value, t.dtype, t.shape)
+    return t.broadcast(_converted(t, value, None), t.shape)
 
 
 @translates("aten.new_full")
 def _new_full(t: Translator, like: Value, shape: object, value: Operand, dtype: object) -> Value:
-    return filled(t, value, t.dtype, t.shape)
+    return _full(t, like, value)
 
 
 @translates("aten.arange.start_step")
@@ -76,16 +81,36 @@ def _linspace(t: Translator, start: Operand, end: Operand, count: Dim, dtype: ob
     *("aten.detach", "aten.lift_fresh", "aten.resolve_conj", "aten.resolve_neg"),
 )
 def _convert(t: Translator, x: Operand, *_: object) -> Value:
+    return _converted(t, x, t.examples[0])
+
+
+def _converted(t: Translator, x: Operand, example: object) -> Value:
+    """In the result's type. E8M0 is held as its codes, which are those of fp32's exponent."""
+    source, target = getattr(example, "dtype", None), t.results[0].dtype
+    if source == _EXPONENT != target:
+        bits = apply(t, "shift_left", t.tensor(x, DType.I32), _MANTISSA_BITS)
+        # The lowest code is a subnormal, and the highest NaN: each has the mantissa's top bit.
+        is_end = t.binary("or", *(apply(t, "eq", t.tensor(x, DType.U8), end) for end in (0, 255)))
+        bits = apply(t, "or", bits, choose(t, is_end, 1 << _MANTISSA_BITS - 1, 0, DType.I32))
+        x = t.node("bitcast", bits, dtype=DType.F32)
+    elif target == _EXPONENT != source:
+        bits = t.node("bitcast", t.tensor(x, DType.F32), dtype=DType.I32)
+        bits = apply(t, "min", apply(t, "and", bits, 2**31 - 1), 255 << _MANTISSA_BITS)
+        half = 1 << _MANTISSA_BITS - 1
+        nearest = apply(t, "shift_right", apply(t, "add", bits, half), _MANTISSA_BITS)
+        x = choose(t, apply(t, "eq", bits, half), 0, nearest, DType.I32)
     return t.tensor(x, t.dtype)
 
 
 @translates("aten.copy")
 def _copy(t: Translator, destination: Value, source: Operand) -> Value:
-    return filled(t, source, t.dtype, destination.shape)
+    return t.broadcast(_converted(t, source, t.examples[1]), destination.shape)
 
 
 @translates("aten.view.dtype")
 def _reinterpret(t: Translator, x: Value, dtype: DType) -> Value:
     if t.results[0].itemsize != t.examples[0].itemsize:
-        raise Unsupported("it views elements as a type of another size", "use shifts and masks")
-    return x if x.dtype == dtype else t.node("bitcast", x, dtype=dtype)
+        x = t.node("reinterpret", x, dtype=DType.U8 if dtype == DType.BOOL else dtype)
+    if x.dtype == dtype or dtype == DType.BOOL:
+        return t.cast(x, dtype)
+    return t.node("bitcast", x, dtype=dtype)

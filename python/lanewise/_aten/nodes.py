@@ -22,9 +22,14 @@ TORCH_TYPES = {
     DType.I8: torch.int8,
     DType.U8: torch.uint8,
     DType.BOOL: torch.bool,
-    DType.E8M0: torch.float8_e8m0fnu,
+    DType.FP8_E4M3FN: torch.float8_e4m3fn,
+    DType.FP8_E5M2: torch.float8_e5m2,
+    DType.FP8_E4M3FNUZ: torch.float8_e4m3fnuz,
+    DType.FP8_E5M2FNUZ: torch.float8_e5m2fnuz,
 }
-FROM_TORCH = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()}
+# Types that a graph holds as others: complex numbers as pairs, and powers of two as their codes.
+HELD_AS = {torch.complex64: DType.F32, torch.complex128: DType.F64, torch.float8_e8m0fnu: DType.U8}
+FROM_TORCH = {torch_type: dtype for dtype, torch_type in TORCH_TYPES.items()} | HELD_AS
 
 _TENSOR_ASSERTIONS = {"aten._assert_async", "aten._assert_async.msg"}
 _NUMBER_ASSERTIONS = {
@@ -39,8 +44,13 @@ READS = {"aten.item", "aten._local_scalar_dense"}
 
 def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in FROM_TORCH:
-        raise Unsupported(f"Lanewise has no {dtype}", "use a real type of 8 to 64 bits")
+        raise Unsupported(f"Lanewise has no {dtype}", "use a signed or float type, or uint8")
     return FROM_TORCH[dtype]
+
+
+def held_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Its shape in a graph."""
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
 
 
 def example(node: Any) -> Any:

@@ -29,7 +29,7 @@ class _Chosen(Value):
 
 
 def _value_range(dtype: DType, low: int | None, high: int | None) -> tuple[int, int]:
-    if dtype.is_float:
+    if dtype.is_float or dtype.is_fp8:
         raise Unsupported(
             "its quantized values are not integers", "quantize to an integer type or to FP6"
         )

@@ -18,7 +18,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from lanewise._aten import registry
-from lanewise._aten.nodes import example
+from lanewise._aten.nodes import example, held_shape
 from lanewise._aten.symbols import expression_of, is_data
 from lanewise._compat import (
     FakeTensorMode,
@@ -86,7 +86,7 @@ def as_traced(t: Translator, node: fx.Node) -> Any:
     value = t.operand(node)
     if node not in t.true_shapes:
         return value
-    traced = list(map(t.symbols.dim, example(node).shape))
+    traced = list(map(t.symbols.dim, held_shape(example(node))))
     for ours, theirs in zip(value.shape, traced, strict=True):
         t.require("eq", ours, theirs, too_small(t, "reads no slice that is cut short"))
     return t.reshape(value, traced)

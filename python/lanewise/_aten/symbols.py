@@ -154,7 +154,7 @@ class Symbols:
     def match(self, example: object, actual: Any) -> None:
         """Learns the sizes in torch's `example` from the operand that it stands for."""
         if isinstance(example, torch.Tensor):
-            for dim, size in zip(example.shape, actual.shape, strict=True):
+            for dim, size in zip(example.shape, actual.shape[: example.dim()], strict=True):
                 self.match(dim, size)
         elif isinstance(example, torch.SymInt) and isinstance(actual, Value):
             self.data[example.node.expr] = actual

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from lanewise._aten import assertions, autocast, registry, short_slices
+from lanewise._aten import assertions, autocast, pairs, registry, short_slices
 from lanewise._aten.decompose import decompose
 from lanewise._aten.nodes import (
     READS,
@@ -15,6 +15,7 @@ from lanewise._aten.nodes import (
     check_tensor,
     dtype_of,
     example,
+    held_shape,
     is_arithmetic,
     is_assertion,
     source_name,
@@ -88,13 +89,14 @@ class Translator(Graph):
     ) -> Value:
         """With `dtype` and `shape`, the tensor holds just the bytes. It may be fake."""
         kind = check_tensor(tensor) if dtype is None else dtype
-        dims = [int(dim) for dim in (tensor.shape if shape is None else shape)]
+        dims = [int(dim) for dim in (held_shape(tensor) if shape is None else shape)]
 
         def add() -> int:
             if is_fake(tensor):
                 return self.borrow(kind, dims, None, int(tensor.nbytes), None)
             # An empty tensor has no address, which would say that the data is unknown.
-            dense = tensor.detach().resolve_neg().contiguous() if tensor.numel() else torch.empty(1)
+            plain = tensor.detach().resolve_conj().resolve_neg()
+            dense = plain.contiguous() if tensor.numel() else torch.empty(1)
             return self.borrow(kind, dims, dense.data_ptr(), tensor.nbytes, dense)
 
         value = Value(add, kind, dims)
@@ -144,8 +146,6 @@ class Translator(Graph):
             return [self.operand(item) for item in argument]
         if isinstance(argument, Symbolic):
             return self.symbols.number(argument)
-        if isinstance(argument, complex):
-            raise Unsupported("Lanewise has no complex numbers", "use real tensors")
         return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
 
     def as_sizes(self, argument: Any, traced: Any) -> Any:
@@ -184,7 +184,8 @@ class Translator(Graph):
         for tensor in self.results:
             if isinstance(tensor, torch.Tensor):
                 check_tensor(tensor)
-        translation = registry.find(registry.operator_name(target))
+        is_complex = pairs.any_complex((fx.node.map_arg((args, kwargs), example), result))
+        translation = registry.find(registry.operator_name(target), is_complex)
         if translation is None:
             return NotImplemented
         arguments, self.examples = [], []
@@ -199,13 +200,18 @@ class Translator(Graph):
             arguments.append(argument)
         if dtype := autocast.operand_type(target, self.examples, self.results):
             arguments = pytree.tree_map_only(Value, lambda x: self._autocast(x, dtype), arguments)
-        return translation.function(self, *arguments)
+        if not is_complex:
+            return translation.function(self, *arguments)
+        arguments = pairs.as_parts(self, arguments, self.examples)
+        return pairs.as_pairs(self, translation.function(self, *arguments))
 
     def _autocast(self, x: Value, dtype: torch.dtype) -> Value:
         return self.cast(x, dtype_of(dtype)) if x.dtype.is_half or x.dtype == DType.F32 else x
 
     def _read(self, node: fx.Node) -> Operand:
         number, x = example(node), self.operand(node.args[0])
+        if pairs.is_complex(example(node.args[0])):
+            raise Unsupported("it reads a complex number", "read its real and imaginary parts")
         wide = DType.F64 if x.dtype.is_float else DType.BOOL if x.dtype == DType.BOOL else DType.I64
         value = self.cast(self.reshape(x, []), wide)
         if is_data(number):  # unless an assertion has told torch what it is
@@ -238,10 +244,15 @@ class Translator(Graph):
 
     def _expand(self, target: Any, node: fx.Node) -> Any:
         name = registry.operator_name(target)
-        if name in self._expanding:
-            raise Unsupported("Lanewise has no such operator")
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-        module = decompose(target, args, dict(kwargs), example(node))
+        try:
+            if name in self._expanding:
+                raise Unsupported("Lanewise has no such operator")
+            module = decompose(target, args, dict(kwargs), example(node))
+        except Unsupported as error:
+            if pairs.any_complex((args, kwargs, example(node))):
+                raise Unsupported("Lanewise has no such operator on complex numbers") from error
+            raise
         sources = [
             leaf for leaf in pytree.tree_leaves((node.args, node.kwargs)) if _is_tensor(leaf)
         ]
@@ -281,12 +292,13 @@ class Translator(Graph):
             ]
         if not isinstance(expected, torch.Tensor) or not as_traced:
             return result
+        shape = held_shape(expected)
         if (
             result.dtype != dtype_of(expected.dtype)
-            or result.rank != expected.dim()
+            or result.rank != len(shape)
             or any(
                 isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
-                for ours, theirs in zip(result.shape, expected.shape, strict=True)
+                for ours, theirs in zip(result.shape, shape, strict=True)
             )
         ):
             lowered = result.dtype == DType.F32 and dtype_of(expected.dtype).is_half
@@ -298,13 +310,13 @@ class Translator(Graph):
         if binds or any(map(is_data, expected.shape)):
             # An assertion may have told torch that a size from data equals another.
             text = assertions.failure(self.name, f"its result has the shape {list(expected.shape)}")
-            pairs = zip(expected.shape, result.shape, strict=True)
-            return self.reshape(result, [self.symbols.adopt(*pair, text) for pair in pairs])
-        for ours, theirs in zip(result.shape, expected.shape, strict=True):
+            dims = zip(shape, result.shape, strict=True)
+            return self.reshape(result, [self.symbols.adopt(*pair, text) for pair in dims])
+        for ours, theirs in zip(result.shape, shape, strict=True):
             if isinstance(theirs, torch.SymInt):
                 self.symbols.sizes.setdefault(theirs.node.expr, ours)
-        if all(isinstance(dim, int) for dim in expected.shape):
-            return self.reshape(result, expected.shape)  # torch may know a size to be fixed
+        if all(isinstance(dim, int) for dim in shape):
+            return self.reshape(result, shape)  # torch may know a size to be fixed
         return result
 
 

@@ -14,7 +14,7 @@ from torch import fx
 from lanewise._aten.nodes import example
 from lanewise._inspect.method import Delegate, Method
 from lanewise._runtime import Model, Options
-from lanewise._torch.call import Call, order_of, with_torchs_threads
+from lanewise._torch.call import Call, held_types, order_of, with_torchs_threads
 from lanewise._torch.plan import plan
 from lanewise._torch.program import Weight
 from lanewise._torch.rebuild import rebuild
@@ -80,7 +80,8 @@ class _RegionModule(torch.nn.Module):
     def __init__(self, region: Region, steady: Collection[fx.Node], options: Options) -> None:
         super().__init__()
         model = Model(RegionTranslator().build(region), options)
-        self._call = Call(model, [order_of(example(node)) for node in region.outputs])
+        held = [held_types(list(map(example, nodes))) for nodes in (region.inputs, region.outputs)]
+        self._call = Call(model, [order_of(example(node)) for node in region.outputs], held=held)
         self._varying = sum(node not in steady for node in region.inputs)
         self._options = options
         self._region = dataclasses.replace(region, weights={})

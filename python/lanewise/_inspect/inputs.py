@@ -17,6 +17,7 @@ from lanewise._runtime import Input, Model, describe
 Array = NDArray[Any]
 
 _UNBOUNDED = 1 << 24  # a larger bound than this says nothing about real inputs
+_FP8_NEAR_ONE = 0x3C
 
 
 class Arguments:
@@ -56,6 +57,8 @@ def _room(index: int, output: Tensor) -> Array:
 def _convert(array: Array, dtype: DType) -> Array:
     if dtype == DType.BF16:  # NumPy has no such type, and a timing needs no rounding
         return np.array(array.astype(np.float32).view(np.uint32) >> 16, np.uint16, order="C")
+    if dtype.is_fp8:
+        return np.full(array.shape, _FP8_NEAR_ONE, np.uint8)
     return np.array(array, NUMPY_TYPES[dtype], order="C")
 
 
@@ -73,6 +76,8 @@ def from_examples(examples: Sequence[Any], wanted: Sequence[Input]) -> list[Arra
         if isinstance(example, int):
             return np.zeros((0, example)) if want.largest else np.array(example)
         tensor = example.detach()
+        if tensor.is_complex():
+            return np.stack([tensor.real.resolve_neg(), tensor.imag.resolve_neg()], -1)
         return np.asarray(tensor.double() if tensor.is_floating_point() else tensor)
 
     return [convert(example, want) for example, want in zip(examples, wanted, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lanewise import _locks
-from lanewise._aten.nodes import FROM_TORCH, TORCH_TYPES
+from lanewise._aten.nodes import FROM_TORCH, HELD_AS, TORCH_TYPES
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
 from lanewise._runtime import Model, Options, describe, within_cpu_quota
@@ -32,6 +32,21 @@ def order_of(example: torch.Tensor) -> Order:
     return None if order == sorted(order) else order
 
 
+def held_types(examples: Sequence[object]) -> dict[int, torch.dtype]:
+    """By position, the types of the tensors that a graph holds as another type."""
+    types = (getattr(example, "dtype", None) for example in examples)
+    return {index: dtype for index, dtype in enumerate(types) if dtype and dtype in HELD_AS}
+
+
+def _as_held(index: int, argument: object, dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(argument, torch.Tensor) or argument.dtype != dtype:
+        found = getattr(argument, "dtype", type(argument).__name__)
+        raise Error(f"input {index} is {found}, but the model takes {dtype}")
+    if dtype.is_complex:
+        return torch.view_as_real(argument.detach().resolve_conj())
+    return argument.view(TORCH_TYPES[HELD_AS[dtype]])
+
+
 def _strides(dims: Sequence[int], order: Order) -> list[int]:
     strides, step = [0] * len(dims), 1
     for axis in reversed(order or range(len(dims))):
@@ -40,9 +55,19 @@ def _strides(dims: Sequence[int], order: Order) -> list[int]:
 
 
 class Call:
-    """Describes its arguments again only when their shapes, strides or types change."""
+    """Describes its arguments again only when their shapes, strides or types change.
 
-    def __init__(self, model: Model, orders: Sequence[Order], guards: Sequence[Guard] = ()) -> None:
+    `held` are the held_types of the inputs, and of the results.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        orders: Sequence[Order],
+        guards: Sequence[Guard] = (),
+        held: Sequence[dict[int, torch.dtype]] = ({}, {}),
+    ) -> None:
+        self._held_inputs, self._held_results = held
         self.model = model
         self._orders = orders
         self._guards = guards
@@ -57,6 +82,10 @@ class Call:
         self, arguments: Sequence[Any], weights: Sequence[torch.Tensor] = ()
     ) -> list[torch.Tensor]:
         """`weights` are the last inputs. They are described again only when they move."""
+        if self._held_inputs and len(arguments) + len(weights) == len(self._inputs):
+            arguments, weights = [*arguments, *weights], ()
+            for index, dtype in self._held_inputs.items():
+                arguments[index] = _as_held(index, arguments[index], dtype)
         # Plain loops, because this is most of a small model's time.
         addresses, results = [], []
         signature: list[object] = []
@@ -101,20 +130,26 @@ class Call:
             guard.check(arguments)
         self._results = []
         for index, view in enumerate(self._outputs or ()):
-            blank = torch.empty(0, dtype=TORCH_TYPES[view.dtype], device="cpu")
+            blank = torch.empty(0, dtype=self._type_of(index, view), device="cpu")
             self._results.append((view, blank.new_empty_strided, *self._lay_out(index, view)))
+
+    def _type_of(self, index: int, view: Tensor) -> torch.dtype:
+        return self._held_results.get(index, TORCH_TYPES[view.dtype])
 
     def _lay_out(self, index: int, view: Tensor) -> tuple[list[int], list[int]]:
         """Gives an output eager's order of axes, and returns its dims and strides."""
-        dims, order = view.dims[: view.rank], self._orders[index]
+        is_complex = self._type_of(index, view).is_complex
+        dims, order = view.dims[: view.rank - is_complex], self._orders[index]
         strides = _strides(dims, order)
-        if order:
+        if order and is_complex:
+            describe(view, view.dtype, [*dims, 2], [*(2 * stride for stride in strides), 1])
+        elif order:
             describe(view, view.dtype, dims, strides)
         return dims, strides
 
     def _new_result(self, index: int, view: Tensor) -> torch.Tensor:
         dims, strides = self._lay_out(index, view)
-        result = torch.empty_strided(dims, strides, dtype=TORCH_TYPES[view.dtype], device="cpu")
+        result = torch.empty_strided(dims, strides, dtype=self._type_of(index, view), device="cpu")
         view.data = result.data_ptr()
         return result
 
@@ -130,6 +165,8 @@ class Call:
             raise Error(f"input {index} is a {type(argument).__name__}, not a tensor")
         elif not argument.is_cpu:
             raise Error(f"input {index} is on {argument.device}, not on the CPU")
+        elif argument.dtype in HELD_AS:
+            raise Error(f"input {index} is {argument.dtype}, which the model does not take")
         elif argument.dtype not in FROM_TORCH:
             raise Error(f"input {index} is {argument.dtype}, which Lanewise does not have")
         elif argument.is_neg():

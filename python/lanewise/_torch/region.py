@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from lanewise._aten import DType, Translator, Unsupported, Value
-from lanewise._aten.nodes import check_tensor, example
+from lanewise._aten.nodes import check_tensor, example, held_shape
 from lanewise._aten.registry import operator_name
 from lanewise._aten.short_slices import true_shapes
 from lanewise._aten.symbols import Symbolic, Symbols, bounds, is_data
@@ -122,10 +122,10 @@ class RegionTranslator(Translator):
     def declare(self, name: str, example: Any) -> Any:
         """Adds the input for a tensor or an integer. A size is the n of an empty [0, n] tensor."""
         if isinstance(example, torch.Tensor):
-            dtype = check_tensor(example)
-            given = self.input(name, dtype, [self.symbols.declare(dim) for dim in example.shape])
+            dtype, shape = check_tensor(example), held_shape(example)
+            given = self.input(name, dtype, [self.symbols.declare(dim) for dim in shape])
             # This does nothing, but for refusing an odd size where the export says 2 * n.
-            return self.reshape(given, [self.symbols.dim(dim) for dim in example.shape])
+            return self.reshape(given, [self.symbols.dim(dim) for dim in shape])
         if isinstance(example, int):
             self.input(name, DType.I64, [])
             return example

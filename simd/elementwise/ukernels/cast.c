@@ -1,4 +1,5 @@
 #include "simd/elementwise/ukernels/map.h"
+#include "simd/vec/pairs.h"
 
 LW_INLINE vf32 load_any(lw_dtype dtype, const void *row, size_t i) {
   if (lw_computes_in_f32(dtype)) return vf32_load_as(dtype, row, i);
@@ -26,6 +27,10 @@ LW_INLINE void upcast_row(lw_dtype dtype, const void *row, ptrdiff_t stride, siz
     for (; i < count - LW_LANES; i += LW_LANES) vf32_store(to + i, load_any(dtype, row, i));
     vf32_store(to + count - LW_LANES, load_any(dtype, row, count - LW_LANES));
   } else {
+    // One part of complex numbers. The last is left out, since nothing need follow it.
+    for (; dtype == LW_F32 && stride == 2 && i + LW_LANES < count; i += LW_LANES)
+      vf32_store(to + i, vf32_evens(vf32_load_as(dtype, row, 2 * i),
+                                    vf32_load_as(dtype, row, 2 * i + LW_LANES)));
     for (; i < count; i++) to[i] = load_one(dtype, row, (ptrdiff_t)i * stride);
   }
 }
