@@ -430,11 +430,64 @@ static lw_value padded_batch(writer *w) {
   return node(w, LW_OP_WHERE, column, swaps ? filler : x, swaps ? x : filler, (lw_attrs){0});
 }
 
+static lw_value part_of(writer *w, lw_value pairs, int32_t part) {
+  return slice(w, pairs, type_of(w, pairs).rank - 1, one_in(w->g, 16) ? !part : part, 1);
+}
+
+// A Fourier transform of any length, and the parts of its result apart or together again.
+static lw_value spectrum(writer *w) {
+  const int32_t kind = below(w->g, 3);
+  const lw_size points = one_in(w->g, 16) ? PICK(w->g, lw_size, 2048, 2053, 2310)
+                                          : PICK(w->g, lw_size, 1 + below(w->g, 140), w->g->symbol);
+  const lw_attrs attrs = {
+      .fn = kind, .axis = below(w->g, 2), .fft = {points, below(w->g, 3), one_in(w->g, 2)}};
+  lw_type type = {LW_F32, kind == LW_FFT_REAL ? 2 : 3, {length(w), length(w), 2}};
+  if (points < 200 && one_in(w->g, 3)) type.dims[!attrs.axis] = 17 + below(w->g, 4);
+  if (!one_in(w->g, 4)) type.dims[attrs.axis] = points;
+  lw_value x = w->first = source(w, type), window = LW_NO_VALUE;
+  if (kind != LW_FFT_COMPLEX && one_in(w->g, 2)) window = source(w, (lw_type){LW_F32, 1, {points}});
+  x = node(w, LW_OP_FFT, x, window, LW_NO_VALUE, attrs);
+  if (kind == LW_FFT_HERMITIAN || one_in(w->g, 3)) return x;
+  lw_value parts[] = {part_of(w, x, 0), part_of(w, x, 1)};
+  if (one_in(w->g, 3))
+    return binary(w, PICK(w->g, lw_binary, LW_BINARY_HYPOT, LW_BINARY_ATAN2), parts[0], parts[1]);
+  for (int i = 0, turns = one_in(w->g, 2); i < 2 && turns; i++)
+    parts[i] = permute(w, parts[i], (lw_list){3, {1, 0, 2}});
+  if (one_in(w->g, 2)) parts[1] = unary(w, LW_UNARY_NEG, parts[1]);
+  return node(w, LW_OP_CONCAT, parts[0], parts[1], LW_NO_VALUE, (lw_attrs){.axis = 2});
+}
+
+static lw_value square_matrices(writer *w) {
+  const lw_size batch = length(w), size = length(w), sides = below(w->g, 4);
+  const lw_op op = PICK(w->g, lw_op, LW_OP_SOLVE, LW_OP_SOLVE, LW_OP_DETERMINANT, LW_OP_CHOLESKY);
+  lw_attrs attrs = {.fn = op == LW_OP_SOLVE ? below(w->g, 5) : 0};
+  attrs.log = op == LW_OP_DETERMINANT && one_in(w->g, 2);
+  w->first = source(w, (lw_type){w->dtype, 3, {batch, size, size}});
+  const lw_value b =
+      op == LW_OP_SOLVE ? source(w, (lw_type){w->dtype, 3, {batch, size, sides}}) : LW_NO_VALUE;
+  const lw_value first = node(w, op, w->first, b, LW_NO_VALUE, attrs);
+  return w->status == LW_OK && !one_in(w->g, 4) ? first + 1 : first;
+}
+
+// A product of bare int8 values under constant scales, as torchao writes it.
+static lw_value int8_product(writer *w) {
+  const lw_size rows = PICK(w->g, lw_size, 1, 3, 9), depth = width(w), n = width(w);
+  const bool by_row = one_in(w->g, 2);
+  const lw_attrs attrs = {.dtype = LW_I8, .quantize = {{2, {by_row}}, INT8_MIN, INT8_MAX, 1}};
+  const lw_value scale = constant(w, (lw_type){w->dtype, 2, {by_row ? rows : 1, 1}});
+  const lw_value zero =
+      one_in(w->g, 2) ? constant(w, (lw_type){LW_I8, 2, {by_row ? rows : 1, 1}}) : LW_NO_VALUE;
+  w->first = source(w, (lw_type){w->dtype, 2, {rows, depth}});
+  const lw_value a = cast(w, node(w, LW_OP_QUANTIZE, w->first, scale, zero, attrs), LW_I32);
+  const lw_value b = cast(w, constant(w, (lw_type){LW_I8, 2, {depth, n}}), LW_I32);
+  return cast(w, node(w, LW_OP_MATMUL, a, b, LW_NO_VALUE, (lw_attrs){0}), w->dtype);
+}
+
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
   static lw_value (*const idioms[])(writer *) = {
       norm,         norm,         activation,   attention,       attention,    embedding,
       conv_layer,   conv_layer,   mobile_block, wide_conv_layer, linear_layer, linear_layer,
-      linear_layer, linear_layer, linear_layer, padded_batch,    experts};
+      linear_layer, linear_layer, linear_layer, padded_batch,    experts, spectrum, square_matrices, int8_product};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;

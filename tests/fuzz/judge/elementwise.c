@@ -52,7 +52,7 @@ static range bound_binary(const site *s, lw_dtype dtype, range a, range b) {
     const range unrounded = range_binary(fn, LW_F64, a, b);
     if (!is_only_nan(unrounded)) include(&r, unrounded.low), include(&r, unrounded.high);
   }
-  if (fn == LW_BINARY_POW || fn == LW_BINARY_ATAN2) r = widened(r, TRANSCENDENTAL * unit, 0);
+  if (fn == LW_BINARY_POW || fn == LW_BINARY_ATAN2 || fn == LW_BINARY_HYPOT) r = widened(r, TRANSCENDENTAL * unit, 0);
   if (fn == LW_BINARY_MUL && s->out[0]->past.terms)
     r = with_either_zero(widened(r, FEW_ROUNDINGS * unit, 0));
   if (fn == LW_BINARY_MAX || fn == LW_BINARY_MIN || fn == LW_BINARY_PRELU) r = with_either_zero(r);
@@ -62,6 +62,7 @@ static range bound_binary(const site *s, lw_dtype dtype, range a, range b) {
 }
 
 static range bound_cast(lw_dtype from, lw_dtype to, range x) {
+  if (lw_is_fp8(to)) return any_value(LW_MAX(x.cause, BY_TIE));
   if (lw_is_float(to)) {
     if (!lw_is_float(from)) x = with_either_zero(widened(x, most(x) > 0x1p24 ? 0x1p-52 : 0, 0));
     return settled(x, to, BY_ROUNDING);
@@ -173,10 +174,11 @@ void bound_rope(const site *s) {
 // The bits of a NaN are not defined.
 void bound_bitcast(const site *s) {
   take_plain(s->out[0]);
-  for (size_t i = 0; i < s->out[0]->count; i++) {
-    const range x = s->in[0]->ranges[i];
+  const size_t from = lw_dtype_size(s->in[0]->plain.dtype), to = lw_dtype_size(s->dtype);
+  for (size_t byte = 0; byte < s->out[0]->count * to; byte += LW_MIN(from, to)) {
+    const range x = s->in[0]->ranges[byte / from];
     if (x.nan || !is_certain(x))
-      s->out[0]->ranges[i] = every_value_of(s->dtype, x.cause ? x.cause
+      s->out[0]->ranges[byte / to] = every_value_of(s->dtype, x.cause ? x.cause
                                                       : x.nan ? BY_ZERO_SIGN
                                                               : BY_STEEPNESS);
   }

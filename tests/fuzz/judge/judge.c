@@ -144,7 +144,10 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
   case LW_OP_INDEX:
   case LW_OP_GATHER:
     return bound_movement;
+  case LW_OP_FFT:
+    return bound_fft;
   case LW_OP_BITCAST:
+  case LW_OP_REINTERPRET:
     return bound_bitcast;
   case LW_OP_CAST:
   case LW_OP_UNARY:

@@ -22,7 +22,7 @@ bool are_close(double a, double b, lw_dtype dtype) {
 }
 
 range every_value_of(lw_dtype dtype, cause why) {
-  if (lw_is_float(dtype)) return any_value(why);
+  if (lw_is_float(dtype) || lw_is_fp8(dtype)) return any_value(why);
   if (dtype == LW_BOOL || dtype == LW_U8) return (range){0, dtype == LW_U8 ? 255 : 1, false, why};
   const double half = ldexp(1, (int)lw_dtype_bits(dtype) - 1);
   return (range){-half, half - 1, false, why};
