@@ -27,22 +27,38 @@ static const char *reason_for(lw_model *model, const lw_claim *claim) {
   return text;
 }
 
+// Where the nodes that are being listed lie.
+typedef struct listing {
+  size_t *steps;      // so far, bodies' included
+  const char *within; // starts their reasons
+} listing;
+
+// NULL if out of memory.
+static const char *placed(lw_model *model, const listing *l, const char *reason) {
+  if (!reason || !*l->within) return reason;
+  const size_t size = strlen(l->within) + strlen(reason) + 1;
+  char *text = lw_arena_allocate(&model->arena, size, 1);
+  if (text) (void)snprintf(text, size, "%s%s", l->within, reason);
+  return text;
+}
+
 static bool add_node(lw_model *model, const lw_node *node, lw_node_info info) {
   const lw_op_spec *spec = lw_ops[node->op];
   info.name = node->name;
   info.merged = node->merged;
   info.op = spec->functions ? dotted(model, spec->name, spec->functions[node->attrs.fn].name)
                             : spec->name;
-  return info.op && LW_APPEND(model->nodes, info);
+  return info.op && LW_APPEND(model->root->nodes, info);
 }
 
 // `listed` marks, by node, those that some claim covers or has seen through already.
-static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool *listed) {
+static bool add_claim(lw_model *model, const listing *l, const lw_claim *claim, size_t step,
+                      bool *listed) {
   lw_node_info info = {.size = sizeof info,
                        .engine = lw_engine_names[claim->engine],
                        .kernel = claim->kernel ? claim->kernel : "",
-                       .reason = reason_for(model, claim),
-                       .step = step};
+                       .reason = placed(model, l, reason_for(model, claim)),
+                       .step = *l->steps};
   const char *method = model->steps[step].method ? model->steps[step].method : claim->method;
   const char *const parts[] = {claim->type, claim->scheme, method, claim->tier};
   for (size_t i = 0; i < LW_COUNT_OF(parts); i++)
@@ -60,7 +76,7 @@ static bool add_claim(lw_model *model, const lw_claim *claim, size_t step, bool 
   return true;
 }
 
-lw_status lw_list_nodes(lw_model *model, lw_error *error) {
+static lw_status list_nodes(lw_model *model, const listing *l, lw_error *error) {
   bool *listed = lw_arena_allocate(&model->arena, model->graph->nodes.count, sizeof *listed);
   model->first_node = lw_arena_allocate(&model->arena, model->step_count, sizeof(size_t));
   if (!listed || !model->first_node) return lw_no_memory(error);
@@ -69,11 +85,27 @@ lw_status lw_list_nodes(lw_model *model, lw_error *error) {
     for (int32_t k = 0; k < claim->covered_count; k++) listed[claim->covered[k]->index] = true;
   }
   for (size_t step = 0; step < model->step_count; step++) {
-    model->first_node[step] = model->nodes.count;
+    model->first_node[step] = model->root->nodes.count;
     for (size_t i = 0; i < model->steps[step].claim_count; i++)
-      if (!add_claim(model, &model->steps[step].claim[i], step, listed)) return lw_no_memory(error);
+      if (!add_claim(model, l, &model->steps[step].claim[i], step, listed))
+        return lw_no_memory(error);
+    ++*l->steps;
+    const lw_node *node = lw_step_node(&model->steps[step]);
+    for (int32_t i = 0; i < node->body_count; i++) {
+      char within[96];
+      (void)snprintf(within, sizeof within, "in the %s of '%.64s': ",
+                     node->body_count == 1 ? "body"
+                     : i                   ? "false branch"
+                                           : "true branch",
+                     node->name);
+      LW_TRY(list_nodes(lw_bodies_of(model, node)[i], &(listing){l->steps, within}, error));
+    }
   }
   return LW_OK;
+}
+
+lw_status lw_list_nodes(lw_model *model, lw_error *error) {
+  return list_nodes(model, &(listing){&(size_t){0}, ""}, error);
 }
 
 static lw_status add_note(lw_model *model, lw_claim *claim, const char *subject,

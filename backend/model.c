@@ -8,13 +8,12 @@
 #include "backend/weights/weights.h"
 #include "base/assert.h"
 #include "graph/passes/padding.h"
+#include "graph/work.h"
 
-static lw_status partition(lw_model *model, const lw_graph *graph, const lw_options *options,
-                           lw_error *error) {
+static lw_status partition(lw_model *model, const lw_options *options, lw_error *error) {
   static lw_claim_function *const engines[LW_VIEW] = {[LW_XNNPACK] = lw_xnnpack_claim,
                                                       [LW_SIMD] = lw_simd_claim,
                                                       [LW_FALLBACK] = lw_fallback_claim};
-  LW_TRY(lw_simplified_copy(graph, &model->graph, error));
   model->env.graph = model->graph;
   char buffer[256];
   lw_text why_padded = lw_text_in(buffer, sizeof buffer);
@@ -87,24 +86,53 @@ lw_status lw_model_create(lw_context *context, const lw_graph *graph, const char
   return lw_model_create_with(context, graph, &parsed, model, error);
 }
 
-lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
-                               const lw_options *options, lw_model **model, lw_error *error) {
+// NULL if out of memory.
+static lw_model *start_model(lw_context *context, lw_model *root) {
   lw_model *made = calloc(1, sizeof *made);
   if (!made || !lw_mutex_init(&made->mutex)) {
     free(made);
-    return lw_no_memory(error);
+    return NULL;
   }
   atomic_fetch_add(&context->references, 1);
+  made->root = root ? root : made;
+  made->most = (lw_effort){LW_MAX_ITERATIONS, LW_MAX_WORK};
   made->weight_refs.context = context;
   made->env.weight_refs = &made->weight_refs;
-  made->env.budget = &made->budget;
-  made->runnable = options->target == LW_UNSET;
+  made->env.budget = &made->root->budget;
+  return made;
+}
 
-  lw_status status = lw_context_target(context, options, &made->env.target, error);
-  if (status == LW_OK) status = partition(made, graph, options, error);
-  if (status == LW_OK) status = make_tensors(made, error);
-  if (status == LW_OK && made->runnable) status = prepare(made, error);
-  if (status == LW_OK) status = lw_list_nodes(made, error);
+// From its simplified graph.
+static lw_status finish_model(lw_model *model, const lw_options *options, lw_error *error) {
+  lw_graph *graph = model->graph;
+  model->runnable = options->target == LW_UNSET;
+  LW_TRY(lw_context_target(model->weight_refs.context, options, &model->env.target, error));
+  LW_TRY(partition(model, options, error));
+  LW_TRY(make_tensors(model, error));
+  model->bodies =
+      (lw_model **)lw_arena_allocate(&model->arena, graph->bodies.count, sizeof(lw_model *));
+  if (!model->bodies) return lw_no_memory(error);
+  lw_options inner = *options;
+  // What a body returns is not yet an output, and it has no cache.
+  inner.skip_padding = inner.kv_cache = inner.context = 0;
+  for (size_t i = 0; i < graph->bodies.count; i++) {
+    lw_model *body = model->bodies[i] = start_model(model->weight_refs.context, model->root);
+    if (!body) return lw_no_memory(error);
+    body->graph = graph->bodies.at[i];
+    body->graph->given_bytes = graph->given_bytes;
+    LW_TRY(finish_model(body, &inner, error));
+  }
+  if (model->runnable) LW_TRY(prepare(model, error));
+  if (model == model->root) LW_TRY(lw_list_nodes(model, error));
+  return LW_OK;
+}
+
+lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
+                               const lw_options *options, lw_model **model, lw_error *error) {
+  lw_model *made = start_model(context, NULL);
+  if (!made) return lw_no_memory(error);
+  lw_status status = lw_simplified_copy(graph, &made->graph, error);
+  if (status == LW_OK) status = finish_model(made, options, error);
   if (status != LW_OK) {
     lw_model_destroy(made);
     return status;
@@ -114,19 +142,27 @@ lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
   return LW_OK;
 }
 
+lw_model *const *lw_bodies_of(const lw_model *model, const lw_node *node) {
+  size_t index = 0;
+  while (model->graph->bodies.at[index] != node->bodies[0]) index++;
+  return model->bodies + index;
+}
+
 void lw_model_destroy(lw_model *model) {
   if (!model || lw_mutex_is_orphaned(&model->mutex)) return;
   for (size_t i = 0; i < model->step_count; i++) {
     lw_step *step = &model->steps[i];
     if (step->state && step->claim->runner->destroy) step->claim->runner->destroy(step);
   }
+  for (size_t i = 0; model->bodies && i < model->graph->bodies.count; i++)
+    lw_model_destroy(model->bodies[i]);
   lw_xnnpack_release(&model->env);
   lw_release_states(model);
   free(model->plan.arena);
   free(model->nodes.at);
   free(model->cache_notes.at);
   lw_partition_free(&model->partition);
-  lw_graph_destroy(model->graph);
+  if (model == model->root) lw_graph_destroy(model->graph);
   lw_arena_free(&model->arena);
   lw_lookup_free(&model->budget.counted);
   lw_weight_refs_release(&model->weight_refs);

@@ -18,6 +18,13 @@ typedef struct lw_usage {
   lw_value state;   // the state that it updates, or LW_NO_VALUE
 } lw_usage;
 
+enum { LW_MAX_ITERATIONS = 1 << 22 }; // of all the loops in one call
+
+typedef struct lw_effort {
+  uint64_t iterations;
+  double work;
+} lw_effort;
+
 struct lw_model {
   lw_mutex mutex;
   lw_arena arena;
@@ -27,6 +34,12 @@ struct lw_model {
   lw_weight_refs weight_refs;
   lw_budget budget;
   bool runnable; // not if it was made for another CPU
+
+  // A body's model borrows its graph. It leaves to the outermost model the budget, the list of
+  // nodes, the observer and the limits.
+  lw_model *root;
+  lw_model **bodies;     // for each of the graph's
+  lw_effort most, spent; // by a call's bodies
 
   lw_step *steps; // a view's has no runner
   size_t step_count;
@@ -52,6 +65,11 @@ struct lw_model {
 // As lw_model_create, with options that the environment does not override.
 lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
                                const lw_options *options, lw_model **model, lw_error *error);
+
+extern const lw_runner lw_control_runner;
+
+// The models of a control flow node's bodies.
+lw_model *const *lw_bodies_of(const lw_model *model, const lw_node *node);
 
 // A simplified copy, which borrows the graph's constants.
 lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error);

@@ -36,16 +36,17 @@ static uint64_t bytes_touched(const lw_step *step) {
 }
 
 static lw_status run_observed(const lw_model *model, lw_step *step, lw_error *error) {
-  const size_t index = (size_t)(step - model->steps);
+  const lw_model *root = model->root;
+  const size_t first = model->first_node[step - model->steps];
   lw_event event = {.size = sizeof event,
-                    .step = index,
-                    .node = model->first_node[index],
+                    .step = root->nodes.at[first].step,
+                    .node = first,
                     .start_ns = lw_machine_nanoseconds()};
   LW_TRY(run_step(step, error));
   event.duration_ns = lw_machine_nanoseconds() - event.start_ns;
   event.bytes = bytes_touched(step);
   event.flops = step->flops;
-  model->observer(model->observer_user, &event);
+  root->observer(root->observer_user, &event);
   return LW_OK;
 }
 
@@ -98,6 +99,7 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
   if (!model->runnable)
     return lw_fail(error, LW_INVALID,
                    "a model made with the `target` option can only be described");
+  model->spent = (lw_effort){0};
   LW_TRY(lw_take_shapes(model, inputs, input_count, error));
   LW_TRY(check_memory("input", inputs, input_count, error));
   if (!to->allocate) {
@@ -114,7 +116,9 @@ static lw_status run(lw_model *model, const lw_tensor *inputs, size_t input_coun
     LW_TRY(lw_plan_segment(model, segment, inputs, to->outputs, error));
     for (; i < model->plan.marks[segment + 1].actions; i++) {
       lw_step *step = model->plan.actions[i].step;
-      LW_TRY(model->observer ? run_observed(model, step, error) : run_step(step, error));
+      // A body's steps are observed, and not the step that holds them.
+      const bool observed = model->root->observer && step->claim->runner != &lw_control_runner;
+      LW_TRY(observed ? run_observed(model, step, error) : run_step(step, error));
     }
   }
   lw_update_states(model);

@@ -7,7 +7,8 @@
 //   gru_reset_first  the same, but n = tanh(x_n + (r h) * weight_n^T + bias_n)
 //   tanh, relu       h = fn(x + a)
 //
-// Whatever meets a matrix is first rounded to the op's dtype. c is rounded only after the last step.
+// Whatever meets a matrix is first rounded to the op's dtype. c is rounded only after the last
+// step.
 #ifndef LW_BASE_RECURRENT_H
 #define LW_BASE_RECURRENT_H
 
@@ -23,7 +24,15 @@
 enum { LW_CELL_FUNCTIONS(LW_ENUMERATOR) };
 
 // The positions of the op's inputs.
-enum { LW_RNN_X, LW_RNN_WEIGHT, LW_RNN_H, LW_RNN_C, LW_RNN_BIAS, LW_RNN_PROJECTION, LW_RNN_LENGTHS };
+enum {
+  LW_RNN_X,
+  LW_RNN_WEIGHT,
+  LW_RNN_H,
+  LW_RNN_C,
+  LW_RNN_BIAS,
+  LW_RNN_PROJECTION,
+  LW_RNN_LENGTHS
+};
 
 static inline int32_t lw_cell_gates(int32_t fn) {
   return fn == LW_CELL_LSTM ? 4 : fn == LW_CELL_TANH || fn == LW_CELL_RELU ? 1 : 3;

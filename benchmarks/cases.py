@@ -9,6 +9,7 @@ PADDED = ("padded", "padded-states")
 DEPTHWISE = ("mobilenet", "efficientnet", "convnext")
 CNNS = ("resnet", *DEPTHWISE)
 SCALED = ("blocks", "blocks-10x-batch", "blocks-10x-layers")
+RECURRENT = ("lstm", "lstm-batch-32", "gru", "gru-batch-32")
 FLOATS = ("fp32", "fp16", "bf16")
 
 PEERS = ("stock", "onnxruntime", "openvino", "eager")
@@ -143,6 +144,7 @@ ALL = (
     *_grid(["resnet"], ["static-int8"], ["lanewise", "stock", "onnxruntime", "openvino"]),
     *_grid(DEPTHWISE, FLOATS, ["lanewise"]),
     *_grid(DEPTHWISE, ["fp32"], PEERS),
+    *_grid(RECURRENT, ["fp32", "bf16"], ["lanewise", "eager"]),
     *_grid(["vocoder"], ["fp32"], ["lanewise", *PEERS]),
     *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),

@@ -133,6 +133,18 @@ def _vocoder() -> Any:
     return model
 
 
+def _lstm() -> nn.Module:
+    return nn.LSTM(80, 256, num_layers=2, batch_first=True, bidirectional=True)
+
+
+def _gru() -> nn.Module:
+    return nn.GRU(80, 256, num_layers=2, batch_first=True)
+
+
+def _frames(batch: int) -> Inputs:
+    return (torch.randn(batch, 100, 80),)
+
+
 def _minilm() -> Any:
     return BertModel.from_pretrained(_MINILM, add_pooling_layer=False)
 
@@ -166,6 +178,10 @@ _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "vocoder": (_vocoder, _two_seconds_of_voice),
     # The initial layer scale of 1e-6 would hide any error in the blocks.
     "convnext": (lambda: torchvision.models.convnext_tiny(layer_scale=0.5), _centre_crop),
+    "lstm": (_lstm, partial(_frames, 1)),
+    "lstm-batch-32": (_lstm, partial(_frames, 32)),
+    "gru": (_gru, partial(_frames, 1)),
+    "gru-batch-32": (_gru, partial(_frames, 32)),
     "add": (_Add, lambda: (torch.randn(1, 64), torch.randn(1, 64))),
     "blocks": (partial(_blocks, 2), partial(_byte_tokens, 1)),
     "blocks-10x-batch": (partial(_blocks, 2), partial(_byte_tokens, 10)),

@@ -24,7 +24,8 @@ static lw_work plan_recurrent(const lw_call *call) {
   const lw_tensor *h = call->inputs[LW_RNN_H];
   const size_t items = (size_t)(h->dims[0] * h->dims[1]);
   const size_t projected = lw_optional_input(call, LW_RNN_PROJECTION) ? s.units : 0;
-  const uint64_t terms = items * (size_t)call->inputs[0]->dims[0] * (s.columns + projected) * s.width;
+  const uint64_t terms =
+      items * (size_t)call->inputs[0]->dims[0] * (s.columns + projected) * s.width;
   return (lw_work){items, 2 * terms, 6 * LW_MAX(s.columns, s.width) * sizeof(lw_wide), 2 * terms};
 }
 
@@ -41,8 +42,8 @@ static void round_to_dtype(const sequence *s, lw_wide *values, size_t count) {
 }
 
 // `count` rows of the matrix from `first` on, times the vector, plus those elements of any bias.
-static void multiply(const sequence *s, const lw_tensor *matrix, const lw_tensor *bias, size_t first,
-                     size_t count, const lw_wide *vector, lw_wide *to) {
+static void multiply(const sequence *s, const lw_tensor *matrix, const lw_tensor *bias,
+                     size_t first, size_t count, const lw_wide *vector, lw_wide *to) {
   const size_t depth = (size_t)matrix->dims[1];
   lw_wide_fill(to, count, (lw_wide){.real = 0});
   if (bias) lw_wide_load(bias, (ptrdiff_t)first * bias->strides[0], bias->strides[0], count, to);
@@ -116,8 +117,8 @@ static void run_sequence(const sequence *s, size_t row) {
   if (fn == LW_CELL_LSTM) load_line(call->inputs[LW_RNN_C], s->direction, row, 0, s->units, s->c);
   for (size_t step = 0; step < steps; step++) {
     const size_t time = lw_step_time(call->attrs->reverse, s->direction, step, steps);
-    const ptrdiff_t place =
-        (ptrdiff_t)((time * (size_t)y->dims[1] + row) * (size_t)y->dims[2] + s->direction * s->width);
+    const ptrdiff_t place = (ptrdiff_t)((time * (size_t)y->dims[1] + row) * (size_t)y->dims[2] +
+                                        s->direction * s->width);
     if ((int64_t)time >= length.whole) {
       memset(lw_tensor_at(y, place), 0, lw_dtype_bytes(y->dtype, s->width));
       continue;

@@ -198,7 +198,9 @@ static lw_status finish_node(lw_graph *graph, lw_op op, const lw_value *inputs,
                     .input_count = inference->input_count,
                     .output_count = inference->output_count,
                     .inputs = held,
-                    .attrs = *inference->attrs};
+                    .attrs = *inference->attrs,
+                    .body_count = lw_ops[op]->body_count};
+  for (int32_t i = 0; i < node->body_count; i++) node->bodies[i] = inference->bodies[i];
   for (int32_t i = 0; i < inference->input_count; i++)
     held[i] = inference->in[i] ? inputs[i] : LW_NO_VALUE;
   for (int32_t i = 0; i < inference->output_count; i++) {
@@ -234,11 +236,18 @@ static void roll_back(lw_graph *graph, checkpoint before) {
 lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const lw_value *inputs,
                              size_t input_count, const lw_attrs *attrs, lw_node **node,
                              lw_error *error) {
+  return lw_graph_make_node_with(graph, op, name, NULL, inputs, input_count, attrs, node, error);
+}
+
+lw_status lw_graph_make_node_with(lw_graph *graph, lw_op op, const char *name,
+                                  lw_graph *const *bodies, const lw_value *inputs,
+                                  size_t input_count, const lw_attrs *attrs, lw_node **node,
+                                  lw_error *error) {
   LW_TRY(lw_sizes_take_status(&graph->sizes, error));
   const checkpoint before = checkpoint_of(graph);
   lw_attrs completed = *attrs;
   lw_inference inference = {
-      .sizes = &graph->sizes, .name = name, .attrs = &completed, .error = error};
+      .sizes = &graph->sizes, .name = name, .attrs = &completed, .bodies = bodies, .error = error};
   lw_status status = lw_gather_inputs(graph, lw_ops[op], inputs, input_count, &inference);
   if (status == LW_OK) status = lw_infer(lw_ops[op], &inference);
   if (status == LW_OK) status = finish_node(graph, op, inputs, &inference, node);
@@ -253,15 +262,16 @@ lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error) {
   return LW_APPEND(graph->nodes, node) ? LW_OK : lw_no_memory(error);
 }
 
-static lw_status add_node(lw_graph *graph, const char *op, const char *name, const lw_value *inputs,
-                          size_t input_count, const lw_attr *attrs, size_t attr_count,
-                          lw_node **node, lw_error *error) {
+static lw_status add_node(lw_graph *graph, const char *op, const char *name,
+                          lw_graph *const *bodies, const lw_value *inputs, size_t input_count,
+                          const lw_attr *attrs, size_t attr_count, lw_node **node,
+                          lw_error *error) {
   for (int known = 0; known < LW_OP_COUNT; known++) {
     if (lw_ops[known]->is_private || strcmp(lw_ops[known]->name, op) != 0) continue;
     lw_attrs parsed;
     LW_TRY(lw_attrs_parse(&graph->sizes, lw_ops[known], attrs, attr_count, &parsed, error));
-    LW_TRY(
-        lw_graph_make_node(graph, (lw_op)known, name, inputs, input_count, &parsed, node, error));
+    LW_TRY(lw_graph_make_node_with(graph, (lw_op)known, name, bodies, inputs, input_count, &parsed,
+                                   node, error));
     return lw_graph_append(graph, *node, error);
   }
   return lw_fail(error, LW_UNSUPPORTED, "there is no such op");
@@ -271,6 +281,14 @@ lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
                             const lw_value *inputs, size_t input_count, const lw_attr *attrs,
                             size_t attr_count, lw_value *outputs, size_t output_count,
                             lw_error *error) {
+  return lw_graph_add_node_with(graph, op, name, NULL, inputs, input_count, attrs, attr_count,
+                                outputs, output_count, error);
+}
+
+lw_status lw_graph_add_node_with(lw_graph *graph, const char *op, const char *name,
+                                 lw_graph *const *bodies, const lw_value *inputs,
+                                 size_t input_count, const lw_attr *attrs, size_t attr_count,
+                                 lw_value *outputs, size_t output_count, lw_error *error) {
   if (!graph || !op || !outputs || (input_count && !inputs) || (attr_count && !attrs))
     return lw_null_argument(error);
   name = lw_graph_name(graph, name);
@@ -279,10 +297,10 @@ lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *name,
   const lw_composite *composite = lw_find_composite(op, attrs, attr_count);
   lw_node expanded = {.output_count = 1};
   lw_node *node = &expanded;
-  lw_status status =
-      composite ? lw_expand(graph, composite, name, inputs, input_count, attrs, attr_count,
-                            expanded.outputs, error)
-                : add_node(graph, op, name, inputs, input_count, attrs, attr_count, &node, error);
+  lw_status status = composite ? lw_expand(graph, composite, name, inputs, input_count, attrs,
+                                           attr_count, expanded.outputs, error)
+                               : add_node(graph, op, name, bodies, inputs, input_count, attrs,
+                                          attr_count, &node, error);
   if (status == LW_OK && output_count != (size_t)node->output_count)
     status =
         lw_fail(error, LW_INVALID, "it has %d outputs, not %zu", node->output_count, output_count);

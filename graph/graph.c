@@ -12,6 +12,7 @@ lw_status lw_graph_create(lw_graph **graph, lw_error *error) {
 }
 
 void lw_graph_drop_constants(lw_graph *graph) {
+  for (size_t i = 0; i < graph->bodies.count; i++) lw_graph_drop_constants(graph->bodies.at[i]);
   for (size_t i = 0; i < graph->constants.count; i++) {
     lw_constant *constant = graph->constants.at[i];
     free(constant->owned);
@@ -22,6 +23,8 @@ void lw_graph_drop_constants(lw_graph *graph) {
 
 void lw_graph_destroy(lw_graph *graph) {
   if (!graph) return;
+  while (graph->bodies.count) lw_graph_destroy(graph->bodies.at[--graph->bodies.count]);
+  free((void *)graph->bodies.at);
   lw_graph_drop_constants(graph);
   free(graph->sizes.expressions.at);
   free(graph->sizes.guards.at);

@@ -17,7 +17,9 @@ enum {
   LW_MAX_NODES = 1 << 18,
   LW_MAX_VALUES = 1 << 20,
   LW_MAX_EXPRESSIONS = 1 << 13,
-  LW_MAX_NAME = 1 << 10, // longer names are cut
+  LW_MAX_NESTING = 16,     // of bodies within bodies
+  LW_MAX_BODIES = 1 << 10, // at all depths
+  LW_MAX_NAME = 1 << 10,   // longer names are cut
 };
 
 // Of one tensor, counting an empty dimension as one.
@@ -39,6 +41,8 @@ typedef struct lw_node {
   lw_value *inputs;
   lw_value outputs[LW_MAX_OUTPUTS];
   lw_attrs attrs;
+  int32_t body_count;
+  lw_graph *bodies[2]; // which the graph owns, and no other node has
 } lw_node;
 
 typedef enum lw_value_kind { LW_INPUT, LW_CONSTANT, LW_STATE, LW_COMPUTED } lw_value_kind;
@@ -55,6 +59,11 @@ typedef struct lw_value_info {
 
 typedef LW_ARRAY(lw_value) lw_values;
 
+// Of a graph's bodies, and theirs.
+typedef struct lw_nesting {
+  size_t depth, bodies, nodes;
+} lw_nesting;
+
 // Nodes, values and constants live in the arena, so pointers to them outlast additions.
 struct lw_graph {
   lw_arena arena;
@@ -63,6 +72,8 @@ struct lw_graph {
   LW_ARRAY(lw_value_info *) values;
   LW_ARRAY(lw_constant *) constants;
   lw_values inputs, outputs, states;
+  LW_ARRAY(lw_graph *) bodies;
+  lw_nesting nested;
   lw_weight_source weights;
   double given_bytes;  // of constants that the caller gave, or that the file embeds
   lw_mapped_file file; // which constants may point into
@@ -170,6 +181,26 @@ lw_status lw_graph_make_node(lw_graph *graph, lw_op op, const char *name, const 
                              size_t input_count, const lw_attrs *attrs, lw_node **node,
                              lw_error *error);
 lw_status lw_graph_append(lw_graph *graph, lw_node *node, lw_error *error);
+
+// These two take as many of the graph's bodies as the op has, or NULL for none.
+lw_status lw_graph_make_node_with(lw_graph *graph, lw_op op, const char *name,
+                                  lw_graph *const *bodies, const lw_value *inputs,
+                                  size_t input_count, const lw_attrs *attrs, lw_node **node,
+                                  lw_error *error);
+lw_status lw_graph_add_node_with(lw_graph *graph, const char *op, const char *name,
+                                 lw_graph *const *bodies, const lw_value *inputs,
+                                 size_t input_count, const lw_attr *attrs, size_t attr_count,
+                                 lw_value *outputs, size_t output_count, lw_error *error);
+size_t lw_body_count(const char *op);
+lw_status lw_check_nesting(size_t depth, size_t bodies, lw_error *error);
+// Appends to the graph's bodies. It takes `body` even on failure.
+lw_status lw_graph_adopt(lw_graph *graph, lw_graph *body, lw_error *error);
+
+// How many of a node's first inputs a loop replaces with its body's outputs.
+static inline size_t lw_carried_count(const lw_node *node) {
+  if (node->op == LW_OP_FOR) return (size_t)node->attrs.loop.carried;
+  return node->op == LW_OP_WHILE ? (size_t)node->output_count : 0;
+}
 
 // The copy borrows the original's constants.
 lw_status lw_graph_clone(const lw_graph *graph, lw_graph **copy, lw_error *error);

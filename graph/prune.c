@@ -48,14 +48,37 @@ static bool copy_sizes(const lw_graph *graph, lw_graph *copy) {
   return true;
 }
 
+static lw_status clone_within(const lw_graph *graph, const lw_weight_source *outer, lw_graph **copy,
+                              lw_error *error);
+
+// The copy's nodes still have the original's.
+static bool copy_bodies(lw_graph *copy) {
+  for (size_t i = 0; i < copy->nodes.count; i++) {
+    lw_node *node = copy->nodes.at[i];
+    for (lw_graph **body = node->bodies; body < node->bodies + node->body_count; body++) {
+      if (!LW_RESERVE(copy->bodies, 1) || clone_within(*body, &copy->weights, body, NULL) != LW_OK)
+        return false;
+      copy->bodies.at[copy->bodies.count++] = *body;
+    }
+  }
+  return true;
+}
+
 lw_status lw_graph_clone(const lw_graph *graph, lw_graph **copy, lw_error *error) {
+  return clone_within(graph, &graph->weights, copy, error);
+}
+
+// A body that was loaded with the graph around it gets its weights from the same source.
+static lw_status clone_within(const lw_graph *graph, const lw_weight_source *outer, lw_graph **copy,
+                              lw_error *error) {
   *copy = NULL;
   LW_TRY(lw_file_check_unchanged(&graph->file, error));
   LW_TRY(lw_graph_create(copy, error));
   lw_graph *to = *copy;
-  to->weights = graph->weights;
+  to->weights = graph->weights.acquire ? graph->weights : *outer;
+  to->nested = graph->nested;
   to->given_bytes = graph->given_bytes;
-  if (copy_sizes(graph, to) && copy_values(graph, to) && copy_nodes(graph, to) &&
+  if (copy_sizes(graph, to) && copy_values(graph, to) && copy_nodes(graph, to) && copy_bodies(to) &&
       COPY_ARRAY(to->inputs, graph->inputs) && COPY_ARRAY(to->outputs, graph->outputs) &&
       COPY_ARRAY(to->states, graph->states))
     return LW_OK;

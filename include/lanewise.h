@@ -135,6 +135,14 @@ LW_API lw_status lw_graph_add_node(lw_graph *graph, const char *op, const char *
                                    size_t attr_count, lw_value *outputs, size_t output_count,
                                    lw_error *error);
 
+// Adds an if, while or for node, which runs other graphs: docs/control-flow.md. Later changes to
+// `bodies` have no effect, but their constants are borrowed, so they must outlive `graph`.
+LW_API lw_status lw_graph_add_control(lw_graph *graph, const char *op, const char *name,
+                                      const lw_graph *const *bodies, size_t body_count,
+                                      const lw_value *inputs, size_t input_count,
+                                      const lw_attr *attrs, size_t attr_count, lw_value *outputs,
+                                      size_t output_count, lw_error *error);
+
 LW_API lw_status lw_graph_add_output(lw_graph *graph, lw_value value, lw_error *error);
 
 // Gives a value's dtype, rank and dims. A dimension that varies between calls is a handle, which
@@ -218,11 +226,9 @@ LW_API lw_status lw_model_run(lw_model *model, const lw_tensor *inputs, size_t i
 // `allocate` on this thread for each output in turn, with a dense tensor that lacks only `data`.
 // That sets `data`, may give strides, and must not call the model. If it returns false, the call
 // fails with LW_NO_MEMORY. The memory stays the caller's, also when the call fails later.
-LW_API lw_status lw_model_run_allocating(lw_model *model, const lw_tensor *inputs,
-                                         size_t input_count,
-                                         bool (*allocate)(void *user, size_t index,
-                                                          lw_tensor *output),
-                                         void *user, lw_error *error);
+LW_API lw_status lw_model_run_allocating(
+    lw_model *model, const lw_tensor *inputs, size_t input_count,
+    bool (*allocate)(void *user, size_t index, lw_tensor *output), void *user, lw_error *error);
 
 // Explaining and profiling. A model runs as a series of steps, each of one node or several.
 
@@ -239,7 +245,7 @@ typedef struct lw_node_info {
   bool fused; // into the nearest earlier node that is not fused
 } lw_node_info;
 
-// Nodes are listed in the order of their steps.
+// Nodes are listed in the order of their steps. Those of a body follow the node that runs it.
 LW_API size_t lw_model_node_count(const lw_model *model);
 LW_API lw_status lw_model_describe_node(const lw_model *model, size_t index, lw_node_info *info,
                                         lw_error *error);

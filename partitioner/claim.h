@@ -38,7 +38,7 @@ typedef enum lw_need {
   LW_NEED_SLACK, // LW_SLACK readable bytes follow
 } lw_need;
 
-enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = 8, LW_MAX_DETAIL = 448 };
+enum { LW_MAX_COVERED = 24, LW_MAX_WRITES = LW_MAX_OUTPUTS, LW_MAX_DETAIL = 448 };
 
 typedef struct lw_claim {
   const struct lw_runner *runner;

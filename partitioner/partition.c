@@ -94,6 +94,17 @@ static const char *claim_view(const lw_offer *offer, lw_claim *claim) {
   return NULL;
 }
 
+// With its carried tensors dense from the start, a body keeps one plan.
+static const char *claim_control(const lw_offer *offer, lw_claim *claim) {
+  const lw_node *node = offer->node;
+  claim->kernel = lw_ops[node->op]->name;
+  for (int32_t i = 0; i < node->input_count; i++)
+    lw_claim_read(claim, node->inputs[i],
+                  (size_t)i < lw_carried_count(node) ? LW_NEED_DENSE : LW_NEED_ANY);
+  for (int32_t i = 0; i < node->output_count; i++) lw_claim_write(claim, node->outputs[i]);
+  return NULL;
+}
+
 static const char *ask(lw_claim_function *engine, const lw_offer *offer, lw_claim *claim) {
   *claim = (lw_claim){.covered_count = 1, .covered = {offer->node}};
   const char *refusal = engine(offer, claim);
@@ -119,10 +130,11 @@ static bool accepts(lw_claim_function *const *engines, lw_engine_id id, const lw
 static lw_status tag_node(const lw_offer *offer, lw_claim_function *const *engines, lw_claim *claim,
                           lw_error *error) {
   const lw_node *node = offer->node;
-  if (lw_op_is_view(node->op)) {
-    (void)ask(claim_view, offer, claim);
+  if (lw_op_is_view(node->op) || node->body_count) {
+    (void)ask(node->body_count ? claim_control : claim_view, offer, claim);
     claim->engine = LW_VIEW;
-    claim->reason = "a view needs no arithmetic";
+    claim->reason =
+        node->body_count ? "its bodies do the arithmetic" : "a view needs no arithmetic";
     return LW_OK;
   }
   const lw_preference *row = lw_preference_for(offer);

@@ -18,8 +18,8 @@ lw_status lw_plan_create(lw_model *model, lw_error *error) {
   plan->marks = lw_arena_allocate(arena, model->segment_count + 1, sizeof *plan->marks);
   plan->output_layouts = lw_arena_allocate(arena, model->graph->outputs.count, sizeof(lw_tensor));
   plan->allocated = lw_arena_allocate(arena, model->graph->outputs.count, sizeof(lw_tensor));
-  const bool complete = plan->places && plan->blocks && plan->actions && plan->outside && plan->allocated &&
-                        plan->layout.live && plan->marks && plan->output_layouts;
+  const bool complete = plan->places && plan->blocks && plan->actions && plan->outside &&
+                        plan->allocated && plan->layout.live && plan->marks && plan->output_layouts;
   return complete ? LW_OK : lw_no_memory(error);
 }
 
@@ -161,7 +161,7 @@ static lw_status plan_step(lw_model *model, int32_t index, lw_error *error) {
   lw_step *step = &model->steps[index];
   const lw_runner *runner = step->claim->runner;
   lw_action action = {step, -1, -1};
-  bool has_work = false;
+  bool has_work = lw_step_node(step)->body_count > 0;
   for (size_t i = 0; i < step->write_count; i++) {
     const lw_value value = step->writes[i];
     if (!runner) {

@@ -125,9 +125,9 @@ static lw_status shape_segment(lw_model *model, lw_segment *segment, lw_error *e
   segment->work = segment == model->segments ? 0 : segment[-1].work;
   for (size_t i = 0; i < segment->nodes.count; i++)
     segment->work += lw_node_work(graph, graph->nodes.at[segment->nodes.at[i]], model->numbers);
-  if (segment->work <= LW_MAX_WORK) return LW_OK;
+  if (segment->work <= model->root->most.work) return LW_OK;
   return lw_fail(error, LW_UNSUPPORTED, "a call may take at most %.2g operations, not %.2g",
-                 LW_MAX_WORK, segment->work);
+                 model->root->most.work, segment->work);
 }
 
 static lw_status evaluate_sizes(lw_model *model, const lw_tensor *inputs, lw_error *error) {

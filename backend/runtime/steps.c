@@ -79,9 +79,10 @@ lw_status lw_form_steps(lw_model *model, lw_error *error) {
   for (size_t first = 0; first < partition->claims.count;) {
     const int32_t index = (int32_t)model->step_count++;
     lw_step *step = &model->steps[index];
-    *step = (lw_step){.env = &model->env,
-                      .claim = &partition->claims.at[first],
-                      .claim_count = run_length(partition, first)};
+    lw_claim *claim = &partition->claims.at[first];
+    if (claim->covered[0]->body_count) claim->runner = &lw_control_runner;
+    *step =
+        (lw_step){.env = &model->env, .claim = claim, .claim_count = run_length(partition, first)};
     first += step->claim_count;
     if (!list_reads(model, index, met)) return lw_no_memory(error);
   }

@@ -71,7 +71,7 @@ static bool is_valid(const chain *c) {
     const lw_node *producer = lw_info(c->graph, reads[i])->producer;
     if (producer && producer->index > c->nodes[0]->index) return false;
   }
-  return read_count <= LW_MAX_CHAIN_READS && write_count <= LW_MAX_WRITES;
+  return read_count <= LW_MAX_CHAIN_READS && write_count <= LW_MAX_CHAIN_WRITES;
 }
 
 // The earliest node after the chain's last that could join it.

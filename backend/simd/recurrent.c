@@ -43,15 +43,15 @@ static lw_status prepare(lw_step *step, lw_error *error) {
     lw_lay_out_rnn_stage(stage, lw_gemm_kernel_for(family_of(graph, target, matrix), &target->cpu),
                          h->dtype);
     if (!lw_is_constant(graph, matrix)) continue;
-    const lw_packing packing = {
-        .layout = "recurrent",
-        .parameters = {stage->b.kernel->family, (int64_t)stage->b.nr, (int64_t)stage->first_gate,
-                       (int64_t)stage->gates, (int64_t)stage->source_gates, (int64_t)stage->units},
-        .source_count = 1,
-        .sources = {matrix},
-        .bytes = lw_rnn_stage_bytes(rnn, stage),
-        .fill = fill,
-        .user = &(packer){step, stage}};
+    const lw_packing packing = {.layout = "recurrent",
+                                .parameters = {stage->b.kernel->family, (int64_t)stage->b.nr,
+                                               (int64_t)stage->first_gate, (int64_t)stage->gates,
+                                               (int64_t)stage->source_gates, (int64_t)stage->units},
+                                .source_count = 1,
+                                .sources = {matrix},
+                                .bytes = lw_rnn_stage_bytes(rnn, stage),
+                                .fill = fill,
+                                .user = &(packer){step, stage}};
     LW_TRY(lw_pack(step, &packing, &stage->b.data, error));
   }
   return LW_OK;
@@ -84,7 +84,8 @@ static lw_status run(lw_step *step, lw_error *error) {
   lw_rnn *rnn = step->state;
   const lw_node *node = lw_step_node(step);
   const lw_tensor *inputs[LW_RNN_LENGTHS + 1], *outputs[3] = {0};
-  for (size_t i = 0; i < LW_COUNT_OF(inputs); i++) inputs[i] = lw_step_tensor(step, node->inputs[i]);
+  for (size_t i = 0; i < LW_COUNT_OF(inputs); i++)
+    inputs[i] = lw_step_tensor(step, node->inputs[i]);
   for (int32_t i = 0; i < node->output_count; i++)
     outputs[i] = lw_step_tensor(step, node->outputs[i]);
   char *scratch = step->scratch;

@@ -7,6 +7,13 @@
 #include "graph/lower/composite.h"
 #include "graph/ops/ops.h"
 
+// What a graph shares with its bodies.
+typedef struct whole_file {
+  LW_ARRAY(lw_constant *) blobs;
+  size_t bodies;
+} whole_file;
+
+// Of one graph or body.
 typedef struct decoder {
   lw_graph *graph;
   const char *file;
@@ -15,8 +22,9 @@ typedef struct decoder {
   size_t blobs_end, total_bytes;
   // Set by a read past the section or by a reference to nothing. Reads then give zeros.
   bool malformed;
+  whole_file *whole;
+  size_t depth, used_bodies; // nodes take the graph's bodies in order
   LW_ARRAY(lw_size) sizes;
-  LW_ARRAY(lw_constant *) blobs;
   lw_values values;
   lw_error *error;
 } decoder;
@@ -130,13 +138,14 @@ static lw_status read_blob(decoder *d) {
   const lw_stored_blob kind = (lw_stored_blob)get_up_to(d, LW_BLOB_ZEROS);
   lw_constant constant = {.residence = LW_EXTERNAL, .bytes = (size_t)get_i64(d)};
   get(d, &constant.key, sizeof constant.key);
+  d->malformed |= d->depth > 0;
   d->malformed |= kind != LW_BLOB_EMBEDDED && constant.bytes <= LW_SMALL_CONSTANT;
   LW_TRY(check(d));
   if (kind == LW_BLOB_ZEROS) constant = lw_constant_zeros(constant.bytes);
   if (kind == LW_BLOB_EMBEDDED) LW_TRY(read_embedded(d, &constant));
   if (kind == LW_BLOB_EMBEDDED) d->graph->given_bytes += (double)constant.bytes;
   lw_constant *held = lw_graph_hold(d->graph, constant);
-  return held && LW_APPEND(d->blobs, held) ? LW_OK : lw_no_memory(d->error);
+  return held && LW_APPEND(d->whole->blobs, held) ? LW_OK : lw_no_memory(d->error);
 }
 
 static lw_status read_input(decoder *d) {
@@ -151,9 +160,15 @@ static lw_status read_input(decoder *d) {
 static lw_status add_constant(decoder *d, lw_value *value) {
   const lw_type type = get_type(d);
   const size_t blob = get_up_to(d, UINT32_MAX);
-  d->malformed |= blob >= d->blobs.count;
+  d->malformed |= blob >= d->whole->blobs.count;
   LW_TRY(check(d));
-  return lw_graph_add_held(d->graph, &type, d->blobs.at[blob], value, d->error);
+  lw_constant *constant = d->whole->blobs.at[blob];
+  if (d->depth) {
+    lw_constant borrowed = *constant;
+    borrowed.owned = NULL;
+    constant = lw_graph_hold(d->graph, borrowed);
+  }
+  return lw_graph_add_held(d->graph, &type, constant, value, d->error);
 }
 
 static lw_status read_constant(decoder *d) {
@@ -200,12 +215,15 @@ static lw_status read_node(decoder *d) {
   const size_t input_count = get_up_to(d, LW_MAX_INPUTS);
   for (size_t i = 0; i < input_count; i++) inputs[i] = get_value(d);
   get_attrs(d, &listing);
-  const size_t output_count = get_up_to(d, LW_MAX_OUTPUTS);
+  const size_t output_count = get_up_to(d, LW_MAX_OUTPUTS), body_count = lw_body_count(op);
+  d->malformed |= body_count > d->graph->bodies.count - d->used_bodies;
   LW_TRY(check(d));
   if (lw_find_composite(op, listing.attrs, listing.count))
     return lw_fail(d->error, LW_DAMAGED, "%s '%s' is a composite, which no file holds", op, name);
-  LW_TRY(lw_graph_add_node(d->graph, op, name, inputs, input_count, listing.attrs, listing.count,
-                           outputs, output_count, d->error));
+  lw_graph *const *bodies = body_count ? d->graph->bodies.at + d->used_bodies : NULL;
+  d->used_bodies += body_count;
+  LW_TRY(lw_graph_add_node_with(d->graph, op, name, bodies, inputs, input_count, listing.attrs,
+                                listing.count, outputs, output_count, d->error));
   merged = lw_graph_name(d->graph, merged);
   if (!merged) return lw_no_memory(d->error);
   d->graph->nodes.at[d->graph->nodes.count - 1]->merged = merged;
@@ -228,6 +246,24 @@ static lw_status read_updates(decoder *d) {
   return LW_OK;
 }
 
+static lw_status read_graph(decoder *d, uint64_t version);
+
+static lw_status read_body(decoder *d) {
+  const uint64_t bytes = (uint64_t)get_i64(d);
+  d->malformed |= bytes > d->end - d->at;
+  LW_TRY(check(d));
+  LW_TRY(lw_check_nesting(d->depth + 1, ++d->whole->bodies, d->error));
+  decoder body = {.file = d->file,
+                  .at = d->at,
+                  .end = d->at + bytes,
+                  .whole = d->whole,
+                  .depth = d->depth + 1,
+                  .error = d->error};
+  d->at = body.end;
+  LW_TRY(read_graph(&body, LW_FORMAT_VERSION));
+  return lw_graph_adopt(d->graph, body.graph, d->error);
+}
+
 typedef struct section {
   const char *tag;
   lw_status (*read)(decoder *);
@@ -237,10 +273,15 @@ typedef struct section {
 
 // In the order that they must have.
 static const section sections[] = {
-    {"sizes", read_size, LW_MAX_EXPRESSIONS, 1},    {"guards", read_guard, LW_MAX_VALUES, 2},
-    {"blobs", read_blob, LW_MAX_VALUES, 1},         {"inputs", read_input, LW_MAX_VALUES, 1},
-    {"constants", read_constant, LW_MAX_VALUES, 1}, {"states", read_state, LW_MAX_VALUES, 1},
-    {"nodes", read_node, LW_MAX_NODES, 1},          {"updates", read_updates, 0, 1},
+    {"sizes", read_size, LW_MAX_EXPRESSIONS, 1},
+    {"guards", read_guard, LW_MAX_VALUES, 2},
+    {"blobs", read_blob, LW_MAX_VALUES, 1},
+    {"inputs", read_input, LW_MAX_VALUES, 1},
+    {"constants", read_constant, LW_MAX_VALUES, 1},
+    {"states", read_state, LW_MAX_VALUES, 1},
+    {"bodies", read_body, LW_MAX_BODIES, 2},
+    {"nodes", read_node, LW_MAX_NODES, 1},
+    {"updates", read_updates, 0, 1},
     {"outputs", read_output, LW_MAX_VALUES, 1},
 };
 
@@ -292,7 +333,18 @@ static lw_status read_tagged(decoder *d) {
 static lw_status read_structure(decoder *d, uint64_t version) {
   LW_TRY(version == 1 ? read_untagged(d) : read_tagged(d));
   d->malformed |= d->at != d->end || d->blobs_end != d->total_bytes;
+  d->malformed |= d->used_bodies != d->graph->bodies.count;
   return check(d);
+}
+
+// Makes d->graph, unless it fails.
+static lw_status read_graph(decoder *d, uint64_t version) {
+  LW_TRY(lw_graph_create(&d->graph, d->error));
+  const lw_status status = read_structure(d, version);
+  free(d->sizes.at);
+  free(d->values.at);
+  if (status != LW_OK) lw_graph_destroy(d->graph);
+  return status;
 }
 
 static lw_status read_header(const char *data, size_t bytes, lw_header *header, lw_error *error) {
@@ -321,21 +373,17 @@ static lw_status load(const void *data, size_t bytes, bool mapped, lw_graph **gr
                       lw_error *error) {
   lw_header header;
   LW_TRY(read_header(data, bytes, &header, error));
+  whole_file whole = {0};
   decoder d = {.file = data,
+               .whole = &whole,
                .mapped = mapped,
                .at = sizeof header,
                .total_bytes = header.total_bytes,
                .error = error};
   d.end = d.blobs_end = sizeof header + header.structure_bytes;
-  LW_TRY(lw_graph_create(&d.graph, error));
-  const lw_status status = read_structure(&d, header.version);
-  free(d.sizes.at);
-  free((void *)d.blobs.at);
-  free(d.values.at);
-  if (status == LW_OK)
-    *graph = d.graph;
-  else
-    lw_graph_destroy(d.graph);
+  const lw_status status = read_graph(&d, header.version);
+  free((void *)whole.blobs.at);
+  if (status == LW_OK) *graph = d.graph;
   return status == LW_INVALID ? LW_DAMAGED : status;
 }
 

@@ -6,24 +6,45 @@
 #include "graph/ops/ops.h"
 
 typedef struct blob {
+  const lw_graph *graph;
   lw_value value; // one that has these bytes
   lw_stored_blob kind;
 } blob;
 
-typedef struct encoder {
-  const lw_graph *graph;
+// What a graph shares with its bodies.
+typedef struct whole_file {
   const lw_writer *writer;
   LW_ARRAY(char) bytes;
   bool no_memory;
   LW_ARRAY(blob) blobs;
-  lw_lookup blobs_by_key, guards;
-  int32_t *blob_of;  // by value
+  lw_lookup blobs_by_key;
+} whole_file;
+
+// Of one graph or body.
+typedef struct encoder {
+  whole_file *file;
+  const lw_graph *graph;
+  lw_lookup guards;
   lw_value *numbers; // by value: its number in the stored form
   lw_value defined;
 } encoder;
 
+static const lw_constant *constant_of(blob item) {
+  return lw_info(item.graph, item.value)->constant;
+}
+
+// -1 if there is none yet.
+static int32_t find_blob(const whole_file *file, const lw_constant *constant) {
+  for (int32_t cursor = 0, found;
+       lw_lookup_next(&file->blobs_by_key, constant->key.low, &cursor, &found);) {
+    const lw_constant *known = constant_of(file->blobs.at[found]);
+    if (lw_key_equal(known->key, constant->key) && known->bytes == constant->bytes) return found;
+  }
+  return -1;
+}
+
 static void put(encoder *e, const void *data, size_t bytes) {
-  e->no_memory |= !LW_EXTEND(e->bytes, data, bytes);
+  e->file->no_memory |= !LW_EXTEND(e->file->bytes, data, bytes);
 }
 
 static void put_u32(encoder *e, size_t number) { put(e, &(uint32_t){(uint32_t)number}, 4); }
@@ -43,34 +64,35 @@ static bool define(encoder *e, lw_value value) {
   put_u32(e, type->dtype);
   put_u32(e, (size_t)type->rank);
   put(e, type->dims, (size_t)type->rank * sizeof(lw_size));
-  if (lw_info(e->graph, value)->constant) put_u32(e, (size_t)e->blob_of[value]);
+  const lw_constant *constant = lw_info(e->graph, value)->constant;
+  if (constant) put_u32(e, (size_t)find_blob(e->file, constant));
   return true;
 }
 
-static const lw_constant *constant_of(const encoder *e, lw_value value) {
-  return lw_info(e->graph, value)->constant;
-}
-
-static lw_status find_blob(encoder *e, lw_value value, lw_error *error) {
-  const lw_constant *constant = constant_of(e, value);
+static lw_status add_blob(whole_file *file, blob added, lw_error *error) {
+  const lw_constant *constant = constant_of(added);
   if (constant->residence == LW_ABSENT)
     return lw_fail(error, LW_INVALID, "a constant was added without its data");
-  int32_t *found = &e->blob_of[value];
-  for (int32_t cursor = 0; lw_lookup_next(&e->blobs_by_key, constant->key.low, &cursor, found);) {
-    const lw_constant *known = constant_of(e, e->blobs.at[*found].value);
-    if (lw_key_equal(known->key, constant->key) && known->bytes == constant->bytes) return LW_OK;
-  }
-  blob added = {value, LW_BLOB_EMBEDDED};
+  if (find_blob(file, constant) >= 0) return LW_OK;
   if (constant->bytes > LW_SMALL_CONSTANT) {
-    if (e->writer->write_weight) added.kind = LW_BLOB_EXTERNAL;
+    if (file->writer->write_weight) added.kind = LW_BLOB_EXTERNAL;
     if (constant->residence == LW_ZEROS ||
         (constant->data && lw_all_zero(constant->data, constant->bytes)))
       added.kind = LW_BLOB_ZEROS;
   }
-  *found = (int32_t)e->blobs.count;
-  if (LW_APPEND(e->blobs, added) && lw_lookup_add(&e->blobs_by_key, constant->key.low, *found))
+  const int32_t index = (int32_t)file->blobs.count;
+  if (LW_APPEND(file->blobs, added) && lw_lookup_add(&file->blobs_by_key, constant->key.low, index))
     return LW_OK;
   return lw_no_memory(error);
+}
+
+static lw_status add_blobs(whole_file *file, const lw_graph *graph, lw_error *error) {
+  for (lw_value value = 0; value < (lw_value)graph->values.count; value++)
+    if (lw_info(graph, value)->constant)
+      LW_TRY(add_blob(file, (blob){graph, value, LW_BLOB_EMBEDDED}, error));
+  for (size_t i = 0; i < graph->bodies.count; i++)
+    LW_TRY(add_blobs(file, graph->bodies.at[i], error));
+  return LW_OK;
 }
 
 // Each of these writes entry `i` of a section, or returns false to leave it out.
@@ -90,7 +112,7 @@ static bool put_guard(encoder *e, size_t i) {
   const uint64_t hash = lw_hash_mix(lw_hash_mix(0, (uint64_t)guard->a), (uint64_t)guard->b);
   for (int32_t cursor = 0, found; lw_lookup_next(&e->guards, hash, &cursor, &found);)
     if (lw_same_guard(&guards[found], guard)) return false;
-  e->no_memory |= !lw_lookup_add(&e->guards, hash, (int32_t)i);
+  e->file->no_memory |= !lw_lookup_add(&e->guards, hash, (int32_t)i);
   put_text(e, lw_relation_names[guard->relation]);
   put_i64(e, guard->a);
   put_i64(e, guard->b);
@@ -100,8 +122,8 @@ static bool put_guard(encoder *e, size_t i) {
 }
 
 static bool put_blob(encoder *e, size_t i) {
-  const lw_constant *constant = constant_of(e, e->blobs.at[i].value);
-  put_u32(e, e->blobs.at[i].kind);
+  const lw_constant *constant = constant_of(e->file->blobs.at[i]);
+  put_u32(e, e->file->blobs.at[i].kind);
   put_i64(e, (int64_t)constant->bytes);
   put(e, &constant->key, sizeof constant->key);
   return true;
@@ -151,42 +173,62 @@ static bool put_output(encoder *e, size_t i) { return put_value(e, e->graph->out
 static void put_section(encoder *e, const char *tag, size_t count, entry_writer *put_entry) {
   lw_section_header header = {.needed = 1};
   uint32_t written = 0;
-  const size_t start = e->bytes.count, count_bytes = put_entry == put_update ? 0 : sizeof written;
+  const size_t start = e->file->bytes.count,
+               count_bytes = put_entry == put_update ? 0 : sizeof written;
   put(e, &header, sizeof header);
   put(e, &written, count_bytes);
   for (size_t i = 0; i < count; i++) written += put_entry(e, i);
-  if (e->no_memory) return;
+  if (e->file->no_memory) return;
   memcpy(header.tag, tag, strlen(tag) + 1);
-  header.bytes = e->bytes.count - start - sizeof header;
-  memcpy(e->bytes.at + start, &header, sizeof header);
-  memcpy(e->bytes.at + start + sizeof header, &written, count_bytes);
+  header.bytes = e->file->bytes.count - start - sizeof header;
+  memcpy(e->file->bytes.at + start, &header, sizeof header);
+  memcpy(e->file->bytes.at + start + sizeof header, &written, count_bytes);
 }
 
-static lw_status encode_structure(encoder *e, lw_error *error) {
-  for (lw_value value = 0; value < (lw_value)e->graph->values.count; value++)
-    if (constant_of(e, value)) LW_TRY(find_blob(e, value, error));
-  put_section(e, "sizes", e->graph->sizes.expressions.count, put_size);
-  put_section(e, "guards", e->graph->sizes.guards.count, put_guard);
-  put_section(e, "blobs", e->blobs.count, put_blob);
-  put_section(e, "inputs", e->graph->inputs.count, put_input);
-  put_section(e, "constants", e->graph->values.count, put_constant);
-  put_section(e, "states", e->graph->states.count, put_state);
-  put_section(e, "nodes", e->graph->nodes.count, put_node);
-  put_section(e, "updates", e->graph->states.count, put_update);
-  put_section(e, "outputs", e->graph->outputs.count, put_output);
-  return e->no_memory ? lw_no_memory(error) : LW_OK;
+static bool put_body(encoder *e, size_t i);
+
+static void put_graph(whole_file *file, const lw_graph *graph, bool is_body) {
+  encoder e = {
+      .file = file, .graph = graph, .numbers = calloc(graph->values.count + 1, sizeof(lw_value))};
+  file->no_memory |= !e.numbers || !lw_lookup_init(&e.guards, graph->sizes.guards.count);
+  if (!file->no_memory) {
+    put_section(&e, "sizes", graph->sizes.expressions.count, put_size);
+    put_section(&e, "guards", graph->sizes.guards.count, put_guard);
+    if (!is_body) put_section(&e, "blobs", file->blobs.count, put_blob);
+    put_section(&e, "inputs", graph->inputs.count, put_input);
+    put_section(&e, "constants", graph->values.count, put_constant);
+    put_section(&e, "states", graph->states.count, put_state);
+    // A file without the section opens in the releases that do not know it.
+    if (graph->bodies.count) put_section(&e, "bodies", graph->bodies.count, put_body);
+    put_section(&e, "nodes", graph->nodes.count, put_node);
+    put_section(&e, "updates", graph->states.count, put_update);
+    put_section(&e, "outputs", graph->outputs.count, put_output);
+  }
+  free(e.numbers);
+  lw_lookup_free(&e.guards);
+}
+
+// They are in the order of their nodes, since those always run.
+static bool put_body(encoder *e, size_t i) {
+  whole_file *file = e->file;
+  put_i64(e, 0);
+  const size_t start = file->bytes.count;
+  put_graph(file, e->graph->bodies.at[i], true);
+  const uint64_t bytes = file->bytes.count - start;
+  if (!file->no_memory) memcpy(file->bytes.at + start - sizeof bytes, &bytes, sizeof bytes);
+  return true;
 }
 
 static lw_status written(bool success, lw_error *error) {
   return success ? LW_OK : lw_fail(error, LW_IO, "the graph could not be written");
 }
 
-static lw_status write_blob(const encoder *e, blob item, size_t *end, lw_error *error) {
+static lw_status write_blob(const whole_file *file, blob item, size_t *end, lw_error *error) {
   static const char padding[64];
-  const lw_writer *writer = e->writer;
-  const lw_constant *constant = constant_of(e, item.value);
+  const lw_writer *writer = file->writer;
+  const lw_constant *constant = constant_of(item);
   const void *data;
-  LW_TRY(lw_graph_acquire(e->graph, item.value, &data, error));
+  LW_TRY(lw_graph_acquire(item.graph, item.value, &data, error));
   bool success;
   if (item.kind == LW_BLOB_EXTERNAL) {
     success =
@@ -197,47 +239,41 @@ static lw_status write_blob(const encoder *e, blob item, size_t *end, lw_error *
               (constant->bytes == 0 || writer->write(writer->user, data, constant->bytes));
     *end = start + constant->bytes;
   }
-  lw_graph_release(e->graph, item.value, data);
+  lw_graph_release(item.graph, item.value, data);
   return written(success, error);
 }
 
-static lw_status write_all(const encoder *e, lw_error *error) {
-  const lw_writer *writer = e->writer;
-  size_t end = sizeof(lw_header) + e->bytes.count;
+static lw_status write_all(const whole_file *file, lw_error *error) {
+  const lw_writer *writer = file->writer;
+  size_t end = sizeof(lw_header) + file->bytes.count;
   lw_header header = {.version = LW_FORMAT_VERSION,
                       .total_bytes = end,
-                      .structure_bytes = e->bytes.count,
-                      .structure_key = lw_key_of(e->bytes.at, e->bytes.count)};
+                      .structure_bytes = file->bytes.count,
+                      .structure_key = lw_key_of(file->bytes.at, file->bytes.count)};
   memcpy(header.magic, LW_MAGIC, sizeof header.magic);
-  for (size_t i = 0; i < e->blobs.count; i++) {
-    const size_t bytes = constant_of(e, e->blobs.at[i].value)->bytes;
-    if (e->blobs.at[i].kind == LW_BLOB_EMBEDDED)
+  for (size_t i = 0; i < file->blobs.count; i++) {
+    const size_t bytes = constant_of(file->blobs.at[i])->bytes;
+    if (file->blobs.at[i].kind == LW_BLOB_EMBEDDED)
       header.total_bytes = lw_blob_start(header.total_bytes, bytes) + bytes;
   }
   LW_TRY(written(writer->write(writer->user, &header, sizeof header) &&
-                     writer->write(writer->user, e->bytes.at, e->bytes.count),
+                     writer->write(writer->user, file->bytes.at, file->bytes.count),
                  error));
-  for (size_t i = 0; i < e->blobs.count; i++)
-    if (e->blobs.at[i].kind != LW_BLOB_ZEROS) LW_TRY(write_blob(e, e->blobs.at[i], &end, error));
+  for (size_t i = 0; i < file->blobs.count; i++)
+    if (file->blobs.at[i].kind != LW_BLOB_ZEROS)
+      LW_TRY(write_blob(file, file->blobs.at[i], &end, error));
   return LW_OK;
 }
 
 lw_status lw_graph_write(const lw_graph *graph, const lw_writer *writer, lw_error *error) {
-  encoder e = {.graph = graph,
-               .writer = writer,
-               .blob_of = calloc(graph->values.count + 1, sizeof(int32_t)),
-               .numbers = calloc(graph->values.count + 1, sizeof(lw_value))};
-  lw_status status = e.blob_of && e.numbers &&
-                             lw_lookup_init(&e.blobs_by_key, graph->values.count) &&
-                             lw_lookup_init(&e.guards, graph->sizes.guards.count)
-                         ? encode_structure(&e, error)
+  whole_file file = {.writer = writer};
+  lw_status status = lw_lookup_init(&file.blobs_by_key, graph->values.count + graph->nested.nodes)
+                         ? add_blobs(&file, graph, error)
                          : lw_no_memory(error);
-  if (status == LW_OK) status = write_all(&e, error);
-  free(e.bytes.at);
-  free(e.blobs.at);
-  free(e.blob_of);
-  free(e.numbers);
-  lw_lookup_free(&e.blobs_by_key);
-  lw_lookup_free(&e.guards);
+  if (status == LW_OK) put_graph(&file, graph, false);
+  if (status == LW_OK) status = file.no_memory ? lw_no_memory(error) : write_all(&file, error);
+  free(file.bytes.at);
+  free(file.blobs.at);
+  lw_lookup_free(&file.blobs_by_key);
   return status;
 }

@@ -94,6 +94,8 @@ lw_size lw_element_count(lw_inference *inference, const lw_type *type) {
 
 lw_status lw_infer(const lw_op_spec *spec, lw_inference *inference) {
   const lw_type *first = inference->in[0];
+  if (spec->body_count && !inference->bodies)
+    return lw_refuse(inference, "it has a body, so add it with lw_graph_add_control");
   if (first) {
     const uint32_t dtypes =
         spec->functions ? spec->functions[inference->attrs->fn].dtypes : spec->dtypes;

@@ -9,6 +9,7 @@ struct lw_inference {
   lw_sizes *sizes;
   const char *name;
   lw_attrs *attrs;
+  lw_graph *const *bodies; // as many as the op's row says
   int32_t input_count;
   const lw_type *in[LW_MAX_INPUTS]; // NULL where left out
   int32_t output_count;             // as the op's row says, unless `infer` changes it

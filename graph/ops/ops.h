@@ -36,8 +36,9 @@ typedef struct lw_op_spec {
   bool updates;     // the result is the first input with elements changed, and can take its memory
   bool always_runs; // although nothing reads its result
   bool is_private;  // only the library makes it, at load, so it is never stored
-  int32_t min_rank; // of the first input
-  uint32_t dtypes;  // likewise, unless `functions` says
+  int32_t body_count;                          // control flow has no kernel either
+  int32_t min_rank;                            // of the first input
+  uint32_t dtypes;                             // likewise, unless `functions` says
   const lw_function *functions;                // ends at a NULL name
   const lw_attr_spec *attrs;                   // likewise; may be NULL
   lw_status (*infer)(lw_inference *inference); // NULL if the result has the first input's type

@@ -39,8 +39,8 @@ static lw_status infer_recurrent(lw_inference *inference) {
                       "the state must have the input's batch size"));
   LW_TRY(require_dims(inference, LW_RNN_C, 3, (lw_size[]){directions, batch, units},
                       "the cell state must match the hidden state"));
-  LW_TRY(require_dims(inference, LW_RNN_BIAS, 1, &columns,
-                      "the bias must have the input's columns"));
+  LW_TRY(
+      require_dims(inference, LW_RNN_BIAS, 1, &columns, "the bias must have the input's columns"));
   LW_TRY(require_dims(inference, LW_RNN_PROJECTION, 2, (lw_size[]){directions * width, units},
                       "the projection must map the cell state to the hidden state"));
   LW_TRY(lw_require_vector(inference, LW_RNN_LENGTHS, 1U << LW_I32 | 1U << LW_I64, batch));

@@ -67,6 +67,7 @@ static lw_value constant_behind(const lw_graph *graph, lw_value value) {
 
 static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
   const lw_graph *graph = rewriter->graph;
+  if (node->body_count) return false;
   // These two exist to keep a constant small.
   if (node->op == LW_OP_DEQUANTIZE || node->op == LW_OP_BROADCAST) return false;
   if (lw_upcasts_int8_weight(graph, node)) return false;

@@ -332,7 +332,7 @@ static bool rebuild_node(packer *p, lw_node *node) {
       role == LW_ROLE_PACKED || role == LW_ROLE_QUERIES || role == LW_ROLE_MEASURES;
   lw_value result = reads_packed ? emit_packed(p, node) : emit_padded(p, node, role);
   for (int32_t out = 0; out < node->output_count && result >= 0; out++) {
-    if (out) result = emit_second(p, result);
+    if (out) result = lw_info(p->stream->graph, result)->producer->outputs[out];
     forms *f = &p->forms[node->outputs[out]];
     f->packed = role == LW_ROLE_PACKED ? result : LW_NO_VALUE;
     f->padded = role == LW_ROLE_PACKED ? LW_NO_VALUE : result;

@@ -14,6 +14,7 @@ static uint64_t hash_node(const lw_node *node) {
 
 static const lw_node *find_repeat(const lw_rewriter *rewriter, const lw_node *node, uint64_t hash) {
   int32_t index;
+  if (node->body_count) return NULL;
   for (int32_t cursor = 0; lw_lookup_next(&rewriter->state->nodes, hash, &cursor, &index);) {
     const lw_node *known = rewriter->graph->nodes.at[index];
     if (known->op == node->op && known->input_count == node->input_count &&
@@ -85,8 +86,9 @@ static lw_value build(lw_rewriter *rewriter, lw_op op, const lw_node *like, cons
   if (state->fuel == 0) return LW_FAILED;
   state->fuel--;
   lw_node *node;
-  const lw_status status = lw_graph_make_node(rewriter->graph, op, like ? like->name : state->name,
-                                              inputs, count, attrs ? attrs : &none, &node, NULL);
+  const lw_status status = lw_graph_make_node_with(
+      rewriter->graph, op, like ? like->name : state->name, like ? like->bodies : NULL, inputs,
+      count, attrs ? attrs : &none, &node, NULL);
   state->no_memory |= status == LW_NO_MEMORY;
   if (status != LW_OK) return LW_FAILED;
   if (like) node->merged = like->merged;
@@ -157,24 +159,29 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
   lw_rewrite_views, lw_rewrite_quantized_weights, lw_rewrite_int8_activations,                     \
       lw_rewrite_int8_matmul, lw_rewrite_pairs, lw_rewrite_arithmetic, lw_rewrite_layout
 
-lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
+static lw_status simplify(lw_graph *graph, lw_rewrite_state *state, lw_error *error) {
   static lw_rewrite *const canonicalization[] = {CANONICALIZATION, NULL};
   static lw_rewrite *const patterns[] = {
       lw_rewrite_attention, lw_rewrite_decoder, lw_rewrite_norms, lw_rewrite_activations,
       lw_rewrite_layers,    lw_rewrite_experts, CANONICALIZATION, NULL};
   static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_int8_layer_inputs,
                                         NULL};
-  // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
-  lw_rewrite_state state = {.evaluate = evaluate,
-                            .rewrites = canonicalization,
-                            .room = (size_t)256 << 20,
-                            .work = 0x1p26 + 64 * graph->given_bytes};
-  lw_rewriter rewriter = {graph, &state};
+  lw_rewriter rewriter = {graph, state};
+  for (size_t i = 0; i < graph->bodies.count; i++)
+    LW_TRY(simplify(graph->bodies.at[i], state, error));
   LW_TRY(lw_graph_prune(graph, error));
+  state->rewrites = canonicalization;
   LW_TRY(run_pass(&rewriter, error));
-  state.rewrites = patterns;
-  for (int round = 0; round < MAX_ROUNDS && (round == 0 || state.changed); round++)
+  state->rewrites = patterns;
+  for (int round = 0; round < MAX_ROUNDS && (round == 0 || state->changed); round++)
     LW_TRY(run_pass(&rewriter, error));
-  state.rewrites = packing;
+  state->rewrites = packing;
   return run_pass(&rewriter, error);
+}
+
+lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error) {
+  // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
+  lw_rewrite_state state = {
+      .evaluate = evaluate, .room = (size_t)256 << 20, .work = 0x1p26 + 64 * graph->given_bytes};
+  return simplify(graph, &state, error);
 }

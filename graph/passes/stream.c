@@ -214,10 +214,13 @@ bool lw_measures_range(const lw_graph *graph, const lw_node *node) {
 }
 
 static lw_role role_of(const lw_stream *s, const lw_node *node) {
-  const lw_stream_value *first = &s->values[node->outputs[0]],
-                        *last = &s->values[node->outputs[node->output_count - 1]];
-  if (first->early || last->early || node->op == LW_OP_SET_SIZE) return LW_ROLE_EARLY;
-  const bool whole = first->whole || last->whole;
+  const lw_stream_value *first = &s->values[node->outputs[0]];
+  bool early = false, whole = false;
+  for (int32_t out = 0; out < node->output_count; out++) {
+    early |= s->values[node->outputs[out]].early;
+    whole |= s->values[node->outputs[out]].whole;
+  }
+  if (early || node->op == LW_OP_SET_SIZE) return LW_ROLE_EARLY;
   // What is the same in every call, such as an embedding of token types, may serve any stream.
   if (s->roles[node->index] == LW_ROLE_PACKED && !whole &&
       (!first->varies || lw_is_in_stream(s, node->outputs[0])))

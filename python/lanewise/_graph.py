@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_double, c_int32, c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -256,14 +256,40 @@ class Graph:
         self, op: str, count: int, /, *inputs: Value | None, **attributes: Attribute
     ) -> list[Value]:
         """Adds a node with `count` outputs."""
+        return self._add_node("lw_graph_add_node", op, (), count, inputs, attributes)
+
+    def control(
+        self,
+        op: str,
+        bodies: Sequence[Graph],
+        count: int,
+        /,
+        *inputs: Value,
+        **attributes: Attribute,
+    ) -> list[Value]:
+        """Adds a node that runs other graphs, as they are now."""
+        self._borrowed += bodies
+        handles = (c_void_p * len(bodies))(*(body.handle for body in bodies)), len(bodies)
+        return self._add_node("lw_graph_add_control", op, handles, count, inputs, attributes)
+
+    def _add_node(
+        self,
+        function: str,
+        op: str,
+        bodies: Sequence[object],
+        count: int,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, Attribute],
+    ) -> list[Value]:
         ids = [_library.NO_VALUE if value is None else value.id for value in inputs]
         given = [_attribute(name, value) for name, value in attributes.items() if value is not None]
         outputs = (c_int32 * count)()
         call(
-            "lw_graph_add_node",
+            function,
             self.handle,
             op.encode(),
             self.name.encode(),
+            *bodies,
             (c_int32 * len(ids))(*ids),
             len(ids),
             (_library.Attr * len(given))(*given),

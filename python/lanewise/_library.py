@@ -131,6 +131,7 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_graph_add_state": (_P, c_char_p, c_int32, _P),
     "lw_graph_update_state": (_P, c_int32, c_int32),
     "lw_graph_add_node": (_P, c_char_p, c_char_p, _P, c_size_t, _P, c_size_t, _P, c_size_t),
+    "lw_graph_add_control": (_P, c_char_p, c_char_p, *(_P, c_size_t) * 4),
     "lw_graph_add_output": (_P, c_int32),
     "lw_graph_describe": (_P, c_int32, _P),
     "lw_graph_save": (_P, _P),

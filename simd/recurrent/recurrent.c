@@ -25,8 +25,8 @@ lw_rnn lw_describe_rnn(int32_t fn, lw_dtype dtype, size_t directions, size_t wid
                 .units = units,
                 .columns = gates * units,
                 .stage_count = 1 + (projects || resets_first)};
-  rnn.stages[0] = (lw_rnn_stage){gatings[fn], LW_RNN_WEIGHT, 0, gates - resets_first,
-                                 gates,       units,         .depth = width};
+  rnn.stages[0] = (lw_rnn_stage){gatings[fn], LW_RNN_WEIGHT, 0, gates - resets_first, gates,
+                                 units,       .depth = width};
   if (resets_first)
     rnn.stages[1] =
         (lw_rnn_stage){LW_GATE_CANDIDATE, LW_RNN_WEIGHT, 2, 1, gates, units, .depth = width};
@@ -113,7 +113,8 @@ void lw_plan_rnn(lw_rnn *rnn, const lw_cpu *cpu, size_t threads, size_t steps, s
     plan_stage(rnn, stage, cpu);
     columns = LW_MAX(columns, stage->gemm.parts[0].b.n);
   }
-  rnn->thread_bytes = rnn->gemm_bytes + lw_round_up(rnn->group_rows * columns * sizeof(float), LINE);
+  rnn->thread_bytes =
+      rnn->gemm_bytes + lw_round_up(rnn->group_rows * columns * sizeof(float), LINE);
   rnn->scratch_bytes = rnn->directions * rnn->groups * (3 * rnn->h_bytes + rnn->c_bytes) +
                        threads * rnn->thread_bytes;
 }

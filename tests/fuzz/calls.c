@@ -12,7 +12,7 @@
 #define ASAN_UNPOISON_MEMORY_REGION ASAN_POISON_MEMORY_REGION
 #endif
 
-enum { MAX_TENSORS = 48, MAX_WORK = 1 << 20 };
+enum { MAX_TENSORS = 48, MAX_WORK = 1 << 20, MAX_ITERATIONS = 256 };
 
 typedef enum content { ZEROS, NOISE, PLAUSIBLE } content;
 
@@ -82,6 +82,12 @@ static lw_status plan_first_segment(lw_model *model, const lw_tensor *inputs,
 }
 
 static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs) {
+  // Bodies have arenas of their own, and the model's limits keep them short.
+  if (model->graph->bodies.count) {
+    model->most = (lw_effort){MAX_ITERATIONS, MAX_WORK};
+    return lw_model_run(model, inputs, lw_model_input_count(model), outputs,
+                        lw_model_output_count(model), NULL);
+  }
   LW_TRY(plan_first_segment(model, inputs, outputs));
   fence_next_step(model, NULL);
   lw_model_observe(model, fence_next_step, model);

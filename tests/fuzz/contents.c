@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include "base/recurrent.h"
 #include "fallback/wide.h"
 #include "tests/fuzz/judge/judge.h"
 
@@ -14,6 +15,7 @@ static role usage_of(const lw_graph *graph, lw_value value) {
       if (node->inputs[k] != value) continue;
       if (node->op == LW_OP_QUANTIZE || node->op == LW_OP_DEQUANTIZE)
         return k == 1 ? SCALE : ZERO_POINT;
+      if (node->op == LW_OP_RECURRENT && k == LW_RNN_LENGTHS) return INDEX;
       if (node->op == LW_OP_GROUPED_LINEAR && k == 2) return INDEX;
       if (node->op == LW_OP_INDEX || node->op == LW_OP_GATHER || (lw_op_updates(node->op) && k > 1))
         return INDEX;
@@ -74,6 +76,11 @@ void make_up(guess *g, lw_value value, flavor kind, const lw_tensor *tensor) {
 
 void make_up_constants(guess *g, flavor kind) {
   lw_graph *graph = g->graph;
+  for (size_t i = 0; i < graph->bodies.count; i++) {
+    g->graph = graph->bodies.at[i];
+    make_up_constants(g, kind);
+  }
+  g->graph = graph;
   for (lw_value value = 0; (size_t)value < graph->values.count; value++) {
     const lw_value_info *info = lw_info(graph, value);
     if (!info->constant || info->constant->data != modest_bytes()) continue;

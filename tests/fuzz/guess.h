@@ -10,6 +10,7 @@ typedef struct guess {
   lw_size symbol;
   lw_value latest; // the last node's result
   lw_type first;   // the type of this node's first operand
+  int depth;       // of the body that is being guessed
 } guess;
 
 static inline int32_t below(guess *g, size_t limit) {
@@ -41,6 +42,11 @@ enum { FIRST_IDIOM = 0xC0 }; // among the bytes that name a recipe's steps
 
 // Adds several nodes, as models write something that a rewrite or a fusion looks for.
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result);
+
+// Adds the op or the idiom that a recipe's byte names.
+lw_status guess_step(guess *g, uint8_t byte, lw_value *first, lw_value *result);
+lw_status guess_recurrent(guess *g, lw_value *first, lw_value *result);
+lw_status guess_control(guess *g, lw_op op, lw_value *first, lw_value *result);
 
 // Replaces floats by their codes, dequantized, as exported models have them.
 lw_status round_to_codes(guess *g, lw_value *value);

@@ -92,6 +92,9 @@ static lw_status guess_node(guess *g, lw_op op, lw_value *first, lw_value *resul
 
 // A wrong guess must leave no operands behind.
 static void roll_back(lw_graph *graph, const lw_graph *before) {
+  while (graph->bodies.count > before->bodies.count)
+    lw_graph_destroy(graph->bodies.at[--graph->bodies.count]);
+  graph->nested = before->nested;
   graph->values.count = before->values.count;
   graph->nodes.count = before->nodes.count;
   graph->inputs.count = before->inputs.count;
@@ -101,7 +104,7 @@ static void roll_back(lw_graph *graph, const lw_graph *before) {
 }
 
 // A quarter of the bytes name idioms, and as many name the ops with the most kernels and fusions.
-static lw_status guess_step(guess *g, uint8_t byte, lw_value *first, lw_value *result) {
+lw_status guess_step(guess *g, uint8_t byte, lw_value *first, lw_value *result) {
   static const lw_op common[] = {LW_OP_LINEAR, LW_OP_LINEAR, LW_OP_CONV,  LW_OP_CONV,
                                  LW_OP_BINARY, LW_OP_BINARY, LW_OP_UNARY, LW_OP_ATTENTION};
   if (byte >= FIRST_IDIOM) return guess_idiom(g, byte, first, result);
@@ -109,7 +112,9 @@ static lw_status guess_step(guess *g, uint8_t byte, lw_value *first, lw_value *r
   // The judge needs every size before a call, so set_size comes only from stored seeds.
   if (byte >= 128 || lw_ops[op]->is_private || op == LW_OP_SET_SIZE)
     op = common[byte % LW_COUNT_OF(common)];
-  return guess_node(g, op, first, result);
+  if (lw_ops[op]->body_count) return guess_control(g, op, first, result);
+  return op == LW_OP_RECURRENT ? guess_recurrent(g, first, result)
+                               : guess_node(g, op, first, result);
 }
 
 static lw_status add_step(guess *g, uint8_t byte) {

@@ -6,11 +6,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import ROUTES, Fn, check, export, lower, require_simd
 from torch import nn
 from torch.export import Dim, _patches
 
 import lanewise
+from helpers import ROUTES, Fn, check, export, lower, require_simd
 from lanewise._graph import DType, Graph
 from lanewise._runtime import Model
 

@@ -2,6 +2,7 @@
 #include <glob.h>
 #include <stdlib.h>
 
+#include "base/attrs.h"
 #include "tests/fuzz/exercise.h"
 #include "tests/stored/fixtures.h"
 
@@ -91,6 +92,28 @@ static void odd_graphs_give_a_result_or_an_error(void **state) {
   assert_in_range(ran, ROUNDS / 2, ROUNDS);
 }
 
+// A recipe's first byte is its op, less one.
+static void bodies_and_recurrent_layers_run_and_bear_damage(void **state) {
+  (void)state;
+  static const lw_op ops[] = {LW_OP_IF, LW_OP_WHILE, LW_OP_FOR, LW_OP_RECURRENT};
+  for (size_t i = 0; i < LW_COUNT_OF(ops); i++) {
+    size_t ran = 0, refused = 0;
+    for (uint8_t seed = 0; seed < 12; seed++) {
+      stored_graph stored;
+      assert_int_equal(store_recipe((uint8_t[]){ops[i] - 1, seed, 0, 0}, 4, &stored), LW_OK);
+      ran += exercise_stored(stored.data, stored.bytes) == LW_OK;
+      for (int round = 0; round < 20; round++) {
+        uint8_t *byte = stored.data + random_bits() % stored.bytes, original = *byte;
+        *byte ^= 1 << random_bits() % 8;
+        refused += exercise_stored(stored.data, stored.bytes) != LW_OK;
+        *byte = original;
+      }
+      free(stored.data);
+    }
+    assert_true(ran >= 6 && refused > 0);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(finds_stay_fixed),
@@ -98,6 +121,7 @@ int main(void) {
       cmocka_unit_test(every_truncation_is_refused),
       cmocka_unit_test(models_run_on_made_up_weights),
       cmocka_unit_test(changed_bytes_give_a_result_or_an_error),
+      cmocka_unit_test(bodies_and_recurrent_layers_run_and_bear_damage),
       cmocka_unit_test(odd_graphs_give_a_result_or_an_error),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

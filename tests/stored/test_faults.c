@@ -179,6 +179,8 @@ static void allocations_fail_in_building_and_saving(void **state) {
     uint8_t recipe[RECIPE_BYTES];
     for (int i = 0; i < RECIPE_BYTES; i++) recipe[i] = (uint8_t)random_bits();
     if (round < 3) recipe[0] = 0xFF; // the last idiom, a padded batch
+    static const lw_op nested[] = {LW_OP_IF, LW_OP_WHILE, LW_OP_FOR, LW_OP_RECURRENT};
+    if (round >= 3 && round < 7) recipe[0] = nested[round - 3] - 1;
     fail_each_allocation(follow_recipe, recipe, "a recipe");
   }
 }

@@ -39,6 +39,7 @@ _NUMBER_ASSERTIONS = {
 }
 # The last is about types, which are the same in every call.
 _ASSERTIONS = {*_TENSOR_ASSERTIONS, *_NUMBER_ASSERTIONS, "aten._assert_tensor_metadata"}
+_CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
 READS = {"aten.item", "aten._local_scalar_dense"}
 
 
@@ -56,6 +57,10 @@ def held_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
 def example(node: Any) -> Any:
     """What torch recorded for a node: fake tensors and symbolic numbers."""
     return node.meta.get("val")
+
+
+def is_control_flow(node: fx.Node) -> bool:
+    return node.op == "call_function" and registry.operator_name(node.target) in _CONTROL_FLOW
 
 
 def is_assertion(node: fx.Node) -> bool:

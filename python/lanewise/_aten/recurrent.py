@@ -10,6 +10,7 @@ from lanewise._graph import Value
 from lanewise._recurrent import Weights, stack
 
 CELLS = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}  # by ATen's name
+RECURRENT = {f"aten.{name}.input" for name in CELLS}
 
 
 def _weights(parameters: Sequence[Value], biased: bool) -> Weights:

@@ -41,7 +41,6 @@ _SCALAR_TYPES = (
     torch.float32,
     torch.float64,
 )
-_CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
 
 
 class Translator(Graph):
@@ -103,6 +102,15 @@ class Translator(Graph):
         self._data[value] = tensor
         return value
 
+    def constant_like(self, value: Value, owner: "Translator") -> Value | None:
+        """Another graph's constant, or a permutation of one, in this graph."""
+        source, order = value.permutes or (value, range(value.rank))
+        if (tensor := owner._data.get(source)) is None:
+            return None
+        return self.permute(
+            self.constant(tensor, source.dtype, list(map(int, source.shape))), order
+        )
+
     def data(self, value: Value) -> torch.Tensor | None:
         """The tensor behind a constant. It is fake if the host only asks what is supported."""
         return self._data.get(value)
@@ -161,8 +169,6 @@ class Translator(Graph):
             return self.operand(self.values[source][index])  # type: ignore[index]
         if name in READS:
             return self._read(node)
-        if name in _CONTROL_FLOW:
-            raise Unsupported("control flow stays with the host", "use torch.where if you can")
         if name in ("auto_functionalized", "auto_functionalized_v2"):
             return self._functionalized(node)
         if not schema_of(node.target):
@@ -221,6 +227,8 @@ class Translator(Graph):
     def _functionalized(self, node: fx.Node) -> list[Any]:
         """An operator that mutates, wrapped so as to return the new tensors after its results."""
         target: Any = node.args[0]
+        if not schema_of(target):
+            raise Unsupported("its body writes to an operand", "have it return the new tensor")
         kwargs: dict[str, Any] = dict(node.kwargs)
         written = [
             f.name for f in schema_of(target).arguments if f.alias_info and f.alias_info.is_write

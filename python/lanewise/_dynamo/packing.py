@@ -84,6 +84,11 @@ class _Uses(RegionTranslator):
                 found |= sources
         return found.union(*(s for s in foldable if s & self._buffers <= found))
 
+    def spawn(self) -> RegionTranslator:
+        inner = super().spawn()
+        vars(inner).update(_sources={}, _repeated={}, _layers={})
+        return inner
+
     def translate(self, node: fx.Node) -> None:
         if node.target is torch.ops.aten.embedding.default:
             self._tables.update(node.all_input_nodes[:1])

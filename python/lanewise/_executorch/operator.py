@@ -15,6 +15,7 @@ from lanewise._aten.nodes import example, is_channels_last
 from lanewise._aten.symbols import expression_of, is_data
 from lanewise._compat import detect_fake_mode
 from lanewise._executorch.bounds import Bounds
+from lanewise._torch.functionalize import attribute_of, is_body
 from lanewise._torch.region import COLLAPSED, Region
 
 _keys = itertools.count()
@@ -80,6 +81,7 @@ def _interpret(
     values: dict[fx.Node, Any] = {node: weight.tensor for node, weight in region.weights.items()}
     values |= state | dict(zip(region.inputs, arguments, strict=True))
     for node in region.nodes:
+        values |= {body: attribute_of(body) for body in filter(is_body, node.all_input_nodes)}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     state.update({node: values[content].clone() for node, content in region.updates.items()})
@@ -116,7 +118,9 @@ def _infer(tensors: list[torch.Tensor], sizes: list[int], key: str) -> list[torc
     results = traced = list(map(example, region.outputs))
     if any(_identity(old) != _identity(new) for old, new in pairs if not is_data(old)):
         environment = getattr(detect_fake_mode(arguments), "shape_env", None)
-        with environment.ignore_fresh_unbacked_symbols() if environment else contextlib.nullcontext():
+        with (
+            environment.ignore_fresh_unbacked_symbols() if environment else contextlib.nullcontext()
+        ):
             results = _interpret(region, arguments, {})
     # Sizes from data get new names in each trace.
     renamed = {expression_of(old): new for old, new in pairs if is_data(old)}

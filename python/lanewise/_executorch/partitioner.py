@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 import warnings
 import weakref
 from collections.abc import Collection, Iterator
@@ -17,7 +18,9 @@ from torch.export import ExportedProgram
 
 from lanewise import _runtime
 from lanewise._aten.assertions import UNWORDED
-from lanewise._aten.nodes import asserts_tensor, example, source_name
+from lanewise._aten.nodes import asserts_tensor, example, is_control_flow, source_name
+from lanewise._aten.recurrent import RECURRENT
+from lanewise._aten.registry import operator_name
 from lanewise._compat import lowering_in_progress, pytree, schema_of
 from lanewise._executorch.backend import LanewiseBackend
 from lanewise._executorch.bounds import bound_results
@@ -32,7 +35,8 @@ from lanewise._torch.assumptions import (
     warn_of_fixed_lengths,
     warn_of_lost_guards,
 )
-from lanewise._torch.plan import plan, warn
+from lanewise._torch.functionalize import is_body
+from lanewise._torch.plan import Plan, plan, warn
 from lanewise._torch.program import Program
 from lanewise._torch.region import Region, collapsed_region
 
@@ -85,9 +89,8 @@ class LanewisePartitioner(Partitioner):
             self._whole = []
             return collapse(exported_program, assumed, self._host_buffers, lambda node: True)
         _word_assertions(exported_program)
-        # Others must see the operators, except those whose scalars ExecuTorch would round.
-        if any(map(_is_float64, exported_program.graph.nodes)):
-            exported_program = collapse(exported_program, assumed, self._host_buffers, _is_float64)
+        if any(map(_is_fragile, exported_program.graph.nodes)):
+            exported_program = collapse(exported_program, assumed, self._host_buffers, _is_fragile)
         program = Program.from_aten(exported_program)
         refused = {left.op for left in plan(program.graph, program.constants()).leftovers}
         self._whole = [op for op in _WHOLE if str(op).removesuffix(".default") not in refused]
@@ -98,10 +101,8 @@ class LanewisePartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         program = Program(exported_program, exported_program.graph)
-        plans = [
-            plan(program.graph, program.constants(self._host_buffers), integer_results=True),
-            *(plan(body.graph, {}) for body in _bodies(exported_program.graph_module)),
-        ]
+        top = plan(program.graph, program.constants(self._host_buffers), integer_results=True)
+        plans = [top, *_plan_bodies(exported_program.graph_module, top)]
         leftovers = [leftover for found in plans for leftover in found.leftovers]
         groups = [group for found in plans for group in found.groups()]
         groups = list(filter(_can_be_delegate, groups))
@@ -112,7 +113,8 @@ class LanewisePartitioner(Partitioner):
         for index, group in enumerate(groups):
             tag = f"lanewise{earlier + index}"
             for node in group:
-                node.meta[_TAG] = tag
+                for part in (node, *filter(is_body, node.all_input_nodes)):
+                    part.meta[_TAG] = tag
             specs = self._specs(tag, [] if index else leftovers)
             tags[tag] = DelegationSpec(LanewiseBackend.__name__, specs)
         self._tag_weights(program)
@@ -201,12 +203,23 @@ def _pass_on_assumptions(exported: ExportedProgram, groups: list[list[fx.Node]])
         )
 
 
-def _bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    for _, body, _ in get_control_flow_submodules(module):
-        yield body
-        yield from _bodies(body)
+def _plan_bodies(module: fx.GraphModule, outer: Plan) -> Iterator[Plan]:
+    """Of the control flow that is left to the host."""
+    taken = {node for group in outer.groups() for node in group}
+    for _, body, user in get_control_flow_submodules(module):
+        if user not in taken:
+            yield (found := plan(body.graph, {}))
+            yield from _plan_bodies(body, found)
 
 
-def _is_float64(node: fx.Node) -> bool:
+def _is_fragile(node: fx.Node) -> bool:
+    """Whether ExecuTorch's passes would spoil it, so that it is taken before others see the graph.
+
+    They round float64 scalars, and unroll a recurrent layer. Nor could a body own its weights.
+    """
+    if node.target is operator.getitem:
+        return _is_fragile(node.all_input_nodes[0])
+    if is_control_flow(node) or operator_name(node.target) in RECURRENT:
+        return True
     values = pytree.tree_leaves([example(n) for n in (node, *node.all_input_nodes)])
     return any(isinstance(value, torch.Tensor) and value.dtype == torch.float64 for value in values)

@@ -107,8 +107,10 @@ def measure(name: str, model: Model, arguments: Arguments, runs: int) -> Profile
         model.observe(None)
     nodes, rows = model.nodes(), []
     for index, step in events.items():
-        node, ms = nodes[index], statistics.median(e.duration_ns for e in step) / 1e6
-        work = (step[0].bytes, step[0].flops)
+        node, each = nodes[index], max(len(step) // runs, 1)  # a loop's steps repeat in a call
+        totals = (sum(e.duration_ns for e in step[i : i + each]) for i in range(0, len(step), each))
+        ms = statistics.median(totals) / 1e6
+        work = (sum(e.bytes for e in step[:each]), sum(e.flops for e in step[:each]))
         rows.append(Row(node.op, node.engine, node.kernel, node.name, 1, ms, *work))
     return Profile(name, arguments.describe(), runs, statistics.median(calls), rows)
 

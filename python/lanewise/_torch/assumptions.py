@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lanewise._aten import assertions, expressions
 from lanewise._aten.nodes import asserts_numbers, example, source_name
+from lanewise._aten.recurrent import RECURRENT
 from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import expression_of
 from lanewise._compat import ValueRanges, bound_sympy, detect_fake_mode, guards_code, int_oo, pytree
@@ -23,7 +24,6 @@ from lanewise._compat import ValueRanges, bound_sympy, detect_fake_mode, guards_
 _LONGEST = 250  # of a condition in a message, which must leave room for the remedy
 # Such as L['x']['key'].field.size()[0]. The group is what follows the variable.
 _SOURCE = re.compile(r"""L\['\w+'\]((?:\[(?:'[^']*'|"[^"]*"|[^]]*)\]|\.\w+(?:\(\))?)*)""")
-_RECURRENT = {"aten.lstm.input", "aten.gru.input", "aten.rnn_tanh.input", "aten.rnn_relu.input"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def assumptions_of(exported: ExportedProgram) -> Assumptions:
 def warn_of_fixed_lengths(exported: ExportedProgram) -> None:
     """Export gives no sign that it has fixed a length which the user left to it."""
     for node in exported.graph.nodes:
-        if operator_name(node.target) in _RECURRENT:
+        if operator_name(node.target) in RECURRENT:
             length = example(node.args[0]).shape[1 if node.args[-1] else 0]
             if any(code.endswith(f"] == {length}") for code in guards_code(exported)):
                 warnings.warn(

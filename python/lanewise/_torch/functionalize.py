@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lanewise._aten.nodes import example, is_assertion
+from lanewise._aten.nodes import example, is_assertion, is_control_flow
 from lanewise._aten.registry import operator_name
 from lanewise._compat import (
     HigherOrderOperator,
@@ -36,35 +36,62 @@ class Changes:
     inner_tensors: dict[fx.Node, tuple[fx.Node, str]] = field(default_factory=dict)
 
 
-def functionalize(
-    root: fx.GraphModule, graph: fx.Graph, weights: dict[fx.Node, torch.Tensor]
-) -> Changes | None:
-    """Rewrites `graph`. None means that it could not finish, and that the graph is spoiled."""
+def functionalize(graph: fx.Graph, weights: dict[fx.Node, torch.Tensor]) -> Changes | None:
+    """Rewrites a `copy_of` a graph. None means that it could not finish, and that the graph is spoiled."""
     changes = Changes()
     done = (
-        _inline_blocks(root, graph)
+        _inline_blocks(graph)
         and _unwrap_subclasses(graph, weights, changes)
         and _replace_in_place(graph, changes)
     )
     return changes if done else None
 
 
-def _inline_blocks(root: fx.GraphModule, graph: fx.Graph) -> bool:
-    blocks = [(node, root) for node in graph.nodes if _is_higher_order(node)]
+def copy_of(module: fx.GraphModule) -> fx.Graph:
+    graph = fx.Graph(owning_module=module)
+    graph.output(graph.graph_copy(module.graph, {}))
+    return graph
+
+
+def attribute_of(node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def is_body(node: fx.Node) -> bool:
+    return node.op == "get_attr" and isinstance(attribute_of(node), fx.GraphModule)
+
+
+def functional_body(module: fx.GraphModule) -> fx.Graph | None:
+    """A copy of a body of control flow, unless torch must help, or it writes to an operand."""
+    graph = copy_of(module)
+    changes = functionalize(graph, {})
+    return graph if changes is not None and not changes.writes else None
+
+
+def _inline_blocks(graph: fx.Graph) -> bool:
+    blocks = list(filter(_is_higher_order, graph.nodes))
     while blocks:
-        node, owner = blocks.pop()
+        node = blocks.pop()
         name = operator_name(node.target)
+        if is_control_flow(node):
+            bodies = map(attribute_of, filter(is_body, node.all_input_nodes))
+            if any(functional_body(module) is None for module in bodies):
+                return False
+            continue
         if name == "wrap_with_set_grad_enabled":
             body, *operands = node.args[1:]
         elif name == "wrap_with_autocast" and not node.args[2]:
             body, *operands = node.args[4:]
         else:
             return False
-        module: Any = owner.get_submodule(body.target)
+        module = attribute_of(body)
         copies = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(module.graph, copies)
-        blocks += [(copy, module) for old, copy in copies.items() if _is_higher_order(old)]
+        for old, copy in copies.items():
+            if old.op == "get_attr":
+                copy.target = f"{body.target}.{old.target}"
+        blocks += [copy for old, copy in copies.items() if _is_higher_order(old)]
         for user in list(node.users):
             if user.target is not operator.getitem:
                 return False

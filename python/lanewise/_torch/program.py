@@ -22,8 +22,8 @@ from lanewise._aten.registry import operator_name
 from lanewise._aten.symbols import is_data
 from lanewise._compat import schema_of, storage_id
 from lanewise._library import Error, Status
+from lanewise._torch import functionalize as functional
 from lanewise._torch.aliasing import overlapping_writes
-from lanewise._torch.functionalize import functionalize
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Program:
 
     @classmethod
     def from_aten(cls, exported: ExportedProgram) -> "Program":
-        program = cls(exported, _copy(exported))
+        program = cls(exported, functional.copy_of(exported.graph_module))
         if not program._functionalize():
             try:
                 exported = exported.run_decompositions({})
@@ -91,7 +91,7 @@ class Program:
                 _refuse_written_constants(exported)
                 _refuse_overlapping_writes(exported)
                 raise
-            program = cls(exported, _copy(exported))
+            program = cls(exported, functional.copy_of(exported.graph_module))
         program._prune()
         return program
 
@@ -105,7 +105,7 @@ class Program:
 
     def _functionalize(self) -> bool:
         tensors = {node: weight.tensor for node, weight in self.weights.items()}
-        changes = functionalize(self.exported.graph_module, self.graph, tensors)
+        changes = functional.functionalize(self.graph, tensors)
         if changes is None:
             return False
         for node, (outer, attribute) in changes.inner_tensors.items():
@@ -221,9 +221,3 @@ def _refuse_overlapping_writes(exported: ExportedProgram) -> None:
             "clone(), or keep one tensor and slice it in forward.",
             Status.UNSUPPORTED,
         )
-
-
-def _copy(exported: ExportedProgram) -> fx.Graph:
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(exported.graph, {}))
-    return graph

@@ -1,5 +1,6 @@
 """A set of FX nodes that becomes one Lanewise graph."""
 
+import copy
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ import torch
 from torch import fx
 
 from lanewise._aten import DType, Translator, Unsupported, Value
-from lanewise._aten.nodes import check_tensor, example, held_shape
+from lanewise._aten.nodes import check_tensor, example, held_shape, is_control_flow
 from lanewise._aten.registry import operator_name
 from lanewise._aten.short_slices import true_shapes
 from lanewise._aten.symbols import Symbolic, Symbols, bounds, is_data
+from lanewise._torch import control
 from lanewise._torch.assumptions import Assumptions
+from lanewise._torch.functionalize import is_body
 from lanewise._torch.program import Weight
 
 # The operator that stands for a whole region in a host's graph. Its last argument is a key here.
@@ -50,7 +53,7 @@ class Region:
 
         return cls(
             nodes,
-            [node for node in used if node not in weights],
+            [node for node in used if node not in weights and not is_body(node)],
             [node for node in nodes if any(is_needed(node, user) for user in node.users)],
             {node: weights[node] for node in (*used, *updates) if node in weights},
             updates,
@@ -152,6 +155,29 @@ class RegionTranslator(Translator):
         self.symbols = outer
         for result, value in zip(example(node), self.values[node], strict=False):
             self.symbols.match(result, value)
+
+    def spawn(self) -> "RegionTranslator":
+        """An empty graph, for a body of control flow."""
+        inner = copy.copy(self)
+        Translator.__init__(inner)
+        inner.symbols = Symbols(inner, self._assumptions.least)
+        inner.name = self.name
+        inner._hosted = True
+        return inner
+
+    def inline(self, body: fx.Graph, results: list[fx.Node]) -> None:
+        """Translates a body whose placeholders have their values."""
+        calls = [node for node in body.nodes if node.op == "call_function"]
+        try:
+            self._emit(Region(calls, [], results, {}))
+        except Refusal as refusal:
+            reason = f"its body has {operator_name(refusal.node.target)}: {refusal.cause.reason}"
+            raise Unsupported(reason, refusal.cause.remedy) from refusal
+
+    def _dispatch(self, node: fx.Node) -> Any:
+        if is_control_flow(node):
+            return self._checked(control.translate(self, node), example(node))
+        return super()._dispatch(node)
 
     def _emit(self, region: Region) -> Sequence[Any]:
         for node, weight in region.weights.items():

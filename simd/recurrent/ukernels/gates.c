@@ -60,7 +60,8 @@ LW_INLINE vf32 result_of(lw_gating gating, place p) {
 LW_INLINE void apply_as(lw_dtype dtype, const lw_gates *given) {
   const lw_gates job = *given; // which no store can change
   const float *acc = job.acc;
-  for (size_t start = job.first; start < job.end; start += job.panel, acc += job.gates * job.panel) {
+  for (size_t start = job.first; start < job.end;
+       start += job.panel, acc += job.gates * job.panel) {
     const size_t end = LW_MIN(start + job.panel, job.end);
     for (size_t unit = start; unit < end; unit += LW_LANES) {
       const size_t count = end - unit;

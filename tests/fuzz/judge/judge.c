@@ -15,7 +15,7 @@ void *must_allocate(lw_arena *arena, size_t count, size_t item_size) {
   return memory;
 }
 
-static lw_tensor tensor_like(lw_arena *arena, lw_tensor tensor, lw_dtype dtype) {
+lw_tensor tensor_like(lw_arena *arena, lw_tensor tensor, lw_dtype dtype) {
   tensor.dtype = dtype;
   tensor.data = must_allocate(arena, lw_tensor_bytes(&tensor), 1);
   return tensor;
@@ -176,6 +176,8 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
     return lw_resample_is_nearest(fn) ? bound_movement : bound_sum;
   case LW_OP_ATTENTION:
     return bound_attention;
+  case LW_OP_RECURRENT:
+    return bound_recurrent;
   case LW_OP_ROPE:
     return bound_rope;
   case LW_OP_INDEX_PUT:
@@ -205,7 +207,7 @@ static bool is_compared(const lw_graph *graph, lw_value value) {
   return false;
 }
 
-static bounded start_value(lw_arena *arena, lw_tensor plain) {
+bounded start_value(lw_arena *arena, lw_tensor plain) {
   const size_t count = lw_tensor_count(&plain);
   return (bounded){
       .plain = plain, .count = count, .ranges = must_allocate(arena, count, sizeof(range))};
@@ -228,6 +230,7 @@ static void bound(judge *j, const site *s) {
 }
 
 static lw_status judge_node(judge *j, const lw_node *node, const int64_t *numbers) {
+  if (node->body_count) return judge_control(j, node, numbers);
   if (node->input_count > MAX_SITE_INPUTS) abort();
   site s = {.arena = &j->arena,
             .op = node->op,
@@ -262,6 +265,12 @@ static lw_status judge_node(judge *j, const lw_node *node, const int64_t *number
   return LW_OK;
 }
 
+lw_status judge_nodes(judge *j, const int64_t *numbers) {
+  for (size_t i = 0; i < j->graph->nodes.count; i++)
+    LW_TRY(judge_node(j, j->graph->nodes.at[i], numbers));
+  return LW_OK;
+}
+
 judge judge_begin(const lw_graph *graph) {
   judge j = {.graph = graph, .stray_value = LW_NO_VALUE};
   // The outputs come after the values, since an update replaces a state that may be one.
@@ -286,8 +295,7 @@ lw_status judge_call(judge *j, const int64_t *numbers, const lw_tensor *inputs) 
     j->values[graph->inputs.at[i]] = start_value(&j->arena, inputs[i]);
     take_plain(&j->values[graph->inputs.at[i]]);
   }
-  for (size_t i = 0; i < graph->nodes.count; i++)
-    LW_TRY(judge_node(j, graph->nodes.at[i], numbers));
+  LW_TRY(judge_nodes(j, numbers));
   for (size_t i = 0; i < graph->outputs.count; i++)
     j->values[graph->values.count + i] = j->values[graph->outputs.at[i]];
   bounded *updates = must_allocate(&j->arena, graph->states.count, sizeof *updates);

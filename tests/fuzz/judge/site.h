@@ -41,6 +41,13 @@ bounding bound_fft;                                                  // fourier.
 bounding bound_movement, bound_monotone, bound_positions;            // selections.c
 bounding bound_softmax, bound_norm, bound_variance, bound_attention; // rows.c
 bounding bound_quantize, bound_dequantize, bound_choose_scale;       // quantized.c
+bounding bound_recurrent;                                            // recurrent.c
+
+lw_tensor tensor_like(lw_arena *arena, lw_tensor tensor, lw_dtype dtype);
+bounded start_value(lw_arena *arena, lw_tensor plain);
+// Bounds every node, once the inputs are. LW_UNSUPPORTED if it cannot tell what would run.
+lw_status judge_nodes(judge *j, const int64_t *numbers);
+lw_status judge_control(judge *j, const lw_node *node, const int64_t *numbers);
 
 // Walks an operand as it broadcasts to `result`.
 static inline void walk_as(lw_walk *walk, const bounded *operand, const lw_tensor *result) {
