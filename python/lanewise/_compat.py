@@ -3,12 +3,13 @@
 Importing this loads torch, but neither Dynamo nor ExecuTorch: their names load on first use.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -90,6 +91,7 @@ LAZY = {
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "override_composites": "torch.export.exported_program:_override_composite_implicit_decomp",
     "preserve_composite": "torch._export.utils:_special_op_to_preserve_cia",
+    "edge_decompositions": "executorch.exir.tracer:_default_decomposition_table",
     "NamedDataStore": "executorch.exir._serialize._named_data_store:NamedDataStore",
     "deserialize_pte_binary": "executorch.exir._serialize._program:deserialize_pte_binary",
 }
@@ -127,6 +129,18 @@ def is_composite(op: Any) -> bool:
 def trace_with_constants(function: Callable[..., Any]) -> Callable[..., torch.fx.GraphModule]:
     """As make_fx, for a function that may make real tensors of its own."""
     return make_fx(function, _allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def own_unbacked_symbols(environment: Any) -> Iterator[None]:
+    """Keeps a trace apart from others, since torch wants each new symbol among the next results."""
+    pending = environment.pending_fresh_unbacked_symbols
+    earlier, pending[:] = pending[:], []
+    try:
+        with environment.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        environment.pending_fresh_unbacked_symbols[:] = earlier
 
 
 # Tensors, modules and programs
@@ -187,17 +201,27 @@ def data_files(manager: object) -> Iterable[Any]:
     return (getattr(manager, "_tensor_data", None) or {}).values()
 
 
-def lowering_in_progress() -> tuple[Any, Iterable[list[Any]]] | None:
-    """The transform passes and each method's partitioners, in to_edge_transform_and_lower.
-
-    ExecuTorch tells a partitioner neither, so this reads them from the stack.
-    """
+def _lowering_locals() -> dict[str, Any] | None:
+    """ExecuTorch tells a partitioner nothing of to_edge_transform_and_lower's arguments."""
     from executorch.exir import to_edge_transform_and_lower
 
     entry = inspect.unwrap(to_edge_transform_and_lower).__globals__
     frame = inspect.currentframe()
     while frame and not (frame.f_globals is entry and "transform_passes" in frame.f_locals):
         frame = frame.f_back
-    if frame is None:
+    return frame.f_locals if frame else None
+
+
+def unchecked_operators() -> Container[Any] | None:
+    """Those that this lowering's compile_config vouches for. None if it checks no operator."""
+    config = (_lowering_locals() or {}).get("config")
+    if config is None or not config._check_ir_validity:
         return None
-    return frame.f_locals["transform_passes"], frame.f_locals["partitioner"].values()
+    return [*config.preserve_ops, *config._core_aten_ops_exception_list]
+
+
+def lowering_in_progress() -> tuple[Any, Iterable[list[Any]]] | None:
+    """The transform passes and each method's partitioners, in to_edge_transform_and_lower."""
+    if (found := _lowering_locals()) is None:
+        return None
+    return found["transform_passes"], found["partitioner"].values()

@@ -18,6 +18,7 @@ from lanewise._compat import (
     dispatch_functionalize,
     enable_python_dispatcher,
     is_composite,
+    own_unbacked_symbols,
     pytree,
     schema_of,
     trace_with_constants,
@@ -62,7 +63,7 @@ def decompose(
         if mode and mode.shape_env:
             # A guard would make the expansion right for some sizes only.
             stack.enter_context(mode.shape_env.error_on_new_guards())
-            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+            stack.enter_context(own_unbacked_symbols(mode.shape_env))
         try:
             return trace(*tensors, *sizes)
         except ShapeEnvGuardError as error:

@@ -27,6 +27,7 @@ from lanewise._aten.nodes import FROM_TORCH, example, is_channels_last
 from lanewise._compat import detect_fake_mode
 from lanewise._executorch.bounds import Bounds
 from lanewise._executorch.operator import add_call
+from lanewise._inspect.method import Leftover
 from lanewise._torch.assumptions import Assumptions, symbols_told_by
 from lanewise._torch.plan import plan, regions_of
 from lanewise._torch.program import Program, Weight
@@ -50,7 +51,7 @@ def collapse(
     assumptions: Assumptions,
     host_buffers: Collection[str],
     wanted: Callable[[fx.Node], bool],
-) -> ExportedProgram:
+) -> tuple[ExportedProgram, list[Leftover]]:
     program = Program.from_aten(exported)
     found = plan(
         program.graph, program.constants(host_buffers), wanted=wanted, drops_assertions=True
@@ -82,7 +83,8 @@ def collapse(
         if (weight := program.weights.get(node)) and weight.is_buffer:
             note = [weight.identity, weight.name, node in writes]
             twins[node].meta["custom"] = {**node.meta.get("custom", {}), HOST_BUFFERS: note}
-    return _exported(program, graph, {node: twins[node] for node in placeholders}, list(writes))
+    inputs = {node: twins[node] for node in placeholders}
+    return _exported(program, graph, inputs, list(writes)), found.leftovers
 
 
 def _show_sizes(program: Program, regions: list[Region], assumptions: Assumptions) -> None:

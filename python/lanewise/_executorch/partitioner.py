@@ -21,7 +21,8 @@ from lanewise._aten.assertions import UNWORDED
 from lanewise._aten.nodes import asserts_tensor, example, is_control_flow, source_name
 from lanewise._aten.recurrent import RECURRENT
 from lanewise._aten.registry import operator_name
-from lanewise._compat import lowering_in_progress, pytree, schema_of
+from lanewise._compat import lowering_in_progress, pytree, schema_of, unchecked_operators
+from lanewise._executorch import host_kernels
 from lanewise._executorch.backend import LanewiseBackend
 from lanewise._executorch.bounds import bound_results
 from lanewise._executorch.collapse import ANCHOR, ASSUMPTIONS, HOST_BUFFERS, collapse
@@ -87,10 +88,16 @@ class LanewisePartitioner(Partitioner):
         warn_of_fixed_lengths(exported_program)
         if self._goes_first():
             self._whole = []
-            return collapse(exported_program, assumed, self._host_buffers, lambda node: True)
+            collapsed, left = collapse(
+                exported_program, assumed, self._host_buffers, lambda _: True
+            )
+            self._require_kernels(host_kernels.surviving(left))
+            return collapsed
         _word_assertions(exported_program)
         if any(map(_is_fragile, exported_program.graph.nodes)):
-            exported_program = collapse(exported_program, assumed, self._host_buffers, _is_fragile)
+            exported_program, _ = collapse(
+                exported_program, assumed, self._host_buffers, _is_fragile
+            )
         program = Program.from_aten(exported_program)
         refused = {left.op for left in plan(program.graph, program.constants()).leftovers}
         self._whole = [op for op in _WHOLE if str(op).removesuffix(".default") not in refused]
@@ -103,7 +110,8 @@ class LanewisePartitioner(Partitioner):
         program = Program(exported_program, exported_program.graph)
         top = plan(program.graph, program.constants(self._host_buffers), integer_results=True)
         plans = [top, *_plan_bodies(exported_program.graph_module, top)]
-        leftovers = [leftover for found in plans for leftover in found.leftovers]
+        leftovers = host_kernels.with_warnings(left for found in plans for left in found.leftovers)
+        self._require_kernels(leftovers)
         groups = [group for found in plans for group in found.groups()]
         groups = list(filter(_can_be_delegate, groups))
         _pass_on_assumptions(exported_program, groups)
@@ -133,6 +141,14 @@ class LanewisePartitioner(Partitioner):
             return True
         passes, lists = lowering
         return not passes and all(found[0] is self for found in lists if self in found)
+
+    def _require_kernels(self, leftovers: list[Leftover]) -> None:
+        """Only where no later partitioner could take them, and the user wants operators checked."""
+        lowering, vouched_for = lowering_in_progress(), unchecked_operators()
+        if lowering is None or vouched_for is None:
+            return
+        if all(found[-1] is self for found in lowering[1] if self in found):
+            host_kernels.require_kernels(leftovers, vouched_for)
 
     def _specs(self, tag: str, leftovers: list[Leftover]) -> list[CompileSpec]:
         texts = {"name": tag, "options": _runtime.option_text(self._options)}
