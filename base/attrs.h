@@ -116,6 +116,17 @@
   X(LW_OP_NONZERO, nonzero, nonzero)                                                               \
   X(LW_OP_COUNT_TRUE, count_true, count_true) /* (x) -> int64 of rank 0, for bool x */             \
                                                                                                    \
+  /* Detection. A box is x1, y1, x2, y2, and a region is the index of an image and then a box. */  \
+  /* (boxes [N, 4]; threshold) -> bool [N]: true for each box whose intersection over union with   \
+     every earlier true one is at most `threshold` */                                              \
+  X(LW_OP_SUPPRESS, suppress, suppress)                                                            \
+  /* (x [N, H, W, C], regions [K, 5]; lw_region_attrs) -> [K, shape..., C]: the mean of bilinear   \
+     samples in each bin, as in torchvision. Regions have x's type, or fp32. One that names no     \
+     image, or lies over 2^20 pixels from the origin, is LW_BAD_DATA. */                           \
+  X(LW_OP_ROI_ALIGN, roi_align, regions)                                                           \
+  /* (x [N, H, W, C], regions [K, 5]; shape, scale) likewise, with the maximum of whole pixels */  \
+  X(LW_OP_ROI_POOL, roi_pool, regions)                                                             \
+                                                                                                   \
   /* Skipping padding, with private ops. base/packed.h describes spans and packed rows. */         \
   /* (mask [B, H, Sq, Sk]; floor and as in packed_attention) -> two bool [B, Sk]: the keys that    \
      some query sees, and the packed queries that are blind: nothing outweighs their hidden keys */\
@@ -199,6 +210,16 @@ typedef struct lw_resample_attrs {
   int64_t snap_up_to;
 } lw_resample_attrs;
 
+typedef struct lw_region_attrs {
+  lw_spatial_list shape; // how many bins a region has on each axis
+  double scale;          // from a region's coordinates to pixels
+  int64_t samples;       // on each axis of a bin; zero for about one to a pixel
+  bool aligned;          // pixels have their centres at halves, and a region may be under one wide
+  // Each bin has channels of its own, so the result has fewer: bin b of channel c reads channel
+  // c * bins + b. With no samples it is NaN, not zero.
+  bool by_position;
+} lw_region_attrs;
+
 typedef struct lw_quantize_attrs {
   lw_list block; // its extent on each axis, or zero for the whole axis; the last may be partial
   int64_t min, max;
@@ -222,6 +243,8 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     lw_window_attrs window;
     lw_resample_attrs resample;
     lw_fft_attrs fft;
+    double threshold;
+    lw_region_attrs regions;
     lw_quantize_attrs quantize;
     struct {
       lw_size start, length;

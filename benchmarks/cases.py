@@ -146,6 +146,7 @@ ALL = (
     *_grid(DEPTHWISE, ["fp32"], PEERS),
     *_grid(RECURRENT, ["fp32", "bf16"], ["lanewise", "eager"]),
     *_grid(["vocoder"], ["fp32"], ["lanewise", *PEERS]),
+    *_grid(["ssdlite", "rcnn"], ["fp32"], ["lanewise", "eager"]),
     *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),
     *_grid(SCALED, ["fp32"], ["lanewise"]),

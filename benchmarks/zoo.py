@@ -14,7 +14,10 @@ from matplotlib import cbook
 from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms
+from torchvision.models import detection
 from transformers import BertModel, SpeechT5HifiGan, ViTForImageClassification, WhisperModel
+
+from benchmarks.detectors import Detector
 
 TEXT = Path(__file__).with_name("text.txt").read_text()
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -145,6 +148,21 @@ def _frames(batch: int) -> Inputs:
     return (torch.randn(batch, 100, 80),)
 
 
+def _image() -> Inputs:
+    return (transforms.ToTensor()(_photograph().resize((320, 320))),)
+
+
+def _detector(build: Callable[..., Any], **options: float) -> Any:
+    """With random weights. Batch norm takes the image's statistics, so that scores differ."""
+    model = build(weights_backbone=None, num_classes=21, **options)
+    for layer in model.backbone.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        model.backbone(torch.stack([*_image(), _image()[0].flip(1)]))
+    return Detector(model)
+
+
 def _minilm() -> Any:
     return BertModel.from_pretrained(_MINILM, add_pooling_layer=False)
 
@@ -176,6 +194,11 @@ _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "mobilenet": (_timm("mobilenetv3_large_100.ra_in1k"), _centre_crop),
     "efficientnet": (_timm("efficientnet_b0.ra_in1k"), _centre_crop),
     "vocoder": (_vocoder, _two_seconds_of_voice),
+    "ssdlite": (
+        partial(_detector, detection.ssdlite320_mobilenet_v3_large, score_thresh=0.05),
+        _image,
+    ),
+    "rcnn": (partial(_detector, detection.fasterrcnn_mobilenet_v3_large_320_fpn), _image),
     # The initial layer scale of 1e-6 would hide any error in the blocks.
     "convnext": (lambda: torchvision.models.convnext_tiny(layer_scale=0.5), _centre_crop),
     "lstm": (_lstm, partial(_frames, 1)),

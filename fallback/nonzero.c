@@ -22,7 +22,8 @@ static const uint8_t *next_flags(lw_walk *walk, const lw_tensor *x, size_t count
   lw_wide values[LW_CHUNK];
   lw_wide_read(walk, x, 0, count, values);
   const bool is_real = lw_is_float(x->dtype);
-  for (size_t i = 0; i < count; i++) spare[i] = is_real ? values[i].real != 0 : values[i].whole != 0;
+  for (size_t i = 0; i < count; i++)
+    spare[i] = is_real ? values[i].real != 0 : values[i].whole != 0;
   return spare;
 }
 

@@ -19,6 +19,7 @@ static bool decides(const lw_node *node) {
     return fn == LW_POOL_ARGMAX;
   case LW_OP_SORT:
   case LW_OP_NONZERO:
+  case LW_OP_SUPPRESS:
   case LW_OP_BITCAST:
   case LW_OP_REINTERPRET:
     return true;

@@ -59,7 +59,7 @@ typedef struct lw_plan {
   size_t block_count, action_count, outside_count;
   lw_tensor *output_layouts;
   lw_tensor *allocated; // the outputs, where the caller gives them through a callback
-  char *arena; // only ever grows
+  char *arena;          // only ever grows
   size_t arena_bytes;
 } lw_plan;
 

@@ -20,4 +20,6 @@ lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_atten
     lw_simd_claim_cache_rows, lw_simd_claim_rope, lw_simd_claim_elementwise, lw_simd_claim_reduce,
     lw_simd_claim_pool;
 
+lw_claim_function lw_simd_claim_suppress, lw_simd_claim_roi_align;
+
 #endif

@@ -228,6 +228,23 @@ static lw_status expand_argwhere(expansion *e, lw_value *y) {
   return LW_OK;
 }
 
+static lw_status expand_nms(expansion *e, lw_value *y) {
+  LW_TRY(lw_require_rank(&e->checks, 0, 2, 2));
+  LW_TRY(lw_require_rank(&e->checks, 1, 1, 1));
+  const lw_size count = e->checks.in[0]->dims[0];
+  LW_TRY(lw_require_equal(&e->checks, e->checks.in[1]->dims[0], count, "each box needs one score"));
+  const lw_attrs descending = {.sort = {.count = count, .descending = true}};
+  const lw_value sorted = emit(e, LW_OP_SORT, &e->in[1], 1, descending);
+  LW_TRY(e->status);
+  const lw_value order = lw_info(e->graph, sorted)->producer->outputs[1];
+  const lw_value boxes =
+      emit(e, LW_OP_INDEX, (lw_value[]){upcast(e, e->in[0]), order}, 2, (lw_attrs){0});
+  lw_value kept = places_of(e, emit(e, LW_OP_SUPPRESS, &boxes, 1, e->attrs.op));
+  kept = reshape(e, kept, &(lw_type){.rank = 1, .dims = {lw_type_of(e->graph, kept)->dims[0]}});
+  *y = emit(e, LW_OP_INDEX, (lw_value[]){order, kept}, 2, (lw_attrs){0});
+  return LW_OK;
+}
+
 // The table. As in the op table, its names are public.
 
 struct lw_composite {
@@ -254,12 +271,17 @@ static const lw_composite composites[] = {
     {expand_image, {CHANNELS_FIRST}, .op = LW_OP_POOL},
     {expand_image, {CHANNELS_FIRST}, .op = LW_OP_ADAPTIVE_POOL},
     {expand_image, {CHANNELS_FIRST}, .op = LW_OP_RESAMPLE},
+    {expand_image, {CHANNELS_FIRST}, .op = LW_OP_ROI_ALIGN},
+    {expand_image, {CHANNELS_FIRST}, .op = LW_OP_ROI_POOL},
     {expand_softmax, {AXIS}, .op = LW_OP_SOFTMAX},
     {expand_norm, {AXIS}, .op = LW_OP_NORM},
     {expand_batch_norm, {CHANNELS_FIRST, EPSILON}, .spec = NEW_OP("batch_norm", 3)},
     {expand_group_norm,
      {CHANNELS_FIRST, EPSILON, ATTR("groups", LW_ATTR_SIZE, groups, true)},
      .spec = NEW_OP("group_norm", 1)},
+    {expand_nms,
+     {ATTR("threshold", LW_ATTR_REAL, op.threshold, true)},
+     .spec = &(const lw_op_spec){.name = "nms", .required_inputs = 2, .dtypes = LW_FLOATS}},
     {expand_argwhere,
      .spec = &(const lw_op_spec){.name = "argwhere", .required_inputs = 1, .dtypes = LW_PLAIN}},
 };

@@ -170,14 +170,15 @@ Error Arguments::place_output(size_t index, lw_tensor &output, EValue &value) {
       value.isTensor() && dtype_of(value.toTensor()) == output.dtype &&
           (pair_axes(value.toTensor()) == 0 ||
            (output.rank > 0 && output.dims[output.rank - 1] == 2)),
-      InvalidArgument,
-      "Lanewise: the program gives output %zu another type than its graph does", index);
+      InvalidArgument, "Lanewise: the program gives output %zu another type than its graph does",
+      index);
   Tensor &tensor = value.toTensor();
   if (!has_dims(output, tensor.sizes(), pair_axes(tensor))) {
-    ET_CHECK_OK_OR_RETURN_ERROR(resize(tensor, output),
-                                "Lanewise: output %zu does not fit the memory planned for it; "
-                                "export with larger bounds on the dynamic sizes, or in torch._check",
-                                index);
+    ET_CHECK_OK_OR_RETURN_ERROR(
+        resize(tensor, output),
+        "Lanewise: output %zu does not fit the memory planned for it; "
+        "export with larger bounds on the dynamic sizes, or in torch._check",
+        index);
   }
   locate(output, tensor);
   return Error::Ok;

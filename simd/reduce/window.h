@@ -6,9 +6,20 @@
 #include "base/tensor.h"
 #include "simd/dispatch.h"
 
-typedef enum lw_window_mode { LW_WINDOW_MAX, LW_WINDOW_AVERAGE, LW_WINDOW_BLEND } lw_window_mode;
+// A list is a blend of any length, whose taps lie elsewhere.
+typedef enum lw_window_mode {
+  LW_WINDOW_MAX,
+  LW_WINDOW_AVERAGE,
+  LW_WINDOW_BLEND,
+  LW_WINDOW_LIST
+} lw_window_mode;
 
 enum { LW_MAX_BLENDED = 4 };
+
+typedef struct lw_window_tap {
+  ptrdiff_t offset;
+  float weight;
+} lw_window_tap;
 
 // A window along one axis. Offsets are in elements.
 typedef struct lw_window_side {
@@ -22,6 +33,7 @@ typedef struct lw_window_side {
       ptrdiff_t offsets[LW_MAX_BLENDED];
       float weights[LW_MAX_BLENDED];
     } blend;
+    const lw_window_tap *list;
   };
 } lw_window_side;
 

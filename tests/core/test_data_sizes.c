@@ -122,7 +122,8 @@ static void the_caller_allocates_outputs_once_their_sizes_are_known(void **state
   for (unsigned call = 0; call < 2 << 6; call++) {
     room r = {.capacity = 4, .by_columns = call % 2};
     for (unsigned i = 0; i < 6; i++) xs[i] = (float)(call >> (i + 1) & 1);
-    const lw_status status = lw_model_run_allocating(model, &input, 1, give_room, &r, &sketch_error);
+    const lw_status status =
+        lw_model_run_allocating(model, &input, 1, give_room, &r, &sketch_error);
     assert_int_equal(r.rows, __builtin_popcount(call / 2));
     if (r.rows > r.capacity) {
       FAILS(status, LW_NO_MEMORY, "no room for output 0");
@@ -212,8 +213,7 @@ static void misplaced_sizes_are_refused(void **state) {
     if (fault == 3) sketch_input(g, LW_F32, DIMS(count));
     sketch_output(g, sum(g, places));
     lw_model *model;
-    FAILS(lw_model_create(context, g, NULL, &model, &sketch_error),
-          LW_INVALID, faults[fault]);
+    FAILS(lw_model_create(context, g, NULL, &model, &sketch_error), LW_INVALID, faults[fault]);
     lw_value result;
     FAILS(lw_graph_add_node(g, "set_size", NULL, VALUES(a), ATTRS(INTS("size", 3)), &result, 1,
                             &sketch_error),
@@ -224,11 +224,12 @@ static void misplaced_sizes_are_refused(void **state) {
 }
 
 int main(void) {
-  const struct CMUnitTest tests[] = {cmocka_unit_test(later_sizes_follow),
-                                     cmocka_unit_test(nonzero_lists_places_and_fills_up),
-                                     cmocka_unit_test(the_caller_allocates_outputs_once_their_sizes_are_known),
-cmocka_unit_test(bounds_and_guards_are_checked),
-                                     cmocka_unit_test(a_state_is_still_updated_in_place),
-                                     cmocka_unit_test(misplaced_sizes_are_refused)};
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(later_sizes_follow),
+      cmocka_unit_test(nonzero_lists_places_and_fills_up),
+      cmocka_unit_test(the_caller_allocates_outputs_once_their_sizes_are_known),
+      cmocka_unit_test(bounds_and_guards_are_checked),
+      cmocka_unit_test(a_state_is_still_updated_in_place),
+      cmocka_unit_test(misplaced_sizes_are_refused)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,11 +5,11 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, check, export, lower, refusal
 from torch import nn
 from torch.export import Dim
 
 import lanewise
+from helpers import Fn, check, export, lower, refusal
 
 both_routes = pytest.mark.parametrize("route", ["compile", "executorch"])
 
@@ -81,7 +81,9 @@ SELECTIONS = {
         bounded(labels(x).flatten().bincount(), 6),
         bounded(labels(x[:, 0]).bincount(x[:, 1], minlength=3), 6),
     ),
-    "one_hot": lambda x: bounded(labels(x)[..., None] == torch.arange(labels(x).max().item() + 1), 6, axis=-1),
+    "one_hot": lambda x: bounded(
+        labels(x)[..., None] == torch.arange(labels(x).max().item() + 1), 6, axis=-1
+    ),
     "slices": lambda x: (x[: count(x)] * 2, x.narrow(0, 0, count(x)) + 1),
     "signed_slice": signed_slice,
     "arange": lambda x: (torch.arange(count(x)), x.new_ones(2, count(x))),
@@ -111,7 +113,10 @@ def test_each_kind_in_executorch(name, route):
 
 @pytest.mark.parametrize(
     "name",
-    [name if name == "twice" else pytest.param(name, marks=pytest.mark.full) for name in SELECTIONS],
+    [
+        name if name == "twice" else pytest.param(name, marks=pytest.mark.full)
+        for name in SELECTIONS
+    ],
 )
 def test_each_kind_in_torch_compile(name):
     torch.compiler.reset()

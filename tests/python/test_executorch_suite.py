@@ -23,8 +23,6 @@ from helpers import export, lower
 from recording import FULL
 
 QUICK_FILES = 2
-# Tests whose shapes depend on data, and so rightly stay with the host.
-LEFT_TO_THE_HOST = set()
 
 
 class Collector:
@@ -134,8 +132,6 @@ def test_operator(file, name):
     cases = cases_of(operator_tests(file)[name])
     if not any(map(eager_accepts, cases)):
         pytest.skip("the suite skips it, or eager rejects it")
-    if name in LEFT_TO_THE_HOST:
-        pytest.skip("a shape depends on data")
     if not passes_as_a_whole(file):
         check_together(cases)
 

@@ -35,7 +35,7 @@ _INEQUALITIES = {
 
 def require(t: Translator, node: fx.Node) -> None:
     """Adds the guard for an assertion, if it needs one."""
-    if asserts_numbers(node) and not is_inferred(node):
+    if asserts_numbers(node) and not (is_inferred(node) or _wants_two_boxes(node)):
         condition, wording = condition_of(node, lambda argument: _as_written(t, argument))
         t.symbols.require(condition, failure(t.name, wording))
     elif asserts_tensor(node):
@@ -91,6 +91,15 @@ def is_inferred(node: fx.Node) -> bool:
             if bound_sympy(rest, ranges).upper == 0:
                 return True
     return False
+
+
+def _wants_two_boxes(assertion: fx.Node) -> bool:
+    """torchvision tells torch that NMS keeps at least two boxes, which is not so."""
+    test: Any = assertion.args[0]
+    if not isinstance(test, fx.Node) or expressions.function_of(test) != "GreaterThan":
+        return False
+    sources = [source for size in test.all_input_nodes for source in size.all_input_nodes]
+    return test.args[1] == 2 and [operator_name(s.target) for s in sources] == ["torchvision.nms"]
 
 
 def _slack(assertion: fx.Node) -> Any:

@@ -144,7 +144,8 @@ def _index_put(
     values = t.cast(values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype in _MASKS:
-        if chosen := _put_by_mask(t, x, *given[0], _without_leading_ones(t, values), accumulate):
+        chosen = _put_by_mask(t, x, *given[0], _without_leading_ones(t, values), accumulate)
+        if chosen is not None:
             return chosen
     if any(map(_is_flag, indices)):
         return finish(t, _index_put(t, *_with_flags_as_vectors(t, x, indices), values, accumulate))

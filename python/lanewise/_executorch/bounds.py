@@ -1,4 +1,4 @@
-"""Upper bounds for sizes from data, by which ExecuTorch plans the memory of a delegate's results."""
+"""Upper bounds for sizes from data, by which ExecuTorch plans a delegate's results."""
 
 import math
 from collections.abc import Iterable
@@ -59,7 +59,8 @@ class Bounds:
     def tell_torch(self, size: torch.SymInt) -> None:
         environment: Any = size.node.shape_env
         for symbol in expression_of(size).free_symbols & self._derived.keys():
-            environment.constrain_symbol_range(symbol, 0, self._derived[symbol])
+            least = int(max(environment.bound_sympy(symbol).lower, 0))
+            environment.constrain_symbol_range(symbol, least, max(least, self._derived[symbol]))
 
     def _find(self, size: int | torch.SymInt) -> int | None:
         if isinstance(size, int):
@@ -101,7 +102,9 @@ def _sizes_in(value: object) -> list[Any]:
     return [
         size
         for leaf in pytree.tree_leaves(value)
-        for size in (leaf.shape if isinstance(leaf, torch.Tensor) and not leaf.is_nested else [leaf])
+        for size in (
+            leaf.shape if isinstance(leaf, torch.Tensor) and not leaf.is_nested else [leaf]
+        )
         if isinstance(size, torch.SymInt)
     ]
 

@@ -8,16 +8,19 @@
 enum { STRIP = 4 }; // vectors of channels
 
 LW_INLINE ptrdiff_t tap_offset(lw_window_mode mode, const lw_window_side *side, size_t tap) {
+  if (mode == LW_WINDOW_LIST) return side->list[tap].offset;
   return mode == LW_WINDOW_BLEND ? side->blend.offsets[tap]
                                  : side->pool.first + (ptrdiff_t)tap * side->pool.spacing;
 }
 
 LW_INLINE float tap_weight(lw_window_mode mode, const lw_window_side *side, size_t tap) {
+  if (mode == LW_WINDOW_LIST) return side->list[tap].weight;
   return mode == LW_WINDOW_BLEND ? side->blend.weights[tap] : 1.0f;
 }
 
 LW_INLINE vf32 gather_in(lw_window_mode mode, vf32 so_far, vf32 x, float weight) {
-  if (mode == LW_WINDOW_BLEND) return vf32_fma(x, vf32_set(weight), so_far);
+  if (mode == LW_WINDOW_BLEND || mode == LW_WINDOW_LIST)
+    return vf32_fma(x, vf32_set(weight), so_far);
   return mode == LW_WINDOW_MAX ? vf32_max(x, so_far) : vf32_add(so_far, x);
 }
 
@@ -93,6 +96,7 @@ static void gather(const lw_window_line *line) {
   if (line->mode == LW_WINDOW_AVERAGE)
     LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_AVERAGE, line);
   if (line->mode == LW_WINDOW_BLEND) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_BLEND, line);
+  if (line->mode == LW_WINDOW_LIST) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_LIST, line);
 }
 
 const lw_window_kernels LW_TIER_SYMBOL(lw_window_kernels) = {.name = "window_" LW_TIER_NAME,
