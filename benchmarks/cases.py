@@ -10,6 +10,7 @@ DEPTHWISE = ("mobilenet", "efficientnet", "convnext")
 CNNS = ("resnet", *DEPTHWISE)
 SCALED = ("blocks", "blocks-10x-batch", "blocks-10x-layers")
 RECURRENT = ("lstm", "lstm-batch-32", "gru", "gru-batch-32")
+MIXTURES = ("qwen3_moe-1", "qwen3_moe-100", "mixtral-1", "mixtral-100")  # by tokens in a call
 FLOATS = ("fp32", "fp16", "bf16")
 
 PEERS = ("stock", "onnxruntime", "openvino", "eager")
@@ -30,8 +31,10 @@ DECODER_FORMATS = (
 PREFILL_TOKENS = 128
 DECODE_TOKENS = 64
 
+# These are eager PyTorch with another `experts_implementation` than transformers' default.
+EAGER_EXPERTS = {"eager-loop": "eager", "eager-batched": "batched_mm"}
 # These run the PyTorch module itself.
-IN_PYTORCH = ("eager", "inductor", "lanewise-compile")
+IN_PYTORCH = ("eager", *EAGER_EXPERTS, "inductor", "lanewise-compile")
 # These run Lanewise's file on so many threads, whatever the others have.
 FIXED_THREADS = {"lanewise-1-thread": 1, "lanewise-2-threads": 2}
 # This runs Lanewise's file on each text of a batch in turn, without its padding.
@@ -147,6 +150,9 @@ ALL = (
     *_grid(RECURRENT, ["fp32", "bf16"], ["lanewise", "eager"]),
     *_grid(["vocoder"], ["fp32"], ["lanewise", *PEERS]),
     *_grid(["ssdlite", "rcnn"], ["fp32"], ["lanewise", "eager"]),
+    *_grid(MIXTURES, ["fp32", "bf16"], ["lanewise", "lanewise-compile", "eager", "eager-loop"]),
+    # For a hundred tokens, it would copy gigabytes of weights.
+    *_grid(["qwen3_moe-1", "mixtral-1"], ["fp32", "bf16"], ["eager-batched"]),
     *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),
     *_grid(SCALED, ["fp32"], ["lanewise"]),

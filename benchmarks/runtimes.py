@@ -15,7 +15,7 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks import cache
-from benchmarks.cases import DECODERS, FIXED_THREADS, IN_PYTORCH, ONE_BY_ONE, Case
+from benchmarks.cases import DECODERS, EAGER_EXPERTS, FIXED_THREADS, IN_PYTORCH, ONE_BY_ONE, Case
 
 # A decoder takes tokens and their positions, and its output ends with the last position's logits.
 Runner = Callable[..., NDArray[Any]]
@@ -168,6 +168,8 @@ def _pytorch(case: Case, threads: int) -> Loader:
         for layer in module.modules():
             if isinstance(layer, torch.nn.Conv2d) and not case.is_ours:
                 layer.weight.data = layer.weight.contiguous(memory_format=torch.channels_last)
+        if case.runtime in EAGER_EXPERTS:
+            module.inner.set_experts_implementation(EAGER_EXPERTS[case.runtime])
         if case.runtime == "inductor":
             module = with_inductor(module)
         elif case.is_ours:

@@ -184,6 +184,30 @@ def _byte_tokens(batch: int) -> Inputs:
     return ids % 256, mask
 
 
+def _mixture(family: str, **sizes: int) -> Any:
+    """Two layers of a mixture of experts, with random weights and no cache."""
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=4096,
+        hidden_size=1024,
+        num_hidden_layers=2,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        use_cache=False,
+        **sizes,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+
+
+def _random_tokens(count: int) -> Inputs:
+    return (torch.randint(4096, (1, count)),)
+
+
+_MIXTURES = {
+    "qwen3_moe": {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 3584},
+}
+
 _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "minilm": (_minilm, _tokens),
     "padded": (lambda: _MeanPooled(_minilm()), _padded_tokens),
@@ -205,6 +229,11 @@ _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "lstm-batch-32": (_lstm, partial(_frames, 32)),
     "gru": (_gru, partial(_frames, 1)),
     "gru-batch-32": (_gru, partial(_frames, 32)),
+    **{
+        f"{family}-{count}": (partial(_mixture, family, **sizes), partial(_random_tokens, count))
+        for family, sizes in _MIXTURES.items()
+        for count in (1, 100)
+    },
     "add": (_Add, lambda: (torch.randn(1, 64), torch.randn(1, 64))),
     "blocks": (partial(_blocks, 2), partial(_byte_tokens, 1)),
     "blocks-10x-batch": (partial(_blocks, 2), partial(_byte_tokens, 10)),
