@@ -9,6 +9,8 @@ from statistics import geometric_mean
 
 from benchmarks.cases import (
     ALL,
+    EAGER_EXPERTS,
+    MIXTURES,
     CNNS,
     DECODE_TOKENS,
     DECODERS,
@@ -206,6 +208,21 @@ def _precision() -> Iterator[Target]:
         yield Target(f"Worst error with precision={name} over {like}", error, at_most=goal)
 
 
+def _mixtures() -> Iterator[Target]:
+    for model in MIXTURES:
+        family, _, tokens = model.partition("-")
+        label = f"{family}, {tokens} at a time: worst speed over eager's best experts"
+        yield Target(label, partial(_over_best_eager, model), 1.5)
+
+
+def _over_best_eager(model: str, run: Results) -> float:
+    return min(
+        _ratio(case.name, f"{model}/{case.format}/lanewise", run)
+        for case in ALL
+        if case.model == model and case.runtime in ("eager", *EAGER_EXPERTS)
+    )
+
+
 def _cnns() -> Iterator[Target]:
     for model, name, peer, goal in (
         ("resnet", "fp32", None, 1.35),
@@ -286,6 +303,6 @@ def _kernels() -> Iterator[Target]:
 
 
 def every() -> Iterator[Target]:
-    models = _transformers, _padding, _precision, _cnns, _decoder
+    models = _transformers, _padding, _precision, _cnns, _decoder, _mixtures
     for group in (_correctness, *models, _scaling, _kernels):
         yield from group()

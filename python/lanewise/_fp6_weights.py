@@ -133,6 +133,15 @@ class Fp6Tensor(TorchAOBaseTensor):
         weight = weight.view(*stack, rows, depth) if stack else weight
         return weight.mT if self.transposed else weight
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """transformers' own grouped product goes by name, since it may not be defined yet."""
+        if getattr(function, "__name__", "").startswith("grouped_mm_fallback"):
+            return _run_dequantized(function, types, args, kwargs)
+        return super().__torch_function__(function, types, args, kwargs)
+
 
 def _run_dequantized(
     function: Callable[..., Any], _: object, args: Sequence[Any], kwargs: dict[str, Any] | None

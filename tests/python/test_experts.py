@@ -7,9 +7,11 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.export import Dim
+from torch.nn.utils import parametrize
 from torchao.quantization import (
     FqnToConfig,
     Int8Tensor,
+    Int8WeightOnlyConfig,
     IntxUnpackedToInt8Tensor,
     PerRow,
     quantize_,
@@ -261,3 +263,41 @@ def test_torch_compile_packs_the_experts(implementation):
     compiled = torch.compile(module, backend="lanewise", fullgraph=True)
     torch.testing.assert_close(compiled(ids), module(ids))
     assert sum(n for (op, *_), n in kernels(compiled).items() if op == "grouped_linear") == 2
+
+
+class Dequantized(nn.Module):
+    def forward(self, weight):
+        return weight.dequantize()
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "traced"),
+    [("gpt_oss", "e2m3", False), ("gpt_oss", "e2m3", True), ("mixtral", "int8", False)],
+)
+def test_a_decoders_experts_are_quantized(family, kind, traced):
+    require_simd()
+    module, ids = decoder(family, "grouped_mm"), torch.randint(50, (1, 9))
+    exact, experts = module(ids), module.model.model.layers[0].mlp.experts
+    config = Int8WeightOnlyConfig() if kind == "int8" else lanewise.fp6.Fp6WeightOnlyConfig()
+    for name in ("gate_up_proj", "down_proj"):
+        quantize_(experts, FqnToConfig({name: config}), filter_fn=None)
+        if kind == "int8":
+            parametrize.register_parametrization(experts, name, Dequantized(), unsafe=True)
+    assert 0 < (module(ids) - exact).norm() < 0.1 * exact.norm()
+    if traced:
+        compiled = torch.compile(module, backend="lanewise", fullgraph=True)
+        torch.testing.assert_close(compiled(ids), module(ids))
+        assert sum(n for (*_, kernel), n in kernels(compiled).items() if kind in kernel) == 2
+    else:
+        assert_copies_no_weights(check(module, (ids,)), kind)
+
+
+def test_the_eager_loop_names_the_switch():
+    experts = decoder("mixtral", "eager").model.model.layers[0].mlp.experts
+    inputs = torch.randn(1, 32), torch.tensor([[3, 1]]), torch.rand(1, 2)
+    with pytest.raises(Exception, match="set_experts_implementation"):
+        torch.compile(experts, backend="lanewise", fullgraph=True)(*inputs)
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="set_experts_implementation"):
+        result = torch.compile(experts, backend="lanewise")(*inputs)
+    torch.testing.assert_close(result, experts(*inputs))

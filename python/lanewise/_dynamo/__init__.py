@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from lanewise._compat import aot_autograd, make_boxed_func, on_backend_init, pytree
-from lanewise._dynamo import history, tracing
+from lanewise._dynamo import experts_loop, history, tracing
 from lanewise._dynamo.graph import CompiledGraph
 from lanewise._inspect.method import Method
 from lanewise._library import Error
@@ -29,6 +29,7 @@ def backend(
         raise Error(f"pack_weights is True or False, not {packs!r}")
     check_options(options)
     title = name or "forward"
+    experts_loop.warn_if_traced()
     if _needs_gradients(module):
         warnings.warn(
             "This call needs gradients, so it runs in PyTorch rather than in Lanewise. "

@@ -29,7 +29,7 @@ from lanewise._compat import (
     preserve_composite,
     pytree,
 )
-from lanewise._dynamo import history, recurrent
+from lanewise._dynamo import experts_loop, history, recurrent
 
 # Their schemas do not say that one may return its input, and that the other may write.
 _IMPURE = {"aten.type_as", "aten.instance_norm"}
@@ -106,6 +106,7 @@ class TorchLayers:
         wrapper = context and innermost_backend(context.callback)
         if getattr(wrapper, "compiler_fn", None) is not self._backend:
             return
+        self._patches.callback(experts_loop.annotate_failure)
         self._patches.enter_context(dynamo_config.patch(allow_rnn=True))
         builders: dict[int, Any] = builders_by_id()
         for function in _REPLACED:
