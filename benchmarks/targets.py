@@ -9,12 +9,12 @@ from statistics import geometric_mean
 
 from benchmarks.cases import (
     ALL,
-    EAGER_EXPERTS,
-    MIXTURES,
     CNNS,
     DECODE_TOKENS,
     DECODERS,
+    EAGER_EXPERTS,
     FLOATS,
+    MIXTURES,
     ONE_BY_ONE,
     PADDED,
     PEERS,

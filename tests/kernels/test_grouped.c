@@ -1,4 +1,5 @@
 // Grouped GEMMs in each family, on small integers, whose sums are exact.
+#include "base/attrs.h"
 #include "simd/gemm/grouped.h"
 #include "tests/kernels/gemm.h"
 
@@ -40,8 +41,10 @@ static void check(const int32_t *heights, size_t threads) {
       lw_store_f32(values.data, dtype, i, weights[i]);
   }
 
-  const lw_quant a =
-      family == LW_GEMM_integer ? (lw_quant){LW_QUANT_DYNAMIC, LW_I8, .row_group = 1} : unquantized;
+  const lw_attrs symmetric = {.fn = LW_SCALE_SYMMETRIC, .quantize = {.min = -127, .max = 127}};
+  const lw_quant dynamic = {LW_QUANT_DYNAMIC, LW_I8,      .row_group = 1,
+                            .min = -127,      .max = 127, .choose_scale = &symmetric};
+  const lw_quant a = family == LW_GEMM_integer ? dynamic : unquantized;
   const lw_weights b = pack_all(&a, &values);
   assert_kernel_name(b.kernel->name, lw_gemm_family_name(family));
   lw_grouped_gemm grouped = {.gemm = plain_gemm(x.data, dtype, &a, m, b),

@@ -42,8 +42,7 @@ class Unpacked(nn.Module):
 
     def forward(self, ids):
         x = self.words(ids) + self.positions(torch.arange(4))
-        chosen = (self.experts[ids % 4] @ x[..., None])[..., 0]
-        return self.norm(self.layer(chosen + (x @ self.experts).mean(0)))
+        return self.norm(self.layer((x @ self.experts).mean(0)))
 
 
 def test_weights_that_need_no_packing_are_read_in_place(models):

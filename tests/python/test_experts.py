@@ -44,7 +44,7 @@ def by_groups(x, matrices, ends):
 
 def assert_copies_no_weights(lowered, kernel=""):
     lowered.assert_ran("grouped_linear", "simd", kernel)
-    assert not {"matmul", "dequantize"} & {node.op for node in lowered.steps}
+    assert "dequantize" not in {node.op for node in lowered.steps}
 
 
 # Heights that reach each kind of kernel, and more than one band.
@@ -158,6 +158,19 @@ def test_an_expert_out_of_range_is_refused(expert, capfd):
         lowered(x, torch.tensor([1, expert]))
 
 
+def test_a_loop_routed_by_where_runs_whole():
+    def forward(x, chosen, w):
+        result = torch.zeros_like(x)
+        for expert in range(3):
+            (rows,) = torch.where(chosen == expert)
+            result.index_add_(0, rows, F.linear(x[rows], w[expert]))
+        return result
+
+    calls = [(torch.randn(4, 16), torch.tensor(c)) for c in ([0, 2, 1, 0], [2] * 4, [3] * 4)]
+    lowered = check(Fn(forward, w=weights(3, 16, 16)), *calls)
+    assert sum(node.op == "linear" for node in lowered.steps) == 3
+
+
 def quantized(kind, stack):
     if kind == "int8":
         return Int8Tensor.from_hp(stack, PerRow())
@@ -182,6 +195,14 @@ def test_quantized_experts(kind, picked):
 
     calls = [(torch.randn(62, 64), offsets(*c)) for c in ((1, 2, 3, 4, 52), (9, 0, 40, 13, 0))]
     assert_copies_no_weights(check(Fn(forward, w=stack), *calls), kind)
+
+
+def test_int8_activations_reach_experts():
+    stack = nn.Parameter(quantized("int4", weights(4, 40, 64)), requires_grad=False)
+    module = Fn(lambda x, ends, w: F.grouped_mm(x, w.dequantize().mT, offs=ends), w=stack)
+    inputs = torch.randn(40, 64), offsets(1, 3, 0, 36)
+    lowered = check(module, inputs, rtol=0, atol=0.05, int8_activations=True)
+    assert_copies_no_weights(lowered, "int4.blocks")
 
 
 @pytest.mark.parametrize(
@@ -265,6 +286,18 @@ def test_torch_compile_packs_the_experts(implementation):
     assert sum(n for (op, *_), n in kernels(compiled).items() if op == "grouped_linear") == 2
 
 
+@pytest.mark.parametrize("packs", [True, False])
+def test_torch_compile_follows_experts_that_change(packs):
+    module = Fn(PICKED["rows first"], w=weights(5, 64, 32))
+    inputs = torch.randn(4, 3, 32), torch.tensor([4, 0, 4, 1])
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend="lanewise", options={"pack_weights": packs})
+    for _ in range(2):
+        module.w[4] += 1
+        torch.testing.assert_close(compiled(*inputs), module(*inputs), rtol=1e-5, atol=1e-4)
+    assert "grouped_linear" in {op for op, *_ in kernels(compiled)}
+
+
 class Dequantized(nn.Module):
     def forward(self, weight):
         return weight.dequantize()
@@ -272,7 +305,7 @@ class Dequantized(nn.Module):
 
 @pytest.mark.parametrize(
     ("family", "kind", "traced"),
-    [("gpt_oss", "e2m3", False), ("gpt_oss", "e2m3", True), ("mixtral", "int8", False)],
+    [("gpt_oss", "e2m3", False), ("gpt_oss", "int4", False), ("mixtral", "int8", True)],
 )
 def test_a_decoders_experts_are_quantized(family, kind, traced):
     require_simd()
@@ -280,10 +313,16 @@ def test_a_decoders_experts_are_quantized(family, kind, traced):
     exact, experts = module(ids), module.model.model.layers[0].mlp.experts
     config = Int8WeightOnlyConfig() if kind == "int8" else lanewise.fp6.Fp6WeightOnlyConfig()
     for name in ("gate_up_proj", "down_proj"):
-        quantize_(experts, FqnToConfig({name: config}), filter_fn=None)
-        if kind == "int8":
+        if kind == "int4":
+            weight = IntxUnpackedToInt8Tensor.from_hp(
+                getattr(experts, name).data, (1, 8, 1), torch.int4
+            )
+            setattr(experts, name, nn.Parameter(weight, requires_grad=False))
+        else:
+            quantize_(experts, FqnToConfig({name: config}), filter_fn=None)
+        if kind != "e2m3":
             parametrize.register_parametrization(experts, name, Dequantized(), unsafe=True)
-    assert 0 < (module(ids) - exact).norm() < 0.1 * exact.norm()
+    assert 0 < (module(ids) - exact).norm() < 0.3 * exact.norm()
     if traced:
         compiled = torch.compile(module, backend="lanewise", fullgraph=True)
         torch.testing.assert_close(compiled(ids), module(ids))

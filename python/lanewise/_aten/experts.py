@@ -1,4 +1,4 @@
-"""The operators of mixtures of experts: counting each one's tokens, and multiplying in groups."""
+"""Mixtures of experts."""
 
 from lanewise._aten.operands import apply, choose, filled, product
 from lanewise._aten.reductions import reduce
