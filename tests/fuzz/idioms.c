@@ -485,9 +485,10 @@ static lw_value int8_product(writer *w) {
 
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
   static lw_value (*const idioms[])(writer *) = {
-      norm,         norm,         activation,   attention,       attention,    embedding,
-      conv_layer,   conv_layer,   mobile_block, wide_conv_layer, linear_layer, linear_layer,
-      linear_layer, linear_layer, linear_layer, padded_batch,    experts, spectrum, square_matrices, int8_product};
+      norm,         norm,         activation,   attention,       attention,
+      embedding,    conv_layer,   conv_layer,   mobile_block,    wide_conv_layer,
+      linear_layer, linear_layer, linear_layer, linear_layer,    linear_layer,
+      padded_batch, experts,      spectrum,     square_matrices, int8_product};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;
