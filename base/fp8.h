@@ -13,10 +13,12 @@ static inline uint8_t lw_f32_to_fp8(lw_dtype format, float value) {
   // Beside this power of two, the last place is worth one subnormal step.
   const uint32_t anchor = normal + (dropped << 23);
   const uint32_t code =
-      bits < normal ? lw_f32_bits(lw_f32_from_bits(bits) + lw_f32_from_bits(anchor)) - anchor
-                    : (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+      bits < normal
+          ? lw_f32_bits(lw_f32_from_bits(bits) + lw_f32_from_bits(anchor)) - anchor
+          : (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
   if (lw_fp8_is_fnuz(format)) return (uint8_t)(code > 0x7F ? 0x80 : code ? sign | code : 0);
-  return (uint8_t)(sign | (isnan(value) ? 0x7F : LW_MIN(code, format == LW_FP8_E5M2 ? 0x7C : 0x7E)));
+  return (uint8_t)(sign |
+                   (isnan(value) ? 0x7F : LW_MIN(code, format == LW_FP8_E5M2 ? 0x7C : 0x7E)));
 }
 
 #endif

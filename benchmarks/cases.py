@@ -153,6 +153,7 @@ ALL = (
     *_grid(MIXTURES, ["fp32", "bf16"], ["lanewise", "lanewise-compile", "eager", "eager-loop"]),
     # For a hundred tokens, it would copy gigabytes of weights.
     *_grid(["qwen3_moe-1", "mixtral-1"], ["fp32", "bf16"], ["eager-batched"]),
+    *_grid(["waveform"], ["fp32"], ["lanewise", "lanewise-compile", "eager"]),
     *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),
     *_grid(SCALED, ["fp32"], ["lanewise"]),

@@ -23,6 +23,7 @@ TEXT = Path(__file__).with_name("text.txt").read_text()
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _VIT = "google/vit-base-patch16-224"
 _WHISPER = "openai/whisper-tiny"
+_RATE = 16000
 
 Inputs = tuple[Tensor, ...]
 
@@ -63,6 +64,23 @@ class _MeanPooled(nn.Module):
         states: Tensor = self.encoder(ids, mask)[0]
         weights = mask.unsqueeze(-1).expand(states.size()).to(states.dtype)
         return (states * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+class _FromWaveform(nn.Module):
+    """Whisper's encoder after its log-mel spectrogram, as its feature extractor computes that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(_WHISPER)
+        self.length, self.hop = extractor.n_fft, extractor.hop_length
+        self.window = nn.Buffer(torch.hann_window(self.length))
+        self.filters = nn.Buffer(torch.from_numpy(extractor.mel_filters.T).float().contiguous())
+        self.encoder = WhisperModel.from_pretrained(_WHISPER).encoder
+
+    def forward(self, sound: Tensor) -> Any:
+        spectrum = torch.stft(sound, self.length, self.hop, window=self.window, return_complex=True)
+        logs = (self.filters @ spectrum[..., :-1].abs() ** 2).clamp(min=1e-10).log10()
+        return self.encoder((torch.maximum(logs, logs.max() - 8) + 4) / 4)
 
 
 def _photograph() -> Image.Image:
@@ -109,16 +127,18 @@ def _padded_tokens() -> Inputs:
     return encoded.input_ids, encoded.attention_mask
 
 
-def _voice() -> Inputs:
-    """The spectrogram of a synthetic voice: harmonics of a gliding pitch, in syllables."""
-    rate = 16000
-    time = np.arange(30 * rate) / rate
-    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(1.7 * time)) / rate
+def _sound() -> Tensor:
+    """Thirty seconds of a synthetic voice: harmonics of a gliding pitch, in syllables."""
+    time = np.arange(30 * _RATE) / _RATE
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(1.7 * time)) / _RATE
     voice = sum(np.sin(k * phase) * (1 + np.sin(k * time)) / k for k in range(1, 25))
     noise = np.random.default_rng(0).normal(0, 0.002, time.size)
-    sound = 0.1 * voice * np.sin(4 * np.pi * time) ** 2 + noise
+    return torch.from_numpy(0.1 * voice * np.sin(4 * np.pi * time) ** 2 + noise).float()
+
+
+def _voice() -> Inputs:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(_WHISPER)
-    return (extractor(sound, sampling_rate=rate, return_tensors="pt").input_features,)
+    return (extractor(_sound().numpy(), sampling_rate=_RATE, return_tensors="pt").input_features,)
 
 
 def _two_seconds_of_voice() -> Inputs:
@@ -214,6 +234,7 @@ _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "padded-states": (_minilm, _padded_tokens),
     "vit": (lambda: ViTForImageClassification.from_pretrained(_VIT), _vit_pixels),
     "whisper": (lambda: WhisperModel.from_pretrained(_WHISPER).encoder, _voice),
+    "waveform": (_FromWaveform, lambda: (_sound()[None],)),
     "resnet": (_timm("resnet50.a1_in1k"), _centre_crop),
     "mobilenet": (_timm("mobilenetv3_large_100.ra_in1k"), _centre_crop),
     "efficientnet": (_timm("efficientnet_b0.ra_in1k"), _centre_crop),

@@ -94,7 +94,7 @@ bool lw_match_quant_matrix(const lw_graph *graph, lw_value value, lw_quantized *
   const lw_type *type = lw_type_of(graph, matrix->source);
   return type->rank == 2 && lw_type_count(type) > 0 &&
          (is_byte(type->dtype) || type->dtype == LW_I4 || type->dtype == LW_I5 ||
-          type->dtype == LW_I6 || lw_is_fp6(type->dtype));
+          type->dtype == LW_I6 || lw_is_fp6(type->dtype) || lw_is_fp8_weight(type->dtype));
 }
 
 bool lw_match_quant_embedding(const lw_graph *graph, const lw_node *node, lw_quantized *table) {

@@ -26,9 +26,14 @@ lw_quantized lw_match_quant(const lw_graph *graph, lw_value value);
 // The same for a layer's input, which counts as static only with 8-bit values and one scale.
 lw_quantized lw_match_quant_input(const lw_graph *graph, lw_value value);
 
+// The 8-bit floats that layers keep as their weights.
+static inline bool lw_is_fp8_weight(lw_dtype dtype) {
+  return lw_is_fp8(dtype) && dtype != LW_FP8_E5M2FNUZ;
+}
+
 // Whether the value is a quantized constant.
 bool lw_match_quant_constant(const lw_graph *graph, lw_value value, lw_quantized *constant);
-// Whether it is also a matrix, not empty, of int4, int8, uint8 or FP6.
+// Whether it is also a matrix, not empty, of int4, int8, uint8, FP6 or fp8.
 bool lw_match_quant_matrix(const lw_graph *graph, lw_value value, lw_quantized *matrix);
 // Whether the node picks whole rows of such a matrix.
 bool lw_match_quant_embedding(const lw_graph *graph, const lw_node *node, lw_quantized *table);

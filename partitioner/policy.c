@@ -139,7 +139,8 @@ static bool gets_grouped_sdot(const lw_offer *offer) {
 static bool gets_weight_only_sdot(const lw_offer *offer) {
   lw_quantized weight;
   return lw_cpu_uses(&offer->target->cpu, LW_CPU_DOT) && is_weight_only(offer, &weight) &&
-         !weight.quant.group && !lw_is_fp6(weight.quant.storage);
+         !weight.quant.group && !lw_is_fp6(weight.quant.storage) &&
+         !lw_is_fp8(weight.quant.storage);
 }
 
 // A 1 × 1 convolution of few channels, whose clamped and rounded result goes to a depthwise one.

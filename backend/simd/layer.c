@@ -40,11 +40,12 @@ static bool match_static(const lw_graph *graph, const lw_node *node, lw_layer *l
   return true;
 }
 
-// uint8 weights need uint8 zero points, and FP6 weights must have none.
+// uint8 weights need uint8 zero points, and small floats must have none.
 static bool has_fitting_zeros(const lw_graph *graph, const lw_quantized *b) {
   const lw_dtype storage = b->quant.storage;
   if (!b->quant.has_zero) return storage != LW_U8;
   const lw_dtype zero = lw_dtype_of(graph, b->zero);
+  if (lw_is_fp8(storage)) return false;
   return storage == LW_U8 ? zero == LW_U8 : !lw_is_fp6(storage) && (zero == LW_I8 || zero == LW_I4);
 }
 
@@ -72,7 +73,8 @@ static lw_layer match_linear(const lw_graph *graph, const lw_target *target, con
   lw_layer layer = lw_match_weight(graph, target, node->inputs[1]);
   const lw_quantized a = lw_match_quant_input(graph, node->inputs[0]);
   layer.a = lw_unquantized(node->inputs[0]);
-  if (!layer.b.quant.kind || layer.b.quant.storage == LW_FP6_E3M2) return layer;
+  const lw_dtype storage = layer.b.quant.storage;
+  if (!layer.b.quant.kind || storage == LW_FP6_E3M2 || lw_is_fp8(storage)) return layer;
   if (a.quant.kind == LW_QUANT_DYNAMIC && lw_computes_in_f32(lw_dtype_of(graph, a.source)))
     layer.a = a;
   else if (a.quant.kind == LW_QUANT_NONE && target->int8_activations)
@@ -141,10 +143,18 @@ lw_gemm_family lw_layer_runner(const lw_graph *graph, const lw_cpu *cpu, const l
 }
 
 const char *lw_weight_type_name(const lw_graph *graph, const lw_layer *layer) {
-  static const char *const names[LW_DTYPE_COUNT] = {
-      [LW_F32] = "f32", [LW_F16] = "f16",       [LW_BF16] = "bf16",
-      [LW_I8] = "int8", [LW_I4] = "int4",       [LW_I5] = "int5",
-      [LW_I6] = "int6", [LW_FP6_E2M3] = "e2m3", [LW_FP6_E3M2] = "e3m2"};
+  static const char *const names[LW_DTYPE_COUNT] = {[LW_F32] = "f32",
+                                                    [LW_F16] = "f16",
+                                                    [LW_BF16] = "bf16",
+                                                    [LW_I8] = "int8",
+                                                    [LW_I4] = "int4",
+                                                    [LW_I5] = "int5",
+                                                    [LW_I6] = "int6",
+                                                    [LW_FP6_E2M3] = "e2m3",
+                                                    [LW_FP6_E3M2] = "e3m2",
+                                                    [LW_FP8_E4M3FN] = "e4m3",
+                                                    [LW_FP8_E4M3FNUZ] = "e4m3fnuz",
+                                                    [LW_FP8_E5M2] = "e5m2"};
   return names[packed_dtype(graph, layer)];
 }
 

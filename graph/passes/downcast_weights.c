@@ -3,7 +3,20 @@
 #include "graph/passes/rewrite.h"
 #include "graph/quant.h"
 
+// The code of a value that the format holds; for any other, a code that stands for something else.
+static uint32_t small_float_code(lw_dtype format, double value) {
+  if (format == LW_E8M0) return LW_MAX(lw_f32_bits((float)value) >> 23 & 0xFF, 1);
+  const int bits = lw_fp6_mantissa_bits(format);
+  const uint32_t units =
+      (uint32_t)(fmin(fabs(value), lw_fp6_largest(format)) / lw_fp6_unit(format));
+  uint32_t shift = 0;
+  while (units >> shift >= 2U << bits) shift++;
+  return (signbit(value) ? 32 : 0) + (shift << bits) + (units >> shift);
+}
+
 static bool holds(lw_dtype dtype, double value) {
+  if (lw_is_fp6(dtype)) return lw_fp6_to_f32(dtype, small_float_code(dtype, value)) == value;
+  if (dtype == LW_E8M0) return lw_e8m0_to_f32((uint8_t)small_float_code(dtype, value)) == value;
   if (lw_is_float(dtype)) return lw_rounded_as(dtype, value) == value;
   const double values = 1 << lw_dtype_bits(dtype), least = dtype == LW_U8 ? 0 : -values / 2;
   return value >= least && value < least + values && value == (int32_t)value;
@@ -32,6 +45,8 @@ static void *convert(const lw_tensor *from, lw_dtype dtype) {
     const double value = lw_load_number(from->data, from->dtype, (ptrdiff_t)i);
     if (lw_is_float(dtype))
       lw_store_f32(to, dtype, (ptrdiff_t)i, (float)value);
+    else if (lw_is_fp6(dtype) || dtype == LW_E8M0)
+      append_field(to, lw_dtype_bits(dtype), i, (int32_t)small_float_code(dtype, value));
     else
       append_field(to, lw_dtype_bits(dtype), i, (int32_t)value);
   }
@@ -55,6 +70,17 @@ static lw_value narrow(lw_rewriter *rewriter, lw_value value, const lw_dtype *dt
   return value;
 }
 
+// MX weights come as fp8 and powers of two, though their values may be those of FP6 or FP4.
+static lw_value narrow_fp8(lw_rewriter *rewriter, const lw_node *node) {
+  static const lw_dtype formats[] = {LW_FP6_E2M3, LW_FP6_E3M2}, scales[] = {LW_E8M0, LW_BF16};
+  if (node->attrs.quantize.levels != 1 || node->inputs[2] != LW_NO_VALUE) return LW_NO_VALUE;
+  const lw_value inputs[] = {narrow(rewriter, node->inputs[0], formats, LW_COUNT_OF(formats)),
+                             narrow(rewriter, node->inputs[1], scales, LW_COUNT_OF(scales)),
+                             LW_NO_VALUE};
+  if (memcmp(inputs, node->inputs, sizeof inputs) == 0) return LW_NO_VALUE;
+  return lw_emit_like(rewriter, node, inputs);
+}
+
 lw_value lw_rewrite_downcast_weights(lw_rewriter *rewriter, const lw_node *node) {
   static const lw_dtype integers[] = {LW_I4, LW_I8}, in_groups[] = {LW_I4, LW_I5, LW_I6, LW_I8};
   static const lw_dtype floats[] = {LW_BF16, LW_F16, LW_F32};
@@ -63,6 +89,7 @@ lw_value lw_rewrite_downcast_weights(lw_rewriter *rewriter, const lw_node *node)
   // Vectors are biases, which engines expect in int32.
   const int32_t rank = lw_type_of(rewriter->graph, node->outputs[0])->rank;
   if (rank < 2) return LW_NO_VALUE;
+  if (lw_is_fp8(weight.quant.storage)) return narrow_fp8(rewriter, node);
   // With a scale for each row, int8 has kernels that five and six bits lack, XNNPACK's among them.
   const lw_value codes = rank == 2 && weight.quant.group > 1
                              ? narrow(rewriter, node->inputs[0], in_groups, LW_COUNT_OF(in_groups))

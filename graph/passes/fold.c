@@ -70,7 +70,7 @@ static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
   if (node->body_count) return false;
   // These two exist to keep a constant small.
   if (node->op == LW_OP_DEQUANTIZE || node->op == LW_OP_BROADCAST) return false;
-  if (lw_upcasts_int8_weight(graph, node)) return false;
+  if (lw_upcasts_byte_weight(graph, node)) return false;
   size_t before = 0;
   for (int32_t i = 0; i < node->input_count; i++) {
     if (node->inputs[i] == LW_NO_VALUE) continue;

@@ -1,5 +1,5 @@
 // Turns matmuls that are written on bare int8 values, with the scales applied afterwards, into
-// linear layers of dequantized operands.
+// linear layers of dequantized operands. Weights of fp8 are found in the same way.
 #include "base/quantized_values.h"
 #include "graph/passes/rewrite.h"
 #include "graph/quant.h"
@@ -7,11 +7,12 @@
 // Deeper sums of int8 products could wrap around in int32.
 enum { MAX_EXACT_DEPTH = INT32_MAX / (INT8_MIN * INT8_MIN) };
 
-bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node) {
+bool lw_upcasts_byte_weight(const lw_graph *graph, const lw_node *node) {
   if (node->op != LW_OP_CAST || !lw_is_constant(graph, node->inputs[0])) return false;
   const lw_type *q = lw_type_of(graph, node->inputs[0]);
-  return q->dtype == LW_I8 && q->rank == 2 && lw_type_count(q) > 1 &&
-         (node->attrs.dtype == LW_I32 || lw_computes_in_f32(node->attrs.dtype));
+  if (q->rank != 2 || lw_type_count(q) <= 1) return false;
+  if (node->attrs.dtype == LW_I32) return q->dtype == LW_I8;
+  return (q->dtype == LW_I8 || lw_is_fp8_weight(q->dtype)) && lw_computes_in_f32(node->attrs.dtype);
 }
 
 // Each axis of `scale` is as long as that of `q`, or has one element.
@@ -35,14 +36,14 @@ static lw_value emit_unscaled(lw_rewriter *rewriter, lw_value q, lw_dtype dtype)
   return emit_weight(rewriter, q, emit_one(rewriter, 2), dtype);
 }
 
-// The values, if `value` is a constant int8 matrix that is dequantized with a scale of 1.
+// The values, if `value` is a constant int8 or fp8 matrix that is dequantized with a scale of 1.
 static lw_value unscaled_weights(const lw_graph *graph, lw_value value) {
   lw_quantized weight;
   double scale;
   const bool unscaled = lw_match_quant_matrix(graph, value, &weight) &&
-                        weight.quant.storage == LW_I8 && weight.zero == LW_NO_VALUE &&
-                        weight.quant.levels == 1 && lw_scalar_of(graph, weight.scale, &scale) &&
-                        scale == 1;
+                        (weight.quant.storage == LW_I8 || lw_is_fp8(weight.quant.storage)) &&
+                        weight.zero == LW_NO_VALUE && weight.quant.levels == 1 &&
+                        lw_scalar_of(graph, weight.scale, &scale) && scale == 1;
   return unscaled ? weight.source : LW_NO_VALUE;
 }
 
@@ -58,6 +59,18 @@ static lw_value scale_weights(lw_rewriter *rewriter, lw_value weight, lw_value s
   if (q == LW_NO_VALUE || !can_scale_weights(graph, scale)) return LW_NO_VALUE;
   return emit_weight(rewriter, q, lw_emit_with_rank(rewriter, scale, 2),
                      lw_dtype_of(graph, weight));
+}
+
+// torchao scales fp8 weights in fp32, and then casts them to the model's type.
+static lw_value cast_fp8_weights(lw_rewriter *rewriter, const lw_node *cast) {
+  lw_quantized weight;
+  if (!lw_match_quant_matrix(rewriter->graph, cast->inputs[0], &weight) ||
+      !lw_is_fp8(weight.quant.storage) || weight.dequantize->attrs.dtype != LW_F32 ||
+      weight.quant.levels != 1)
+    return LW_NO_VALUE;
+  lw_node narrowed = *weight.dequantize;
+  narrowed.attrs.dtype = cast->attrs.dtype;
+  return lw_emit_like(rewriter, &narrowed, narrowed.inputs);
 }
 
 // linear(x, q) * scale
@@ -93,7 +106,7 @@ static int8_product match_product(const lw_graph *graph, lw_value sums) {
   const lw_value rows = before(graph, matmul->inputs[0], LW_OP_CAST);
   const lw_value q = before(graph, rows, LW_OP_RESHAPE);
   const lw_type *type = lw_type_of(graph, rows);
-  if (!widen || !lw_upcasts_int8_weight(graph, widen) || type->dtype != LW_I8 || type->rank != 2 ||
+  if (!widen || !lw_upcasts_byte_weight(graph, widen) || type->dtype != LW_I8 || type->rank != 2 ||
       type->dims[1] > MAX_EXACT_DEPTH || lw_dim_from_end(lw_type_of(graph, q), 1) != type->dims[1])
     return (int8_product){0};
   return (int8_product){lw_made_by(graph, q, LW_OP_QUANTIZE), widen->inputs[0], sums};
@@ -152,7 +165,8 @@ static bool sums_columns(const lw_graph *graph, lw_value sums, lw_value weights)
   const int8_t *q = lw_constant_data(graph, weights);
   const void *given = lw_constant_data(graph, sums);
   const lw_type *type = lw_type_of(graph, sums);
-  const lw_size depth = lw_type_of(graph, weights)->dims[0], n = lw_type_of(graph, weights)->dims[1];
+  const lw_size depth = lw_type_of(graph, weights)->dims[0],
+                n = lw_type_of(graph, weights)->dims[1];
   if (!q || !given || lw_type_count(type) != n || lw_dim_from_end(type, 1) != n) return false;
   enum { STRIP = 64 };
   for (lw_size first = 0; first < n; first += STRIP) {
@@ -222,8 +236,10 @@ static lw_value emit_by_unit_scale(lw_rewriter *rewriter, const lw_node *quantiz
     is_plain &= attrs.quantize.block.at[axis] <= 1;
     attrs.quantize.block.at[axis] = 0;
   }
-  const lw_dtype dtype = lw_promoted(lw_dtype_of(graph, quantize->inputs[0]), lw_dtype_of(graph, scale));
-  if (!is_plain || dtype == LW_F64 || (zero != LW_NO_VALUE && !lw_is_within(graph, zero, 256)) ||
+  const lw_dtype dtype =
+      lw_promoted(lw_dtype_of(graph, quantize->inputs[0]), lw_dtype_of(graph, scale));
+  if (!is_plain || dtype == LW_F64 ||
+      (zero != LW_NO_VALUE && !lw_is_within(graph, lw_behind(graph, zero, LW_OP_BROADCAST), 256)) ||
       !lw_match_static_int8(graph, quantize, &(lw_quant){0}))
     return quantize->outputs[0];
   lw_value x = lw_emit_binary(
@@ -299,8 +315,10 @@ lw_value lw_rewrite_int8_matmul(lw_rewriter *rewriter, const lw_node *node) {
     return remove_shift(rewriter, node);
   if (type->dtype == LW_I64 && node->op == LW_OP_REDUCE) return fold_row_sums(rewriter, node);
   if (!lw_computes_in_f32(type->dtype)) return LW_NO_VALUE;
-  if (lw_upcasts_int8_weight(graph, node))
+  if (lw_upcasts_byte_weight(graph, node))
     return emit_unscaled(rewriter, node->inputs[0], type->dtype);
+  if (node->op == LW_OP_CAST && lw_is_float(lw_dtype_of(graph, node->inputs[0])))
+    return cast_fp8_weights(rewriter, node);
   if (node->op == LW_OP_CAST) return static_product(rewriter, node->outputs[0]);
   if (node->op == LW_OP_BINARY && node->attrs.fn == LW_BINARY_SUB)
     return remove_zero_points(rewriter, node);

@@ -75,8 +75,8 @@ lw_value lw_beside_scalar(const lw_graph *graph, lw_value value, lw_binary fn, d
 // element, and so is a reshape.
 bool lw_keeps_order(const lw_type *type, const lw_list *order);
 
-// Whether the node casts a constant int8 matrix to a type that GEMMs are written in.
-bool lw_upcasts_int8_weight(const lw_graph *graph, const lw_node *node);
+// Whether the node casts a constant int8 or fp8 matrix to a type that GEMMs are written in.
+bool lw_upcasts_byte_weight(const lw_graph *graph, const lw_node *node);
 
 // Folds constants, removes repeated and unused nodes, and applies every rewrite below.
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);

@@ -83,9 +83,8 @@ bool lw_fft_reshape(lw_fft *fft, const lw_fft_attrs *attrs, const lw_tensor *x,
   fft->groups = lines / fft->plane_lines * lw_divide_up(fft->plane_lines, fft->group_lines);
   fft->thread_bytes = lane_bytes(fft, &fft->plan);
   if (is_split)
-    fft->thread_bytes =
-        2 * split_bytes(&fft->split) +
-        LW_MAX(lane_bytes(fft, &fft->split.columns), lane_bytes(fft, &fft->split.rows));
+    fft->thread_bytes = 2 * split_bytes(&fft->split) + LW_MAX(lane_bytes(fft, &fft->split.columns),
+                                                              lane_bytes(fft, &fft->split.rows));
   const double gain = fft->kind == LW_FFT_COMPLEX ? 5 : 2.5;
   fft->flops = (uint64_t)(gain * (double)(lines * length) * log2((double)length + 1));
   return true;
@@ -99,7 +98,8 @@ void lw_fft_release(lw_fft *fft) {
 
 // One line at a time.
 
-// Transforms the columns of a matrix that is `width` wide, into its columns or its transpose's rows.
+// Transforms the columns of a matrix that is `width` wide, into its columns or its transpose's
+// rows.
 static void transform_columns(const lw_fft *fft, const lw_fft_plan *plan, size_t width, float *from,
                               float *to, const float *twiddles, void *scratch) {
   const size_t height = plan->length, pitch = twiddles ? height : 1;

@@ -183,6 +183,12 @@ static double pack_scale(const lw_weights *b, const lw_tensor *scales, size_t bl
   return scale;
 }
 
+static bool has_nan_code(const lw_weights *b, const uint8_t *codes) {
+  const bool is_fnuz = lw_fp8_is_fnuz(b->dtype);
+  return is_fnuz ? memchr(codes, 0x80, b->k) != NULL
+                 : memchr(codes, 0x7F, b->k) || memchr(codes, 0xFF, b->k);
+}
+
 void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                     size_t first, size_t count, void *panel) {
   (void)cpu;
@@ -210,6 +216,8 @@ void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *con
       total +=
           (double)(sum - zero * (int64_t)length) * pack_scale(b, sources[1], block, header, lane);
     }
+    if (lw_is_fp8(b->dtype))
+      total = has_nan_code(b, (const uint8_t *)sources[0]->data + column * b->k) ? NAN : 0;
     ((float *)panel)[lane] = (float)total;
   }
 }
@@ -224,6 +232,8 @@ static void read_qblock(const lw_weights *b, const uint8_t *lane, bool second_ve
     const uint8_t *at = lane + k % LW_QUAD;
     if (b->dtype == LW_I8) {
       values[k] = (int8_t)(at[quad * plane] ^ b->bias);
+    } else if (lw_is_fp8(b->dtype)) {
+      values[k] = lw_fp8_to_f32(b->dtype, at[quad * plane]);
     } else if (b->dtype == LW_I4) {
       values[k] = (float)(((at[quad / 2 * plane] >> quad % 2 * 4 & 15) ^ b->bias ^ 8) - 8);
     } else if (b->dtype == LW_I5) {

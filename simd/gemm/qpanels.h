@@ -11,6 +11,8 @@
 // above them two bits of the fourth quad's, lowest first. FP6 is alike, but with its own quad's
 // magnitude in bits 0 to 4 and sign in bit 7.
 //
+// fp8 lies as int8 does. Its columns have no sums, but NaN there if any weight is, and else zero.
+//
 // A group is a whole number of spans, padded if need be. A span is the qblocks that a microkernel
 // accumulates before it applies the scale.
 #ifndef LW_SIMD_GEMM_QPANELS_H

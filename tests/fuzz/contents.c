@@ -46,6 +46,8 @@ static double real_number(guess *g, flavor kind, bool is_odd, lw_dtype dtype) {
 static int64_t whole_number(guess *g, role use, bool is_odd, lw_dtype dtype) {
   if (dtype == LW_BOOL) return !one_in(g, 3);
   if (use == ZERO_POINT) return below(g, 16) - (dtype == LW_U8 ? 0 : 8);
+  // Most 8-bit floats are numbers of a modest size.
+  if (lw_is_fp8(dtype) && !is_odd) return below(g, 0x48) | below(g, 2) << 7;
   if (lw_dtype_bits(dtype) == 8) return below(g, 256);
   if (is_odd) return PICK(g, int64_t, 0, INT16_MIN, INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN);
   return one_in(g, 2) ? 1 + below(g, 20) : -1 - below(g, 20);

@@ -84,8 +84,8 @@ lw_status add_quantized_weight(guess *g, const lw_type *type, lw_value *value) {
     attrs.quantize.block.at[axis] = extent;
     scales.dims[axis] = extent ? (type->dims[axis] + extent - 1) / extent : 1;
   }
-  codes.dtype =
-      PICK(g, lw_dtype, LW_I8, LW_I8, LW_I4, LW_I4, LW_I5, LW_I6, LW_U8, LW_FP6_E2M3, LW_FP6_E3M2);
+  codes.dtype = PICK(g, lw_dtype, LW_I8, LW_I8, LW_I4, LW_I4, LW_I5, LW_I6, LW_U8, LW_FP6_E2M3,
+                     LW_FP6_E3M2, LW_FP8_E4M3FN + below(g, 4));
   scales.dtype = PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16, LW_E8M0, LW_F64);
   lw_value inputs[3];
   LW_TRY(add_constant(g, &codes, one_in(g, 16), &inputs[0]));

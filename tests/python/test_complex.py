@@ -86,7 +86,9 @@ def test_views_of_pairs_copy_nothing():
 def test_a_conjugated_or_strided_input_is_read_as_it_is_meant():
     z = random(4, 4)
     check(lambda z: z * (1 + 2j), (z,), (z.conj(),), (z.mT,))
-    with pytest.raises(lanewise.Error, match=r"is torch\.float32, but the model takes torch\.complex"):
+    with pytest.raises(
+        lanewise.Error, match=r"is torch\.float32, but the model takes torch\.complex"
+    ):
         lower(export(lambda z: z + 1, [z]))(torch.randn(4, 4, 2))
 
 

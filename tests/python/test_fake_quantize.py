@@ -66,7 +66,13 @@ def test_the_fused_observer_chooses_as_eager_does():
     def choose(x, least, most, scale, zero):
         on = torch.ones(1, dtype=torch.int64)
         helper = torch.ops.aten._fused_moving_avg_obs_fq_helper_functional
-        forms = [(0, 255, False), (-128, 127, True), (0, 255, True), (-127, 127, True), (0, 15, False)]
+        forms = [
+            (0, 255, False),
+            (-128, 127, True),
+            (0, 255, True),
+            (-127, 127, True),
+            (0, 15, False),
+        ]
         return [
             helper(x, on, on, least, most, scale, zero, 0.01, low, high, 0, True, symmetric)
             for low, high, symmetric in forms

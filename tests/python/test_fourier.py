@@ -24,7 +24,11 @@ def exact(x, kind, axis, length, inverse, norm, window):
     z = np.moveaxis(z if kind == "real" else z[..., 0] + 1j * z[..., 1], axis, -1)
     if kind == "real":
         z = np.pad(z, [(0, 0)] * (z.ndim - 1) + [(0, length)])[..., :length] * window
-    functions = {"complex": ("fft", "ifft"), "real": ("rfft", "ihfft"), "hermitian": ("hfft", "irfft")}
+    functions = {
+        "complex": ("fft", "ifft"),
+        "real": ("rfft", "ihfft"),
+        "hermitian": ("hfft", "irfft"),
+    }
     function = getattr(np.fft, functions[kind][inverse])
     y = function(z, length, norm="forward" if inverse else "backward") / length ** (norm / 2)
     y = np.moveaxis(y * window if kind == "hermitian" else y, -1, axis)
@@ -36,7 +40,10 @@ def check_transform(options, kind, shape, axis, length, inverse, norm=0, windowe
     x = random.standard_normal([*shape, *[2] * (kind != "real")], np.float32)
     window = random.random(length, np.float32) + 0.5 if windowed and kind != "complex" else None
     graph = Graph()
-    operands = graph.input("x", DType.F32, x.shape), window if window is None else graph.array(window)
+    operands = (
+        graph.input("x", DType.F32, x.shape),
+        window if window is None else graph.array(window),
+    )
     attributes = {"axis": axis, "length": length, "inverse": inverse, "norm": norm}
     graph.output(graph.node("fft", *operands, fn=kind, **attributes))
     model = Model(graph, options)
@@ -88,7 +95,11 @@ def test_lengths_vary_between_calls(route):
     def forward(x):
         spectrum = torch.fft.rfft(x, norm="ortho")
         shifted = torch.fft.fftshift(torch.fft.fft2(x, norm="forward"))
-        return torch.fft.irfft(spectrum * 2j, x.shape[1], norm="ortho"), spectrum.abs(), shifted.real
+        return (
+            torch.fft.irfft(spectrum * 2j, x.shape[1], norm="ortho"),
+            spectrum.abs(),
+            shifted.real,
+        )
 
     calls = [(torch.randn(3, length),) for length in (40, 67, 9, 40, 256)]
     shapes = [{1: Dim.DYNAMIC(max=256)}]
@@ -117,7 +128,9 @@ def masked(wave, window, mask):
 
 
 def masking():
-    return Fn(masked, window=torch.nn.Buffer(torch.hamming_window(23)), mask=torch.nn.Linear(16, 16))
+    return Fn(
+        masked, window=torch.nn.Buffer(torch.hamming_window(23)), mask=torch.nn.Linear(16, 16)
+    )
 
 
 @pytest.mark.parametrize("route", ["compile", "executorch"])

@@ -165,7 +165,11 @@ def is_for_cpu_inference(info):
 INFOS = list(filter(is_for_cpu_inference, op_db))
 if not FULL:
     CHOSEN = {info.full_name for info in random.Random(0).sample(INFOS, QUICK_OPERATORS)}
-    INFOS = [info for info in INFOS if info.full_name in CHOSEN or info.name.startswith(SPECTRAL + SOLVERS)]
+    INFOS = [
+        info
+        for info in INFOS
+        if info.full_name in CHOSEN or info.name.startswith(SPECTRAL + SOLVERS)
+    ]
 
 
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)

@@ -32,6 +32,7 @@ static void every_engine_gives_an_allowed_answer(void **state) {
                     {.op = "fft", .kernel = "fft.f32"},
                     {.op = "concat", .kernel = "interleave"},
                     {.op = "solve"},
+                    {.op = "linear", .kernel = "linear.e4m3"},
                     {.op = "reinterpret"},
                     {.op = "norm", .kernel = "norm.bf16"},
                     {.op = "linear", .kernel = "linear.int4"},

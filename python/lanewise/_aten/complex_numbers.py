@@ -205,7 +205,9 @@ def _index_add(
 # Arithmetic.
 
 
-def _bilinear(t: Translator, times: Callable[[Value, Value], Value], a: Either, b: Either) -> Complex:
+def _bilinear(
+    t: Translator, times: Callable[[Value, Value], Value], a: Either, b: Either
+) -> Complex:
     x, y = as_complex(t, a), as_complex(t, b)
     if _is_real(a):
         return _each(lambda part: times(x.re, part), y)

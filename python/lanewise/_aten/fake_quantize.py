@@ -32,7 +32,7 @@ def _simulate(
         code = t.unary("round", t.binary("add", steps, zero))
     else:
         code = t.binary("add", t.unary("round", steps), zero)
-    # NaN gives the lowest code. By channel eager goes through int64, so what overflows that does too.
+    # NaN gives the lowest code. So does what overflows int64, which eager goes through by channel.
     fits = apply(t, "le", code, math.inf) if axis is None else apply(t, "lt", code, 2.0**63)
     clamped = choose(t, fits, _clamp(t, code, low, high), low, wide)
     last = DType.F64 if may_be_fraction else DType.F32 if axis is None else wide
@@ -51,7 +51,9 @@ def _per_tensor_with_mask(
 @translates(
     "aten.fake_quantize_per_tensor_affine", "aten.fake_quantize_per_tensor_affine.tensor_qparams"
 )
-def _per_tensor(t: Translator, x: Value, scale: Operand, zero: Operand, low: int, high: int) -> Value:
+def _per_tensor(
+    t: Translator, x: Value, scale: Operand, zero: Operand, low: int, high: int
+) -> Value:
     return _per_tensor_with_mask(t, x, scale, zero, low, high)[0]
 
 

@@ -77,7 +77,7 @@ def _solve_with_factors(t: Translator, *arguments: Any) -> list[Value | None]:
 
 
 def _as_real_matrix(t: Translator, a: Complex) -> Value:
-    """The real matrix that acts on a vector's real part and its imaginary part, one below the other."""
+    """The real matrix that acts on a vector's real part with its imaginary part below it."""
     rows = [[a.re, t.unary("neg", a.im)], [a.im, a.re]]
     return join(t, [join(t, row, a.re.rank - 1) for row in rows], a.re.rank - 2)
 

@@ -11,7 +11,7 @@ from lanewise._aten.nodes import example
 from lanewise._aten.operands import apply
 from lanewise._aten.registry import operator_name, translates
 from lanewise._aten.translator import Translator
-from lanewise._compat import disable_current_modes, is_fake, schema_of
+from lanewise._compat import disable_current_modes, is_fake
 from lanewise._graph import DType, Value
 
 _CODE_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -34,7 +34,9 @@ def _scaled_mm(
     a, b = (apply(t, "mul", t.cast(x, DType.F32), s) for x, s in ((a, a_scale), (b, b_scale)))
     result = t.node("matmul", a, b)
     result = result if bias is None else apply(t, "add", result, bias)
-    return t.cast(result if result_scale is None else apply(t, "div", result, result_scale), t.dtype)
+    return t.cast(
+        result if result_scale is None else apply(t, "div", result, result_scale), t.dtype
+    )
 
 
 def _evaluate(t: Translator, nodes: list[fx.Node]) -> torch.Tensor | None:
@@ -77,7 +79,7 @@ def _run_length(scales: torch.Tensor, axis: int) -> int:
 
 
 def block_scaled_weight(t: Translator) -> Value | None:
-    """A `dequantize`, if the current product is of a weight's codes and its scales, each decoded on the way.
+    """A `dequantize`, if the current product is of a weight's decoded codes and its scales.
 
     torchao writes that out, in up to fifty operators on whole tensors. So torch evaluates each side
     here, whatever its operators are. Codes become fp8, which holds FP6 and FP4 exactly, and the
@@ -101,8 +103,12 @@ def block_scaled_weight(t: Translator) -> Value | None:
         codes = values.to(stored[0] if stored[0] in _CODE_TYPES else _CODE_TYPES[0])
         if values.dtype != result.dtype or not torch.equal(codes.to(values.dtype), values):
             return None
-        scales = scales.to(result.dtype).reshape(*[1] * (values.dim() - scales.dim()), *scales.shape)
-        block = [_run_length(scales, axis) if is_spread else int(length > 1)
-                 for axis, length in enumerate(scales.shape)]
+        scales = scales.to(result.dtype).reshape(
+            *[1] * (values.dim() - scales.dim()), *scales.shape
+        )
+        block = [
+            _run_length(scales, axis) if is_spread else int(length > 1)
+            for axis, length in enumerate(scales.shape)
+        ]
         scales = scales[tuple(slice(None, None, e) if e else slice(1) for e in block)]
     return t.node("dequantize", t.constant(codes), t.constant(scales), block=block, dtype=t.dtype)

@@ -52,7 +52,8 @@ static range bound_binary(const site *s, lw_dtype dtype, range a, range b) {
     const range unrounded = range_binary(fn, LW_F64, a, b);
     if (!is_only_nan(unrounded)) include(&r, unrounded.low), include(&r, unrounded.high);
   }
-  if (fn == LW_BINARY_POW || fn == LW_BINARY_ATAN2 || fn == LW_BINARY_HYPOT) r = widened(r, TRANSCENDENTAL * unit, 0);
+  if (fn == LW_BINARY_POW || fn == LW_BINARY_ATAN2 || fn == LW_BINARY_HYPOT)
+    r = widened(r, TRANSCENDENTAL * unit, 0);
   if (fn == LW_BINARY_MUL && s->out[0]->past.terms)
     r = with_either_zero(widened(r, FEW_ROUNDINGS * unit, 0));
   if (fn == LW_BINARY_MAX || fn == LW_BINARY_MIN || fn == LW_BINARY_PRELU) r = with_either_zero(r);
@@ -179,7 +180,7 @@ void bound_bitcast(const site *s) {
     const range x = s->in[0]->ranges[byte / from];
     if (x.nan || !is_certain(x))
       s->out[0]->ranges[byte / to] = every_value_of(s->dtype, x.cause ? x.cause
-                                                      : x.nan ? BY_ZERO_SIGN
-                                                              : BY_STEEPNESS);
+                                                              : x.nan ? BY_ZERO_SIGN
+                                                                      : BY_STEEPNESS);
   }
 }

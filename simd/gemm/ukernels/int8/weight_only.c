@@ -11,7 +11,8 @@
 enum { LONGEST_SPAN = 32, ACCUMULATORS = 4, MAX_PANELS = 2 };
 
 LW_INLINE float gain(lw_dtype format) {
-  if (format == LW_FP6_E3M2) return 1;
+  if (format == LW_FP6_E3M2 || format == LW_FP8_E5M2) return 1;
+  if (lw_is_fp8(format)) return format == LW_FP8_E4M3FN ? 0x1p8f : 0x1p9f;
   return 0x1p24f * byte_gain(format);
 }
 
@@ -69,7 +70,28 @@ LW_INLINE vf32 e3m2_in(unpacked_quad quad, int byte) {
 }
 #endif
 
+// The code's exponent goes below some set bits, so that no fp32 subnormal arises. That reads a
+// subnormal code as a normal one, x, whose true value is twice x less the least normal number; and
+// for any other code that is the larger of the two. E5M2's last exponent stays the last.
+LW_INLINE vf32 fp8_in(lw_dtype format, vi32 top) {
+  const bool is_wide = format == LW_FP8_E5M2;
+  const int32_t high = is_wide ? 0x70000000 : 0x40000000;
+  const vi32 fields = vi32_and(vi32_shift_right_unsigned(top, is_wide ? 3 : 4),
+                               vi32_set(is_wide ? 0x0FE00000 : 0x07F00000));
+  const vf32 x = vf32_of_bits(vi32_or(fields, vi32_set(high)));
+  const vf32 least_normal = vf32_of_bits(vi32_set(high + (1 << 23)));
+  const vf32 size = vf32_min_fast(vf32_fma(x, vf32_set(2.0f), vf32_neg(least_normal)), x);
+  const vf32 weight = vf32_xor(size, vf32_sign_bit(vf32_of_bits(top)));
+  return is_wide ? vf32_mul(weight, vf32_set(0x1p-112f)) : weight;
+}
+
+// What a column's products start from. E4M3's codes for NaN are read as numbers, so it says so.
+LW_INLINE vf32 column_start(lw_dtype format, const void *panel, size_t vector) {
+  return format == LW_FP8_E4M3FN ? vf32_load_as(LW_F32, panel, vector * LW_LANES) : vf32_zero();
+}
+
 LW_INLINE unpacked_quad load_quad(lw_dtype format, const uint8_t *qblock, int quad, int vector) {
+  if (lw_is_fp8(format)) return (unpacked_quad){.bytes = load_plane(qblock, quad, vector)};
   if (format == LW_FP6_E3M2) return load_e3m2(qblock, quad, vector);
   return (unpacked_quad){.bytes = load_signed_bytes(format, qblock, quad, vector)};
 }
@@ -78,12 +100,13 @@ LW_INLINE unpacked_quad load_quad(lw_dtype format, const uint8_t *qblock, int qu
 LW_INLINE vf32 weight_in(lw_dtype format, bool has_zero, unpacked_quad quad, int byte,
                          vf32 gained_zero) {
   if (format == LW_FP6_E3M2) return e3m2_in(quad, byte);
+  if (lw_is_fp8(format)) return fp8_in(format, raise_byte(quad.bytes, byte));
   const vf32 weight = vf32_from_i32(raise_byte(quad.bytes, byte));
   return has_zero ? vf32_sub(weight, gained_zero) : weight;
 }
 
 // These call `function(format, has_zero, ...)` with constants for B's. The first is for the formats
-// whose values fit int8.
+// whose values fit int8. The two kinds of E4M3 differ only in their gain.
 #define WITH_BYTE_FORMAT(function, b, ...)                                                         \
   do {                                                                                             \
     const lw_dtype format = (b)->dtype;                                                            \
@@ -98,6 +121,10 @@ LW_INLINE vf32 weight_in(lw_dtype format, bool has_zero, unpacked_quad quad, int
   do {                                                                                             \
     if ((b)->dtype == LW_FP6_E3M2)                                                                 \
       function(LW_FP6_E3M2, false, b, __VA_ARGS__);                                                \
+    else if ((b)->dtype == LW_FP8_E5M2)                                                            \
+      function(LW_FP8_E5M2, false, b, __VA_ARGS__);                                                \
+    else if (lw_is_fp8((b)->dtype))                                                                \
+      function(LW_FP8_E4M3FN, false, b, __VA_ARGS__);                                              \
     else                                                                                           \
       WITH_BYTE_FORMAT(function, b, __VA_ARGS__);                                                  \
   } while (0)
@@ -220,7 +247,10 @@ LW_INLINE void gemv_turn(lw_dtype format, bool has_zero, const lw_weights *b, in
   }
   const float *input = job->tile.values;
   vf32 totals[ACCUMULATORS][VECTORS];
-  for (int i = 0; i < rows * s.panels; i++) totals[i][0] = totals[i][1] = vf32_zero();
+  for (int i = 0; i < rows * s.panels; i++) {
+    const uint8_t *panel = groups[i / rows] - NR * sizeof(float);
+    for (size_t v = 0; v < VECTORS; v++) totals[i][v] = column_start(format, panel, v);
+  }
   keep_in_memory(totals);
   for (size_t left = b->groups; left > 0; left--) {
     for (int panel = 0; panel < s.panels; panel++)
@@ -301,11 +331,14 @@ LW_INLINE void dequantize_qblock(lw_dtype format, bool has_zero, const group_hea
 LW_INLINE void dequantize_as(lw_dtype format, bool has_zero, const lw_weights *b, const void *panel,
                              size_t k, size_t end, float *to, size_t stride) {
   const size_t qblock_bytes = lw_qblock_bytes(format, NR);
+  const vf32 loss = vf32_set(1 / gain(lw_is_fp8(format) ? b->dtype : format));
   for (size_t group = k / b->quant.group; k < end; group++) {
     const uint8_t *qblock = lw_panel_group(b, panel, group);
     group_header header = load_header(b, qblock);
     for (int v = 0; v < VECTORS; v++) {
-      header.scales[v] = vf32_mul(header.scales[v], vf32_set(1 / gain(format)));
+      if (format == LW_FP8_E4M3FN)
+        header.scales[v] = vf32_add(header.scales[v], column_start(format, panel, (size_t)v));
+      header.scales[v] = vf32_mul(header.scales[v], loss);
       header.zeros[v] = vf32_mul(header.zeros[v], vf32_set(gain(format)));
     }
     qblock += b->header_bytes + (k - group * b->quant.group) / LW_QBLOCK * qblock_bytes;
@@ -340,7 +373,8 @@ static lw_blocking block(const lw_gemm *gemm) {
   blocking.pack_a = pack_a;
   blocking.a_row_bytes = a_row_bytes(&gemm->parts[0].b, sizeof(float));
 #ifdef LW_ISA_DOT
-  if (gemm->plan.m == 1 && gemm->parts[0].b.dtype != LW_FP6_E3M2) {
+  const lw_dtype format = gemm->parts[0].b.dtype;
+  if (gemm->plan.m == 1 && format != LW_FP6_E3M2 && !lw_is_fp8(format)) {
     blocking.ukernel = gemv_limbs;
     blocking.pack_a = split_a;
     blocking.a_row_bytes += split_row_bytes(&gemm->parts[0].b);
