@@ -81,18 +81,41 @@ static lw_status plan_first_segment(lw_model *model, const lw_tensor *inputs,
   return lw_plan_segment(model, 0, inputs, outputs, NULL);
 }
 
-static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, const lw_tensor *outputs) {
+// Outputs that have sizes from data get their memory during the call.
+typedef struct supply {
+  lw_tensor *outputs;
+  const manner *manner;
+  lw_status status;
+} supply;
+
+static bool supply_output(void *user, size_t index, lw_tensor *output) {
+  supply *s = user;
+  s->status = give_data(output, s->manner);
+  s->outputs[index].data = output->data;
+  return s->status == LW_OK;
+}
+
+static lw_status run_somehow(lw_model *model, const lw_tensor *inputs, lw_tensor *outputs,
+                             const manner *m) {
+  const size_t count = lw_model_input_count(model);
+  if (!model->outputs_follow_data)
+    return lw_model_run(model, inputs, count, outputs, lw_model_output_count(model), NULL);
+  supply s = {outputs, m, LW_OK};
+  const lw_status status = lw_model_run_allocating(model, inputs, count, supply_output, &s, NULL);
+  return s.status == LW_OK ? status : s.status;
+}
+
+static lw_status run_fenced(lw_model *model, const lw_tensor *inputs, lw_tensor *outputs,
+                            const manner *m) {
   // Bodies have arenas of their own, and the model's limits keep them short.
   if (model->graph->bodies.count) {
     model->most = (lw_effort){MAX_ITERATIONS, MAX_WORK};
-    return lw_model_run(model, inputs, lw_model_input_count(model), outputs,
-                        lw_model_output_count(model), NULL);
+    return run_somehow(model, inputs, outputs, m);
   }
   LW_TRY(plan_first_segment(model, inputs, outputs));
   fence_next_step(model, NULL);
   lw_model_observe(model, fence_next_step, model);
-  const lw_status status = lw_model_run(model, inputs, lw_model_input_count(model), outputs,
-                                        lw_model_output_count(model), NULL);
+  const lw_status status = run_somehow(model, inputs, outputs, m);
   lw_model_observe(model, NULL, NULL);
   ASAN_UNPOISON_MEMORY_REGION(model->plan.arena, model->plan.arena_bytes + LW_SLACK);
   return status;
@@ -126,7 +149,9 @@ static lw_status call(lw_model *model, const manner *m) {
     for (int32_t axis = 0; axis < largest.rank; axis++)
       inputs[i].dims[axis] = LW_MIN(inputs[i].dims[axis] + m->growth, largest.dims[axis]);
   }
-  LW_TRY(lw_model_infer(model, inputs, input_count, outputs, output_count, NULL));
+  LW_TRY(model->outputs_follow_data
+             ? lw_take_shapes(model, inputs, input_count, NULL)
+             : lw_model_infer(model, inputs, input_count, outputs, output_count, NULL));
   if (cost_of(model) > MAX_WORK) {
 #ifdef ALLOCATIONS_ARE_CAPPED
     // Planning does the arithmetic on huge sizes.
@@ -135,8 +160,9 @@ static lw_status call(lw_model *model, const manner *m) {
     return LW_UNSUPPORTED;
   }
   lw_status status = LW_OK;
-  for (size_t i = 0; i < count && status == LW_OK; i++) status = give_data(&inputs[i], m);
-  if (status == LW_OK) status = run_fenced(model, inputs, outputs);
+  const size_t known = model->outputs_follow_data ? input_count : count;
+  for (size_t i = 0; i < known && status == LW_OK; i++) status = give_data(&inputs[i], m);
+  if (status == LW_OK) status = run_fenced(model, inputs, outputs, m);
   for (size_t i = 0; i < count; i++) free(inputs[i].data);
   return status;
 }

@@ -399,6 +399,30 @@ static lw_value attention(writer *w) {
   return one_in(w->g, 6) ? slice(w, x, 2, 0, 1) : x;
 }
 
+// Suppression among boxes, or pooling over them in the first image.
+static lw_value detection(writer *w) {
+  const lw_size count = PICK(w->g, lw_size, 1, 5, 150, w->g->symbol);
+  const lw_value corners = w->first = source(w, (lw_type){LW_F32, 2, {count, 2}});
+  const lw_value sides = source(w, (lw_type){LW_F32, 2, {count, 2}});
+  const lw_value ends = plus(w, corners, one_in(w->g, 2) ? unary(w, LW_UNARY_ABS, sides) : sides);
+  const lw_attrs across = {.axis = 1};
+  // The judge bounds nothing that follows from an uncertain box, such as a sum.
+  lw_value boxes = one_in(w->g, 4) ? node(w, LW_OP_CONCAT, corners, ends, LW_NO_VALUE, across)
+                                   : source(w, (lw_type){LW_F32, 2, {count, 4}});
+  if (one_in(w->g, 3))
+    return view(w, LW_OP_SUPPRESS, boxes, (lw_attrs){.threshold = PICK(w->g, double, 0, 0.1, 0.5)});
+  const lw_attrs padding = {.fn = LW_PAD_CONSTANT, .pad = {{2, {0, 1}}, {2, {0, 0}}}};
+  boxes = view(w, LW_OP_PAD, boxes, padding);
+  const lw_size height = 1 + below(w->g, 6), channels = PICK(w->g, lw_size, 6, 18, 66);
+  const lw_value x = source(w, (lw_type){w->dtype, 4, {1, height, 5, channels}});
+  lw_attrs attrs = {.regions = {.shape = {2, {2, 3}}, .scale = PICK(w->g, double, 0.5, 4, 300)}};
+  if (one_in(w->g, 5)) return node(w, LW_OP_ROI_POOL, x, boxes, LW_NO_VALUE, attrs);
+  attrs.regions.samples = below(w->g, 4);
+  attrs.regions.aligned = one_in(w->g, 2);
+  attrs.regions.by_position = one_in(w->g, 6);
+  return node(w, LW_OP_ROI_ALIGN, x, boxes, LW_NO_VALUE, attrs);
+}
+
 // Self-attention over a padded batch, and a head that may read only some positions.
 static lw_value padded_batch(writer *w) {
   const lw_size batch = PICK(w->g, lw_size, 1, 2, 3),
@@ -485,10 +509,11 @@ static lw_value int8_product(writer *w) {
 
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
   static lw_value (*const idioms[])(writer *) = {
-      norm,         norm,         activation,   attention,       attention,
-      embedding,    conv_layer,   conv_layer,   mobile_block,    wide_conv_layer,
-      linear_layer, linear_layer, linear_layer, linear_layer,    linear_layer,
-      padded_batch, experts,      spectrum,     square_matrices, int8_product};
+      norm,         norm,         activation,   attention,    attention,
+      embedding,    conv_layer,   conv_layer,   mobile_block, wide_conv_layer,
+      linear_layer, linear_layer, linear_layer, linear_layer, linear_layer,
+      padded_batch, experts,      detection,    spectrum,     square_matrices,
+      int8_product};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;

@@ -34,6 +34,8 @@ static void every_engine_gives_an_allowed_answer(void **state) {
                     {.op = "solve"},
                     {.op = "linear", .kernel = "linear.e4m3"},
                     {.op = "reinterpret"},
+                    {.op = "suppress", .kernel = "suppress.f32"},
+                    {.op = "roi_align", .kernel = "roi_align.f32"},
                     {.op = "norm", .kernel = "norm.bf16"},
                     {.op = "linear", .kernel = "linear.int4"},
                     {.op = "linear", .kernel = ".dynamic"},

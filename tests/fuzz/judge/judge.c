@@ -168,6 +168,7 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
   case LW_OP_GROUPED_LINEAR:
   case LW_OP_MATMUL:
   case LW_OP_CONV:
+  case LW_OP_ROI_ALIGN:
     return bound_sum;
   case LW_OP_POOL:
   case LW_OP_ADAPTIVE_POOL:
@@ -238,7 +239,7 @@ static lw_status judge_node(judge *j, const lw_node *node, const int64_t *number
             .input_count = (size_t)node->input_count,
             .dtype = lw_dtype_of(j->graph, node->outputs[0]),
             .is_compared = is_compared(j->graph, node->outputs[0])};
-  const bool selects = s.op == LW_OP_INDEX || s.op == LW_OP_GATHER;
+  const bool selects = s.op == LW_OP_INDEX || s.op == LW_OP_GATHER || s.op == LW_OP_ROI_ALIGN;
   s.data_count = selects                                               ? 1
                  : lw_op_updates(s.op) || s.op == LW_OP_GROUPED_LINEAR ? 2
                                                                        : s.input_count;
