@@ -174,12 +174,13 @@ def _image() -> Inputs:
 
 def _detector(build: Callable[..., Any], **options: float) -> Any:
     """With random weights. Batch norm takes the image's statistics, so that scores differ."""
-    model = build(weights_backbone=None, num_classes=21, **options)
+    model = build(weights_backbone=None, num_classes=21, **options).eval()
     for layer in model.backbone.modules():
         if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1
+            layer.train().momentum = 1
+    (image,) = _image()
     with torch.no_grad():
-        model.backbone(torch.stack([*_image(), _image()[0].flip(1)]))
+        model.backbone(model.transform([image, image.flip(1)])[0].tensors)
     return Detector(model)
 
 
