@@ -148,13 +148,13 @@
   X(LW_OP_CHOOSE_SCALE, choose_scale, choose_scale)                                                \
                                                                                                    \
   /* Control flow, which has bodies and no kernel. A body is a graph that takes the node's inputs. \
-     A condition is a bool of rank 0. */                                                           \
-  /* (condition, operands...) what the first body gives for the operands, or else the second */    \
+     The first input of `if` and `while` is a condition, a bool of rank 0. */                      \
+  /* (inputs...) what the first body gives for the other inputs, or else the second */             \
   X(LW_OP_IF, if, view)                                                                            \
-  /* (condition, operands...) the body's outputs are carried: they replace as many inputs, from    \
-     the first on, for as long as the condition holds -> their last values */                      \
+  /* (inputs...) the body's outputs are carried: they replace as many inputs, from the first on,   \
+     for as long as the condition holds -> their last values */                                    \
   X(LW_OP_WHILE, while, view)                                                                      \
-  /* (operands...; carried, sliced) runs the body for each row of the `sliced` inputs that follow  \
+  /* (inputs...; carried, sliced) runs the body for each row of the `sliced` inputs that follow    \
      the carried ones -> the carried tensors' last values, then its other outputs, stacked */      \
   X(LW_OP_FOR, for, view)                                                                          \
                                                                                                    \

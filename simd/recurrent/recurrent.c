@@ -5,7 +5,7 @@
 
 enum {
   LINE = 64,
-  GROUP_ROWS = 16,
+  GROUP_ROWS = 16,      // enough to hide the weights' trip from the last-level cache
   SLICE_WORK = 1 << 16, // the weights, times pairs of rows, that are worth a thread's waiting
   MAX_SLICES = 32,
 };
@@ -70,13 +70,11 @@ void lw_pack_rnn_stage(const lw_rnn *rnn, const lw_rnn_stage *stage, const lw_cp
 
 // Planning.
 
-static void plan_stage(lw_rnn *rnn, lw_rnn_stage *stage, const lw_cpu *cpu) {
+static void cut_stage(const lw_rnn *rnn, lw_rnn_stage *stage, const lw_cpu *cpu, size_t slices) {
   const size_t panels = stage->b.panels / stage->gates, rows = rnn->group_rows;
-  const size_t worth = stage->b.n * stage->depth / SLICE_WORK * lw_divide_up(rows, 2);
   // A lone row streams four panels at once.
   const size_t least = lw_divide_up(rows == 1 ? 4 : 1, stage->gates);
-  const size_t wanted = LW_MIN(LW_MAX(worth, 1), MAX_SLICES);
-  stage->slice_panels = LW_MIN(LW_MAX(lw_divide_up(panels, wanted), least), panels);
+  stage->slice_panels = LW_MIN(LW_MAX(lw_divide_up(panels, slices), least), panels);
   stage->slices = lw_divide_up(panels, stage->slice_panels);
   lw_gemm *gemm = &stage->gemm;
   *gemm = (lw_gemm){.a_dtype = rnn->dtype,
@@ -91,26 +89,42 @@ static void plan_stage(lw_rnn *rnn, lw_rnn_stage *stage, const lw_cpu *cpu) {
   part->output_stride = part->b.n = part->b.panels * part->b.nr;
   part->epilogue = (lw_epilogue){.activation = LW_NO_ACTIVATION, .dtype = LW_F32};
   lw_plan_gemm(gemm, cpu, 1);
-  rnn->gemm_bytes = LW_MAX(rnn->gemm_bytes, lw_round_up(gemm->plan.scratch_bytes, LINE));
+}
+
+static bool keeps_threads_busy(size_t items, size_t threads) {
+  return items % threads == 0 || items >= 4 * threads;
+}
+
+// A few rows wait for their weights, and find more of them in the cache if slices are many. More
+// rows are fastest in wide slices, so they get only as many as the threads need.
+static void plan_stage(lw_rnn *rnn, lw_rnn_stage *stage, const lw_cpu *cpu, size_t threads) {
+  const size_t worth = stage->b.n * stage->depth / SLICE_WORK * lw_divide_up(rnn->group_rows, 2);
+  const size_t most = LW_MIN(LW_MAX(worth, 1), MAX_SLICES);
+  size_t slices = rnn->group_rows <= LW_GEMV_ROWS ? most : 1;
+  while (slices < most && !keeps_threads_busy(slices * rnn->directions * rnn->groups, threads))
+    slices++;
+  // Narrower slices must not change the kernel, or a result would depend on the threads.
+  cut_stage(rnn, stage, cpu, 1);
+  const lw_gemm_kernel *whole = stage->gemm.plan.kernel;
+  do cut_stage(rnn, stage, cpu, slices--);
+  while (stage->gemm.plan.kernel != whole);
+  rnn->gemm_bytes = LW_MAX(rnn->gemm_bytes, lw_round_up(stage->gemm.plan.scratch_bytes, LINE));
 }
 
 // The scratch holds each chain's state, where a chain is one group in one direction: h twice, what
 // passes between stages, and c. Each thread's part follows: the GEMM's own, and its result.
 void lw_plan_rnn(lw_rnn *rnn, const lw_cpu *cpu, size_t threads, size_t steps, size_t batch) {
-  // Each group reads all the weights at each step, so those that leave the cache take more rows.
-  const lw_weights *b = &rnn->stages[0].b;
-  const bool fits = b->panels * b->panel_bytes <= cpu->l2_bytes / 2;
   rnn->kernels = lw_gates_kernels_for(cpu);
   rnn->steps = steps;
   rnn->batch = batch;
-  rnn->group_rows = lw_even_piece(batch, fits ? GROUP_ROWS : 4 * GROUP_ROWS, 1);
+  rnn->group_rows = lw_even_piece(batch, GROUP_ROWS, 1);
   rnn->groups = lw_divide_up(batch, rnn->group_rows);
   const size_t elements = rnn->group_rows * LW_MAX(rnn->width, rnn->units);
   rnn->h_bytes = lw_round_up(lw_dtype_bytes(rnn->dtype, elements), LINE);
   rnn->c_bytes = lw_round_up(elements * sizeof(float), LINE);
   size_t columns = rnn->gemm_bytes = 0;
   for (lw_rnn_stage *stage = rnn->stages; stage < rnn->stages + rnn->stage_count; stage++) {
-    plan_stage(rnn, stage, cpu);
+    plan_stage(rnn, stage, cpu, threads);
     columns = LW_MAX(columns, stage->gemm.parts[0].b.n);
   }
   rnn->thread_bytes =
@@ -270,7 +284,7 @@ void lw_run_rnn(const lw_rnn *rnn, lw_pool *pool, const lw_tensor *const *inputs
   job j = {rnn, inputs, outputs, scratch, 0, 0};
   const size_t threads = lw_pool_threads(pool), chains = rnn->directions * rnn->groups;
   // Chains never wait for each other, so if they can keep the threads busy, each runs to its end.
-  if (rnn->stages[0].slices == 1 || chains % threads == 0 || chains >= 4 * threads) {
+  if (rnn->stages[0].slices == 1 || keeps_threads_busy(chains, threads)) {
     lw_parallel(pool, chains, run_chain, &j);
     return;
   }

@@ -1,8 +1,8 @@
 // Runs a recurrent layer. A step is one or two stages, each a GEMM and then its gates.
 //
 // A stage's panels interleave the gates, so a slice of its columns holds all that some units need,
-// and a thread finishes those without waiting. The batch is cut into groups of rows. Neither cut
-// depends on the number of threads, so no result does.
+// and a thread finishes those without waiting. The batch is cut into groups of rows, whatever the
+// number of threads, so no result depends on that.
 #ifndef LW_SIMD_RECURRENT_RECURRENT_H
 #define LW_SIMD_RECURRENT_RECURRENT_H
 

@@ -89,7 +89,7 @@ static void rows_match_their_kernels(void **state) {
   (void)state;
   for (lw_op op = 0; op < LW_OP_COUNT; op++) {
     const lw_fallback *fallback = lw_fallback_of(op);
-    assert_int_equal(fallback == NULL, lw_op_is_view(op));
+    assert_int_equal(fallback == NULL, lw_op_is_view(op) || lw_ops[op]->body_count);
     assert_int_equal(fallback && fallback->updates, lw_op_updates(op));
     for (lw_op other = 0; other < op; other++)
       assert_string_not_equal(lw_ops[op]->name, lw_ops[other]->name);

@@ -165,12 +165,16 @@ def test_a_number_read_from_data_crosses_the_host(route):
 @quiet
 @both_routes
 @pytest.mark.full
-def test_the_bodies_of_control_flow_are_delegated(route):
+def test_the_bodies_of_control_flow_that_the_host_keeps_are_delegated(route):
     def forward(x, layer):
-        return torch.cond(x.sum() > 0, lambda x: layer(x).relu(), lambda x: x * 2, (x,)) + 1
+        def other(x):
+            return x * 2 + (torch.rand(2, 4) > 2)
+
+        return torch.cond(x.sum() > 0, lambda x: layer(x).relu(), other, (x,)) + 1
 
     calls = [(torch.ones(2, 4),), (-torch.ones(2, 4),)]
     lowered = check(Fn(forward, layer=nn.Linear(4, 4)), *calls, route=route, whole=False)
+    assert "aten::rand" in lowered.host_operators
     assert not {"aten::addmm", "aten::relu", "aten::mul"} & set(lowered.host_operators)
 
 

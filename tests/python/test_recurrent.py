@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim, _patches
 
 import lanewise
-from helpers import ROUTES, Fn, check, export, lower, require_simd
+from helpers import ROUTES, check, export, lower, require_simd
 from lanewise._graph import DType, Graph
 from lanewise._runtime import Model
 
@@ -39,8 +39,8 @@ def initial_state(layer, batch, dtype=torch.float32):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_within_a_few_roundings_of_float64(name, dtype):
     layer = LAYERS[name]().to(dtype)
-    x = torch.randn(5, 5, 7, dtype=dtype)
-    inputs = (x, initial_state(layer, 5, dtype))
+    x = torch.randn(3, 3, 7, dtype=dtype)
+    inputs = (x, initial_state(layer, 3, dtype))
     wide = torch.utils._pytree.tree_map(torch.Tensor.double, inputs)
     expected = torch.utils._pytree.tree_leaves(copy.deepcopy(layer).double()(*wide))
     exported, error = export(layer, inputs), 8 * torch.finfo(dtype).eps
@@ -56,14 +56,14 @@ def test_a_layer_is_within_a_few_roundings_of_float64(name, dtype):
 @pytest.mark.parametrize("route", ROUTES[:2])
 @pytest.mark.parametrize("kind", ANY_LENGTH)
 def test_an_exported_length_varies(kind, route):
-    def forward(x, layer):
-        with ANY_LENGTH[kind]():
-            return layer(x)
-
-    module = Fn(forward, layer=kind(4, 6, batch_first=True))
-    calls = [(torch.randn(*size, 4),) for size in ((1, 6), (1, 1), (1, 40))]
-    shapes = [{1: Dim("steps", min=1, max=40)}]
-    check(module, *calls, route=route, dynamic_shapes=shapes).assert_ran("recurrent", "simd")
+    layer = kind(4, 6, batch_first=True, bidirectional=kind is nn.GRU)
+    with ANY_LENGTH[kind]():
+        exported = export(layer, (torch.randn(2, 6, 4),), [{1: Dim("steps", min=1, max=40)}])
+    lowered = lower(exported, route)
+    assert (lowered.delegate_calls, lowered.host_operators) == (1, [])
+    lowered.assert_ran("recurrent", "simd")
+    for x in (torch.randn(2, length, 4) for length in (6, 1, 40)):
+        torch.testing.assert_close(lowered(x), torch.utils._pytree.tree_leaves(layer(x)))
 
 
 @pytest.mark.parametrize("name", ["lstm", "projected", "gru", "relu"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from executorch.runtime import Runtime
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.testing import assert_close
 from torchao.quantization import quantize_
@@ -33,7 +34,24 @@ def guarded(x):
     return x[: torch.sym_int(x.shape[0] * 0.7)] * 2 if x.shape[0] % 2 == 0 else x
 
 
+def looping(x, weight, layer):
+    def step(i, y):
+        return i + 1, torch.cond(i > 0, lambda y: y @ weight.T @ weight / 4096, torch.neg, (y,))
+
+    y = torch.while_loop(lambda i, _: i < 3, step, (torch.zeros((), dtype=torch.int64), x / 99))[1]
+    return scan(lambda total, row: (total + row, total * 2), y[0].clone(), layer(y)[0])[1]
+
+
+def looping_module():
+    layer = nn.LSTM(32, 16, bidirectional=True).requires_grad_(False)
+    for parameter in layer.parameters():
+        parameter.copy_(torch.arange(parameter.numel()).view_as(parameter) % 7 / 8 - 0.375)
+    return Fn(looping, weight=nn.Buffer(WEIGHT), layer=layer)
+
+
 def write(folder):
+    compiled = lanewise.compile(export(looping_module(), (X,)), threads=1)
+    (folder / "looping.pickle").write_bytes(pickle.dumps(compiled))
     exported = export(guarded, (X,), ({0: Dim.AUTO},))
     (folder / "guarded.pickle").write_bytes(pickle.dumps(lanewise.compile(exported, threads=1)))
     exported = export(Fn(forward, weight=nn.Buffer(WEIGHT)), (X,), ({0: Dim.AUTO},))
@@ -60,6 +78,12 @@ def test_a_pickle_whose_graph_has_guards():
         compiled(x[:5])
     with pytest.raises(lanewise.Error, match="nothing may be negative"):
         compiled(-x)
+
+
+def test_a_pickle_whose_graph_has_bodies():
+    compiled = pickle.loads((FORMAT_2 / "looping.pickle").read_bytes())
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(compiled(X), looping_module()(X))
 
 
 def test_an_executorch_program():
