@@ -15,12 +15,14 @@ FLOATS = ("fp32", "fp16", "bf16")
 
 PEERS = ("stock", "onnxruntime", "openvino", "eager")
 
-# FORMAT+SUFFIX is the file of FORMAT, loaded with these options.
+# FORMAT+SUFFIX, or several suffixes, is the file of FORMAT, loaded with these options.
 _LOAD_OPTIONS = {
     "a8": {"int8_activations": "1"},
     "int8": {"precision": "int8"},
     "bf16": {"precision": "bf16"},
     "skip": {"skip_padding": "1"},
+    "kv16": {"kv_cache": "fp16"},
+    "kv8": {"kv_cache": "int8"},
 }
 # The format in which eager PyTorch gives up as much as each `precision` does.
 _LIKE_PRECISION = {"int8": "8da8w", "bf16": "bf16"}
@@ -41,17 +43,24 @@ FIXED_THREADS = {"lanewise-1-thread": 1, "lanewise-2-threads": 2}
 ONE_BY_ONE = "lanewise-one-by-one"
 
 
+DECODER_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LARGER_DECODER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
 @dataclass(frozen=True)
 class Decoder:
     cache_length: int = 512
     all_logits: bool = False  # the peers compute only the last position's
+    name: str = DECODER_NAME
+    filled: int = 0  # tokens in the cache before the prompt that is timed
 
 
-DECODER_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODERS = {
     "smollm2": Decoder(),
     "smollm2-4096": Decoder(cache_length=4096),
     "smollm2-all-logits": Decoder(all_logits=True),
+    "smollm2_360m": Decoder(4096, name=_LARGER_DECODER),
+    "smollm2_360m-long": Decoder(4096, name=_LARGER_DECODER, filled=3900 - PREFILL_TOKENS),
 }
 
 
@@ -91,8 +100,8 @@ class Case:
     @property
     def options(self) -> dict[str, str]:
         """Lanewise's, beyond the number of threads."""
-        suffix = self.format.partition("+")[2]
-        return _LOAD_OPTIONS[suffix] if suffix else {}
+        suffixes = self.format.split("+")[1:]
+        return {name: value for suffix in suffixes for name, value in _LOAD_OPTIONS[suffix].items()}
 
     @property
     def file_format(self) -> str:
@@ -104,7 +113,8 @@ class Case:
         if self.runtime == "openvino" and self.format in FLOATS:
             return replace(self, format="fp32")  # it converts as it loads
         runtime = "lanewise" if self.runtime in (*FIXED_THREADS, ONE_BY_ONE) else self.runtime
-        return replace(self, format=self.file_format, runtime=runtime)
+        model = self.model.removesuffix("-long")
+        return replace(self, model=model, format=self.file_format, runtime=runtime)
 
     @property
     def loaded(self) -> "Case":
@@ -132,6 +142,7 @@ def _grid(models: Sequence[str], formats: Sequence[str], runtimes: Sequence[str]
 
 
 _BIG_FOUR = (*TRANSFORMERS, "resnet")
+_CONTEXTS = ("smollm2_360m", "smollm2_360m-long")
 ALL = (
     *_grid(_BIG_FOUR, FLOATS, ["lanewise", "stock", "eager"]),
     *_grid(_BIG_FOUR, ["fp32", "fp16"], ["onnxruntime"]),
@@ -161,6 +172,8 @@ ALL = (
     Case("smollm2", "8da4w", "export_llm"),
     Case("smollm2", "q4_0", "llama.cpp"),
     Case("smollm2-4096", "8da4w", "lanewise"),
+    *_grid(["smollm2"], ["fp32+kv16", "fp32+kv8"], ["lanewise"]),
+    *_grid(_CONTEXTS, ["int4+a8", "int4+a8+kv16", "int4+a8+kv8"], ["lanewise"]),
     *_grid(["smollm2-all-logits"], ["8da4w"], ["lanewise", "stock"]),
 )
 

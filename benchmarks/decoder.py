@@ -31,8 +31,8 @@ _LAYER_NAMES = (
 )
 
 
-def _load(dtype: torch.dtype = torch.float32) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(DECODER_NAME, dtype=dtype)
+def _load(dtype: torch.dtype = torch.float32, name: str = DECODER_NAME) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     return model.eval().requires_grad_(False)
 
 
@@ -41,7 +41,7 @@ def _keep_last_logits(_module: Any, _inputs: Any, logits: Tensor) -> Tensor:
 
 
 def export(decoder: Decoder, format_name: str, for_stock: bool) -> Any:
-    model = _load(formats.dtype(format_name))
+    model = _load(formats.dtype(format_name), decoder.name)
     if for_stock:
         model = stock.adapt(model)
     model.generation_config = transformers.GenerationConfig(
@@ -64,7 +64,7 @@ def export(decoder: Decoder, format_name: str, for_stock: bool) -> Any:
 
 def sizes(decoder: Decoder, format_name: str) -> dict[str, int]:
     """The bytes of the KV cache, and the elements of the embedding table."""
-    config = transformers.AutoConfig.from_pretrained(DECODER_NAME)
+    config = transformers.AutoConfig.from_pretrained(decoder.name)
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return {
         "cache_bytes": per_token * decoder.cache_length * formats.dtype(format_name).itemsize,
@@ -72,10 +72,10 @@ def sizes(decoder: Decoder, format_name: str) -> dict[str, int]:
     }
 
 
-def write_reference(path: Path) -> None:
+def write_reference(decoder: Decoder, path: Path) -> None:
     """Eager fp32's logits along a text, and its greedy continuation of the prompt."""
-    model = _load()
-    tokens = transformers.AutoTokenizer.from_pretrained(DECODER_NAME)(zoo.TEXT, return_tensors="pt")
+    model = _load(name=decoder.name)
+    tokens = transformers.AutoTokenizer.from_pretrained(decoder.name)(zoo.TEXT, return_tensors="pt")
     tokens = tokens.input_ids[:, : PREFILL_TOKENS + _CHECKED_TOKENS]
     greedy = model.generate(
         tokens[:, :PREFILL_TOKENS], do_sample=False, max_new_tokens=DECODE_TOKENS, eos_token_id=[]

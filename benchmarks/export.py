@@ -57,7 +57,7 @@ def _exported(case: Case) -> Any:
 
 def _write_reference(case: Case, path: Path) -> None:
     if case.is_decoder:
-        decoder.write_reference(path)
+        decoder.write_reference(DECODERS[case.model], path)
         return
     inputs = zoo.inputs(case.model)
     output = _module(case.model, case.format)(*inputs)

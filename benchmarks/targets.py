@@ -249,6 +249,9 @@ def _decoder() -> Iterator[Target]:
     yield Target("SmolLM2 in fp6+a8: decode speed over the faster 4-bit peer", speedup, 1)
     longer = partial(_ratio, "smollm2-4096/8da4w/lanewise", _DECODER, phase="decode")
     yield Target("SmolLM2: decode time with a cache of 4096 over 512", longer, at_most=1.1)
+    short, long = (f"smollm2_360m{suffix}/int4+a8+kv16/lanewise" for suffix in ("", "-long"))
+    kept = partial(_ratio, short, long, phase="decode")
+    yield Target("SmolLM2-360M in int4: decode speed at 3,900 tokens over that at 128", kept, 0.55)
     greedy = partial(_worst, "greedy_tokens_equal", ["smollm2/fp32/lanewise"])
     yield Target("SmolLM2 in fp32: greedy tokens equal to eager's", greedy, DECODE_TOKENS)
     label = "SmolLM2 in 8da4w: memory after loading, less the cache, over the file"

@@ -14,7 +14,7 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks import cache, runtimes
-from benchmarks.cases import DECODE_TOKENS, PREFILL_TOKENS, Case
+from benchmarks.cases import DECODE_TOKENS, DECODERS, PREFILL_TOKENS, Case
 from benchmarks.results import Result
 
 Array = NDArray[Any]
@@ -68,9 +68,10 @@ class _Decoder:
         self.case = case
         self.reference = np.load(cache.file(case.reference))
         self.tokens = self.reference["tokens"]
+        self.filled = 0
 
     def _feed(self, tokens: Array, start: int, stop: int) -> Array:
-        logits = self.run(tokens[None, start:stop], np.arange(start, stop))
+        logits = self.run(tokens[None, start:stop], self.filled + np.arange(start, stop))
         last: Array = logits.reshape(-1, logits.shape[-1])[-1]
         return last
 
@@ -94,7 +95,14 @@ class _Decoder:
         result: Result = {"divergence": float(mean), "right": bool(mean < 1)}
         if self.case.format == "fp32":
             result["greedy_tokens_equal"] = self._greedy_tokens_equal()
+        self._fill()
         return result
+
+    def _fill(self) -> None:
+        while missing := DECODERS[self.case.model].filled - self.filled:
+            count = min(missing, PREFILL_TOKENS)
+            self._feed(self.tokens, 0, count)
+            self.filled += count
 
     def time(self) -> dict[str, float]:
         start = time.perf_counter()

@@ -47,11 +47,12 @@ static void time_attention(lw_dtype dtype, const shape *s) {
 BENCH_SUITE(attention) {
   static const char *const masks[] = {"plain", "causal", "cache", "bias"};
   static const shape shapes[] = {
-      {NONE, 6, 6, 1500, 1500, 64, 0},   {NONE, 12, 12, 197, 197, 64, 0},
-      {NONE, 12, 12, 128, 128, 32, 0},   {CAUSAL, 8, 2, 1024, 1024, 128, 0},
-      {BIAS, 8, 8, 256, 256, 64, 0},     {CACHE, 9, 3, 128, 512, 64, 128},
-      {CACHE, 9, 3, 1, 512, 64, 160},    {CACHE, 9, 3, 1, 4096, 64, 160},
-      {CACHE, 32, 8, 1, 4096, 128, 2000}};
+      {NONE, 6, 6, 1500, 1500, 64, 0},    {NONE, 12, 12, 197, 197, 64, 0},
+      {NONE, 12, 12, 128, 128, 32, 0},    {CAUSAL, 8, 2, 1024, 1024, 128, 0},
+      {BIAS, 8, 8, 256, 256, 64, 0},      {CACHE, 9, 3, 128, 512, 64, 128},
+      {CACHE, 9, 3, 1, 512, 64, 160},     {CACHE, 9, 3, 1, 4096, 64, 160},
+      {CACHE, 32, 8, 1, 4096, 128, 2000}, {CACHE, 6, 6, 1, 1500, 64, 1500},
+      {BIAS, 6, 6, 1, 512, 64, 0}};
   for (const shape *s = shapes; s < shapes + LW_COUNT_OF(shapes); s++) {
     FOR_EACH_FLOAT (dtype) {
       if (bench_case("%s/%s/%dx%dx%dx%d", lw_dtype_name(dtype), masks[s->mask], (int)s->heads,

@@ -57,46 +57,70 @@ static bool counts_slots(const lw_graph *graph, lw_value value, int64_t slots) {
   return slot == slots;
 }
 
-// Whether the value holds just these positions, one for each row of a mask.
-static bool is_column_of(const lw_graph *graph, lw_value value, lw_value positions) {
-  const lw_type *type = lw_type_of(graph, value);
-  for (int32_t from_end = 1; from_end <= LW_MAX(type->rank, 2); from_end++)
-    if (lw_dim_from_end(type, from_end) !=
-        (from_end == 2 ? lw_type_of(graph, positions)->dims[0] : 1))
-      return false;
-  return lw_behind(graph, value, LW_OP_RESHAPE) == lw_behind(graph, positions, LW_OP_RESHAPE);
-}
-
 typedef struct matcher {
   const lw_graph *graph;
   lw_value positions;
   int64_t slots;
+  const lw_node *row; // the slice that keeps one row, as where only the last logits are wanted
 } matcher;
 
+// Simplification may have moved that slice to any depth of the mask.
+static lw_value behind_row(matcher *m, lw_value value) {
+  const lw_node *slice = m->row ? NULL : lw_made_by(m->graph, value, LW_OP_SLICE);
+  if (!slice || slice->attrs.axis != lw_type_of(m->graph, value)->rank - 2 ||
+      slice->attrs.slice.length != 1)
+    return value;
+  m->row = slice;
+  return slice->inputs[0];
+}
+
+static const lw_node *made_by_binary(matcher *m, lw_value value, lw_binary fn) {
+  return lw_made_by_fn(m->graph, behind_row(m, value), LW_OP_BINARY, (int32_t)fn);
+}
+
+// Whether the value holds just the positions, one for each row of a mask.
+static bool is_column(matcher *m, lw_value value) {
+  const lw_graph *graph = m->graph;
+  value = behind_row(m, value);
+  const lw_type *type = lw_type_of(graph, value);
+  for (int32_t from_end = 1; from_end <= LW_MAX(type->rank, 2); from_end++)
+    if (lw_dim_from_end(type, from_end) !=
+        (from_end == 2 ? lw_type_of(graph, m->positions)->dims[0] : 1))
+      return false;
+  return lw_behind(graph, value, LW_OP_RESHAPE) == lw_behind(graph, m->positions, LW_OP_RESHAPE);
+}
+
 // slot <= position
-static bool is_causal(const matcher *m, lw_value mask) {
-  const lw_node *le = lw_made_by_fn(m->graph, mask, LW_OP_BINARY, LW_BINARY_LE);
-  return le && is_column_of(m->graph, le->inputs[1], m->positions) &&
-         counts_slots(m->graph, le->inputs[0], m->slots);
+static bool is_causal(matcher *m, lw_value mask) {
+  const lw_node *le = made_by_binary(m, mask, LW_BINARY_LE);
+  return le && is_column(m, le->inputs[1]) && counts_slots(m->graph, le->inputs[0], m->slots);
 }
 
 // The window of slot > position - window, or zero.
-static int64_t window_of(const matcher *m, lw_value mask) {
-  const lw_node *gt = lw_made_by_fn(m->graph, mask, LW_OP_BINARY, LW_BINARY_GT);
-  double window;
+static int64_t window_of(matcher *m, lw_value mask) {
+  const lw_node *gt = made_by_binary(m, mask, LW_BINARY_GT);
+  if (!gt) return 0;
+  double window = 0;
   const lw_value column =
-      gt ? lw_beside_scalar(m->graph, gt->inputs[1], LW_BINARY_SUB, &window) : LW_NO_VALUE;
-  return column >= 0 && window >= 1 && window <= INT32_MAX &&
-                 is_column_of(m->graph, column, m->positions) &&
-                 counts_slots(m->graph, gt->inputs[0], m->slots)
-             ? (int64_t)window
-             : 0;
+      lw_beside_scalar(m->graph, behind_row(m, gt->inputs[1]), LW_BINARY_SUB, &window);
+  const bool matches = column >= 0 && window >= 1 && window <= INT32_MAX && is_column(m, column) &&
+                       counts_slots(m->graph, gt->inputs[0], m->slots);
+  return matches ? (int64_t)window : 0;
 }
 
-static bool match_mask(const matcher *m, lw_value mask, int64_t *window) {
+static bool same_row(const lw_node *a, const lw_node *b) {
+  return a && b ? a->attrs.slice.start == b->attrs.slice.start : a == b;
+}
+
+static bool match_mask(matcher *m, lw_value mask, int64_t *window) {
+  mask = behind_row(m, mask);
   const lw_node *both = lw_made_by_fn(m->graph, mask, LW_OP_BINARY, LW_BINARY_AND);
-  for (int side = 0; both && side < 2; side++)
-    if (is_causal(m, both->inputs[side])) return (*window = window_of(m, both->inputs[!side])) > 0;
+  for (int side = 0; both && side < 2; side++) {
+    matcher causal = *m;
+    if (!is_causal(&causal, both->inputs[side])) continue;
+    *window = window_of(m, both->inputs[!side]);
+    return *window > 0 && same_row(causal.row, m->row);
+  }
   return is_causal(m, mask);
 }
 
@@ -112,23 +136,18 @@ static lw_status become(lw_graph *graph, lw_node *node, lw_op op, const lw_value
   return LW_OK;
 }
 
-// Where only the last logits are kept, the last layer has one query and one row of the mask.
-static const lw_node *row_of_mask(const lw_graph *graph, lw_value mask) {
-  const lw_node *slice = lw_made_by(graph, mask, LW_OP_SLICE);
-  return slice && slice->attrs.axis == lw_type_of(graph, mask)->rank - 2 ? slice : NULL;
-}
-
 static lw_status adopt_reader(lw_graph *graph, lw_node *node, bool *adopted, lw_error *error) {
   const lw_type *queries = lw_type_of(graph, node->inputs[QUERY]);
   const lw_node *keys = put_behind(graph, node->inputs[KEY], queries);
   const lw_node *values = put_behind(graph, node->inputs[VALUE], queries);
   if (!keys || !values || node->attrs.attention.causal) return LW_OK;
-  const matcher m = {graph, keys->inputs[2], lw_type_of(graph, keys->inputs[0])->dims[SLOT_AXIS]};
-  const lw_node *row = row_of_mask(graph, node->inputs[MASK]);
+  matcher m = {.graph = graph,
+               .positions = keys->inputs[2],
+               .slots = lw_type_of(graph, keys->inputs[0])->dims[SLOT_AXIS]};
   lw_attrs attrs = {.attention = node->attrs.attention};
-  if (!match_mask(&m, row ? row->inputs[0] : node->inputs[MASK], &attrs.attention.window) ||
-      queries->dims[1] != (row ? row->attrs.slice.length : lw_type_of(graph, m.positions)->dims[0]))
-    return LW_OK;
+  if (!match_mask(&m, node->inputs[MASK], &attrs.attention.window)) return LW_OK;
+  const lw_node *row = m.row;
+  if (queries->dims[1] != (row ? 1 : lw_type_of(graph, m.positions)->dims[0])) return LW_OK;
   lw_value inputs[] = {node->inputs[QUERY], keys->outputs[0], values->outputs[0], m.positions};
   if (row) {
     lw_node *slice;

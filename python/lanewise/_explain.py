@@ -18,6 +18,7 @@ _TRADES = (
     (r"conv\.\w+\.winograd", "winograd: convolutions round by tiles"),
     (r"\w+\.int8\.rotated", "precision=int8: weights and inputs are rounded to int8"),
     (r"\w+\.\w+\.rounded", "precision: operands are rounded to bf16"),
+    (r"cache_rows", "kv_cache: keys or values are rounded for a smaller cache"),
     (r"linear\.\w+\.blocks", "int8_activations: inputs are rounded to int8, in blocks"),
     (r"(linear|matmul|conv)\.f16$", "fp16_accumulation: sums are kept in fp16"),
 )
@@ -36,6 +37,12 @@ def _padding_notes(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(match[1] for match in found if match))
 
 
+def _cache_notes(nodes: Iterable[Node]) -> list[str]:
+    """What the reasons say of attention caches, such as `int8, for 4096 tokens`."""
+    found = (re.search(r"; the cache is (.*?)(; padding is |; tuning=|$)", n.reason) for n in nodes)
+    return list(dict.fromkeys(match[1] for match in found if match))
+
+
 @dataclass(frozen=True)
 class _Explained:
     name: str
@@ -49,6 +56,9 @@ class _Explained:
 
     def padding(self) -> list[str]:
         return _padding_notes(node for nodes in self.delegates for node in nodes)
+
+    def caches(self) -> list[str]:
+        return _cache_notes(node for nodes in self.delegates for node in nodes)
 
     def steps(self) -> list[dict[str, Any]]:
         """One for each node that starts a step, with the nodes that were fused into it."""
@@ -89,6 +99,7 @@ class Explanation:
                 "nodes": method.steps(),
                 "note": method.note,
                 "padding": method.padding(),
+                "caches": method.caches(),
                 "tuning": method.tuning(),
                 "dropped_tiers": method.dropped,
             }
@@ -106,6 +117,7 @@ class Explanation:
             lines += [*table(("nodes", "engine", "ops"), _by_engine(steps), numbers=1), ""]
         lines += _trades(steps)
         choices = [printable(f"  padding is {note}") for note in method.padding()]
+        choices += [printable(f"  the cache is {note}") for note in method.caches()]
         choices += [f"  self-check: {verdict}" for verdict in method.dropped]
         choices += [f"  tuning={note}" for note in method.tuning()]
         lines += [*choices, ""] if choices else []

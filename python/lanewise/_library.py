@@ -140,6 +140,7 @@ _FALLIBLE: dict[str, tuple[Any, ...]] = {
     "lw_graph_load_file": (c_char_p, _P),
     "lw_context_create": (c_char_p, _P),
     "lw_model_create": (_P, _P, c_char_p, _P),
+    "lw_model_share_state": (_P, _P),
     "lw_model_describe_input": (_P, c_size_t, _P, _P),
     "lw_model_infer": (_P, _P, c_size_t, _P, c_size_t),
     "lw_model_run": (_P, _P, c_size_t, _P, c_size_t),

@@ -90,6 +90,8 @@ static void make_models(contest *c) {
   }
 }
 
+static bool attends(lw_op op) { return op == LW_OP_ATTENTION || op == LW_OP_CACHE_ATTENTION; }
+
 // The judge spends far longer on an element than on a term of a sum, except in attention.
 static double cost_of(const lw_graph *graph, const int64_t *numbers) {
   double cost = 0;
@@ -102,7 +104,7 @@ static double cost_of(const lw_graph *graph, const int64_t *numbers) {
   }
   for (size_t i = 0; i < graph->nodes.count; i++)
     cost += lw_node_work(graph, graph->nodes.at[i], numbers) /
-            (graph->nodes.at[i]->op == LW_OP_ATTENTION ? 2 : 64);
+            (attends(graph->nodes.at[i]->op) ? 2 : 64);
   return cost;
 }
 

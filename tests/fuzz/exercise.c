@@ -49,11 +49,12 @@ static lw_status exercise_setting(const lw_graph *graph, const setting *s) {
 }
 
 static lw_status load_and_run(sealed_graph *sealed) {
-  static const setting settings[] = {{"", 1, false},
-                                     {"engines=xnnpack,fallback", 1, true},
-                                     {"engines=fallback", 2, false},
-                                     {"engines=simd,fallback int8_activations=1", 3, false},
-                                     {"isa=avx2", 2, false}};
+  static const setting settings[] = {
+      {"", 1, false},
+      {"engines=xnnpack,fallback", 1, true},
+      {"engines=fallback kv_cache=int8", 2, false},
+      {"engines=simd,fallback int8_activations=1 kv_cache=int8", 3, false},
+      {"isa=avx2 kv_cache=fp16 context=700", 2, false}};
   const lw_weight_source weights = weights_of(sealed);
   lw_graph *graph;
   LW_TRY(lw_graph_load(sealed->stored.data, sealed->stored.bytes, &weights, &graph, NULL));

@@ -507,13 +507,68 @@ static lw_value int8_product(writer *w) {
   return cast(w, node(w, LW_OP_MATMUL, a, b, LW_NO_VALUE, (lw_attrs){0}), w->dtype);
 }
 
+static lw_value counted(writer *w, lw_size count) {
+  lw_value value;
+  return ATTEMPT(w, emit(w->g, LW_OP_IOTA, NULL, 0, &(lw_attrs){.size = count}, &value))
+             ? value
+             : LW_NO_VALUE;
+}
+
+// A state of zeros with new rows, which cache_write or else index_put gives it.
+static lw_value written_cache(writer *w, lw_type type, lw_value positions, lw_size batch,
+                              bool puts) {
+  lw_value state = LW_NO_VALUE;
+  if (ATTEMPT(w, add_constant(w->g, &type, true, &state)))
+    w->status = lw_graph_add_state(w->g->graph, "cache", state, &state, NULL);
+  const lw_size count = type_of(w, positions).dims[0];
+  const lw_value rows =
+      source(w, (lw_type){w->dtype, 4, {batch, count, type.dims[1], type.dims[3]}});
+  const lw_value cache =
+      puts ? node(w, LW_OP_INDEX_PUT, state, permute(w, rows, (lw_list){4, {0, 2, 1, 3}}),
+                  positions, (lw_attrs){.axis = 2})
+           : node(w, LW_OP_CACHE_WRITE, state, rows, positions, (lw_attrs){0});
+  return ATTEMPT(w, lw_graph_update_state(w->g->graph, state, cache, NULL)) ? cache : LW_NO_VALUE;
+}
+
+// A decoder's attention: over caches that it writes, in either form, or over given ones.
+static lw_value cached_attention(writer *w) {
+  guess *g = w->g;
+  const lw_size batch = 1 + one_in(g, 4), count = PICK(g, lw_size, 1, 2, 9, g->symbol);
+  const lw_size slots = PICK(g, lw_size, 12, 40), heads = PICK(g, lw_size, 2, 2, 6);
+  const lw_type type = {w->dtype, 4, {batch, 1 + one_in(g, 2), slots, PICK(g, lw_size, 2, 8, 33)}};
+  const bool given = one_in(g, 3), puts = !given && one_in(g, 3);
+  lw_value inputs[6], attended;
+  inputs[0] = w->first = source(w, (lw_type){w->dtype, 4, {batch, count, heads, type.dims[3]}});
+  inputs[3] = counted(w, count);
+  if (given) inputs[3] = plus(w, inputs[3], cast(w, number(w, 3), LW_I64));
+  for (int i = 1; i <= 2; i++)
+    inputs[i] = given ? source(w, type) : written_cache(w, type, inputs[3], batch, puts);
+  lw_attrs attrs = {.attention.scale = 0.5};
+  if (puts) {
+    for (int i = 1; i <= 2; i++) inputs[i] = permute(w, inputs[i], (lw_list){4, {0, 2, 1, 3}});
+    const lw_value column = view(w, LW_OP_RESHAPE, inputs[3], (lw_attrs){.shape = {2, {count, 1}}});
+    inputs[3] = binary(w, one_in(g, 6) ? LW_BINARY_LT : LW_BINARY_LE, counted(w, slots), column);
+    return ATTEMPT(w, emit(g, LW_OP_ATTENTION, inputs, 4, &attrs, &attended)) ? attended
+                                                                              : LW_NO_VALUE;
+  }
+  const lw_type mask = {
+      one_in(g, 2) ? LW_BOOL : w->dtype, 4, {1, one_in(g, 2) ? heads : 1, 1, slots}};
+  inputs[4] = one_in(g, 2) ? source(w, mask) : LW_NO_VALUE;
+  inputs[5] = one_in(g, 4) ? source(w, (lw_type){LW_F32, 1, {heads}}) : LW_NO_VALUE;
+  attrs.attention.window = PICK(g, int64_t, 0, 0, 1, 5);
+  attrs.attention.relative = one_in(g, 3);
+  attrs.attention.softcap = one_in(g, 4) ? 2 : 0;
+  if (!ATTEMPT(w, emit(g, LW_OP_CACHE_ATTENTION, inputs, 6, &attrs, &attended))) return LW_NO_VALUE;
+  return one_in(g, 6) ? slice(w, attended, 1, 0, 1) : attended;
+}
+
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
   static lw_value (*const idioms[])(writer *) = {
       norm,         norm,         activation,   attention,    attention,
       embedding,    conv_layer,   conv_layer,   mobile_block, wide_conv_layer,
       linear_layer, linear_layer, linear_layer, linear_layer, linear_layer,
       padded_batch, experts,      detection,    spectrum,     square_matrices,
-      int8_product};
+      int8_product, cached_attention};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;

@@ -1,6 +1,7 @@
 #include <float.h>
 
 #include "simd/attention/attention.h"
+#include "simd/attention/cache_rows.h"
 #include "tests/kernels/harness.h"
 
 typedef struct shape {
@@ -64,19 +65,33 @@ static int64_t offset(const lw_tensor *t, int64_t a, int64_t b, int64_t c, int64
 
 static double element(const lw_tensor *t, int64_t a, int64_t b, int64_t c, int64_t d) {
   if (t->dtype == LW_BOOL) return ((uint8_t *)t->data)[offset(t, a, b, c, d)] ? 0 : -INFINITY;
+  if (t->dtype == LW_I8) {
+    const int8_t *row = lw_tensor_at(t, offset(t, a, b, c, 0));
+    return (float)row[d] * lw_cache_scale(row, (size_t)t->dims[3], (size_t)d);
+  }
   return lw_load_f32(t->data, t->dtype, offset(t, a, b, c, d));
+}
+
+static int64_t slot_of(const problem *p, int64_t key) {
+  return p->job.ring ? key % (int64_t)p->job.ring : key;
+}
+
+static bool is_out_of_reach(const problem *p, int64_t query, int64_t key) {
+  if (!p->job.positions) return p->job.causal && key > query;
+  const int64_t distance = p->job.positions[query] - key;
+  return distance < 0 || (p->job.window && distance >= p->job.window);
 }
 
 static void check_row(const problem *p, int64_t b, int64_t i, int64_t h, const char *route) {
   const int64_t keys = p->k.dims[1], g = h / (p->q.dims[2] / p->k.dims[2]);
   double weights[keys + 1], maximum = -INFINITY, total = 0;
   for (int64_t j = 0; j < keys; j++) {
-    const double bias = p->job.causal && j > i ? -INFINITY
-                        : p->job.mask          ? element(&p->mask, b, h, i, j)
-                                               : 0;
+    const double bias = is_out_of_reach(p, i, j) ? -INFINITY
+                        : p->job.mask            ? element(&p->mask, b, h, i, j)
+                                                 : 0;
     double score = 0;
     for (int64_t d = 0; bias != -INFINITY && d < p->q.dims[3]; d++)
-      score += element(&p->q, b, i, h, d) * element(&p->k, b, j, g, d);
+      score += element(&p->q, b, i, h, d) * element(&p->k, b, slot_of(p, j), g, d);
     weights[j] = score * p->job.scale + bias;
     maximum = fmax(maximum, weights[j]);
   }
@@ -85,7 +100,7 @@ static void check_row(const problem *p, int64_t b, int64_t i, int64_t h, const c
   for (int64_t d = 0; d < p->v.dims[3]; d++) {
     double sum = 0;
     for (int64_t j = 0; j < keys; j++)
-      sum += weights[j] == 0 ? 0 : weights[j] * element(&p->v, b, j, g, d);
+      sum += weights[j] == 0 ? 0 : weights[j] * element(&p->v, b, slot_of(p, j), g, d);
     const double expected = total == 0 && !p->job.empty_is_nan ? 0 : sum / total;
     assert_element(p->out.data, p->out.dtype, offset(&p->out, b, i, h, d), expected, 4e-6,
                    "%s, query %d of %d, %d keys", route, (int)i, (int)p->q.dims[1], (int)keys);
@@ -253,11 +268,54 @@ static void spans_follow_the_filled_part(void **state) {
   }
 }
 
+// The same rows in a cache of that type, each within half a step of what it was.
+static lw_tensor encoded(const lw_tensor *from, lw_dtype dtype) {
+  const lw_cache_rows_kernels *kernels = lw_cache_rows_kernels_for(test_cpu());
+  assert_non_null(strstr(kernels->name, "cache_rows_"));
+  const int64_t *dims = from->dims, length = lw_cache_row_length(dtype, dims[3]);
+  const lw_tensor rows = GUARDED_TENSOR(dtype, 1, dims[2], dims[1], length);
+  const lw_tensor to = lw_attended(&rows, true);
+  assert_int_equal(to.dims[3], dims[3]);
+  for (int64_t i = 0; i < dims[1] * dims[2]; i++) {
+    const int64_t key = i / dims[2], head = i % dims[2];
+    assert_true((dtype == LW_I8 ? kernels->to_int8 : kernels->to_f16)(
+        from->dtype, lw_tensor_at(from, offset(from, 0, key, head, 0)), (size_t)dims[3],
+        lw_tensor_at(&to, offset(&to, 0, key, head, 0))));
+    for (int64_t d = 0; d < dims[3]; d++)
+      assert_true(fabs(element(&to, 0, key, head, d) - element(from, 0, key, head, d)) <=
+                  (dtype == LW_I8 ? 1.001 / 127 : 0x1p-11));
+  }
+  return to;
+}
+
+static void reads_smaller_types_and_rings(void **state) {
+  (void)state;
+  static const shape shapes[] = {{1, 1, 128, 8, 2, 64, 96},
+                                 {1, 2, 128, 1, 1, 5, 37},
+                                 {1, 1, 128, 1, 1, 48, 160},
+                                 {1, 19, 128, 3, 1, 33, 8}};
+  if (tests_matrix && !lw_attention_uses_matrix(test_cpu(), LW_F32, 2)) return;
+  problem p;
+  for (size_t i = 0; i < 4 * LW_COUNT_OF(shapes); i++) {
+    set_up(&p, LW_F32, shapes[i / 4]);
+    p.k = encoded(&p.k, i % 2 ? LW_I8 : LW_F16);
+    p.v = encoded(&p.v, p.k.dtype);
+    if (i % 4 >= 2) p.job.ring = 128, p.job.window = 90;
+    p.k.dims[1] = p.v.dims[1] = p.job.ring ? 265 : 101;
+    int64_t positions[19];
+    for (int64_t j = 0; j < p.q.dims[1]; j++) positions[j] = p.k.dims[1] - p.q.dims[1] + j;
+    p.job.positions = positions;
+    check(&p);
+  }
+}
+
 int main(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(takes_any_shape), cmocka_unit_test(follows_any_mask),
-      cmocka_unit_test(hidden_keys_never_leak), cmocka_unit_test(infinite_values_stay_infinite),
-      cmocka_unit_test(spans_follow_the_filled_part)};
+  const struct CMUnitTest tests[] = {cmocka_unit_test(takes_any_shape),
+                                     cmocka_unit_test(follows_any_mask),
+                                     cmocka_unit_test(hidden_keys_never_leak),
+                                     cmocka_unit_test(infinite_values_stay_infinite),
+                                     cmocka_unit_test(reads_smaller_types_and_rings),
+                                     cmocka_unit_test(spans_follow_the_filled_part)};
   const int failed = RUN_KERNEL_TESTS(tests, attention);
   tests_matrix = true;
   return failed | RUN_KERNEL_TESTS(tests, attention_matrix);

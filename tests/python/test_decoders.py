@@ -17,6 +17,7 @@ from torchao.quantization import (
 )
 from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
 
+import lanewise
 from helpers import instructions, load, lower
 from lanewise.executorch import LanewisePartitioner
 from lanewise.fp6 import Fp6WeightOnlyConfig
@@ -175,3 +176,31 @@ def test_prefill_and_decode_as_two_methods_share_weights_and_cache():
     for position in range(8, 12):
         logits += step.execute([TOKENS[:, [position]], torch.tensor([position])])
     assert_close(torch.cat(logits, 1), model(TOKENS[:, :12]).logits)
+
+
+@functools.cache
+def exported_family(family):
+    model = make(family, num_hidden_layers=1)
+    return model, export(model, last_only=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("kv_cache", "note", "bound"),
+    [("model", "float32", 1e-5), ("fp16", "float16", 1e-3), ("int8", "int8", 2e-2)],
+)
+def test_a_plain_export_takes_its_cache_type_and_context_at_load(family, kv_cache, note, bound):
+    model, exported = exported_family(family)
+    lowered = lower(exported, kv_cache=kv_cache, context=3 * CACHE)
+    tokens = TOKENS.repeat(1, 3)
+    calls = zip(tokens.split(CHUNKS * 3, 1), torch.arange(3 * CACHE).split(CHUNKS * 3), strict=True)
+    actual = torch.cat([lowered.run(input_ids=ids, cache_position=at) for ids, at in calls], 1)
+    assert error(actual, model(tokens).logits[:, torch.tensor(CHUNKS * 3).cumsum(0) - 1]) <= bound
+    (node,) = (node for node in lowered.nodes if node.op == "cache_attention")
+    assert f"the cache is {note}, for {3 * CACHE} tokens" in node.reason
+    assert "binary.le" not in {node.op for node in lowered.nodes}, "the mask is still built"
+
+
+def test_explain_shows_the_cache():
+    text = str(lanewise.explain(exported_family("llama")[1], kv_cache="int8"))
+    assert "2 steps with kv_cache" in text and "the cache is int8" in text

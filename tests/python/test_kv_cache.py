@@ -10,6 +10,7 @@ import pytest
 from helpers import require_simd
 from lanewise import Error
 from lanewise._graph import FROM_NUMPY, DType, Graph
+from lanewise._library import call
 from lanewise._runtime import Model
 
 TYPES = ["model", "fp16", "int8"]
@@ -84,7 +85,7 @@ class Layer:
 
     def expected(self, q, positions):
         k, v = (np.repeat(x, self.heads[0] // self.heads[1], 2) for x in self.history)
-        scores = q.astype(np.float64).transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
+        scores = np.einsum("bqhd,bkhd->bhqk", q.astype(np.float64), k)
         scores *= self.attributes["scale"]
         if cap := self.attributes.get("softcap"):
             scores = cap * np.tanh(scores / cap)
@@ -102,8 +103,7 @@ class Layer:
         total = weights.sum(-1, keepdims=True)
         if self.sinks is not None:
             total += np.exp(self.sinks.astype(np.float64))[:, None, None]
-        values = np.nan_to_num(v).transpose(0, 2, 1, 3)
-        return (weights / np.maximum(total, 1e-300) @ values).transpose(0, 2, 1, 3)
+        return np.einsum("bhqk,bkhd->bqhd", weights / np.maximum(total, 1e-300), np.nan_to_num(v))
 
     def check(self, start, count, batch=1, sources=None, inputs=None):
         inputs = inputs or self.inputs(start, count, batch, sources)
@@ -281,3 +281,51 @@ def test_a_cache_that_something_else_reads_stays_as_declared_and_says_why():
 def test_bad_options_are_refused(options):
     with pytest.raises(Error, match=next(iter(options))):
         Layer(**options)
+
+
+def by_position(kv_cache, initial=0, writes="replace"):
+    """A cache laid out as [B, C, G, D], with a mask that is an input."""
+    g = Graph()
+    length = g.symbol(1, 30)
+    q, k, v = (g.input("x", DType.F32, [1, length, heads, 40]) for heads in (4, 2, 2))
+    positions, mask = (
+        g.input("positions", DType.I64, [length]),
+        g.input("m", DType.BOOL, [length, 30]),
+    )
+    caches = []
+    for name, rows in (("k", k), ("v", v)):
+        state = g.state(name, g.array(np.full((1, 30, 2, 40), initial, np.float32)))
+        g.name = "put"
+        caches.append(g.node("index_put", state, rows, positions, axis=1, fn=writes))
+        g.update_state(state, caches[-1])
+    g.output(g.node("attention", q, *caches, mask, scale=1 / math.sqrt(40)))
+    return Model(g, {"kv_cache": kv_cache})
+
+
+@pytest.mark.parametrize("kv_cache", TYPES)
+def test_any_state_that_is_written_by_position_takes_the_type(kv_cache):
+    model = by_position(kv_cache)
+    layer = Layer((4, 2), (40, 40), kv_cache=kv_cache)
+    layer.model = lambda q, k, v, at, _: model(q, k, v, at, np.arange(30) <= at[:, None])
+    layer.feed(20, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [({"initial": 1}, "it does not start as zeros"), ({"writes": "sum"}, "by position")],
+)
+def test_other_states_say_why_they_keep_their_type(changes, why):
+    (node,) = (node for node in by_position("fp16", **changes).nodes() if node.op == "attention")
+    assert "the cache is as declared: " in node.reason and why in node.reason
+
+
+def test_models_share_a_cache_that_grows():
+    first, second = (
+        Layer(context=600, kv_cache="int8"),
+        Layer(longest=1, context=600, kv_cache="int8"),
+    )
+    call("lw_model_share_state", second.model.handle, first.model.handle)
+    second.history = first.history
+    first.feed(300)
+    second.check(300, 1, 3, [0, 0, 0])
+    first.check(301, 2, 2, [1, 0])

@@ -36,6 +36,8 @@ static void every_engine_gives_an_allowed_answer(void **state) {
                     {.op = "reinterpret"},
                     {.op = "suppress", .kernel = "suppress.f32"},
                     {.op = "roi_align", .kernel = "roi_align.f32"},
+                    {.op = "cache_attention"},
+                    {.op = "cache_check"},
                     {.op = "norm", .kernel = "norm.bf16"},
                     {.op = "linear", .kernel = "linear.int4"},
                     {.op = "linear", .kernel = ".dynamic"},

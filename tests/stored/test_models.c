@@ -123,7 +123,7 @@ static bool is_expected(const fixture *f, const lw_node_info *node, bool with_xn
   if (is(node->engine, "simd") && (scalar || !is_best_tier(strrchr(node->kernel, '.'))))
     return false;
   if (is(node->op, "linear")) return is_expected_linear(f, node, with_xnnpack);
-  if (is(node->op, "attention")) return is(node->engine, scalar ? "fallback" : "simd");
+  if (strstr(node->op, "attention")) return is(node->engine, scalar ? "fallback" : "simd");
   return !is(node->op, "conv") || scalar || !is(node->engine, "fallback");
 }
 
@@ -151,7 +151,7 @@ static void assert_kernels(const fixture *f, bool with_xnnpack) {
                node.kernel, node.reason);
     assert_true(is(node.engine, "view") || ran[node.step]);
     linears += is(node.op, "linear");
-    others += is(node.op, "attention") || is(node.op, "conv");
+    others += strstr(node.op, "attention") || is(node.op, "conv");
   }
   assert_true(linears > 0 && others > 0);
   lw_model_destroy(model);

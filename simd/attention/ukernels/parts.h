@@ -161,9 +161,11 @@ LW_INLINE vf32 weight_of(vf32 score, vf32 maximum) {
   return vf32_exp2_bounded(vf32_mul(vf32_sub(score, maximum), vf32_set(LW_LOG2_E)));
 }
 
-// Past the cap, the keys' share of the result is too small to matter.
-LW_INLINE vf32 weight_of_sink(vf32 sink, vf32 maximum) {
-  return weight_of(vf32_min(vf32_sub(sink, maximum), vf32_set(80)), vf32_zero());
+// Takes in one more score, whose value is zero. Returns what the sums of values are then worth.
+LW_INLINE vf32 add_sink(vf32 sink, vf32 maximum, vf32 *total) {
+  const vf32 raised = vf32_max(sink, maximum), of_earlier = weight_of(maximum, raised);
+  *total = vf32_fma(*total, of_earlier, weight_of(sink, raised));
+  return of_earlier;
 }
 
 #endif

@@ -288,14 +288,13 @@ void lw_merge_rows(const lw_attention *job, size_t first, size_t count, size_t p
     float *partial = partials + row * floats;
     for (size_t part = 1; part < parts; part++)
       merge_partial(partial, partial + part * count * floats, width);
-    float total = vf32_reduce_add(vf32_load(partial + TOTAL));
+    vf32 total = vf32_set(vf32_reduce_add(vf32_load(partial + TOTAL))), worth = vf32_set(1);
     if (job->sinks)
-      total += vf32_first(
-          weight_of_sink(vf32_set(job->sinks[head_of(&at)]), vf32_set(partial[MAXIMUM])));
+      worth = add_sink(vf32_set(job->sinks[head_of(&at)]), vf32_set(partial[MAXIMUM]), &total);
     void *out = query_row(job->out, &at);
     for (size_t d = 0; d < width; d += LW_LANES) {
-      const vf32 mean = vf32_div(vf32_load(partial + VALUES + d), vf32_set(total));
-      vf32_store_upto(job->out->dtype, out, d, total == 0 ? empty : mean, width - d);
+      const vf32 mean = vf32_div(vf32_mul(vf32_load(partial + VALUES + d), worth), total);
+      vf32_store_upto(job->out->dtype, out, d, vf32_first(total) == 0 ? empty : mean, width - d);
     }
   }
 }

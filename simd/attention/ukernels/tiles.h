@@ -385,9 +385,11 @@ static void add_sinks(const lw_attention *job, tile *t) {
     sinks[row] = job->sinks[head_of(&at)];
     if (row + 1 < t->rows) next_place(job, &at);
   }
-  for (int j = 0; j < TILE_VECTORS; j++)
-    t->total.at[j] =
-        vf32_add(t->total.at[j], weight_of_sink(vf32_load(sinks + j * LW_LANES), t->maximum.at[j]));
+  for (int j = 0; j < TILE_VECTORS; j++) {
+    const vf32 worth = add_sink(vf32_load(sinks + j * LW_LANES), t->maximum.at[j], &t->total.at[j]);
+    for (int64_t d = 0; d < job->v->dims[3]; d++)
+      t->values[d].at[j] = vf32_mul(t->values[d].at[j], worth);
+  }
 }
 
 // A hidden key's weight is zero, which still makes NaN of a value that is not finite. So under a

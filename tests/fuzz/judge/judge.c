@@ -1,6 +1,7 @@
 // Follows a graph, and gives each node to the function that bounds it.
 #include <stdlib.h>
 
+#include "base/cache.h"
 #include "base/quantized_values.h"
 #include "fallback/fallback.h"
 #include "graph/ops/ops.h"
@@ -143,6 +144,7 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
   case LW_OP_PAD:
   case LW_OP_INDEX:
   case LW_OP_GATHER:
+  case LW_OP_CACHE_WRITE:
     return bound_movement;
   case LW_OP_FFT:
     return bound_fft;
@@ -179,6 +181,8 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
     return bound_attention;
   case LW_OP_RECURRENT:
     return bound_recurrent;
+  case LW_OP_CACHE_ATTENTION:
+    return bound_cache_attention;
   case LW_OP_ROPE:
     return bound_rope;
   case LW_OP_INDEX_PUT:
@@ -222,6 +226,7 @@ static void bound(judge *j, const site *s) {
     allow_everything(s->out[0], inherited_cause(s));
     return;
   }
+  if (s->op == LW_OP_CACHE_ATTENTION) j->may_fail |= !is_all_certain(s->in[LW_ATTEND_POSITIONS]);
   if (bounder == bound_exact && lw_fallback_of(s->op)->check) j->may_fail |= !has_certain_inputs(s);
   const bool is_real = lw_is_float(s->dtype);
   if (s->op == LW_OP_BINARY && !is_real && lw_binary_is(s->attrs.fn, LW_ROUNDS))

@@ -1,4 +1,5 @@
 // Bounds for softmax, norms, variance and attention, by interval arithmetic on their formulas.
+#include "base/cache.h"
 #include "base/quantized_values.h"
 #include "tests/fuzz/judge/site.h"
 
@@ -129,7 +130,7 @@ void bound_variance(const site *s) {
 }
 
 enum { BATCH, SEQUENCE, HEAD, FEATURE };
-enum { QUERY, KEY, VALUE, MASK };
+enum { QUERY, KEY, VALUE, MASK, POSITIONS, SINKS }; // bound_cache_attention puts them in this order
 
 typedef struct query {
   int64_t batch, position, head;
@@ -145,8 +146,12 @@ static range *features(const site *s, const bounded *b, const query *q, int64_t 
 
 static range mask_at(const site *s, const query *q, int64_t key) {
   if (s->attrs.attention.causal && key > q->position) return exactly(-INFINITY);
+  const int64_t own = s->in[POSITIONS] ? lw_position_at(&s->in[POSITIONS]->plain, q->position) : 0;
+  const int64_t window = s->attrs.attention.window;
+  if (s->in[POSITIONS] && (key > own || (window && own - key >= window))) return exactly(-INFINITY);
   if (!s->in[MASK]) return exactly(0);
   const lw_tensor *mask = &s->in[MASK]->plain;
+  if (s->attrs.attention.relative) key += mask->dims[3] - 1 - own;
   const int64_t at[] = {q->batch, q->head, q->position, key};
   int64_t offset = 0;
   for (int32_t axis = 0; axis < mask->rank; axis++)
@@ -180,12 +185,21 @@ static range score(const site *s, const query *q, int64_t key) {
   return rounded(times(total_of(&sum, s->dtype), scale), s->dtype, BY_CANCELLATION);
 }
 
+static range capped(const site *s, range raw) {
+  const double cap = s->attrs.attention.softcap;
+  if (cap == 0) return raw;
+  const range ratio = rounded(times(raw, exactly(1 / cap)), s->dtype, BY_ROUNDING);
+  const range result = times(apply(LW_UNARY_TANH, ratio), exactly(cap));
+  const arithmetic a = arithmetic_of(s->dtype);
+  return rounded(widened(result, 12 * a.unit, 2 * cap * a.tiny), s->dtype, BY_ROUNDING);
+}
+
 static void attend(const site *s, const query *q, range *weights, bool *hidden) {
   const int64_t keys = s->in[KEY]->plain.dims[SEQUENCE], width = s->out[0]->plain.dims[FEATURE];
   range *out = features(s, s->out[0], q, q->position);
   bool is_empty = true, skips = false, hides_by_number = false, has_infinity = false;
   for (int64_t key = 0; key < keys; key++) {
-    const range mask = mask_at(s, q, key), raw = score(s, q, key);
+    const range mask = mask_at(s, q, key), raw = capped(s, score(s, q, key));
     hidden[key] = may_hide(s, mask);
     skips |= hidden[key] && !is_finite(raw);
     hides_by_number |= hidden[key] && is_finite(mask);
@@ -196,7 +210,13 @@ static void attend(const site *s, const query *q, range *weights, bool *hidden) 
   }
   // The lowest number hides a key, although it would outweigh scores of -inf.
   skips |= hides_by_number && has_infinity;
-  softmax(weights, (size_t)keys, false, s->dtype);
+  if (s->in[SINKS]) {
+    const range sink = weights[keys] = s->in[SINKS]->ranges[q->head];
+    is_empty &= !sink.nan && sink.high == -INFINITY;
+    skips |= !is_finite(sink);
+  }
+  softmax(weights, (size_t)keys + (s->in[SINKS] != NULL), false, s->dtype);
+  for (int64_t key = 0; s->in[POSITIONS] && key < keys; key++) hidden[key] |= weights[key].low <= 0;
   if (is_empty && !s->attrs.attention.empty_is_nan) fill(weights, (size_t)keys, exactly(0));
   for (int64_t i = 0; i < width; i++) {
     range_sum sum = empty_sum;
@@ -218,10 +238,26 @@ static void attend(const site *s, const query *q, range *weights, bool *hidden) 
 void bound_attention(const site *s) {
   const int64_t *dims = s->in[QUERY]->plain.dims;
   const size_t keys = (size_t)s->in[KEY]->plain.dims[SEQUENCE];
-  range *weights = must_allocate(s->arena, keys, sizeof *weights);
+  range *weights = must_allocate(s->arena, keys + 1, sizeof *weights);
   bool *hidden = must_allocate(s->arena, keys, sizeof *hidden);
   for (int64_t batch = 0; batch < dims[BATCH]; batch++)
     for (int64_t position = 0; position < dims[SEQUENCE]; position++)
       for (int64_t head = 0; head < dims[HEAD]; head++)
         attend(s, &(query){batch, position, head}, weights, hidden);
+}
+
+void bound_cache_attention(const site *s) {
+  if (!is_all_certain(s->in[LW_ATTEND_POSITIONS])) {
+    allow_everything(s->out[0], inherited_cause(s));
+    return;
+  }
+  bounded keys = *s->in[KEY], values = *s->in[VALUE];
+  keys.plain = lw_attended(&keys.plain, true);
+  values.plain = lw_attended(&values.plain, true);
+  site plain = *s;
+  plain.in[KEY] = &keys;
+  plain.in[VALUE] = &values;
+  plain.in[MASK] = s->in[LW_ATTEND_MASK];
+  plain.in[POSITIONS] = s->in[LW_ATTEND_POSITIONS];
+  bound_attention(&plain);
 }

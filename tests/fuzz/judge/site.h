@@ -40,6 +40,7 @@ bounding bound_sum, bound_product;                                   // sums.c
 bounding bound_fft;                                                  // fourier.c
 bounding bound_movement, bound_monotone, bound_positions;            // selections.c
 bounding bound_softmax, bound_norm, bound_variance, bound_attention; // rows.c
+bounding bound_cache_attention;                                      // rows.c
 bounding bound_quantize, bound_dequantize, bound_choose_scale;       // quantized.c
 bounding bound_recurrent;                                            // recurrent.c
 
