@@ -37,6 +37,7 @@ from paddle.quantization import PTQ, QuantConfig  # noqa: E402
 from paddle.quantization.observers import AbsmaxObserver  # noqa: E402
 from paddle.static.quantization import PostTrainingQuantization  # noqa: E402
 from paddle.vision import models  # noqa: E402
+from stack_traces import drop_stack_traces  # noqa: E402
 
 DIRECTORY = options.directory / options.format
 SIDE = 224 if options.full else 16
@@ -211,6 +212,8 @@ def main():
         save_static_ptq(f"{name}_static_ptq", name, x)
     if LEGACY and not options.full:
         save_operators()
+    for path in DIRECTORY.glob("*.pdmodel"):
+        drop_stack_traces(path)
 
 
 main()

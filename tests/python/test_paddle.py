@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -68,7 +69,12 @@ def test_a_child_forked_during_a_call_gets_its_answer(monkeypatch):
     path = min(FIXTURES.glob("json/*.json"))
     model, x = load(path, threads=1), case_of(path)[0]
     expected = model(x)
-    assert fork_during(monkeypatch, "run", lambda: np.testing.assert_equal(model(x), expected)) == 0
+    assert (
+        fork_during(
+            monkeypatch, "run_allocating", lambda: np.testing.assert_equal(model(x), expected)
+        )
+        == 0
+    )
 
 
 def write_model(path, x, parameters, operators, outputs):
@@ -199,6 +205,41 @@ def test_a_parameter_keeps_its_size(tmp_path):
     path.write_text(path.read_text().replace('{"%": 3}', '{"%": 2}'))
     with pytest.raises(lanewise.Error, match=r"p0 is f32\[1\], but is overwritten with f32\[1, 3"):
         load(path)
+
+
+@pytest.mark.parametrize("suffix", ["json", "pdmodel"])
+def test_a_folder_or_a_prefix_names_the_model(tmp_path, suffix):
+    source = FIXTURES / suffix / f"network.{suffix}"
+    x = case_of(source)[0]
+    expected = load(source)(x)
+    with pytest.raises(lanewise.Error, match="holds no .pdmodel file"):
+        load(tmp_path)
+    program = shutil.copy(source, tmp_path / f"net.v1.{suffix.upper()}")
+    parameters = shutil.copy(source.with_suffix(".pdiparams"), tmp_path / "net.v1.PdiParams")
+    (tmp_path / "config.json").write_text("{}")
+    for path in (tmp_path, tmp_path / "net.v1", program, parameters):
+        np.testing.assert_equal(load(path)(x), expected)
+    with pytest.raises(lanewise.Error, match="net is not a Paddle model"):
+        load(tmp_path / "net")
+    with pytest.raises(lanewise.Error, match=f"several Paddle models.*network.{suffix}"):
+        load(source.parent)
+
+
+def test_files_without_suffixes_load(tmp_path):
+    source = FIXTURES / "pdmodel" / "network.pdmodel"
+    shutil.copy(source, tmp_path / "__model__")
+    shutil.copy(source.with_suffix(".pdiparams"), tmp_path / "__params__")
+    x = case_of(source)[0]
+    np.testing.assert_equal(load(tmp_path)(x), load(source)(x))
+
+
+def test_declared_sizes_bind_only_where_an_operator_needs_them(tmp_path):
+    declared, x = np.zeros((1, 3), np.float32), np.float32([[-1, 2], [3, -4]])
+    model = load(write_model(tmp_path / "model.json", declared, [], [("relu", [1], {})], [2]))
+    assert model(x)[0].tolist() == [[0, 2], [3, 0]]
+    operators = [("reshape", [1], {"shape": [3]})]
+    with pytest.raises(lanewise.Error, match="operator 0, reshape"):
+        load(write_model(tmp_path / "model.json", declared, [], operators, [2]))(x)
 
 
 def test_wrong_inputs_are_named():

@@ -15,6 +15,8 @@ __all__ = ["load"]
 def load(path: str | os.PathLike[str], **options: Option) -> Callable[..., list[NDArray[Any]]]:
     """Loads a .json or .pdmodel file, and the .pdiparams file of the same name.
 
+    `path` may also be their folder, or their name without the suffix.
+
     The result takes a NumPy array for each of the model's inputs, and returns a list of arrays.
     """
     return PaddleModel(path, options)

@@ -1,7 +1,7 @@
 """What a translation sees of one operator: its operands and its checked attributes."""
 
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,15 +10,21 @@ from numpy.typing import NDArray
 
 from lanewise._graph import Graph, Value
 from lanewise._library import MAX_RANK, Error
-from lanewise.paddle._program import Operator
+from lanewise.paddle._program import Operator, dtype_named
+from lanewise.paddle._protobuf import dtype_numbered
 
 # An array is known before the model runs: a parameter, or a shape that is being worked out.
 Operand: TypeAlias = Value | NDArray[Any]
 T = TypeVar("T")
+_OPEN_TYPES = (None, -1, "Undefined(ALL_DTYPE)")
 
 
 class BadOperator(Error):
     """A fault that no other input shapes would cure."""
+
+
+def dims_of(operand: Operand) -> list[int]:
+    return [int(dim) for dim in operand.shape]
 
 
 @dataclass
@@ -51,6 +57,12 @@ class Call:
     def value(self, position: int) -> Value:
         return self.as_value(self.operand(position))
 
+    def optional(self, position: int) -> Value | None:
+        return self.value(position) if self.has(position) else None
+
+    def reshaped(self, x: Operand, shape: Sequence[int]) -> Operand:
+        return self.graph.reshape(x, shape) if isinstance(x, Value) else x.reshape(shape)
+
     def refuse(self, names: str, problem: str) -> BadOperator:
         name = self._present(names)
         if name is None:
@@ -68,15 +80,45 @@ class Call:
         return float(self._get(names, default, position, "a number", _is_real))
 
     def integers(
-        self, names: str, default: list[int] | None = None, position: int | None = None
+        self,
+        names: str,
+        default: list[int] | None = None,
+        position: int | None = None,
+        most: int = MAX_RANK,
     ) -> list[int]:
-        def fits(found: object) -> bool:
-            return _is_integer(found) or (isinstance(found, list) and all(map(_is_integer, found)))
+        found = self._list(names, default, position, "a list of integers", _is_integer)
+        if len(found) > most:
+            raise self.refuse(names, f"must have at most {most} entries")
+        return found
 
-        found = self._get(names, default, position, "a list of integers", fits)
-        if isinstance(found, list) and len(found) > MAX_RANK:
-            raise self.refuse(names, f"must have at most {MAX_RANK} entries")
-        return found if isinstance(found, list) else [found]
+    def reals(
+        self, names: str, default: list[float] | None = None, position: int | None = None
+    ) -> list[float]:
+        return self._list(names, default, position, "a list of numbers", _is_real)
+
+    def dtype(self, names: str) -> np.dtype[Any] | None:
+        """None if it is left open."""
+        if self.operator.attributes.get(self._present(names) or "") in _OPEN_TYPES:
+            return None
+        return self.given_dtype(names)
+
+    def given_dtype(self, names: str) -> np.dtype[Any]:
+        given = self.operator.attributes.get(self._present(names) or "")
+        try:
+            return dtype_numbered(given) if isinstance(given, int) else dtype_named(given)
+        except ValueError:
+            problem = "must be a real type of 8 to 64 bits, and not bfloat16"
+            raise self.refuse(names, problem) from None
+
+    def listed_values(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A tensor that is written out in attributes. Older files have a list for each type."""
+        lists = (
+            "values",
+            *(f"{kind}_values" for kind in ("fp32", "fp64", "int32", "int64", "bool")),
+        )
+        values = self.reals(next(filter(self.operator.attributes.get, lists), "values"), [])
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array(values).astype(dtype).reshape(self.integers("shape"))
 
     def choice(self, names: str, default: T, choices: Collection[T]) -> T:
         expected = f"one of {', '.join(map(str, choices))}"
@@ -96,6 +138,15 @@ class Call:
 
     def _present(self, names: str) -> str | None:
         return next((name for name in names.split("|") if name in self.operator.attributes), None)
+
+    def _list(
+        self, names: str, default: Any, position: int | None, kind: str, fits: Callable[[Any], bool]
+    ) -> list[Any]:
+        def all_fit(found: object) -> bool:
+            return all(map(fits, found)) if isinstance(found, list) else fits(found)
+
+        found = self._get(names, default, position, kind, all_fit)
+        return found if isinstance(found, list) else [found]
 
     def _get(
         self, names: str, default: Any, position: int | None, kind: str, fits: Callable[[Any], bool]
@@ -127,7 +178,7 @@ def _is_real(value: object) -> bool:
     return isinstance(value, float | bool) or _is_integer(value)
 
 
-# It returns its first output, or a tuple of its outputs in order.
+# It returns its first output, or a tuple of its outputs in order. An output may be a list.
 Translation: TypeAlias = Callable[[Call], Any]
 TRANSLATIONS: dict[str, Translation] = {}
 

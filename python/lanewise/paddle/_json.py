@@ -41,12 +41,18 @@ def _variable(name: Any, value: Any) -> Variable:
 
 def _add(program: Program, fetches: list[tuple[object, str]], entry: Any) -> None:
     if entry["#"] == "p":
-        program.parameters[str(_name(entry["O"]))] = _variable(entry["A"][3], entry["O"])
+        variable = _variable(entry["A"][3], entry["O"])
+        if not variable.name.endswith("__non_persistable"):  # which Paddle does not save
+            program.parameters[str(_name(entry["O"]))] = variable
         return
     name = entry["#"].split(".", 1)[-1]  # after the dialect's number
     attributes = {item["N"]: _attribute(item["AT"]) for item in entry.get("A", [])}
     inputs: list[str | list[str] | None] = [_name(value) for value in entry.get("I", [])]
-    outputs = [_name(value) for value in entry.get("O", [])]
+    outputs: list[str | list[str] | None] = [_name(value) for value in entry.get("O", [])]
+    if entry["#"] in ("0.split", "0.slice"):  # of a list, where the others' are of a tensor
+        name = f"builtin.{name}"
+    if name.rstrip("_") == "rnn":  # the rest is the state of its dropout
+        del inputs[4:]
     if name in ("data", "feed"):
         program.inputs[str(outputs[0])] = _variable(attributes["name"], entry["O"][0])
     elif name == "fetch":

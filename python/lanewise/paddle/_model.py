@@ -12,6 +12,7 @@ from lanewise import _locks
 from lanewise._library import Error, Status
 from lanewise._runtime import Model, Options, check_options
 from lanewise.paddle._call import BadOperator
+from lanewise.paddle._files import find_parameters, find_program
 from lanewise.paddle._json import read_json
 from lanewise.paddle._parameters import read_parameters
 from lanewise.paddle._pdmodel import read_pdmodel
@@ -19,7 +20,6 @@ from lanewise.paddle._translator import Shapes, Translator, unknown_operators
 
 T = TypeVar("T")
 
-_READERS = {".json": read_json, ".pdmodel": read_pdmodel}
 _KEPT_MODELS = 8
 
 
@@ -34,10 +34,9 @@ def _read(path: Path, reader: Callable[[bytes], T]) -> T:
 
 class PaddleModel:
     def __init__(self, path: str | os.PathLike[str], options: Options) -> None:
-        path = Path(path)
-        if path.suffix not in _READERS:
-            raise Error(f"{path} is not a Paddle model, whose name ends in .json or .pdmodel")
-        self._program = program = _read(path, _READERS[path.suffix])
+        path = find_program(Path(path))
+        reader = read_json if path.suffix.lower() == ".json" else read_pdmodel
+        self._program = program = _read(path, reader)
         if not program.outputs:
             raise Error(
                 f"{path} is damaged, or not for inference: it has no output", Status.DAMAGED
@@ -48,7 +47,7 @@ class PaddleModel:
         self._parameters: dict[str, NDArray[Any]] = {}
         if program.parameters:
             self._parameters = _read(
-                path.with_suffix(".pdiparams"),
+                find_parameters(path),
                 lambda data: read_parameters(data, program.parameters),
             )
         self._options = options
@@ -94,9 +93,8 @@ class PaddleModel:
             names = ", ".join(variable.name for variable in variables)
             raise Error(f"the model takes {len(variables)} inputs ({names}), not {len(arrays)}")
         for variable, array in zip(variables, arrays, strict=True):
-            dims = zip(variable.dims, array.shape, strict=False)
-            fits = array.ndim == len(variable.dims) and all(a < 0 or a == b for a, b in dims)
-            if array.dtype != variable.dtype or not fits:
+            # As in Paddle, the declared sizes bind only where an operator depends on them.
+            if array.dtype != variable.dtype or array.ndim != len(variable.dims):
                 raise Error(
                     f"the input {variable.name} must be {variable.dtype}{list(variable.dims)}, "
                     f"not {array.dtype}{list(array.shape)}"

@@ -38,7 +38,7 @@ class Operator:
     type: str  # as the file has it
     kind: str  # its name in the .json format
     inputs: list[str | list[str] | None]
-    outputs: list[str | None]
+    outputs: list[str | list[str] | None]
     attributes: dict[str, Any]
 
 

@@ -36,10 +36,13 @@ _MESSAGES = {
         6: "int32[] ints",
         7: "float[] floats",
         10: "bool bool",
+        11: "bool[] bools",
         13: "int64 long",
         15: "int64[] longs",
+        16: "double[] doubles",
         19: "double double",
         20: "Scalar scalar",
+        21: "Scalar[] scalars",
     },
     "Scalar": {2: "bool bool", 3: "int64 long", 4: "double double"},
 }

@@ -1,15 +1,27 @@
 """Builds the graph of a program, for one set of input shapes."""
 
+import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from lanewise._graph import FROM_NUMPY, DType, Graph, Value
-from lanewise._library import Error, Status
+from lanewise._library import MAX_RANK, Error, Status
+from lanewise._runtime import Model
 from lanewise._text import printable
-from lanewise.paddle import _layers, _quantization, _shapes  # noqa: F401 (they register themselves)
+from lanewise.paddle import (  # noqa: F401 (they register themselves)
+    _creation,
+    _elementwise,
+    _images,
+    _indexing,
+    _layers,
+    _quantization,
+    _reductions,
+    _resizing,
+    _shapes,
+)
 from lanewise.paddle._call import TRANSLATIONS, BadOperator, Call
 from lanewise.paddle._program import Operator, Program
 
@@ -22,6 +34,27 @@ def unknown_operators(program: Program) -> list[str]:
 
 def _extent(value: Value) -> tuple[DType, int]:
     return value.dtype, math.prod(map(int, value.shape))
+
+
+def _flat(items: Iterable[Any]) -> list[Any]:
+    groups = (item if isinstance(item, list) else [item] for item in items if item is not None)
+    return [item for group in groups for item in group]
+
+
+def _is_small(tensor: Any) -> bool:
+    return math.prod(map(int, tensor.shape)) <= MAX_RANK
+
+
+def _evaluated(call: Call) -> Any:
+    """What an operator makes of arrays, if it is small enough to be a shape, or None."""
+    graph = Graph()
+    result = TRANSLATIONS[call.operator.kind](dataclasses.replace(call, graph=graph))
+    if not isinstance(result, Value | np.ndarray) or not _is_small(result):
+        return None
+    if isinstance(result, np.ndarray):
+        return result
+    graph.output(result)
+    return Model(graph, {"engines": "fallback", "threads": 1})()[0]
 
 
 class Translator:
@@ -74,13 +107,24 @@ class Translator:
             raise BadOperator(f"nothing computes {printable(str(key))}")
         return None if key is None else self.values[key]
 
+    def _works_on_shapes(self, call: Call) -> bool:
+        """Parameters are left alone, so that a quantized weight stays so, however small."""
+        is_known = all(isinstance(o, np.ndarray) and _is_small(o) for o in _flat(call.operands))
+        return is_known and not any(key in self.parameters for key in _flat(call.operator.inputs))
+
     def _add(self, operator: Operator) -> None:
         def is_wanted(output: int) -> bool:
-            return not self.wanted.isdisjoint(operator.outputs[output : output + 1])
+            return not self.wanted.isdisjoint(_flat(operator.outputs[output : output + 1]))
 
         call = Call(self.graph, operator, [self._find(key) for key in operator.inputs], is_wanted)
-        result = TRANSLATIONS[operator.kind](call)
+        result = _evaluated(call) if self._works_on_shapes(call) else None
+        if result is None:
+            result = TRANSLATIONS[operator.kind](call)
         results = result if isinstance(result, tuple) else (result,)
         for key, value in zip(operator.outputs, results, strict=False):
-            if key is not None and value is not None:
+            if isinstance(key, list):
+                if not isinstance(value, list) or len(value) != len(key):
+                    raise BadOperator(f"it does not give the {len(key)} tensors that it names")
+                self.values.update(zip(key, value, strict=True))
+            elif key is not None and value is not None:
                 self.values[key] = value
