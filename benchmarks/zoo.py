@@ -217,7 +217,7 @@ def _mixture(family: str, **sizes: int) -> Any:
         use_cache=False,
         **sizes,
     )
-    return transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def _random_tokens(count: int) -> Inputs:

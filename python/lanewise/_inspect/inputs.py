@@ -34,7 +34,7 @@ class Arguments:
             describe(tensor, want.dtype, array.shape)
         self._outputs = model.known_outputs(self._inputs)
         outputs = list(self._outputs or ())
-        self._arrays += [_convert(np.zeros(t.dims[: t.rank]), t.dtype) for t in outputs]
+        self._arrays += [_convert(np.zeros(t.dims[: t.rank]), DType(t.dtype)) for t in outputs]
         for tensor, array in zip([*self._inputs, *outputs], self._arrays, strict=True):
             tensor.data = ctypes.c_void_p(array.ctypes.data)
 
