@@ -497,7 +497,9 @@ static lw_value square_matrices(writer *w) {
 static lw_value int8_product(writer *w) {
   const lw_size rows = PICK(w->g, lw_size, 1, 3, 9), depth = width(w), n = width(w);
   const bool by_row = one_in(w->g, 2);
-  const lw_attrs attrs = {.dtype = LW_I8, .quantize = {{2, {by_row}}, INT8_MIN, INT8_MAX, 1}};
+  const lw_attrs attrs = {
+      .dtype = LW_I8,
+      .quantize = {.block = {2, {by_row}}, .min = INT8_MIN, .max = INT8_MAX, .levels = 1}};
   const lw_value scale = constant(w, (lw_type){w->dtype, 2, {by_row ? rows : 1, 1}});
   const lw_value zero =
       one_in(w->g, 2) ? constant(w, (lw_type){LW_I8, 2, {by_row ? rows : 1, 1}}) : LW_NO_VALUE;
@@ -563,12 +565,17 @@ static lw_value cached_attention(writer *w) {
 }
 
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
-  static lw_value (*const idioms[])(writer *) = {
-      norm,         norm,         activation,   attention,    attention,
-      embedding,    conv_layer,   conv_layer,   mobile_block, wide_conv_layer,
-      linear_layer, linear_layer, linear_layer, linear_layer, linear_layer,
-      padded_batch, experts,      detection,    spectrum,     square_matrices,
-      int8_product, cached_attention};
+  static lw_value (*const idioms[])(writer *) = {norm,         norm,
+                                                 activation,   attention,
+                                                 attention,    embedding,
+                                                 conv_layer,   conv_layer,
+                                                 mobile_block, wide_conv_layer,
+                                                 linear_layer, linear_layer,
+                                                 linear_layer, linear_layer,
+                                                 linear_layer, padded_batch,
+                                                 experts,      detection,
+                                                 spectrum,     square_matrices,
+                                                 int8_product, cached_attention};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;

@@ -110,7 +110,7 @@ def operator_tests(file):
 
 @functools.cache
 def passes_as_a_whole(file):
-    tests = [test for name, test in operator_tests(file).items() if name not in LEFT_TO_THE_HOST]
+    tests = operator_tests(file).values()
     try:
         check_together([case for test in tests for case in cases_of(test)])
     except Exception:  # each test then runs alone, to show which
