@@ -95,7 +95,7 @@ LW_INLINE void multiply_spans(shape s, int extras, size_t qblocks, const a_tile 
 // Whole tiles of the common schemes have code of their own, with no tests between spans.
 LW_INLINE void multiply_as(lw_dtype format, int rows, const lw_weights *b, const a_tile *tile,
                            const piece_of_b *piece, float *acc) {
-  const shape s = {format, rows, 1, false};
+  const shape s = {format, rows, 1, .packed = false};
   const int extras = extras_of(b, tile);
   const size_t qblocks = b->span_qblocks;
   const bool whole = rows == DOT_MR;

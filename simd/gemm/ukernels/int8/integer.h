@@ -59,7 +59,12 @@ typedef struct shape {
   lw_dtype format;
   int rows, panels;
   bool packed; // or else the weights are a piece, unpacked
+  size_t lead; // bytes to prefetch ahead, beyond the usual
 } shape;
+
+LW_INLINE void prefetch_further(const uint8_t *at, size_t lead, size_t bytes) {
+  prefetch_after((const uint8_t *)((uintptr_t)at + lead), bytes);
+}
 
 LW_INLINE void multiply_slice(shape s, const uint8_t *qblock, const uint8_t *input, int slice,
                               dot_sum acc[][VECTORS]) {
@@ -83,7 +88,7 @@ LW_INLINE void multiply_qblock(shape s, cursor *at, dot_sum acc[][VECTORS]) {
   LW_UNROLL
   for (int i = 0; i < qblock_slices(s.format) / 2 * s.panels; i++) {
     const int slice = i / s.panels * 2, panel = i % s.panels;
-    if (s.packed && slice == 0) prefetch_after(at->weights[panel], qblock_bytes);
+    if (s.packed && slice == 0) prefetch_further(at->weights[panel], s.lead, qblock_bytes);
     multiply_slice(s, at->weights[panel], at->input, slice, &acc[panel * s.rows]);
     multiply_slice(s, at->weights[panel], at->input, slice + 1, &acc[panel * s.rows]);
     if (s.packed && panel == s.panels - 1) forget_loads();

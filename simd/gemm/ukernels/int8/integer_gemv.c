@@ -1,6 +1,9 @@
 // Few rows of int8 activations. There are up to four accumulators for each vector: one row of four
-// panels, two of two, or four of one.
+// panels, two of two, or four of one. Where memory prefers one stream, a row takes one panel.
 #include "simd/gemm/ukernels/int8/integer.h"
+
+// A lone stream must have as many lines on their way as several would.
+enum { LONE_LEAD = 4096 - PREFETCH_DISTANCE };
 
 // `back` is how far the cursor has moved since the group's header.
 LW_INLINE void add_gemv_span(shape s, int extras, lw_dtype scale_dtype, const gemv_job *job,
@@ -27,7 +30,7 @@ LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[]
   for (size_t left = b.groups; left > 0; left--) {
     LW_UNROLL
     for (int panel = 0; panel < s.panels; panel++) {
-      prefetch_after(at.weights[panel], NR * sizeof(float));
+      prefetch_further(at.weights[panel], s.lead, NR * sizeof(float));
       at.weights[panel] += b.header_bytes;
     }
     for (size_t back = b.header_bytes; back < b.group_bytes; at.span += s.rows) {
@@ -51,17 +54,17 @@ LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[]
   }
 }
 
-LW_INLINE void gemv_as(lw_dtype format, int rows, const gemv_job *job) {
+LW_INLINE void gemv_as(lw_dtype format, int rows, bool alone, const gemv_job *job) {
   // Five and six bits need the registers for unpacking.
   const int most = format != LW_I4 && format != LW_I8 && LW_LANES < 16 ? 2 : LW_GEMV_ROWS;
-  const shape s = {format, rows, LW_MAX(most / rows, 1), true};
+  const shape s = {format, rows, alone ? 1 : LW_MAX(most / rows, 1), true, alone ? LONE_LEAD : 0};
   const size_t panel_bytes = job->b->panel_bytes;
   for (size_t turn = 0; turn * s.panels < job->count; turn++) {
     cursor at = {.input = job->tile.values};
     LW_UNROLL
     for (int panel = 0; panel < s.panels; panel++) {
       const uint8_t *start = job->panels + gemv_panel(job, s.panels, panel, turn) * panel_bytes;
-      prefetch_after(start, NR * sizeof(float));
+      prefetch_further(start, s.lead, NR * sizeof(float));
       at.weights[panel] = lw_panel_group(job->b, start, 0);
     }
     vf32 totals[LW_GEMV_ROWS][VECTORS];
@@ -78,17 +81,27 @@ LW_INLINE void gemv_as(lw_dtype format, int rows, const gemv_job *job) {
   }
 }
 
-LW_INLINE void gemv_rows(int rows, const gemv_job *job) {
-  WITH_DOT_FORMAT(job->b->dtype, gemv_as, rows, job);
+LW_INLINE void gemv_rows(int rows, bool alone, const gemv_job *job) {
+  WITH_DOT_FORMAT(job->b->dtype, gemv_as, rows, alone, job);
 }
 
-static void gemv_one(const gemv_job *job) { gemv_rows(1, job); }
-static void gemv_two(const gemv_job *job) { gemv_rows(2, job); }
-static void gemv_four(const gemv_job *job) { gemv_rows(4, job); }
+static void gemv_one(const gemv_job *job) { gemv_rows(1, false, job); }
+static void gemv_two(const gemv_job *job) { gemv_rows(2, false, job); }
+static void gemv_four(const gemv_job *job) { gemv_rows(4, false, job); }
+
+// A Zen 5 core reads about 30 GB/s from one stream, and 23 from four.
+LW_INLINE bool prefers_one_stream(const lw_cpu *cpu) {
+  return cpu->vendor == LW_AMD && lw_cpu_has(cpu, LW_CPU_AVX512 | LW_CPU_AVX_VNNI);
+}
+
+static void gemv_one_stream(const gemv_job *job) { gemv_rows(1, true, job); }
 
 void lw_integer_gemv(const lw_gemm_tile *tile) {
   LW_ASSERT(tile->m >= 1 && tile->m <= LW_GEMV_ROWS && tile->k == 0 && tile->last);
   static void (*const by_rows[])(const gemv_job *) = {gemv_one, gemv_two, gemv_four};
   const gemv_job job = gemv_job_of(tile, dot_element_size(tile->weights->dtype));
-  by_rows[job.tile.rows / 2](&job);
+  if (tile->m == 1 && prefers_one_stream(tile->gemm->plan.cpu))
+    gemv_one_stream(&job);
+  else
+    by_rows[job.tile.rows / 2](&job);
 }

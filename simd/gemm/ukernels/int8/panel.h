@@ -225,7 +225,7 @@ LW_INLINE gemv_job gemv_job_of(const lw_gemm_tile *tile, size_t element_size) {
                     tile->acc_stride};
 }
 
-// Memory delivers more to several streams than to one, so a kernel for few rows cuts its panels
+// Most CPUs read more from several streams than from one, so a kernel for few rows cuts its panels
 // into `streams` runs and takes one from each at a time. Where they run out, it repeats the last.
 LW_INLINE size_t gemv_panel(const gemv_job *job, size_t streams, size_t stream, size_t turn) {
   return LW_MIN(stream * lw_divide_up(job->count, streams) + turn, job->count - 1);
