@@ -18,7 +18,7 @@ from benchmarks import cache, cases, charts, hide, measure, tables
 from benchmarks.results import Results
 from lanewise._runtime import Context
 
-_KERNELS, _FP6 = "kernels", "fp6-conversion"
+_KERNELS, _FP6, _WEIGHTS = "kernels", "fp6-conversion", "weights"
 _FEATURES = ("avx2", "avx512f", "avx512vnni", "avx512_bf16")
 _PEERS = ("executorch", "onnxruntime", "openvino", "torch", "llama-cpp-python")
 
@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "filters",
         nargs="*",
-        help=f"such as vit, bf16/lanewise,stock, {_FP6}, {_KERNELS} or {_KERNELS}/norm",
+        help=f"such as vit, bf16/lanewise,stock, {_FP6}, {_WEIGHTS}, {_KERNELS} or {_KERNELS}/norm",
     )
     add("--quick", action="store_true", help="a few cases, in under five minutes")
     add("--core", action="store_true", help="each kind of model beside every peer")
@@ -109,6 +109,8 @@ def _measure(
         measure.progress("Timing FP6 conversion")
         module = "benchmarks.fp6"
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
+    if _WEIGHTS in filters and not options.hide:  # llama.cpp was built for all that the CPU has
+        run.weights = _run_for_json(sys.executable, "-m", "benchmarks.weights", options.threads)
     run.add_models([asdict(case) | {"failure": "export failed"} for case in unexported])
     yield
     selected = [case for case in selected if measure.is_cached(case) and case not in unexported]
@@ -122,11 +124,15 @@ def main() -> int:
     options = parser.parse_args()
     if options.threads < 1 or not options.seconds > 0:
         parser.error("--threads and --seconds must be positive")
-    everything = [_KERNELS, _FP6, *(case.name for case in cases.ALL)]
+    everything = [_KERNELS, _FP6, _WEIGHTS, *(case.name for case in cases.ALL)]
     filters = [*options.filters, *cases.QUICK * options.quick, *cases.CORE * options.core]
     filters = filters or everything
     for name in filters:
-        if name != _FP6 and name.split("/")[0] != _KERNELS and not cases.select([name]):
+        if (
+            name not in (_FP6, _WEIGHTS)
+            and name.split("/")[0] != _KERNELS
+            and not cases.select([name])
+        ):
             parser.error(f"no case matches {name!r}; --list prints them all")
     if options.list:
         print(*(case.name for case in cases.select(filters)), sep="\n")

@@ -63,6 +63,30 @@ def _weight_formats(run: Results, path: Path) -> None:
     _save(figure, path)
 
 
+def _divergence_by_size(run: Results, path: Path) -> None:
+    rows = sorted((r for r in run.weights if r["model"] == "135M"), key=lambda r: r["file_bytes"])
+    if not rows:
+        return
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.add_subplot(
+        xlabel="File, MB", ylabel="KL divergence from fp32, nats", yscale="log"
+    )
+    for runtime, style in (("lanewise", "o-C0"), ("llama.cpp", "s-C1")):
+        own = [row for row in rows if row["runtime"] == runtime]
+        points = [(row["file_bytes"] / 1e6, row["divergence"]) for row in own]
+        axes.plot(*zip(*points, strict=True), style, label=runtime, linewidth=0.7)
+        for row, point in zip(own, points, strict=True):
+            axes.annotate(
+                row["format"], point, xytext=(6, 2), textcoords="offset points", fontsize=8
+            )
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_title("SmolLM2-135M: error against size")
+    axes.legend()
+    axes.grid(alpha=0.3, which="both")
+    _save(figure, path)
+
+
 def draw(run: Results, folder: Path) -> None:
     _speedups(run, folder / "speedups.svg")
     _weight_formats(run, folder / "weight-formats.svg")
+    _divergence_by_size(run, folder / "divergence-by-size.svg")

@@ -133,10 +133,10 @@ def write_export_llm(decoder: Decoder, path: Path) -> None:
         export_llama(config)
 
 
-def _write_float_gguf(path: str) -> None:
+def _write_float_gguf(path: str, source: str) -> None:
     import gguf
 
-    model = _load()
+    model = _load(name=source)
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
@@ -160,13 +160,15 @@ def _write_float_gguf(path: str) -> None:
     writer.close()
 
 
-def write_gguf(path: Path) -> None:
+def write_gguf(paths: dict[str, Path], name: str = DECODER_NAME) -> None:
+    """A file for each of llama.cpp's formats, such as q4_0, with no importance matrix."""
     import llama_cpp
 
     with tempfile.TemporaryDirectory() as folder:
         source = f"{folder}/fp32.gguf"
-        _write_float_gguf(source)
+        _write_float_gguf(source, name)
         params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-        if llama_cpp.llama_model_quantize(source.encode(), bytes(path), params):
-            raise RuntimeError("llama.cpp could not quantize the model")
+        for format_name, path in paths.items():
+            params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format_name.upper()}")
+            if llama_cpp.llama_model_quantize(source.encode(), bytes(path), params):
+                raise RuntimeError("llama.cpp could not quantize the model")

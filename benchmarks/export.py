@@ -160,7 +160,7 @@ def make(case: Case) -> None:
         elif case.runtime == "openvino":
             _write_openvino(case, path)
         elif case.runtime == "llama.cpp":
-            decoder.write_gguf(path)
+            decoder.write_gguf({case.format: path})
         elif case.runtime == "export_llm":
             decoder.write_export_llm(DECODERS[case.model], path)
         else:

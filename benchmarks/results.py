@@ -18,6 +18,7 @@ class Results:
     models: list[Result] = field(default_factory=list)
     kernels: list[Result] = field(default_factory=list)
     fp6_conversion: list[Result] = field(default_factory=list)
+    weights: list[Result] = field(default_factory=list)
     baseline: list[Result] = field(default_factory=list)  # Lanewise's cases in another checkout
     hidden: "Results | None" = None  # a second run on the machine, with AVX-512 hidden
 
@@ -47,6 +48,10 @@ class Results:
         if "failure" in result:
             raise FailedError(name)
         return result
+
+    def weight_format(self, model: str, format_name: str) -> Result:
+        """A row of benchmarks/weights.py. KeyError if that was not run."""
+        return {(row["model"], row["format"]): row for row in self.weights}[model, format_name]
 
     def seconds(self, name: str, phase: str = "call") -> float:
         return float(self.get(name)[phase]["median"])

@@ -118,34 +118,39 @@ def _one_by_one(case: Case, threads: int) -> Loader:
     return load
 
 
-def _llama_cpp(case: Case, threads: int) -> Loader:
+def llama_cpp_runner(path: Path, length: int, threads: int, **settings: int) -> Runner:
+    """`settings` are fields of llama_context_params. A call at an earlier position rewinds."""
     import llama_cpp
-
-    def load() -> Runner:
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = DECODERS[case.model].cache_length
-        params.n_threads = params.n_threads_batch = threads
-        model = llama_cpp.llama_model_load_from_file(
-            bytes(cache.file(case)), llama_cpp.llama_model_default_params()
-        )
-        context = llama_cpp.llama_init_from_model(model, params)
-        words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-
-        def run(tokens: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
-            if positions[0] == 0:
-                llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-            numbers = np.ctypeslib.as_ctypes(tokens[0].astype(np.int32))
-            if llama_cpp.llama_decode(
-                context, llama_cpp.llama_batch_get_one(numbers, len(numbers))
-            ):
-                raise RuntimeError("llama_decode failed")
-            return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (words,))
-
-        return run
 
     llama_cpp.llama_backend_init()
     llama_cpp.set_verbose(False)
-    return load
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = length
+    params.n_threads = params.n_threads_batch = threads
+    for name, value in settings.items():
+        setattr(params, name, value)
+    model = llama_cpp.llama_model_load_from_file(
+        bytes(path), llama_cpp.llama_model_default_params()
+    )
+    context = llama_cpp.llama_init_from_model(model, params)
+    memory = llama_cpp.llama_get_memory(context)
+    words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+    def run(tokens: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
+        if positions[0] <= llama_cpp.llama_memory_seq_pos_max(memory, 0):
+            llama_cpp.llama_memory_seq_rm(memory, 0, int(positions[0]), -1)
+        numbers = np.ctypeslib.as_ctypes(tokens[0].astype(np.int32))
+        if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(numbers, len(numbers))):
+            raise RuntimeError("llama_decode failed")
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (words,))
+
+    return run
+
+
+def _llama_cpp(case: Case, threads: int) -> Loader:
+    import llama_cpp  # noqa: F401
+
+    return lambda: llama_cpp_runner(cache.file(case), DECODERS[case.model].cache_length, threads)
 
 
 def with_inductor(module: Any) -> Any:

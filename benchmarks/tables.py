@@ -178,6 +178,22 @@ def _fp6_conversion(run: Results) -> str:
     return _columns(columns, run.fp6_conversion)
 
 
+def _weights(run: Results) -> str:
+    def speed(position: int) -> Callable[[Result], str]:
+        return lambda row: _number(1 / row[f"seconds_at_{position}"])
+
+    columns: list[Column] = [
+        *_CASE,
+        ("file MB", _scaled("file_bytes", 1e-6)),
+        ("divergence", "{0[divergence]:.2g}".format),
+        ("tokens/s at 128", speed(128)),
+        ("at 4,000", speed(4000)),
+        ("export, s", _scaled("export_seconds")),
+        ("export, peak MB", _scaled("export_peak_bytes", 1e-6)),
+    ]
+    return _columns(columns, run.weights)
+
+
 def _baseline(run: Results) -> str:
     """The two take each turn one after the other, so a turn's ratio is free of slower drift."""
     ours = {name_of(result): result for result in run.models}
@@ -270,6 +286,7 @@ _SECTIONS = {
     "times": _times,
     "hidden": _hidden_times,
     "decoders": _decoders,
+    "weights": _weights,
     "targets": _targets,
     "headlines": _headlines,
     "baseline": _baseline,

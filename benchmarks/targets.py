@@ -260,6 +260,40 @@ def _decoder() -> Iterator[Target]:
     yield Target("SmolLM2: lowering time over stock's", lowering, at_most=0.5)
 
 
+def _divergence_within(peer: str, run: Results) -> float:
+    """The least among Lanewise's files that are no larger than the peer's."""
+    limit = run.weight_format("135M", peer)["file_bytes"]
+    ours = (r for r in run.weights if (r["model"], r["runtime"]) == ("135M", "lanewise"))
+    return float(min((r["divergence"] for r in ours if r["file_bytes"] <= limit), default=math.nan))
+
+
+def _int4_figure(model: str, field: str, unit: float, run: Results) -> float:
+    return float(run.weight_format(model, "int4")[field] / unit)
+
+
+def _int4_speedup(model: str, position: int, run: Results) -> float:
+    ours, theirs = (run.weight_format(model, name) for name in ("int4", "q4_0"))
+    return float(theirs[f"seconds_at_{position}"] / ours[f"seconds_at_{position}"])
+
+
+def _weights() -> Iterator[Target]:
+    for peer, goal in (("q4_0", 0.1), ("q4_k_m", 0.03)):
+        label = f"SmolLM2-135M: divergence at no more than {peer.upper()}'s size"
+        yield Target(label, partial(_divergence_within, peer), at_most=goal)
+    for model in ("135M", "360M"):
+        for position in (128, 4000):
+            label = f"SmolLM2-{model} in int4, decoding at {position}"
+            speedup = partial(_int4_speedup, model, position)
+            yield Target(f"{label}: speed over llama.cpp's Q4_0", speedup, 1.9)
+            share = partial(_int4_figure, model, f"share_at_{position}", 1)
+            yield Target(f"{label}: share of the read ceiling", share, 0.75)
+    label = "SmolLM2-360M in int4, first export"
+    minutes = partial(_int4_figure, "360M", "export_seconds", 60)
+    yield Target(f"{label}: minutes", minutes, at_most=5)
+    peak = partial(_int4_figure, "360M", "export_peak_bytes", 2**30)
+    yield Target(f"{label}: peak GiB", peak, at_most=2)
+
+
 def _scaling() -> Iterator[Target]:
     threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise-2-threads")
     yield Target("ViT: two threads' speed over one's", threads, 1.9)
@@ -306,6 +340,6 @@ def _kernels() -> Iterator[Target]:
 
 
 def every() -> Iterator[Target]:
-    models = _transformers, _padding, _precision, _cnns, _decoder, _mixtures
+    models = _transformers, _padding, _precision, _cnns, _decoder, _weights, _mixtures
     for group in (_correctness, *models, _scaling, _kernels):
         yield from group()
