@@ -20,26 +20,29 @@ class _Int8Layers:
     def __init__(self, read: Read, threads: int) -> None:
         self._read, self._options = read, {"threads": threads, "int8_activations": True}
         self._layers: dict[Matrix, list[Model]] = {}
-        self._tables: dict[Matrix, tuple[Tensor, Tensor]] = {}
+        self._tables: dict[Matrix, list[tuple[Tensor, Tensor]]] = {}
 
-    def _layer(self, weight: Tensor) -> Model:
-        codes, scales = round_matrix(weight, INT8)
-        quantized = QuantizedWeight(INT8, pack(codes, INT8.bits), scales, tuple(weight.shape))
+    def _rounded(self, matrix: Matrix) -> list[tuple[Tensor, Tensor]]:
+        return [round_matrix(weight, INT8) for weight in read_stacked(self._read, matrix)]
+
+    def _layer(self, codes: Tensor, scales: Tensor) -> Model:
+        quantized = QuantizedWeight(INT8, pack(codes, INT8.bits), scales, tuple(codes.shape))
         graph = Graph()
-        x = graph.input("x", DType.F32, [graph.symbol(1), weight.shape[1]])
+        x = graph.input("x", DType.F32, [graph.symbol(1), codes.shape[1]])
         graph.output(graph.node("linear", x, quantized.add_to(graph)))
         return Model(graph, self._options)
 
     def multiply(self, matrix: Matrix, expert: int, x: Tensor) -> Tensor:
         if matrix not in self._layers:
-            self._layers[matrix] = list(map(self._layer, read_stacked(self._read, matrix)))
+            parts = self._tables.get(matrix) or self._rounded(matrix)
+            self._layers[matrix] = [self._layer(*part) for part in parts]
         (y,) = self._layers[matrix][expert](x.reshape(-1, x.shape[-1]).numpy())
         return torch.from_numpy(y.reshape(*x.shape[:-1], -1))
 
     def look_up(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         if matrix not in self._tables:
-            self._tables[matrix] = round_matrix(read_stacked(self._read, matrix)[0], INT8)
-        codes, scales = self._tables[matrix]
+            self._tables[matrix] = self._rounded(matrix)
+        ((codes, scales),) = self._tables[matrix]
         return codes[tokens] * scales[tokens].float()
 
 
