@@ -4,7 +4,20 @@
 
 #include "backend/model.h"
 
-enum { MAPPED_BYTES = 256 << 10, PAGE_BYTES = 4096 };
+enum { PAGE_BYTES = 4096 };
+
+// The address sanitizer bounds and caps only what comes from the heap.
+#ifdef __has_feature
+#if __has_feature(address_sanitizer)
+#define MAPPED_BYTES SIZE_MAX
+#endif
+#endif
+#ifdef __SANITIZE_ADDRESS__
+#define MAPPED_BYTES SIZE_MAX
+#endif
+#ifndef MAPPED_BYTES
+#define MAPPED_BYTES (256 << 10)
+#endif
 
 // Zeros at first. A large one is mapped, so that the part of a cache that is never written takes no
 // memory: calloc may clear what it reuses.

@@ -148,7 +148,8 @@ def test_a_16_bit_model(kv_cache):
 
 @pytest.mark.parametrize("kv_cache", TYPES)
 def test_the_thread_count_changes_no_bit(kv_cache):
-    one, three = (Layer(context=999, kv_cache=kv_cache, threads=n).feed(500, 1, 2) for n in (1, 3))
+    layers = (Layer((3, 1), context=999, kv_cache=kv_cache, threads=n) for n in (1, 3))
+    one, three = (layer.feed(330, 1, 2) for layer in layers)
     assert all(map(np.array_equal, one, three))
 
 
