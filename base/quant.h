@@ -23,6 +23,7 @@ typedef struct lw_quant {
   int32_t min, max;
   bool ties_away;
   // How dynamic scales are chosen. If NULL, each brings its group's largest magnitude to 127.
+  // NOLINTNEXTLINE(bugprone-tagged-union-member-count): the op is the tag
   const struct lw_attrs *choose_scale;
   // Unless NULL, each row is transformed by this before it is quantized, as the weights were.
   const struct lw_rotation *rotation;
