@@ -1,4 +1,4 @@
-"""cond, while_loop, scan and map. Export traces each with Dynamo, so the routes share one export."""
+"""cond, while_loop, scan and map. Export traces each with Dynamo, so the routes share one."""
 
 import functools
 import itertools
