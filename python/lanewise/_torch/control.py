@@ -23,9 +23,11 @@ from lanewise._torch.program import drop_unused
 if TYPE_CHECKING:
     from lanewise._torch.region import RegionTranslator
 
-_NUMBER_TYPES = {
-    **dict.fromkeys((float, torch.SymFloat), DType.F64),
-    **dict.fromkeys((bool, torch.SymBool), DType.BOOL),
+_NUMBER_TYPES: dict[type, DType] = {
+    float: DType.F64,
+    torch.SymFloat: DType.F64,
+    bool: DType.BOOL,
+    torch.SymBool: DType.BOOL,
 }
 
 
@@ -148,7 +150,7 @@ class _Body:
         sizes, data, known = {}, [], self.outer.symbols
         for symbol in sorted(environments, key=str):
             is_size = known.find(symbol) is not None
-            number = is_size and environments[symbol].create_symintnode(symbol, hint=None)
+            number: Any = is_size and environments[symbol].create_symintnode(symbol, hint=None)
             if symbol in known.data and not (is_size and bounds(number)[0] >= 0):
                 data.append(symbol)
             elif is_size:
