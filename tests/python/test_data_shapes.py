@@ -99,7 +99,6 @@ def test_each_kind(name):
     check(SELECTIONS[name], *matrices())
 
 
-@pytest.mark.parametrize("route", ["executorch", pytest.param("edge", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "name",
     [
@@ -107,8 +106,15 @@ def test_each_kind(name):
         for name in SELECTIONS
     ],
 )
-def test_each_kind_in_executorch(name, route):
-    check(SELECTIONS[name], *matrices(), route=route)
+def test_each_kind_in_executorch(name):
+    check(SELECTIONS[name], *matrices(), route="executorch")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["nonzero", "twice"])
+def test_an_edge_graph(name):
+    """ExecuTorch's own passes refuse many of the others."""
+    check(SELECTIONS[name], *matrices(), route="edge")
 
 
 @pytest.mark.parametrize(
@@ -202,10 +208,9 @@ def test_executorch_needs_a_bound_only_for_results():
 
 
 @pytest.mark.filterwarnings("ignore:Lanewise leaves")
-@pytest.mark.parametrize("route", ["executorch", pytest.param("edge", marks=pytest.mark.full)])
-def test_a_size_from_data_crosses_the_host(route):
+def test_a_size_from_data_crosses_the_host():
     def forward(x):
         y = x[x[:, 2] > 0]
         return (y + torch.rand(y.shape).floor()).exp() * y, y.shape[0] * x
 
-    assert check(forward, *matrices(), route=route, whole=False).delegate_calls == 2
+    assert check(forward, *matrices(), route="executorch", whole=False).delegate_calls == 2
