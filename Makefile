@@ -92,8 +92,12 @@ fetch: | $(ENVIRONMENT)
 build: build/native/build.ninja build/metadata
 	$(NINJA) libraries
 
-demo chat: build
-	"$(BIN)/python" examples/$@.py $(ARGS)
+demo: build
+	"$(BIN)/python" examples/demo.py $(ARGS)
+
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+chat: build
+	"$(BIN)/python" -m lanewise chat "$(MODEL)" $(if $(wildcard $(MODEL)/lanewise.json),,--weights fp6) $(ARGS)
 
 bench: build/native/build.ninja build $(PEERS)
 	$(NINJA) bench_kernels

@@ -115,7 +115,7 @@ def choose_task(name: str, image: str | None, texts: Sequence[str]) -> Task:
         return compare_texts(name, texts)
     raise ValueError(
         f"{name} is not an image classifier, a text classifier or a text encoder. "
-        "For a language model, see examples/chat.py."
+        "For a language model, use `lanewise chat`."
     )
 
 

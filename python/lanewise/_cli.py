@@ -6,9 +6,11 @@ import functools
 import importlib.metadata
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lanewise._bench.measure import measure
 from lanewise._bench.report import markdown
@@ -100,6 +102,49 @@ def _bench(arguments: argparse.Namespace) -> str:
     return text
 
 
+def _pretrained(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The module, which takes seconds to import, and the options that were given."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    options = {name: value for name, value in _options(arguments).items() if value is not None}
+    options.pop("context", None)
+    return importlib.import_module("lanewise._pretrained"), options
+
+
+def _calibration(arguments: argparse.Namespace) -> list[str]:
+    return [path.read_text(encoding="utf-8") for path in arguments.calibration]
+
+
+def _export(arguments: argparse.Namespace) -> str:
+    pretrained, options = _pretrained(arguments)
+    is_program = arguments.output.suffix == ".pte"
+    if options and not is_program:
+        raise Error(f"a folder keeps no options, so give {', '.join(options)} when you load it")
+    recipe = pretrained.recipe_of(
+        arguments.weights, arguments.architecture, _calibration(arguments)
+    )
+    pretrained.export(arguments.model, arguments.output, recipe, arguments.context, options)
+    return f"Saved {arguments.output}"
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    pretrained, options = _pretrained(arguments)
+    from lanewise._pretrained.chat import Chat
+
+    model = pretrained.from_pretrained(
+        arguments.model,
+        arguments.weights,
+        arguments.context,
+        architecture=arguments.architecture,
+        calibration=_calibration(arguments),
+        **options,
+    )
+    chat = Chat(model, arguments.max_tokens, arguments.temperature)
+    if arguments.prompt is None:
+        chat.converse()
+    else:
+        chat.answer(arguments.prompt)
+
+
 def _seconds(text: str) -> float:
     try:
         seconds = float(text)
@@ -124,17 +169,49 @@ def _shape(text: str) -> list[int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("--json", action="store_true", help="print JSON")
-    options = common.add_argument_group("library options")
+    library = argparse.ArgumentParser(add_help=False)
+    options = library.add_argument_group("library options")
     for name, meaning in _OPTIONS.items():
         options.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=meaning)
+    common = argparse.ArgumentParser(add_help=False, parents=[library])
+    common.add_argument("--json", action="store_true", help="print JSON")
     model = argparse.ArgumentParser(add_help=False, parents=[common])
     model.add_argument("file", type=Path, help="a .pt2, a .pte, or a saved Lanewise graph")
     model.add_argument("--data", type=Path, help="a .pte's data file (default: those beside it)")
 
-    parser = argparse.ArgumentParser(prog="lanewise", description="Inspect models and this CPU.")
+    named = argparse.ArgumentParser(add_help=False, parents=[library], conflict_handler="resolve")
+    named.add_argument("model", help="a name on Hugging Face, or a folder")
+    named.add_argument(
+        "--weights",
+        metavar="FORMAT",
+        help="fp32, fp16, bf16, int8, fp6, int5, int4 or mixed (default: the checkpoint's)",
+    )
+    named.add_argument("--context", type=_positive, help="the most tokens that a decoder holds")
+    named.add_argument("--architecture", metavar="CLASS", help="such as BertModel")
+    named.add_argument(
+        "--calibration",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="text for the quantizer to fit a decoder to (default: the model writes its own)",
+    )
+
+    description = "Export, run and inspect models."
+    parser = argparse.ArgumentParser(prog="lanewise", description=description)
     commands = parser.add_subparsers(required=True, dest="command")
+
+    add = commands.add_parser("export", parents=[named], help="save a model of transformers")
+    add.set_defaults(run=_export)
+    add.add_argument(
+        "-o", "--output", type=Path, required=True, help="a folder, or a .pte for TextLLMRunner"
+    )
+
+    add = commands.add_parser("chat", parents=[named], help="talk to a language model")
+    add.set_defaults(run=_chat)
+    add.add_argument("--prompt", help="answer this and stop, rather than read from the terminal")
+    add.add_argument("--max-tokens", type=_positive, default=256, help="in a reply (default: 256)")
+    add.add_argument("--temperature", type=float, help="0 for the likeliest tokens")
 
     add = commands.add_parser("explain", parents=[model], help="what runs where, and why")
     add.set_defaults(run=_explain)
@@ -165,7 +242,10 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        print(arguments.run(arguments))
+        if (text := arguments.run(arguments)) is not None:
+            print(text)
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # as from `| head`
         sys.stderr.close()
     except (RuntimeError, OSError, ImportError, ValueError, MemoryError) as error:

@@ -116,7 +116,7 @@ HUB = "huggingface_hub", "HF_HUB_DISABLE_TELEMETRY"
         (*ONNX_RUNTIME, "from benchmarks import runtimes; runtimes._onnxruntime(None, 1)"),
         (*HUB, "import benchmarks.zoo"),
         (*HUB, "runpy.run_path('examples/demo.py')"),
-        (*HUB, "runpy.run_path('examples/chat.py')"),
+        (*HUB, "from lanewise._cli import main; main(['chat', 'a-model'])"),
         (*HUB, "sys.modules['ray'] = sys; runpy.run_path('examples/ray_data.py')"),
     ],
 )

@@ -20,7 +20,7 @@ from lanewise._torch.region import Refusal, Region, RegionTranslator
 
 # Its presence tells the plugin that the program's methods share state.
 SHARED_STATE_KEY = "lanewise.shared_state"
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class LanewiseBackend(BackendDetails):
@@ -137,7 +137,7 @@ def _store(
         store.add_named_data(SHARED_STATE_KEY, b"\1")
 
     def keep_apart(key: str, data: bytes, address: int) -> None:
-        store.add_named_data(key, data, _ALIGNMENT, files.get(address, usual))
+        store.add_named_data(key, data, ALIGNMENT, files.get(address, usual))
 
     stored = _stored.store(graph, keep_apart)
     return PreprocessResult(stored, data_store_output=store.get_named_data_store_output())

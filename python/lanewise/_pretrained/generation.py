@@ -1,0 +1,228 @@
+"""`forward` for decoders and encoder-decoders, and what transformers' `generate` needs of them."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
+
+from lanewise._library import Error, Status
+from lanewise._pretrained.decoder import Decoder, Integers, Past, Source
+from lanewise._pretrained.model import Encoder, Exported, refuse_unknown
+
+
+@contextlib.contextmanager
+def _torch_on_one_thread() -> Iterator[None]:
+    """After an operator on the logits, torch's workers would spin on the cores that ours need."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _past_of(given: dict[str, Any]) -> Past:
+    caches = [given.pop(name, None) for name in ("cache", "past_key_values")]
+    cache = next((cache for cache in caches if cache is not None), None)
+    if isinstance(cache, Past):
+        return cache
+    if cache is not None:
+        raise Error(
+            f"the cache must be one that this model returned, not a {type(cache).__name__}. "
+            "Leave it out of the first call"
+        )
+    return Past()
+
+
+def _matrix(name: str, value: object) -> NDArray[Any]:
+    if not isinstance(value, Tensor) or value.dim() != 2 or not value.numel():
+        raise Error(f"{name} must be a tensor of batch × tokens, with at least one of each")
+    return (value.float() if value.is_floating_point() else value).numpy()
+
+
+def _indices(logits_to_keep: int | Tensor, count: int) -> Integers:
+    every = np.arange(count)
+    if isinstance(logits_to_keep, Tensor):
+        return every[logits_to_keep.numpy()]  # type: ignore[no-any-return]
+    return every[-logits_to_keep:]
+
+
+class _Generating(Exported):
+    _decoder: Decoder
+    _prefix = ""  # of the arguments that are the decoder's
+    _counts_real_tokens = False  # as positions, if it is given none
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._decoder.lock, _torch_on_one_thread():
+            return super().generate(*args, **kwargs)  # type: ignore[misc]
+
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        if generation_config.use_cache is not False and model_kwargs.get("cache") is None:
+            model_kwargs["cache"] = Past()
+
+    def _tokens(self, given: dict[str, Any], past: Past) -> tuple[Integers, NDArray[Any] | None]:
+        """Takes the ids, position ids and mask out of the arguments."""
+        names = [self._prefix + name for name in ("input_ids", "position_ids", "attention_mask")]
+        refuse_unknown({name: given[name] for name in given if name.endswith("inputs_embeds")})
+        ids = _matrix(names[0], given.pop(names[0], None))
+        if ids.dtype.kind not in "iu":
+            raise Error(f"{names[0]} must be integers")
+        position_ids, mask = (
+            None if (value := given.pop(name, None)) is None else _matrix(name, value)
+            for name in names[1:]
+        )
+        start = past.get_seq_length()
+        shape = len(ids), start + ids.shape[1]
+        if mask is not None and mask.shape != shape:
+            raise Error(f"{names[2]} is {mask.shape}, and the cache with the ids is {shape}")
+        tokens = np.empty((2, *ids.shape), np.int64)
+        tokens[0] = ids
+        if position_ids is not None:
+            tokens[1] = position_ids
+        elif self._counts_real_tokens and mask is not None:
+            tokens[1] = (np.cumsum(mask != 0, axis=1) * (mask != 0) - 1)[:, start:]
+        else:
+            tokens[1] = np.arange(start, shape[1])
+        return tokens, mask
+
+    def _source(self, given: dict[str, Any]) -> Source | None:
+        return None
+
+    def _decode(self, given: dict[str, Any], source: Source | None) -> tuple[Tensor, Cache | None]:
+        past = _past_of(given)
+        tokens, mask = self._tokens(given, past)
+        kept = _indices(given.pop("logits_to_keep", 0), tokens.shape[2])
+        use_cache = given.pop("use_cache", None)
+        refuse_unknown(given)
+        if np.all(kept[1:] > kept[:-1]) and len(kept):
+            logits = self._decoder(past, tokens, mask, kept, source)
+        else:
+            logits = self._decoder(past, tokens, mask, np.arange(tokens.shape[2]), source)[:, kept]
+        return logits, None if use_cache is False else past
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        """transformers' loop, less its bookkeeping, which would be a fifth of a small model's time.
+
+        Its processors, criteria and draws from the generator are the same.
+        """
+        if generation_config.return_dict_in_generate or not generation_config.use_cache:
+            settings = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
+            return super()._sample(input_ids, *settings, **model_kwargs)  # type: ignore[misc]
+        masks = model_kwargs.get(f"{self._prefix}attention_mask")
+        mask = None if masks is None else _matrix("the attention mask", masks)
+        source = self._source(dict(model_kwargs))
+        first = self._prefill(input_ids, generation_config, model_kwargs)  # type: ignore[attr-defined]
+        past, logits = first.cache, first.logits
+        ends_at_eos = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        ended, only = np.zeros(len(input_ids), np.bool_), np.zeros(1, np.int64)
+        sequences = input_ids.numpy()
+        while True:
+            scores = logits[:, -1].float()
+            if logits_processor:
+                scores = logits_processor(input_ids, scores)
+            if generation_config.do_sample:
+                chosen = torch.multinomial(scores.softmax(dim=-1), 1).numpy()
+            else:
+                chosen = scores.numpy().argmax(axis=1, keepdims=True)
+            if ends_at_eos and ended.any():
+                chosen[ended] = int(generation_config._pad_token_tensor)
+            sequences = np.concatenate([sequences, chosen], axis=1)
+            input_ids = torch.from_numpy(sequences)
+            for criterion in stopping_criteria:
+                ended |= np.asarray(criterion(input_ids, None), np.bool_)
+            if streamer is not None:
+                streamer.put(torch.from_numpy(chosen[:, 0]))
+            if ended.all():
+                break
+            tokens = np.array([chosen, past.tokens[1, :, -1:] + 1])
+            logits = self._decoder(past, tokens, mask, only, source)
+        if streamer is not None:
+            streamer.end()
+        return input_ids
+
+
+class CausalModel(_Generating):
+    def _connect(self) -> None:
+        modules = list(self.modules())  # type: ignore[attr-defined]
+        self._counts_real_tokens = any(
+            isinstance(module, nn.Embedding)
+            and "attention_mask" in inspect.signature(type(module).forward).parameters
+            for module in modules
+        )
+        self._needs_positions = any(
+            hasattr(module, "create_position_ids_from_input_ids") for module in modules
+        )
+
+    def _forward(self, labels: Tensor | None = None, **given: Any) -> Any:
+        if self._needs_positions and given.get("position_ids") is None:
+            raise Error("this model needs position_ids in Lanewise", Status.UNSUPPORTED)
+        logits, cache = self._decode(given, None)
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, logits.shape[2])  # type: ignore[attr-defined]
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+
+
+class EncoderDecoderModel(_Generating):
+    _encode: Encoder
+    _prefix = "decoder_"
+
+    def _connect(self) -> None:
+        self.get_encoder().forward = self._encode  # type: ignore[attr-defined]
+
+    def _source(self, given: dict[str, Any]) -> Source:
+        """Takes the encoder's arguments out of those given."""
+        names = {*self._encode.inputs, "attention_mask"}
+        inputs = {name: given.pop(name, None) for name in names}
+        if (outputs := given.pop("encoder_outputs", None)) is None:
+            outputs = self._encode(**inputs, inputs_embeds=given.get("inputs_embeds"))
+        states, mask = outputs[0], inputs["attention_mask"]
+        if "attention_mask" not in self._encode.inputs:
+            return Source(states, [])
+        mask = torch.ones(states.shape[:2]) if mask is None else mask
+        return Source(states, [mask.long()])
+
+    def _forward(self, labels: Tensor | None = None, **given: Any) -> Any:
+        if given.get("decoder_input_ids") is None:
+            given["decoder_input_ids"] = self._shifted(labels)
+        source = self._source(given)
+        logits, cache = self._decode(given, source)
+        loss = None
+        if labels is not None:
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return Seq2SeqLMOutput(
+            loss=loss, logits=logits, cache=cache, encoder_last_hidden_state=source.states
+        )
+
+    def _shifted(self, labels: Tensor | None) -> Tensor:
+        if labels is None:
+            raise Error("the model needs decoder_input_ids or labels")
+        if shift := getattr(self, "prepare_decoder_input_ids_from_labels", None):
+            return shift(labels)  # type: ignore[no-any-return]
+        shifted = nn.functional.pad(labels, (1, -1), value=self.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == -100, self.config.pad_token_id)
+
+    def _postprocess_outputs(self, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Whisper would cut the cache into a copy for each sequence."""
+        if not isinstance(seek_outputs, Tensor):
+            fields = {name: value for name, value in seek_outputs.items() if name != "cache"}
+            seek_outputs = type(seek_outputs)(**fields)
+        return super()._postprocess_outputs(seek_outputs, *args, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,206 @@
+"""from_pretrained on tiny models of each kind, against transformers' own."""
+
+import copy
+
+import pytest
+import torch
+import transformers as tf
+
+import lanewise
+from lanewise._pretrained import blocks
+from pretrained_models import (  # noqa: F401
+    DECODERS,
+    ENCODER_DECODERS,
+    ENCODERS,
+    VOCABULARY,
+    isolated_cache,
+    pair,
+    random_ids,
+)
+
+GREEDY = {"max_new_tokens": 12, "do_sample": False}
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def padded(batch, length, side):
+    ids, mask = random_ids(batch, length), torch.ones(batch, length, dtype=torch.long)
+    for row in range(1, batch):
+        mask[row, : row + 1] = 0
+    mask = mask if side == "left" else mask.flip(1)
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def source_of(model, batch):
+    if model.main_input_name == "input_ids":
+        return padded(batch, 9, "right")
+    shape = (8, 20) if model.main_input_name == "input_features" else (3, 16, 16)
+    return {model.main_input_name: torch.randn(batch, *shape)}
+
+
+def same_tokens(ours, eager, **arguments):
+    results = []
+    for model in (ours, eager):
+        torch.manual_seed(1)
+        results.append(model.generate(**arguments))
+    assert results[0].tolist() == results[1].tolist()
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_encoders_take_any_shape(name):
+    ours, eager = pair(name)
+    assert isinstance(ours, type(eager)) and type(ours).__name__ == type(eager).__name__
+    for batch, length in ((1, 1), (3, 9), (17, 30)):
+        if name == "resnet":
+            inputs = {"pixel_values": torch.randn(batch, 3, 32 + length, 40)}
+        elif name == "vit":
+            inputs = source_of(eager, batch)
+        else:
+            inputs = padded(batch, length, "right")
+        actual, expected = ours(**inputs), eager(**inputs)
+        assert type(actual) is type(expected)
+        close(dict(actual), dict(expected))
+
+
+def test_an_encoder_fills_in_what_is_left_out():
+    ours, eager = pair("bert")
+    ids = random_ids(2, 6)
+    close(ours(ids, return_dict=False), eager(ids, return_dict=False))
+    types = ids % 2
+    close(ours(ids, None, types).pooler_output, eager(ids, None, types).pooler_output)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoders(name):
+    ours, eager = pair(name)
+    for length in (1, 21):
+        ids = random_ids(1, length)
+        close(ours(ids).logits, eager(ids).logits)
+    inputs = padded(3, 11, "left")
+    real = inputs["attention_mask"].bool()
+    close(ours(**inputs).logits[real], eager(**inputs).logits[real])
+    same_tokens(ours, eager, **inputs, **GREEDY)
+    same_tokens(ours, eager, **inputs, **GREEDY, num_beams=3)
+
+
+@pytest.mark.parametrize("name", ENCODER_DECODERS)
+def test_encoder_decoders(name):
+    ours, eager = pair(name)
+    for batch in (1, 3):
+        inputs, labels = source_of(eager, batch), random_ids(batch, 6)
+        actual, expected = (model(**inputs, labels=labels) for model in (ours, eager))
+        for field in ("logits", "loss", "encoder_last_hidden_state"):
+            close(actual[field], expected[field])
+        same_tokens(ours, eager, **inputs, **GREEDY)
+        same_tokens(ours, eager, **inputs, **GREEDY, num_beams=2)
+
+
+def test_cross_attention_keys_are_computed_once():
+    ours, eager = pair("t5")
+    steps = []
+    ours._decoder._cross.model.observe(lambda event: steps.append(event.step))
+    ours.generate(**source_of(eager, 2), **GREEDY, min_new_tokens=12)
+    ours._decoder._cross.model.observe(None)
+    assert steps and len(steps) == len(set(steps))
+    names = [node.name for node in ours._decoder._step.model.nodes()]
+    assert any("EncDecAttention.q/" in name for name in names)
+    assert not any("EncDecAttention.k/" in name for name in names)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "top_k": 20, "top_p": 0.9, "temperature": 1.5},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2},
+        {"eos_token_id": list(range(3, 20))},
+        {"use_cache": False},
+        {"prefill_chunk_size": 4},
+    ],
+    ids=lambda settings: list(settings)[-1],
+)
+def test_generate_follows_its_settings(settings):
+    same_tokens(*pair("llama"), **padded(3, 9, "left"), max_new_tokens=12, **settings)
+
+
+@pytest.mark.parametrize("settings", [{"prompt_lookup_num_tokens": 3}, {"guidance_scale": 2.0}])
+def test_generate_with_rewinds_and_second_caches(settings):
+    same_tokens(*pair("llama"), input_ids=random_ids(1, 5).repeat(1, 3), **GREEDY, **settings)
+
+
+def test_generate_returns_scores_and_continues_from_its_cache():
+    ours, eager = pair("llama")
+    ids, options = random_ids(1, 6), {"return_dict_in_generate": True, "output_scores": True}
+    actual, expected = (model.generate(ids, **GREEDY, **options) for model in (ours, eager))
+    close(actual.scores, expected.scores)
+    longer = torch.cat([actual.sequences, ids], dim=1)
+    close(ours.generate(longer, cache=actual.cache, **GREEDY), eager.generate(longer, **GREEDY))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "bloom"])
+def test_prompts_longer_than_one_call_and_rewinds(name):
+    ours, eager = pair(name)
+    ids = random_ids(1, 1200)
+    actual, expected = ours(ids, labels=ids), eager(ids, labels=ids)
+    close((actual.logits, actual.loss), (expected.logits, expected.loss))
+    actual.cache.crop(-1100)
+    close(ours(ids[:, 100:103], cache=actual.cache).logits, expected.logits[:, 100:103])
+    for kept in (2, torch.tensor([1100, 3, 600])):
+        close(ours(ids, logits_to_keep=kept).logits, eager(ids, logits_to_keep=kept).logits)
+
+
+def test_several_caches_may_be_alive():
+    ours, eager = pair("llama")
+    a, b = random_ids(2, 9), random_ids(1, 7)
+    first, second = ours(a[:, :5]).cache, ours(b[:, :4]).cache
+    twin = copy.deepcopy(second)
+    close(ours(b[:, 4:], past_key_values=second).logits, eager(b).logits[:, 4:])
+    close(ours(a[:, 5:7], cache=first).logits, eager(a).logits[:, 5:7])
+    first.batch_select_indices(torch.tensor([1]))
+    close(ours(a[1:, 7:], cache=first).logits, eager(a).logits[1:, 7:])
+    close(ours(b[:, 4:6], cache=twin).logits, eager(b).logits[:, 4:6])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"output_hidden_states": True}, "does not take output_hidden_states"),
+        ({"input_ids": None, "inputs_embeds": torch.zeros(1, 2, 32)}, "not take inputs_embeds"),
+        ({"cache": tf.DynamicCache()}, "not a DynamicCache"),
+        ({"attention_mask": torch.ones(1, 3)}, r"attention_mask is \(1, 3\)"),
+        ({"input_ids": torch.ones(1, 0, dtype=torch.long)}, "at least one"),
+        ({"input_ids": torch.ones(1, 2)}, "integers"),
+        ({"input_ids": torch.tensor([[VOCABULARY]])}, "out of range"),
+    ],
+)
+def test_bad_arguments_leave_the_model_usable(arguments, message):
+    ours, eager = pair("llama")
+    ids = random_ids(1, 4)
+    with pytest.raises(lanewise.Error, match=message):
+        ours(**{"input_ids": ids, **arguments})
+    close(ours(ids).logits, eager(ids).logits)
+
+
+def test_parts_of_a_model_cannot_be_called():
+    with pytest.raises(lanewise.Error, match="whole"):
+        pair("llama")[0].get_input_embeddings()(random_ids(1, 2))
+
+
+def test_alike_blocks_are_traced_once(tmp_path, monkeypatch):
+    calls, layer = [], tf.models.llama.modeling_llama.LlamaMLP
+    forward = layer.forward
+    monkeypatch.setattr(layer, "forward", lambda self, x: calls.append(1) or forward(self, x))
+    pair("llama")[1].save_pretrained(tmp_path)
+    calls.clear()
+    ours = lanewise.from_pretrained(tmp_path)
+    assert len(calls) == 1
+    assert any("layers.2.mlp" in node.name for node in ours._decoder._step.model.nodes())
+
+
+def test_a_block_cannot_read_its_index_unseen():
+    index = blocks._UnreadableIndex()
+    for read in (lambda: [0][index], lambda: index + 1, lambda: index in {0}, lambda: index == 0):
+        with pytest.raises(blocks.NotAlike):
+            read()
