@@ -51,6 +51,9 @@
   X(LW_OP_POOL, pool, pool)                   /* (x; lw_window_attrs) */                           \
   X(LW_OP_ADAPTIVE_POOL, adaptive_pool, pool) /* (x; fn, shape) of the result's spatial axes */    \
   X(LW_OP_RESAMPLE, resample, resample)       /* (x; lw_resample_attrs) */                         \
+  /* (x, grid [N, points..., spatial]; fn, padding, align_corners, in_pixels) -> [N, points..., C] \
+     as base/grid.h has it. The grid has x's rank, and x's type or, beside 16 bits, fp32. */       \
+  X(LW_OP_GRID_SAMPLE, grid_sample, grid_sample)                                                   \
   /* (q [B, Sq, H, D], k [B, Sk, G, D], v [B, Sk, G, Dv], mask?) -> [B, Sq, H, Dv]. Query head h   \
      reads head h / (H / G). The mask broadcasts to [B, H, Sq, Sk]; it is bool (true attends), or  \
      of any float type and added to the scaled scores. */                                          \
@@ -102,6 +105,9 @@
   /* (x, values, indices...; axis, wrap, fn) x, with `values` broadcast to where `index` reads */  \
   X(LW_OP_INDEX_PUT, index_put, put)                                                               \
   X(LW_OP_GATHER, gather, select) /* (x, indices; axis) as torch.gather */                         \
+  /* (table [R, D], indices [n], offsets [B], weights? [n]; fn, padding, last_offset_ends) ->      \
+     [B, D], or B - 1 rows if the last offset only ends a bag. Weights are for a sum alone. */     \
+  X(LW_OP_EMBEDDING_BAG, embedding_bag, bags)                                                      \
   /* (x, values, indices; axis, fn, exclude_self) values have the indices' shape */                \
   X(LW_OP_SCATTER, scatter, put)                                                                   \
                                                                                                    \
@@ -284,6 +290,14 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     struct {
       lw_list before, after;
     } pad;
+    struct {
+      int64_t padding;
+      bool align_corners, in_pixels;
+    } grid;
+    struct {
+      int64_t padding;
+      bool last_offset_ends;
+    } bag;
     struct {
       bool wrap;         // negative indices count from the end
       bool exclude_self; // a place's first write replaces x's value, whatever `fn` is

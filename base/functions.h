@@ -116,11 +116,23 @@ typedef struct lw_function {
   X(LW_POOL_AVERAGE, "average", LW_NUMBERS)                                                        \
   X(LW_POOL_ARGMAX, "argmax", LW_NUMBERS)
 
+// uint8 is resized in fixed point, as fallback/taps.h describes, and only in two dimensions.
 #define LW_RESAMPLE_FUNCTIONS(X)                                                                   \
   X(LW_RESAMPLE_NEAREST, "nearest", LW_PLAIN)                                                      \
   X(LW_RESAMPLE_NEAREST_EXACT, "nearest_exact", LW_PLAIN)                                          \
-  X(LW_RESAMPLE_LINEAR, "linear", LW_FLOATS)                                                       \
-  X(LW_RESAMPLE_CUBIC, "cubic", LW_FLOATS)
+  X(LW_RESAMPLE_LINEAR, "linear", LW_FLOATS | 1 << LW_U8)                                          \
+  X(LW_RESAMPLE_CUBIC, "cubic", LW_FLOATS | 1 << LW_U8)
+
+#define LW_GRID_FUNCTIONS(X)                                                                       \
+  X(LW_GRID_NEAREST, "nearest", LW_FLOATS)                                                         \
+  X(LW_GRID_LINEAR, "linear", LW_FLOATS)                                                           \
+  X(LW_GRID_CUBIC, "cubic", LW_FLOATS)
+
+// An empty bag gives zeros.
+#define LW_BAG_FUNCTIONS(X)                                                                        \
+  X(LW_BAG_SUM, "sum", LW_FLOATS)                                                                  \
+  X(LW_BAG_MEAN, "mean", LW_FLOATS)                                                                \
+  X(LW_BAG_MAX, "max", LW_FLOATS)
 
 #define LW_PAD_FUNCTIONS(X)                                                                        \
   X(LW_PAD_CONSTANT, "constant", LW_PLAIN)                                                         \
@@ -146,6 +158,8 @@ typedef enum lw_reduce { LW_REDUCE_FUNCTIONS(LW_ENUMERATOR) LW_REDUCE_COUNT } lw
 enum { LW_NORM_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_POOL_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_RESAMPLE_FUNCTIONS(LW_ENUMERATOR) };
+enum { LW_GRID_FUNCTIONS(LW_ENUMERATOR) };
+enum { LW_BAG_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_PAD_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_PUT_FUNCTIONS(LW_ENUMERATOR) };
 enum { LW_SCALE_FUNCTIONS(LW_ENUMERATOR) };

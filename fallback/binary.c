@@ -1,6 +1,7 @@
 // The functions of two operands.
 #include <math.h>
 
+#include "base/arithmetic.h"
 #include "fallback/wide.h"
 
 #define EACH(type, operand, member, result)                                                        \
@@ -28,16 +29,6 @@
   case LW_BINARY_GE:                                                                               \
     EACH(type, operand, whole, a >= b)
 
-// floor(a / b) would be one too high where the quotient rounds up to a whole number.
-static inline double real_div_floor(double a, double b) {
-  if (b == 0) return a / b;
-  const double rest = fmod(a, b);
-  const double quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
-  if (quotient == 0) return copysign(0, a / b);
-  const double below = floor(quotient);
-  return quotient - below > 0.5 ? below + 1 : below;
-}
-
 static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restrict left,
                      const lw_wide *restrict right) {
   switch (fn) {
@@ -50,7 +41,7 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
   case LW_BINARY_DIV:
     REALS(a / b);
   case LW_BINARY_DIV_FLOOR:
-    REALS(real_div_floor(a, b));
+    REALS(lw_real_div_floor(a, b));
   case LW_BINARY_DIV_TRUNC:
     REALS(trunc(lw_rounded_as(dtype, a / b)));
   case LW_BINARY_REMAINDER:
@@ -77,26 +68,6 @@ static void on_reals(lw_binary fn, lw_dtype dtype, size_t count, lw_wide *restri
   }
 }
 
-// Dividing the least int64 by -1 would trap.
-static inline int64_t div_trunc(int64_t a, int64_t b) {
-  return b == -1 ? (int64_t)-(uint64_t)a : a / b;
-}
-
-static inline int64_t whole_fmod(int64_t a, int64_t b) { return b == -1 ? 0 : a % b; }
-
-// Whether truncation moved the quotient up.
-static inline bool rounds_up(int64_t a, int64_t b) {
-  return whole_fmod(a, b) && (a < 0) != (b < 0);
-}
-
-static inline int64_t whole_pow(int64_t base, int64_t exponent) {
-  if (exponent < 0 && base != 1 && base != -1) return 0;
-  uint64_t result = 1, square = (uint64_t)base;
-  for (uint64_t rest = (uint64_t)exponent; rest; rest >>= 1, square *= square)
-    if (rest & 1) result *= square;
-  return (int64_t)result;
-}
-
 static void on_wholes(lw_binary fn, size_t count, lw_wide *restrict left,
                       const lw_wide *restrict right) {
   switch (fn) {
@@ -107,15 +78,15 @@ static void on_wholes(lw_binary fn, size_t count, lw_wide *restrict left,
   case LW_BINARY_MUL:
     WRAPPING(a * b);
   case LW_BINARY_DIV_FLOOR:
-    WHOLES(div_trunc(a, b) - rounds_up(a, b));
+    WHOLES(lw_whole_div_trunc(a, b) - lw_whole_rounds_up(lw_whole_fmod(a, b), b));
   case LW_BINARY_DIV_TRUNC:
-    WHOLES(div_trunc(a, b));
+    WHOLES(lw_whole_div_trunc(a, b));
   case LW_BINARY_REMAINDER:
-    WHOLES(whole_fmod(a, b) + (rounds_up(a, b) ? b : 0));
+    WHOLES(lw_whole_fmod(a, b) + (lw_whole_rounds_up(lw_whole_fmod(a, b), b) ? b : 0));
   case LW_BINARY_FMOD:
-    WHOLES(whole_fmod(a, b));
+    WHOLES(lw_whole_fmod(a, b));
   case LW_BINARY_POW:
-    WHOLES(whole_pow(a, b));
+    WHOLES(lw_whole_pow(a, b));
   case LW_BINARY_MAX:
     WHOLES(LW_MAX(a, b));
   case LW_BINARY_MIN:

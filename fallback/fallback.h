@@ -29,8 +29,14 @@ typedef struct lw_fallback {
   void (*run)(const lw_call *call, size_t begin, size_t end);
   // Finds bad data before anything is written. May be NULL.
   lw_status (*check)(const lw_call *call, lw_error *error);
+  // `run` is safe without `check`: at bad data it calls lw_note_bad_data, and writes no more. So
+  // the threads find it, and `check` is needed only to name it.
+  bool notes_bad_data;
   bool updates; // the output must hold a copy of the first input before `run`
 } lw_fallback;
+
+// The scratch memory starts with the note.
+static inline void lw_note_bad_data(const lw_call *call) { *(bool *)call->scratch = true; }
 
 // NULL for a view.
 const lw_fallback *lw_fallback_of(lw_op op);

@@ -1,4 +1,4 @@
-// Reductions and running reductions.
+// Reductions.
 #include <math.h>
 
 #include "fallback/fallback.h"
@@ -152,82 +152,4 @@ static void run_reduce(const lw_call *call, size_t begin, size_t end) {
   }
 }
 
-static inline double log_add_exp(double a, double b) {
-  return a == b && isinf(a) ? a : fmax(a, b) + log1p(exp(-fabs(a - b)));
-}
-
-#define RUNNING(type, member, result)                                                              \
-  for (size_t i = 1; i <= count; i++) {                                                            \
-    const type a = line[i - 1].member, b = line[i].member;                                         \
-    line[i].member = (result);                                                                     \
-  }                                                                                                \
-  return
-
-// Carries the total in line[0] through line[1] to line[count].
-static void scan_reals(lw_reduce fn, size_t count, lw_wide *line) {
-  switch (fn) {
-  case LW_REDUCE_SUM:
-    RUNNING(double, real, a + b);
-  case LW_REDUCE_PROD:
-    RUNNING(double, real, (a * b));
-  case LW_REDUCE_MAX:
-    RUNNING(double, real, a <= b || isnan(b) ? b : a);
-  case LW_REDUCE_MIN:
-    RUNNING(double, real, a >= b || isnan(b) ? b : a);
-  default:
-    RUNNING(double, real, log_add_exp(a, b));
-  }
-}
-
-static void scan_wholes(lw_reduce fn, size_t count, lw_wide *line) {
-  switch (fn) {
-  case LW_REDUCE_SUM:
-    RUNNING(uint64_t, bits, a + b);
-  case LW_REDUCE_PROD:
-    RUNNING(uint64_t, bits, (a * b));
-  case LW_REDUCE_MAX:
-    RUNNING(int64_t, whole, LW_MAX(a, b));
-  default:
-    RUNNING(int64_t, whole, LW_MIN(a, b));
-  }
-}
-
-static void scan_line(const lw_call *call, ptrdiff_t from, ptrdiff_t to) {
-  const lw_tensor *x = call->inputs[0], *out = call->outputs[0];
-  const int32_t axis = call->attrs->axis;
-  const lw_reduce fn = call->attrs->fn;
-  const ptrdiff_t stride = (ptrdiff_t)lw_tensor_span(out, axis + 1, out->rank);
-  lw_wide line[1 + LW_CHUNK], downcast[LW_CHUNK];
-  const lw_tensor staged = {.data = downcast, .dtype = out->dtype};
-  if (fn == LW_REDUCE_MAX || fn == LW_REDUCE_MIN)
-    lw_wide_load(x, from, 1, 1, line);
-  else if (fn == LW_REDUCE_LOGSUMEXP)
-    line[0].real = -INFINITY;
-  else
-    line[0] = lw_wide_number(x->dtype, fn == LW_REDUCE_PROD);
-  for (ptrdiff_t at = 0; at < x->dims[axis]; at += LW_CHUNK) {
-    const size_t count = (size_t)LW_MIN(x->dims[axis] - at, LW_CHUNK);
-    lw_wide_load(x, from + at * x->strides[axis], x->strides[axis], count, line + 1);
-    (lw_is_float(x->dtype) ? scan_reals : scan_wholes)(fn, count, line);
-    lw_wide_store(&staged, 0, count, line + 1);
-    lw_move(lw_tensor_at(out, to + at * stride), stride, downcast, 1, count,
-            lw_dtype_size(out->dtype));
-    line[0] = line[count];
-  }
-}
-
-static lw_work plan_scan(const lw_call *call) {
-  const size_t count = lw_tensor_count(call->inputs[0]);
-  return (lw_work){.items = count / (size_t)call->inputs[0]->dims[call->attrs->axis],
-                   .cycles = 8 * count};
-}
-
-static void run_scan(const lw_call *call, size_t begin, size_t end) {
-  lw_walk from, to;
-  lw_walk_start(&from, call->inputs[0], ~(1U << call->attrs->axis), begin);
-  lw_walk_start(&to, call->outputs[0], ~(1U << call->attrs->axis), begin);
-  for (size_t i = begin; i < end; i++) scan_line(call, lw_walk_next(&from), lw_walk_next(&to));
-}
-
 const lw_fallback lw_fallback_reduce = {.plan = plan_reduce, .run = run_reduce};
-const lw_fallback lw_fallback_scan = {.plan = plan_scan, .run = run_scan};

@@ -4,34 +4,36 @@
 #include "fallback/fallback.h"
 #include "fallback/wide.h"
 
-enum { INSERTION_RUN = 8, LEAST_CAPACITY = 64 };
+enum { INSERTION_RUN = 8, LEAST_CAPACITY = 64, FEW_WANTED = 32, DIGITS = 256 };
 
 typedef struct entry {
   uint64_t key; // ascends in the order that is wanted
   int64_t index;
 } entry;
 
-static inline uint64_t key_of(lw_wide value, bool real) {
+// The narrower the type, the fewer bits of its keys differ.
+static inline uint64_t key_of(lw_wide value, lw_dtype dtype) {
   const uint64_t sign = UINT64_C(1) << 63;
-  if (!real) return value.bits ^ sign;
-  if (isnan(value.real)) return UINT64_MAX;
-  return value.real < 0 ? ~value.bits : value.bits | sign;
+  if (!lw_is_float(dtype)) return value.bits ^ sign;
+  const bool narrow = dtype != LW_F64;
+  const lw_wide number = {.real = value.real + 0.0}; // the two zeros are equal
+  uint64_t bits = narrow ? (uint64_t)lw_f32_bits((float)number.real) << 32 : number.bits;
+  bits ^= -(bits >> 63) | sign;
+  if (isnan(value.real)) bits = UINT64_MAX;
+  return bits >> (dtype == LW_BF16 ? 48 : narrow ? 32 : 0);
 }
 
-static void insertion_sort(entry *entries, size_t count) {
-  for (size_t i = 1; i < count; i++) {
-    const entry moved = entries[i];
-    size_t place = i;
-    for (; place && entries[place - 1].key > moved.key; place--)
-      entries[place] = entries[place - 1];
-    entries[place] = moved;
-  }
+// Adds an entry to the `held` that are in order, after its equals.
+static inline void insert(entry *entries, size_t held, entry added) {
+  size_t place = held;
+  for (; place && entries[place - 1].key > added.key; place--) entries[place] = entries[place - 1];
+  entries[place] = added;
 }
 
 // `spare` has room for half of the entries.
 static void merge_sort(entry *entries, size_t count, entry *spare) {
   if (count <= INSERTION_RUN) {
-    insertion_sort(entries, count);
+    for (size_t i = 1; i < count; i++) insert(entries, i, entries[i]);
     return;
   }
   const size_t half = count / 2;
@@ -49,13 +51,48 @@ static void merge_sort(entry *entries, size_t count, entry *spare) {
   memcpy(entries + left + right - half, spare + left, (half - left) * sizeof *entries);
 }
 
+// A pass for each byte of the keys' range, lowest first.
+static void radix_sort(entry *entries, size_t count, entry *spare, uint64_t least, int passes) {
+  entry *from = entries, *to = spare;
+  for (int shift = 0; shift < 8 * passes; shift += 8) {
+    size_t starts[DIGITS] = {0};
+    for (size_t i = 0; i < count; i++) starts[(from[i].key - least) >> shift & (DIGITS - 1)]++;
+    for (size_t digit = 0, total = 0; digit < DIGITS; digit++) {
+      total += starts[digit];
+      starts[digit] = total - starts[digit];
+    }
+    for (size_t i = 0; i < count; i++)
+      to[starts[(from[i].key - least) >> shift & (DIGITS - 1)]++] = from[i];
+    entry *done = to;
+    to = from;
+    from = done;
+  }
+  if (from != entries) memcpy(entries, from, count * sizeof *entries);
+}
+
+// `spare` has room for all the entries.
+static void sort_entries(entry *entries, size_t count, entry *spare) {
+  uint64_t least = UINT64_MAX, greatest = 0;
+  for (size_t i = 0; i < count; i++) {
+    least = LW_MIN(least, entries[i].key);
+    greatest = LW_MAX(greatest, entries[i].key);
+  }
+  if (least >= greatest) return;
+  const int passes = (71 - __builtin_clzll(greatest - least)) / 8;
+  if (count >= 32 * (size_t)passes)
+    radix_sort(entries, count, spare, least, passes);
+  else
+    merge_sort(entries, count, spare);
+}
+
 static size_t capacity_of(const lw_call *call) {
   return (size_t)LW_MIN(call->inputs[0]->dims[call->attrs->axis],
                         LW_MAX(2 * call->attrs->sort.count, LEAST_CAPACITY));
 }
 
 // Whenever `entries` fills up, only the best are kept, and the worst of them bars later elements.
-static void rank_line(const lw_call *call, ptrdiff_t from, entry *entries) {
+static inline __attribute__((always_inline)) void rank_line(lw_dtype dtype, const lw_call *call,
+                                                            ptrdiff_t from, entry *entries) {
   const lw_tensor *x = call->inputs[0];
   const int64_t length = x->dims[call->attrs->axis], stride = x->strides[call->attrs->axis];
   const size_t wanted = (size_t)call->attrs->sort.count, capacity = capacity_of(call);
@@ -66,25 +103,42 @@ static void rank_line(const lw_call *call, ptrdiff_t from, entry *entries) {
     const int64_t count = LW_MIN(length - at, LW_CHUNK);
     lw_wide values[LW_CHUNK];
     lw_wide_load(x, from + at * stride, stride, (size_t)count, values);
+    for (int64_t i = 0; i < count; i++) values[i].bits = key_of(values[i], dtype) ^ flip;
     for (int64_t i = 0; i < count; i++) {
-      const uint64_t key = key_of(values[i], lw_is_float(x->dtype)) ^ flip;
-      if (key > bar) continue;
+      const entry added = {values[i].bits, at + i};
+      if (added.key > bar) continue;
+      if (wanted <= FEW_WANTED) {
+        insert(entries, held, added);
+        held = LW_MIN(held + 1, wanted);
+        if (held == wanted) bar = entries[held - 1].key;
+        continue;
+      }
       if (held == capacity) {
-        merge_sort(entries, held, entries + capacity);
+        sort_entries(entries, held, entries + capacity);
         held = wanted;
         bar = entries[held - 1].key;
       }
-      entries[held++] = (entry){key, at + i};
+      entries[held++] = added;
     }
   }
-  merge_sort(entries, held, entries + capacity);
+  if (wanted > FEW_WANTED) sort_entries(entries, held, entries + capacity);
+}
+
+static inline __attribute__((always_inline)) void put_line(ptrdiff_t size, const entry *entries,
+                                                           int64_t count, const char *from,
+                                                           ptrdiff_t from_stride, char *values,
+                                                           int64_t *indices, ptrdiff_t stride) {
+  for (int64_t i = 0; i < count; i++) {
+    indices[i * stride] = entries[i].index;
+    memcpy(values + i * stride * size, from + entries[i].index * from_stride * size, (size_t)size);
+  }
 }
 
 static lw_work plan_sort(const lw_call *call) {
   const size_t count = lw_tensor_count(call->inputs[0]), capacity = capacity_of(call);
   return (lw_work){.items = count / (size_t)call->inputs[0]->dims[call->attrs->axis],
                    .cycles = 4 * count + 80 * lw_tensor_count(call->outputs[0]),
-                   .scratch_bytes = (capacity + capacity / 2) * sizeof(entry)};
+                   .scratch_bytes = 2 * capacity * sizeof(entry)};
 }
 
 static void run_sort(const lw_call *call, size_t begin, size_t end) {
@@ -98,12 +152,15 @@ static void run_sort(const lw_call *call, size_t begin, size_t end) {
   lw_walk_start(&to_lines, values, ~(1U << axis), begin);
   for (size_t line = begin; line < end; line++) {
     const ptrdiff_t from = lw_walk_next(&from_lines), to = lw_walk_next(&to_lines);
-    rank_line(call, from, entries);
-    for (int64_t i = 0; i < values->dims[axis]; i++) {
-      indices[to + i * stride] = entries[i].index;
-      memcpy(lw_tensor_at(values, to + i * stride),
-             lw_tensor_at(x, from + entries[i].index * x->strides[axis]), lw_dtype_size(x->dtype));
-    }
+    if (x->dtype == LW_F32 || x->dtype == LW_F16)
+      rank_line(LW_F32, call, from, entries);
+    else if (x->dtype == LW_BF16)
+      rank_line(LW_BF16, call, from, entries);
+    else
+      rank_line(x->dtype, call, from, entries);
+    LW_WITH_SIZE(lw_dtype_size(x->dtype), put_line, entries, values->dims[axis],
+                 lw_tensor_at(x, from), x->strides[axis], lw_tensor_at(values, to), indices + to,
+                 stride);
   }
 }
 

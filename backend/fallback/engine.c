@@ -39,13 +39,22 @@ static void run_items(void *user, size_t thread, size_t begin, size_t end) {
   s->fallback->run(&call, begin, end);
 }
 
+static bool *note_of(const lw_step *step, size_t thread) {
+  return (bool *)((char *)step->scratch + thread * ((const state *)step->state)->thread_scratch);
+}
+
 static lw_status run(lw_step *step, lw_error *error) {
   const state *s = step->state;
   LW_ASSERT(lw_call_is_runnable(&s->call));
-  if (s->fallback->check) LW_TRY(s->fallback->check(&s->call, error));
-  if (s->fallback->updates && s->outputs[0]->data != s->inputs[0]->data)
-    lw_copy_run(step->env, s->inputs[0], s->outputs[0]);
+  // A failed call must leave a state as it was.
+  const bool in_place = s->fallback->updates && s->outputs[0]->data == s->inputs[0]->data;
+  const size_t notes = s->fallback->notes_bad_data && !in_place ? step->env->threads : 0;
+  if (s->fallback->check && !notes) LW_TRY(s->fallback->check(&s->call, error));
+  for (size_t thread = 0; thread < notes; thread++) *note_of(step, thread) = false;
+  if (s->fallback->updates && !in_place) lw_copy_run(step->env, s->inputs[0], s->outputs[0]);
   lw_parallel_ranges_exact(step->env->pool, s->work.items, s->work.cycles, run_items, step);
+  for (size_t thread = 0; thread < notes; thread++)
+    if (*note_of(step, thread)) return s->fallback->check(&s->call, error);
   return LW_OK;
 }
 

@@ -3,6 +3,7 @@
 
 #include "backend/step.h"
 #include "base/loops.h"
+#include "simd/convert/move.h"
 #include "simd/convert/transpose.h"
 
 enum { TO, FROM };
@@ -17,6 +18,7 @@ typedef struct copy {
   lw_loop rows, columns;
   size_t row_blocks, column_blocks;
   const lw_transpose_kernels *kernels; // NULL unless it is a transposition that they can do
+  const lw_move_kernels *moves;        // NULL unless they suit the columns
 } copy;
 
 static inline __attribute__((always_inline)) void copy_elements(ptrdiff_t size, const char *from,
@@ -35,6 +37,9 @@ static void copy_block(const copy *c, const char *from, char *to, const lw_loop 
   if (c->kernels) {
     c->kernels->transpose(&(lw_transposition){from, to, columns->strides[FROM], rows->strides[TO],
                                               columns->count, rows->count, c->size});
+  } else if (c->moves) {
+    c->moves->move(&(lw_movement){from, to, rows->strides[FROM], columns->strides[FROM],
+                                  rows->strides[TO], rows->count, columns->count, c->size});
   } else if (columns->strides[FROM] == 1 && columns->strides[TO] == 1 &&
              run_bytes > SHORT_RUN_BYTES) {
     for (ptrdiff_t row = 0; row < (ptrdiff_t)rows->count; row++) {
@@ -100,6 +105,14 @@ static int32_t transposed_level(const copy *c) {
   return -1;
 }
 
+// Otherwise a few strided columns are better copied one after another.
+static bool suits_moves(const copy *c) {
+  const bool interleaves = c->rows.strides[FROM] == 1 && c->columns.count <= LW_MAX_INTERLEAVED &&
+                           c->rows.strides[TO] == (ptrdiff_t)c->columns.count;
+  return c->columns.strides[TO] == 1 && (c->columns.strides[FROM] == 1 || interleaves ||
+                                         c->columns.count * c->size > SHORT_RUN_BYTES);
+}
+
 // Rounds down, so that no block is smaller than asked unless the whole is.
 static size_t count_blocks(size_t count, size_t block) {
   return LW_MAX(1, count / LW_MAX(1, block));
@@ -123,7 +136,12 @@ void lw_copy_run(const lw_env *env, const lw_tensor *from, const lw_tensor *to) 
                   : NULL;
   if (c.kernels && shortest < c.kernels->tile_bytes) c.kernels = NULL;
 
-  const size_t width = (level < 0 ? RUN_BLOCK_BYTES : TRANSPOSED_BLOCK_BYTES) / size;
+  c.moves = suits_moves(&c) ? lw_move_kernels_for(&env->target.cpu) : NULL;
+
+  const size_t width =
+      (level < 0 ? RUN_BLOCK_BYTES
+                 : LW_MAX(TRANSPOSED_BLOCK_BYTES, RUN_BLOCK_BYTES / c.rows.count)) /
+      size;
   c.column_blocks = count_blocks(c.columns.count, width);
   c.row_blocks =
       count_blocks(c.rows.count, RUN_BLOCK_BYTES / size / LW_MIN(width, c.columns.count));

@@ -1,37 +1,47 @@
 // Runs a chain of elementwise nodes block by block, so that memory is crossed only once. Each value
-// is rounded to its own type on the way, which makes the result the same as without fusion.
+// is held in its own type on the way, which makes the result the same as without fusion.
 #include "backend/simd/elementwise.h"
 
+#include <stdatomic.h>
+
 #include "base/loops.h"
-#include "simd/elementwise/elementwise.h"
+#include "fallback/fallback.h"
+#include "simd/convert/move.h"
+#include "simd/elementwise/typed.h"
+#include "simd/reduce/reduce.h"
 
 enum {
-  BLOCK = 512, // elements
-  SLOT_FLOATS = BLOCK + LW_UPCAST_SLACK,
   // A slot holds a block of one value: first those that are read, then each node's result.
   MAX_SLOTS = LW_MAX_CHAIN_READS + LW_MAX_CHAIN_NODES,
+  // Together they fit the first-level cache.
+  LEAST_SLOT_BYTES = 2 << 10,
+  ALL_SLOTS_BYTES = 24 << 10,
 };
 
 typedef struct instruction {
-  lw_map_kernel *kernel; // NULL for a cast
+  lw_map_kernel *kernel;
+  lw_map map; // all but its pointers and its count
   int32_t operands[3];
-  float alpha, beta;
-  lw_dtype dtype;
-  bool rounds;             // later instructions need the result in its own type
   const lw_tensor *stored; // or NULL
 } instruction;
 
 typedef struct program {
-  const lw_cast_kernels *casts;
+  const lw_move_kernels *moves;
   instruction instructions[LW_MAX_CHAIN_NODES];
   int32_t length, read_count;
-  // A result, whose layout all the results have, and then the reads.
+  // The layout of every result, and then the reads.
   const lw_tensor *tensors[1 + LW_MAX_CHAIN_READS];
+  lw_tensor layout;
   lw_loops planes;
   lw_loop rows, columns;
   size_t block_rows, block_columns, row_blocks, column_blocks, blocks;
-  size_t cycles_per_vector, thread_floats;
-  float *scratch;
+  size_t cycles_per_vector, widest, slot_bytes, thread_bytes;
+  char *scratch;
+  atomic_bool divided_by_zero;
+  // If the chain ends in a reduction.
+  const lw_reduce_kernels *reducer;
+  lw_reduction reduction;
+  const lw_tensor *reduced;
 } program;
 
 static int32_t slot_of(const lw_claim *claim, lw_value value) {
@@ -42,11 +52,19 @@ static int32_t slot_of(const lw_claim *claim, lw_value value) {
   return slot;
 }
 
-static lw_map_kernel *kernel_of(const lw_cpu *cpu, const lw_node *node) {
-  if (node->op == LW_OP_UNARY) return lw_unary_kernels_for(cpu)->of[node->attrs.fn];
-  if (node->op == LW_OP_BINARY) return lw_binary_kernels_for(cpu)->of[node->attrs.fn];
-  if (node->op == LW_OP_WHERE) return lw_binary_kernels_for(cpu)->where;
-  return node->op == LW_OP_AFFINE ? lw_binary_kernels_for(cpu)->affine : NULL;
+static lw_map_kernel *kernel_of(const lw_env *env, const lw_node *node) {
+  const lw_cpu *cpu = &env->target.cpu;
+  const int32_t fn = node->attrs.fn;
+  if (lw_is_typed(env->graph, node)) {
+    const lw_typed_kernels *typed = lw_typed_kernels_for(cpu);
+    const lw_dtype dtype = lw_dtype_of(env->graph, node->inputs[0]);
+    if (node->op == LW_OP_UNARY) return typed->unary[dtype][fn];
+    if (node->op == LW_OP_BINARY) return typed->binary[dtype][fn];
+    return node->op == LW_OP_WHERE ? typed->where : typed->cast;
+  }
+  if (node->op == LW_OP_UNARY) return lw_unary_kernels_for(cpu)->of[fn];
+  const lw_binary_kernels *binary = lw_binary_kernels_for(cpu);
+  return node->op == LW_OP_BINARY ? binary->of[fn] : binary->affine;
 }
 
 static size_t cycles_of(const lw_node *node) {
@@ -54,54 +72,89 @@ static size_t cycles_of(const lw_node *node) {
   return node->op == LW_OP_UNARY && !lw_unary_is(node->attrs.fn, LW_CHEAP) ? 12 : 2;
 }
 
+static void add_instruction(const lw_step *step, const lw_node *node) {
+  program *p = step->state;
+  const lw_graph *graph = step->env->graph;
+  instruction *in = &p->instructions[p->length++];
+  in->kernel = kernel_of(step->env, node);
+  in->map = (lw_map){.alpha = (float)node->attrs.unary.alpha,
+                     .beta = (float)node->attrs.unary.beta,
+                     .result_dtype = lw_dtype_of(graph, node->outputs[0])};
+  p->widest = LW_MAX(p->widest, lw_dtype_size(in->map.result_dtype));
+  for (int32_t j = 0; j < node->input_count; j++) {
+    in->operands[j] = slot_of(step->claim, node->inputs[j]);
+    in->map.dtypes[j] = lw_dtype_of(graph, node->inputs[j]);
+    p->widest = LW_MAX(p->widest, lw_dtype_size(in->map.dtypes[j]));
+  }
+  p->cycles_per_vector += cycles_of(node);
+}
+
 static lw_status prepare(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
   const lw_claim *claim = step->claim;
   const lw_cpu *cpu = &step->env->target.cpu;
-  p->casts = lw_cast_kernels_for(cpu);
-  p->length = claim->covered_count;
+  p->moves = lw_move_kernels_for(cpu);
   p->read_count = claim->read_count;
   p->cycles_per_vector = 2 * (size_t)p->read_count;
-  for (int32_t i = 0; i < p->length; i++) {
+  for (int32_t i = 0; i < claim->covered_count; i++) {
     const lw_node *node = claim->covered[i];
-    instruction *in = &p->instructions[i];
-    in->kernel = kernel_of(cpu, node);
-    in->dtype = lw_dtype_of(step->env->graph, node->outputs[0]);
-    in->alpha = (float)node->attrs.unary.alpha;
-    in->beta = (float)node->attrs.unary.beta;
-    for (int32_t j = 0; j < node->input_count; j++) {
-      in->operands[j] = slot_of(claim, node->inputs[j]);
-      if (in->operands[j] < p->read_count) continue;
-      instruction *source = &p->instructions[in->operands[j] - p->read_count];
-      source->rounds = lw_is_half(source->dtype) || (source->dtype == LW_BOOL && !source->kernel);
+    if (node->op != LW_OP_REDUCE) {
+      add_instruction(step, node);
+      continue;
     }
-    p->cycles_per_vector += cycles_of(node);
+    p->reduction = (lw_reduction){.fn = node->attrs.fn,
+                                  .dtype = lw_dtype_of(step->env->graph, node->inputs[0]),
+                                  .correction = node->attrs.reduce.correction};
+    p->reducer = lw_reduce_kernels_of(cpu, p->reduction.dtype);
   }
-  p->thread_floats = (size_t)(p->read_count + p->length) * SLOT_FLOATS;
   return LW_OK;
+}
+
+// For a reduction, a block has whole rows of the tensors. Otherwise axes merge where they can.
+static void nest_loops(program *p) {
+  const int32_t last = p->layout.rank - 1;
+  lw_loops_over(&p->planes, p->tensors, 1 + p->read_count, p->reducer ? last : last + 1);
+  if (p->reducer) {
+    p->columns = (lw_loop){.count = lw_row_width(&p->layout)};
+    for (int32_t i = 0; i <= p->read_count; i++)
+      p->columns.strides[i] =
+          lw_tensor_broadcast(p->tensors[i], last + 1, p->layout.dims).strides[last];
+    p->reduction.run = (lw_loop){p->columns.count, {1}};
+  } else {
+    p->columns = lw_loops_take_inner(&p->planes);
+  }
+  p->rows = lw_loops_take_inner(&p->planes);
 }
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
   const lw_claim *claim = step->claim;
-  p->tensors[0] = lw_step_tensor(step, claim->writes[0]);
+  p->layout = *lw_step_tensor(step, claim->covered[p->length - 1]->outputs[0]);
+  lw_tensor_make_dense(&p->layout);
+  p->tensors[0] = &p->layout;
   for (int32_t i = 0; i < p->read_count; i++)
     p->tensors[1 + i] = lw_step_tensor(step, claim->reads[i]);
   for (int32_t i = 0; i < claim->write_count; i++) {
-    p->instructions[slot_of(claim, claim->writes[i]) - p->read_count].stored =
+    const int32_t index = slot_of(claim, claim->writes[i]) - p->read_count;
+    *(p->reducer ? &p->reduced : &p->instructions[index].stored) =
         lw_step_tensor(step, claim->writes[i]);
   }
-  lw_loops_over(&p->planes, p->tensors, 1 + p->read_count, p->tensors[0]->rank);
-  p->columns = lw_loops_take_inner(&p->planes);
-  p->rows = lw_loops_take_inner(&p->planes);
-  p->column_blocks = lw_divide_up(p->columns.count, BLOCK);
-  p->block_columns = LW_MIN(p->columns.count, BLOCK);
-  p->block_rows = BLOCK / p->block_columns;
+  nest_loops(p);
+  const size_t slots = (size_t)p->read_count + (size_t)p->length;
+  p->slot_bytes = LEAST_SLOT_BYTES;
+  while (2 * p->slot_bytes * slots <= ALL_SLOTS_BYTES) p->slot_bytes *= 2;
+  if (p->reducer)
+    p->slot_bytes = LW_MAX(p->slot_bytes, lw_round_up(p->columns.count * p->widest, LW_ALIGNMENT));
+  const size_t block = p->slot_bytes / p->widest;
+  p->column_blocks = lw_divide_up(p->columns.count, block);
+  p->block_columns = LW_MIN(p->columns.count, block);
+  p->block_rows = block / p->block_columns;
   p->row_blocks = lw_divide_up(p->rows.count, p->block_rows);
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
-  step->scratch_bytes = step->env->threads * p->thread_floats * sizeof(float);
+  p->thread_bytes = slots * p->slot_bytes;
+  step->scratch_bytes = step->env->threads * p->thread_bytes;
   return LW_OK;
 }
 
@@ -109,13 +162,13 @@ static lw_status reshape(lw_step *step, lw_error *error) {
 typedef struct frame {
   lw_cursor plane;
   size_t row, column, rows, columns;
-  float *slots;
-  const float *values[MAX_SLOTS];
-  // What each read's slot holds, so that a repeated operand is upcast only once.
+  const void *values[MAX_SLOTS];
+  // What each read's slot holds, so that a repeated operand is copied only once.
   struct {
     const void *data;
     size_t count;
   } held[LW_MAX_CHAIN_READS];
+  bool divided_by_zero;
 } frame;
 
 static ptrdiff_t offset_of(const program *p, const frame *f, int32_t tensor) {
@@ -123,44 +176,44 @@ static ptrdiff_t offset_of(const program *p, const frame *f, int32_t tensor) {
          (ptrdiff_t)f->column * p->columns.strides[tensor];
 }
 
-static const float *read_block(const program *p, frame *f, int32_t read, float *slot) {
+static const void *read_block(const program *p, frame *f, int32_t read, void *slot) {
   const lw_tensor *tensor = p->tensors[1 + read];
-  lw_slice2d block = {tensor->dtype,
-                      lw_tensor_at(tensor, offset_of(p, f, 1 + read)),
-                      f->rows,
-                      f->columns,
-                      p->rows.strides[1 + read],
-                      p->columns.strides[1 + read]};
+  lw_movement block = {.from = lw_tensor_at(tensor, offset_of(p, f, 1 + read)),
+                       .to = slot,
+                       .row_stride = p->rows.strides[1 + read],
+                       .column_stride = p->columns.strides[1 + read],
+                       .to_stride = (ptrdiff_t)f->columns,
+                       .rows = f->rows,
+                       .columns = f->columns,
+                       .element_bytes = lw_dtype_size(tensor->dtype)};
   const size_t count = f->rows * f->columns;
   if (block.row_stride == block.column_stride * (ptrdiff_t)block.columns) {
     block.rows = 1;
     block.columns = count;
   }
-  if (block.dtype == LW_F32 && block.rows == 1 && block.column_stride == 1) return block.data;
-  if (f->held[read].data != block.data || f->held[read].count < count)
-    p->casts->upcast(&block, slot);
-  f->held[read].data = block.data;
-  f->held[read].count = count;
+  if (block.rows == 1 && block.column_stride == 1) return block.from;
+  if (f->held[read].data != block.from || f->held[read].count < count) {
+    p->moves->move(&block);
+    f->held[read].data = block.from;
+    f->held[read].count = count;
+  }
   return slot;
 }
 
-static const float *execute(const program *p, const frame *f, const instruction *in, float *slot) {
-  const size_t count = f->rows * f->columns;
-  void *stored = in->stored ? lw_tensor_at(in->stored, offset_of(p, f, 0)) : NULL;
-  const float *result = f->values[in->operands[0]];
-  if (in->kernel) {
-    const lw_map job = {{result, f->values[in->operands[1]], f->values[in->operands[2]]},
-                        stored && in->dtype == LW_F32 ? stored : slot,
-                        count,
-                        in->alpha,
-                        in->beta};
-    in->kernel(&job);
-    result = job.result;
-  }
-  if (stored && stored != result) p->casts->downcast(in->dtype, result, stored, count);
-  if (!in->rounds) return result;
-  p->casts->round(in->dtype, result, slot, count);
-  return slot;
+static const void *execute(const program *p, frame *f, const instruction *in, void *slot) {
+  lw_map job = in->map;
+  for (int i = 0; i < 3; i++) job.operands[i] = f->values[in->operands[i]];
+  job.result = in->stored ? lw_tensor_at(in->stored, offset_of(p, f, 0)) : slot;
+  job.count = f->rows * f->columns;
+  job.divided_by_zero = &f->divided_by_zero;
+  in->kernel(&job);
+  return job.result;
+}
+
+static void reduce_block(const program *p, const frame *f) {
+  const ptrdiff_t width = (ptrdiff_t)f->columns;
+  p->reducer->reduce_rows(&p->reduction, f->values[p->read_count + p->length - 1], width, f->rows,
+                          lw_tensor_at(p->reduced, offset_of(p, f, 0) / width));
 }
 
 static void next_block(const program *p, frame *f) {
@@ -174,11 +227,12 @@ static void next_block(const program *p, frame *f) {
 }
 
 static void run_blocks(void *user, size_t thread, size_t first, size_t end) {
-  const program *p = user;
+  program *p = user;
   const size_t band = first / p->column_blocks;
   frame f;
   memset(f.held, 0, sizeof f.held);
-  f.slots = p->scratch + thread * p->thread_floats;
+  f.divided_by_zero = false;
+  char *slots = p->scratch + thread * p->thread_bytes;
   f.column = first % p->column_blocks * p->block_columns;
   f.row = band % p->row_blocks * p->block_rows;
   lw_cursor_seek(&f.plane, &p->planes, band / p->row_blocks);
@@ -186,21 +240,34 @@ static void run_blocks(void *user, size_t thread, size_t first, size_t end) {
     f.rows = LW_MIN(p->block_rows, p->rows.count - f.row);
     f.columns = LW_MIN(p->block_columns, p->columns.count - f.column);
     for (int32_t i = 0; i < p->read_count; i++)
-      f.values[i] = read_block(p, &f, i, f.slots + i * SLOT_FLOATS);
+      f.values[i] = read_block(p, &f, i, slots + i * p->slot_bytes);
     for (int32_t i = p->read_count; i < p->read_count + p->length; i++) {
-      f.values[i] = execute(p, &f, &p->instructions[i - p->read_count], f.slots + i * SLOT_FLOATS);
+      f.values[i] = execute(p, &f, &p->instructions[i - p->read_count], slots + i * p->slot_bytes);
     }
+    if (p->reducer) reduce_block(p, &f);
     next_block(p, &f);
   }
+  if (f.divided_by_zero) p->divided_by_zero = true;
+}
+
+// The fallback says which divisor it is.
+static lw_status report_zero_divisor(const lw_step *step, lw_error *error) {
+  const lw_node *node = lw_step_node(step);
+  const lw_tensor *inputs[] = {lw_step_tensor(step, node->inputs[0]),
+                               lw_step_tensor(step, node->inputs[1])};
+  const lw_call call = {.op = node->op, .attrs = &node->attrs, .inputs = inputs, .input_count = 2};
+  return lw_fallback_of(node->op)->check(&call, error);
 }
 
 static lw_status run(lw_step *step, lw_error *error) {
-  (void)error;
   program *p = step->state;
   p->scratch = step->scratch;
-  const size_t cycles = lw_tensor_count(p->tensors[0]) * p->cycles_per_vector / 8;
-  lw_parallel_ranges(step->env->pool, p->blocks, cycles, run_blocks, p);
-  return LW_OK;
+  atomic_init(&p->divided_by_zero, false);
+  const size_t cycles = lw_tensor_count(&p->layout) * p->cycles_per_vector * p->widest / 32;
+  const size_t tasks = lw_task_count(step->env->pool, p->blocks, cycles);
+  // Flushing would take float64's subnormals too.
+  lw_parallel_split(step->env->pool, p->blocks, tasks, run_blocks, p, p->widest < sizeof(double));
+  return p->divided_by_zero ? report_zero_divisor(step, error) : LW_OK;
 }
 
 const lw_runner lw_elementwise_runner = {

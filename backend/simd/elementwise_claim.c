@@ -3,7 +3,8 @@
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
 #include "graph/ops/ops.h"
-#include "simd/elementwise/elementwise.h"
+#include "simd/elementwise/typed.h"
+#include "simd/reduce/reduce.h"
 
 typedef struct chain {
   const lw_graph *graph;
@@ -11,25 +12,38 @@ typedef struct chain {
   int32_t count;
 } chain;
 
-static bool has_function(const lw_node *node, lw_dtype dtype) {
-  if (node->op == LW_OP_UNARY) return lw_simd_has_unary(node->attrs.fn);
-  if (node->op != LW_OP_BINARY)
-    return node->op == LW_OP_CAST || node->op == LW_OP_WHERE || node->op == LW_OP_AFFINE;
-  // The sum of two truths is a truth, not two.
-  return lw_simd_has_binary(node->attrs.fn) &&
-         !(dtype == LW_BOOL && node->attrs.fn == LW_BINARY_ADD);
+bool lw_is_typed(const lw_graph *graph, const lw_node *node) {
+  return node->op == LW_OP_CAST || node->op == LW_OP_WHERE ||
+         !lw_computes_in_f32(lw_dtype_of(graph, node->outputs[0]));
 }
 
-static const char *refusal(const lw_graph *graph, const lw_node *node) {
-  if (!lw_op_is_elementwise(node->op)) return "not elementwise";
+static bool has_kernel(const lw_graph *graph, const lw_node *node) {
+  const lw_dtype dtype = lw_dtype_of(graph, node->inputs[0]);
   const lw_dtype result = lw_dtype_of(graph, node->outputs[0]);
-  for (int32_t i = -1; i < node->input_count; i++) {
-    const lw_dtype dtype = i < 0 ? result : lw_dtype_of(graph, node->inputs[i]);
-    const bool upcasts = i == 0 && node->op == LW_OP_CAST && (dtype == LW_I8 || dtype == LW_U8);
-    if (!lw_computes_in_f32(dtype) && dtype != LW_BOOL && !upcasts)
-      return lw_not_computed_in_f32(dtype);
+  const bool is_typed = lw_is_typed(graph, node);
+  switch (node->op) {
+  case LW_OP_CAST:
+    return lw_dtype_in(LW_TYPED_CASTS, dtype) && lw_dtype_in(LW_TYPED_CASTS, result);
+  case LW_OP_UNARY:
+    return is_typed ? lw_typed_has_unary(dtype, node->attrs.fn) : lw_simd_has_unary(node->attrs.fn);
+  case LW_OP_BINARY:
+    if (!is_typed) return lw_simd_has_binary(node->attrs.fn);
+    return dtype == lw_dtype_of(graph, node->inputs[1]) &&
+           lw_typed_has_binary(dtype, node->attrs.fn);
+  default:
+    return node->op == LW_OP_WHERE || (node->op == LW_OP_AFFINE && !is_typed);
   }
-  return has_function(node, result) ? NULL : "no SIMD kernel has this function";
+}
+
+// A zero divisor is blamed on the step, so such a node comes first in its chain.
+static bool divides_integers(const lw_graph *graph, const lw_node *node) {
+  return node->op == LW_OP_BINARY && lw_binary_is(node->attrs.fn, LW_ROUNDS) &&
+         lw_is_integer(lw_dtype_of(graph, node->outputs[0]));
+}
+
+static bool can_follow(const lw_graph *graph, const lw_node *node) {
+  return lw_op_is_elementwise(node->op) && has_kernel(graph, node) &&
+         !divides_integers(graph, node);
 }
 
 static bool computes(const chain *c, lw_value value) {
@@ -84,7 +98,7 @@ static const lw_node *next_link(const lw_offer *offer, const chain *c) {
          (user = lw_next_free_user(offer, c->nodes[i]->outputs[0], &cursor));) {
       if (user->index <= c->nodes[c->count - 1]->index || (best && user->index >= best->index))
         continue;
-      if (!refusal(c->graph, user) && lw_same_dims(shape, lw_type_of(c->graph, user->outputs[0])))
+      if (can_follow(c->graph, user) && lw_same_dims(shape, lw_type_of(c->graph, user->outputs[0])))
         best = user;
     }
   }
@@ -98,16 +112,25 @@ static lw_need need_of(const lw_graph *graph, lw_value value) {
   return LW_NEED_ROWS;
 }
 
-static bool touches_floats(const lw_graph *graph, const lw_node *node) {
-  return lw_is_float(lw_dtype_of(graph, node->inputs[0])) ||
-         lw_is_float(lw_dtype_of(graph, node->outputs[0]));
+// A reduction along the rows of the chain's only result, which then never reaches memory.
+static const lw_node *final_reduction(const lw_offer *offer, const chain *c) {
+  const lw_value last = c->nodes[c->count - 1]->outputs[0];
+  const lw_type *type = lw_type_of(c->graph, last);
+  const lw_node *user = lw_sole_user(offer, last);
+  if (!user || user->op != LW_OP_REDUCE || !lw_dtype_in(LW_REDUCED_TYPES, type->dtype) ||
+      user->attrs.reduce.axes.count != 1 || user->attrs.reduce.axes.at[0] != type->rank - 1)
+    return NULL;
+  for (int32_t i = 0; i < c->count - 1; i++)
+    if (escapes(c, c->nodes[i]->outputs[0])) return NULL;
+  const lw_size width = lw_dim_from_end(type, 1);
+  const bool fits = lw_size_min(&c->graph->sizes, width) >= 1 &&
+                    lw_size_max(&c->graph->sizes, width) <= LW_MAX_CHAIN_ROW;
+  return fits ? user : NULL;
 }
 
 const char *lw_simd_claim_elementwise(const lw_offer *offer, lw_claim *claim) {
   const lw_graph *graph = offer->graph;
-  const char *reason = refusal(graph, offer->node);
-  if (reason) return reason;
-  if (!touches_floats(graph, offer->node)) return "bytes are faster left as bytes";
+  if (!has_kernel(graph, offer->node)) return "no SIMD kernel has this function for this type";
   chain c = {graph, {offer->node}, 1};
   while (c.count < LW_MAX_CHAIN_NODES) {
     const lw_node *link = next_link(offer, &c);
@@ -116,19 +139,29 @@ const char *lw_simd_claim_elementwise(const lw_offer *offer, lw_claim *claim) {
   }
   while (!is_valid(&c)) c.count--;
 
+  const lw_node *reduction = final_reduction(offer, &c);
   for (int32_t i = 0; i < c.count; i++) {
     if (i > 0) lw_claim_cover(claim, c.nodes[i]);
-    if (escapes(&c, c.nodes[i]->outputs[0])) lw_claim_write(claim, c.nodes[i]->outputs[0]);
+    if (!reduction && escapes(&c, c.nodes[i]->outputs[0]))
+      lw_claim_write(claim, c.nodes[i]->outputs[0]);
+  }
+  if (reduction) {
+    lw_claim_cover(claim, reduction);
+    lw_claim_write(claim, reduction->outputs[0]);
   }
   lw_value reads[3 * LW_MAX_CHAIN_NODES];
   const int32_t read_count = list_reads(&c, reads);
   for (int32_t i = 0; i < read_count; i++) lw_claim_read(claim, reads[i], need_of(graph, reads[i]));
   const lw_type *first = lw_type_of(graph, claim->reads[0]),
                 *result = lw_type_of(graph, claim->writes[0]);
-  claim->in_place =
-      claim->write_count == 1 && first->dtype == result->dtype && lw_fills(first, result);
+  claim->in_place = claim->write_count == 1 && first->dtype == result->dtype &&
+                    lw_fills(first, result) && !reduction &&
+                    !lw_is_typed(graph, c.nodes[c.count - 1]) &&
+                    !divides_integers(graph, offer->node);
   claim->runner = &lw_elementwise_runner;
   claim->tier = lw_binary_tier(&offer->target->cpu);
-  claim->kernel = c.count > 1 ? "elementwise_chain" : "elementwise";
+  claim->kernel = reduction     ? "elementwise_reduce"
+                  : c.count > 1 ? "elementwise_chain"
+                                : "elementwise";
   return NULL;
 }

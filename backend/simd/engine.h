@@ -15,6 +15,10 @@ lw_claim_function lw_simd_claim_grouped_linear, lw_simd_claim_recurrent;
 // The second is offered `concat`.
 lw_claim_function lw_simd_claim_fft, lw_simd_claim_interleave;
 
+// The first is offered `concat` and `pad`, and the second `choose_scale` and `dequantize`.
+lw_claim_function lw_simd_claim_assembly, lw_simd_claim_scales, lw_simd_claim_separable,
+    lw_simd_claim_grid_sample, lw_simd_claim_bags, lw_simd_claim_float64;
+
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,
     lw_simd_claim_cache_rows, lw_simd_claim_rope, lw_simd_claim_elementwise, lw_simd_claim_reduce,

@@ -19,11 +19,13 @@ typedef struct windows {
   size_t channels, pixels, cycles;
 } windows;
 
-// The nearest pixel is the maximum of a window of one.
 static lw_window_mode mode_of(const lw_node *node) {
-  if (node->op != LW_OP_RESAMPLE)
-    return node->attrs.fn == LW_POOL_MAX ? LW_WINDOW_MAX : LW_WINDOW_AVERAGE;
-  return lw_resample_is_nearest(node->attrs.fn) ? LW_WINDOW_MAX : LW_WINDOW_BLEND;
+  const int32_t fn = node->attrs.fn;
+  if (node->op == LW_OP_RESAMPLE)
+    return lw_resample_is_nearest(fn) ? LW_WINDOW_NEAREST : LW_WINDOW_BLEND;
+  return fn == LW_POOL_MAX      ? LW_WINDOW_MAX
+         : fn == LW_POOL_ARGMAX ? LW_WINDOW_ARGMAX
+                                : LW_WINDOW_AVERAGE;
 }
 
 static lw_window_side side_of(lw_window_mode mode, const lw_taps *taps, int64_t length,
@@ -58,6 +60,11 @@ static size_t add_axis(windows *w, const lw_call *call, int32_t axis) {
     const lw_taps taps =
         (call->op == LW_OP_RESAMPLE ? lw_resample_taps : lw_pool_taps)(call, spatial, (int64_t)at);
     sides[at] = side_of(w->mode, &taps, w->x->dims[spatial + 1], w->x->strides[spatial + 1]);
+    if (w->mode == LW_WINDOW_ARGMAX && taps.count > 0) {
+      const int64_t unit = (int64_t)lw_tensor_span(w->x, spatial + 2, w->x->rank - 1);
+      sides[at].pool.position = taps.first * unit;
+      sides[at].pool.position_step = taps.count > 1 ? taps.spacing * unit : 0;
+    }
     most = LW_MAX(most, sides[at].count);
   }
   return most;
@@ -121,8 +128,7 @@ const char *lw_simd_claim_pool(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
   const bool resamples = node->op == LW_OP_RESAMPLE;
-  if (resamples ? node->attrs.resample.antialias : node->attrs.fn == LW_POOL_ARGMAX)
-    return "no SIMD kernel has this function";
+  if (resamples && node->attrs.resample.antialias) return "no SIMD kernel has this function";
   claim->tier = lw_window_tier(&offer->target->cpu);
   claim->kernel = resamples ? LW_KERNEL_NAME("resample", dtype) : LW_KERNEL_NAME("pool", dtype);
   return lw_claim_alone(offer, claim, &runner, LW_NEED_ROWS);

@@ -3,8 +3,11 @@
 
 #include "backend/simd/engine.h"
 #include "backend/simd/rows.h"
+#include "fallback/wide.h"
 
 enum { LEAST_COLUMNS = 32 }; // in a task, when there are too few for whole blocks to go round
+// Long rows are reduced in pieces, if there are too few to go round. Threads do not decide that.
+enum { PIECE = 1 << 15, FEW_ROWS = 16 };
 
 typedef struct reduction {
   lw_reduction job;
@@ -14,6 +17,7 @@ typedef struct reduction {
   lw_loops lines;
   lw_loop line;
   size_t block, line_blocks, blocks, tasks;
+  size_t pieces; // of each row, or zero
 } reduction;
 
 static void split_axes(reduction *r, const lw_list *axes) {
@@ -53,6 +57,10 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   r->line_blocks = lw_divide_up(r->line.count, r->block);
   r->blocks = lw_loops_count(&r->lines) * r->line_blocks;
   r->tasks = LW_MIN(tasks, r->blocks);
+  const bool in_pieces =
+      r->in_rows && r->job.nest.depth == 0 && results < FEW_ROWS && r->job.run.count > 2 * PIECE;
+  r->pieces = in_pieces ? lw_divide_up(r->job.run.count, PIECE) : 0;
+  step->scratch_bytes = results * r->pieces * sizeof(lw_summary);
   return LW_OK;
 }
 
@@ -60,7 +68,7 @@ static void reduce_blocks(void *user, size_t thread, size_t begin, size_t end) {
   (void)thread;
   const lw_step *step = user;
   const reduction *r = step->state;
-  const lw_reduce_kernels *kernels = lw_reduce_kernels_for(&step->env->target.cpu);
+  const lw_reduce_kernels *kernels = lw_reduce_kernels_of(&step->env->target.cpu, r->job.dtype);
   for (size_t block = begin; block < end; block++) {
     const size_t line = block / r->line_blocks, first = block % r->line_blocks * r->block;
     const size_t count = LW_MIN(r->block, r->line.count - first);
@@ -76,10 +84,78 @@ static void reduce_blocks(void *user, size_t thread, size_t begin, size_t end) {
   }
 }
 
+static size_t piece_length(const reduction *r, size_t piece) {
+  return LW_MIN(r->job.run.count - piece * PIECE, PIECE);
+}
+
+static void summarize_pieces(void *user, size_t thread, size_t begin, size_t end) {
+  (void)thread;
+  const lw_step *step = user;
+  const reduction *r = step->state;
+  const lw_reduce_kernels *kernels = lw_reduce_kernels_of(&step->env->target.cpu, r->job.dtype);
+  lw_reduction job = r->job;
+  for (size_t i = begin; i < end; i++) {
+    const size_t first = i / r->pieces * r->job.run.count + i % r->pieces * PIECE;
+    job.run.count = piece_length(r, i % r->pieces);
+    ((lw_summary *)step->scratch)[i] = kernels->summarize(&job, lw_tensor_at(r->x, (int64_t)first));
+  }
+}
+
+static double join_variances(const reduction *r, const lw_summary *pieces) {
+  const double elements = (double)r->job.run.count;
+  double mean = 0, squares = 0;
+  for (size_t i = 0; i < r->pieces; i++) mean += pieces[i].mean * (double)piece_length(r, i);
+  mean /= elements;
+  for (size_t i = 0; i < r->pieces; i++) {
+    const double deviation = pieces[i].mean - mean;
+    squares += pieces[i].real + deviation * deviation * (double)piece_length(r, i);
+  }
+  return squares / fmax(0, elements - r->job.correction);
+}
+
+static lw_wide join_pieces(const reduction *r, const lw_summary *pieces) {
+  static const lw_binary folds[LW_REDUCE_COUNT] = {
+      [LW_REDUCE_SUM] = LW_BINARY_ADD,    [LW_REDUCE_MEAN] = LW_BINARY_ADD,
+      [LW_REDUCE_PROD] = LW_BINARY_MUL,   [LW_REDUCE_MAX] = LW_BINARY_MAX,
+      [LW_REDUCE_ARGMAX] = LW_BINARY_MAX, [LW_REDUCE_LOGSUMEXP] = LW_BINARY_MAX,
+      [LW_REDUCE_MIN] = LW_BINARY_MIN,    [LW_REDUCE_ARGMIN] = LW_BINARY_MIN};
+  const lw_reduce fn = r->job.fn;
+  if (fn == LW_REDUCE_VARIANCE) return (lw_wide){.real = join_variances(r, pieces)};
+  lw_wide total = {.whole = pieces[0].whole};
+  int64_t position = pieces[0].position;
+  for (size_t i = 1; i < r->pieces; i++) {
+    const lw_wide before = total;
+    lw_wide_binary(folds[fn], r->job.dtype, 1, &total, &(lw_wide){.whole = pieces[i].whole});
+    const bool is_first_nan = lw_is_float(r->job.dtype) && isnan(before.real);
+    if (total.bits != before.bits && !is_first_nan)
+      position = (int64_t)(i * PIECE) + pieces[i].position;
+  }
+  if (lw_gives_positions(fn)) return (lw_wide){.whole = position};
+  if (fn == LW_REDUCE_MEAN) total.real /= (double)r->job.run.count;
+  if (fn != LW_REDUCE_LOGSUMEXP || !isfinite(total.real)) return total;
+  double sum = 0;
+  for (size_t i = 0; i < r->pieces; i++) sum += exp(pieces[i].real - total.real);
+  return (lw_wide){.real = total.real + log(sum)};
+}
+
+static void reduce_in_pieces(lw_step *step) {
+  const reduction *r = step->state;
+  const size_t results = lw_tensor_count(r->out);
+  lw_parallel_ranges(step->env->pool, results * r->pieces, lw_tensor_count(r->x) / 4,
+                     summarize_pieces, step);
+  for (size_t i = 0; i < results; i++) {
+    const lw_wide result = join_pieces(r, (const lw_summary *)step->scratch + i * r->pieces);
+    lw_wide_store(r->out, (ptrdiff_t)i, 1, &result);
+  }
+}
+
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   const reduction *r = step->state;
-  lw_parallel_split(step->env->pool, r->blocks, r->tasks, reduce_blocks, step, true);
+  if (r->pieces)
+    reduce_in_pieces(step);
+  else
+    lw_parallel_split(step->env->pool, r->blocks, r->tasks, reduce_blocks, step, true);
   return LW_OK;
 }
 
@@ -88,8 +164,12 @@ static const lw_runner runner = {.state_bytes = sizeof(reduction), .reshape = re
 const char *lw_simd_claim_reduce(const lw_offer *offer, lw_claim *claim) {
   const lw_node *node = offer->node;
   const lw_dtype dtype = lw_dtype_of(offer->graph, node->inputs[0]);
-  if (node->attrs.fn == LW_REDUCE_PROD) return "no SIMD kernel has this function";
+  if (!lw_dtype_in(LW_REDUCED_TYPES, dtype)) return "no SIMD kernel reduces this type";
+  claim->runner = &runner;
   claim->tier = lw_reduce_tier(&offer->target->cpu);
-  claim->kernel = LW_KERNEL_NAME("reduce", dtype);
-  return lw_claim_alone(offer, claim, &runner, LW_NEED_DENSE);
+  claim->kernel = lw_is_float(dtype) ? LW_KERNEL_NAME("reduce", dtype) : "reduce";
+  claim->type = lw_is_float(dtype) ? NULL : lw_dtype_name(dtype);
+  lw_claim_read(claim, node->inputs[0], LW_NEED_DENSE);
+  lw_claim_write(claim, node->outputs[0]);
+  return NULL;
 }

@@ -1,4 +1,5 @@
 // The ops on channels-last images: their shape inference, work and rows.
+#include "base/grid.h"
 #include "graph/ops/define.h"
 
 // Keeps products of window sizes, strides and padding far from overflow.
@@ -119,6 +120,9 @@ static lw_status infer_adaptive_pool(lw_inference *inference) {
 static lw_status infer_resample(lw_inference *inference) {
   lw_resample_attrs *attrs = &inference->attrs->resample;
   LW_TRY(take_spatial_dims(inference, attrs->shape.count, attrs->shape.at));
+  const bool blends_bytes =
+      inference->in[0]->dtype == LW_U8 && !lw_resample_is_nearest(inference->attrs->fn);
+  if (blends_bytes) LW_TRY(lw_require_rank(inference, 0, 4, 4));
   if (attrs->scales.count == 0) attrs->scales.count = attrs->shape.count;
   if (attrs->scales.count != attrs->shape.count)
     return lw_refuse(inference, "'scales' needs %d entries", attrs->shape.count);
@@ -128,6 +132,32 @@ static lw_status infer_resample(lw_inference *inference) {
       return lw_refuse(inference, "a scale must be zero, or from 2^-20 to 2^20");
   }
   return LW_OK;
+}
+
+static lw_status infer_grid_sample(lw_inference *inference) {
+  const lw_type *x = inference->in[0], *grid = inference->in[1];
+  const int64_t padding = inference->attrs->grid.padding;
+  LW_TRY(check_image(inference));
+  LW_TRY(lw_require_rank(inference, 1, x->rank, x->rank));
+  LW_TRY(
+      lw_require_dtypes(inference, 1, lw_like_first(inference) | lw_is_half(x->dtype) << LW_F32));
+  if (padding < LW_GRID_ZEROS || padding > LW_GRID_REFLECTION)
+    return lw_refuse(inference, "'padding' must be 0 (zeros), 1 (border) or 2 (reflection)");
+  LW_TRY(lw_require_equal(inference, grid->dims[0], x->dims[0], "each image needs its grid"));
+  LW_TRY(lw_require_equal(inference, lw_dim_from_end(grid, 1), spatial_rank(inference),
+                          "a point needs a coordinate for each spatial axis"));
+  for (int32_t axis = 1; axis <= spatial_rank(inference); axis++) {
+    LW_TRY(lw_require_at_most(inference, x->dims[axis], LW_MAX_GRID_SIDE, "the side is too long"));
+    inference->out[0].dims[axis] = grid->dims[axis];
+  }
+  return LW_OK;
+}
+
+static double grid_terms(const lw_sized_node *n) {
+  double terms = lw_work_count(n, n->node->outputs[0]);
+  for (int32_t i = 2; i < lw_work_rank(n, n->node->inputs[0]); i++)
+    terms *= lw_grid_taps(n->node->attrs.fn);
+  return terms;
 }
 
 // How many pixels along spatial axis `i` go into one result.
@@ -176,3 +206,8 @@ DEFINE_OP(resample, 1, .functions = FUNCTIONS(LW_RESAMPLE_FUNCTIONS), .terms = w
                          OPTIONAL("align_corners", FLAG, resample.align_corners, 0),
                          OPTIONAL("antialias", FLAG, resample.antialias, 0),
                          OPTIONAL("snap_up_to", INT, resample.snap_up_to, 0)));
+DEFINE_OP(grid_sample, 2, .functions = FUNCTIONS(LW_GRID_FUNCTIONS), .terms = grid_terms,
+          .infer = infer_grid_sample,
+          .attrs = ATTRS(FN, OPTIONAL("padding", INT, grid.padding, LW_GRID_ZEROS),
+                         OPTIONAL("align_corners", FLAG, grid.align_corners, 0),
+                         OPTIONAL("in_pixels", FLAG, grid.in_pixels, 0)));

@@ -194,6 +194,28 @@ static lw_status infer_scatter(lw_inference *inference) {
   return LW_OK;
 }
 
+static lw_status infer_embedding_bag(lw_inference *inference) {
+  LW_TRY(lw_require_rank(inference, 0, 2, 2));
+  for (int32_t i = 1; i <= 2; i++) {
+    LW_TRY(lw_require_rank(inference, i, 1, 1));
+    LW_TRY(lw_require_dtypes(inference, i, LW_INDICES));
+  }
+  if (inference->in[3]) {
+    if (inference->attrs->fn != LW_BAG_SUM) return lw_refuse(inference, "only a sum takes weights");
+    LW_TRY(lw_require_dtypes(inference, 3, lw_like_first(inference)));
+    LW_TRY(lw_require_rank(inference, 3, 1, 1));
+    LW_TRY(lw_require_equal(inference, inference->in[3]->dims[0], inference->in[1]->dims[0],
+                            "each index needs its weight"));
+  }
+  inference->out[0].dims[0] =
+      lw_sub(inference, inference->in[2]->dims[0], inference->attrs->bag.last_offset_ends);
+  return LW_OK;
+}
+
+static double bag_terms(const lw_sized_node *n) {
+  return lw_work_count(n, n->node->inputs[1]) * lw_work_dim(n, n->node->inputs[0], 1);
+}
+
 static lw_status infer_iota(lw_inference *inference) {
   inference->out[0] = (lw_type){LW_I64, 1, {inference->attrs->size}};
   return LW_OK;
@@ -268,6 +290,10 @@ DEFINE_OP(gather, 2, .dtypes = LW_MOVABLE, .infer = infer_gather, .attrs = ATTRS
 DEFINE_OP(scatter, 3, .functions = FUNCTIONS(LW_PUT_FUNCTIONS), .updates = true,
           .infer = infer_scatter,
           .attrs = ATTRS(AXIS, PUT, OPTIONAL("exclude_self", FLAG, index.exclude_self, 0)));
+DEFINE_OP(embedding_bag, 3, 1, .functions = FUNCTIONS(LW_BAG_FUNCTIONS), .terms = bag_terms,
+          .infer = infer_embedding_bag,
+          .attrs = ATTRS(FN, OPTIONAL("padding", INT, bag.padding, -1),
+                         OPTIONAL("last_offset_ends", FLAG, bag.last_offset_ends, 0)));
 DEFINE_OP(iota, 0, .infer = infer_iota, .attrs = ATTRS(SIZE_ATTR));
 DEFINE_OP(size, 0, .infer = infer_size, .attrs = ATTRS(SIZE_ATTR));
 DEFINE_OP(set_size, 1, .dtypes = LW_INTEGERS, .always_runs = true, .infer = infer_set_size,

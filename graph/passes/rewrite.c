@@ -162,8 +162,9 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
 static lw_status simplify(lw_graph *graph, lw_rewrite_state *state, lw_error *error) {
   static lw_rewrite *const canonicalization[] = {CANONICALIZATION, NULL};
   static lw_rewrite *const patterns[] = {
-      lw_rewrite_attention, lw_rewrite_decoder, lw_rewrite_norms, lw_rewrite_activations,
-      lw_rewrite_layers,    lw_rewrite_experts, CANONICALIZATION, NULL};
+      lw_rewrite_attention, lw_rewrite_decoder,     lw_rewrite_sampling,
+      lw_rewrite_norms,     lw_rewrite_activations, lw_rewrite_layers,
+      lw_rewrite_experts,   CANONICALIZATION,       NULL};
   static lw_rewrite *const packing[] = {lw_rewrite_downcast_weights, lw_rewrite_int8_layer_inputs,
                                         NULL};
   lw_rewriter rewriter = {graph, state};

@@ -86,7 +86,7 @@ lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrit
     lw_rewrite_int8_activations, lw_rewrite_int8_matmul, lw_rewrite_pairs;
 // These come once layouts have settled, when use counts are close.
 lw_rewrite lw_rewrite_layers, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
-    lw_rewrite_experts, lw_rewrite_decoder;
+    lw_rewrite_experts, lw_rewrite_decoder, lw_rewrite_sampling;
 // This comes last, since nothing can rearrange what it packs.
 lw_rewrite lw_rewrite_downcast_weights;
 // So does this, which layouts would undo.

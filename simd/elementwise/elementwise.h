@@ -1,5 +1,6 @@
-// Elementwise functions on short arrays of fp32, and the conversions to and from those. A chain of
-// them works through a tensor in blocks that stay in the first-level cache. A truth is 0 or 1.
+// Elementwise functions on short arrays of fp32, fp16 or bf16, which they compute in fp32, and the
+// conversions to and from that. A chain of them works through a tensor in blocks that stay in the
+// first-level cache. simd/elementwise/typed.h has those of other types.
 #ifndef LW_SIMD_ELEMENTWISE_ELEMENTWISE_H
 #define LW_SIMD_ELEMENTWISE_ELEMENTWISE_H
 
@@ -12,7 +13,6 @@
   X(LW_UNARY_NEG, vf32_neg)                                                                        \
   X(LW_UNARY_SIGN, sign_of)                                                                        \
   X(LW_UNARY_SQUARE, square)                                                                       \
-  X(LW_UNARY_NOT, logical_not)                                                                     \
   X(LW_UNARY_FLOOR, vf32_floor)                                                                    \
   X(LW_UNARY_CEIL, vf32_ceil)                                                                      \
   X(LW_UNARY_ROUND, vf32_round)                                                                    \
@@ -29,6 +29,16 @@
   X(LW_UNARY_LOG1P, log_one_plus)                                                                  \
   X(LW_UNARY_SIN, sine)                                                                            \
   X(LW_UNARY_COS, cosine)                                                                          \
+  X(LW_UNARY_TAN, tangent)                                                                         \
+  X(LW_UNARY_ASIN, arc_sine)                                                                       \
+  X(LW_UNARY_ACOS, arc_cosine)                                                                     \
+  X(LW_UNARY_ATAN, arc_tangent)                                                                    \
+  X(LW_UNARY_SINH, hyperbolic_sine)                                                                \
+  X(LW_UNARY_COSH, hyperbolic_cosine)                                                              \
+  X(LW_UNARY_ASINH, area_sine)                                                                     \
+  X(LW_UNARY_ACOSH, area_cosine)                                                                   \
+  X(LW_UNARY_ATANH, area_tangent)                                                                  \
+  X(LW_UNARY_ERFC, erf_complement)                                                                 \
   X(LW_UNARY_TANH, vf32_tanh)                                                                      \
   X(LW_UNARY_ERF, vf32_erf)                                                                        \
   X(LW_UNARY_SIGMOID, vf32_sigmoid)                                                                \
@@ -36,9 +46,7 @@
   X(LW_UNARY_GELU, vf32_gelu)                                                                      \
   X(LW_UNARY_GELU_TANH, vf32_gelu_tanh)                                                            \
   X(LW_UNARY_HARDSIGMOID, vf32_hardsigmoid)                                                        \
-  X(LW_UNARY_HARDSWISH, vf32_hardswish)                                                            \
-  X(LW_UNARY_ISNAN, is_nan)                                                                        \
-  X(LW_UNARY_ISINF, is_infinite)
+  X(LW_UNARY_HARDSWISH, vf32_hardswish)
 
 // Those that also take alpha and beta.
 #define LW_SIMD_PARAMETRIC_FUNCTIONS(X)                                                            \
@@ -56,40 +64,38 @@
   X(LW_BINARY_POW, power)                                                                          \
   X(LW_BINARY_MAX, vf32_max)                                                                       \
   X(LW_BINARY_MIN, vf32_min)                                                                       \
-  X(LW_BINARY_ATAN2, angle_of)                                                                     \
   X(LW_BINARY_HYPOT, magnitude_of)                                                                 \
   X(LW_BINARY_COPYSIGN, copy_sign)                                                                 \
   X(LW_BINARY_PRELU, prelu)                                                                        \
-  X(LW_BINARY_AND, vf32_and)                                                                       \
-  X(LW_BINARY_OR, vf32_max_fast)                                                                   \
-  X(LW_BINARY_XOR, vf32_xor)                                                                       \
-  X(LW_BINARY_EQ, equal)                                                                           \
-  X(LW_BINARY_NE, unequal)                                                                         \
-  X(LW_BINARY_LT, less)                                                                            \
-  X(LW_BINARY_LE, at_most)                                                                         \
-  X(LW_BINARY_GT, greater)                                                                         \
-  X(LW_BINARY_GE, at_least)
+  X(LW_BINARY_ATAN2, angle)                                                                        \
+  X(LW_BINARY_DIV_FLOOR, floor_quotient)                                                           \
+  X(LW_BINARY_REMAINDER, floor_remainder)                                                          \
+  X(LW_BINARY_FMOD, trunc_remainder)
 
 #define LW_IS_FUNCTION(enumerator, function) || fn == (enumerator)
 static inline bool lw_simd_has_unary(lw_unary fn) {
   return false LW_SIMD_UNARY_FUNCTIONS(LW_IS_FUNCTION) LW_SIMD_PARAMETRIC_FUNCTIONS(LW_IS_FUNCTION);
 }
 static inline bool lw_simd_has_binary(lw_binary fn) {
-  return false LW_SIMD_BINARY_FUNCTIONS(LW_IS_FUNCTION);
+  return fn == LW_BINARY_DIV_TRUNC LW_SIMD_BINARY_FUNCTIONS(LW_IS_FUNCTION);
 }
 
-// The result may be the same memory as an operand, but may not overlap one otherwise.
+// The result may be the same memory as an operand of its type, but may not overlap one otherwise.
+// Types are as shape inference allows: where it wants rank 0, all elements are the same.
 typedef struct lw_map {
-  const float *operands[3];
-  float *result;
+  const void *operands[3];
+  void *result;
   size_t count;
   float alpha, beta;
+  lw_dtype dtypes[3], result_dtype;
+  bool *divided_by_zero; // which a division of integers may set
 } lw_map;
 
 static inline bool lw_map_is_valid(const lw_map *job, int arity) {
   for (int i = 0; i < arity; i++) {
     const uintptr_t x = (uintptr_t)job->operands[i], y = (uintptr_t)job->result;
-    if (!x || !y || (x != y && LW_MAX(x, y) - LW_MIN(x, y) < job->count * sizeof(float)))
+    const lw_dtype lower = x < y ? job->dtypes[i] : job->result_dtype;
+    if (!x || !y || (x != y && LW_MAX(x, y) - LW_MIN(x, y) < job->count * lw_dtype_size(lower)))
       return false;
   }
   return true;
@@ -107,7 +113,7 @@ LW_KERNEL_FAMILY(lw_unary_kernels, unary)
 typedef struct lw_binary_kernels {
   const char *name;
   lw_map_kernel *of[LW_BINARY_COUNT];
-  lw_map_kernel *where, *affine; // these take three operands
+  lw_map_kernel *affine;
 } lw_binary_kernels;
 
 LW_KERNEL_FAMILY(lw_binary_kernels, binary)
@@ -124,12 +130,11 @@ enum { LW_UPCAST_SLACK = 16 };
 
 typedef struct lw_cast_kernels {
   const char *name;
-  // Writes the rows one after another, and may overwrite LW_UPCAST_SLACK more floats.
+  // Writes the rows one after another, and where columns repeat may overwrite LW_UPCAST_SLACK more
+  // floats.
   void (*upcast)(const lw_slice2d *from, float *to);
   // To fp32, fp16, bf16 or bool.
   void (*downcast)(lw_dtype dtype, const float *from, void *to, size_t count);
-  // To the nearest fp16 or bf16 value, or to a truth, but still held as fp32.
-  void (*round)(lw_dtype dtype, const float *from, float *to, size_t count);
 } lw_cast_kernels;
 
 LW_KERNEL_FAMILY(lw_cast_kernels, cast)

@@ -11,7 +11,9 @@ typedef enum lw_window_mode {
   LW_WINDOW_MAX,
   LW_WINDOW_AVERAGE,
   LW_WINDOW_BLEND,
-  LW_WINDOW_LIST
+  LW_WINDOW_LIST,
+  LW_WINDOW_NEAREST, // a window of one
+  LW_WINDOW_ARGMAX,  // gives int64
 } lw_window_mode;
 
 enum { LW_MAX_BLENDED = 4 };
@@ -27,7 +29,8 @@ typedef struct lw_window_side {
   union {
     struct {
       ptrdiff_t first, spacing;
-      float divisor; // this axis's factor of an average's
+      int64_t position, position_step; // this axis's share of a position in the image
+      float divisor;                   // this axis's factor of an average's
     } pool;
     struct {
       ptrdiff_t offsets[LW_MAX_BLENDED];

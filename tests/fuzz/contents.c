@@ -6,7 +6,7 @@
 #include "fallback/wide.h"
 #include "tests/fuzz/judge/judge.h"
 
-typedef enum role { DATA, INDEX, SCALE, ZERO_POINT } role;
+typedef enum role { DATA, INDEX, OFFSETS, SCALE, ZERO_POINT } role;
 
 static role usage_of(const lw_graph *graph, lw_value value) {
   for (size_t i = 0; i < graph->nodes.count; i++) {
@@ -17,6 +17,7 @@ static role usage_of(const lw_graph *graph, lw_value value) {
         return k == 1 ? SCALE : ZERO_POINT;
       if (node->op == LW_OP_RECURRENT && k == LW_RNN_LENGTHS) return INDEX;
       if (node->op == LW_OP_GROUPED_LINEAR && k == 2) return INDEX;
+      if (node->op == LW_OP_EMBEDDING_BAG && k < 3) return k == 1 ? INDEX : OFFSETS;
       if (node->op == LW_OP_INDEX || node->op == LW_OP_GATHER || (lw_op_updates(node->op) && k > 1))
         return INDEX;
     }
@@ -70,6 +71,8 @@ void make_up(guess *g, lw_value value, flavor kind, const lw_tensor *tensor) {
     lw_wide x;
     if (lw_is_float(dtype))
       x.real = use == SCALE ? 0.004 + 0.03 * fraction(g) : real_number(g, kind, is_odd, dtype);
+    else if (use == OFFSETS)
+      x.whole = (int64_t)(i * indices / 2);
     else
       x.whole = use == INDEX ? below(g, indices) : whole_number(g, use, is_odd, dtype);
     lw_wide_store(tensor, (ptrdiff_t)i, 1, &x);

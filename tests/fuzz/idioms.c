@@ -564,8 +564,86 @@ static lw_value cached_attention(writer *w) {
   return one_in(g, 6) ? slice(w, attended, 1, 0, 1) : attended;
 }
 
+static lw_value sampled(writer *w, lw_size batch, lw_size channels, lw_type points) {
+  lw_type image = {w->dtype, points.rank, {batch, length(w), 1 + below(w->g, 7), 3}};
+  image.dims[image.rank - 1] = channels;
+  const lw_attrs attrs = {.fn = below(w->g, 3),
+                          .grid = {below(w->g, 3), one_in(w->g, 2), one_in(w->g, 6)}};
+  const lw_value x = w->first = source(w, image);
+  return node(w, LW_OP_GRID_SAMPLE, x, source(w, points), LW_NO_VALUE, attrs);
+}
+
+// grid_sample alone, or as deformable attention has it.
+static lw_value sampling(writer *w) {
+  const lw_size batch = 1 + below(w->g, 2), channels = PICK(w->g, lw_size, 1, 3, 8, 19),
+                queries = length(w);
+  if (one_in(w->g, 3))
+    return sampled(w, batch, channels, (lw_type){w->dtype, 5, {batch, queries, 2, 3, 3}});
+  const lw_type points = {w->dtype, 4, {batch, queries, 3, 2}};
+  if (one_in(w->g, 2)) return sampled(w, batch, channels, points);
+  lw_value levels[2];
+  for (int i = 0; i < 2; i++)
+    levels[i] = permute(w, sampled(w, batch, channels, points), (lw_list){4, {0, 3, 1, 2}});
+  const lw_value x =
+      node(w, LW_OP_CONCAT, levels[0], levels[1], LW_NO_VALUE, (lw_attrs){.axis = 3});
+  const lw_value weights =
+      source(w, (lw_type){w->dtype, 4, {batch, one_in(w->g, 8) ? channels : 1, queries, 6}});
+  return view(w, LW_OP_REDUCE, times(w, x, weights),
+              (lw_attrs){.fn = LW_REDUCE_SUM, .reduce.axes = {1, {3}}});
+}
+
+static lw_value deformable_conv(writer *w) {
+  const int64_t groups = 1 + below(w->g, 2), taps = 4 * (1 + below(w->g, 3)), padding[] = {1, 0};
+  const lw_size rows = length(w);
+  const lw_value inputs[] = {w->first = source(w, (lw_type){w->dtype, 4, {2, 6, rows, 4}}),
+                             constant(w, (lw_type){w->dtype, 4, {4, 6 / groups, 2, 2}}),
+                             source(w, (lw_type){w->dtype, 4, {2, 2 * taps, rows, 3}}), LW_NO_VALUE,
+                             source(w, (lw_type){w->dtype, 4, {2, taps, rows, 3}})};
+  const lw_attr attrs[] = {{.name = "groups", .ints = &groups, .count = 1},
+                           {.name = "before", .ints = padding, .count = 2}};
+  lw_value y;
+  return ATTEMPT(w, lw_graph_add_node(w->g->graph, "deform_conv", "node", inputs,
+                                      one_in(w->g, 2) ? 3 : 5, attrs, 2, &y, 1, NULL))
+             ? y
+             : LW_NO_VALUE;
+}
+
+static lw_value resizing(writer *w) {
+  const lw_dtype dtype = one_in(w->g, 2) ? LW_U8 : w->dtype;
+  const lw_type image = {
+      dtype,
+      4,
+      {1 + one_in(w->g, 4), length(w), 1 + below(w->g, 24), PICK(w->g, lw_size, 1, 3, 4, 17)}};
+  const lw_attrs attrs = {.fn = below(w->g, 4),
+                          .resample = {{2, {1 + below(w->g, 20), length(w)}},
+                                       .align_corners = one_in(w->g, 4),
+                                       .antialias = one_in(w->g, 2)}};
+  return view(w, LW_OP_RESAMPLE, w->first = source(w, image), attrs);
+}
+
+static lw_value bags(writer *w) {
+  const lw_dtype whole = one_in(w->g, 2) ? LW_I32 : LW_I64;
+  const lw_size count = PICK(w->g, lw_size, 6, 20, w->g->symbol);
+  const lw_attrs attrs = {.fn = below(w->g, 3), .bag = {below(w->g, 3) - 1, one_in(w->g, 4)}};
+  const lw_value inputs[] = {w->first = source(w, (lw_type){w->dtype, 2, {3, width(w)}}),
+                             source(w, (lw_type){whole, 1, {count}}),
+                             source(w, (lw_type){whole, 1, {4}}),
+                             source(w, (lw_type){w->dtype, 1, {count}})};
+  lw_value y;
+  return ATTEMPT(
+             w, emit(w->g, LW_OP_EMBEDDING_BAG, inputs, attrs.fn == LW_BAG_SUM ? 4 : 3, &attrs, &y))
+             ? y
+             : LW_NO_VALUE;
+}
+
+static lw_value vision_or_bags(writer *w) {
+  static lw_value (*const kinds[])(writer *) = {sampling, sampling, deformable_conv,
+                                                resizing, resizing, bags};
+  return kinds[below(w->g, LW_COUNT_OF(kinds))](w);
+}
+
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
-  static lw_value (*const idioms[])(writer *) = {norm,         norm,
+  static lw_value (*const idioms[])(writer *) = {vision_or_bags, norm,         norm,
                                                  activation,   attention,
                                                  attention,    embedding,
                                                  conv_layer,   conv_layer,

@@ -35,31 +35,58 @@ typedef struct bound {
   double absolute;
 } bound;
 
-static void compare(lw_map_kernel *kernel, lw_op op, lw_attrs attrs, bool gives_truths, bound limit,
+// In 16 bits, a kernel gives its fp32 result for the same operands, rounded. The second may be an
+// fp32 number. Only truncation looks at its operands' type.
+static void compare_halves(lw_map_kernel *kernel, lw_map wide, int arity, int32_t fn,
+                           const char *name) {
+  if (arity == 2 && fn == LW_BINARY_DIV_TRUNC) return;
+  for (int trial = 0; trial < 2 * arity; trial++) {
+    const lw_dtype dtype = trial % 2 ? LW_F16 : LW_BF16;
+    lw_map half = wide, full = wide;
+    half.result_dtype = dtype;
+    half.result = guarded(COUNT * sizeof(uint16_t));
+    for (int j = 0; j < arity; j++) {
+      const bool is_number = j == 1 && trial >= 2;
+      uint16_t *halves = guarded(COUNT * sizeof *halves);
+      float *floats = guarded(COUNT * sizeof *floats);
+      for (ptrdiff_t i = 0; i < COUNT; i++) {
+        lw_store_f32(halves, dtype, i, ((const float *)wide.operands[j])[i]);
+        floats[i] = is_number ? 1.7f : lw_load_f32(halves, dtype, i);
+      }
+      full.operands[j] = floats;
+      half.operands[j] = is_number ? (void *)floats : halves;
+      half.dtypes[j] = is_number ? LW_F32 : dtype;
+    }
+    kernel(&full);
+    kernel(&half);
+    for (size_t i = 0; i < COUNT; i++)
+      assert_element(half.result, dtype, i, ((float *)full.result)[i], 0, "%s in 16 bits", name);
+  }
+}
+
+static void compare(lw_map_kernel *kernel, lw_op op, lw_attrs attrs, bound limit,
                     const char *name) {
   const lw_tensor a = operand(1), b = operand(SPECIALS);
-  const lw_tensor expected = GUARDED_TENSOR(gives_truths ? LW_BOOL : LW_F32, COUNT);
+  const lw_tensor expected = GUARDED_TENSOR(LW_F32, COUNT);
   const lw_call call = {op, &attrs, (const lw_tensor *[]){&a, &b}, op == LW_OP_UNARY ? 1 : 2,
                         .outputs = (const lw_tensor *[]){&expected}};
   assert_int_equal(lw_fallback_evaluate(&call, NULL), LW_OK);
-  const lw_map job = {{a.data, b.data},
-                      guarded(COUNT * sizeof(float)),
-                      COUNT,
-                      (float)attrs.unary.alpha,
-                      (float)attrs.unary.beta};
+  const lw_map job = {
+      {a.data, b.data},         guarded(COUNT * sizeof(float)), COUNT,
+      (float)attrs.unary.alpha, (float)attrs.unary.beta,        .result_dtype = LW_F32};
   kernel(&job);
   for (size_t i = 0; i < COUNT; i++) {
-    const double y = gives_truths ? ((uint8_t *)expected.data)[i] : ((float *)expected.data)[i];
+    const double y = ((float *)expected.data)[i];
     const double tolerance = limit.places * (fabs(y) * FLT_EPSILON + 2 * FLT_MIN) + limit.absolute;
-    assert_element(job.result, LW_F32, i, y, tolerance, "%s(%.9g, %.9g)", name, job.operands[0][i],
-                   job.operands[1][i]);
+    assert_element(job.result, LW_F32, i, y, tolerance, "%s(%.9g, %.9g)", name,
+                   ((float *)a.data)[i], ((float *)b.data)[i]);
   }
+  compare_halves(kernel, job, op == LW_OP_UNARY ? 1 : 2, attrs.fn, name);
   release_guarded();
 }
 
 static bound unary_bound(lw_unary fn) {
-  if (lw_unary_is(fn, LW_CHEAP) || fn == LW_UNARY_RECIPROCAL || fn == LW_UNARY_SQRT ||
-      lw_unary_is(fn, LW_GIVES_BOOL))
+  if (lw_unary_is(fn, LW_CHEAP) || fn == LW_UNARY_RECIPROCAL || fn == LW_UNARY_SQRT)
     return (bound){0, 0};
   // In the far tail, the rounding of the argument is magnified. Eager's own results there are
   // noise.
@@ -74,10 +101,9 @@ static void unary_functions_match_the_fallback(void **state) {
   assert_kernel_name(kernels->name, "unary");
   for (lw_unary fn = 0; fn < LW_UNARY_COUNT; fn++) {
     assert_int_equal(kernels->of[fn] != NULL, lw_simd_has_unary(fn));
-    if (!kernels->of[fn] || fn == LW_UNARY_NOT) continue;
+    if (!kernels->of[fn]) continue;
     const lw_attrs attrs = {.fn = fn, .unary = {0.25, fn == LW_UNARY_SOFTPLUS ? 20 : 2}};
-    compare(kernels->of[fn], LW_OP_UNARY, attrs, lw_unary_is(fn, LW_GIVES_BOOL), unary_bound(fn),
-            unary_names[fn]);
+    compare(kernels->of[fn], LW_OP_UNARY, attrs, unary_bound(fn), unary_names[fn]);
   }
 }
 
@@ -87,10 +113,10 @@ static void binary_functions_match_the_fallback(void **state) {
   assert_kernel_name(kernels->name, "binary");
   for (lw_binary fn = 0; fn < LW_BINARY_COUNT; fn++) {
     assert_int_equal(kernels->of[fn] != NULL, lw_simd_has_binary(fn));
-    if (!kernels->of[fn] || fn == LW_BINARY_AND || fn == LW_BINARY_OR || fn == LW_BINARY_XOR)
-      continue;
-    compare(kernels->of[fn], LW_OP_BINARY, (lw_attrs){.fn = fn}, lw_binary_is(fn, LW_GIVES_BOOL),
-            (bound){fn == LW_BINARY_POW, 0}, binary_names[fn]);
+    if (!kernels->of[fn]) continue;
+    compare(kernels->of[fn], LW_OP_BINARY, (lw_attrs){.fn = fn},
+            (bound){fn == LW_BINARY_ATAN2 ? 3 : fn == LW_BINARY_POW || fn == LW_BINARY_HYPOT, 0},
+            binary_names[fn]);
   }
 }
 
@@ -113,15 +139,7 @@ static void whole_results_are_exact(void **state) {
                 ldexpf(1, 11 * n - 50));
     assert_true(apply(binary->of[LW_BINARY_POW], -3, (float)n, 0) == (float)pow(-3, n));
   }
-  for (int i = 0; i < 4; i++) {
-    const int a = i / 2, b = i % 2;
-    assert_true(apply(binary->of[LW_BINARY_AND], a, b, 0) == (a & b));
-    assert_true(apply(binary->of[LW_BINARY_OR], a, b, 0) == (a | b));
-    assert_true(apply(binary->of[LW_BINARY_XOR], a, b, 0) == (a ^ b));
-    assert_true(apply(unary->of[LW_UNARY_NOT], a, 0, 0) == !a);
-    assert_true(apply(binary->where, a, a ? 5 : NAN, a ? NAN : 7) == (a ? 5 : 7));
-    assert_true(apply(binary->affine, 3, i, 5) == 3 * i + 5);
-  }
+  for (int i = 0; i < 4; i++) assert_true(apply(binary->affine, 3, i, 5) == 3 * i + 5);
 }
 
 static const lw_cast_kernels *cast_kernels(void) {
@@ -136,8 +154,7 @@ static void halves_convert_exactly(void **state) {
   enum { ALL = 1 << 16 };
   for (lw_dtype dtype = LW_F16; dtype <= LW_BF16; dtype++) {
     uint16_t *halves = guarded(ALL * sizeof *halves);
-    float *wide = guarded((ALL + LW_UPCAST_SLACK) * sizeof *wide),
-          *rounded = guarded(ALL * sizeof *wide);
+    float *wide = guarded((ALL + LW_UPCAST_SLACK) * sizeof *wide);
     for (size_t i = 0; i < ALL; i++) halves[i] = (uint16_t)i;
     cast_kernels()->upcast(&(lw_slice2d){dtype, halves, 1, ALL, 0, 1}, wide);
     for (size_t i = 0; i < ALL; i++) {
@@ -146,10 +163,8 @@ static void halves_convert_exactly(void **state) {
       wide[i] = lw_f32_from_bits(lw_f32_bits(wide[i]) + half_place + (uint32_t)(i % 3) - 1);
     }
     cast_kernels()->downcast(dtype, wide, halves, ALL);
-    cast_kernels()->round(dtype, wide, rounded, ALL);
     for (size_t i = 0; i < ALL; i++) {
       assert_element(halves, dtype, i, wide[i], 0, "narrowing");
-      assert_element(rounded, LW_F32, i, lw_load_f32(halves, dtype, i), 0, "rounding");
     }
   }
 }

@@ -5,8 +5,8 @@
 
 // Of x [runs, a, b], axis 0 is reduced with axis 2 in rows, or with axis 1 in columns.
 static void check(lw_reduce fn, const lw_tensor *x, bool in_rows, double tolerance) {
-  const lw_reduce_kernels *kernels = lw_reduce_kernels_for(test_cpu());
-  assert_kernel_name(kernels->name, "reduce");
+  const lw_reduce_kernels *kernels = lw_reduce_kernels_of(test_cpu(), x->dtype);
+  assert_kernel_name(kernels->name, lw_is_float(x->dtype) ? "reduce" : "reduce_whole");
   const int kept = in_rows ? 1 : 2, reduced = 3 - kept;
   const size_t count = (size_t)x->dims[kept];
   const lw_dtype dtype = fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN ? LW_I64 : x->dtype;
@@ -19,13 +19,13 @@ static void check(lw_reduce fn, const lw_tensor *x, bool in_rows, double toleran
   const lw_reduction job = {fn,
                             x->dtype,
                             1,
-                            {1, 1, {{(size_t)x->dims[0], {x->strides[0]}}}},
+                            {x->dims[0] > 1, 1, {{(size_t)x->dims[0], {x->strides[0]}}}},
                             {(size_t)x->dims[reduced], {x->strides[reduced]}}};
   void *out = guarded(lw_tensor_bytes(&expected));
   if (in_rows) kernels->reduce_rows(&job, x->data, x->strides[1], count, out);
   if (!in_rows) kernels->reduce_columns(&job, x->data, count, out);
-  if (dtype == LW_I64) assert_memory_equal(out, expected.data, lw_tensor_bytes(&expected));
-  for (size_t i = 0; dtype != LW_I64 && i < count; i++) {
+  if (!lw_is_float(dtype)) assert_memory_equal(out, expected.data, lw_tensor_bytes(&expected));
+  for (size_t i = 0; lw_is_float(dtype) && i < count; i++) {
     // The reference has been rounded too, and may lie one place away.
     const double y = lw_load_f32(expected.data, dtype, i), place = dtype == LW_F32   ? 0
                                                                    : dtype == LW_F16 ? 0x1p-10
@@ -39,7 +39,8 @@ static void check_every_function(const lw_tensor *x, bool in_rows) {
   for (lw_reduce fn = 0; fn < LW_REDUCE_COUNT; fn++) {
     const bool rounds =
         fn == LW_REDUCE_LOGSUMEXP || fn == LW_REDUCE_MEAN || fn == LW_REDUCE_VARIANCE;
-    if (fn != LW_REDUCE_PROD) check(fn, x, in_rows, rounds ? 5e-7 : 0);
+    if (lw_is_float(x->dtype) ? fn != LW_REDUCE_PROD : !rounds)
+      check(fn, x, in_rows, rounds ? 5e-7 : 0);
   }
 }
 
@@ -52,6 +53,24 @@ static void small_integers_reduce_exactly(void **state) {
     fill_integers(x.data, x.dtype, lw_tensor_count(&x), 1, 25);
     check_every_function(&x, true);
     if (x.dims[2] <= LW_MAX_REDUCED_COLUMNS) check_every_function(&x, false);
+    for (size_t k = 0; k < lw_tensor_count(&x); k++)
+      lw_store_f32(x.data, x.dtype, (ptrdiff_t)k, k % 499 == 1 ? 2 : random_bits() % 2 ? 1 : -1);
+    check(LW_REDUCE_PROD, &x, x.dims[2] > LW_MAX_REDUCED_COLUMNS || i % 2, 0);
+    release_guarded();
+  }
+}
+
+static void integers_wrap(void **state) {
+  (void)state;
+  static const lw_dtype dtypes[] = {LW_I64, LW_I32, LW_U8, LW_BOOL};
+  static const int64_t shapes[][3] = {{1, 1, 1}, {2, 3, 7}, {3, 70, 131}};
+  for (size_t i = 0; i < 4 * LW_COUNT_OF(shapes); i++) {
+    const lw_tensor x = guarded_tensor(dtypes[i % 4], 3, shapes[i / 4]);
+    for (size_t k = 0; k < lw_tensor_bytes(&x); k++)
+      ((uint8_t *)x.data)[k] =
+          (uint8_t)(x.dtype == LW_BOOL ? random_bits() % 64 : random_bits() | 1);
+    check_every_function(&x, true);
+    check_every_function(&x, false);
     release_guarded();
   }
 }
@@ -82,6 +101,7 @@ static void long_sums_and_large_means_keep_their_digits(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(small_integers_reduce_exactly),
+                                     cmocka_unit_test(integers_wrap),
                                      cmocka_unit_test(special_values_carry_through),
                                      cmocka_unit_test(long_sums_and_large_means_keep_their_digits)};
   return RUN_KERNEL_TESTS(tests, reduce);

@@ -59,8 +59,6 @@ KNOWN_LIMITS = (
     "a tensor that has gaps",
     "must lie within its input",
     "an offset must not be negative",
-    "eager resizes uint8",
-    "aten.grid_sampler_3d",
 )
 
 

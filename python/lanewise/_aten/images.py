@@ -8,10 +8,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from lanewise._aten.nodes import is_channels_last
-from lanewise._aten.registry import Unsupported, translates
+from lanewise._aten.operands import product
+from lanewise._aten.registry import translates
 from lanewise._aten.translator import Operand, Translator
 from lanewise._aten.views import cut, join
-from lanewise._graph import Dim, Value
+from lanewise._graph import Dim, DType, Value
 
 _SPATIAL_RANKS = (1, 2, 3)
 
@@ -205,8 +206,6 @@ def _resample(
     fn: str, antialias: bool, t: Translator, x: Value, shape: object, *arguments: Any
 ) -> Value:
     """After the shape come align_corners, unless it is nearest, then the scales or a list."""
-    if not x.dtype.is_float and not fn.startswith("nearest"):
-        raise Unsupported("eager resizes uint8 in fixed point", "convert the image to float first")
     rank, sides = x.rank - 2, t.shape[2:]
     align_corners, *scales = (False, *arguments) if fn.startswith("nearest") else arguments
     scales = scales[0] if isinstance(scales[0], list) else scales
@@ -231,6 +230,60 @@ for _name, _fn in _RESAMPLINGS.items():
     translates(f"aten.{_name}", f"aten.{_name}.vec")(
         functools.partial(_resample, _fn, _name.endswith("_aa"))
     )
+
+
+@translates(
+    "aten.grid_sampler",
+    "aten.grid_sampler_2d",
+    "aten.grid_sampler_3d",
+    "aten._grid_sampler_2d_cpu_fallback",
+)
+def _grid_sample(
+    t: Translator, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
+) -> Value:
+    fn = ("linear", "nearest", "cubic")[mode]
+    attributes = {"fn": fn, "padding": padding, "align_corners": align_corners}
+    return _image_op(
+        t, "grid_sample", x.rank - 2, t.cast(x, t.dtype), t.cast(grid, t.dtype), **attributes
+    )
+
+
+@translates("torchvision.deform_conv2d")
+def _deform_conv(
+    t: Translator, x: Value, weight: Value, offsets: Value, mask: Value, bias: Value, *geometry: int
+) -> Value:
+    """Under autocast, torchvision computes it in fp32."""
+    *sides, groups, _, has_mask = geometry
+    stride, padding, dilation = sides[:2], sides[2:4], sides[4:]
+    operands = [x, weight, offsets, bias, *([mask] if has_mask else [])]
+    dtype = x.dtype if all(operand.dtype == x.dtype for operand in operands) else DType.F32
+    result = t.node(
+        "deform_conv",
+        *(t.cast(operand, dtype) for operand in operands),
+        stride=stride,
+        dilation=dilation,
+        before=padding,
+        after=padding,
+        groups=groups,
+    )
+    return t.cast(result, t.dtype)
+
+
+@translates("aten.im2col")
+def _unfold(t: Translator, x: Value, *geometry: Sequence[int]) -> Value:
+    """Every window is a view of the padded image."""
+    window, dilation, padding, stride = (_each(values, 2) for values in geometry)
+    x = _pad(t, x, [padding[1], padding[1], padding[0], padding[0]], "constant")
+    height, width = x.shape[-2:]
+    counts = [
+        (side - spacing * (taps - 1) - 1) // step + 1
+        for side, taps, spacing, step in zip((height, width), window, dilation, stride, strict=True)
+    ]
+    for count in counts:
+        t.require("le", 1, count, "the window of unfold must fit the padded image")
+    strides = [height * width, dilation[0] * width, dilation[1], stride[0] * width, stride[1]]
+    shape = [product(x.shape[:-2]), *window, *counts]
+    return t.reshape(t.node("restride", x, shape=shape, strides=strides), t.shape)
 
 
 def _wrap_around(t: Translator, x: Value, before: Sequence[Dim], after: Sequence[Dim]) -> Value:

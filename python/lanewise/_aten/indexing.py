@@ -266,6 +266,8 @@ def _scatter_reduce(
 def _index_reduce(
     t: Translator, x: Value, dim: int, indices: Value, source: Value, how: str, keep: bool
 ) -> Value:
+    if keep and how != "mean":
+        return _put_slices(t, _REDUCTIONS.get(how, how), x, dim, indices, source)
     source = at_least_1d(t, source)
     spread = along(t, at_least_1d(t, indices), axis_of(x, dim), source.rank)
     return _scatter_reduce(t, x, dim, t.broadcast(spread, source.shape), source, how, keep)
@@ -306,29 +308,6 @@ def _embedding_bag(
 ) -> list[Value | None]:
     if indices.rank != 1:
         raise Unsupported("its indices are not a vector", "flatten them and give offsets")
-    (count,), (bags, width) = indices.shape, t.shape
-    starts = _count(t, count + 1, offsets)
-    bag_of = apply(t, "sub", cut(t, t.node("scan", starts, fn="sum", axis=0), 0, 0, count), 1)
-    # One more bag collects what belongs to none. Eager's mean counts the last bag to the very end.
-    counted = apply(t, "min", bag_of, t.size("max", bags - 1, 0))
-    if padding is not None and padding >= 0:
-        is_padding = apply(t, "eq", indices, padding)
-        bag_of, counted = (choose(t, is_padding, bags, x, DType.I64) for x in (bag_of, counted))
-    rows = widened(t, t.node("index", table, indices, axis=0))
-    rows = rows if weights is None else apply(t, "mul", rows, along(t, weights, 0, 2))
-    empty = filled(t, 0, rows.dtype, [bags + 1, width])
-    if mode == 2:
-        spread = t.broadcast(along(t, bag_of, 0, 2), rows.shape)
-        result = _scatter_with(t, "max", empty, 0, spread, rows, keep=False)
-    else:
-        result = t.node("index_put", empty, rows, bag_of, axis=0, fn="sum")
-    if mode == 1:
-        sizes = apply(t, "max", _count(t, bags + 1, counted), 1)
-        result = apply(t, "div", result, along(t, sizes, 0, 2))
-    return [t.cast(cut(t, result, 0, 0, bags), t.dtype), None, None, None]
-
-
-def _count(t: Translator, length: Dim, indices: Value) -> Value:
-    """How often each of `length` positions is among the indices."""
-    zeros, one = filled(t, 0, DType.I64, [length]), t.tensor(1, DType.I64)
-    return t.node("index_put", zeros, one, indices, axis=0, fn="sum")
+    fn = ("sum", "mean", "max")[mode]
+    attributes = {"fn": fn, "padding": padding, "last_offset_ends": last_offset_ends}
+    return [t.node("embedding_bag", table, indices, offsets, weights, **attributes), *[None] * 3]

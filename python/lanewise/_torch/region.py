@@ -10,7 +10,13 @@ import torch
 from torch import fx
 
 from lanewise._aten import DType, Translator, Unsupported, Value
-from lanewise._aten.nodes import check_tensor, example, held_shape, is_control_flow
+from lanewise._aten.nodes import (
+    check_tensor,
+    example,
+    held_shape,
+    is_channels_last,
+    is_control_flow,
+)
 from lanewise._aten.registry import operator_name
 from lanewise._aten.short_slices import true_shapes
 from lanewise._aten.symbols import Symbolic, Symbols, bounds, is_data
@@ -128,7 +134,13 @@ class RegionTranslator(Translator):
             dtype, shape = check_tensor(example), held_shape(example)
             given = self.input(name, dtype, [self.symbols.declare(dim) for dim in shape])
             # This does nothing, but for refusing an odd size where the export says 2 * n.
-            return self.reshape(given, [self.symbols.dim(dim) for dim in shape])
+            given = self.reshape(given, [self.symbols.dim(dim) for dim in shape])
+            is_image = (
+                example.dim() == len(shape) == 4
+                and dtype != DType.BOOL
+                and is_channels_last(example)
+            )
+            return self._as_channels_last(given) if is_image else given
         if isinstance(example, int):
             self.input(name, DType.I64, [])
             return example
@@ -141,6 +153,11 @@ class RegionTranslator(Translator):
             return self.input(name, DType.I64, [0, self.symbols.declare(example)]).shape[1]
         value = self.symbols.data[example.node.expr] = self.input(name, DType.I64, [])
         return value
+
+    def _as_channels_last(self, image: Value) -> Value:
+        """Tells the library of the layout. The bitcast keeps the permutations from cancelling."""
+        pixels = self.node("bitcast", self.permute(image, (0, 2, 3, 1)), dtype=image.dtype)
+        return self.permute(pixels, (0, 3, 1, 2))
 
     def translate(self, node: fx.Node) -> None:
         if (region := collapsed_region(node)) is None:

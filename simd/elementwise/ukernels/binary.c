@@ -1,15 +1,10 @@
+#include "base/arithmetic.h"
+#include "base/quantized_values.h"
 #include "simd/elementwise/ukernels/map.h"
 
-LW_INLINE vf32 copy_sign(vf32 a, vf32 b) { return vf32_xor(vf32_abs(a), vf32_sign_bit(b)); }
 LW_INLINE vf32 prelu(vf32 a, vf32 b) {
   return vf32_select(vf32_lt(vf32_zero(), a), a, vf32_mul(a, b));
 }
-LW_INLINE vf32 equal(vf32 a, vf32 b) { return truth(vf32_eq(a, b)); }
-LW_INLINE vf32 unequal(vf32 a, vf32 b) { return falsehood(vf32_eq(a, b)); }
-LW_INLINE vf32 less(vf32 a, vf32 b) { return truth(vf32_lt(a, b)); }
-LW_INLINE vf32 at_most(vf32 a, vf32 b) { return truth(vf32_le(a, b)); }
-LW_INLINE vf32 greater(vf32 a, vf32 b) { return less(b, a); }
-LW_INLINE vf32 at_least(vf32 a, vf32 b) { return at_most(b, a); }
 
 // 2^(b * (exponent + log2 fraction)), for a fraction in [sqrt(1/2), sqrt(2)]. The exponential would
 // magnify the error of an fp32 logarithm, so this works in float64, in loops that vectorize.
@@ -90,33 +85,57 @@ LW_INLINE vf32 magnitude_of(vf32 a, vf32 b) {
                      vf32_mul(vf32_sqrt(vf32_fma(u, u, vf32_mul(v, v))), back));
 }
 
-// atan2. The angle is brought within an eighth of a turn, and then within a sixteenth of that
-// octant's nearer edge, where the arctangent's series falls below 2^-26 in nine terms.
-LW_INLINE vf32 angle_of(vf32 y, vf32 x) {
-  const vf32 across = vf32_abs(x), up = vf32_abs(y), zero = vf32_zero(), one = vf32_set(1.0f);
-  const vf32 larger = vf32_max(across, up);
-  vf32 t = vf32_select(vf32_eq(across, up), one, vf32_div(vf32_min(across, up), larger));
-  t = vf32_select(vf32_eq(larger, zero), zero, t);
-  const vmask is_far = vf32_lt(vf32_set(0.41421356f), t);
-  t = vf32_select(is_far, vf32_div(vf32_sub(t, one), vf32_add(t, one)), t);
-  const vf32 square = vf32_mul(t, t);
-  vf32 series = vf32_set(1.0f / 17);
-  LW_UNROLL
-  for (int k = 15; k > 1; k -= 2) series = vf32_fnma(series, square, vf32_set(1.0f / (float)k));
-  vf32 angle = vf32_fnma(vf32_mul(t, square), series, t);
-  angle = vf32_select(is_far, vf32_add(angle, vf32_set((float)M_PI_4)), angle);
-  angle = vf32_select(vf32_lt(across, up), vf32_sub(vf32_set((float)M_PI_2), angle), angle);
-  const vmask is_left = vi32_lt(vf32_bits(x), vi32_set(0));
-  return copy_sign(vf32_select(is_left, vf32_sub(vf32_set((float)M_PI), angle), angle), y);
+// Two zeros or two infinities have no quotient, but do have an angle.
+LW_INLINE vf32 angle(vf32 y, vf32 x) {
+  const vf32 rise = vf32_abs(y), run = vf32_abs(x);
+  const vf32 ratio = vf32_select(vf32_eq(rise, run), truth(vf32_lt(vf32_zero(), run)),
+                                 lesser_over_greater(rise, run));
+  return copy_sign(angle_of(ratio, x, rise), y);
 }
+
+__attribute__((noinline)) static vf32 redo_division(lw_binary fn, vf32 a, vf32 b) {
+  float x[LW_LANES], y[LW_LANES];
+  vf32_store(x, a);
+  vf32_store(y, b);
+  for (int i = 0; i < LW_LANES; i++) {
+    x[i] = (float)(fn == LW_BINARY_DIV_FLOOR   ? lw_real_div_floor(x[i], y[i])
+                   : fn == LW_BINARY_REMAINDER ? lw_real_remainder(x[i], y[i])
+                                               : fmod(x[i], y[i]));
+  }
+  return vf32_load(x);
+}
+
+// While the quotient is a small whole number, one FMA gives the remainder exactly.
+LW_INLINE vf32 divide(lw_binary fn, vf32 a, vf32 b) {
+  const vf32 zero = vf32_zero(), dividend = vf32_abs(a), divisor = vf32_abs(b);
+  const vf32 quotient = vf32_div(a, b);
+  const vmask usual = vmask_and(
+      vf32_lt(vf32_abs(quotient), vf32_set(0x1p23f)),
+      vmask_and(vf32_lt(vf32_set(0x1p-100f), divisor), vf32_lt(divisor, vf32_set(INFINITY))));
+  if (!vmask_all(usual)) return redo_division(fn, a, b);
+  vf32 times = vf32_trunc(vf32_abs(quotient));
+  times = vf32_sub(times, truth(vf32_lt(vf32_fnma(times, divisor, dividend), zero)));
+  const vf32 left = vf32_fnma(times, divisor, dividend), rest = copy_sign(left, a);
+  const vmask rounded_up =
+      vmask_and(vf32_lt(zero, left), vi32_lt(vf32_bits(quotient), vi32_set(0)));
+  if (fn == LW_BINARY_DIV_FLOOR) return copy_sign(vf32_add(times, truth(rounded_up)), quotient);
+  return fn == LW_BINARY_FMOD ? rest : vf32_select(rounded_up, vf32_add(rest, b), rest);
+}
+
+LW_INLINE vf32 floor_quotient(vf32 a, vf32 b) { return divide(LW_BINARY_DIV_FLOOR, a, b); }
+LW_INLINE vf32 floor_remainder(vf32 a, vf32 b) { return divide(LW_BINARY_REMAINDER, a, b); }
+LW_INLINE vf32 trunc_remainder(vf32 a, vf32 b) { return divide(LW_BINARY_FMOD, a, b); }
+
+// As in eager, the quotient is first rounded to its operands' type.
+MAP_KERNEL(trunc_quotient, 2,
+           vf32_trunc(vf32_round_as(lw_promoted(job->dtypes[0], job->dtypes[1]),
+                                    vf32_div(x[0], x[1]))))
 
 #define BINARY_KERNEL(enumerator, function) MAP_KERNEL(map_##function, 2, function(x[0], x[1]))
 LW_SIMD_BINARY_FUNCTIONS(BINARY_KERNEL)
-MAP_KERNEL(where, 3, vf32_select(vf32_eq(x[0], vf32_zero()), x[2], x[1]))
 MAP_KERNEL(affine, 3, vf32_fma(x[0], x[1], x[2]))
 
 const lw_binary_kernels LW_TIER_SYMBOL(lw_binary_kernels) = {
     .name = "binary_" LW_TIER_NAME,
-    .of = {LW_SIMD_BINARY_FUNCTIONS(MAP_ENTRY)},
-    .where = where,
+    .of = {LW_SIMD_BINARY_FUNCTIONS(MAP_ENTRY)[LW_BINARY_DIV_TRUNC] = trunc_quotient},
     .affine = affine};

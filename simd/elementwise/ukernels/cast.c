@@ -1,4 +1,5 @@
-#include "simd/elementwise/ukernels/map.h"
+#include "base/assert.h"
+#include "simd/elementwise/elementwise.h"
 #include "simd/vec/pairs.h"
 
 LW_INLINE vf32 load_any(lw_dtype dtype, const void *row, size_t i) {
@@ -72,24 +73,5 @@ static void downcast(lw_dtype dtype, const float *from, void *to, size_t count) 
   }
 }
 
-// Without the downcast and upcast that vf32_round_as goes through.
-LW_INLINE vf32 nearest_bf16(vf32 x) {
-  const vi32 odd = vi32_and(vi32_shift_right(vf32_bits(x), 16), vi32_set(1));
-  const vi32 rounded = vi32_add(vi32_add(vf32_bits(x), vi32_set(0x7FFF)), odd);
-  return vf32_select(vf32_is_nan(x), x, vf32_of_bits(vi32_and(rounded, vi32_set(-0x10000))));
-}
-
-MAP_KERNEL(round_to_f16, 1, vf32_round_as(LW_F16, x[0]))
-MAP_KERNEL(round_to_bf16, 1, nearest_bf16(x[0]))
-MAP_KERNEL(round_to_truth, 1, falsehood(vf32_eq(x[0], vf32_zero())))
-
-static void round_to(lw_dtype dtype, const float *from, float *to, size_t count) {
-  LW_ASSERT(lw_is_half(dtype) || dtype == LW_BOOL);
-  const lw_map job = {.operands = {from}, .result = to, .count = count};
-  if (dtype == LW_F16) round_to_f16(&job);
-  if (dtype == LW_BF16) round_to_bf16(&job);
-  if (dtype == LW_BOOL) round_to_truth(&job);
-}
-
 const lw_cast_kernels LW_TIER_SYMBOL(lw_cast_kernels) = {
-    .name = "cast_" LW_TIER_NAME, .upcast = upcast, .downcast = downcast, .round = round_to};
+    .name = "cast_" LW_TIER_NAME, .upcast = upcast, .downcast = downcast};

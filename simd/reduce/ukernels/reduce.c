@@ -1,18 +1,20 @@
 #include "simd/reduce/reduce.h"
 #include "base/assert.h"
 
+#include "simd/convert/move.h"
 #include "simd/elementwise/elementwise.h"
 #include "simd/vec/math.h"
 
 enum { CHAINS = 4, STRIP = CHAINS * LW_LANES, ROW_BLOCK = 32 * STRIP, COLUMN_BLOCK = 32 };
+enum { SHORT_ROW = 8 }; // up to which rows are turned into columns
 
-// One pass over the elements. All but MAX and MIN work about a center: zero, or what an earlier
-// pass found.
-typedef enum fold { SUM, MAX, MIN, SQUARES, EXPONENTIALS, FIRST_MATCH } fold;
+// One pass over the elements. All but PRODUCT, MAX and MIN work about a center: zero, or what an
+// earlier pass found.
+typedef enum fold { SUM, PRODUCT, MAX, MIN, SQUARES, EXPONENTIALS, FIRST_MATCH } fold;
 
 LW_INLINE float identity(fold kind) {
   if (kind == MIN || kind == FIRST_MATCH) return INFINITY;
-  return kind == MAX ? -INFINITY : 0.0f;
+  return kind == MAX ? -INFINITY : kind == PRODUCT ? 1.0f : 0.0f;
 }
 
 LW_INLINE vmask matches(vf32 x, vf32 center) {
@@ -24,6 +26,8 @@ LW_INLINE vf32 fold_in(fold kind, vf32 so_far, vf32 x, vf32 center, size_t posit
   switch (kind) {
   case SUM:
     return vf32_add(so_far, deviation);
+  case PRODUCT:
+    return vf32_mul(so_far, x);
   case MAX:
     return vf32_max(x, so_far);
   case MIN:
@@ -39,12 +43,20 @@ LW_INLINE vf32 fold_in(fold kind, vf32 so_far, vf32 x, vf32 center, size_t posit
 }
 
 LW_INLINE double combine(fold kind, double a, double b) {
+  if (kind == PRODUCT) return a * b;
   if (kind == MAX) return b > a || b != b ? b : a;
   return kind == MIN || kind == FIRST_MATCH ? (b < a || b != b ? b : a) : a + b;
 }
 
-LW_INLINE float fold_floats(fold kind, const float *x, size_t count, vf32 center) {
-  const fold outer = kind == MAX || kind == MIN ? kind : SUM;
+LW_INLINE float product_of_lanes(vf32 x) {
+  float lanes[LW_LANES], product = 1;
+  vf32_store(lanes, vf32_mul(x, vf32_swap_neighbours(x)));
+  for (int i = 0; i < LW_LANES; i += 2) product *= lanes[i];
+  return product;
+}
+
+LW_INLINE float fold_floats(lw_dtype dtype, fold kind, const void *x, size_t count, vf32 center) {
+  const fold outer = kind == PRODUCT || kind == MAX || kind == MIN ? kind : SUM;
   vf32 chains[CHAINS];
   LW_UNROLL
   for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
@@ -52,17 +64,18 @@ LW_INLINE float fold_floats(fold kind, const float *x, size_t count, vf32 center
   for (; i + STRIP <= count; i += STRIP) {
     LW_UNROLL
     for (int j = 0; j < CHAINS; j++)
-      chains[j] = fold_in(kind, chains[j], vf32_load(x + i + j * LW_LANES), center, 0);
+      chains[j] = fold_in(kind, chains[j], vf32_load_as(dtype, x, i + j * LW_LANES), center, 0);
   }
   vf32 all = chains[0];
   LW_UNROLL
   for (int j = 1; j < CHAINS; j++) all = fold_in(outer, all, chains[j], vf32_zero(), 0);
   for (; i + LW_LANES <= count; i += LW_LANES)
-    all = fold_in(kind, all, vf32_load(x + i), center, 0);
+    all = fold_in(kind, all, vf32_load_as(dtype, x, i), center, 0);
   if (i < count)
-    all = vf32_keep_first(fold_in(kind, all, vf32_load_part(x + i, count - i), center, 0),
+    all = vf32_keep_first(fold_in(kind, all, vf32_load_upto(dtype, x, i, count - i), center, 0),
                           count - i, all);
   if (outer == SUM) return vf32_reduce_add(all);
+  if (outer == PRODUCT) return product_of_lanes(all);
   return kind == MAX ? vf32_reduce_max(all) : vf32_reduce_min(all);
 }
 
@@ -107,32 +120,33 @@ LW_INLINE void fold_rows(fold kind, batch *b, const void *x, size_t position) {
     for (size_t i = 0; i < width; i += ROW_BLOCK) {
       const size_t count = LW_MIN(width - i, ROW_BLOCK);
       const void *first = lw_float_at(dtype, x, (ptrdiff_t)r * b->stride + (ptrdiff_t)i);
-      const float *floats = dtype == LW_F32 ? first : upcast(b, first, 1, count, 0);
-      const float block = kind == FIRST_MATCH
-                              ? first_match(floats, count, b->centers[r])
-                              : fold_floats(kind, floats, count, vf32_set(b->centers[r]));
+      const float block =
+          kind == FIRST_MATCH
+              ? first_match(dtype == LW_F32 ? first : upcast(b, first, 1, count, 0), count,
+                            b->centers[r])
+              : LW_WITH_DTYPE(dtype, fold_floats, kind, first, count, vf32_set(b->centers[r]));
       b->totals[r] = combine(kind, b->totals[r], block_offset(kind, position + i) + block);
     }
   }
 }
 
-LW_INLINE void fold_strip(fold kind, const float *x, ptrdiff_t stride, size_t rows,
-                          const float *centers, float *results) {
+LW_INLINE void fold_strip(lw_dtype dtype, fold kind, int vectors, const void *x, ptrdiff_t stride,
+                          size_t rows, const float *centers, float *results) {
   vf32 chains[CHAINS];
   LW_UNROLL
-  for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
+  for (int j = 0; j < vectors; j++) chains[j] = vf32_set(identity(kind));
   for (size_t r = 0; r < rows; r++) {
-    const float *row = x + (ptrdiff_t)r * stride;
+    const void *row = lw_float_at(dtype, x, (ptrdiff_t)r * stride);
     LW_UNROLL
-    for (int j = 0; j < CHAINS; j++)
-      chains[j] = fold_in(kind, chains[j], vf32_load(row + j * LW_LANES),
+    for (int j = 0; j < vectors; j++)
+      chains[j] = fold_in(kind, chains[j], vf32_load_as(dtype, row, j * LW_LANES),
                           vf32_load(centers + j * LW_LANES), r);
   }
   LW_UNROLL
-  for (int j = 0; j < CHAINS; j++) vf32_store(results + j * LW_LANES, chains[j]);
+  for (int j = 0; j < vectors; j++) vf32_store(results + j * LW_LANES, chains[j]);
 }
 
-// A last, narrow strip is copied to where it can be read as a whole one.
+// Columns that fill no vector are copied to where they can be read as if they did.
 LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position) {
   const lw_dtype dtype = b->job->dtype;
   const size_t length = b->job->run.count, count = b->count;
@@ -140,12 +154,17 @@ LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position)
   for (size_t i = 0; i < length; i += COLUMN_BLOCK) {
     const size_t rows = LW_MIN(length - i, COLUMN_BLOCK);
     float block[LW_MAX_REDUCED_COLUMNS];
-    for (size_t c = 0; c < count; c += STRIP) {
+    for (size_t c = 0, columns; c < count; c += columns) {
       const void *first = lw_float_at(dtype, x, (ptrdiff_t)i * stride + (ptrdiff_t)c);
-      const size_t columns = LW_MIN(count - c, STRIP);
-      const bool direct = dtype == LW_F32 && columns == STRIP;
-      fold_strip(kind, direct ? first : upcast(b, first, rows, columns, stride),
-                 direct ? stride : (ptrdiff_t)columns, rows, b->centers + c, block + c);
+      columns = count - c >= STRIP ? STRIP : LW_MIN(count - c, LW_LANES);
+      if (columns == STRIP) {
+        LW_WITH_DTYPE(dtype, fold_strip, kind, CHAINS, first, stride, rows, b->centers + c,
+                      block + c);
+      } else {
+        const bool direct = dtype == LW_F32 && columns == LW_LANES;
+        fold_strip(LW_F32, kind, 1, direct ? first : upcast(b, first, rows, columns, stride),
+                   direct ? stride : (ptrdiff_t)columns, rows, b->centers + c, block + c);
+      }
     }
     for (size_t c = 0; c < count; c++)
       b->totals[c] = combine(kind, b->totals[c], block_offset(kind, position + i) + block[c]);
@@ -170,6 +189,7 @@ __attribute__((noinline)) static void fold_batch(fold kind, batch *b) {
     const void *x = lw_float_at(b->job->dtype, b->x, cursor.offsets[0]);
     const size_t position = run * b->job->run.count;
     if (kind == SUM) fold_run(SUM, b, x, position);
+    if (kind == PRODUCT) fold_run(PRODUCT, b, x, position);
     if (kind == MAX) fold_run(MAX, b, x, position);
     if (kind == MIN) fold_run(MIN, b, x, position);
     if (kind == SQUARES) fold_run(SQUARES, b, x, position);
@@ -189,7 +209,7 @@ static void divide_totals(batch *b, double divisor) {
 
 static bool is_narrow(double mean, double variance) { return mean * mean > 1e4 * variance; }
 
-static void find_variances(batch *b, double elements) {
+static void find_squared_deviations(batch *b, double elements) {
   fold_about_totals(SQUARES, b);
   bool center_matters = false;
   for (size_t i = 0; i < b->count; i++)
@@ -205,7 +225,6 @@ static void find_variances(batch *b, double elements) {
           matters ? fmax(0, squares[i] - b->totals[i] * b->totals[i] / elements) : squares[i];
     }
   }
-  divide_totals(b, fmax(0, elements - b->job->correction));
 }
 
 static void find_logsumexps(batch *b) {
@@ -214,58 +233,111 @@ static void find_logsumexps(batch *b) {
     b->totals[i] = b->centers[i] + (isfinite(b->centers[i]) ? log(b->totals[i]) : 0);
 }
 
-static bool gives_positions(lw_reduce fn) {
-  return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
-}
-
 static fold first_fold(lw_reduce fn) {
+  if (fn == LW_REDUCE_PROD) return PRODUCT;
   if (fn == LW_REDUCE_MAX || fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_LOGSUMEXP) return MAX;
   return fn == LW_REDUCE_MIN || fn == LW_REDUCE_ARGMIN ? MIN : SUM;
 }
 
-static void reduce_batch(const lw_reduction *job, const void *x, bool in_rows, ptrdiff_t stride,
-                         size_t count, void *out) {
-  batch b;
-  b.job = job;
-  b.x = x;
-  b.in_rows = in_rows;
-  b.stride = stride;
-  b.count = count;
-  memset(b.centers, 0, lw_round_up(count, STRIP) * sizeof(float));
-  const double elements = (double)(lw_loops_count(&job->nest) * job->run.count);
-  fold_batch(first_fold(job->fn), &b);
-  if (job->fn == LW_REDUCE_MEAN || job->fn == LW_REDUCE_VARIANCE) divide_totals(&b, elements);
-  if (job->fn == LW_REDUCE_VARIANCE) find_variances(&b, elements);
-  if (job->fn == LW_REDUCE_LOGSUMEXP) find_logsumexps(&b);
-  if (gives_positions(job->fn)) {
-    fold_about_totals(FIRST_MATCH, &b);
-    for (size_t i = 0; i < count; i++)
-      ((int64_t *)out)[i] = b.totals[i] < elements ? (int64_t)b.totals[i] : 0;
+static double element_count(const lw_reduction *job) {
+  return (double)(lw_loops_count(&job->nest) * job->run.count);
+}
+
+static void start_batch(batch *b, const lw_reduction *job, const void *x, bool in_rows,
+                        ptrdiff_t stride, size_t count) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype) && count <= LW_MAX_REDUCED_COLUMNS);
+  LW_ASSERT(!in_rows || job->run.count <= 1 || job->run.strides[0] == 1);
+  b->job = job;
+  b->x = x;
+  b->in_rows = in_rows;
+  b->stride = stride;
+  b->count = count;
+  memset(b->centers, 0, lw_round_up(count, STRIP) * sizeof(float));
+  fold_batch(first_fold(job->fn), b);
+  if (job->fn == LW_REDUCE_VARIANCE) divide_totals(b, element_count(job));
+}
+
+static void second_pass(batch *b) {
+  if (b->job->fn == LW_REDUCE_VARIANCE) find_squared_deviations(b, element_count(b->job));
+  if (b->job->fn == LW_REDUCE_LOGSUMEXP) find_logsumexps(b);
+  if (lw_gives_positions(b->job->fn)) fold_about_totals(FIRST_MATCH, b);
+}
+
+static void finish_batch(batch *b, lw_dtype dtype, void *out) {
+  const lw_reduction *job = b->job;
+  const double elements = element_count(job);
+  second_pass(b);
+  if (job->fn == LW_REDUCE_MEAN) divide_totals(b, elements);
+  if (job->fn == LW_REDUCE_VARIANCE) divide_totals(b, fmax(0, elements - job->correction));
+  if (lw_gives_positions(job->fn)) {
+    for (size_t i = 0; i < b->count; i++)
+      ((int64_t *)out)[i] = b->totals[i] < elements ? (int64_t)b->totals[i] : 0;
   } else {
-    for (size_t i = 0; i < count; i++) b.staged[i] = (float)b.totals[i];
-    LW_TIER_SYMBOL(lw_cast_kernels).downcast(job->dtype, b.staged, out, count);
+    for (size_t i = 0; i < b->count; i++) b->staged[i] = (float)b->totals[i];
+    LW_TIER_SYMBOL(lw_cast_kernels).downcast(dtype, b->staged, out, b->count);
   }
+}
+
+// A vector along so short a row would be mostly empty.
+static void reduce_short_rows(const lw_reduction *job, const void *x, ptrdiff_t stride,
+                              size_t count, void *out) {
+  const size_t width = job->run.count;
+  float columns[SHORT_ROW * LW_MAX_REDUCED_COLUMNS + LW_UPCAST_SLACK];
+  if (job->dtype == LW_F32)
+    LW_TIER_SYMBOL(lw_move_kernels)
+        .move(&(lw_movement){x, columns, 1, stride, (ptrdiff_t)count, width, count, sizeof(float)});
+  else
+    LW_TIER_SYMBOL(lw_cast_kernels)
+        .upcast(&(lw_slice2d){job->dtype, x, width, count, 1, stride}, columns);
+  lw_reduction turned = *job;
+  turned.dtype = LW_F32;
+  turned.run.strides[0] = (ptrdiff_t)count;
+  batch b;
+  start_batch(&b, &turned, columns, false, 0, count);
+  finish_batch(&b, job->dtype, out);
 }
 
 // In batches small enough that a second pass finds them in the cache.
 static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride, size_t count,
                         void *out) {
-  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
-  LW_ASSERT(job->run.count <= 1 || job->run.strides[0] == 1);
   const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, 1 + 4096 / (job->run.count + 1));
   const size_t result_bytes =
-      gives_positions(job->fn) ? sizeof(int64_t) : lw_float_size(job->dtype);
+      lw_gives_positions(job->fn) ? sizeof(int64_t) : lw_float_size(job->dtype);
+  const bool are_short = job->nest.depth == 0 && job->run.count > 0 && job->run.count <= SHORT_ROW;
   for (size_t i = 0; i < count; i += most) {
-    reduce_batch(job, lw_float_at(job->dtype, x, (ptrdiff_t)i * stride), true, stride,
-                 LW_MIN(most, count - i), (char *)out + i * result_bytes);
+    const void *rows = lw_float_at(job->dtype, x, (ptrdiff_t)i * stride);
+    void *results = (char *)out + i * result_bytes;
+    if (are_short) {
+      reduce_short_rows(job, rows, stride, LW_MIN(most, count - i), results);
+    } else {
+      batch b;
+      start_batch(&b, job, rows, true, stride, LW_MIN(most, count - i));
+      finish_batch(&b, job->dtype, results);
+    }
   }
 }
 
 static void reduce_columns(const lw_reduction *job, const void *x, size_t count, void *out) {
-  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->fn != LW_REDUCE_PROD);
-  LW_ASSERT(count <= LW_MAX_REDUCED_COLUMNS);
-  reduce_batch(job, x, false, 0, count, out);
+  batch b;
+  start_batch(&b, job, x, false, 0, count);
+  finish_batch(&b, job->dtype, out);
 }
 
-const lw_reduce_kernels LW_TIER_SYMBOL(lw_reduce_kernels) = {
-    .name = "reduce_" LW_TIER_NAME, .reduce_rows = reduce_rows, .reduce_columns = reduce_columns};
+static lw_summary summarize(const lw_reduction *job, const void *x) {
+  batch b;
+  start_batch(&b, job, x, true, 0, 1);
+  const double first = b.totals[0], elements = element_count(job);
+  second_pass(&b);
+  if (lw_gives_positions(job->fn))
+    return (lw_summary){.real = first,
+                        .position = b.totals[0] < elements ? (int64_t)b.totals[0] : 0};
+  lw_summary summary = {.real = b.totals[0]};
+  if (job->fn != LW_REDUCE_VARIANCE) return summary;
+  // Summaries are joined by the differences of their means, which must so be precise.
+  fold_batch(SUM, &b);
+  summary.mean = b.centers[0] + b.totals[0] / elements;
+  return summary;
+}
+
+const lw_reduce_kernels LW_TIER_SYMBOL(lw_reduce_kernels) = {"reduce_" LW_TIER_NAME, reduce_rows,
+                                                             reduce_columns, summarize};

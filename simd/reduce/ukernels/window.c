@@ -88,10 +88,71 @@ LW_INLINE void gather_as(lw_dtype dtype, lw_window_mode mode, const lw_window_li
   }
 }
 
+static void copy_pixels(lw_window_line line) {
+  const size_t size = lw_float_size(line.dtype), bytes = line.channels * size;
+  const char *row =
+      lw_float_at(line.dtype, line.image, line.depth->pool.first + line.height->pool.first);
+  for (size_t pixel = 0; pixel < line.pixels; pixel++) {
+    const char *from = row + line.widths[pixel].pool.first * (ptrdiff_t)size;
+    char *to = (char *)line.out + pixel * bytes;
+    if (bytes < sizeof(vi32)) memcpy(to, from, bytes);
+    for (size_t i = 0; bytes >= sizeof(vi32) && i < bytes; i += sizeof(vi32)) {
+      const size_t at = LW_MIN(i, bytes - sizeof(vi32));
+      memcpy(to + at, from + at, sizeof(vi32));
+    }
+  }
+}
+
+// The first of equal maxima stays, but the last NaN. A lane keeps its tap's distance from the
+// window's first position, in two halves.
+LW_INLINE void locate_maxima(lw_dtype dtype, const lw_window_line *line, size_t pixel,
+                             size_t channel) {
+  const lw_window_side *depth = line->depth, *height = line->height, *width = &line->widths[pixel];
+  const size_t lanes = LW_MIN(line->channels - channel, LW_LANES);
+  vf32 best = vf32_set(-INFINITY), low = vf32_zero(), high = vf32_zero();
+  for (size_t z = 0; z < depth->count; z++) {
+    for (size_t y = 0; y < height->count; y++) {
+      const ptrdiff_t row =
+          tap_offset(LW_WINDOW_MAX, depth, z) + tap_offset(LW_WINDOW_MAX, height, y);
+      uint64_t distance = z * depth->pool.position_step + y * height->pool.position_step;
+      for (size_t x = 0; x < width->count; x++, distance += width->pool.position_step) {
+        const void *tap =
+            lw_float_at(dtype, line->image, row + tap_offset(LW_WINDOW_MAX, width, x));
+        const vf32 value = vf32_load_upto(dtype, tap, channel, lanes);
+        const vmask higher = vmask_or(vf32_lt(best, value), vf32_is_nan(value));
+        best = vf32_select(higher, value, best);
+        low = vf32_select(higher, vf32_of_bits(vi32_set((int32_t)distance)), low);
+        if (distance >> 32)
+          high = vf32_select(higher, vf32_of_bits(vi32_set((int32_t)(distance >> 32))), high);
+      }
+    }
+  }
+  int32_t lows[LW_LANES], highs[LW_LANES];
+  vi32_store(lows, vf32_bits(low));
+  vi32_store(highs, vf32_bits(high));
+  const int64_t first = depth->count && height->count && width->count
+                            ? depth->pool.position + height->pool.position + width->pool.position
+                            : 0;
+  int64_t positions[LW_LANES], *out = (int64_t *)line->out + pixel * line->channels + channel;
+  for (int i = 0; i < LW_LANES; i++)
+    positions[i] = first + ((int64_t)highs[i] << 32 | (uint32_t)lows[i]);
+  if (lanes == LW_LANES)
+    memcpy(out, positions, sizeof positions);
+  else
+    memcpy(out, positions, lanes * sizeof *positions);
+}
+
+LW_INLINE void locate_as(lw_dtype dtype, const lw_window_line *line) {
+  for (size_t pixel = 0; pixel < line->pixels; pixel++)
+    for (size_t c = 0; c < line->channels; c += LW_LANES) locate_maxima(dtype, line, pixel, c);
+}
+
 static void gather(const lw_window_line *line) {
   LW_ASSERT(lw_computes_in_f32(line->dtype));
   LW_ASSERT(line->mode != LW_WINDOW_BLEND ||
             LW_MAX(line->depth->count, line->height->count) <= LW_MAX_BLENDED);
+  if (line->mode == LW_WINDOW_NEAREST) copy_pixels(*line);
+  if (line->mode == LW_WINDOW_ARGMAX) LW_WITH_DTYPE(line->dtype, locate_as, line);
   if (line->mode == LW_WINDOW_MAX) LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_MAX, line);
   if (line->mode == LW_WINDOW_AVERAGE)
     LW_WITH_DTYPE(line->dtype, gather_as, LW_WINDOW_AVERAGE, line);

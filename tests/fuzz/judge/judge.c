@@ -42,7 +42,7 @@ static lw_status evaluate(const site *s, const lw_tensor *const *inputs, const l
 
 double *evaluate_with(const site *s, int32_t result, choice *choose, const void *user) {
   // Resampling takes the precision of its coordinates from the type of its input.
-  const bool narrow = s->op == LW_OP_RESAMPLE && s->dtype != LW_F64;
+  const bool narrow = (s->op == LW_OP_RESAMPLE || s->op == LW_OP_GRID_SAMPLE) && s->dtype != LW_F64;
   lw_tensor chosen[MAX_SITE_INPUTS], outputs[LW_MAX_OUTPUTS];
   const lw_tensor *inputs[MAX_SITE_INPUTS] = {0};
   for (size_t k = 0; k < s->input_count; k++) {
@@ -177,6 +177,8 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
     return fn == LW_POOL_MAX ? bound_monotone : fn == LW_POOL_AVERAGE ? bound_sum : bound_positions;
   case LW_OP_RESAMPLE:
     return lw_resample_is_nearest(fn) ? bound_movement : bound_sum;
+  case LW_OP_GRID_SAMPLE:
+    return fn == LW_GRID_NEAREST ? bound_movement : bound_sum;
   case LW_OP_ATTENTION:
     return bound_attention;
   case LW_OP_RECURRENT:
@@ -244,7 +246,8 @@ static lw_status judge_node(judge *j, const lw_node *node, const int64_t *number
             .input_count = (size_t)node->input_count,
             .dtype = lw_dtype_of(j->graph, node->outputs[0]),
             .is_compared = is_compared(j->graph, node->outputs[0])};
-  const bool selects = s.op == LW_OP_INDEX || s.op == LW_OP_GATHER || s.op == LW_OP_ROI_ALIGN;
+  const bool selects = s.op == LW_OP_INDEX || s.op == LW_OP_GATHER || s.op == LW_OP_ROI_ALIGN ||
+                       s.op == LW_OP_GRID_SAMPLE;
   s.data_count = selects                                               ? 1
                  : lw_op_updates(s.op) || s.op == LW_OP_GROUPED_LINEAR ? 2
                                                                        : s.input_count;

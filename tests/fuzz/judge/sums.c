@@ -1,5 +1,6 @@
 // Bounds for ops that are linear in each operand. The op itself, on the operands' midpoints and
 // magnitudes, gives the result's midpoint, the spread of the exact result, and the mass of the sum.
+#include "base/grid.h"
 #include "tests/fuzz/judge/site.h"
 
 typedef struct survey {
@@ -59,7 +60,10 @@ static double terms_of(const site *s) {
   case LW_OP_INDEX_PUT:
   case LW_OP_SCATTER:
     return (double)(s->in[1]->count + s->in[2]->count);
-  default: // the taps of a window
+  case LW_OP_GRID_SAMPLE:
+    return pow(lw_grid_taps(s->attrs.fn), x->rank - 2) +
+           4 * (x->rank - 2); // and the weights' roundings
+  default:                    // the taps of a window
     return (double)lw_tensor_span(x, 1, x->rank - 1) + (s->op == LW_OP_RESAMPLE ? 16 : 0);
   }
 }
@@ -160,7 +164,8 @@ void bound_sum(const site *s) {
                                            : BY_CANCELLATION;
   const bool skips_keys = s->op == LW_OP_MATMUL && s->in[0]->past.hides_keys;
   // Some of a cubic's weights are negative, and their magnitudes sum to under two on each axis.
-  const double cubic = s->op == LW_OP_RESAMPLE && s->attrs.fn == LW_RESAMPLE_CUBIC
+  const double cubic = (s->op == LW_OP_RESAMPLE && s->attrs.fn == LW_RESAMPLE_CUBIC) ||
+                               (s->op == LW_OP_GRID_SAMPLE && s->attrs.fn == LW_GRID_CUBIC)
                            ? ldexp(1, out->plain.rank - 2)
                            : 0;
   for (size_t i = 0; i < out->count; i++) {

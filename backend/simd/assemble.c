@@ -1,0 +1,141 @@
+// Concatenation and padding. Both make their result of boxes, each a copy of some view. A task does
+// every box's share of a slab of the result, which so stays in the cache until it is whole.
+#include "backend/simd/engine.h"
+#include "graph/ops/ops.h"
+#include "simd/convert/move.h"
+
+enum { MAX_PADDED_AXES = 3, SLAB_BYTES = 128 << 10, ENOUGH_SLABS = 16 };
+
+typedef struct assembly {
+  lw_attrs attrs;
+  const lw_tensor *out;
+  int32_t axis; // that slabs are cut along
+  size_t slab;  // their thickness
+} assembly;
+
+typedef struct slab {
+  const lw_step *step;
+  lw_env serial;
+  int64_t begin, end;
+} slab;
+
+// The box's first corner lies at `start` in the result.
+static void place(const slab *s, lw_tensor from, const int64_t *start) {
+  const assembly *a = s->step->state;
+  const int64_t begin = LW_MAX(s->begin - start[a->axis], 0);
+  from.dims[a->axis] = LW_MIN(s->end - start[a->axis], from.dims[a->axis]) - begin;
+  if (from.dims[a->axis] <= 0 || lw_tensor_count(&from) == 0) return;
+  lw_tensor to = *a->out;
+  int64_t offset = begin * to.strides[a->axis];
+  for (int32_t axis = 0; axis < to.rank; axis++) offset += start[axis] * to.strides[axis];
+  memcpy(to.dims, from.dims, sizeof to.dims);
+  to.data = lw_tensor_at(&to, offset);
+  from.data = lw_tensor_at(&from, begin * from.strides[a->axis]);
+  lw_copy_run(&s->serial, &from, &to);
+}
+
+static void place_inputs(const slab *s) {
+  const lw_node *node = lw_step_node(s->step);
+  int64_t start[LW_MAX_RANK] = {0};
+  for (int32_t i = 0; i < node->input_count; i++) {
+    const lw_tensor *x = lw_step_tensor(s->step, node->inputs[i]);
+    place(s, *x, start);
+    start[node->attrs.axis] += x->dims[node->attrs.axis];
+  }
+}
+
+// The edge of `length` positions at one end of an axis of the box.
+static lw_tensor edge_of(const slab *s, lw_tensor box, int32_t axis, int64_t length, bool is_last) {
+  static const uint64_t zero = 0;
+  const lw_node *node = lw_step_node(s->step);
+  const int64_t last = box.dims[axis] - 1;
+  const bool is_empty = lw_tensor_count(&box) == 0;
+  box.dims[axis] = length;
+  if (node->attrs.fn == LW_PAD_CONSTANT || is_empty) {
+    const lw_tensor *value =
+        node->input_count > 1 ? lw_step_tensor(s->step, node->inputs[1]) : NULL;
+    box.data = value ? value->data : (void *)&zero;
+    memset(box.strides, 0, sizeof box.strides);
+    return box;
+  }
+  const bool reflects = node->attrs.fn == LW_PAD_REFLECT;
+  const int64_t first = reflects ? (is_last ? last - 1 : length) : (is_last ? last : 0);
+  box.data = lw_tensor_at(&box, first * box.strides[axis]);
+  box.strides[axis] *= reflects ? -1 : 0;
+  return box;
+}
+
+// Pads the box on the axes from `axis` on.
+static void place_padded(const slab *s, const lw_tensor *box, int32_t axis, int64_t *start) {
+  const assembly *a = s->step->state;
+  if (axis == box->rank) {
+    place(s, *box, start);
+    return;
+  }
+  const int64_t before = a->attrs.pad.before.at[axis], after = a->attrs.pad.after.at[axis];
+  start[axis] = before;
+  place_padded(s, box, axis + 1, start);
+  for (int is_last = 0; is_last < 2; is_last++) {
+    const int64_t length = is_last ? after : before;
+    if (length == 0) continue;
+    const lw_tensor edge = edge_of(s, *box, axis, length, is_last);
+    start[axis] = is_last ? before + box->dims[axis] : 0;
+    place_padded(s, &edge, axis + 1, start);
+  }
+}
+
+static void assemble_slabs(void *user, size_t thread, size_t begin, size_t end) {
+  (void)thread;
+  slab s = {.step = user};
+  const assembly *a = s.step->state;
+  const lw_node *node = lw_step_node(s.step);
+  s.serial = *s.step->env;
+  s.serial.pool = NULL;
+  for (; begin < end; begin += a->slab) {
+    s.begin = (int64_t)begin;
+    s.end = (int64_t)LW_MIN(begin + a->slab, end);
+    if (node->op == LW_OP_CONCAT)
+      place_inputs(&s);
+    else
+      place_padded(&s, lw_step_tensor(s.step, node->inputs[0]), 0, (int64_t[LW_MAX_RANK]){0});
+  }
+}
+
+static lw_status reshape(lw_step *step, lw_error *error) {
+  (void)error;
+  assembly *a = step->state;
+  a->attrs = lw_attrs_evaluate(lw_step_node(step), step->env->numbers);
+  a->out = lw_step_tensor(step, step->writes[0]);
+  const int64_t *dims = a->out->dims;
+  a->axis = 0;
+  for (int32_t axis = 1; axis < a->out->rank && dims[a->axis] < ENOUGH_SLABS; axis++)
+    if (dims[axis] > dims[a->axis]) a->axis = axis;
+  a->slab = lw_divide_up(SLAB_BYTES, lw_tensor_bytes(a->out) / (size_t)dims[a->axis]);
+  a->slab = LW_MAX(a->slab, ENOUGH_SLABS); // or transposed boxes would fill no tile
+  return LW_OK;
+}
+
+static lw_status run(lw_step *step, lw_error *error) {
+  (void)error;
+  const assembly *a = step->state;
+  lw_parallel_ranges_exact(step->env->pool, (size_t)a->out->dims[a->axis],
+                           lw_tensor_bytes(a->out) / 8, assemble_slabs, step);
+  return LW_OK;
+}
+
+const char *lw_simd_claim_assembly(const lw_offer *offer, lw_claim *claim) {
+  static const lw_runner runner = {.state_bytes = sizeof(assembly), .reshape = reshape, .run = run};
+  const lw_node *node = offer->node;
+  const int32_t rank = lw_type_of(offer->graph, node->outputs[0])->rank;
+  int32_t padded = 0;
+  for (int32_t axis = 0; node->op == LW_OP_PAD && axis < rank; axis++)
+    padded += node->attrs.pad.before.at[axis] || node->attrs.pad.after.at[axis];
+  if (rank == 0 || padded > MAX_PADDED_AXES) return "it pads no axis, or more than three";
+  claim->runner = &runner;
+  claim->kernel = lw_ops[node->op]->name;
+  claim->tier = lw_move_tier(&offer->target->cpu);
+  for (int32_t i = 0; i < node->input_count; i++)
+    lw_claim_read(claim, node->inputs[i], LW_NEED_ANY);
+  lw_claim_write(claim, node->outputs[0]);
+  return NULL;
+}
