@@ -18,7 +18,7 @@ from benchmarks import cache, cases, charts, hide, measure, tables
 from benchmarks.results import Results
 from lanewise._runtime import Context
 
-_KERNELS, _FP6, _WEIGHTS = "kernels", "fp6-conversion", "weights"
+_KERNELS, _OPERATORS, _FP6, _WEIGHTS = "kernels", "operators", "fp6-conversion", "weights"
 _FEATURES = ("avx2", "avx512f", "avx512vnni", "avx512_bf16")
 _PEERS = ("executorch", "onnxruntime", "openvino", "torch", "llama-cpp-python")
 
@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "filters",
         nargs="*",
-        help=f"such as vit, bf16/lanewise,stock, {_FP6}, {_WEIGHTS}, {_KERNELS} or {_KERNELS}/norm",
+        help=f"such as vit, bf16/lanewise,stock, {_FP6}, {_WEIGHTS}, {_KERNELS}/norm or "
+        f"{_OPERATORS}/gather",
     )
     add("--quick", action="store_true", help="a few cases, in under five minutes")
     add("--core", action="store_true", help="each kind of model beside every peer")
@@ -105,6 +106,18 @@ def _measure(
         measure.progress("Timing the kernels")
         program = cache.ROOT / "build" / "native" / "bench_kernels"
         run.add_kernels(_run_for_json(program, "--json", "--threads", options.threads, *kernels))
+    operators = [name.partition("/")[2] for name in filters if name.split("/")[0] == _OPERATORS]
+    if operators:
+        measure.progress("Timing the ops")
+        command = (
+            sys.executable,
+            "-m",
+            "benchmarks.operators",
+            "--json",
+            "--threads",
+            options.threads,
+        )
+        run.add_operators(_run_for_json(*command, *(operators if all(operators) else [])))
     if _FP6 in filters:
         measure.progress("Timing FP6 conversion")
         module = "benchmarks.fp6"
@@ -124,13 +137,13 @@ def main() -> int:
     options = parser.parse_args()
     if options.threads < 1 or not options.seconds > 0:
         parser.error("--threads and --seconds must be positive")
-    everything = [_KERNELS, _FP6, _WEIGHTS, *(case.name for case in cases.ALL)]
+    everything = [_KERNELS, _OPERATORS, _FP6, _WEIGHTS, *(case.name for case in cases.ALL)]
     filters = [*options.filters, *cases.QUICK * options.quick, *cases.CORE * options.core]
     filters = filters or everything
     for name in filters:
         if (
             name not in (_FP6, _WEIGHTS)
-            and name.split("/")[0] != _KERNELS
+            and name.split("/")[0] not in (_KERNELS, _OPERATORS)
             and not cases.select([name])
         ):
             parser.error(f"no case matches {name!r}; --list prints them all")
@@ -170,6 +183,7 @@ def main() -> int:
     charts.draw(run, options.output)
     print(f"{report}\nThe JSON, these tables and the charts are in {options.output}")
     ours_failed = any("failure" in r and r["runtime"].startswith("lanewise") for r in part.models)
+    ours_failed |= any("failure" in result for result in part.operators)
     return ours_failed or bool(unexported)
 
 

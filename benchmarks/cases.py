@@ -165,6 +165,7 @@ ALL = (
     # For a hundred tokens, it would copy gigabytes of weights.
     *_grid(["qwen3_moe-1", "mixtral-1"], ["fp32", "bf16"], ["eager-batched"]),
     *_grid(["waveform"], ["fp32"], ["lanewise", "lanewise-compile", "eager"]),
+    *_grid(["deformable-detr"], ["fp32"], ["lanewise", "eager"]),
     *_grid(["vit"], ["fp32"], list(FIXED_THREADS)),
     *_grid(["add"], ["fp32"], ["lanewise", "stock"]),
     *_grid(SCALED, ["fp32"], ["lanewise"]),

@@ -17,6 +17,7 @@ class Results:
     machine: dict[str, Any]
     models: list[Result] = field(default_factory=list)
     kernels: list[Result] = field(default_factory=list)
+    operators: list[Result] = field(default_factory=list)
     fp6_conversion: list[Result] = field(default_factory=list)
     weights: list[Result] = field(default_factory=list)
     baseline: list[Result] = field(default_factory=list)  # Lanewise's cases in another checkout
@@ -41,6 +42,10 @@ class Results:
         """Likewise."""
         by_name = {(k["case"], k["variant"]): k for k in [*self.kernels, *results]}
         self.kernels = list(by_name.values())
+
+    def add_operators(self, results: list[Result]) -> None:
+        """Likewise."""
+        self.operators = list({r["case"]: r for r in [*self.operators, *results]}.values())
 
     def get(self, name: str) -> Result:
         """The result of MODEL/FORMAT/RUNTIME. KeyError if it was not tried."""

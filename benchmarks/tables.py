@@ -194,6 +194,26 @@ def _weights(run: Results) -> str:
     return _columns(columns, run.weights)
 
 
+def operators(results: list[Result]) -> str:
+    """The cases in which Lanewise gains least come first."""
+    rows = [
+        [r["case"], "", "", r["failure"], ""]
+        if "failure" in r
+        else [
+            r["case"],
+            *(f"{r[side] * 1e6:.0f}" for side in ("lanewise_seconds", "eager_seconds")),
+            f"{r['speedup']:.2f}",
+            " ".join(r["kernels"]),
+        ]
+        for r in sorted(results, key=lambda r: r.get("speedup", 0))
+    ]
+    return _table(["op", "Lanewise, µs", "eager, µs", "speed-up", "kernels"], rows)
+
+
+def _operators(run: Results) -> str:
+    return operators(run.operators)
+
+
 def _baseline(run: Results) -> str:
     """The two take each turn one after the other, so a turn's ratio is free of slower drift."""
     ours = {name_of(result): result for result in run.models}
@@ -281,6 +301,7 @@ def _hidden_times(run: Results) -> str:
 _SECTIONS = {
     "machine": _machine,
     "kernels": _kernels,
+    "operators": _operators,
     "fp6": _fp6_conversion,
     "models": _models,
     "times": _times,
@@ -296,7 +317,7 @@ _SECTIONS = {
 def report(run: Results) -> str:
     parts = [section(run) for name, section in _SECTIONS.items() if name != "hidden"]
     if run.hidden:
-        details = _kernels, _fp6_conversion, _models, _times, _decoders, _baseline
+        details = _kernels, _operators, _fp6_conversion, _models, _times, _decoders, _baseline
         parts += [f"With {hide.LABEL}:", *(section(run.hidden) for section in details)]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -184,6 +184,17 @@ def _detector(build: Callable[..., Any], **options: float) -> Any:
     return Detector(model)
 
 
+def _deformable_detr() -> Any:
+    """With random weights. A new model's sampling would not depend on the image."""
+    backbone = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, num_labels=91)
+    model = transformers.DeformableDetrForObjectDetection(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
+            nn.init.normal_(parameter, std=0.02)
+    return model
+
+
 def _minilm() -> Any:
     return BertModel.from_pretrained(_MINILM, add_pooling_layer=False)
 
@@ -239,6 +250,7 @@ _ZOO: dict[str, tuple[Callable[[], Any], Callable[[], Inputs]]] = {
     "resnet": (_timm("resnet50.a1_in1k"), _centre_crop),
     "mobilenet": (_timm("mobilenetv3_large_100.ra_in1k"), _centre_crop),
     "efficientnet": (_timm("efficientnet_b0.ra_in1k"), _centre_crop),
+    "deformable-detr": (_deformable_detr, lambda: (_imagenet(transforms.Resize((480, 640))),)),
     "vocoder": (_vocoder, _two_seconds_of_voice),
     "ssdlite": (
         partial(_detector, detection.ssdlite320_mobilenet_v3_large, score_thresh=0.05),

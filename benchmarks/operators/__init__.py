@@ -1,0 +1,1 @@
+"""Times every op at a realistic size beside eager PyTorch."""

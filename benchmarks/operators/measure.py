@@ -1,0 +1,93 @@
+"""Checks a case's answer, and times it in turns with eager."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lanewise
+from benchmarks.operators.case import Case
+from lanewise._compat import pytree
+
+_TURNS = 3
+# Idle threads spin, OpenMP's for some milliseconds and ours for one, and would take the other
+# side's cores. So a pause follows each turn, and several cases share a turn to share the pause.
+_PAUSE_SECONDS = 0.015
+_CASES_IN_A_TURN = 8
+# Of the largest element. Sums are taken in another order, and eager rounds some of them to bf16.
+_TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+Result = dict[str, Any]
+
+
+@dataclass
+class Contest:
+    result: Result
+    calls: dict[str, Callable[[], object]] = field(default_factory=dict)
+
+
+def _agree(ours: Tensor, eager: Tensor) -> bool:
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return False
+    if eager.dtype not in _TOLERANCES:
+        return torch.equal(ours, eager)
+    return bool((ours - eager).abs().max() <= _TOLERANCES[eager.dtype] * eager.abs().max())
+
+
+def prepare(case: Case, **options: Any) -> Contest:
+    """A case that fails gets no calls."""
+    module, inputs = case.build()
+    try:
+        compiled = lanewise.compile(torch.export.export(module, inputs), **case.options, **options)
+        ours = pytree.tree_leaves(compiled(*inputs))
+    except lanewise.Error as error:
+        return Contest({"case": case.name, "failure": " ".join(str(error).split())})
+    nodes = compiled._call.model.nodes()
+    kernels = [node.kernel or node.op for node in nodes if not node.fused and node.engine != "view"]
+    result = {"case": case.name, "kernels": list(dict.fromkeys(kernels))}
+    eager = partial(module, *inputs)
+    if not all(map(_agree, ours, pytree.tree_leaves(eager()))):
+        return Contest(result | {"failure": "wrong output"})
+    if case.op not in {node.op for node in nodes}:
+        return Contest(result | {"failure": f"it has no {case.op}"})
+    return Contest(result, {"eager": eager, "lanewise": partial(compiled, *inputs)})
+
+
+def _take_turn(call: Callable[[], object], seconds: float) -> float:
+    call()  # wakes the threads, and fills the caches
+    samples: list[float] = []
+    while sum(samples) < seconds:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def compete(contests: Sequence[Contest], seconds: float) -> None:
+    """Adds each side's median time to the results, and the median of the turns' ratios."""
+    ready = [contest for contest in contests if contest.calls]
+    turns: dict[str, list[list[float]]] = {"eager": [], "lanewise": []}
+    for _ in range(_TURNS):
+        for side, taken in turns.items():
+            time.sleep(_PAUSE_SECONDS)
+            taken.append([_take_turn(c.calls[side], seconds / _TURNS / 2) for c in ready])
+    for index, contest in enumerate(ready):
+        eager, ours = ([turn[index] for turn in taken] for taken in turns.values())
+        contest.result |= {
+            "eager_seconds": statistics.median(eager),
+            "lanewise_seconds": statistics.median(ours),
+            "speedup": statistics.median(a / b for a, b in zip(eager, ours, strict=True)),
+        }
+
+
+def measure(cases: Sequence[Case], threads: int, seconds: float) -> Iterator[Result]:
+    torch.set_num_threads(threads)
+    for first in range(0, len(cases), _CASES_IN_A_TURN):
+        contests = [prepare(c, threads=threads) for c in cases[first : first + _CASES_IN_A_TURN]]
+        compete(contests, seconds)
+        yield from (contest.result for contest in contests)
