@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from lanewise._aten.nodes import is_channels_last
-from lanewise._aten.operands import product
+from lanewise._aten.operands import along, filled, finish, product, scaled, widened
 from lanewise._aten.registry import translates
 from lanewise._aten.translator import Operand, Translator
 from lanewise._aten.views import cut, join
@@ -269,21 +269,50 @@ def _deform_conv(
     return t.cast(result, t.dtype)
 
 
+def _window_counts(
+    t: Translator, sides: Sequence[Dim], window: list[int], dilation: list[int], stride: list[int]
+) -> list[Dim]:
+    counts = [
+        (side - spacing * (taps - 1) - 1) // step + 1
+        for side, taps, spacing, step in zip(sides, window, dilation, stride, strict=True)
+    ]
+    for count in counts:
+        t.require("le", 1, count, "the window must fit the padded image")
+    return counts
+
+
 @translates("aten.im2col")
 def _unfold(t: Translator, x: Value, *geometry: Sequence[int]) -> Value:
     """Every window is a view of the padded image."""
     window, dilation, padding, stride = (_each(values, 2) for values in geometry)
     x = _pad(t, x, [padding[1], padding[1], padding[0], padding[0]], "constant")
     height, width = x.shape[-2:]
-    counts = [
-        (side - spacing * (taps - 1) - 1) // step + 1
-        for side, taps, spacing, step in zip((height, width), window, dilation, stride, strict=True)
-    ]
-    for count in counts:
-        t.require("le", 1, count, "the window of unfold must fit the padded image")
+    counts = _window_counts(t, (height, width), window, dilation, stride)
     strides = [height * width, dilation[0] * width, dilation[1], stride[0] * width, stride[1]]
     shape = [product(x.shape[:-2]), *window, *counts]
     return t.reshape(t.node("restride", x, shape=shape, strides=strides), t.shape)
+
+
+@translates("aten.col2im")
+def _fold(t: Translator, x: Value, shape: object, *geometry: Sequence[int]) -> Value:
+    """Adds each window into a padded image."""
+    window, dilation, padding, stride = (_each(values, 2) for values in geometry)
+    sides = [side + 2 * amount for side, amount in zip(t.shape[-2:], padding, strict=True)]
+    counts = _window_counts(t, sides, window, dilation, stride)
+
+    def ramp(count: Dim, step: int, axis: int) -> Value:
+        return along(t, scaled(t, t.node("iota", size=count), step), axis, 4)
+
+    places = [
+        t.binary("add", ramp(window[i], dilation[i], i), ramp(counts[i], stride[i], 2 + i))
+        for i in range(2)
+    ]
+    planes = product(t.shape[:-2])
+    values = t.reshape(widened(t, x), [planes, *window, *counts])
+    zeros = filled(t, 0, values.dtype, [planes, *sides])
+    image = t.node("index_put", zeros, values, *places, axis=1, fn="sum")
+    margins = [0, -padding[0], -padding[1]]
+    return finish(t, _crop(t, image, margins, margins))
 
 
 def _wrap_around(t: Translator, x: Value, before: Sequence[Dim], after: Sequence[Dim]) -> Value:
