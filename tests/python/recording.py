@@ -12,8 +12,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lanewise._aten import registry
-from lanewise._aten.nodes import FROM_TORCH
+from lanewise._aten import pairs, registry
+from lanewise._aten.nodes import FROM_TORCH, example
 from lanewise._runtime import Model
 from lanewise._torch.call import Call, held_types
 from lanewise._torch.program import Weight
@@ -30,7 +30,12 @@ def tensors_of(tree):
 
 def is_translated(node):
     name = registry.operator_name(node.target)
-    return node.target is operator.getitem or ("." in name and registry.find(name) is not None)
+    is_complex = pairs.any_complex(
+        (fx.node.map_arg((node.args, node.kwargs), example), example(node))
+    )
+    return node.target is operator.getitem or (
+        "." in name and bool(registry.find(name, is_complex))
+    )
 
 
 class Recording(TorchDispatchMode):

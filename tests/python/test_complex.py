@@ -102,6 +102,7 @@ def test_extreme_parts_neither_overflow_nor_vanish():
     check(lambda z: (1 / z, z / z.conj(), z.sqrt()), (finite,), rtol=1e-6, atol=0)
 
 
-def test_an_operator_without_a_complex_form_says_so():
+@pytest.mark.parametrize("function", [torch.linalg.det, nn.functional.silu])
+def test_an_operator_without_a_complex_form_says_so(function):
     with pytest.raises(lanewise.Error, match="no such operator on complex numbers"):
-        lower(export(lambda z: torch.linalg.det(z), [random(2, 2)]))
+        lower(export(lambda z: function(z), [random(2, 2)]))

@@ -144,6 +144,14 @@ def test_torch_compile_takes_spectrograms():
     check_compiled(Fn(log_mel, bank=torch.nn.Buffer(torch.rand(8, 201))), (torch.randn(1, 999),))
 
 
+def test_a_complex_signal_has_both_sides():
+    def forward(wave, window):
+        spectrum = torch.stft(wave, 12, 5, window=window)
+        return spectrum, torch.istft(spectrum, 12, 5, window=window, length=55, return_complex=True)
+
+    check(forward, (torch.randn(2, 50, dtype=torch.complex64), torch.hamming_window(12)))
+
+
 def test_windows_that_leave_a_gap_are_an_error(capfd):
     def forward(z, window):
         return torch.istft(z, 8, 8, window=window)

@@ -11,6 +11,7 @@ from torch import nn
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.quantization import Float8WeightOnlyConfig, PerGroup, quantize_
 
+import lanewise
 from helpers import Fn, check, check_compiled, export, lower
 
 FORMATS = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"]
@@ -141,3 +142,8 @@ def test_powers_of_two_are_cast():
 
     x = torch.tensor([0, 2.0**-127, 1e-38, 0.7, 0.75, 1.5, -3, 3e38, math.inf, math.nan])
     check(forward, (CODES.view(torch.float8_e8m0fnu), x), **EXACT)
+
+
+def test_their_codes_are_never_taken_for_numbers():
+    with pytest.raises(lanewise.Error, match="computes in float8_e8m0fnu"):
+        lower(export(lambda scales: scales == 1, [CODES.view(torch.float8_e8m0fnu)]))

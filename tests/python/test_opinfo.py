@@ -51,6 +51,7 @@ ILL_CONDITIONED = {"nn.functional.multi_head_attention_forward"}
 KNOWN_LIMITS = (
     "Lanewise has no torch.",
     "no such operator on complex numbers",
+    "float8_",
     "not a dense one on the CPU",
     "it sorts slices whose size",
     "dropout is random",

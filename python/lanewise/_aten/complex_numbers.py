@@ -174,7 +174,7 @@ _BY_PARTS = {
         empty_permuted reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d dim_order_ops._clone_dim_order prims.squeeze
         dim_order_ops._empty_dim_order prims.split_dim prims.collapse_view prims.view_of
-        prims.broadcast_in_dim prims.transpose prims.rev
+        prims.broadcast_in_dim prims.transpose prims.rev dropout feature_dropout
     """,
     (1,): "full full_like fill.Scalar fill.Tensor",
     (2,): "new_full",

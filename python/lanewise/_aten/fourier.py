@@ -8,9 +8,9 @@ import torch
 
 from lanewise._aten.complex_numbers import as_complex
 from lanewise._aten.operands import apply, axis_of, filled, product
-from lanewise._aten.pairs import Complex, joined
+from lanewise._aten.pairs import Complex, joined, split
 from lanewise._aten.reductions import reduce
-from lanewise._aten.registry import translates
+from lanewise._aten.registry import Unsupported, translates
 from lanewise._aten.short_slices import too_small
 from lanewise._aten.translator import Translator
 from lanewise._aten.views import cut, transpose
@@ -197,22 +197,28 @@ def _istft(
     centred: bool,
     normalized: bool,
     onesided: bool | None,
-    samples: int | None,
+    wanted: int | None,
     returns_complex: bool,
-) -> Any:
-    if isinstance(window, Complex) or returns_complex:
-        return NotImplemented
-    hop, window = hop or length // 4, _frame_window(t, window, width, length)
+) -> Complex | Value:
+    if isinstance(window, Complex):
+        raise Unsupported("Lanewise has no such operator on complex numbers", "use a real window")
+    hop, weights = hop or length // 4, _frame_window(t, window, width, length)
     bins, count = z.shape[-2:]
     spectra = t.reshape(t.cast(joined(t, z), t.dtype), [product(z.shape[:-2]), bins, count, 2])
-    norm = _BY_ROOT if normalized else _BY_LENGTH
+    spectra, norm = transpose(t, spectra, 1, 2), _BY_ROOT if normalized else _BY_LENGTH
     attributes: dict[str, Any] = {"axis": 2, "length": length, "inverse": True, "norm": norm}
-    frames = t.node("fft", transpose(t, spectra, 1, 2), window, fn="hermitian", **attributes)
-    squares = t.broadcast(t.unary("square", window), [1, count, length])
     start = length // 2 if centred else 0
     kept = t.size("min", t.shape[-1], length + hop * (count - 1) - start)
-    sums, weights = (cut(t, _overlap_add(t, x, hop), 1, start, kept) for x in (frames, squares))
-    is_covered = t.unary("not", apply(t, "lt", weights, _LEAST_OVERLAP))
+    squares = t.broadcast(t.unary("square", weights), [1, count, length])
+    cover = cut(t, _overlap_add(t, squares, hop), 1, start, kept)
+    is_covered = t.unary("not", apply(t, "lt", cover, _LEAST_OVERLAP))
     t.require_all(is_covered, f"{t.name[-100:]}: istft's windows leave a sample uncovered")
-    signal = _pad_axis(t, t.binary("div", sums, weights), 1, 0, t.shape[-1] - kept)
-    return t.reshape(signal, t.shape)
+
+    def signal(frames: Value) -> Value:
+        samples = t.binary("div", cut(t, _overlap_add(t, frames, hop), 1, start, kept), cover)
+        return t.reshape(_pad_axis(t, samples, 1, 0, t.shape[-1] - kept), t.shape)
+
+    if not returns_complex:
+        return signal(t.node("fft", spectra, weights, fn="hermitian", **attributes))
+    frames = split(t, t.node("fft", spectra, fn="complex", **attributes))
+    return Complex(*(signal(t.binary("mul", part, weights)) for part in (frames.re, frames.im)))

@@ -1,6 +1,7 @@
 """What torch records about an FX node, and its types in Lanewise's terms."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ _NUMBER_ASSERTIONS = {
 # The last is about types, which are the same in every call.
 _ASSERTIONS = {*_TENSOR_ASSERTIONS, *_NUMBER_ASSERTIONS, "aten._assert_tensor_metadata"}
 _CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan", "associative_scan"}
+_READS_CODES = re.compile(r"\.(to\.|_to_|type_as|copy|convert_|view(_copy)?\.dtype|new_)|_like")
 READS = {"aten.item", "aten._local_scalar_dense"}
 
 
@@ -47,6 +49,16 @@ def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in FROM_TORCH:
         raise Unsupported(f"Lanewise has no {dtype}", "use a signed or float type, or uint8")
     return FROM_TORCH[dtype]
+
+
+def check_exponents(name: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    """E8M0 is held as its codes, which only a move, a cast or a view as bytes may read."""
+
+    def has_exponents(values: Sequence[Any]) -> bool:
+        return any(getattr(value, "dtype", None) == torch.float8_e8m0fnu for value in values)
+
+    if has_exponents(operands) and not has_exponents(results) and not _READS_CODES.search(name):
+        raise Unsupported("it computes in float8_e8m0fnu", "cast to float32 first")
 
 
 def held_shape(tensor: torch.Tensor) -> tuple[Any, ...]:

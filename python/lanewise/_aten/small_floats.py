@@ -9,7 +9,7 @@ from torch import fx
 
 from lanewise._aten.nodes import example
 from lanewise._aten.operands import apply
-from lanewise._aten.registry import operator_name, translates
+from lanewise._aten.registry import Unsupported, operator_name, translates
 from lanewise._aten.translator import Translator
 from lanewise._compat import disable_current_modes, is_fake
 from lanewise._graph import DType, Value
@@ -31,12 +31,11 @@ def _scaled_mm(
     result_scale: Value | None,
     *_: object,
 ) -> Value:
+    if result_scale is not None:
+        raise Unsupported("it scales its result", "divide the result afterwards")
     a, b = (apply(t, "mul", t.cast(x, DType.F32), s) for x, s in ((a, a_scale), (b, b_scale)))
     result = t.node("matmul", a, b)
-    result = result if bias is None else apply(t, "add", result, bias)
-    return t.cast(
-        result if result_scale is None else apply(t, "div", result, result_scale), t.dtype
-    )
+    return t.cast(result if bias is None else apply(t, "add", result, bias), t.dtype)
 
 
 def _evaluate(t: Translator, nodes: list[fx.Node]) -> torch.Tensor | None:
@@ -66,7 +65,8 @@ def _computation(last: object, limit: int) -> list[fx.Node]:
     while waiting:
         found.add(node := waiting.pop())
         waiting += (source for source in node.all_input_nodes if source not in found)
-        if len(found) > limit or not isinstance(example(node), torch.Tensor):
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if len(found) > limit or is_random or not isinstance(example(node), torch.Tensor):
             return []
     return sorted(found) if sum(node.op != "call_function" for node in found) == 1 else []
 
@@ -86,7 +86,7 @@ def block_scaled_weight(t: Translator) -> Value | None:
     library then stores them in the narrowest type that does.
     """
     product = t.current
-    if product is None or len(product.args) != 2:
+    if product is None or operator_name(product.target) != "aten.mul.Tensor":
         return None
     scale_nodes = _computation(product.args[1], _MOST_SCALE_NODES)
     is_spread = any(word in operator_name(n.target) for n in scale_nodes for word in _SPREADING)

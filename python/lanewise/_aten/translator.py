@@ -12,6 +12,7 @@ from lanewise._aten.decompose import decompose
 from lanewise._aten.nodes import (
     READS,
     TORCH_TYPES,
+    check_exponents,
     check_tensor,
     dtype_of,
     example,
@@ -190,10 +191,13 @@ class Translator(Graph):
         for tensor in self.results:
             if isinstance(tensor, torch.Tensor):
                 check_tensor(tensor)
-        is_complex = pairs.any_complex((fx.node.map_arg((args, kwargs), example), result))
-        translation = registry.find(registry.operator_name(target), is_complex)
+        name = registry.operator_name(target)
+        operands = pytree.tree_leaves(fx.node.map_arg((args, kwargs), example))
+        is_complex = any(map(pairs.is_complex, (*operands, *self.results)))
+        translation = registry.find(name, is_complex)
         if translation is None:
             return NotImplemented
+        check_exponents(name, operands, self.results)
         arguments, self.examples = [], []
         for index, formal in enumerate(schema_of(target).arguments):
             if formal.name in _STORAGE:
