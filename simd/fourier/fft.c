@@ -57,8 +57,8 @@ static size_t lane_bytes(const lw_fft *fft, const lw_fft_plan *plan) {
   return lw_round_up(plan->vectors * fft->kernels->lanes * sizeof(float), LW_ALIGNMENT);
 }
 
-static size_t split_bytes(const lw_fft_split *split) {
-  return lw_round_up(2 * sizeof(float) * split_points(split), LW_ALIGNMENT);
+static size_t split_floats(const lw_fft_split *split) {
+  return lw_round_up(2 * split_points(split), LW_ALIGNMENT);
 }
 
 bool lw_fft_reshape(lw_fft *fft, const lw_fft_attrs *attrs, const lw_tensor *x,
@@ -83,8 +83,9 @@ bool lw_fft_reshape(lw_fft *fft, const lw_fft_attrs *attrs, const lw_tensor *x,
   fft->groups = lines / fft->plane_lines * lw_divide_up(fft->plane_lines, fft->group_lines);
   fft->thread_bytes = lane_bytes(fft, &fft->plan);
   if (is_split)
-    fft->thread_bytes = 2 * split_bytes(&fft->split) + LW_MAX(lane_bytes(fft, &fft->split.columns),
-                                                              lane_bytes(fft, &fft->split.rows));
+    fft->thread_bytes =
+        2 * sizeof(float) * split_floats(&fft->split) +
+        LW_MAX(lane_bytes(fft, &fft->split.columns), lane_bytes(fft, &fft->split.rows));
   const double gain = fft->kind == LW_FFT_COMPLEX ? 5 : 2.5;
   fft->flops = (uint64_t)(gain * (double)(lines * length) * log2((double)length + 1));
   return true;
@@ -124,8 +125,8 @@ static void transform_columns(const lw_fft *fft, const lw_fft_plan *plan, size_t
 // In place, at the start of the scratch memory.
 static void transform_split(const lw_fft *fft, float *z) {
   const lw_fft_split *split = &fft->split;
-  float *other = z + split_bytes(split) / sizeof *z;
-  float *scratch = other + split_bytes(split) / sizeof *z;
+  float *other = z + split_floats(split);
+  float *scratch = other + split_floats(split);
   transform_columns(fft, &split->columns, split->rows.length, z, other, split->twiddles, scratch);
   transform_columns(fft, &split->rows, split->columns.length, other, z, NULL, scratch);
 }

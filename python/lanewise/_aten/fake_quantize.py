@@ -62,10 +62,8 @@ def _is_on(t: Translator, flag: Value) -> Value:
 
 
 def _if_enabled(t: Translator, flag: Value, x: Value, simulated: list[Value]) -> list[Value]:
-    return [
-        choose(t, _is_on(t, flag), ours, otherwise, ours.dtype)
-        for ours, otherwise in zip(simulated, (x, True), strict=True)
-    ]
+    is_on, (result, mask) = _is_on(t, flag), simulated
+    return [choose(t, is_on, result, x, x.dtype), choose(t, is_on, mask, True, DType.BOOL)]
 
 
 @translates("aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
@@ -138,8 +136,8 @@ def _parameters_for(
     )
     by_least = apply(t, "add", t.unary("abs", below), abs(low))
     by_most = apply(t, "add", t.unary("abs", above), abs(high))
-    zeros = (t.binary("sub", t.tensor(end, wide), x) for end, x in ((low, below), (high, above)))
-    zero = choose(t, t.binary("lt", by_least, by_most), *zeros, wide)  # type: ignore[call-arg]
+    zeros = [t.binary("sub", t.tensor(end, wide), x) for end, x in ((low, below), (high, above))]
+    zero = choose(t, t.binary("lt", by_least, by_most), zeros[0], zeros[1], wide)
     zero = choose(t, is_centred, (low + high) / 2, zero, wide)
     return scale, t.cast(t.unary("round", _clamp(t, zero, low, high)), DType.I32)
 

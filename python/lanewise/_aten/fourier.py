@@ -173,8 +173,8 @@ def _overlap_add(t: Translator, frames: Value, hop: int) -> Value:
     """From [batch, frames, length] to [batch, samples], rounded up to whole hops."""
     batch, count, length = frames.shape
     hops = -(-int(length) // hop)
-    padding = {"before": [0, hops - 1, 0], "after": [0, hops - 1, hops * hop - length]}
-    padded = t.node("pad", frames, None, fn="constant", **padding)
+    before, after = [0, hops - 1, 0], [0, hops - 1, hops * hop - length]
+    padded = t.node("pad", frames, None, fn="constant", before=before, after=after)
     # Each hop of the result sums one hop from each of the frames over it, the earliest's last.
     pieces = t.node(
         "restride",
