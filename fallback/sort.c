@@ -98,14 +98,17 @@ static inline __attribute__((always_inline)) void rank_line(lw_dtype dtype, cons
   const size_t wanted = (size_t)call->attrs->sort.count, capacity = capacity_of(call);
   const uint64_t flip = call->attrs->sort.descending ? UINT64_MAX : 0;
   uint64_t bar = UINT64_MAX;
+  // Most floats of a long line are barred before they need a key.
+  const double direction = flip ? -1 : 1;
+  double real_bar = INFINITY;
   size_t held = 0;
   for (int64_t at = 0; at < length; at += LW_CHUNK) {
     const int64_t count = LW_MIN(length - at, LW_CHUNK);
     lw_wide values[LW_CHUNK];
     lw_wide_load(x, from + at * stride, stride, (size_t)count, values);
-    for (int64_t i = 0; i < count; i++) values[i].bits = key_of(values[i], dtype) ^ flip;
     for (int64_t i = 0; i < count; i++) {
-      const entry added = {values[i].bits, at + i};
+      if (lw_is_float(dtype) && values[i].real * direction > real_bar) continue;
+      const entry added = {key_of(values[i], dtype) ^ flip, at + i};
       if (added.key > bar) continue;
       if (wanted <= FEW_WANTED) {
         insert(entries, held, added);
@@ -117,6 +120,8 @@ static inline __attribute__((always_inline)) void rank_line(lw_dtype dtype, cons
         sort_entries(entries, held, entries + capacity);
         held = wanted;
         bar = entries[held - 1].key;
+        real_bar =
+            direction * lw_load_number(x->data, x->dtype, from + entries[held - 1].index * stride);
       }
       entries[held++] = added;
     }

@@ -3,7 +3,7 @@
 
 #include "backend/engines.h"
 
-enum { MAX_FAMILIES = 2 };
+enum { MAX_FAMILIES = 3 };
 
 // In order of preference. The last one's refusal is the engine's.
 static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
@@ -16,7 +16,7 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_SOFTMAX] = {lw_simd_claim_softmax},
     [LW_OP_NORM] = {lw_simd_claim_norm},
     [LW_OP_LINEAR] = {lw_simd_claim_float64, lw_simd_claim_linear},
-    [LW_OP_MATMUL] = {lw_simd_claim_float64, lw_simd_claim_linear},
+    [LW_OP_MATMUL] = {lw_simd_claim_float64, lw_simd_claim_small_products, lw_simd_claim_linear},
     [LW_OP_GROUPED_LINEAR] = {lw_simd_claim_grouped_linear},
     [LW_OP_CONV] = {lw_simd_claim_conv},
     [LW_OP_POOL] = {lw_simd_claim_pool},

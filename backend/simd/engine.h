@@ -17,7 +17,8 @@ lw_claim_function lw_simd_claim_fft, lw_simd_claim_interleave;
 
 // The first is offered `concat` and `pad`, and the second `choose_scale` and `dequantize`.
 lw_claim_function lw_simd_claim_assembly, lw_simd_claim_scales, lw_simd_claim_separable,
-    lw_simd_claim_grid_sample, lw_simd_claim_bags, lw_simd_claim_float64;
+    lw_simd_claim_grid_sample, lw_simd_claim_bags, lw_simd_claim_float64,
+    lw_simd_claim_small_products;
 
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,

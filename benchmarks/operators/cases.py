@@ -245,7 +245,9 @@ def _rows() -> Cases:
     yield from _floats("norm.layer", "", layer_norm, HIDDEN, vector, vector)
     yield from _floats("norm.rms", "", lambda x, w: F.rms_norm(x, [3072], w), HIDDEN, vector)
     group_norm = lambda x, w, b: F.group_norm(x, 32, w, b)  # noqa: E731
-    yield from _layouts(FLOATS, "norm.layer", "group", group_norm, FEATURES, weight(64), weight(64))
+    yield from _layouts(
+        FLOATS, "affine", "group_norm", group_norm, FEATURES, weight(64), weight(64)
+    )
     yield from _fp32("norm.layer", "instance", F.instance_norm, FEATURES)
 
     def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -259,16 +261,16 @@ def _rows() -> Cases:
 
 
 def _caches() -> Cases:
-    def decode(q: Tensor, k: Tensor, v: Tensor, at: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def prompt(q: Tensor, k: Tensor, v: Tensor, at: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = keys.index_copy_(2, at, k), values.index_copy_(2, at, v)
-        mask = (torch.arange(2048) <= at[:, None])[None, None]
+        mask = torch.arange(512) <= at.view(1, 1, -1, 1)
         return F.scaled_dot_product_attention(q, keys, values, mask)
 
-    for op, tokens in (("cache_attention", 1), ("cache_write", 32)):
-        positions = indices(9, tokens).after(lambda x: torch.arange(2048 - len(x), 2048))
-        zeros = weight(1, 8, 2048, 64).after(torch.zeros_like)
+    for op, tokens in (("cache_attention", 512), ("cache_write", 32)):
+        positions = indices(9, tokens).after(lambda x: torch.arange(len(x)))
+        zeros = weight(1, 8, 512, 64).after(torch.zeros_like)
         operands = *[tensor(1, 8, tokens, 64)] * 3, positions, zeros, zeros
-        yield Case(op, "", decode, operands, mutates_weights=True, options={"context": 2048})
+        yield Case(op, "", prompt, operands, mutates_weights=True, options={"context": 512})
 
 
 def _products() -> Cases:
@@ -292,6 +294,14 @@ def _products() -> Cases:
     yield from _fp32("conv", "transposed", up, x, weight(64, 32, 2, 2))
     yield from _fp32("conv", "1d", F.conv1d, tensor(1, 128, 2000), weight(128, 128, 3))
     yield from _fp32("conv", "3d", F.conv3d, tensor(1, 16, 16, 32, 32), weight(16, 16, 3, 3, 3))
+
+
+def _experts() -> Cases:
+    def route(x: Tensor, ends: Tensor, experts: Tensor) -> Tensor:
+        return F.grouped_mm(x, experts.mT, offs=ends)
+
+    ends = indices(9, 8).to(I32).after(lambda x: torch.arange(16, 129, 16, dtype=x.dtype))
+    yield from _floats("grouped_linear", "", route, tensor(128, 512), ends, weight(8, 768, 512))
 
 
 def _pools() -> Cases:
@@ -561,7 +571,7 @@ def every_case() -> list[Case]:
     groups = (
         *(_views, _casts, _unary, _binary, _reductions, _scans_and_sorts, _rows, _products),
         *(_pools, _resampling, _sampling, _joins, _selections, _updates, _quantization, _checks),
-        *(_caches, _recurrent, _transforms, _algebra, _sizes_from_data, _control),
+        *(_experts, _caches, _recurrent, _transforms, _algebra, _sizes_from_data, _control),
     )
     return [case for group in groups for case in group()]
 

@@ -118,6 +118,37 @@ static lw_status expand_batch_norm(expansion *e, lw_value *y) {
   return LW_OK;
 }
 
+static lw_value moment(expansion *e, lw_reduce fn, lw_value x, const lw_list *axes) {
+  return emit(e, LW_OP_REDUCE, &x, 1, (lw_attrs){.fn = (int32_t)fn, .reduce.axes = *axes});
+}
+
+// A group's moments follow from its channels', which any layout gives in place. So an image is only
+// read until it is scaled, and a channels-last one stays so. 16-bit results are rounded once.
+static lw_value scale_groups(expansion *e, lw_size group) {
+  const lw_type *type = e->checks.in[0];
+  lw_type channels = *type;
+  lw_list pixels = {0};
+  for (int32_t axis = 1; axis < type->rank; axis++)
+    if (axis != channel_axis(e)) channels.dims[pixels.at[pixels.count++] = axis] = 1;
+  const lw_type grouped = {.rank = 3, .dims = {type->dims[0], e->attrs.groups, group}};
+  const lw_attrs repeated = {.shape = {3, {grouped.dims[0], grouped.dims[1], group}}};
+  const lw_list members = {1, {2}};
+  const lw_value x = upcast(e, e->in[0]);
+  const lw_value means = reshape(e, moment(e, LW_REDUCE_MEAN, x, &pixels), &grouped);
+  lw_value scale = reshape(e, moment(e, LW_REDUCE_VARIANCE, x, &pixels), &grouped);
+  scale = moment(e, LW_REDUCE_MEAN, scale, &members);
+  scale = binary(e, LW_BINARY_ADD, scale, moment(e, LW_REDUCE_VARIANCE, means, &members));
+  scale = binary(e, LW_BINARY_ADD, scale, scalar(e, e->attrs.op.epsilon));
+  scale = emit(e, LW_OP_UNARY, &scale, 1, (lw_attrs){.fn = LW_UNARY_RSQRT});
+  scale = reshape(e, emit(e, LW_OP_BROADCAST, &scale, 1, repeated), &channels);
+  lw_value mean = moment(e, LW_REDUCE_MEAN, means, &members);
+  mean = reshape(e, emit(e, LW_OP_BROADCAST, &mean, 1, repeated), &channels);
+  lw_value inputs[3] = {binary(e, LW_BINARY_SUB, x, mean)};
+  inputs[1] = binary(e, LW_BINARY_MUL, scale, per_channel(e, e->in[1], 1));
+  inputs[2] = per_channel(e, e->in[2], 0);
+  return cast(e, emit(e, LW_OP_AFFINE, inputs, 3, (lw_attrs){0}), type->dtype);
+}
+
 static lw_status expand_group_norm(expansion *e, lw_value *y) {
   LW_TRY(check_channel_vectors(e));
   const lw_size groups = e->attrs.groups, channels = e->checks.in[0]->dims[channel_axis(e)];
@@ -128,17 +159,18 @@ static lw_status expand_group_norm(expansion *e, lw_value *y) {
     LW_TRY(lw_require_equal(&e->checks, lw_mul(&e->checks, group, groups), channels,
                             "'groups' must divide the channels"));
   }
-  // 16-bit results are rounded once, after the weight and the bias.
-  const bool is_affine = e->in[1] != LW_NO_VALUE || e->in[2] != LW_NO_VALUE;
-  lw_value x = move_axis(e, is_affine ? upcast(e, e->in[0]) : e->in[0], channel_axis(e), 1);
+  if (e->in[1] != LW_NO_VALUE || e->in[2] != LW_NO_VALUE) {
+    *y = scale_groups(e, group);
+    return LW_OK;
+  }
+  lw_value x = move_axis(e, e->in[0], channel_axis(e), 1);
   const lw_type *planar = lw_type_of(e->graph, x);
   const lw_size pixels = planar->rank > 2 ? joined(e, *planar, 2).dims[2] : 1;
   const lw_type rows = {.rank = 3,
                         .dims = {planar->dims[0], groups, lw_mul(&e->checks, group, pixels)}};
   x = emit(e, LW_OP_NORM, (lw_value[]){reshape(e, x, &rows)}, 1,
            (lw_attrs){.fn = LW_NORM_LAYER, .epsilon = e->attrs.op.epsilon});
-  x = move_axis(e, reshape(e, x, planar), 1, channel_axis(e));
-  *y = is_affine ? cast(e, affine(e, x, e->in[1], e->in[2]), e->checks.in[0]->dtype) : x;
+  *y = move_axis(e, reshape(e, x, planar), 1, channel_axis(e));
   return LW_OK;
 }
 

@@ -54,6 +54,7 @@ class Compiled:
         spec = interface.in_spec
         self._keywords = spec.child(1).context
         self._count = spec.num_leaves
+        self._gives_leaf = interface.out_spec.is_leaf()
         self._is_flat = spec == pytree.tree_structure(((0,) * spec.num_leaves, {}))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ class Compiled:
             results[index] = results[index].item()
         for index, value in interface.fixed_outputs.items():
             results.insert(index, value)
-        return interface.out_spec.unflatten(results)
+        return results[0] if self._gives_leaf else interface.out_spec.unflatten(results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for lw_graph_load_file. Mutable buffers have their initial values."""

@@ -129,7 +129,7 @@ static void a_later_engine_gives_the_refusal_before_it(void **state) {
          "no vector instruction set");
   expect(fp32_linear, "linear", "target=apple-m1 engines=simd", "simd", "leaves XNNPACK out");
   expect(fp32_linear, "linear", "target=scalar", "fallback", "without AVX2");
-  expect(fp64_linear, "linear", "target=zen3", "fallback", "float64");
+  expect(fp64_linear, "linear", "target=apple-m1", "simd", "float64");
 }
 
 static void xnnpack_goes_first_only_in_the_rows_type(void **state) {

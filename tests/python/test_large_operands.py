@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import lanewise
-from helpers import ROUTES, check, export, lower
+from helpers import check, export, lower
 
 ENGINES = ("simd,fallback", "fallback")
 EXACT = {"rtol": 0, "atol": 0}
@@ -52,12 +52,11 @@ def test_embedding_bag(width, dtype, engines):
             ran(table, indices, torch.tensor(bad, dtype=dtype), weights)
 
 
-@pytest.mark.parametrize("route", ROUTES[1:])
-def test_embedding_bag_and_cdist_in_executorch(route):
+def test_embedding_bag_and_cdist_in_executorch():
     def forward(table, indices):
         return torch.cdist(F.embedding_bag(indices, table), table, p=1)
 
-    ran = check(forward, (torch.randn(7, 5), torch.randint(7, (4, 3))), route=route)
+    ran = check(forward, (torch.randn(7, 5), torch.randint(7, (4, 3))), route="executorch")
     ran.assert_ran("embedding_bag", "simd")
 
 
@@ -147,6 +146,23 @@ def test_long_sorts_and_scans(dtype):
             [0.0, -0.0, torch.nan, torch.inf, 0.0, -torch.inf, -torch.nan]
         )
     check(ranks, (x.to(dtype),), **EXACT)
+
+
+@pytest.mark.parametrize("shapes", [((2, 3, 701, 37), (3, 37, 1)), ((5, 901, 3, 4), (901, 4, 2))])
+def test_small_products(shapes):
+    inputs = [whole(*shape) for shape in shapes]
+    check(torch.matmul, inputs, engines="simd", threads=3, **EXACT).assert_ran(
+        "matmul", "simd", "small"
+    )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_group_norm_far_from_zero(layout):
+    x = (torch.randn(2, 12, 9, 7) + torch.arange(12)[:, None, None] + 100).to(memory_format=layout)
+    inputs = x, torch.randn(12), torch.randn(12)
+    got = lower(export(lambda x, w, b: F.group_norm(x, 3, w, b), inputs))(*inputs)[0]
+    want = F.group_norm(x.double(), 3, *(v.double() for v in inputs[1:]))
+    torch.testing.assert_close(got, want.float(), rtol=0, atol=3e-5)
 
 
 def test_long_running_logsumexp():

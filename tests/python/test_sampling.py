@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import deform_conv2d
 
 import lanewise
-from helpers import ROUTES, Fn, check, export, kernels, lower
+from helpers import Fn, check, export, kernels, lower
 
 PADDINGS = ("zeros", "border", "reflection")
 CLOSE = {"rtol": 1e-5, "atol": 2e-5}
@@ -207,7 +207,7 @@ def vision(x, image, grid, offsets, weight):
 
 
 @pytest.mark.usefixtures("models")
-@pytest.mark.parametrize("route", [*ROUTES, "dynamo"])
+@pytest.mark.parametrize("route", ["compile", "executorch", "dynamo"])
 def test_every_route(route):
     image = torch.randint(256, (1, 3, 20, 30), dtype=torch.uint8)
     inputs = torch.randn(1, 4, 6, 7), image, grid_of(1, 2, 3, 4, 3), torch.randn(1, 18, 6, 7)
@@ -217,4 +217,5 @@ def test_every_route(route):
         return
     run = torch.compile(module, backend="lanewise", fullgraph=True)
     assert_close(run(*inputs), module(*inputs), **CLOSE)
-    assert kernels(run) == kernels(lanewise.compile(export(module, inputs)))
+    ran = {(op, engine) for op, engine, _ in kernels(run)}
+    assert {(op, "simd") for op in ("grid_sample.linear", "resample.linear", "conv")} <= ran

@@ -23,6 +23,12 @@ LW_INLINE void copy_vectors(char *to, const char *from, size_t bytes) {
                               ptrdiff_t stride, ptrdiff_t count) {                                 \
     for (ptrdiff_t i = 0; i < count; i++) to[i] = from[i * stride];                                \
   }                                                                                                \
+  LW_INLINE void separate##bits(any##bits *restrict a, any##bits *restrict b,                      \
+                                any##bits *restrict c, const any##bits *restrict from,             \
+                                ptrdiff_t count) {                                                 \
+    for (ptrdiff_t i = 0; i < count; i++)                                                          \
+      a[i] = from[3 * i], b[i] = from[3 * i + 1], c[i] = from[3 * i + 2];                          \
+  }                                                                                                \
   LW_INLINE void interleave##bits(any##bits *restrict to, const any##bits *restrict from,          \
                                   ptrdiff_t stride, ptrdiff_t rows, int columns) {                 \
     for (ptrdiff_t i = 0; i < rows; i++) {                                                         \
@@ -79,7 +85,10 @@ LW_INLINE void move_as(ptrdiff_t size, lw_movement job) {
   const ptrdiff_t stride = job.column_stride, rows = (ptrdiff_t)job.rows;
   const size_t interleaved =
       job.row_stride == 1 && job.to_stride == (ptrdiff_t)job.columns ? job.columns : 0;
-  if (interleaved == 2)
+  if (stride == 3 && rows == 3 && job.row_stride == 1) // colours into planes, with one read of each
+    BY_SIZE(size, separate, job.to, (void *)((char *)job.to + job.to_stride * size),
+            (void *)((char *)job.to + 2 * job.to_stride * size), job.from, (ptrdiff_t)job.columns);
+  else if (interleaved == 2)
     BY_SIZE(size, interleave, job.to, job.from, stride, rows, 2);
   else if (interleaved == 3)
     BY_SIZE(size, interleave, job.to, job.from, stride, rows, 3);

@@ -24,7 +24,6 @@ LW_INLINE void upcast_row(lw_dtype dtype, const void *row, ptrdiff_t stride, siz
     const vf32 repeated = vf32_set(load_one(dtype, row, 0));
     for (; i < count; i += LW_LANES) vf32_store(to + i, repeated);
   } else if (stride == 1 && count >= LW_LANES) {
-#pragma GCC unroll 4
     for (; i < count - LW_LANES; i += LW_LANES) vf32_store(to + i, load_any(dtype, row, i));
     vf32_store(to + count - LW_LANES, load_any(dtype, row, count - LW_LANES));
   } else {

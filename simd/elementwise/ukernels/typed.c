@@ -71,11 +71,12 @@
 // A 16-bit float is compared by its bits.
 LW_INLINE int16_t magnitude(int16_t half) { return (int16_t)(half & 0x7FFF); }
 LW_INLINE int16_t signed_magnitude(int16_t half) {
-  return (int16_t)(half < 0 ? -magnitude(half) : half);
+  const int16_t sign = (int16_t)(half >> 15);
+  return (int16_t)((magnitude(half) ^ sign) - sign);
 }
 #define HALF(X, name, infinity)                                                                    \
   COMPARISONS(X, name, int16_t, signed_magnitude,                                                  \
-              LW_MAX(magnitude(a), magnitude(b)) <= (infinity))                                    \
+              (int)(magnitude(a) <= (infinity)) & (magnitude(b) <= (infinity)))                    \
   X(name, int16_t, UNARY, ISNAN, uint8_t, magnitude(a) > (infinity))                               \
   X(name, int16_t, UNARY, ISINF, uint8_t, magnitude(a) == (infinity))
 
