@@ -212,10 +212,13 @@ static bool visit_places(visit *v, const ptrdiff_t *at, size_t count) {
 static size_t place_count(const visit *v) { return lw_loops_count(&v->lines) * v->line.count; }
 
 static void visit_range(visit *v, size_t begin, size_t end) {
+  const bool needs_offsets =
+      v->s->index_count > 1 || v->s->indices[0]->dtype != LW_I64 || !v->line.strides[FIRST_INDEX];
+  const size_t most = needs_offsets ? LW_CHUNK : SIZE_MAX;
   lw_cursor cursor;
   lw_cursor_seek(&cursor, &v->lines, begin / v->line.count);
   for (size_t column = begin % v->line.count, count; begin < end; begin += count) {
-    count = LW_MIN(LW_MIN(end - begin, v->line.count - column), LW_CHUNK);
+    count = LW_MIN(LW_MIN(end - begin, v->line.count - column), most);
     ptrdiff_t at[LW_MAX_LOOP_OPERANDS] = {0};
     for (int32_t i = 0; i < v->lines.operands; i++)
       at[i] = v->origin.offsets[i] + cursor.offsets[i] + (ptrdiff_t)column * v->line.strides[i];
