@@ -147,7 +147,7 @@ LW_INLINE void blend_results(lw_dtype dtype, int taps, const lw_sampling *job, c
 // With so few channels, vectors across them would be mostly empty.
 LW_INLINE void blend_floats(int taps, int channels, const block *b, size_t results, float *out) {
   for (size_t i = 0; i < results; i++) {
-    float sums[3];
+    float sums[3] = {0};
 #pragma GCC unroll 4
     for (int tap = 0; tap < taps; tap++) {
       const float *pixel = tap_at(b, tap, i), weight = b->weights[tap][i];
@@ -155,7 +155,8 @@ LW_INLINE void blend_floats(int taps, int channels, const block *b, size_t resul
       for (int c = 0; c < channels; c++)
         sums[c] = tap ? fmaf(pixel[c], weight, sums[c]) : pixel[c] * weight;
     }
-    memcpy(out + i * channels, sums, channels * sizeof *sums);
+    LW_UNROLL
+    for (int c = 0; c < channels; c++) out[i * channels + c] = sums[c];
   }
 }
 
