@@ -305,7 +305,7 @@ def _experts() -> Cases:
 
 
 def _pools() -> Cases:
-    window = {"kernel_size": 3, "stride": 2, "padding": 1}
+    window: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
     functions = {
         "pool.max": partial(F.max_pool2d, **window),
         "pool.average": partial(F.avg_pool2d, **window),
@@ -482,7 +482,7 @@ def _recurrent() -> Cases:
 def _transforms() -> Cases:
     def transform(function: Any, x: Tensor) -> Tensor:
         result = function(torch.view_as_complex(x) if x.shape[-1] == 2 else x)
-        return torch.view_as_real(result) if result.is_complex() else result  # type: ignore[no-any-return]
+        return torch.view_as_real(result) if result.is_complex() else result
 
     yield from _fp32("fft.real", "", partial(transform, torch.fft.rfft), tensor(3000, 400))
     yield from _fp32("fft.complex", "", partial(transform, torch.fft.fft), tensor(256, 1024, 2))
@@ -549,7 +549,7 @@ def _control() -> Cases:
 
     def each_row(x: Tensor) -> Any:
         if torch.compiler.is_exporting():
-            return map_rows(lambda row: row.tanh() * 2, x)
+            return map_rows(lambda row: row.tanh() * 2, x)  # type: ignore[arg-type, misc]
         return torch.stack([row.tanh() * 2 for row in x])
 
     yield from _fp32("if", "", branch, TOKENS)
