@@ -19,6 +19,7 @@ from benchmarks.results import Results
 from lanewise._runtime import Context
 
 _KERNELS, _OPERATORS, _FP6, _WEIGHTS = "kernels", "operators", "fp6-conversion", "weights"
+_PRETRAINED = ("generate", "export-3b")  # the parts of benchmarks/pretrained.py
 _FEATURES = ("avx2", "avx512f", "avx512vnni", "avx512_bf16")
 _PEERS = ("executorch", "onnxruntime", "openvino", "torch", "llama-cpp-python")
 
@@ -124,6 +125,10 @@ def _measure(
         run.fp6_conversion = _run_for_json(sys.executable, "-m", module, options.threads)
     if _WEIGHTS in filters and not options.hide:  # llama.cpp was built for all that the CPU has
         run.weights = _run_for_json(sys.executable, "-m", "benchmarks.weights", options.threads)
+    if parts := [name for name in _PRETRAINED if name in filters and not options.hide]:
+        measure.progress("Timing from_pretrained")
+        module = "benchmarks.pretrained"
+        run.pretrained |= _run_for_json(sys.executable, "-m", module, options.threads, *parts)
     run.add_models([asdict(case) | {"failure": "export failed"} for case in unexported])
     yield
     selected = [case for case in selected if measure.is_cached(case) and case not in unexported]
@@ -137,12 +142,13 @@ def main() -> int:
     options = parser.parse_args()
     if options.threads < 1 or not options.seconds > 0:
         parser.error("--threads and --seconds must be positive")
-    everything = [_KERNELS, _OPERATORS, _FP6, _WEIGHTS, *(case.name for case in cases.ALL)]
+    wholes = _FP6, _WEIGHTS, *_PRETRAINED
+    everything = [_KERNELS, _OPERATORS, *wholes, *(case.name for case in cases.ALL)]
     filters = [*options.filters, *cases.QUICK * options.quick, *cases.CORE * options.core]
     filters = filters or everything
     for name in filters:
         if (
-            name not in (_FP6, _WEIGHTS)
+            name not in wholes
             and name.split("/")[0] not in (_KERNELS, _OPERATORS)
             and not cases.select([name])
         ):

@@ -294,6 +294,21 @@ def _weights() -> Iterator[Target]:
     yield Target(f"{label}: peak GiB", peak, at_most=2)
 
 
+def _pretrained_figure(name: str, run: Results) -> float:
+    return run.pretrained[name]
+
+
+def _pretrained() -> Iterator[Target]:
+    for label, name, at_least, at_most in (
+        ("SmolLM2 in int4: `generate`'s time over calls", "generate_over_bare_loop", None, 1.1),
+        ("SmolLM2 in int4: seconds to load a saved folder", "load_seconds", None, 2),
+        ("flan-t5-small in fp32: `generate`'s speed over eager", "t5_over_eager", 3, None),
+        ("whisper-tiny in fp32: `generate`'s speed over eager", "whisper_over_eager", 2, None),
+        ("A 3B decoder in int4, first export: peak GiB", "large_export_gib", None, 6),
+    ):
+        yield Target(label, partial(_pretrained_figure, name), at_least, at_most)
+
+
 def _scaling() -> Iterator[Target]:
     threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise-2-threads")
     yield Target("ViT: two threads' speed over one's", threads, 1.9)
@@ -340,6 +355,6 @@ def _kernels() -> Iterator[Target]:
 
 
 def every() -> Iterator[Target]:
-    models = _transformers, _padding, _precision, _cnns, _decoder, _weights, _mixtures
+    models = _transformers, _padding, _precision, _cnns, _decoder, _weights, _pretrained, _mixtures
     for group in (_correctness, *models, _scaling, _kernels):
         yield from group()
