@@ -95,6 +95,17 @@ def test_the_cache_never_answers_from_a_stale_or_damaged_entry(tmp_path, exports
     check(second, 4)
 
 
+def test_images_are_traced_at_the_processors_size(tmp_path):
+    """DINOv2 takes a shortcut at its config's size, and a trace of that holds for no other."""
+    eager = make("Dinov2Model", ENCODERS["vit"][1] | {"num_hidden_layers": 1})
+    eager.save_pretrained(tmp_path)
+    tf.BitImageProcessor(crop_size={"height": 32, "width": 32}).save_pretrained(tmp_path)
+    ours = lanewise.from_pretrained(tmp_path)
+    for sides in ((32, 32), (40, 24)):
+        pixels = torch.randn(1, 3, *sides)
+        close(ours(pixels).last_hidden_state, eager(pixels).last_hidden_state)
+
+
 def test_the_context_is_chosen_at_load(exports):
     eager, ids = pair("llama")[1], random_ids(1, 20)
     exports.clear()

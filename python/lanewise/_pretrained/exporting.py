@@ -6,6 +6,7 @@ An encoder-decoder has both, and `cross`, which gives cross-attention's keys and
 
 import contextlib
 import inspect
+import json
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -37,8 +38,9 @@ def export(source: str, revision: str | None, recipe: Recipe, folder: Path) -> N
     with _explained(source), _progress() as progress:
         checkpoint = Checkpoint(source, revision, recipe)
         model = checkpoint.model
+        checkpoint.copy_companions(folder)
         progress("Tracing", 0, 1)
-        parts, encoding, decoding = _trace_all(model)
+        parts, encoding, decoding = _trace_all(model, _processed_sides(folder))
         if recipe.is_quantized:
             checkpoint.quantize(progress)
         for index, (name, (traced, region)) in enumerate(parts.items()):
@@ -48,7 +50,6 @@ def export(source: str, revision: str | None, recipe: Recipe, folder: Path) -> N
     model.config.save_pretrained(folder)
     if decoding:
         model.generation_config.to_json_file(folder / "generation_config.json")
-    checkpoint.copy_companions(folder)
     files = sorted(path.name for path in folder.iterdir())
     Manifest(type(model).__name__, recipe.weights, files, encoding, decoding).write(folder)
 
@@ -84,16 +85,25 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
         yield show
 
 
+def _processed_sides(folder: Path) -> list[int] | None:
+    """Of the images that the processor gives. A trace may hold only for sizes like its example."""
+    path = folder / "preprocessor_config.json"
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    size = settings.get("crop_size" if settings.get("do_center_crop") else "size")
+    is_fixed = isinstance(size, dict) and size.get("height") and size.get("width")
+    return [size["height"], size["width"]] if is_fixed else None
+
+
 def _trace_all(
-    model: Any,
+    model: Any, sides: list[int] | None
 ) -> tuple[dict[str, tuple[Trace, Region]], Encoding | None, Decoding | None]:
     if not model.can_generate():
-        encoder, encoding = _trace_encoder(model, model)
+        encoder, encoding = _trace_encoder(model, model, sides)
         return {"encoder": (encoder, encoder.whole())}, encoding, None
     if not model.config.is_encoder_decoder:
         decoder, decoding = _trace_decoder(model, {})
         return {"decoder": (decoder, decoder.whole())}, None, decoding
-    encoder, encoding = _trace_encoder(model, model.get_encoder())
+    encoder, encoding = _trace_encoder(model, model.get_encoder(), sides)
     states = example(encoder.program.outputs[0])
     length = states.shape[1] if isinstance(states.shape[1], int) else None
     sizes = _BATCH, length or _SOURCE_TOKENS
@@ -111,7 +121,7 @@ def _parameters(module: nn.Module) -> set[str]:
     return set(inspect.signature(module.forward).parameters)
 
 
-def _encoder_inputs(encoder: Any) -> dict[str, Example]:
+def _encoder_inputs(encoder: Any, sides: list[int] | None) -> dict[str, Example]:
     config, main, accepted = encoder.config, encoder.main_input_name, _parameters(encoder)
     if {"input_ids", "pixel_values"} <= accepted:
         raise Error(
@@ -123,7 +133,7 @@ def _encoder_inputs(encoder: Any) -> dict[str, Example]:
         shape = _BATCH, _SOURCE_TOKENS
         return {n: Example(torch.ones(shape, dtype=torch.long), ("batch", "length")) for n in names}
     if main == "pixel_values":
-        size = getattr(config, "image_size", None) or 224
+        size = sides or getattr(config, "image_size", None) or 224
         sides = list(size) if isinstance(size, list | tuple) else [size, size]
         pixels = torch.zeros(
             _BATCH, getattr(config, "num_channels", 3), *sides, dtype=encoder.dtype
@@ -141,8 +151,8 @@ def _encoder_inputs(encoder: Any) -> dict[str, Example]:
     raise Error(f"the shape of its input, {main}, is not known", Status.UNSUPPORTED)
 
 
-def _trace_encoder(model: Any, encoder: Any) -> tuple[Trace, Encoding]:
-    inputs = _encoder_inputs(encoder)
+def _trace_encoder(model: Any, encoder: Any, sides: list[int] | None) -> tuple[Trace, Encoding]:
+    inputs = _encoder_inputs(encoder, sides)
     options = {"use_cache": False} if "use_cache" in _parameters(encoder) else {}
     layout: dict[str, int | None] = {}
     kinds: list[type] = []
