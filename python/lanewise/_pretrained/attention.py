@@ -198,18 +198,18 @@ transformers.AttentionMaskInterface.register(_NAME, _mask)
 @contextlib.contextmanager
 def replaced(model: nn.Module) -> Iterator[Recorder]:
     """Has the model call the functions above. It raises OwnAttention if they do not suit it."""
-    found = (getattr(module, "config", None) for module in model.modules())
+    found: Iterator[Any] = (getattr(module, "config", None) for module in model.modules())
     configs = [(c, c._attn_implementation) for c in found if hasattr(c, "_attn_implementation")]
     recorder = Recorder()
     token = _recorder.set(recorder)
     try:
         for config, _ in configs:
-            config._attn_implementation = _NAME  # type: ignore[union-attr]
+            config._attn_implementation = _NAME
         yield recorder
     finally:
         _recorder.reset(token)
         for config, before in configs:
-            config._attn_implementation = before  # type: ignore[union-attr]
+            config._attn_implementation = before
     if not all(_is_causal(rule, window) for rule, window in recorder.rules):
         raise OwnAttention
 

@@ -74,13 +74,14 @@ def _fingerprint(value: object) -> Hashable:
 
 
 def _structure(block: nn.Module) -> Hashable:
-    settings = [
+    settings: list[Hashable] = [
         (name, type(module), key, _fingerprint(value))
         for name, module in block.named_modules()
         for key, value in [("", None), *vars(module).items()]
         if key not in _MODULE_FIELDS and not isinstance(value, _UnreadableIndex)
     ]
-    return (*settings, *((name, t.shape, t.dtype) for name, t in _tensors(block)))
+    settings += [(name, tensor.shape, tensor.dtype) for name, tensor in _tensors(block)]
+    return tuple(settings)
 
 
 def _signature(arguments: object) -> Hashable | None:

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +90,9 @@ def _processed_sides(folder: Path) -> list[int] | None:
     path = folder / "preprocessor_config.json"
     settings = json.loads(path.read_bytes()) if path.exists() else {}
     size = settings.get("crop_size" if settings.get("do_center_crop") else "size")
-    is_fixed = isinstance(size, dict) and size.get("height") and size.get("width")
-    return [size["height"], size["width"]] if is_fixed else None
+    if isinstance(size, dict) and size.get("height") and size.get("width"):
+        return [size["height"], size["width"]]
+    return None
 
 
 def _trace_all(
@@ -204,7 +205,7 @@ def _trace_decoder(model: Any, source: dict[str, Example]) -> tuple[Trace, Decod
     return traced, Decoding(context, longest, False, True)
 
 
-def _logits(model: Any, given: dict[str, Tensor], mask: Tensor, cache: Any) -> Tensor:
+def _logits(model: Any, given: Mapping[str, Tensor], mask: Tensor, cache: Any) -> Tensor:
     prefix = "decoder_" if "states" in given else ""
     arguments: dict[str, Any] = {
         f"{prefix}input_ids": given["ids"],
