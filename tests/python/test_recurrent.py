@@ -1,5 +1,6 @@
 """LSTM, GRU and RNN layers, at any length."""
 
+import contextlib
 import copy
 import warnings
 
@@ -15,10 +16,6 @@ from lanewise._graph import DType, Graph
 from lanewise._runtime import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(_flat_weights|projections)")
-ANY_LENGTH = {
-    nn.LSTM: _patches.register_lstm_while_loop_decomposition,
-    nn.GRU: _patches.register_gru_while_loop_decomposition,
-}
 LAYERS = {
     "lstm": lambda: nn.LSTM(7, 45, 2, bidirectional=True),
     "projected": lambda: nn.LSTM(7, 70, 2, bias=False, batch_first=True, proj_size=33),
@@ -26,6 +23,18 @@ LAYERS = {
     "tanh": lambda: nn.RNN(7, 1, bias=False),
     "relu": lambda: nn.RNN(7, 20, nonlinearity="relu", bidirectional=True),
 }
+
+
+@contextlib.contextmanager
+def any_length(name):
+    """Torch's switch leaves the operator's cache as it is, so it would act on the wrong tests."""
+    cache = getattr(torch.ops.aten, name).input._dispatch_cache
+    cache.clear()
+    try:
+        with getattr(_patches, f"register_{name}_while_loop_decomposition")():
+            yield
+    finally:
+        cache.clear()
 
 
 def initial_state(layer, batch, dtype=torch.float32):
@@ -54,10 +63,11 @@ def test_a_layer_is_within_a_few_roundings_of_float64(name, dtype):
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])
-@pytest.mark.parametrize("kind", ANY_LENGTH)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_an_exported_length_varies(kind, route):
     layer = kind(4, 6, batch_first=True, bidirectional=kind is nn.GRU)
-    with ANY_LENGTH[kind]():
+    export(layer, (torch.randn(2, 6, 4),))  # which fills that cache
+    with any_length(kind.__name__.lower()):
         exported = export(layer, (torch.randn(2, 6, 4),), [{1: Dim("steps", min=1, max=40)}])
     lowered = lower(exported, route)
     assert (lowered.delegate_calls, lowered.host_operators) == (1, [])

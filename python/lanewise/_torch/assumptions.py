@@ -94,9 +94,9 @@ def warn_of_fixed_lengths(exported: ExportedProgram) -> None:
             if any(code.endswith(f"] == {length}") for code in guards_code(exported)):
                 warnings.warn(
                     f"Export fixed the sequence length of {source_name(node)} at {length}, so "
-                    "other lengths will be refused. Export under torch.export._patches."
-                    "register_lstm_while_loop_decomposition() or its twin for a GRU, or use "
-                    "torch.compile.",
+                    "other lengths will be refused. In a new process, export under torch.export."
+                    "_patches.register_lstm_while_loop_decomposition() or its twin for a GRU. Or "
+                    "use torch.compile.",
                     stacklevel=2,
                 )
 
