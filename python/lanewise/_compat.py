@@ -201,6 +201,14 @@ def data_files(manager: object) -> Iterable[Any]:
     return (getattr(manager, "_tensor_data", None) or {}).values()
 
 
+def allow_edge_dtypes(op: Any, dtypes: Iterable[torch.dtype]) -> None:
+    """Has the edge dialect's verifier accept these too, for each tensor of an operator."""
+    from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
+
+    for allowed in aten_to_edge(op)._schema.dtype_constraint.type_alias.values():
+        allowed.types.update(dtypes)
+
+
 def _lowering_locals() -> dict[str, Any] | None:
     """ExecuTorch tells a partitioner nothing of to_edge_transform_and_lower's arguments."""
     from executorch.exir import to_edge_transform_and_lower

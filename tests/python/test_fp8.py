@@ -51,6 +51,14 @@ def test_a_cache_of_fp8(route):
     check(module, *[(torch.randn(1, 6), torch.tensor([i])) for i in (2, 0)], route=route, **EXACT)
 
 
+def test_a_pte_takes_and_gives_fp8():
+    x = CODES[:100].view(torch.float8_e4m3fn)
+    exported = export(lambda x: (x.float() * 3).to(torch.float8_e5m2), (x,))
+    lowered = lower(exported, "executorch")
+    assert (lowered.delegate_calls, lowered.host_operators) == (1, [])
+    torch.testing.assert_close(lowered(x), [exported.module()(x)], **EXACT)
+
+
 @pytest.mark.parametrize("options", [{}, {"isa": "avx2"}], ids=str)
 @pytest.mark.parametrize("name", FORMATS[:3])
 def test_the_kernels_read_every_code(name, options):

@@ -11,9 +11,9 @@ import sympy
 import torch
 from torch import fx
 
-from lanewise._aten.nodes import example, is_channels_last
+from lanewise._aten.nodes import TORCH_TYPES, example, is_channels_last
 from lanewise._aten.symbols import expression_of, is_data
-from lanewise._compat import detect_fake_mode
+from lanewise._compat import allow_edge_dtypes, detect_fake_mode
 from lanewise._executorch.bounds import Bounds
 from lanewise._torch.functionalize import attribute_of, is_body
 from lanewise._torch.region import COLLAPSED, Region
@@ -159,4 +159,6 @@ def _operator(count: int) -> Any:
     _library.define(f"{name}(Tensor[] tensors, SymInt[] sizes, str key) -> ({results})")
     _library.impl(name, _padded(_run, count), "CompositeExplicitAutograd")
     torch.library.register_fake(f"lanewise::{name}", _padded(_infer, count), lib=_library)
-    return getattr(torch.ops.lanewise.region, f"results{count}")
+    operator = getattr(torch.ops.lanewise.region, f"results{count}")
+    allow_edge_dtypes(operator, TORCH_TYPES.values())  # ExecuTorch's runtime takes fp8 too
+    return operator
