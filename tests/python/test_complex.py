@@ -102,6 +102,16 @@ def test_extreme_parts_neither_overflow_nor_vanish():
     check(lambda z: (1 / z, z / z.conj(), z.sqrt()), (finite,), rtol=1e-6, atol=0)
 
 
+def test_elementary_functions_also_far_from_zero():
+    near = torch.sin, torch.cos, torch.sinh, torch.cosh
+    anywhere = torch.tan, torch.tanh, torch.log2, torch.log10, torch.rsqrt
+
+    def forward(z, far):
+        return [f(z) for f in near + anywhere] + [f(far) for f in anywhere]
+
+    check(forward, (random(40), torch.tensor([200 + 1j, -200 - 2j, 3 + 200j, 1 - 200j])))
+
+
 @pytest.mark.parametrize("function", [torch.linalg.det, nn.functional.silu])
 def test_an_operator_without_a_complex_form_says_so(function):
     with pytest.raises(lanewise.Error, match="no such operator on complex numbers"):

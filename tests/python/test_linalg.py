@@ -13,7 +13,8 @@ def geometry(a, b):
     gram = a @ a.mT + torch.eye(a.shape[-1])
     factor = torch.linalg.cholesky(gram)
     solved = torch.linalg.solve(a, b), torch.linalg.solve_triangular(factor, b, upper=False)
-    return a.inverse(), *solved, torch.linalg.det(a), *torch.linalg.slogdet(a)
+    inverses = a.inverse(), factor.cholesky_inverse(), factor.mT.cholesky_inverse(upper=True)
+    return *inverses, *solved, torch.linalg.det(a), *torch.linalg.slogdet(a)
 
 
 def operands(batch, size=4):

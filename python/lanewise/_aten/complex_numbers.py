@@ -277,6 +277,14 @@ def _log(t: Translator, z: Complex) -> Complex:
     return Complex(t.unary("log", _abs(t, z)), _angle(t, z))
 
 
+def _log_to_base(base: int, t: Translator, z: Complex) -> Complex:
+    return _div(t, _log(t, z), math.log(base))
+
+
+translates_complex("aten.log2")(functools.partial(_log_to_base, 2))
+translates_complex("aten.log10")(functools.partial(_log_to_base, 10))
+
+
 @translates_complex("aten.sqrt")
 def _sqrt(t: Translator, z: Complex) -> Complex:
     halves = (apply(t, "mul", x, 0.5) for x in (t.unary("abs", z.re), _abs(t, z)))
@@ -288,15 +296,33 @@ def _sqrt(t: Translator, z: Complex) -> Complex:
     return Complex(re, t.binary("copysign", im, z.im))
 
 
+@translates_complex("aten.rsqrt")
+def _rsqrt(t: Translator, z: Complex) -> Complex:
+    return _reciprocal(t, _sqrt(t, z))
+
+
+def _hyperbolic(fn: str, t: Translator, z: Complex) -> Complex:
+    if fn == "tanh":  # in this form nothing overflows
+        a, b = t.unary("tanh", z.re), t.unary("tan", z.im)
+        return _div(
+            t, Complex(a, b), Complex(filled(t, 1, a.dtype, a.shape), t.binary("mul", a, b))
+        )
+    other = "cosh" if fn == "sinh" else "sinh"
+    return Complex(
+        t.binary("mul", t.unary(fn, z.re), t.unary("cos", z.im)),
+        t.binary("mul", t.unary(other, z.re), t.unary("sin", z.im)),
+    )
+
+
 def _trigonometric(fn: str, t: Translator, z: Complex) -> Complex:
-    other = "cos" if fn == "sin" else "sin"
-    re = t.binary("mul", t.unary(fn, z.re), t.unary("cosh", z.im))
-    im = t.binary("mul", t.unary(other, z.re), t.unary("sinh", z.im))
-    return Complex(re, im if fn == "sin" else t.unary("neg", im))
+    """cos z = cosh iz, sin z = -i sinh iz, and tan z = -i tanh iz."""
+    w = _hyperbolic(f"{fn}h", t, Complex(t.unary("neg", z.im), z.re))
+    return w if fn == "cos" else Complex(w.im, t.unary("neg", w.re))
 
 
-translates_complex("aten.sin")(functools.partial(_trigonometric, "sin"))
-translates_complex("aten.cos")(functools.partial(_trigonometric, "cos"))
+for _name in ("sin", "cos", "tan"):
+    translates_complex(f"aten.{_name}")(functools.partial(_trigonometric, _name))
+    translates_complex(f"aten.{_name}h")(functools.partial(_hyperbolic, f"{_name}h"))
 
 
 def _whole_power(t: Translator, z: Complex, exponent: int) -> Complex:

@@ -154,3 +154,11 @@ def _cholesky_solve(t: Translator, b: Value, factor: Value, upper: bool) -> Valu
     lower = _flipped(t, factor, upper)
     _, halfway = _solve_over(t, t.shape[:-2], lower, b, "lower")
     return _solve_over(t, t.shape[:-2], _flipped(t, lower), halfway, "upper")[1]
+
+
+@translates("aten.cholesky_inverse")
+def _cholesky_inverse(t: Translator, factor: Value, upper: bool) -> Value:
+    lower = _flipped(t, factor, upper)
+    info, inverse = _solve_over(t, t.shape[:-2], lower, _identity(t, lower), "lower")
+    _require_success(t, info, _SINGULAR)
+    return _solve_over(t, t.shape[:-2], _flipped(t, lower), inverse, "upper")[1]
