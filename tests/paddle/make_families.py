@@ -29,6 +29,11 @@ def resized(x):
             f.interpolate(x, **size, mode="bilinear", align_corners=True),
             f.interpolate(x, **size, mode="bicubic"),
         ]
+    for size in (
+        {"size": [1, 5]},
+        {"scale_factor": [1.1, 0.2]},
+    ):  # a lone sample, a side that stays
+        results += [f.interpolate(x, **size, mode=mode) for mode in ("bilinear", "bicubic")]
     return [*results, f.interpolate(x, [9, 3], mode="bilinear", data_format="NHWC")]
 
 
@@ -96,6 +101,8 @@ def computed(x):
         paddle.stack([a.argmax(1), a.argmin(1)], 1).astype("float32"),
         a.topk(3)[0] + a.topk(2, largest=False)[1].astype("float32").sum(-1, keepdim=True),
         f.one_hot(a.argmax(2), 8),
+        (whole.clip(-2, 3) + 10 * whole.clip(min=1)).astype("float32"),
+        a.var(1),
         a.cumsum(1),
         f.log_softmax(a, 1),
         f.normalize(a, axis=2),

@@ -61,6 +61,11 @@ def _shape(call: Call) -> Operand:
     return np.array(dims_of(call.operand(0)), dtype)
 
 
+@translates("numel")
+def _element_count(call: Call) -> Operand:
+    return np.array(math.prod(dims_of(call.operand(0))), np.int64)
+
+
 @translates("arange")
 def _range(call: Call) -> Value:
     g = call.graph

@@ -3,7 +3,9 @@
 import math
 from functools import partial, reduce
 
-from lanewise._graph import DType, Value
+import numpy as np
+
+from lanewise._graph import NUMPY_TYPES, DType, Value
 from lanewise.paddle._call import Call, dims_of, translates
 from lanewise.paddle._images import is_channels_first
 
@@ -100,7 +102,14 @@ def _relu6(call: Call) -> Value:
 
 @translates("clip")
 def _clip(call: Call) -> Value:
-    return _clamped(call, call.value(0), call.real("min", None, 1), call.real("max", None, 2))
+    g, x = call.graph, call.value(0)
+    low, high = call.real("min", None, 1), call.real("max", None, 2)
+    if x.dtype.is_float:
+        return _clamped(call, x, low, high)
+    limits = np.iinfo(NUMPY_TYPES[x.dtype])  # a missing bound is written as a float's
+    for fn, bound in (("max", low), ("min", high)):
+        x = g.binary(fn, x, g.tensor(int(min(max(bound, limits.min), limits.max)), x.dtype))
+    return x
 
 
 @translates("hardsigmoid")

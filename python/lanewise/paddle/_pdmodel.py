@@ -83,6 +83,7 @@ _SIGNATURES = {
     ),
     "shape": ("shape", "Input", "Out"),
     "shuffle_channel": ("channel_shuffle", "X", "Out"),
+    "size": ("numel", "Input", "Out"),
     "slice": ("slice", f"Input {_BOUNDS}", "Out"),
     "split": ("split", "X SectionsTensorList* AxisTensor", "Out*"),
     "squeeze2": ("squeeze", "X", "Out"),

@@ -1,5 +1,8 @@
 """Resizing images. Where Paddle samples as the `resample` op does, that op is used."""
 
+from functools import partial, reduce
+from typing import TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +10,7 @@ from lanewise._graph import Value
 from lanewise.paddle._call import BadOperator, Call, dims_of, translates
 from lanewise.paddle._images import is_channels_first
 
+Places: TypeAlias = NDArray[np.float32]
 _LONGEST_SIDE = 1 << 20
 
 
@@ -26,27 +30,34 @@ def _target(call: Call, sides: list[int]) -> tuple[list[int], list[float]]:
     return call.integers("OutSize", None, 1) if call.has(1) else shape, scales
 
 
-def _places(side: int, count: int, scale: float, corners: bool) -> NDArray[np.float32]:
-    """Where each sample lies, counted from the first pixel."""
+def _places(side: int, count: int, scale: float, corners: bool, centred: bool) -> Places:
+    """Where each sample lies, counted from the first pixel. A lone one ignores the scale."""
     ratio = np.float32(1 / scale) if scale else np.float32(side) / np.float32(count)
-    if corners:
-        ratio = np.float32(side - 1) / np.float32(max(count - 1, 1))
-    return np.arange(count, dtype=np.float32) * ratio
+    if corners or count == 1:
+        ratio = np.float32((side - 1) / (count - 1) if count > 1 else 0)
+    shift = np.float32(0.5 * centred)
+    return (np.arange(count, dtype=np.float32) + shift) * ratio - shift
 
 
-def _pick(call: Call, x: Value, axis: int, places: NDArray[np.float32]) -> Value:
-    indices = np.minimum(places.astype(np.int64), int(x.shape[axis]) - 1)
+def _pick(call: Call, x: Value, axis: int, places: Places) -> Value:
+    indices = np.clip(places.astype(np.int64), 0, int(x.shape[axis]) - 1)
     return call.graph.node("index", x, call.graph.array(indices), axis=axis)
 
 
-def _blend(call: Call, x: Value, axis: int, places: NDArray[np.float32]) -> Value:
-    g = call.graph
-    weights = (places - np.floor(places)).reshape(-1, *[1] * (3 - axis))
-    terms = [
-        g.binary("mul", _pick(call, x, axis, np.floor(places) + i), g.cast(g.array(w), x.dtype))
-        for i, w in enumerate((1 - weights, weights))
-    ]
-    return g.binary("add", *terms)
+def _cubic(distance: Places) -> Places:
+    """Keys' kernel with a = -0.75."""
+    near = (1.25 * distance - 2.25) * distance**2 + 1
+    return np.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)
+
+
+def _blend(call: Call, x: Value, axis: int, places: Places, is_cubic: bool) -> Value:
+    g, terms = call.graph, []
+    for offset in range(-1, 3) if is_cubic else range(2):
+        pixels = np.floor(places) + offset
+        distance = np.abs(places - pixels).reshape(-1, *[1] * (3 - axis))
+        weights = g.cast(g.array(_cubic(distance) if is_cubic else 1 - distance), x.dtype)
+        terms.append(g.binary("mul", _pick(call, x, axis, pixels), weights))
+    return reduce(partial(g.binary, "add"), terms)
 
 
 @translates("nearest_interp", "bilinear_interp", "bicubic_interp")
@@ -64,11 +75,15 @@ def _resize(call: Call) -> Value:
 
     fn = {"nearest_interp": "nearest", "bilinear_interp": "linear"}.get(call.operator.kind, "cubic")
     corners = call.flag("align_corners", True)
+    centred = not corners and fn != "nearest"
+    centred &= fn == "cubic" or call.choice("align_mode", 1, (0, 1)) == 0
+    each_axis = list(zip(scales, sides, shape, strict=True))
     if fn == "nearest":
-        is_usual = not corners and all(m % n == 0 for n, m in zip(sides, shape, strict=True))
-        is_usual &= all(s in (0, m / n) for s, n, m in zip(scales, sides, shape, strict=True))
+        is_usual = not corners and all(m % n == 0 and s in (0, m / n) for s, n, m in each_axis)
     else:
-        is_usual = corners or fn == "cubic" or call.choice("align_mode", 1, (0, 1)) == 0
+        # `resample` centres a lone sample, and does not blend along a side that stays as it is.
+        odd = (m == 1 or (m == n and s not in (0, 1)) for s, n, m in each_axis)
+        is_usual = corners or (centred and not any(odd))
     if is_usual:
         return call.graph.node(
             "resample",
@@ -79,10 +94,10 @@ def _resize(call: Call) -> Value:
             align_corners=corners,
             channels_first=first,
         )
-    for axis, side, count, scale in zip(axes, sides, shape, scales, strict=True):
-        places = _places(side, count, scale, corners)
+    for axis, (scale, side, count) in zip(axes, each_axis, strict=True):
+        places = _places(side, count, scale, corners, centred)
         if fn == "nearest":
             x = _pick(call, x, axis, places + np.float32(0.5 * corners))
         else:
-            x = _blend(call, x, axis, places)
+            x = _blend(call, x, axis, places, fn == "cubic")
     return x
