@@ -143,6 +143,17 @@ def test_the_inputs_sizes_vary_too(route):
     check(Fn(forward, head=nn.Linear(4, 9)), *calls, route=route, dynamic_shapes=shapes)
 
 
+def test_losses_over_the_rows_that_are_kept():
+    """Torch expands these through operators that return named tuples."""
+
+    def forward(x):
+        y = x[x[:, 2] > 0]
+        classes = labels(y[:, 0]) % 4
+        return F.cross_entropy(y, classes), F.binary_cross_entropy_with_logits(y, y.sigmoid())
+
+    check(forward, *matrices())
+
+
 def test_long_masks():
     calls = [(torch.rand(7, 333) < share,) for share in (0.5, 0.002, 1)]
     check(lambda mask: (mask.nonzero(), mask.T.nonzero(), mask[:, 5:300].nonzero()), *calls)

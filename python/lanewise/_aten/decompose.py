@@ -49,7 +49,9 @@ def decompose(
         positional, named = pytree.tree_unflatten(filled, structure)
         if dtype := autocast.operand_type(operator, positional, result):
             positional, named = autocast.cast((positional, named), dtype)
-        return function(*positional, **named)
+        results = function(*positional, **named)
+        # The tracer would record a named tuple's constructor as an operator.
+        return tuple(results) if isinstance(results, tuple) else results
 
     mode = detect_fake_mode([*tensors, *pytree.tree_leaves(result)])
     trace = trace_with_constants(dispatch_functionalize(call, FunctionalTensorMode()))
