@@ -218,6 +218,14 @@ def test_executorch_needs_a_bound_only_for_results():
         lower(export(lambda x: x.repeat_interleave(x), (x,)), "executorch")
 
 
+def test_executorch_plans_a_count_for_its_least_length(capfd):
+    few, many = torch.tensor([1, 2]), torch.tensor([1, 7])
+    lowered = check(lambda x: x.bincount(minlength=4), (few,), route="executorch")
+    with refusal("executorch", "bincount.*<= 4.*a size of 8", capfd):
+        lowered(many)
+    check(lambda x: bounded(x.bincount(minlength=4), 8), (few,), (many,), route="executorch")
+
+
 @pytest.mark.filterwarnings("ignore:Lanewise leaves")
 def test_a_size_from_data_crosses_the_host():
     def forward(x):

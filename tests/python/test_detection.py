@@ -10,7 +10,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBo
 
 import lanewise
 from benchmarks.detectors import Detector
-from helpers import check, export, lower
+from helpers import check, export, kernels, lower
 
 ENGINES = {"simd": {}, "avx2": {"isa": "avx2"}, "fallback": {"engines": "fallback"}}
 each_engine = pytest.mark.parametrize("engine", ENGINES)
@@ -170,3 +170,15 @@ def test_a_detector_runs_whole(family):
     calls = [(torch.rand(3, 64, 64, dtype=torch.float64),) for _ in range(2)]
     lowered = check(model, *calls, route="executorch", rtol=1e-5, atol=1e-5)
     assert len(lowered(*calls[0])[0]) > 2
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_torch_compile_takes_a_detector_as_it_stands():
+    model = DETECTORS["faster_rcnn"]().double().eval()
+    images = [torch.rand(3, 64, 64, dtype=torch.float64)]
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="lanewise")
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(images), model(images), rtol=1e-5, atol=1e-5)
+    assert "conv" in {op for op, *_ in kernels(compiled)}

@@ -88,6 +88,10 @@ class Bounds:
             return self._find(arguments[0].shape[arguments[1] if len(arguments) > 1 else 0])
         if name == "aten.masked_select":
             return self._elements(torch.broadcast_shapes(*(x.shape for x in arguments)))
+        if name == "aten.bincount" and len(arguments) > 2:
+            # As a rule, minlength is the number of classes. A call with more is an error.
+            is_stated = self._find(example(node).shape[0]) is not None
+            return None if is_stated else self._find(arguments[2]) or None
         if name in _SELECT_FROM:
             sources = filter(torch.is_tensor, pytree.tree_leaves(arguments[_SELECT_FROM[name]]))
             counts = [self._elements(source.shape) for source in sources]
