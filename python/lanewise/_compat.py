@@ -29,6 +29,7 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as AutoDispatchBelowAutograd
     from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
     from torch._C import _has_storage as has_storage
+    from torch._C._functorch import is_batchedtensor as is_batched
     from torch._decomp import decomposition_table
     from torch._dispatch.python import enable_python_dispatcher
     from torch._guards import TracingContext, detect_fake_mode
@@ -66,6 +67,7 @@ __all__ = [
     "has_kernel",
     "has_storage",
     "int_oo",
+    "is_batched",
     "is_fake",
     "is_traceable_wrapper_subclass",
     "pytree",

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import lanewise
-from helpers import ROUTES, Fn, export, lower, refusal
+from helpers import ROUTES, Fn, check, export, lower, refusal
 
 
 def branches(x, layer):
@@ -83,6 +83,19 @@ def test_torch_compile_takes_it_too(forward):
         warnings.filterwarnings("error", "Lanewise")
         for x in CALLS[::2]:
             assert_close(tree_leaves(compiled(x)), tree_leaves(eager(module, x)))
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_vmap_and_the_scan_that_torch_builds_on_it(route):
+    def combine(a, b):
+        return a[0] * b[0], b[0] * a[1] + b[1]
+
+    def forward(x, y):
+        scanned = associative_scan(combine, (x, y), 0, combine_mode="generic")
+        return *scanned, torch.vmap(lambda row: row.sin() @ row)(x)
+
+    lowered = check(forward, (torch.randn(3, 4), torch.randn(3, 4)), route=route)
+    assert (lowered.delegate_calls, lowered.host_operators) == (1, [])
 
 
 def test_a_weight_is_stored_once_and_fused_inside_a_body(tmp_path):

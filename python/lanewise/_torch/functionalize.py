@@ -18,6 +18,7 @@ from lanewise._aten.registry import operator_name
 from lanewise._compat import (
     HigherOrderOperator,
     OpOverload,
+    is_batched,
     is_traceable_wrapper_subclass,
     pytree,
     schema_of,
@@ -41,6 +42,7 @@ def functionalize(graph: fx.Graph, weights: dict[fx.Node, torch.Tensor]) -> Chan
     changes = Changes()
     done = (
         _inline_blocks(graph)
+        and not any(map(_is_mapped, graph.nodes))
         and _unwrap_subclasses(graph, weights, changes)
         and _replace_in_place(graph, changes)
     )
@@ -103,6 +105,11 @@ def _inline_blocks(graph: fx.Graph) -> bool:
 
 def _is_higher_order(node: fx.Node) -> bool:
     return isinstance(node.target, HigherOrderOperator)
+
+
+def _is_mapped(node: fx.Node) -> bool:
+    """Under vmap, which only torch can turn into plain operators."""
+    return isinstance(tensor := example(node), torch.Tensor) and is_batched(tensor)
 
 
 def _unwrap_subclasses(
