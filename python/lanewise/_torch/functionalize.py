@@ -38,7 +38,7 @@ class Changes:
 
 
 def functionalize(graph: fx.Graph, weights: dict[fx.Node, torch.Tensor]) -> Changes | None:
-    """Rewrites a `copy_of` a graph. None means that it could not finish, and that the graph is spoiled."""
+    """Rewrites a `copy_of` a graph. None means that it could not finish, and spoiled the copy."""
     changes = Changes()
     done = (
         _inline_blocks(graph)
