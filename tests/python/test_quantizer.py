@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import lanewise
 from helpers import require_simd
 from lanewise._graph import DType, Graph
 from lanewise._quantizer import RECIPES, QuantizedWeight, quantize, rounding
@@ -188,6 +189,24 @@ def test_calibration_brings_the_logits_closer(kind):
             relative_error(torch.func.functional_call(model, values, few[32:]).logits, expected)
         )
     assert errors[1] < 0.8 * errors[0]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_conv1d_layers_and_experts_run_packed(kind, tmp_path, monkeypatch):
+    require_simd()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    eager, tokens = decoder(kind), torch.randint(97, (1, 9))
+    eager.save_pretrained(tmp_path / "model")
+    exact = {"int8_activations": False, "kv_cache": "model"}
+    ours = lanewise.from_pretrained(tmp_path / "model", "mixed", **exact)
+    nodes = Model(ours._saved.graph("decoder"), {"engines": "simd,fallback"}).nodes()
+    assert all(node.fused or node.step < 0 for node in nodes if node.op == "dequantize")
+    kernels = {".".join(node.kernel.split(".")[:2]) for node in nodes}
+    widening = "linear.int4" if kind == "gpt2" else "grouped_linear.int4"
+    assert {"embedding.int6", "linear.int6", "linear.int5", widening} <= kernels
+    for name, weight in quantize(eager, "mixed").items():
+        eager.get_parameter(name).data = weight.dequantize().contiguous()
+    torch.testing.assert_close(ours(tokens).logits, eager(tokens).logits, atol=1e-5, rtol=1e-4)
 
 
 def test_a_model_on_the_meta_device_writes_the_same_text_each_time():

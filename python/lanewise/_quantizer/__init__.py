@@ -36,6 +36,7 @@ def quantize(
         raise ValueError(f"unknown weights {weights!r}: use one of {', '.join(RECIPES)}")
     read, progress = read or model.get_parameter, progress or (lambda *_: None)
     matrices = find_matrices(model, RECIPES[weights])
+    progress("Quantizing", 0, len(matrices))
     calibration = Calibration(matrices, read, progress)
     if _is_decoder(model) and any(matrix.format.group for matrix in matrices):
         runner = StandInModel(model, matrices, read)

@@ -16,16 +16,17 @@ _EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
 @dataclass(frozen=True)
 class Recipe:
     widening: Format  # layers with at least twice as many outputs as inputs: an MLP's first
+    narrowing: Format  # the reverse, back to the model's width: an MLP's last
     other: Format
     table: Format  # the tokens' embedding, and the output layer
 
 
 RECIPES = {
-    "int8": Recipe(INT8, INT8, INT8),
-    "fp6": Recipe(FP6, FP6, INT8),
-    "int5": Recipe(INT5, INT5, INT6),
-    "mixed": Recipe(INT4, INT5, INT6),
-    "int4": Recipe(INT4, INT4, INT6),
+    "int8": Recipe(INT8, INT8, INT8, INT8),
+    "fp6": Recipe(FP6, FP6, FP6, INT8),
+    "int5": Recipe(INT5, INT6, INT5, INT6),
+    "mixed": Recipe(INT4, INT5, INT5, INT6),
+    "int4": Recipe(INT4, INT4, INT4, INT6),
 }
 
 
@@ -75,6 +76,7 @@ def find_matrices(model: Any, recipe: Recipe) -> list[Matrix]:
         names.setdefault(parameter, []).append(name)
     output = getattr(model.get_output_embeddings(), "weight", None)
     tables = dict.fromkeys(_token_tables(model), False)
+    width = getattr(model.config.get_text_config(), "hidden_size", None)
     matrices = []
     for weight, transposed in (tables | dict(_layer_weights(model))).items():
         outputs, inputs = (weight.mT if transposed else weight).shape[-2:]
@@ -82,6 +84,8 @@ def find_matrices(model: Any, recipe: Recipe) -> list[Matrix]:
             continue
         if weight in tables or weight is output:
             format = recipe.table
+        elif outputs == width and inputs >= 2 * outputs:
+            format = recipe.narrowing
         else:
             format = recipe.widening if outputs >= 2 * inputs else recipe.other
         shape = tuple(weight.shape)

@@ -67,7 +67,8 @@ def _search_groups(groups: Tensor, importance: Tensor, least: int) -> Tensor:
         torch.bmm(importance, codes.square_(), out=norm)
     # The least-squares scale for each set of codes lowers the error by fit * scale.
     scales = fits / norms.clamp_(min=_TINY)
-    return scales.gather(0, (fits * scales).max(0, keepdim=True).indices)[0] * extreme
+    best = (fits * scales).max(0, keepdim=True).indices
+    return torch.gather(scales, 0, best)[0] * extreme
 
 
 def _search_scales(columns: Tensor, format: Format, importance: Tensor) -> Tensor:

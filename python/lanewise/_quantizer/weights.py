@@ -63,7 +63,7 @@ def values_of(format: Format, codes: Tensor, scales: Tensor) -> Tensor:
     units = fp6.decode(codes.view(torch.uint8) & 63, "e2m3") if format == FP6 else codes.float()
     if format.group and depth % format.group:
         return units.mul_(scales.repeat_interleave(format.group, 1)[:, :depth])
-    return units.unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None]).flatten(1)
+    return units.reshape(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
 
 
 @dataclass(frozen=True, eq=False)
