@@ -42,6 +42,7 @@ def export(source: str, revision: str | None, recipe: Recipe, folder: Path) -> N
         progress("Tracing", 0, 1)
         parts, encoding, decoding = _trace_all(model, _processed_sides(folder))
         if recipe.is_quantized:
+            progress("Quantizing", 0, 1)
             checkpoint.quantize(progress)
         for index, (name, (traced, region)) in enumerate(parts.items()):
             progress("Saving", index, len(parts))
