@@ -63,6 +63,12 @@ static bool gets_sme_integers(const lw_offer *offer) {
   return gets_integer_matrix(offer, LW_CPU_SME2, &weight);
 }
 
+static bool is_at_boundary(const lw_offer *offer) {
+  const lw_node *user = lw_user(offer, offer->node->outputs[0], 0);
+  return lw_made_by(offer->graph, offer->node->inputs[0], LW_OP_IDENTITY) ||
+         (user && user->op == LW_OP_IDENTITY);
+}
+
 // With a scale for each column, our faster loop must pay for rearranging both operands.
 static bool wins_with_i8mm(const lw_offer *offer) {
   lw_quantized weight;
@@ -190,6 +196,11 @@ static const lw_preference preferences[] = {
     {{.ops = LAYERS, .types = LW_BIT(LW_I8), .when = gets_sme_integers},
      LW_SIMD,
      UNMEASURED("our integer GEMM uses SME, and XNNPACK's does not")},
+    {{.ops = LW_BIT(LW_OP_QUANTIZE) | LW_BIT(LW_OP_DEQUANTIZE),
+      .uses = LW_CPU_SME2,
+      .when = is_at_boundary},
+     LW_SIMD,
+     UNMEASURED("XNNPACK would need a copy of the caller's tensor")},
     {{.ops = LAYERS, .types = LW_BIT(LW_I8), .when = wins_with_i8mm},
      LW_SIMD,
      UNMEASURED("our i8mm kernel needs fewer instructions than XNNPACK's")},

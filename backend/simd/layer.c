@@ -53,9 +53,11 @@ static lw_layer float_layer(const lw_graph *graph, const lw_cpu *cpu, lw_value w
                             bool may_pair) {
   const lw_type *b = lw_type_of(graph, weight);
   lw_layer layer = {.b = lw_unquantized(weight), .packs = lw_is_constant(graph, weight)};
-  if (may_pair && layer.packs && b->dtype == LW_BF16 && lw_dim_from_end(b, 1) % 2 == 0 &&
-      lw_bf16_tier(cpu))
+  const bool pairs = may_pair && layer.packs && lw_dim_from_end(b, 1) % 2 == 0;
+  if (pairs && b->dtype == LW_BF16 && lw_bf16_tier(cpu))
     use(&layer, LW_GEMM_bf16, LW_BF16);
+  else if (pairs && b->dtype == LW_F16 && lw_f16_pairs_tier(cpu))
+    use(&layer, LW_GEMM_f16_pairs, LW_F16);
   else
     use(&layer, LW_GEMM_float, LW_F32);
   return layer;

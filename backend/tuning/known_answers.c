@@ -40,6 +40,7 @@ static const format formats[] = {
     {LW_GEMM_float, LW_F16, LW_F16, .a_quant = &floats},
     {LW_GEMM_float, LW_BF16, LW_BF16, .a_quant = &floats},
     {LW_GEMM_bf16, LW_BF16, LW_BF16, .a_quant = &floats},
+    {LW_GEMM_f16_pairs, LW_F16, LW_F16, .a_quant = &floats},
     {LW_GEMM_weight_only, LW_F32, LW_I8, .a_quant = &floats},
     {LW_GEMM_weight_only, LW_F32, LW_I4, &floats, GROUP, .has_zero = true},
     {LW_GEMM_weight_only, LW_F32, LW_FP6_E2M3, &floats, .group = GROUP},

@@ -18,8 +18,7 @@ typedef struct view {
 
 static ptrdiff_t divide_down(ptrdiff_t n, ptrdiff_t d) { return n / d - (n % d < 0); }
 
-// Against float panels, A stays fp16 for the f16 family, and for a matrix unit if it comes in
-// pairs.
+// Against float panels, A stays fp16 for the f16 family.
 static lw_dtype a_dtype(const lw_convolution *conv) {
   const lw_dtype staged = lw_conv_staged_dtype(conv);
   if (conv->weights.quant.rotation) return conv->dtype; // windows are quantized as they are packed
@@ -29,9 +28,7 @@ static lw_dtype a_dtype(const lw_convolution *conv) {
   const lw_gemm_family family =
       lw_gemm_family_for(LW_GEMM_float, conv->cpu, conv->dtype, conv->weights.dtype);
   const lw_gemm_family runner = lw_gemm_runner(family, conv->cpu, rows, &conv->weights, false);
-  const bool has_pairs = conv->dtype == LW_F16 && conv->weights.dtype == LW_F16 &&
-                         conv->weights.kernel && conv->channels / conv->groups % 2 == 0;
-  return runner == LW_GEMM_f16 || (runner == LW_GEMM_float_matrix && has_pairs) ? LW_F16 : LW_F32;
+  return runner == LW_GEMM_f16 ? LW_F16 : LW_F32;
 }
 
 static view view_of(const lw_convolution *conv) {

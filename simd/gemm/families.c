@@ -26,7 +26,8 @@ lw_gemm_family lw_gemm_runner(lw_gemm_family packer, const lw_cpu *cpu, size_t m
   // Many rows pay for dequantizing the weights a piece at a time.
   const lw_gemm_family plain = packer == LW_GEMM_weight_only ? LW_GEMM_float : packer;
   lw_gemm_family matrix = plain;
-  if (plain == LW_GEMM_float || plain == LW_GEMM_f16) matrix = LW_GEMM_float_matrix;
+  if (plain == LW_GEMM_float || plain == LW_GEMM_f16 || plain == LW_GEMM_f16_pairs)
+    matrix = LW_GEMM_float_matrix;
   if (plain == LW_GEMM_bf16) matrix = LW_GEMM_bf16_matrix;
   if (plain == LW_GEMM_static_int8) matrix = LW_GEMM_static_matrix;
   if (plain == LW_GEMM_integer) matrix = one_sum ? LW_GEMM_int8_matrix : LW_GEMM_grouped_matrix;

@@ -7,6 +7,7 @@
 // The first few pack B, and are chosen by the operands:
 //   float           fp32 A, and B of any float type
 //   bf16            both in bf16, in runs that are multiples of two
+//   f16_pairs       the same in fp16, for a matrix unit that takes it so
 //   weight_only     float A, and quantized B
 //   integer         A quantized dynamically, and B in int4, int5, int6, int8 or E2M3
 //   static_int8     both in int8, with one zero point for A and none for B; the accumulators
@@ -21,7 +22,7 @@
 //   grouped_matrix  for `integer` otherwise
 // clang-format off
 #define LW_GEMM_FAMILIES(X)                                                                        \
-  X(float) X(bf16) X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(f16)               \
+  X(float) X(bf16) X(weight_only) X(integer) X(static_int8) X(depthwise_int8) X(f16_pairs) X(f16)  \
   X(float_matrix) X(bf16_matrix) X(static_matrix) X(int8_matrix) X(grouped_matrix)
 // clang-format on
 

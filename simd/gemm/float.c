@@ -34,7 +34,7 @@ static void pack_rounded(const lw_weights *b, const lw_pack_kernels *kernels,
 
 void lw_pack_float_panel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                          size_t first, size_t count, void *panel) {
-  if (b->kernel->kr == 2 && sources[0]->dtype != LW_BF16) {
+  if (b->kernel->kr == 2 && sources[0]->dtype != b->dtype) {
     pack_rounded(b, lw_pack_kernels_for(cpu), sources[0], first, count, panel);
     return;
   }

@@ -23,6 +23,12 @@ static char *thread_scratch(const job *j, size_t thread) {
   return j->scratch + j->gemm->plan.packed_bytes + thread * j->gemm->plan.thread_bytes;
 }
 
+// The piece of B that a thread unpacked last.
+typedef struct unpacked_piece {
+  const char *panels;
+  size_t column, n, k;
+} unpacked_piece;
+
 // Some rows of one batch.
 typedef struct block {
   const lw_gemm *gemm;
@@ -35,6 +41,7 @@ typedef struct block {
   ptrdiff_t outputs[LW_MAX_MC];
   size_t thread;
   char *unpacked;
+  unpacked_piece *ready;
   float *acc;
 } block;
 
@@ -140,7 +147,9 @@ static void find_piece(const block *b, size_t k, size_t tiles, lw_gemm_tile *til
   tile->m = b->m;
   tile->a_rows = b->a_rows;
   tile->k = k;
-  if (kc) plan->blocking.unpack_b(tile);
+  const unpacked_piece wanted = {tile->panels, tile->column, tile->n, k};
+  if (kc && memcmp(b->ready, &wanted, sizeof wanted) != 0) plan->blocking.unpack_b(tile);
+  if (plan->blocking.shares_unpacked) *b->ready = wanted;
   tile->k = own_k;
 }
 
@@ -280,7 +289,8 @@ static void multiply_part(block *b, const lw_gemm_part *part, size_t column, siz
 }
 
 // `count` blocks from `index` on, which lie side by side.
-static void run_band(const job *j, size_t thread, size_t index, size_t count) {
+static void run_band(const job *j, size_t thread, size_t index, size_t count,
+                     unpacked_piece *ready) {
   char *scratch = thread_scratch(j, thread);
   const lw_gemm *gemm = j->gemm;
   const lw_gemm_plan *plan = &gemm->plan;
@@ -295,6 +305,7 @@ static void run_band(const job *j, size_t thread, size_t index, size_t count) {
   locate(&b, gemm, batch, first, LW_MIN(last, plan->m) - first);
   b.thread = thread;
   b.unpacked = scratch;
+  b.ready = ready;
   b.acc = (float *)(scratch + plan->unpacked_bytes);
   if (blocking->pack_a) {
     char *own = scratch + plan->unpacked_bytes + plan->acc_bytes;
@@ -321,9 +332,10 @@ static void run_blocks(void *user, size_t thread, size_t begin, size_t end) {
   const lw_gemm *gemm = ((const job *)user)->gemm;
   const lw_blocking *blocking = &gemm->plan.blocking;
   if (blocking->enter) blocking->enter(gemm);
+  unpacked_piece ready = {0};
   for (size_t count; begin < end; begin += count) {
     count = LW_MIN(end - begin, gemm->plan.column_blocks - begin % gemm->plan.column_blocks);
-    run_band(user, thread, begin, count);
+    run_band(user, thread, begin, count, &ready);
   }
   if (blocking->leave) blocking->leave();
 }

@@ -95,6 +95,7 @@ typedef struct lw_blocking {
   // to tile->b, where each element has `unpacked_size` bytes.
   lw_ukernel *unpack_b;
   size_t unpacked_size;
+  bool shares_unpacked; // the piece suits any rows, so the next block may find it ready
   // Unless NULL, a thread calls these before and after it runs some blocks.
   void (*enter)(const lw_gemm *gemm), (*leave)(void);
   bool late_epilogue; // once for a block, and not for each tile

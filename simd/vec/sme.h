@@ -124,6 +124,11 @@ enum { LW_SME_LANES = 16, LW_SME_BYTES = 64 };
 #define LW_FMLA_GROUP(w, offset, z, factor)                                                        \
   LW_INST(LW_SME_GROUP(0xC1301800, w) + LW_FIELD(factor, 16) + LW_FIELD(z, 5) + (offset))
 
+// Adds a vector of integers to each row of a tile.
+#define LW_ADDHA(tile, z) LW_INST(0xC0900000 + LW_FIELD(z, 5) + (tile))
+// Converts four vectors from int32 to fp32, in place.
+#define LW_SCVTF_X4(z) LW_INST(0xC132E000 + LW_FIELD(z, 5) + (z))
+
 // Outer products: tile[i][j] += rows[i] * columns[j], for all i and j.
 
 #define LW_SME_OUTER(code, tile, rows, columns)                                                    \

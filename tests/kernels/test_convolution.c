@@ -12,7 +12,7 @@ typedef struct problem {
   lw_dtype dtype;
   size_t images, groups, channels, columns; // the last two of one group
   lw_conv_axis axes[LW_MAX_SPATIAL];
-  bool transposed, unpacked, bf16_dot;
+  bool transposed, unpacked, pairs;
   bool real;      // rather than small integers
   float poison;   // for one input element, if not zero
   bool hole;      // the input is zero from its fourth row and column on
@@ -104,7 +104,7 @@ static void check(problem p) {
                          .depthwise =
                              p.method == &lw_conv_depthwise || p.method == &lw_conv_sliding,
                          .transposed = p.transposed};
-  const size_t gap = p.bf16_dot ? 0 : random_bits() % 2, columns = p.groups * p.columns;
+  const size_t gap = p.pairs ? 0 : random_bits() % 2, columns = p.groups * p.columns;
   size_t depth = p.channels, count = p.images * columns;
   conv.image_stride = conv.channels + gap;
   for (int i = LW_MAX_SPATIAL - 1; i >= 0; i--) {
@@ -134,10 +134,10 @@ static void check(problem p) {
                         depth,
                         .n_stride = depth,
                         .k_stride = 1};
-  conv.weights =
-      p.unpacked ? w
-                 : packed_floats((p.bf16_dot ? lw_bf16_kernels_for : lw_float_kernels_for)(&cpu),
-                                 &w, matrices);
+  const lw_gemm_family packer = !p.pairs             ? LW_GEMM_float
+                                : p.dtype == LW_BF16 ? LW_GEMM_bf16
+                                                     : LW_GEMM_f16_pairs;
+  conv.weights = p.unpacked ? w : packed_floats(lw_gemm_kernel_for(packer, &cpu), &w, matrices);
   conv.epilogue = (lw_epilogue){.bias = {random_array(&p, columns), p.dtype, false},
                                 .activation = LW_NO_ACTIVATION,
                                 .dtype = p.dtype};
@@ -232,7 +232,7 @@ static void bf16_dot_products_are_exact(void **state) {
     problem p = random_problem(&lw_conv_igemm);
     p.dtype = LW_BF16;
     p.channels *= 2;
-    p.bf16_dot = true;
+    p.pairs = true;
     p.unpacked = false;
     p.transposed = i % 2;
     check(p);
@@ -247,6 +247,7 @@ static void matrix_units_are_exact(void **state) {
     p.transposed = i % 2;
     p.axes[2].output += 14;
     if (i % 4 < 2) p.dtype = LW_F16, p.channels *= 2;
+    p.pairs = i % 4 < 2 && !p.unpacked && lw_f16_pairs_tier(test_cpu());
     check(p);
   }
   // These are large enough for Accelerate too.

@@ -15,6 +15,11 @@ typedef struct problem {
   bool extreme; // with infinities, NaN and subnormals
 } problem;
 
+static bool takes_pairs(const problem *p) {
+  return lw_f16_pairs_tier(test_cpu()) && p->a_dtype == LW_F16 && p->b_dtype == LW_F16 &&
+         !p->strided && p->run_length % 2 == 0;
+}
+
 static const float extremes[] = {INFINITY, -INFINITY, NAN, -NAN, 0, -0.0F, 1e-40F, 3e38F};
 
 static void *random_array(const problem *p, lw_dtype dtype, size_t count) {
@@ -68,9 +73,9 @@ static lw_gemm make_gemm(const problem *p, lw_weights *matrices) {
                                k,
                                .n_stride = p->transposed ? 1 : k,
                                .k_stride = p->transposed ? n : 1};
-    const lw_weights b =
-        p->strided ? matrices[i]
-                   : packed_floats(lw_float_kernels_for(test_cpu()), &matrices[i], batches);
+    const lw_gemm_kernel *packer =
+        (takes_pairs(p) ? lw_f16_pairs_kernels_for : lw_float_kernels_for)(test_cpu());
+    const lw_weights b = p->strided ? matrices[i] : packed_floats(packer, &matrices[i], batches);
     gemm.parts[i] = plain_part(b, rows);
     b_bytes = p->strided ? lw_dtype_bytes(p->b_dtype, n * k) : b.panels * b.panel_bytes;
   }
@@ -90,8 +95,7 @@ static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf
 // BLAS may sum in any order.
 static void compare(const problem *p, const lw_gemm *gemm, const lw_weights *matrices) {
   const size_t rows = LW_MAX(p->batches, 1) * p->m;
-  const bool pairs =
-      p->a_dtype == LW_F16 && p->b_dtype == LW_F16 && !p->strided && p->run_length % 2 == 0;
+  const bool pairs = takes_pairs(p);
   for (size_t part = 0; part < gemm->part_count; part++) {
     const lw_weights *b = &matrices[part];
     for (size_t i = 0; i < output_count(gemm, part); i++) {

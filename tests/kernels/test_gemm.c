@@ -155,6 +155,18 @@ static void fp16_products_are_exact(void **state) {
   check((problem){LW_F16, 270, 1, 200, 33, .threads = 16, .same_types = true});
 }
 
+static void fp16_pairs_are_exact(void **state) {
+  (void)state;
+  static const size_t columns[] = {1, 15, 16, 17, 79};
+  for (size_t rows = 1; rows <= LW_GEMV_ROWS; rows++) {
+    for (size_t i = 0; i < LW_COUNT_OF(columns); i++)
+      check((problem){LW_F16, rows, 1 + i % 2, 2 * random_between(0, 20), columns[i], .exact = true,
+                      .same_types = true});
+  }
+  check((problem){LW_F16, 3, 2, 2062, 50, .exact = true, .same_types = true});
+  check((problem){LW_F16, 4, 1, 400, 300, .threads = 16, .same_types = true});
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(every_tile_is_exact), cmocka_unit_test(no_depth_gives_zeros),
@@ -166,6 +178,9 @@ int main(void) {
   const struct CMUnitTest f16_tests[] = {cmocka_unit_test(fp16_products_are_exact)};
   family = "f16";
   failed |= RUN_KERNEL_TESTS(f16_tests, f16);
+  const struct CMUnitTest pair_tests[] = {cmocka_unit_test(fp16_pairs_are_exact)};
+  family = "f16_pairs", kernel_for = lw_f16_pairs_kernels_for;
+  failed |= RUN_KERNEL_TESTS(pair_tests, f16_pairs);
   family = "bf16", kernel_for = lw_bf16_kernels_for;
   return failed | RUN_KERNEL_TESTS(bf16_tests, bf16);
 }

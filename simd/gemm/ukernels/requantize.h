@@ -40,6 +40,17 @@ LW_INLINE vf32 load_factors(const lw_by_column *numbers, float absent, size_t co
   return numbers->data ? vf32_load_upto(LW_F32, numbers->data, column, count) : vf32_set(absent);
 }
 
+// As for an lw_term, NEON is faster to load an addend afresh than to copy it.
+LW_INLINE vf32 addend(const vf32 *x) {
+#ifdef LW_ISA_NEON
+  vf32 loaded;
+  __asm__ volatile("ldr %q0, %1" : "=w"(loaded) : "m"(*x));
+  return loaded;
+#else
+  return *x;
+#endif
+}
+
 LW_INLINE vf32 add_operand(requantizing as, const lw_requantization *r, vf32 x, vf32 other) {
   if (as.rounds) x = vf32_round(x);
   if (as.has_zeros) {
@@ -55,7 +66,7 @@ LW_INLINE void requantize_strip(requantizing as, const lw_epilogue *epilogue,
                                 const lw_accumulators *acc, size_t first, int vectors,
                                 size_t count) {
   const size_t column = acc->column + first, stride = acc->stride;
-  const vf32 low = vf32_set(epilogue->activation.alpha), high = vf32_set(epilogue->activation.beta);
+  const float low = epilogue->activation.alpha, high = epilogue->activation.beta;
   const lw_requantization r = epilogue->requantization;
   const void *operand = epilogue->operand;
   void *output = epilogue->output;
@@ -78,12 +89,14 @@ LW_INLINE void requantize_strip(requantizing as, const lw_epilogue *epilogue,
       bytes = (const int8_t *)tail;
     }
     vi32 whole[STRIP_VECTORS];
+    vf32 unclamped[STRIP_VECTORS];
     LW_UNROLL
     for (int v = 0; v < STRIP_VECTORS; v++) {
       if (v >= vectors) continue; // as the loop's bound, this stops Clang from unrolling it
       const size_t i = (size_t)v * LW_LANES;
-      vf32 x = vf32_fma(vf32_load_upto(LW_F32, from, i, lanes[v]), scale[v], shift[v]);
-      x = vf32_clamp(x, low, high);
+      unclamped[v] =
+          vf32_fma(vf32_load_upto(LW_F32, from, i, lanes[v]), scale[v], addend(&shift[v]));
+      vf32 x = vf32_clamp(unclamped[v], vf32_set(low), vf32_set(high));
       if (as.adds) {
         x = add_operand(as, &r, x,
                         as.adds_int8 ? vf32_from_i32(vi32_load_i8(bytes + i))
@@ -93,8 +106,10 @@ LW_INLINE void requantize_strip(requantizing as, const lw_epilogue *epilogue,
       whole[v] = vi32_round(x);
     }
     LW_UNROLL
-    for (int v = vectors; v < STRIP_VECTORS; v++) whole[v] = whole[0];
-    if (as.to_int8) store_strip((int8_t *)output + at, vi32_narrow_four(whole), count);
+    for (int v = vectors; v < STRIP_VECTORS; v++) whole[v] = whole[0], unclamped[v] = unclamped[0];
+    if (!as.to_int8) continue;
+    store_strip((int8_t *)output + at,
+                as.adds ? vi32_narrow_four(whole) : vf32_round_four(unclamped, low, high), count);
   }
 }
 

@@ -23,6 +23,17 @@ void lw_interleave_rows(const int8_t *const *rows, size_t height, ptrdiff_t offs
   }
 }
 
+// `count` rows of a qblock, from the start of a band. All are read before any is written.
+LW_INLINE void move_band(const uint8_t *from, uint8_t *to, size_t first, size_t count) {
+  vi32 x[BAND];
+  LW_UNROLL
+  for (size_t i = 0; i < BAND; i++)
+    x[i] = bytes_load(from + (first + LW_MIN(i, count - 1)) * LW_QBLOCK);
+  LW_UNROLL
+  for (size_t i = 0; i < BAND; i += ROW_GROUP)
+    store_slices(x + i, to + row_offset(first) + i * SLICE);
+}
+
 void lw_quantize_interleaved(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *packed) {
   LW_ASSERT(m >= 1 && m <= MR && lw_loops_count(&gemm->batches) == 1);
   const lw_weights *b = &gemm->parts[0].b;
@@ -31,15 +42,11 @@ void lw_quantize_interleaved(const lw_gemm *gemm, const ptrdiff_t *rows, size_t 
   for (size_t row = 0; row < height; row++) padded[row] = rows[LW_MIN(row, m - 1)];
   uint8_t *from = quantized_tile(gemm, packed, m).values, *to = packed;
   b->kernel->quantize_a(gemm, padded, height, from);
-  // Each qblock moves down, or stays, so it overwrites none that is yet to be read.
+  // Each band moves down, or stays, so it overwrites none that is yet to be read.
   for (size_t left = lw_qpanel_qblocks(b); left > 0; left--) {
-    vi32 copy[MR];
-    memcpy(copy, from, height * LW_QBLOCK);
-    for (size_t row = 0; row < height; row += ROW_GROUP) {
-      vi32 x[ROW_GROUP];
-      for (size_t i = 0; i < ROW_GROUP; i++) x[i] = copy[row + i];
-      store_slices(x, to + row_offset(row));
-    }
+    size_t row = 0;
+    for (; row + BAND <= height; row += BAND) move_band(from, to, row, BAND);
+    if (row < height) move_band(from, to, row, height - row);
     from += height * LW_QBLOCK;
     to += banded_height(m) * LW_QBLOCK;
   }
@@ -48,7 +55,8 @@ void lw_quantize_interleaved(const lw_gemm *gemm, const ptrdiff_t *rows, size_t 
 LW_INLINE void unpack_qblock(lw_dtype format, const uint8_t *qblock, uint8_t *to) {
   const vi32 unbias = bytes_set((uint8_t)-dot_bias(format));
   vi32 quads[LW_QUADS][VECTORS];
-  prefetch_after(qblock, lw_qblock_bytes(format, NR));
+  LW_UNROLL
+  for (size_t at = 0; at < lw_qblock_bytes(format, NR); at += CPU_LINE) prefetch_after(qblock + at, 1);
   LW_UNROLL
   for (int i = 0; i < LW_QUADS * VECTORS; i++) {
     const int quad = i / VECTORS, v = i % VECTORS;

@@ -3,11 +3,12 @@
 // and are scaled in the same order, so the results have the same bits.
 //
 // A packed tile of A is [qblock][band][slice][BAND rows][SLICE]. Its last row is repeated up to a
-// multiple of ROW_GROUP, and the rest of the last band is left unwritten. A piece of B is unpacked
+// multiple of ROW_GROUP, and the rest of the last band may hold anything. A piece of B is unpacked
 // into strips, each [slice][STRIP columns][SLICE].
 //
 // A unit's header supplies those constants, and:
 //   MR, MOST_NC            the most rows and columns of a tile
+//   CPU_LINE               the bytes in a cache line, on the CPUs that have the unit
 //   strip_budget(cpu)      the bytes that a tile's strips should not exceed
 //   whole_k_ukernels()     the start of a blocking, whose microkernels sum all of K, and leave
 //                          int32 sums in the accumulators

@@ -6,7 +6,7 @@
 #include "simd/gemm/ukernels/int8/integer.h"
 
 enum { SLICE = 8, ROW_GROUP = 2, BAND = 2, STRIP = NR, MR = 12, MOST_NC = NC, TASK_WORK = 1 << 19 };
-enum { COLUMN_PAIRS = NR / 2 };
+enum { COLUMN_PAIRS = NR / 2, CPU_LINE = LINE };
 
 lw_ukernel lw_smmla_whole_k;
 

@@ -94,7 +94,11 @@ LW_INLINE vi32 quantize_qblock(lw_dtype format, lw_dtype rounding, const row_qua
   if (count == LW_QBLOCK) {
     const vi32 bytes = bytes_quantize(values, quantizer->zero, quantizer->min, quantizer->max);
     bytes_store(qblock, bytes);
+#ifdef LW_ISA_DOT
+    return vdotq_s32(sum, as_s8(bytes), vdupq_n_s8(1));
+#else
     return vpadalq_s16(sum, vpaddlq_s8(as_s8(bytes)));
+#endif
   }
 #endif
   LW_UNROLL

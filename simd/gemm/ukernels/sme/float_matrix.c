@@ -4,12 +4,13 @@
 // A packed tile of A is two slabs of 16 rows, each laid out like a panel: [k][row]. Every result is
 // one chain of fused multiply-adds over all of K, which each piece takes up where the last left it.
 //
-// Where both operands are fp16, neighbours in K stay together as a pair, which moves like one fp32.
+// With the panels of f16_pairs, neighbours in K stay together as a pair, which moves like one fp32.
 // That halves the loads, at the same peak. The chain then adds the dot product of each pair.
 #include "base/assert.h"
 #include "base/subnormals.h"
 #include "simd/gemm/float.h"
 #include "simd/gemm/sharing.h"
+#include "simd/gemm/ukernels/sme/transpose_a.h"
 #include "simd/vec/sme.h"
 #include "simd/vec/tile.h"
 
@@ -27,75 +28,11 @@ _Static_assert((int)NR == COLUMNS, "the panels are NEON's");
 static size_t packed_row_floats(size_t k) { return lw_round_up(k, STEP) + STEP; }
 
 static bool takes_pairs(const lw_gemm *gemm) {
-  const lw_weights *b = &gemm->parts[0].b;
-  return gemm->a_dtype == LW_F16 && b->dtype == LW_F16 && b->kernel && gemm->run_length % 2 == 0;
+  const lw_gemm_kernel *packer = gemm->parts[0].b.kernel;
+  return packer && packer->family == LW_GEMM_f16_pairs;
 }
 
 // Packing A. A word is an fp32 or a pair.
-
-// clang-format off
-
-// Stores the columns of a tile at x4, until none of the x6 words is left.
-#define STORE_COLUMNS(tile)                                                                        \
-  "mov w12, #0\n"                                                                                  \
-  ".rept 4\n"                                                                                      \
-  LW_READ_SLICES(4, tile, LW_COLUMN, 12)                                                           \
-  LW_ST1W_X4(4, 8, 4, 0)                                                                           \
-  "add x4, x4, #256\n"                                                                             \
-  "add w12, w12, #4\n"                                                                             \
-  "subs x6, x6, #4\n"                                                                              \
-  "b.le 4f\n"                                                                                      \
-  ".endr\n"
-
-// Transposes 64 words of each row at a time, which enter ZA as rows and leave it as columns. The
-// offsets of rows and runs are in elements of `size` bytes.
-static void transpose_runs(const void *a, size_t size, const ptrdiff_t *rows, size_t m, const ptrdiff_t *runs,
-                           size_t count, size_t length, float *slab) {
-  __asm__ volatile(
-      LW_SME_ENTER
-      "mov x4, %[slab]\n"
-      "1: ldr x5, [%[runs]], #8\n"
-      "madd x5, x5, %[size], %[a]\n"
-      "mov x6, %[length]\n"
-      "2:\n"
-      LW_WHILELT_X4(9, 31, 6)
-      "mov x12, #0\n"
-      "mov x15, %[rows]\n"
-      "3: ldr x7, [x15], #8\n"
-      "madd x7, x7, %[size], x5\n"
-      LW_LD1W_X4(0, 9, 7, 0)
-      LW_WRITE_ROW_OF_TILES(12, 0, 0)
-      "add x12, x12, #4\n"
-      "cmp x15, %[end]\n"
-      "b.ne 3b\n"
-      STORE_COLUMNS(0) STORE_COLUMNS(1) STORE_COLUMNS(2) STORE_COLUMNS(3)
-      "add x5, x5, #256\n"
-      "b 2b\n"
-      "4: add x4, x4, x6, lsl #6\n" // back to the end of the run
-      "subs %[count], %[count], #1\n"
-      "b.ne 1b\n"
-      LW_SME_LEAVE
-      : [runs] "+&r"(runs), [count] "+&r"(count)
-      : [a] "r"(a), [size] "r"(size), [rows] "r"(rows), [end] "r"(rows + m), [length] "r"(length),
-        [slab] "r"(slab)
-      : "x4", "x5", "x6", "x7", "x12", LW_SME_CLOBBERS);
-}
-
-// clang-format on
-
-static void pack_slab_in_za(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, float *slab) {
-  const size_t size = lw_float_size(gemm->a_dtype), length = gemm->run_length * size / sizeof *slab;
-  lw_cursor at;
-  lw_cursor_seek(&at, &gemm->runs, 0);
-  for (size_t left = lw_loops_count(&gemm->runs), count; left; left -= count) {
-    ptrdiff_t runs[LW_MAX_PIECE_RUNS];
-    count = LW_MIN(left, LW_COUNT_OF(runs));
-    for (size_t i = 0; i < count; i++, lw_cursor_next(&at, &gemm->runs))
-      runs[i] = at.offsets[LW_A_STRIDE];
-    transpose_runs(gemm->a, size, rows, m, runs, count, length, slab);
-    slab += count * length * SLAB;
-  }
-}
 
 LW_INLINE void pack_square(lw_dtype dtype, const void *const *rows, size_t k, size_t count,
                            float *to) {
@@ -138,7 +75,7 @@ static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *p
     float *slab = (float *)packed + row * packed_row_floats(gemm->plan.k >> pairs);
     const size_t count = LW_MIN(m - row, SLAB);
     if (has_unit)
-      pack_slab_in_za(gemm, rows + row, count, slab);
+      lw_sme_transpose(gemm, rows + row, count, slab, STEP * LW_SME_BYTES);
     else
       LW_WITH_DTYPE(dtype, pack_slab_in_vectors, gemm, rows + row, count, slab);
   }
@@ -146,24 +83,6 @@ static void pack_a(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, void *p
 }
 
 // Multiplying.
-
-// Makes panels of pairs from fp16 ones.
-static void pair_b(const lw_gemm_tile *tile) {
-  uint16_t *to = (uint16_t *)tile->b;
-  for (size_t panel = 0; panel * NR < tile->n; panel++) {
-    const uint16_t *from =
-        (const uint16_t *)(tile->panels + panel * tile->weights->panel_bytes) + tile->k * NR;
-    for (size_t left = tile->run_length / 2; left; left--, from += 2 * NR, to += 2 * NR) {
-      const uint16x8_t rows[] = {vld1q_u16(from), vld1q_u16(from + 8), vld1q_u16(from + 16),
-                                 vld1q_u16(from + 24)};
-      LW_UNROLL
-      for (int half = 0; half < 2; half++) {
-        vst1q_u16(to + half * NR, vzip1q_u16(rows[half], rows[2 + half]));
-        vst1q_u16(to + half * NR + 8, vzip2q_u16(rows[half], rows[2 + half]));
-      }
-    }
-  }
-}
 
 static const float *slab_of(const lw_gemm_tile *tile, bool pairs, size_t row) {
   return (const float *)tile->a + tile->a_rows[row] + (tile->a_runs[0] >> pairs) * SLAB;
@@ -358,8 +277,7 @@ static lw_blocking block(const lw_gemm *gemm) {
     blocking.ukernel = multiply_pairs;
     blocking.vector_ukernel = pairs_in_vectors;
     blocking.vector_slowdown = 30;
-    blocking.unpack_b = pair_b;
-    blocking.unpacked_size = sizeof(uint16_t);
+    blocking.unpack_b = NULL;
   }
   const size_t last_rows = (plan->m - 1) % MR + 1;
   blocking.n_unit = last_rows > SLAB || plan->m > 4 * MR ? 2 * NR : 4 * NR;

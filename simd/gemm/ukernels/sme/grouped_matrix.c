@@ -180,7 +180,7 @@ static void multiply_through_memory(const lw_gemm_tile *tile, void (*sum)(const 
       const size_t count = LW_MIN(spans - first, STORED_SPANS);
       sum(&(products){packed_a(tile) + first * qblocks * BAND_BYTES,
                       strip_at(tile, column) + first * qblocks * STRIP * LW_QBLOCK, tile->m,
-                      qblocks, count, qblocks * BAND_BYTES, sums, STORED_SPANS * STRIP});
+                      qblocks, count, qblocks * BAND_BYTES, sums, .stride = STORED_SPANS * STRIP});
       for (size_t row = 0; row < a.rows; row++) {
         float *to = tile->acc + row * tile->acc_stride + column;
         if (extras == PLAIN)

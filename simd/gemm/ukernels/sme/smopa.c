@@ -7,6 +7,7 @@
 void lw_smopa_products(const products *p) {
   LW_ASSERT(p->m >= 1 && p->m <= MR && p->qblocks && p->count);
   const uint8_t *a = p->a;
+  const int32_t *starts = p->starts;
   void *sums = p->sums;
   size_t count = p->count;
   // clang-format off
@@ -15,7 +16,12 @@ void lw_smopa_products(const products *p) {
       "mov x5, %[b]\n"
       "1:\n"
       LW_ZERO_ZA
-      "mov x4, %[a]\n"
+      "cbz %[starts], 7f\n"
+      "mov x4, %[starts]\n"
+      LW_LD1W_X2(0, 8, 4, 0)
+      LW_ADDHA(0, 0) LW_ADDHA(1, 1) LW_ADDHA(2, 0) LW_ADDHA(3, 1)
+      "add %[starts], x4, #128\n"
+      "7: mov x4, %[a]\n"
       "mov x16, %[qblocks]\n"
       "cbz %[second_band], 3f\n"
 
@@ -41,7 +47,9 @@ void lw_smopa_products(const products *p) {
       "mov x12, #0\n"
       "5:\n"
       LW_READ_ROW_OF_TILES(0, 12, 0)
-      "add x16, x4, %[second_band]\n"
+      "cbz %[starts], 8f\n"
+      LW_SCVTF_X4(0)
+      "8: add x16, x4, %[second_band]\n"
       LW_ST1W_X2(0, 8, 4, 0)
       "cbz %[second_band], 6f\n"
       LW_ST1W_X2(2, 8, 16, 0)
@@ -55,7 +63,7 @@ void lw_smopa_products(const products *p) {
       "subs %[count], %[count], #1\n"
       "b.ne 1b\n"
       LW_SME_LEAVE
-      : [a] "+&r"(a), [sums] "+&r"(sums), [count] "+&r"(count)
+      : [a] "+&r"(a), [sums] "+&r"(sums), [count] "+&r"(count), [starts] "+&r"(starts)
       : [b] "r"(p->b), [qblocks] "r"(p->qblocks), [a_step] "r"(p->a_step),
         [rows] "r"(LW_MIN(padded_height(p->m), BAND)), [stride] "r"(p->stride * sizeof(int32_t)),
         [second_band] "r"(p->m > BAND ? BAND * p->stride * sizeof(int32_t) : 0)
@@ -89,7 +97,7 @@ static void sdot_tile(const uint8_t *a, size_t a_step, const uint8_t *b, size_t 
 
 void lw_sdot_products(const products *shared) {
   const products p = *shared;
-  LW_ASSERT(p.m >= 1 && p.m <= MR && p.qblocks);
+  LW_ASSERT(p.m >= 1 && p.m <= MR && p.qblocks && !p.starts);
   for (size_t i = 0; i < p.count; i++) {
     for (size_t row = 0; row < p.m; row += ROW_GROUP) {
       for (size_t column = 0; column < STRIP; column += STRIP / 2)
@@ -113,6 +121,12 @@ static products strips_of(const lw_gemm_tile *tile) {
 
 void lw_smopa_whole_k(const lw_gemm_tile *tile) {
   const products p = strips_of(tile);
+  lw_smopa_products(&p);
+}
+
+void lw_smopa_floats(const lw_gemm_tile *tile, const int32_t *starts) {
+  products p = strips_of(tile);
+  p.starts = starts;
   lw_smopa_products(&p);
 }
 

@@ -7,7 +7,7 @@
 #include "simd/vec/sme.h"
 
 enum { SLICE = LW_QUAD, ROW_GROUP = 4, BAND = LW_SME_LANES, STRIP = 2 * LW_SME_LANES };
-enum { MR = 2 * BAND, MOST_NC = 256, TASK_WORK = 1 << 20 };
+enum { MR = 2 * BAND, MOST_NC = 256, TASK_WORK = 1 << 20, CPU_LINE = 128 };
 
 // `count` products of a tile's rows and a strip, each over `qblocks`. B goes on from one to the
 // next, and so does A unless `a_step` is zero. Their int32 sums are stored side by side.
@@ -17,10 +17,14 @@ typedef struct products {
   size_t a_step; // in bytes
   void *sums;    // with room for whole bands
   size_t stride; // from row to row, in sums
+  // For the unit alone. Unless NULL, each column's sums start from this, and are stored as fp32.
+  const int32_t *starts;
 } products;
 
 void lw_smopa_products(const products *p), lw_sdot_products(const products *shared);
 lw_ukernel lw_smopa_whole_k, lw_sdot_whole_k;
+// As lw_smopa_whole_k, with `starts` for whole strips.
+void lw_smopa_floats(const lw_gemm_tile *tile, const int32_t *starts);
 
 // The slowdown is the ratio of an M4's published peaks.
 LW_INLINE lw_blocking whole_k_ukernels(void) {
