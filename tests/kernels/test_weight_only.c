@@ -111,7 +111,9 @@ static void extreme_activations_are_close(void **state) {
 // Tells which way the row went: 127 * 2^-30 is lost beside 127 in fp32, but has a limb of its own.
 static void only_limbs_are_multiplied_exactly(void **state) {
   (void)state;
-  const problem p = random_problem(2, LW_F32, 16, 16, false);
+  size_t int8 = 0;
+  while (kinds[int8].format != LW_I8) int8++;
+  const problem p = random_problem(int8, LW_F32, 16, 16, false);
   memset(p.values.data, 127, lw_tensor_bytes(&p.values));
   fill_integers(p.scales.data, LW_F32, p.n, 1, 1);
   memcpy(p.input.data, (float[16]){[0] = 1, [4] = 0x1p-30F, [8] = -1}, 16 * sizeof(float));
