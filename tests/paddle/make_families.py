@@ -133,11 +133,17 @@ class Families(nn.Layer):
             ]
         )
         self.table = nn.Embedding(8, 3, padding_idx=2)
+        self.offsets = nn.Conv2D(4, 12, 2)
+        self.deformable = paddle.vision.ops.DeformConv2D(4, 2, 2)
         self.sized = nn.Conv2DTranspose(4, 1, 3, 2)
 
     def forward(self, x):
         results = [layer(x) for layer in self.on_images]
         results += [self.sized(x, output_size=[14, 17]), self.table(x[:, 0].argmax(2))]
+        offsets, mask = paddle.split(self.offsets(x), [8, 4], 1)
+        results += [self.deformable(x, offsets, f.sigmoid(mask)), self.deformable(x, offsets)]
+        grid = x[:, :2].transpose([0, 2, 3, 1])
+        results += [f.grid_sample(x, grid), f.grid_sample(x, grid, "bilinear", "border", False)]
         results += [layer(x[:, 0])[0] for layer in self.recurrent]
         results += [state.transpose([1, 0, 2]) for state in self.recurrent[0](x[:, 1])[1]]
         return results + resized(x[:, :1]) + pooled_and_padded(x) + rearranged(x) + computed(x)

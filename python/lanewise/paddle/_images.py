@@ -1,4 +1,4 @@
-"""Convolution, pooling, padding and the shuffles of channels."""
+"""Convolution, sampling, pooling, padding and the shuffles of channels."""
 
 from functools import partial
 
@@ -92,6 +92,31 @@ def _transposed_convolution(call: Call) -> Value:
     after = [crop - more for crop, more in zip(after, extra, strict=True)]
     geometry = {"stride": stride, "before": before, "after": after}
     return _convolve(call, x, weight, groups=groups, transposed=True, **geometry)
+
+
+@translates("deformable_conv")
+def _deformable_convolution(call: Call) -> Value:
+    x, (weight, window, groups) = _image(call), _filter(call, 2)
+    stride = _pair(call, "strides", [1, 1])
+    before, after = _padding(call, x, window, stride)
+    inputs = x, weight, call.value(1), None, call.optional(3)
+    geometry = {"stride": stride, "dilation": _dilation(call), "before": before, "after": after}
+    return call.graph.node("deform_conv", *inputs, groups=groups, **geometry)
+
+
+@translates("grid_sample")
+def _sample(call: Call) -> Value:
+    call.choice("mode", "bilinear", ["bilinear"])
+    paddings = ("zeros", "border", "reflection")
+    return call.graph.node(
+        "grid_sample",
+        call.value(0),
+        call.value(1),
+        fn="linear",
+        padding=paddings.index(call.choice("padding_mode", "zeros", paddings)),
+        align_corners=call.flag("align_corners", True),
+        channels_first=True,
+    )
 
 
 @translates("pool2d", "max_pool2d_with_index")
