@@ -29,6 +29,11 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as AutoDispatchBelowAutograd
     from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
     from torch._C import _has_storage as has_storage
+    from torch._C import _storage_address as storage_address
+    from torch._C import _storage_Use_Count as storage_users
+    from torch._C._dynamo.guards import TensorGuards
+    from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
+    from torch._C._dynamo.guards import _reinterpret_tensor as reinterpret_tensor
     from torch._C._functorch import is_batchedtensor as is_batched
     from torch._decomp import decomposition_table
     from torch._dispatch.python import enable_python_dispatcher
@@ -55,6 +60,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "ShapeEnvGuardError",
+    "TensorGuards",
     "TracingContext",
     "ValueRanges",
     "bound_sympy",
@@ -63,6 +69,7 @@ __all__ = [
     "detect_is_causal_mask",
     "disable_current_modes",
     "dispatch_functionalize",
+    "empty_strided_cpu",
     "enable_python_dispatcher",
     "has_kernel",
     "has_storage",
@@ -71,6 +78,9 @@ __all__ = [
     "is_fake",
     "is_traceable_wrapper_subclass",
     "pytree",
+    "reinterpret_tensor",
+    "storage_address",
+    "storage_users",
 ]
 
 LAZY = {

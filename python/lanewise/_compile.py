@@ -50,23 +50,21 @@ class Compiled:
         self._interface = interface
         self._options = options
         model = Model(graph, with_torchs_threads(options))
-        self._call = Call(model, interface.orders, interface.guards, interface.held)
+        self._call = Call(model, interface.orders, interface.guards, interface.held, recycles=True)
         spec = interface.in_spec
         self._keywords = spec.child(1).context
         self._count = spec.num_leaves
         self._gives_leaf = interface.out_spec.is_leaf()
         self._is_flat = spec == pytree.tree_structure(((0,) * spec.num_leaves, {}))
+        self._is_direct = self._is_flat and not interface.fixed_inputs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         interface = self._interface
-        arguments = self._flatten(args, kwargs)
+        is_direct = self._is_direct and not kwargs and len(args) == self._count
+        arguments = args if is_direct else self._flatten(args, kwargs)
         results: list[Any] = self._call(arguments)
-        for index in reversed(interface.written):
-            arguments[index].copy_(results.pop())
-        for index in interface.numbers:
-            results[index] = results[index].item()
-        for index, value in interface.fixed_outputs.items():
-            results.insert(index, value)
+        if interface.written or interface.numbers or interface.fixed_outputs:
+            self._finish(arguments, results)
         return results[0] if self._gives_leaf else interface.out_spec.unflatten(results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -75,6 +73,15 @@ class Compiled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (_stored.store(self._graph), self._interface, self._options)
+
+    def _finish(self, arguments: Any, results: list[Any]) -> None:
+        interface = self._interface
+        for index in reversed(interface.written):
+            arguments[index].copy_(results.pop())
+        for index in interface.numbers:
+            results[index] = results[index].item()
+        for index, value in interface.fixed_outputs.items():
+            results.insert(index, value)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: Any = args

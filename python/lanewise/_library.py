@@ -5,6 +5,7 @@ import enum
 import functools
 import sys
 import weakref
+from collections.abc import Callable
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -198,4 +199,22 @@ def call(name: str, *arguments: object) -> None:
     """Calls a function that returns a status, and raises its error."""
     message = Message()
     if status := function(name)(*arguments, message):
-        raise Error(message.text.decode(errors="replace"), Status(status))
+        raise _error(message, status)
+
+
+def bind(name: str, *arguments: object) -> Callable[[], None]:
+    """`call` for one thread at a time, with arguments that are converted only once."""
+    message = Message()
+    types = function(name).argtypes
+    converted = [t.from_param(a) for t, a in zip(types, (*arguments, message), strict=True)]
+    run = functools.partial(library()[name], *converted)
+
+    def bound() -> None:
+        if status := run():
+            raise _error(message, status)
+
+    return bound
+
+
+def _error(message: Message, status: int) -> Error:
+    return Error(message.text.decode(errors="replace"), Status(status))

@@ -148,6 +148,13 @@ class Model:
     def run(self, inputs: ctypes.Array[Tensor], outputs: ctypes.Array[Tensor]) -> None:
         call("lw_model_run", self.handle, inputs, len(inputs), outputs, len(outputs))
 
+    def bind(
+        self, inputs: ctypes.Array[Tensor], outputs: ctypes.Array[Tensor]
+    ) -> Callable[[], None]:
+        """A quicker `run` on whatever the arrays hold by then. It does not keep the model alive."""
+        arguments = inputs, len(inputs), outputs, len(outputs)
+        return _library.bind("lw_model_run", self.handle, *arguments)
+
     def known_outputs(self, inputs: ctypes.Array[Tensor]) -> ctypes.Array[Tensor] | None:
         """As `infer`, but None leaves it to `run_allocating` to find the sizes, or the fault."""
         try:

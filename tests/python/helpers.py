@@ -138,9 +138,9 @@ def kernels(source):
     return Counter((node["op"], node["engine"], node["kernel"]) for node in nodes)
 
 
-def fork_during(monkeypatch, stage, call):
-    """The exit code of a child that makes the call while a thread's is at a method of Model."""
-    method, arrived, forked = getattr(Model, stage), threading.Event(), threading.Event()
+def fork_during(monkeypatch, stage, call, owner=Model):
+    """The exit code of a child that makes the call while a thread's is at a method of owner."""
+    method, arrived, forked = getattr(owner, stage), threading.Event(), threading.Event()
 
     def pause(*arguments):
         if not arrived.is_set():
@@ -152,7 +152,7 @@ def fork_during(monkeypatch, stage, call):
         torch.set_num_threads(1)  # OpenMP does not survive fork
         call()
 
-    monkeypatch.setattr(Model, stage, pause)
+    monkeypatch.setattr(owner, stage, pause)
     caller = threading.Thread(target=call)
     process = multiprocessing.get_context("fork").Process(target=child)
     caller.start()

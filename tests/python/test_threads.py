@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import lanewise
 from helpers import export, fork_during, lower
 from lanewise import _runtime
+from lanewise._runtime import Model
+from lanewise._torch.call import Call
 
 ODD_COUNT = 7  # no other test leaves a pool of this size
 
@@ -103,9 +105,10 @@ def test_a_child_of_fork_runs_what_its_parent_has_run(case, route):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
-    ("route", "stage"), [("compile", "run"), ("dynamo", "run"), ("dynamo", "__init__")]
+    ("route", "owner", "stage"),
+    [("compile", Call, "_point_at"), ("dynamo", Call, "_point_at"), ("dynamo", Model, "__init__")],
 )
-def test_a_child_forked_during_a_call_gets_its_answer(case, route, stage, monkeypatch):
+def test_a_child_forked_during_a_call_gets_its_answer(case, route, owner, stage, monkeypatch):
     module, x = case
     if route == "compile":
         run = lanewise.compile(export(module, (x,)), threads=1)
@@ -114,4 +117,4 @@ def test_a_child_forked_during_a_call_gets_its_answer(case, route, stage, monkey
     run(x)
     module.weight.mul_(2 if stage == "__init__" else 1)  # so that the call builds again
     expected = module(x)
-    assert fork_during(monkeypatch, stage, lambda: assert_close(run(x), expected)) == 0
+    assert fork_during(monkeypatch, stage, lambda: assert_close(run(x), expected), owner) == 0

@@ -1,17 +1,19 @@
 """Runs a model on torch tensors, where they lie."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from lanewise import _locks
 from lanewise._aten.nodes import FROM_TORCH, HELD_AS, TORCH_TYPES
+from lanewise._compat import TensorGuards
 from lanewise._graph import DType
 from lanewise._library import Error, Tensor
 from lanewise._runtime import Model, Options, describe, within_cpu_quota
 from lanewise._torch.guards import Guard
+from lanewise._torch.results import allocator
 
 Order = Sequence[int] | None  # a tensor's axes from outermost to innermost; None is row-major
 
@@ -47,17 +49,33 @@ def _as_held(index: int, argument: object, dtype: torch.dtype) -> torch.Tensor:
     return argument.view(TORCH_TYPES[HELD_AS[dtype]])
 
 
-def _strides(dims: Sequence[int], order: Order) -> list[int]:
+def _strides(dims: Sequence[int], order: Order) -> tuple[int, ...]:
     strides, step = [0] * len(dims), 1
     for axis in reversed(order or range(len(dims))):
         strides[axis], step = step, step * max(dims[axis], 1)
-    return strides
+    return tuple(strides)
+
+
+def _likeness(argument: object) -> Callable[[object], bool]:
+    """Tells if another argument would be described as this one has been, but for its address."""
+    if isinstance(argument, torch.Tensor):
+        return TensorGuards(argument, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return lambda other: type(other) is type(argument) and other == argument
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    try:
+        tensor.data_ptr(), tensor.shape, tensor.stride()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Call:
     """Describes its arguments again only when their shapes, strides or types change.
 
-    `held` are the held_types of the inputs, and of the results.
+    `held` are the held_types of the inputs, and of the results. If it `recycles`, it keeps the
+    memory of its last results for later ones.
     """
 
     def __init__(
@@ -66,6 +84,7 @@ class Call:
         orders: Sequence[Order],
         guards: Sequence[Guard] = (),
         held: Sequence[dict[int, torch.dtype]] = ({}, {}),
+        recycles: bool = False,
     ) -> None:
         self._held_inputs, self._held_results = held
         self.model = model
@@ -73,7 +92,10 @@ class Call:
         self._guards = guards
         self._ranks = [len(found.smallest) for found in model.inputs()]
         self._lock = _locks.lock()
-        self._signature: object = None
+        self._recycles = recycles
+        # For each argument, its _likeness and, if it is a tensor, its description.
+        self._expected: list[tuple[Callable[[object], bool], Tensor | None]] | None = None
+        self._weights: list[int] = []
         self._inputs = (Tensor * model.input_count)()
         self._input_views = list(self._inputs)
         self._integers = (ctypes.c_int64 * model.input_count)()
@@ -87,59 +109,67 @@ class Call:
             for index, dtype in self._held_inputs.items():
                 arguments[index] = _as_held(index, arguments[index], dtype)
         # Plain loops, because this is most of a small model's time.
-        addresses, results = [], []
-        signature: list[object] = []
-        try:
-            for index, a in enumerate(arguments):
-                if isinstance(a, torch.Tensor):
-                    addresses.append((index, a.data_ptr()))
-                    signature.append((a.shape, a.stride(), a.dtype, a.is_cpu, a.is_neg()))
-                else:
-                    signature.append((type(a), a))
-            if weights:
-                signature += map(torch.Tensor.data_ptr, weights)
-        except RuntimeError as error:
-            raise Error("inputs must be dense tensors") from error
         with self._lock:
-            if signature != self._signature:
-                self._signature = None
-                self._prepare([*arguments, *weights])
-                self._signature = signature
-            for index, address in addresses:
-                self._input_views[index].data = address
-            if self._outputs is None:
+            if not self._point_at(arguments, weights):
+                self._prepare(arguments, weights)
+            if self._run is None:
                 return self.model.run_allocating(self._inputs, self._new_result)
-            for view, allocate, dims, strides in self._results:
-                result = allocate(dims, strides)
+            results = []
+            for view, allocate in self._results:
+                result = allocate()
                 view.data = result.data_ptr()
                 results.append(result)
-            self.model.run(self._inputs, self._outputs)
+            self._run()
         return results
 
     def shapes(self) -> list[list[int]]:
         """Of the inputs in the last call, or none if they were refused."""
         with self._lock:
-            views = self._input_views if self._signature is not None else []
+            views = self._input_views if self._expected is not None else []
             return [view.dims[: view.rank] for view in views]
 
-    def _prepare(self, arguments: Sequence[Any]) -> None:
-        for index, argument in enumerate(arguments):
+    def _point_at(self, arguments: Sequence[Any], weights: Sequence[torch.Tensor]) -> bool:
+        """False if new addresses are not all that the inputs need."""
+        expected = self._expected
+        if expected is None or len(expected) != len(arguments):
+            return False
+        try:
+            for index, argument in enumerate(arguments):
+                is_alike, view = expected[index]
+                if not is_alike(argument):
+                    return False
+                if view is not None:
+                    view.data = argument.data_ptr()
+            return not weights or [*map(torch.Tensor.data_ptr, weights)] == self._weights
+        except RuntimeError:  # _prepare says why
+            return False
+
+    def _prepare(self, arguments: Sequence[Any], weights: Sequence[torch.Tensor]) -> None:
+        self._expected = None
+        inputs = [*arguments, *weights]
+        for index, argument in enumerate(inputs):
             self._describe(index, argument)
-        self._outputs = self.model.known_outputs(self._inputs)
+        outputs = self.model.known_outputs(self._inputs)
         for guard in self._guards:
-            guard.check(arguments)
-        self._results = []
-        for index, view in enumerate(self._outputs or ()):
-            blank = torch.empty(0, dtype=self._type_of(index, view), device="cpu")
-            self._results.append((view, blank.new_empty_strided, *self._lay_out(index, view)))
+            guard.check(inputs)
+        self._run = None if outputs is None else self.model.bind(self._inputs, outputs)
+        self._results = [
+            (view, allocator(*self._lay_out(i, view), self._type_of(i, view), self._recycles))
+            for i, view in enumerate(outputs or ())
+        ]
+        self._weights = [weight.data_ptr() for weight in weights]
+        self._expected = [
+            (_likeness(argument), view if isinstance(argument, torch.Tensor) else None)
+            for argument, view in zip(arguments, self._input_views, strict=False)
+        ]
 
     def _type_of(self, index: int, view: Tensor) -> torch.dtype:
         return self._held_results.get(index, TORCH_TYPES[view.dtype])
 
-    def _lay_out(self, index: int, view: Tensor) -> tuple[list[int], list[int]]:
+    def _lay_out(self, index: int, view: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Gives an output eager's order of axes, and returns its dims and strides."""
         is_complex = self._type_of(index, view).is_complex
-        dims, order = view.dims[: view.rank - is_complex], self._orders[index]
+        dims, order = tuple(view.dims[: view.rank - is_complex]), self._orders[index]
         strides = _strides(dims, order)
         if order and is_complex:
             describe(view, view.dtype, [*dims, 2], [*(2 * stride for stride in strides), 1])
@@ -163,6 +193,8 @@ class Call:
             view.data = ctypes.addressof(self._integers) + index * ctypes.sizeof(ctypes.c_int64)
         elif not isinstance(argument, torch.Tensor):
             raise Error(f"input {index} is a {type(argument).__name__}, not a tensor")
+        elif not _is_dense(argument):
+            raise Error("inputs must be dense tensors")
         elif not argument.is_cpu:
             raise Error(f"input {index} is on {argument.device}, not on the CPU")
         elif argument.dtype in HELD_AS:
