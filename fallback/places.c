@@ -17,16 +17,12 @@ INLINE void copy(lw_dtype dtype, int32_t size, void *to, ptrdiff_t to_stride, co
     lw_move(to, to_stride, from, from_stride, length, (size_t)size);
 }
 
-// By bits, because a branch would be mispredicted.
-INLINE float choose(bool condition, float a, float b) {
-  const uint32_t mask = -(uint32_t)condition;
-  return lw_f32_from_bits((lw_f32_bits(a) & mask) | (lw_f32_bits(b) & ~mask));
-}
-
 INLINE float fold_float(int32_t fn, float a, float b) {
   if (fn == LW_PUT_SUM) return a + b;
   if (fn == LW_PUT_PROD) return a * b;
-  return choose((fn == LW_PUT_MAX ? a < b : a > b) | (b != b), b, a);
+  // This is one instruction, and keeps a NaN in `a`. One in `b` sets every bit, which is a NaN too.
+  const float extreme = fn == LW_PUT_MAX ? (a < b ? b : a) : (a > b ? b : a);
+  return lw_f32_from_bits(lw_f32_bits(extreme) | -(uint32_t)(b != b));
 }
 
 INLINE uint64_t fold_whole(int32_t fn, uint64_t a, uint64_t b) {

@@ -16,6 +16,7 @@ enum {
   // Together they fit the first-level cache.
   LEAST_SLOT_BYTES = 2 << 10,
   ALL_SLOTS_BYTES = 24 << 10,
+  COLUMN_STEP = 64, // so that only a row's last block has part of a vector
 };
 
 typedef struct instruction {
@@ -35,6 +36,7 @@ typedef struct program {
   lw_loops planes;
   lw_loop rows, columns;
   size_t block_rows, block_columns, row_blocks, column_blocks, blocks;
+  bool joins_blocks; // of a row, since nothing has to fit a slot
   size_t cycles_per_vector, widest, slot_bytes, thread_bytes;
   char *scratch;
   atomic_bool divided_by_zero;
@@ -127,6 +129,12 @@ static void nest_loops(program *p) {
   p->rows = lw_loops_take_inner(&p->planes);
 }
 
+static bool needs_slots(const program *p) {
+  bool needs = p->length > 1 || !p->instructions[0].stored || p->block_rows > 1;
+  for (int32_t i = 1; i <= p->read_count; i++) needs |= p->columns.strides[i] != 1;
+  return needs;
+}
+
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   program *p = step->state;
@@ -148,11 +156,13 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   if (p->reducer)
     p->slot_bytes = LW_MAX(p->slot_bytes, lw_round_up(p->columns.count * p->widest, LW_ALIGNMENT));
   const size_t block = p->slot_bytes / p->widest;
-  p->column_blocks = lw_divide_up(p->columns.count, block);
-  p->block_columns = LW_MIN(p->columns.count, block);
+  const size_t even = lw_divide_up(p->columns.count, lw_divide_up(p->columns.count, block));
+  p->block_columns = LW_MIN(p->columns.count, lw_round_up(even, COLUMN_STEP));
+  p->column_blocks = lw_divide_up(p->columns.count, p->block_columns);
   p->block_rows = block / p->block_columns;
   p->row_blocks = lw_divide_up(p->rows.count, p->block_rows);
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
+  p->joins_blocks = !needs_slots(p);
   p->thread_bytes = slots * p->slot_bytes;
   step->scratch_bytes = step->env->threads * p->thread_bytes;
   return LW_OK;
@@ -217,7 +227,7 @@ static void reduce_block(const program *p, const frame *f) {
 }
 
 static void next_block(const program *p, frame *f) {
-  f->column += p->block_columns;
+  f->column += f->columns;
   if (f->column < p->columns.count) return;
   f->column = 0;
   f->row += p->block_rows;
@@ -236,9 +246,11 @@ static void run_blocks(void *user, size_t thread, size_t first, size_t end) {
   f.column = first % p->column_blocks * p->block_columns;
   f.row = band % p->row_blocks * p->block_rows;
   lw_cursor_seek(&f.plane, &p->planes, band / p->row_blocks);
-  for (size_t left = end - first; left > 0; left--) {
+  for (size_t left = end - first, taken; left > 0; left -= taken) {
     f.rows = LW_MIN(p->block_rows, p->rows.count - f.row);
-    f.columns = LW_MIN(p->block_columns, p->columns.count - f.column);
+    f.columns =
+        LW_MIN((p->joins_blocks ? left : 1) * p->block_columns, p->columns.count - f.column);
+    taken = p->joins_blocks ? lw_divide_up(f.columns, p->block_columns) : 1;
     for (int32_t i = 0; i < p->read_count; i++)
       f.values[i] = read_block(p, &f, i, slots + i * p->slot_bytes);
     for (int32_t i = p->read_count; i < p->read_count + p->length; i++) {

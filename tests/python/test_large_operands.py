@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import lanewise
-from helpers import check, export, lower
+from helpers import Fn, check, export, lower
 
 ENGINES = ("simd,fallback", "fallback")
 EXACT = {"rtol": 0, "atol": 0}
@@ -201,3 +201,13 @@ def test_a_zero_divisor_in_a_chain_is_named():
     b[5000] = 1
     with pytest.raises(lanewise.Error, match=r"division by zero \(element 5000"):
         ran(a, b)
+
+
+@pytest.mark.parametrize("shape", [(1, 100003), (7, 9001), (45, 2049)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_an_elementwise_op_on_rows_of_several_blocks(shape, dtype):
+    x = whole(*shape, dtype=dtype)
+    for other in (shape, shape[1:], (shape[0], 1)):
+        y = whole(*other, dtype=dtype)
+        run = lanewise.compile(export(Fn(torch.sub), (x, y)), threads=3)
+        assert torch.equal(run(x, y), x - y)

@@ -5,6 +5,9 @@
 #include "base/tensor.h"
 #include "simd/vec/vec.h"
 
+// From here on memcpy repays its call: it may write whole cache lines without first reading them.
+enum { LONG_RUN_BYTES = 2 << 10 };
+
 // The last vector moves back to overlap the one before it.
 LW_INLINE void copy_vectors(char *to, const char *from, size_t bytes) {
   const size_t last = bytes - sizeof(vi32);
@@ -61,7 +64,9 @@ LW_INLINE void move_pieces(const lw_movement *job, size_t bytes, size_t piece) {
   for (ptrdiff_t row = 0; row < (ptrdiff_t)job->rows; row++) {
     char *to = (char *)job->to + row * job->to_stride * size;
     const char *from = (const char *)job->from + row * job->row_stride * size;
-    if (piece == sizeof(vi32)) {
+    if (piece == sizeof(vi32) && bytes >= LONG_RUN_BYTES) {
+      memcpy(to, from, bytes);
+    } else if (piece == sizeof(vi32)) {
       copy_vectors(to, from, bytes);
     } else {
       memcpy(to, from, piece);
