@@ -14,11 +14,14 @@ import lanewise
 from benchmarks.operators.case import Case
 from lanewise._compat import pytree
 
-_TURNS = 3
+_TURNS = 5
 # Idle threads spin, OpenMP's for some milliseconds and ours for one, and would take the other
 # side's cores. So a pause follows each turn, and several cases share a turn to share the pause.
 _PAUSE_SECONDS = 0.015
 _CASES_IN_A_TURN = 8
+# A thread that wakes may share its waker's core until the system moves it, which would slow the
+# first case of each turn.
+_WAKING_SECONDS = 0.01
 # Of the largest element. Sums are taken in another order, and eager rounds some of them to bf16.
 _TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -59,7 +62,7 @@ def prepare(case: Case, **options: Any) -> Contest:
 
 
 def _take_turn(call: Callable[[], object], seconds: float) -> float:
-    call()  # wakes the threads, and fills the caches
+    call()  # fills the caches
     samples: list[float] = []
     while sum(samples) < seconds:
         start = time.perf_counter()
@@ -71,10 +74,13 @@ def _take_turn(call: Callable[[], object], seconds: float) -> float:
 def compete(contests: Sequence[Contest], seconds: float) -> None:
     """Adds each side's median time to the results, and the median of the turns' ratios."""
     ready = [contest for contest in contests if contest.calls]
+    if not ready:
+        return
     turns: dict[str, list[list[float]]] = {"eager": [], "lanewise": []}
     for _ in range(_TURNS):
         for side, taken in turns.items():
             time.sleep(_PAUSE_SECONDS)
+            _take_turn(ready[0].calls[side], _WAKING_SECONDS)
             taken.append([_take_turn(c.calls[side], seconds / _TURNS / 2) for c in ready])
     for index, contest in enumerate(ready):
         eager, ours = ([turn[index] for turn in taken] for taken in turns.values())
