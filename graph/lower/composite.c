@@ -143,10 +143,14 @@ static lw_value scale_groups(expansion *e, lw_size group) {
   scale = reshape(e, emit(e, LW_OP_BROADCAST, &scale, 1, repeated), &channels);
   lw_value mean = moment(e, LW_REDUCE_MEAN, means, &members);
   mean = reshape(e, emit(e, LW_OP_BROADCAST, &mean, 1, repeated), &channels);
-  lw_value inputs[3] = {binary(e, LW_BINARY_SUB, x, mean)};
-  inputs[1] = binary(e, LW_BINARY_MUL, scale, per_channel(e, e->in[1], 1));
-  inputs[2] = per_channel(e, e->in[2], 0);
-  return cast(e, emit(e, LW_OP_AFFINE, inputs, 3, (lw_attrs){0}), type->dtype);
+  scale = binary(e, LW_BINARY_MUL, scale, per_channel(e, e->in[1], 1));
+  lw_value inputs[] = {e->in[0], scale, per_channel(e, e->in[2], 0)};
+  // The mean joins the shift only if the arithmetic has bits to spare for what then cancels.
+  if (lw_is_half(type->dtype))
+    inputs[2] = binary(e, LW_BINARY_SUB, inputs[2], binary(e, LW_BINARY_MUL, mean, scale));
+  else
+    inputs[0] = binary(e, LW_BINARY_SUB, x, mean);
+  return emit(e, LW_OP_AFFINE, inputs, 3, (lw_attrs){0});
 }
 
 static lw_status expand_group_norm(expansion *e, lw_value *y) {

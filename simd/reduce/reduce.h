@@ -25,6 +25,8 @@ typedef struct lw_reduction {
   // What one result covers: a run at each position of the nest, which is not empty.
   lw_loops nest;
   lw_loop run;
+  bool upcasts; // results of floats are fp32, whatever the dtype
+  void *means;  // unless NULL, a variance also stores its means here, as it does its results
 } lw_reduction;
 
 // A result before it is rounded, with what is needed to join it to those of further elements.
@@ -47,6 +49,9 @@ typedef struct lw_reduce_kernels {
   void (*reduce_columns)(const lw_reduction *job, const void *x, size_t count, void *out);
   // For one result, as reduce_rows takes it.
   lw_summary (*summarize)(const lw_reduction *job, const void *x);
+  // For results as reduce_columns takes them, with summaries `spacing` apart. Only floats have it.
+  void (*summarize_columns)(const lw_reduction *job, const void *x, size_t count, lw_summary *out,
+                            size_t spacing);
 } lw_reduce_kernels;
 
 LW_KERNEL_FAMILY(lw_reduce_kernels, reduce)

@@ -173,10 +173,11 @@ LW_INLINE void fold_columns(fold kind, batch *b, const void *x, size_t position)
       } else if (dtype == LW_F32 && count - c >= STRIP / 2) {
         columns = STRIP / 2;
         fold_strip(LW_F32, kind, CHAINS / 2, first, stride, rows, b->centers + c, block + c);
+      } else if (columns == LW_LANES) {
+        LW_WITH_DTYPE(dtype, fold_strip, kind, 1, first, stride, rows, b->centers + c, block + c);
       } else {
-        const bool direct = dtype == LW_F32 && columns == LW_LANES;
-        fold_strip(LW_F32, kind, 1, direct ? first : upcast(b, first, rows, columns, stride),
-                   direct ? stride : (ptrdiff_t)columns, rows, b->centers + c, block + c);
+        fold_strip(LW_F32, kind, 1, upcast(b, first, rows, columns, stride), (ptrdiff_t)columns,
+                   rows, b->centers + c, block + c);
       }
     }
     for (size_t c = 0; c < count; c++)
@@ -276,24 +277,29 @@ static void second_pass(batch *b) {
   if (lw_gives_positions(b->job->fn)) fold_about_totals(FIRST_MATCH, b);
 }
 
-static void finish_batch(batch *b, lw_dtype dtype, void *out) {
-  const lw_reduction *job = b->job;
+// The batch holds the job's results from `first` on.
+static void finish_batch(batch *b, const lw_reduction *job, void *out, size_t first) {
+  const lw_dtype dtype = job->upcasts ? LW_F32 : job->dtype;
   const double elements = element_count(job);
   second_pass(b);
   if (job->fn == LW_REDUCE_MEAN) divide_totals(b, elements);
   if (job->fn == LW_REDUCE_VARIANCE) divide_totals(b, fmax(0, elements - job->correction));
   if (lw_gives_positions(job->fn)) {
     for (size_t i = 0; i < b->count; i++)
-      ((int64_t *)out)[i] = b->totals[i] < elements ? (int64_t)b->totals[i] : 0;
+      ((int64_t *)out)[first + i] = b->totals[i] < elements ? (int64_t)b->totals[i] : 0;
   } else {
     for (size_t i = 0; i < b->count; i++) b->staged[i] = (float)b->totals[i];
-    LW_TIER_SYMBOL(lw_cast_kernels).downcast(dtype, b->staged, out, b->count);
+    LW_TIER_SYMBOL(lw_cast_kernels)
+        .downcast(dtype, b->staged, lw_float_at(dtype, out, (ptrdiff_t)first), b->count);
   }
+  if (job->means)
+    LW_TIER_SYMBOL(lw_cast_kernels)
+        .downcast(dtype, b->centers, lw_float_at(dtype, job->means, (ptrdiff_t)first), b->count);
 }
 
 // A vector along so short a row would be mostly empty.
 static void reduce_short_rows(const lw_reduction *job, const void *x, ptrdiff_t stride,
-                              size_t count, void *out) {
+                              size_t count, void *out, size_t first) {
   const size_t width = job->run.count;
   float columns[SHORT_ROW * LW_MAX_REDUCED_COLUMNS + LW_UPCAST_SLACK];
   if (job->dtype == LW_F32)
@@ -307,25 +313,22 @@ static void reduce_short_rows(const lw_reduction *job, const void *x, ptrdiff_t 
   turned.run.strides[0] = (ptrdiff_t)count;
   batch b;
   start_batch(&b, &turned, columns, false, 0, count);
-  finish_batch(&b, job->dtype, out);
+  finish_batch(&b, job, out, first);
 }
 
 // In batches small enough that a second pass finds them in the cache.
 static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride, size_t count,
                         void *out) {
   const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, 1 + 4096 / (job->run.count + 1));
-  const size_t result_bytes =
-      lw_gives_positions(job->fn) ? sizeof(int64_t) : lw_float_size(job->dtype);
   const bool are_short = job->nest.depth == 0 && job->run.count > 0 && job->run.count <= SHORT_ROW;
   for (size_t i = 0; i < count; i += most) {
     const void *rows = lw_float_at(job->dtype, x, (ptrdiff_t)i * stride);
-    void *results = (char *)out + i * result_bytes;
     if (are_short) {
-      reduce_short_rows(job, rows, stride, LW_MIN(most, count - i), results);
+      reduce_short_rows(job, rows, stride, LW_MIN(most, count - i), out, i);
     } else {
       batch b;
       start_batch(&b, job, rows, true, stride, LW_MIN(most, count - i));
-      finish_batch(&b, job->dtype, results);
+      finish_batch(&b, job, out, i);
     }
   }
 }
@@ -333,24 +336,46 @@ static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride
 static void reduce_columns(const lw_reduction *job, const void *x, size_t count, void *out) {
   batch b;
   start_batch(&b, job, x, false, 0, count);
-  finish_batch(&b, job->dtype, out);
+  finish_batch(&b, job, out, 0);
+}
+
+static void summarize_batch(batch *b, lw_summary *out, size_t spacing) {
+  const lw_reduce fn = b->job->fn;
+  const double elements = element_count(b->job);
+  for (size_t i = 0; i < b->count; i++)
+    out[i * spacing] = (lw_summary){.real = b->totals[i], .mean = b->totals[i]};
+  second_pass(b);
+  bool any_is_narrow = false;
+  for (size_t i = 0; i < b->count; i++) {
+    if (lw_gives_positions(fn))
+      out[i * spacing].position = b->totals[i] < elements ? (int64_t)b->totals[i] : 0;
+    else
+      out[i * spacing].real = b->totals[i];
+    any_is_narrow |= is_narrow(b->centers[i], b->totals[i] / elements);
+  }
+  if (fn != LW_REDUCE_VARIANCE || !any_is_narrow) return;
+  // Summaries are joined by the differences of their means, which must be precise beside the
+  // spread.
+  fold_batch(SUM, b);
+  for (size_t i = 0; i < b->count; i++)
+    if (is_narrow(b->centers[i], out[i * spacing].real / elements))
+      out[i * spacing].mean = b->centers[i] + b->totals[i] / elements;
 }
 
 static lw_summary summarize(const lw_reduction *job, const void *x) {
   batch b;
+  lw_summary summary = {0};
   start_batch(&b, job, x, true, 0, 1);
-  const double first = b.totals[0], elements = element_count(job);
-  second_pass(&b);
-  if (lw_gives_positions(job->fn))
-    return (lw_summary){.real = first,
-                        .position = b.totals[0] < elements ? (int64_t)b.totals[0] : 0};
-  lw_summary summary = {.real = b.totals[0]};
-  if (job->fn != LW_REDUCE_VARIANCE) return summary;
-  // Summaries are joined by the differences of their means, which must so be precise.
-  fold_batch(SUM, &b);
-  summary.mean = b.centers[0] + b.totals[0] / elements;
+  summarize_batch(&b, &summary, 1);
   return summary;
 }
 
-const lw_reduce_kernels LW_TIER_SYMBOL(lw_reduce_kernels) = {"reduce_" LW_TIER_NAME, reduce_rows,
-                                                             reduce_columns, summarize};
+static void summarize_columns(const lw_reduction *job, const void *x, size_t count, lw_summary *out,
+                              size_t spacing) {
+  batch b;
+  start_batch(&b, job, x, false, 0, count);
+  summarize_batch(&b, out, spacing);
+}
+
+const lw_reduce_kernels LW_TIER_SYMBOL(lw_reduce_kernels) = {
+    "reduce_" LW_TIER_NAME, reduce_rows, reduce_columns, summarize, summarize_columns};

@@ -130,4 +130,4 @@ static void reduce_columns(const lw_reduction *job, const void *x, size_t count,
 }
 
 const lw_reduce_kernels LW_TIER_SYMBOL(lw_reduce_whole_kernels) = {
-    "reduce_whole_" LW_TIER_NAME, reduce_rows, reduce_columns, summarize};
+    "reduce_whole_" LW_TIER_NAME, reduce_rows, reduce_columns, summarize, NULL};
