@@ -122,6 +122,11 @@ const char *lw_simd_claim_linear(const lw_offer *offer, lw_claim *claim) {
   if (!layer.packs) lw_claim_read(claim, node->inputs[1], LW_NEED_ANY);
   claim->runner = &runner;
   claim->kernel = node->op == LW_OP_MATMUL ? "matmul" : "linear";
-  claim->method = lw_largest_gemm(offer->graph, node).m <= LW_GEMV_ROWS ? "gemv" : "gemm";
+  const lw_gemm_shape shape = lw_largest_gemm(offer->graph, node);
+  const lw_cpu *cpu = &offer->target->cpu;
+  if (!layer.packs && lw_pairs_unpacked_b(cpu, lw_dtype_of(offer->graph, node->inputs[0]),
+                                          lw_dtype_of(offer->graph, node->inputs[1]), shape.k))
+    claim->tier = lw_gemm_tier(LW_GEMM_bf16, cpu);
+  claim->method = shape.m <= LW_GEMV_ROWS ? "gemv" : "gemm";
   return NULL;
 }

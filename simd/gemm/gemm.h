@@ -17,6 +17,13 @@ void lw_pack_weights(const lw_weights *b, const lw_cpu *cpu, lw_pool *pool,
 // Once they have their data, sets `squared_norm` for all of those matrices.
 void lw_measure_weights(lw_weights *b, const lw_quant *a, size_t groups);
 
+// Whether the bf16 family takes a product whose B is not packed, and pairs it a piece at a time. A
+// matrix unit would leave vectors behind, and reads such a B only as fp32.
+static inline bool lw_pairs_unpacked_b(const lw_cpu *cpu, lw_dtype a, lw_dtype b, size_t k) {
+  return a == LW_BF16 && b == LW_BF16 && k % 2 == 0 && lw_gemm_tier(LW_GEMM_bf16, cpu) &&
+         !lw_bf16_matrix_tier(cpu) && !lw_float_matrix_tier(cpu);
+}
+
 // Needs no data. There must be at least one row and one batch, and `cpu` must outlive the plan.
 void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads);
 // `pool` has the planned threads, and `scratch` is aligned and has plan.scratch_bytes.

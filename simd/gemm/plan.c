@@ -128,6 +128,16 @@ static void count_bytes(lw_gemm *gemm) {
   plan->scratch_bytes = plan->packed_bytes + plan->threads * plan->thread_bytes;
 }
 
+static lw_gemm_family family_of(const lw_gemm *gemm, const lw_cpu *cpu) {
+  const lw_weights *b = &gemm->parts[0].b;
+  const bool is_one_run = gemm->runs.depth == 0 && !gemm->scattered;
+  if (!b->kernel && is_one_run &&
+      lw_pairs_unpacked_b(cpu, gemm->a_dtype, b->dtype, gemm->run_length))
+    return LW_GEMM_bf16;
+  return lw_gemm_family_for(b->kernel ? (lw_gemm_family)b->kernel->family : LW_GEMM_float, cpu,
+                            gemm->a_dtype, b->dtype);
+}
+
 void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads) {
   LW_ASSERT(gemm->part_count >= 1 && gemm->part_count <= LW_MAX_PARTS);
   LW_ASSERT(lw_loops_count(&gemm->rows) >= 1 && lw_loops_count(&gemm->batches) >= 1);
@@ -137,10 +147,7 @@ void lw_plan_gemm(lw_gemm *gemm, const lw_cpu *cpu, size_t threads) {
                          .m = lw_loops_count(&gemm->rows),
                          .k = lw_loops_count(&gemm->runs) * gemm->run_length};
   for (size_t i = 0; i < gemm->part_count; i++) plan->n += gemm->parts[i].b.n;
-  const lw_gemm_kernel *own = gemm->parts[0].b.kernel;
-  const lw_gemm_family family =
-      lw_gemm_family_for(own ? (lw_gemm_family)own->family : LW_GEMM_float, cpu, gemm->a_dtype,
-                         gemm->parts[0].b.dtype);
+  const lw_gemm_family family = family_of(gemm, cpu);
   plan->kernel = lw_gemm_kernel_for(
       lw_gemm_runner(family, cpu, plan->m, &gemm->parts[0].b, lw_gemm_has_one_sum(gemm)), cpu);
   plan->blocking = plan->kernel->block(gemm);
