@@ -2,6 +2,8 @@
 #include "fallback/fallback.h"
 #include "fallback/wide.h"
 
+enum { STRIP = 16, PANEL = 8 }; // columns that stay in registers, and that are eliminated together
+
 // A square matrix, with any right-hand sides beside it.
 typedef struct matrix {
   lw_wide *at;
@@ -42,40 +44,98 @@ static void store_one(const lw_tensor *out, size_t item, lw_wide value) {
   lw_wide_store(out, (ptrdiff_t)item, 1, &value);
 }
 
-static void subtract(lw_wide *restrict row, const lw_wide *restrict other, double factor,
-                     size_t begin, size_t end) {
-  for (size_t j = begin; j < end; j++) row[j].real -= factor * other[j].real;
+// Compilers do not find these vectors by themselves.
+typedef double pair __attribute__((vector_size(2 * sizeof(double))));
+
+static pair load_pair(const lw_wide *from) {
+  pair x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+static void store_pair(lw_wide *to, pair x) { memcpy(to, &x, sizeof x); }
+
+static inline void subtract(lw_wide *row, const lw_wide *other, double factor, size_t begin,
+                            size_t end) {
+  // Pairs count back from the end, so that each is loaded as it was last stored.
+  if ((end - begin) % 2) row[begin].real -= factor * other[begin].real, begin++;
+  for (size_t j = begin; j < end; j += 2)
+    store_pair(row + j, load_pair(row + j) - factor * load_pair(other + j));
+}
+
+static inline __attribute__((always_inline)) void
+subtract_strip(matrix m, lw_wide *row, size_t first, size_t last, size_t column, size_t pairs) {
+  pair rest[STRIP / 2];
+  for (size_t j = 0; j < pairs; j++) rest[j] = load_pair(row + column + 2 * j);
+  for (size_t k = first; k < last; k++) {
+    const lw_wide *other = row_of(m, k) + column;
+#pragma GCC unroll 8
+    for (size_t j = 0; j < pairs; j++) rest[j] -= row[k].real * load_pair(other + 2 * j);
+  }
+  for (size_t j = 0; j < pairs; j++) store_pair(row + column + 2 * j, rest[j]);
+}
+
+// From `column` on, takes off each row k of [first, last) in turn, times the row's own element k.
+static inline __attribute__((always_inline)) void
+subtract_rows(matrix m, lw_wide *row, size_t first, size_t last, size_t column) {
+  for (; column + STRIP <= m.width; column += STRIP)
+    subtract_strip(m, row, first, last, column, STRIP / 2);
+  for (; column + 4 <= m.width; column += 4) subtract_strip(m, row, first, last, column, 2);
+  for (size_t k = first; column < m.width && k < last; k++)
+    subtract(row, row_of(m, k), row[k].real, column, m.width);
+}
+
+// Eliminates columns [first, last), and leaves the factors in their places. Rows are swapped to
+// their ends, but updated only before column `end`.
+static inline __attribute__((always_inline)) double eliminate_panel(matrix m, size_t first,
+                                                                    size_t last, size_t end) {
+  double sign = 1;
+  for (size_t k = first; k < last; k++) {
+    lw_wide *top = row_of(m, k), *pivot = top;
+    double largest = fabs(top[k].real);
+    for (size_t i = k + 1; i < m.n; i++) {
+      const double size = fabs(row_of(m, i)[k].real);
+      if (size > largest) largest = size, pivot = row_of(m, i);
+    }
+    if (largest == 0) continue;
+    if (pivot != top) sign = -sign;
+    for (size_t j = first; pivot != top && j < m.width; j++) {
+      const lw_wide held = top[j];
+      top[j] = pivot[j];
+      pivot[j] = held;
+    }
+    for (size_t i = k + 1; i < m.n; i++) {
+      lw_wide *row = row_of(m, i);
+      row[k].real /= top[k].real;
+      subtract(row, top, row[k].real, k + 1, end);
+    }
+  }
+  return sign;
 }
 
 // Gaussian elimination with partial pivoting, which leaves an upper triangle. It returns the
 // permutation's sign.
 static double eliminate(matrix m) {
   double sign = 1;
-  for (size_t k = 0; k < m.n; k++) {
-    lw_wide *top = row_of(m, k), *pivot = top;
-    for (size_t i = k + 1; i < m.n; i++)
-      if (fabs(row_of(m, i)[k].real) > fabs(pivot[k].real)) pivot = row_of(m, i);
-    if (pivot[k].real == 0) continue;
-    if (pivot != top) sign = -sign;
-    for (size_t j = k; pivot != top && j < m.width; j++) {
-      const lw_wide held = top[j];
-      top[j] = pivot[j];
-      pivot[j] = held;
-    }
-    for (size_t i = k + 1; i < m.n; i++)
-      subtract(row_of(m, i), top, row_of(m, i)[k].real / top[k].real, k + 1, m.width);
+  size_t first = 0;
+  for (size_t last = PANEL; last < m.n; first = last, last += PANEL) {
+    sign *= eliminate_panel(m, first, last, last);
+    for (size_t i = first + 1; i < m.n; i++)
+      subtract_rows(m, row_of(m, i), first, LW_MIN(i, last), last);
   }
-  return sign;
+  return sign * eliminate_panel(m, first, m.n, m.width);
 }
 
 static void substitute(matrix m, bool lower, bool unit) {
   for (size_t done = 0; done < m.n; done++) {
     const size_t i = lower ? done : m.n - 1 - done, first = lower ? 0 : i + 1;
     lw_wide *row = row_of(m, i);
-    for (size_t k = first; k < first + done; k++)
-      subtract(row, row_of(m, k), row[k].real, m.n, m.width);
-    const double diagonal = unit ? 1 : row[i].real;
-    for (size_t j = m.n; j < m.width; j++) row[j].real /= diagonal;
+    subtract_rows(m, row, first, first + done, m.n);
+    const double diagonal = row[i].real;
+    if (unit) continue;
+    for (size_t j = m.n; j + 1 < m.width; j += 2)
+      store_pair(row + j, load_pair(row + j) / diagonal);
+    if ((m.width - m.n) % 2) row[m.width - 1].real /= diagonal;
   }
 }
 

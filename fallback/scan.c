@@ -6,6 +6,7 @@
 
 // Lines that go side by side to hide the latency of a logarithm, and the least that repay it else.
 enum { FEW_LINES = 8 };
+enum { CHAINS = 4 }; // lines whose totals stay in registers, and hide one another's latency
 
 static inline double log_add_exp(double a, double b) {
   if (a == b && isinf(a)) return a;
@@ -35,6 +36,7 @@ static inline __attribute__((always_inline)) int64_t next_whole(lw_reduce fn, in
 typedef struct lines {
   const lw_tensor *x, *out;
   size_t count, length;
+  bool are_direct; // they go straight from memory to memory
   ptrdiff_t from, from_spacing, from_stride, to, to_spacing, to_stride;
 } lines;
 
@@ -73,27 +75,43 @@ static inline __attribute__((always_inline)) void scan_across(lw_reduce fn, line
   }
 }
 
-// The commonest types go straight from memory to memory.
+// For the commonest types.
+static inline __attribute__((always_inline)) void scan_directly(lw_reduce fn, lines l, int count) {
+  lw_wide starts[CHAINS];
+  start_totals(fn, &l, starts);
+  double reals[CHAINS];
+  int64_t wholes[CHAINS];
+  for (int j = 0; j < count; j++) reals[j] = starts[j].real, wholes[j] = starts[j].whole;
+  const void *x = lw_tensor_at(l.x, l.from);
+  void *y = lw_tensor_at(l.out, l.to);
+  const ptrdiff_t length = (ptrdiff_t)l.length;
+  if (l.x->dtype == LW_F32) {
+    for (ptrdiff_t i = 0; i < length; i++) {
+#pragma GCC unroll 4
+      for (int j = 0; j < count; j++) {
+        reals[j] =
+            next_real(fn, reals[j], ((const float *)x)[i * l.from_stride + j * l.from_spacing]);
+        ((float *)y)[i * l.to_stride + j * l.to_spacing] = (float)reals[j];
+      }
+    }
+    return;
+  }
+  for (ptrdiff_t i = 0; i < length; i++) {
+#pragma GCC unroll 4
+    for (int j = 0; j < count; j++) {
+      wholes[j] =
+          next_whole(fn, wholes[j], ((const int64_t *)x)[i * l.from_stride + j * l.from_spacing]);
+      ((int64_t *)y)[i * l.to_stride + j * l.to_spacing] = wholes[j];
+    }
+  }
+}
+
 static inline __attribute__((always_inline)) void scan_along(lw_reduce fn, lines l) {
   lw_wide start = {0};
   start_totals(fn, &l, &start);
   double real = start.real;
   int64_t whole = start.whole;
   const ptrdiff_t length = (ptrdiff_t)l.length;
-  if (l.x->dtype == LW_F32) {
-    const float *x = lw_tensor_at(l.x, l.from);
-    float *y = lw_tensor_at(l.out, l.to);
-    for (ptrdiff_t i = 0; i < length; i++)
-      y[i * l.to_stride] = (float)(real = next_real(fn, real, x[i * l.from_stride]));
-    return;
-  }
-  if (l.x->dtype == LW_I64) {
-    const int64_t *x = lw_tensor_at(l.x, l.from);
-    int64_t *y = lw_tensor_at(l.out, l.to);
-    for (ptrdiff_t i = 0; i < length; i++)
-      y[i * l.to_stride] = whole = next_whole(fn, whole, x[i * l.from_stride]);
-    return;
-  }
   for (ptrdiff_t at = 0; at < length; at += LW_CHUNK) {
     const size_t count = (size_t)LW_MIN(length - at, LW_CHUNK);
     lw_wide x[LW_CHUNK];
@@ -107,7 +125,11 @@ static inline __attribute__((always_inline)) void scan_along(lw_reduce fn, lines
 }
 
 static inline __attribute__((always_inline)) void scan_as(lw_reduce fn, const lines *l) {
-  if (l->count > 1)
+  if (l->are_direct && l->count == CHAINS)
+    scan_directly(fn, *l, CHAINS);
+  else if (l->are_direct && l->count == 1)
+    scan_directly(fn, *l, 1);
+  else if (l->count > 1)
     scan_across(fn, *l);
   else
     scan_along(fn, *l);
@@ -131,11 +153,14 @@ static void run_scan(const lw_call *call, size_t begin, size_t end) {
   lw_walk_start(&to, l.out, ~(1U << axis), begin);
   l.from_spacing = lw_walk_stride(&from);
   l.to_spacing = lw_walk_stride(&to);
+  l.are_direct = l.x->dtype == LW_F32 || l.x->dtype == LW_I64;
   const size_t most = l.to_stride >= FEW_LINES    ? LW_CHUNK
                       : fn == LW_REDUCE_LOGSUMEXP ? FEW_LINES
+                      : l.are_direct              ? CHAINS
                                                   : 1;
   for (; begin < end; begin += l.count) {
     l.count = lw_walk_run(&from, lw_walk_run(&to, LW_MIN(end - begin, most)));
+    if (most == CHAINS && l.count < CHAINS) l.count = 1;
     l.from = from.offset;
     l.to = to.offset;
     if (fn == LW_REDUCE_SUM) scan_as(LW_REDUCE_SUM, &l);

@@ -74,7 +74,8 @@ def _unique(t: Translator, x: Value, dim: int | None, sorts: bool, *wanted: bool
     table = _rows(t, table, order) if order else table
     first = t.size("min", count, 1)
     differs = t.binary("ne", *(cut(t, table, 0, start, count - first) for start in (first, 0)))
-    differs = t.reshape(t.node("reduce", differs, fn="sum", axes=[1]), [count - first])
+    differs = t.node("reduce", differs, fn="sum", axes=[1]) if rest else differs
+    differs = t.reshape(differs, [count - first])
     is_start = join(t, [filled(t, True, DType.BOOL, [first]), differs], 0)
     (starts,) = _nonzero_by_axis(t, is_start)
     (runs,) = starts.shape
