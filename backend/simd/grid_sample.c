@@ -4,15 +4,19 @@
 #include "backend/simd/rows.h"
 #include "simd/sample/grid.h"
 
+enum { FEW_PLANES = 4 }; // of a channels-first image, that are sampled where they lie
+
 typedef struct detail {
   lw_value factors;
   size_t summed;
+  bool is_planar;
 } detail;
 
 static lw_status reshape(lw_step *step, lw_error *error) {
   (void)error;
   const lw_node *node = lw_step_node(step);
-  const lw_tensor *x = lw_step_tensor(step, node->inputs[0]);
+  const lw_tensor *x = lw_step_tensor(step, step->reads[0]);
+  const bool is_planar = LW_DETAIL(step->claim, const detail)->is_planar;
   lw_sampling *job = step->state;
   *job = (lw_sampling){.dtype = x->dtype,
                        .grid_dtype = lw_step_tensor(step, node->inputs[1])->dtype,
@@ -21,25 +25,36 @@ static lw_status reshape(lw_step *step, lw_error *error) {
                        .rank = x->rank - 2,
                        .align_corners = node->attrs.grid.align_corners,
                        .in_pixels = node->attrs.grid.in_pixels,
-                       .channels = lw_row_width(x),
+                       .channels = is_planar ? 1 : lw_row_width(x),
                        .summed = LW_DETAIL(step->claim, const detail)->summed};
   for (int32_t i = 0; i < job->rank; i++) {
-    job->sides[i] = (size_t)x->dims[job->rank - i];
-    job->strides[i] = x->strides[job->rank - i];
+    job->sides[i] = (size_t)x->dims[job->rank - i + is_planar];
+    job->strides[i] = x->strides[job->rank - i + is_planar];
+  }
+  if (is_planar) {
+    job->more_planes = (size_t)x->dims[1] - 1;
+    job->image_spacing = x->strides[1];
+    job->out_spacing = lw_step_tensor(step, step->writes[0])->strides[1];
   }
   step->scratch_bytes = job->channels * lw_dtype_size(x->dtype);
   return LW_OK;
+}
+
+static size_t results_of_image(const lw_step *step) {
+  const lw_sampling *job = step->state;
+  const lw_tensor *out = lw_step_tensor(step, step->writes[0]);
+  return lw_tensor_span(out, 1, out->rank) / (job->channels * (job->more_planes + 1));
 }
 
 static void sample_results(void *user, size_t thread, size_t begin, size_t end) {
   (void)thread;
   const lw_step *step = user;
   const lw_node *node = lw_step_node(step);
-  const lw_tensor *x = lw_step_tensor(step, node->inputs[0]);
+  const lw_tensor *x = lw_step_tensor(step, step->reads[0]);
   const lw_tensor *out = lw_step_tensor(step, step->writes[0]);
   const lw_tensor *factors = lw_step_tensor(step, LW_DETAIL(step->claim, const detail)->factors);
-  const size_t each = lw_tensor_span(out, 1, out->rank - 1);
   lw_sampling job = *(const lw_sampling *)step->state;
+  const size_t each = results_of_image(step);
   job.zeros = step->scratch;
   for (; begin < end; begin += job.results) {
     const int64_t point = (int64_t)(begin * job.summed);
@@ -47,7 +62,8 @@ static void sample_results(void *user, size_t thread, size_t begin, size_t end) 
     job.image = lw_tensor_at(x, (int64_t)(begin / each) * x->strides[0]);
     job.grid = lw_tensor_at(lw_step_tensor(step, node->inputs[1]), point * job.rank);
     job.factors = factors ? lw_tensor_at(factors, point) : NULL;
-    job.out = lw_tensor_at(out, (int64_t)(begin * job.channels));
+    job.out = lw_tensor_at(out, (int64_t)(begin / each) * out->strides[0] +
+                                    (int64_t)(begin % each * job.channels));
     lw_grid_kernels_for(&step->env->target.cpu)->sample(&job);
   }
 }
@@ -55,7 +71,8 @@ static void sample_results(void *user, size_t thread, size_t begin, size_t end) 
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   const lw_sampling *job = step->state;
-  const size_t results = lw_tensor_count(lw_step_tensor(step, step->writes[0])) / job->channels;
+  const size_t results =
+      (size_t)lw_step_tensor(step, step->writes[0])->dims[0] * results_of_image(step);
   memset(step->scratch, 0, step->scratch_bytes);
   lw_parallel_ranges(step->env->pool, results, results * job->summed * (12 + job->channels / 2),
                      sample_results, step);
@@ -93,7 +110,7 @@ const char *lw_simd_claim_grid_sample(const lw_offer *offer, lw_claim *claim) {
   lw_value result = node->outputs[0];
   const lw_node *product = lw_sole_user(offer, result);
   detail *d = LW_DETAIL(claim, detail);
-  *d = (detail){factors_of(graph, product, result), 1};
+  *d = (detail){factors_of(graph, product, result), 1, false};
   if (d->factors != LW_NO_VALUE) {
     lw_claim_cover(claim, product);
     result = product->outputs[0];
@@ -109,9 +126,18 @@ const char *lw_simd_claim_grid_sample(const lw_offer *offer, lw_claim *claim) {
   claim->runner = &runner;
   claim->kernel = LW_KERNEL_NAME("grid_sample", x->dtype);
   claim->tier = lw_grid_tier(&offer->target->cpu);
-  lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+  // Cubic has so many taps that one cache line for all of a tap's channels repays the transposes.
+  const lw_moved_axis moved = lw_find_moved_axis(offer);
+  d->is_planar = moved.axis == 1 && x->dtype == LW_F32 && node->attrs.fn != LW_GRID_CUBIC &&
+                 lw_size_max(&graph->sizes, lw_dim_from_end(x, 1)) <= FEW_PLANES;
+  if (d->is_planar) {
+    claim->method = "planes";
+    lw_claim_unmoved(&moved, claim, &runner);
+  } else {
+    lw_claim_read(claim, node->inputs[0], LW_NEED_ROWS);
+    lw_claim_write(claim, result);
+  }
   lw_claim_read(claim, node->inputs[1], LW_NEED_DENSE);
   lw_claim_read(claim, d->factors, LW_NEED_DENSE);
-  lw_claim_write(claim, result);
   return NULL;
 }

@@ -61,3 +61,25 @@ const char *lw_claim_alone(const lw_offer *offer, lw_claim *claim, const lw_runn
   lw_claim_write(claim, offer->node->outputs[0]);
   return lw_refuse_dtypes(offer->graph, offer->node);
 }
+
+lw_moved_axis lw_find_moved_axis(const lw_offer *offer) {
+  lw_moved_axis moved = {lw_made_by(offer->graph, offer->node->inputs[0], LW_OP_PERMUTE),
+                         lw_sole_user(offer, offer->node->outputs[0]), -1};
+  if (!moved.before || !moved.after || moved.after->op != LW_OP_PERMUTE) return moved;
+  const lw_list *there = &moved.before->attrs.order, *back = &moved.after->attrs.order;
+  const int32_t last = there->count - 1;
+  if (last < 1 || there->at[last] == last) return moved;
+  for (int32_t i = 0; i <= last; i++)
+    if (back->at[there->at[i]] != i || (i < last && there->at[i] != i + (i >= there->at[last])))
+      return moved;
+  moved.axis = (int32_t)there->at[last];
+  return moved;
+}
+
+void lw_claim_unmoved(const lw_moved_axis *moved, lw_claim *claim, const lw_runner *runner) {
+  claim->runner = runner;
+  lw_claim_see_through(claim, moved->before);
+  lw_claim_cover(claim, moved->after);
+  lw_claim_read(claim, moved->before->inputs[0], LW_NEED_DENSE);
+  lw_claim_write(claim, moved->after->outputs[0]);
+}

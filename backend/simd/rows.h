@@ -17,6 +17,17 @@ const char *lw_refuse_dtypes(const lw_graph *graph, const lw_node *node);
 const char *lw_claim_alone(const lw_offer *offer, lw_claim *claim, const lw_runner *runner,
                            lw_need need);
 
+// A node that works on the last axis, between a permutation that moves another there and one that
+// moves it back.
+typedef struct lw_moved_axis {
+  const lw_node *before, *after;
+  int32_t axis; // in the tensors on either side, or -1 if the node has no such neighbours
+} lw_moved_axis;
+
+lw_moved_axis lw_find_moved_axis(const lw_offer *offer);
+// Claims all three, for a step that reads and writes those dense tensors and so transposes nothing.
+void lw_claim_unmoved(const lw_moved_axis *moved, lw_claim *claim, const lw_runner *runner);
+
 // "family.f16" and so on, as static text.
 #define LW_KERNEL_NAME(family, dtype)                                                              \
   ((dtype) == LW_F16 ? family ".f16" : (dtype) == LW_BF16 ? family ".bf16" : family ".f32")

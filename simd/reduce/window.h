@@ -1,5 +1,5 @@
 // Pooling and resampling of channels-last images: each pixel of the result gathers a small window
-// of the input's pixels, with lanes along the channels.
+// of the input's pixels, with lanes along the channels. With one channel they may run along a line.
 #ifndef LW_SIMD_REDUCE_WINDOW_H
 #define LW_SIMD_REDUCE_WINDOW_H
 
@@ -49,6 +49,9 @@ typedef struct lw_window_line {
   size_t pixels, channels;
   const lw_window_side *depth, *height;
   const lw_window_side *widths; // one for each pixel
+  // With one channel, the windows of pixels [regular_begin, regular_end) of a pool may be known to
+  // differ only in starting `step` elements apart, which is one or two.
+  size_t regular_begin, regular_end, step;
 } lw_window_line;
 
 typedef struct lw_window_kernels {

@@ -40,9 +40,21 @@ typedef struct lw_softmax {
   float *scratch; // `width` floats; fp32 needs none
 } lw_softmax;
 
+enum { LW_SOFTMAX_STRIP = 64 };
+
+// Down the adjacent columns of a matrix instead. `out` may be x's memory.
+typedef struct lw_column_softmax {
+  lw_dtype dtype;
+  size_t rows, columns;
+  lw_rows x, out;
+  bool log;
+  float *scratch; // LW_SOFTMAX_STRIP floats for each row
+} lw_column_softmax;
+
 typedef struct lw_softmax_kernels {
   const char *name;
   void (*softmax)(const lw_softmax *job);
+  void (*softmax_columns)(const lw_column_softmax *job);
 } lw_softmax_kernels;
 
 LW_KERNEL_FAMILY(lw_softmax_kernels, softmax)

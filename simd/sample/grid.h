@@ -25,6 +25,9 @@ typedef struct lw_sampling {
   const void *factors;
   size_t summed, results;
   void *out;
+  // So many more images share the grid, as the planes of a channels-first one do.
+  size_t more_planes;
+  ptrdiff_t image_spacing, out_spacing;
 } lw_sampling;
 
 typedef struct lw_grid_kernels {

@@ -77,5 +77,76 @@ static void softmax(const lw_softmax *job) {
   LW_WITH_DTYPE(job->dtype, softmax_as, job);
 }
 
-const lw_softmax_kernels LW_TIER_SYMBOL(lw_softmax_kernels) = {.name = "softmax_" LW_TIER_NAME,
-                                                               .softmax = softmax};
+enum { STRIP = 4, SUMMED_ROWS = 32 }; // vectors, and the rows that make a partial sum
+_Static_assert(STRIP *LW_LANES <= LW_SOFTMAX_STRIP, "a strip must fit the scratch");
+
+// The strip is copied as it is first read, since its rows may all fall in one set of the cache.
+LW_INLINE void softmax_strip(lw_dtype dtype, bool log, const lw_column_softmax *job, size_t column,
+                             int vectors, size_t lanes) {
+  const size_t rows = job->rows, width = (size_t)vectors * LW_LANES;
+  const size_t bytes = width * lw_float_size(dtype), offset = column * lw_float_size(dtype);
+  const lw_rows x = job->x, out = job->out;
+  float *kept = job->scratch;
+  vf32 highest[STRIP], totals[STRIP];
+  LW_UNROLL
+  for (int j = 0; j < vectors; j++) highest[j] = vf32_set(-INFINITY), totals[j] = vf32_zero();
+  for (size_t r = 0; r < rows; r++) {
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) {
+      const vf32 value = vf32_load_upto(dtype, lw_row(x, dtype, r), column + j * LW_LANES, lanes);
+      vf32_store(kept + r * width + j * LW_LANES, value);
+      highest[j] = vf32_max_fast(highest[j], value);
+    }
+  }
+  for (size_t r = 0; r < rows;) {
+    vf32 sums[STRIP];
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) sums[j] = vf32_zero();
+    for (const size_t end = LW_MIN(rows, r + SUMMED_ROWS); r < end; r++) {
+      // There are more streams than a CPU follows by itself.
+      for (size_t at = offset; at < offset + bytes; at += 64) {
+        __builtin_prefetch((const void *)((uintptr_t)lw_row(x, dtype, r) + at + bytes), 0, 2);
+        __builtin_prefetch((const void *)((uintptr_t)lw_row(out, dtype, r) + at), 1, 2);
+      }
+      LW_UNROLL
+      for (int j = 0; j < vectors; j++) {
+        float *at = kept + r * width + j * LW_LANES;
+        const vf32 centered = vf32_sub(vf32_load(at), highest[j]), e = vf32_exp_bounded(centered);
+        vf32_store(at, log ? centered : e);
+        sums[j] = vf32_add(sums[j], e);
+      }
+    }
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) totals[j] = vf32_add(totals[j], sums[j]);
+  }
+  LW_UNROLL
+  for (int j = 0; j < vectors; j++)
+    totals[j] = log ? vf32_log(totals[j]) : vf32_div(vf32_set(1.0f), totals[j]);
+  for (size_t r = 0; r < rows; r++) {
+    LW_UNROLL
+    for (int j = 0; j < vectors; j++) {
+      const vf32 value = vf32_load(kept + r * width + j * LW_LANES);
+      vf32_store_upto(dtype, lw_row(out, dtype, r), column + j * LW_LANES,
+                      log ? vf32_sub(value, totals[j]) : vf32_mul(value, totals[j]), lanes);
+    }
+  }
+}
+
+LW_INLINE void softmax_columns_as(lw_dtype dtype, bool log, const lw_column_softmax *job) {
+  size_t column = 0;
+  for (; column + STRIP * LW_LANES <= job->columns; column += STRIP * LW_LANES)
+    softmax_strip(dtype, log, job, column, STRIP, LW_LANES);
+  for (; column < job->columns; column += LW_LANES)
+    softmax_strip(dtype, log, job, column, 1, job->columns - column);
+}
+
+static void softmax_columns(const lw_column_softmax *job) {
+  LW_ASSERT(lw_computes_in_f32(job->dtype) && job->scratch);
+  if (job->log)
+    LW_WITH_DTYPE(job->dtype, softmax_columns_as, true, job);
+  else
+    LW_WITH_DTYPE(job->dtype, softmax_columns_as, false, job);
+}
+
+const lw_softmax_kernels LW_TIER_SYMBOL(lw_softmax_kernels) = {
+    .name = "softmax_" LW_TIER_NAME, .softmax = softmax, .softmax_columns = softmax_columns};

@@ -183,6 +183,14 @@ static void blend_block(const lw_sampling *job, int taps, const block *b, const 
     LW_WITH_DTYPE(job->dtype, blend_as, taps, job, b, factors, results, out);
 }
 
+static void next_plane(const lw_sampling *job, int taps, size_t count, block *b) {
+  const uintptr_t zeros = (uintptr_t)job->zeros;
+  const uintptr_t bytes = (uintptr_t)job->image_spacing * lw_float_size(job->dtype);
+  for (int tap = 0; tap < taps; tap++)
+    for (size_t i = 0; i < lw_round_up(count, LW_LANES); i++)
+      b->addresses[tap][i] += b->addresses[tap][i] == zeros ? 0 : bytes;
+}
+
 static void sample(const lw_sampling *job) {
   LW_ASSERT(lw_computes_in_f32(job->dtype) && lw_computes_in_f32(job->grid_dtype));
   LW_ASSERT(lw_grid_has_kernel(job->rank, job->fn) && job->channels > 0);
@@ -200,8 +208,11 @@ static void sample(const lw_sampling *job) {
     if (job->rank == 3 && side == 2) find_taps(3, 2, job, first, count, &b);
     const float *factors =
         job->factors ? as_floats(job->dtype, job->factors, first, count, b.factors) : NULL;
-    blend_block(job, taps, &b, factors, results,
-                lw_float_at(job->dtype, job->out, (ptrdiff_t)(done * job->channels)));
+    for (size_t plane = 0; plane <= job->more_planes; plane++) {
+      if (plane) next_plane(job, taps, count, &b);
+      const ptrdiff_t at = (ptrdiff_t)(done * job->channels) + (ptrdiff_t)plane * job->out_spacing;
+      blend_block(job, taps, &b, factors, results, lw_float_at(job->dtype, job->out, at));
+    }
   }
 }
 
