@@ -20,7 +20,7 @@ static void check(lw_reduce fn, const lw_tensor *x, bool in_rows, double toleran
                             x->dtype,
                             1,
                             {x->dims[0] > 1, 1, {{(size_t)x->dims[0], {x->strides[0]}}}},
-                            {(size_t)x->dims[reduced], {x->strides[reduced]}}};
+                            .run = {(size_t)x->dims[reduced], {x->strides[reduced]}}};
   void *out = guarded(lw_tensor_bytes(&expected));
   if (in_rows) kernels->reduce_rows(&job, x->data, x->strides[1], count, out);
   if (!in_rows) kernels->reduce_columns(&job, x->data, count, out);
