@@ -7,6 +7,7 @@
 
 // From here on memcpy repays its call: it may write whole cache lines without first reading them.
 enum { LONG_RUN_BYTES = 2 << 10 };
+enum { MANY_REPEATS = 64 }; // of a short row, which are then made by doubling
 
 // The last vector moves back to overlap the one before it.
 LW_INLINE void copy_vectors(char *to, const char *from, size_t bytes) {
@@ -75,8 +76,19 @@ LW_INLINE void move_pieces(const lw_movement *job, size_t bytes, size_t piece) {
   }
 }
 
+// What has been written is a longer pattern to repeat.
+static void repeat_row(char *to, const void *row, size_t bytes, size_t total) {
+  memcpy(to, row, bytes);
+  for (; bytes < total; bytes *= 2) memcpy(to + bytes, to, LW_MIN(bytes, total - bytes));
+}
+
 static void move_runs(lw_movement job) {
   const size_t bytes = job.columns * job.element_bytes;
+  if (job.row_stride == 0 && job.to_stride == (ptrdiff_t)job.columns && bytes > 0 &&
+      bytes < sizeof(vi32) && job.rows >= MANY_REPEATS) {
+    repeat_row(job.to, job.from, bytes, job.rows * bytes);
+    return;
+  }
   LW_UNROLL
   for (int shift = 0; shift < 7; shift++) {
     const size_t piece = sizeof(vi32) >> shift;
