@@ -4,7 +4,7 @@
 #include "simd/vec/vec.h"
 
 // A table is far larger than the cache, so each row is asked for this many indices early.
-enum { AHEAD = 16, LINE = 64, STRIP = 8 };
+enum { AHEAD = 32, LINE = 64, STRIP = 8 };
 
 // `is_plain`: the indices are dense int64, with no padding.
 LW_INLINE bool reduce_strip(lw_dtype dtype, bool is_max, bool is_plain, int vectors, size_t lanes,

@@ -7,7 +7,6 @@
 
 enum { CHAINS = 4, STRIP = CHAINS * LW_LANES, ROW_BLOCK = 32 * STRIP, COLUMN_BLOCK = 32 };
 enum { SHORT_ROW = 8 }; // up to which rows are turned into columns
-enum { LINE = 64, BYTES_AHEAD = 24 * LINE };
 
 // One pass over the elements. All but PRODUCT, MAX and MIN work about a center: zero, or what an
 // earlier pass found.
@@ -56,14 +55,6 @@ LW_INLINE float product_of_lanes(vf32 x) {
   return product;
 }
 
-// The hardware alone does not keep enough reads in flight for a loop that does so little.
-LW_INLINE void prefetch_strip(lw_dtype dtype, const void *x, size_t i) {
-  const uintptr_t ahead = (uintptr_t)x + i * lw_float_size(dtype) + BYTES_AHEAD;
-  LW_UNROLL
-  for (size_t byte = 0; byte < STRIP * sizeof(float); byte += LINE)
-    if (byte < STRIP * lw_float_size(dtype)) __builtin_prefetch((const void *)(ahead + byte));
-}
-
 LW_INLINE float fold_floats(lw_dtype dtype, fold kind, const void *x, size_t count, vf32 center) {
   const fold outer = kind == PRODUCT || kind == MAX || kind == MIN ? kind : SUM;
   vf32 chains[CHAINS];
@@ -71,7 +62,6 @@ LW_INLINE float fold_floats(lw_dtype dtype, fold kind, const void *x, size_t cou
   for (int j = 0; j < CHAINS; j++) chains[j] = vf32_set(identity(kind));
   size_t i = 0;
   for (; i + STRIP <= count; i += STRIP) {
-    if (kind == outer) prefetch_strip(dtype, x, i); // the other kinds are second passes
     LW_UNROLL
     for (int j = 0; j < CHAINS; j++)
       chains[j] = fold_in(kind, chains[j], vf32_load_as(dtype, x, i + j * LW_LANES), center, 0);
