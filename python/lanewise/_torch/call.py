@@ -59,7 +59,11 @@ def _strides(dims: Sequence[int], order: Order) -> tuple[int, ...]:
 def _likeness(argument: object) -> Callable[[object], bool]:
     """Tells if another argument would be described as this one has been, but for its address."""
     if isinstance(argument, torch.Tensor):
-        return TensorGuards(argument, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        guards: Any = TensorGuards  # its stub leaves out the tensors
+        check: Callable[[object], bool] = guards(
+            argument, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        return check
     return lambda other: type(other) is type(argument) and other == argument
 
 
