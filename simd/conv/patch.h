@@ -7,8 +7,9 @@
 #include "simd/gemm/float.h"
 
 enum {
-  LW_PATCH_PIXELS = 128, // the most in a call
-  LW_SLIDING_PIXELS = 8, // the most in a tile
+  LW_PATCH_PIXELS = 128,    // the most in a call
+  LW_SLIDING_PIXELS = 8,    // the most in a tile
+  LW_SLIDING_CHANNELS = 16, // whole vectors, in any tier
 };
 
 // Pixel p has its window at byte inputs[p] of the input, and its result at element outputs[p]
@@ -38,6 +39,12 @@ typedef struct lw_sliding_job {
   const lw_epilogue *epilogue; // as above
   size_t output, output_step;  // where the first result goes, and how far on each next one
   float *sums;                 // unless NULL, gets a panel's width of the stored results' sums
+  // With three taps and whole vectors, the lines may instead be rows of the input: `width` pixels,
+  // `step` floats apart. The first result's window starts at pixel `left`, which may be padding.
+  struct {
+    bool is_used;
+    ptrdiff_t left, width, step;
+  } unpadded;
 } lw_sliding_job;
 
 // to[p * channels + c] = from[p * stride + c] * scales[c], for p < pixels and c < channels.

@@ -1,6 +1,7 @@
 // Depthwise convolution that slides a window along the last axis. For each panel of channels, a
 // task runs down a band of rows and keeps the input rows under its window in a ring, padded and in
-// fp32. It copies them there, or computes them if they come from an expansion.
+// fp32. It copies them there, or computes them if they come from an expansion. Three taps reuse too
+// little to repay a copy, so they read an fp32 input where it lies.
 #include "base/assert.h"
 #include "simd/conv/direct.h"
 
@@ -21,6 +22,7 @@ typedef struct plan {
   size_t pitch, chunk_rows, ring_rows; // a row of the ring has `pitch` floats
   size_t items, tasks;
   size_t ring_bytes, panel_bytes, thread_bytes, sums_bytes;
+  bool in_place; // there is no ring
   char *scratch;
 } plan;
 
@@ -82,9 +84,12 @@ static size_t sums_of_panel(const plan *p) {
 
 static plan plan_of(const lw_convolution *conv) {
   plan p = {.conv = conv, .nr = conv->weights.nr, .panels = conv->weights.panels};
+  p.in_place = conv->axes[2].taps == 3 && conv->dtype == LW_F32 && !conv->expansion &&
+               !conv->slope && conv->channels % LW_SLIDING_CHANNELS == 0;
   cut_rows(&p);
   cut_bands(&p);
-  p.ring_bytes = (size_t)conv->axes[0].taps * p.ring_rows * p.pitch * sizeof(float);
+  p.ring_bytes =
+      p.in_place ? 0 : (size_t)conv->axes[0].taps * p.ring_rows * p.pitch * sizeof(float);
   p.panel_bytes = conv->weights.k * p.nr * sizeof(float);
   p.thread_bytes = p.ring_bytes + p.panel_bytes;
   if (conv->expansion) {
@@ -153,22 +158,6 @@ static ptrdiff_t plane_of(const item *it, ptrdiff_t tap) {
   return plane < axis->input ? plane : -1;
 }
 
-// So that it arrives while the window slides.
-static void prefetch_row(const item *it, ptrdiff_t plane, ptrdiff_t row) {
-  const lw_convolution *conv = it->plan->conv;
-  const lw_conv_axis *axes = conv->axes;
-  if (row >= it->end_row) return;
-  const ptrdiff_t size = (ptrdiff_t)lw_dtype_size(conv->dtype);
-  const ptrdiff_t first = (ptrdiff_t)it->image * conv->image_stride + plane * axes[0].input_stride +
-                          row * axes[1].input_stride + (ptrdiff_t)it->column;
-  const ptrdiff_t bytes = (ptrdiff_t)it->columns * size;
-  for (ptrdiff_t x = it->begin_x; x < it->end_x; x++) {
-    const char *pixel = (const char *)conv->input + (first + x * axes[2].input_stride) * size;
-    __builtin_prefetch(pixel, 0, 2);
-    if (bytes > LINE) __builtin_prefetch(pixel + LINE, 0, 2);
-  }
-}
-
 static void copy_row(item *it) {
   const lw_convolution *conv = it->plan->conv;
   for (ptrdiff_t tap = 0; tap < conv->axes[0].taps; tap++) {
@@ -179,7 +168,6 @@ static void copy_row(item *it) {
                            it->columns,
                            LW_F32};
     lw_stage_pixels(conv, &row, ring_row(it, tap, it->next_row), it->plan->nr);
-    if (row.at[0] >= 0) prefetch_row(it, row.at[0], it->next_row + conv->axes[1].stride);
   }
   it->next_row++;
 }
@@ -233,6 +221,12 @@ static void expand_rows(item *it) {
   lw_multiply_windows(p->conv->expansion, &l->windows, &work);
 }
 
+static const float *input_row(const item *it, ptrdiff_t plane, ptrdiff_t row) {
+  const lw_convolution *conv = it->plan->conv;
+  return (const float *)conv->input + (ptrdiff_t)it->image * conv->image_stride +
+         plane * conv->axes[0].input_stride + row * conv->axes[1].input_stride + it->column;
+}
+
 // Brings in the input's lines under the next row of outputs, and lists those that are not padding.
 static size_t list_lines(item *it, const float *panel, lw_line *lines) {
   const plan *p = it->plan;
@@ -240,11 +234,15 @@ static size_t list_lines(item *it, const float *panel, lw_line *lines) {
   const ptrdiff_t top = it->y * axes[1].stride - axes[1].before;
   const ptrdiff_t begin = LW_MAX(top, 0), end = LW_MIN(top + axes[1].taps, axes[1].input);
   if (begin >= end) return 0;
-  while (it->next_row < end) (p->conv->expansion ? expand_rows : copy_row)(it);
+  while (!p->in_place && it->next_row < end) (p->conv->expansion ? expand_rows : copy_row)(it);
   const size_t line_weights = (size_t)axes[2].taps * p->nr;
   size_t count = 0;
   for (ptrdiff_t tap = 0; tap < axes[0].taps; tap++) {
     if (plane_of(it, tap) < 0) continue;
+    for (ptrdiff_t row = begin; p->in_place && row < end; row++)
+      lines[count++] = (lw_line){input_row(it, plane_of(it, tap), row),
+                                 panel + (tap * axes[1].taps + row - top) * line_weights};
+    if (p->in_place) continue;
     const float *first = it->ring + (size_t)tap * p->ring_rows * p->pitch;
     const float *pixels = ring_row(it, tap, begin);
     for (ptrdiff_t row = begin; row < end; row++, pixels += p->pitch) {
@@ -293,7 +291,8 @@ static void run_item(const plan *p, size_t thread, size_t index, lists *l) {
                         .pixels = (size_t)it.width,
                         .columns = it.columns,
                         .epilogue = &epilogue,
-                        .output_step = conv->channels};
+                        .output_step = conv->channels,
+                        .unpadded = {p->in_place, it.left, axes[2].input, axes[2].input_stride}};
   float *sums = conv->averages ? sums_at(p, it.image, it.panel) + it.strip * p->nr : NULL;
   const ptrdiff_t image_row = (ptrdiff_t)it.image * axes[0].output * axes[1].output;
   for (; it.y < it.end_y; it.y++) {

@@ -261,15 +261,21 @@ static void multiply(const lw_direct_job *job) {
 
 typedef struct window {
   int taps, stride, pixels;
+  bool is_unpadded;
 } window;
 
+typedef enum source { RING, INSIDE, EDGE } source;
+
 // Each load serves all the results that it reaches.
-LW_INLINE void slide_tile(window w, const lw_sliding_job *job, size_t pixel, size_t column,
-                          vf32 *acc) {
+LW_INLINE void slide_tile(window w, source kind, const lw_sliding_job *job, size_t pixel,
+                          size_t column, vf32 *acc) {
   LW_UNROLL
   for (int p = 0; p < w.pixels; p++) acc[p] = vf32_zero();
+  const ptrdiff_t step = job->unpadded.step, width = job->unpadded.width;
+  const ptrdiff_t left = job->unpadded.left + (ptrdiff_t)pixel * w.stride;
   for (const lw_line *line = job->lines, *end = line + job->line_count; line < end; line++) {
-    const float *from = line->pixels + pixel * w.stride * COLUMNS + column;
+    const float *from = line->pixels + column;
+    if (kind != EDGE) from += kind == RING ? (ptrdiff_t)pixel * w.stride * COLUMNS : left * step;
     const float *weights = line->taps + column;
     __asm__("" : "+r"(from), "+r"(weights)); // or each load's offset is given a register
     vf32 taps[7];
@@ -277,7 +283,15 @@ LW_INLINE void slide_tile(window w, const lw_sliding_job *job, size_t pixel, siz
     for (int t = 0; t < w.taps; t++) taps[t] = vf32_load(weights + t * COLUMNS);
     LW_UNROLL
     for (int i = 0; i < (w.pixels - 1) * w.stride + w.taps; i++) {
-      const vf32 x = vf32_load(from + i * COLUMNS);
+      vf32 x = vf32_zero();
+      if (kind == RING) x = vf32_load(from + i * COLUMNS);
+      if (kind == EDGE && (size_t)(left + i) < (size_t)width)
+        x = vf32_load(from + (left + i) * step);
+      if (kind == INSIDE) {
+        if (i) from += step;
+        __asm__("" : "+r"(from));
+        x = vf32_load(from);
+      }
       LW_UNROLL
       for (int p = 0; p < w.pixels; p++) {
         const int t = i - p * w.stride;
@@ -312,7 +326,13 @@ LW_INLINE void slide_row(window w, const lw_sliding_job *job, const ending *end)
 #pragma GCC unroll 1
     for (size_t v = 0, column = 0; column < columns; v++, column += LW_LANES) {
       vf32 acc[LW_SLIDING_PIXELS];
-      slide_tile(w, job, pixel, column, acc);
+      const ptrdiff_t left = job->unpadded.left + (ptrdiff_t)pixel * w.stride;
+      if (!w.is_unpadded)
+        slide_tile(w, RING, job, pixel, column, acc);
+      else if (left >= 0 && left + (w.pixels - 1) * w.stride + w.taps <= job->unpadded.width)
+        slide_tile(w, INSIDE, job, pixel, column, acc);
+      else
+        slide_tile(w, EDGE, job, pixel, column, acc);
       if (end->staged) {
         LW_UNROLL
         for (int p = 0; p < w.pixels; p++)
@@ -351,31 +371,41 @@ static void finish_row(const lw_sliding_job *job, const float *staged) {
 }
 
 // Images are mostly a multiple of seven or of eight pixels wide.
-LW_INLINE void slide_as(int taps, int stride, const lw_sliding_job *job) {
+LW_INLINE void slide_as(int taps, int stride, bool is_unpadded, const lw_sliding_job *job) {
   enum { LONG = LW_SLIDING_PIXELS, SHORT = LONG - 1 };
   _Alignas(64) float staged[(LW_PATCH_PIXELS + LONG) * COLUMNS];
   ending end;
   set_ending(&end, job->epilogue, job->columns, staged);
   if (end.operand) end.staged = staged;
   if (lw_round_up(job->pixels, SHORT) < lw_round_up(job->pixels, LONG))
-    slide_row((window){taps, stride, SHORT}, job, &end);
+    slide_row((window){taps, stride, SHORT, is_unpadded}, job, &end);
   else
-    slide_row((window){taps, stride, LONG}, job, &end);
+    slide_row((window){taps, stride, LONG, is_unpadded}, job, &end);
   if (end.staged) finish_row(job, staged);
 }
 
 #define EACH_WINDOW(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1) X(7, 2)
 #define DEFINE_SLIDE(taps, stride)                                                                 \
-  static void slide_##taps##_##stride(const lw_sliding_job *job) { slide_as(taps, stride, job); }
+  static void slide_##taps##_##stride(const lw_sliding_job *job) {                                 \
+    slide_as(taps, stride, false, job);                                                            \
+  }
 #define NAME_SLIDE(taps, stride) slide_##taps##_##stride,
 EACH_WINDOW(DEFINE_SLIDE)
+
+static void slide_unpadded(const lw_sliding_job *job) {
+  LW_ASSERT(job->taps == 3 && job->columns % LW_LANES == 0);
+  if (job->stride == 1)
+    slide_as(3, 1, true, job);
+  else
+    slide_as(3, 2, true, job);
+}
 
 static void slide(const lw_sliding_job *job) {
   LW_ASSERT(job->taps == 3 || job->taps == 5 || job->taps == 7);
   LW_ASSERT(job->stride == 1 || job->stride == 2);
   LW_ASSERT(job->pixels <= LW_PATCH_PIXELS && job->columns <= COLUMNS);
   static __typeof__(slide) *const by_window[] = {EACH_WINDOW(NAME_SLIDE)};
-  by_window[job->taps - 3 + job->stride - 1](job);
+  (job->unpadded.is_used ? slide_unpadded : by_window[job->taps - 3 + job->stride - 1])(job);
 }
 
 // Squeeze and excitation.
