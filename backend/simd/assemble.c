@@ -1,10 +1,13 @@
 // Concatenation and padding. Both make their result of boxes, each a copy of some view. A task does
 // every box's share of a slab of the result, which so stays in the cache until it is whole.
 #include "backend/simd/engine.h"
+#include "base/loops.h"
 #include "graph/ops/ops.h"
 #include "simd/convert/move.h"
 
 enum { MAX_PADDED_AXES = 3, SLAB_BYTES = 128 << 10, ENOUGH_SLABS = 16 };
+enum { THIN_EDGE = 8, BAND_BYTES = 8 << 10 };
+enum { TO, FROM };
 
 typedef struct assembly {
   lw_attrs attrs;
@@ -19,8 +22,57 @@ typedef struct slab {
   int64_t begin, end;
 } slab;
 
+static const void *padding_value(const lw_step *step) {
+  static const uint64_t zero = 0;
+  const lw_node *node = lw_step_node(step);
+  const lw_tensor *value = node->input_count > 1 ? lw_step_tensor(step, node->inputs[1]) : NULL;
+  return value ? value->data : &zero;
+}
+
+// Extends each row that was moved at both its ends.
+static inline __attribute__((always_inline)) void add_edges(ptrdiff_t size, const lw_step *step,
+                                                            lw_movement band) {
+  const assembly *a = step->state;
+  const int32_t last = a->out->rank - 1;
+  const char *value = a->attrs.fn == LW_PAD_CONSTANT ? padding_value(step) : NULL;
+  const ptrdiff_t mirror = a->attrs.fn == LW_PAD_REFLECT, rows = (ptrdiff_t)band.rows;
+  char *first = band.to, *end = first + ((ptrdiff_t)band.columns - 1) * size;
+  for (ptrdiff_t i = -a->attrs.pad.before.at[last]; i <= a->attrs.pad.after.at[last]; i++) {
+    char *rim = i < 0 ? first : end;
+    if (i != 0)
+      lw_move_elements(size, rim + i * size, band.to_stride,
+                       value ? value : rim - i * mirror * size, value ? 0 : band.to_stride, rows);
+  }
+}
+
+// Thin edges are added to a band of rows while that is in the first-level cache.
+static void copy_with_edges(const lw_step *step, const lw_tensor *from, const lw_tensor *to) {
+  const size_t size = lw_dtype_size(to->dtype), width = lw_row_width(to);
+  const size_t most = lw_divide_up(BAND_BYTES, width * size);
+  lw_loops planes;
+  lw_loops_over(&planes, (const lw_tensor *[]){[TO] = to, [FROM] = from}, 2, to->rank - 1);
+  const lw_loop rows = lw_loops_take_inner(&planes);
+  lw_cursor at;
+  lw_cursor_seek(&at, &planes, 0);
+  for (size_t left = lw_loops_count(&planes); left; left--, lw_cursor_next(&at, &planes)) {
+    for (size_t row = 0; row < rows.count; row += most) {
+      const lw_movement band = {
+          .from = lw_tensor_at(from, at.offsets[FROM] + (ptrdiff_t)row * rows.strides[FROM]),
+          .to = lw_tensor_at(to, at.offsets[TO] + (ptrdiff_t)row * rows.strides[TO]),
+          .row_stride = rows.strides[FROM],
+          .column_stride = 1,
+          .to_stride = rows.strides[TO],
+          .rows = LW_MIN(most, rows.count - row),
+          .columns = width,
+          .element_bytes = size};
+      lw_move_kernels_for(&step->env->target.cpu)->move(&band);
+      LW_WITH_SIZE(size, add_edges, step, band);
+    }
+  }
+}
+
 // The box's first corner lies at `start` in the result.
-static void place(const slab *s, lw_tensor from, const int64_t *start) {
+static void place(const slab *s, lw_tensor from, const int64_t *start, bool with_edges) {
   const assembly *a = s->step->state;
   const int64_t begin = LW_MAX(s->begin - start[a->axis], 0);
   from.dims[a->axis] = LW_MIN(s->end - start[a->axis], from.dims[a->axis]) - begin;
@@ -31,7 +83,10 @@ static void place(const slab *s, lw_tensor from, const int64_t *start) {
   memcpy(to.dims, from.dims, sizeof to.dims);
   to.data = lw_tensor_at(&to, offset);
   from.data = lw_tensor_at(&from, begin * from.strides[a->axis]);
-  lw_copy_run(&s->serial, &from, &to);
+  if (with_edges)
+    copy_with_edges(s->step, &from, &to);
+  else
+    lw_copy_run(&s->serial, &from, &to);
 }
 
 static void place_inputs(const slab *s) {
@@ -39,22 +94,19 @@ static void place_inputs(const slab *s) {
   int64_t start[LW_MAX_RANK] = {0};
   for (int32_t i = 0; i < node->input_count; i++) {
     const lw_tensor *x = lw_step_tensor(s->step, node->inputs[i]);
-    place(s, *x, start);
+    place(s, *x, start, false);
     start[node->attrs.axis] += x->dims[node->attrs.axis];
   }
 }
 
 // The edge of `length` positions at one end of an axis of the box.
 static lw_tensor edge_of(const slab *s, lw_tensor box, int32_t axis, int64_t length, bool is_last) {
-  static const uint64_t zero = 0;
   const lw_node *node = lw_step_node(s->step);
   const int64_t last = box.dims[axis] - 1;
   const bool is_empty = lw_tensor_count(&box) == 0;
   box.dims[axis] = length;
   if (node->attrs.fn == LW_PAD_CONSTANT || is_empty) {
-    const lw_tensor *value =
-        node->input_count > 1 ? lw_step_tensor(s->step, node->inputs[1]) : NULL;
-    box.data = value ? value->data : (void *)&zero;
+    box.data = (void *)padding_value(s->step);
     memset(box.strides, 0, sizeof box.strides);
     return box;
   }
@@ -69,11 +121,16 @@ static lw_tensor edge_of(const slab *s, lw_tensor box, int32_t axis, int64_t len
 static void place_padded(const slab *s, const lw_tensor *box, int32_t axis, int64_t *start) {
   const assembly *a = s->step->state;
   if (axis == box->rank) {
-    place(s, *box, start);
+    place(s, *box, start, false);
     return;
   }
   const int64_t before = a->attrs.pad.before.at[axis], after = a->attrs.pad.after.at[axis];
   start[axis] = before;
+  if (axis == box->rank - 1 && axis != a->axis && box->strides[axis] == 1 && box->dims[axis] > 0 &&
+      before + after > 0 && LW_MAX(before, after) <= THIN_EDGE) {
+    place(s, *box, start, true);
+    return;
+  }
   place_padded(s, box, axis + 1, start);
   for (int is_last = 0; is_last < 2; is_last++) {
     const int64_t length = is_last ? after : before;

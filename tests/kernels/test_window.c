@@ -48,9 +48,15 @@ static void check(const lw_window_kernels *kernels, lw_window_mode mode, lw_dtyp
     lw_store_f32(x.data, dtype, random_between(0, count - 1), NAN);
   lw_window_side sides[2 + PIXELS];
   for (int i = 0; i < 2 + PIXELS; i++) sides[i] = random_side(mode, x.strides[LW_MIN(i, 2)]);
-  const lw_window_line line = {
-      mode,  dtype,     x.data,   GUARDED_TENSOR(dtype, PIXELS, channels).data, PIXELS, channels,
-      sides, sides + 1, .widths = sides + 2};
+  const lw_window_line line = {mode,
+                               dtype,
+                               x.data,
+                               GUARDED_TENSOR(dtype, PIXELS, channels).data,
+                               PIXELS,
+                               channels,
+                               sides,
+                               sides + 1,
+                               .widths = sides + 2};
   kernels->gather(&line);
   for (ptrdiff_t i = 0; i < PIXELS * channels; i++) {
     const double y = expected_at(&line, i / channels, i % channels);

@@ -172,3 +172,27 @@ def test_bf16_products_of_activations_in_any_layout(m, k, n):
     (packed,) = lower(export(layer, inputs[:1]), **OURS).steps
     if packed.kernel.endswith(".avx512bf16"):
         ran.assert_ran("matmul", "simd", ".avx512bf16")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
+def test_thin_edges_are_padded_with_their_rows(dtype):
+    def pads(x):
+        edges = itertools.product(([2, 3, 1, 2], [0, 8, 0, 0]), ("reflect", "replicate"))
+        return [F.pad(x, *chosen) for chosen in edges] + [F.pad(x[:, ::2], [1, 0, 2, 2], value=7)]
+
+    x = torch.randint(100, (2, 17, 70, 41)).to(dtype)
+    check(pads, (x,), **OURS).assert_ran("pad", "simd")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_reads_its_input_in_place(stride):
+    def layers(x):
+        filters = weights.to(x.dtype)
+        return [F.conv2d(x, filters, None, stride, edge, groups=48).relu() for edge in (0, 1, 4)]
+
+    weights = torch.randint(-3, 4, (48, 1, 3, 3)).float()
+    calls = [(torch.randint(-9, 9, (2, 48, 6, w)).float(),) for w in (150, 7, 8, 9, 16, 17, 23)]
+    ran = lower(export(layers, calls[0], ({3: Dim.DYNAMIC},)), **OURS)
+    ran.assert_ran("conv", "simd", ".sliding.")
+    for (x,) in calls:
+        assert_close(ran(x), [y.float() for y in layers(x.double())], rtol=0, atol=0)

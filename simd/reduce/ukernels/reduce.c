@@ -335,15 +335,16 @@ static void summarize_batch(batch *b, lw_summary *out, size_t spacing) {
   for (size_t i = 0; i < b->count; i++)
     out[i * spacing] = (lw_summary){.real = b->totals[i], .mean = b->totals[i]};
   second_pass(b);
-  bool any_is_narrow = false;
   for (size_t i = 0; i < b->count; i++) {
     if (lw_gives_positions(fn))
       out[i * spacing].position = b->totals[i] < elements ? (int64_t)b->totals[i] : 0;
     else
       out[i * spacing].real = b->totals[i];
-    any_is_narrow |= is_narrow(b->centers[i], b->totals[i] / elements);
   }
-  if (fn != LW_REDUCE_VARIANCE || !any_is_narrow) return;
+  bool any_is_narrow = false;
+  for (size_t i = 0; fn == LW_REDUCE_VARIANCE && i < b->count; i++)
+    any_is_narrow |= is_narrow(b->centers[i], b->totals[i] / elements);
+  if (!any_is_narrow) return;
   // Summaries are joined by the differences of their means, which must be precise beside the
   // spread.
   fold_batch(SUM, b);
