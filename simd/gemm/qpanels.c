@@ -1,5 +1,8 @@
 #include "simd/gemm/qpanels.h"
 
+#include <float.h>
+#include <math.h>
+
 #include "base/assert.h"
 #include "base/quantized_values.h"
 
@@ -169,18 +172,21 @@ static int64_t pack_run(const lw_weights *b, const run *r) {
   return lw_is_fp6(b->dtype) ? pack_run_as(LW_FP6_E2M3, 6, b, *r) : pack_run_as(LW_I8, 8, b, *r);
 }
 
+// A column's sum must count a scale as the microkernels do, which flush a subnormal one.
+static double flushed(float scale) { return fabsf(scale) < FLT_MIN ? 0 : scale; }
+
 static double pack_scale(const lw_weights *b, const lw_tensor *scales, size_t block,
                          uint8_t *header, size_t lane) {
   if (b->quant.scale_dtype == LW_E8M0) {
     header[lane] = ((const uint8_t *)scales->data)[block];
-    return lw_e8m0_to_f32(header[lane]);
+    return flushed(lw_e8m0_to_f32(header[lane]));
   }
   const float scale =
       scales
           ? (float)(lw_load_number(scales->data, scales->dtype, (ptrdiff_t)block) / b->quant.levels)
           : 1;
   lw_store_f32(header, b->quant.scale_dtype, (ptrdiff_t)lane, scale);
-  return scale;
+  return flushed(scale);
 }
 
 static bool has_nan_code(const lw_weights *b, const uint8_t *codes) {

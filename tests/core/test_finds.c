@@ -178,22 +178,27 @@ static void an_int8_layer_times_infinity_is_infinite(void **state) {
   }
 }
 
+// A row of two, quantized and dequantized.
+static lw_value quantized_input(lw_graph *graph) {
+  const lw_attr coding[] = {INTS("dtype", LW_I8), INTS("min", INT8_MIN), INTS("max", INT8_MAX)};
+  lw_value x = sketch_input(graph, LW_F32, DIMS(1, 2)), chosen[2];
+  SUCCEEDS(lw_graph_add_node(
+      graph, "choose_scale", NULL, VALUES(x),
+      ATTRS(FN("asymmetric"), INTS("dtype", LW_F32), INTS("block", 1, 0), coding[1], coding[2]),
+      chosen, 2, &sketch_error));
+  x = sketch_node(graph, "quantize", VALUES(x, chosen[0], chosen[1]),
+                  ATTRS(INTS("block", 1, 0), coding[0], coding[1], coding[2]));
+  return sketch_node(graph, "dequantize", VALUES(x, chosen[0], chosen[1]),
+                     ATTRS(INTS("block", 1, 0), INTS("dtype", LW_F32)));
+}
+
 static void a_dynamic_layer_keeps_a_bias_of_nan(void **state) {
   (void)state;
   static const int8_t codes[] = {1, 2, 3, 4};
   static const float bias[] = {NAN, 2};
-  const lw_attr coding[] = {INTS("dtype", LW_I8), INTS("min", INT8_MIN), INTS("max", INT8_MAX)};
   FOR_EACH_ENGINE(options) {
     lw_graph *graph = sketch_graph();
-    lw_value x = sketch_input(graph, LW_F32, DIMS(1, 2)), chosen[2];
-    SUCCEEDS(lw_graph_add_node(
-        graph, "choose_scale", NULL, VALUES(x),
-        ATTRS(FN("asymmetric"), INTS("dtype", LW_F32), INTS("block", 1, 0), coding[1], coding[2]),
-        chosen, 2, &sketch_error));
-    x = sketch_node(graph, "quantize", VALUES(x, chosen[0], chosen[1]),
-                    ATTRS(INTS("block", 1, 0), coding[0], coding[1], coding[2]));
-    x = sketch_node(graph, "dequantize", VALUES(x, chosen[0], chosen[1]),
-                    ATTRS(INTS("block", 1, 0), INTS("dtype", LW_F32)));
+    lw_value x = quantized_input(graph);
     const lw_value weight = sketch_node(
         graph, "dequantize",
         VALUES(CONSTANT(graph, LW_I8, codes, DIMS(2, 2)), sketch_constant(graph, ones, DIMS(1, 1))),
@@ -224,6 +229,22 @@ static void a_dimension_that_must_be_one_still_stretches(void **state) {
   ANSWERS(graph, y, "", sketch_tensor(ARRAY(float, 3), LW_F32, DIMS(1, 1)), 3, 3, 3, 3);
 }
 
+static void a_flushed_scale_leaves_no_zero_point_behind(void **state) {
+  (void)state;
+  static const int8_t codes[] = {0, 100};
+  static const uint8_t least_scale[] = {0};
+  FOR_EACH_ENGINE(options) {
+    lw_graph *graph = sketch_graph();
+    const lw_value weight = sketch_node(graph, "dequantize",
+                                        VALUES(CONSTANT(graph, LW_I8, codes, DIMS(1, 2)),
+                                               CONSTANT(graph, LW_E8M0, least_scale, DIMS(1, 1))),
+                                        ATTRS(INTS("dtype", LW_F32), INTS("block", 1, 0)));
+    const lw_value x = quantized_input(graph);
+    ANSWERS(graph, sketch_node(graph, "linear", VALUES(x, weight), NO_ATTRS), *options,
+            sketch_tensor(ARRAY(float, 255 << 20, 0), LW_F32, DIMS(1, 2)), 0);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(uint8_weights_keep_their_wide_zero_points),
@@ -237,6 +258,7 @@ int main(void) {
       cmocka_unit_test(a_dynamic_layer_keeps_a_bias_of_nan),
       cmocka_unit_test(an_empty_quotient_divides_by_nothing),
       cmocka_unit_test(a_dimension_that_must_be_one_still_stretches),
+      cmocka_unit_test(a_flushed_scale_leaves_no_zero_point_behind),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -223,7 +223,7 @@ static void halves_get_their_own_instructions_on_arm(void **state) {
   (void)state;
   expect_halves("target=graviton3", LW_F16, 9, "linear.f16.gemm.neonfhm");
   expect_halves("target=graviton3 isa=-fhm", LW_F16, 9, "linear.f16.gemm.neon");
-  expect_halves("target=apple-m4", LW_F16, 4, "linear.f16.gemv.neonfhm");
+  expect_halves("target=apple-m4", LW_F16, 4, "linear.f16.gemv.sme");
   expect_halves("target=apple-m4", LW_F16, 5, "linear.f16.gemm.sme");
   expect_halves("target=graviton3", LW_BF16, 1, "linear.bf16.gemv.neonbf16");
   expect_halves("target=graviton3", LW_BF16, 9, "linear.bf16.gemm.neonbf16");
