@@ -95,9 +95,8 @@ build: build/native/build.ninja build/metadata
 demo: build
 	"$(BIN)/python" examples/demo.py $(ARGS)
 
-MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 chat: build
-	"$(BIN)/python" -m lanewise chat "$(MODEL)" $(if $(wildcard $(MODEL)/lanewise.json),,--weights fp6) $(ARGS)
+	"$(BIN)/python" examples/chat.py $(ARGS)
 
 bench: build/native/build.ninja build $(PEERS)
 	$(NINJA) bench_kernels
