@@ -145,14 +145,22 @@ def _chat(arguments: argparse.Namespace) -> None:
         chat.answer(arguments.prompt)
 
 
-def _seconds(text: str) -> float:
+def _amount(text: str, what: str) -> float:
     try:
-        seconds = float(text)
+        amount = float(text)
     except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
-    return seconds
+        amount = math.nan
+    if not 0 <= amount < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+    return amount
+
+
+def _seconds(text: str) -> float:
+    return _amount(text, "a number of seconds")
+
+
+def _temperature(text: str) -> float:
+    return _amount(text, "a temperature, which is 0 or more")
 
 
 def _positive(text: str) -> int:
@@ -211,7 +219,7 @@ def _parser() -> argparse.ArgumentParser:
     add.set_defaults(run=_chat)
     add.add_argument("--prompt", help="answer this and stop, rather than read from the terminal")
     add.add_argument("--max-tokens", type=_positive, default=256, help="in a reply (default: 256)")
-    add.add_argument("--temperature", type=float, help="0 for the likeliest tokens")
+    add.add_argument("--temperature", type=_temperature, help="0 for the likeliest tokens")
 
     add = commands.add_parser("explain", parents=[model], help="what runs where, and why")
     add.set_defaults(run=_explain)

@@ -1,6 +1,6 @@
-"""Every private name of PyTorch and ExecuTorch that Lanewise uses. A new release starts here.
+"""Every private name of PyTorch, ExecuTorch and transformers that Lanewise uses.
 
-Importing this loads torch, but neither Dynamo nor ExecuTorch: their names load on first use.
+A new release starts here. Importing this loads only torch: other names load on first use.
 """
 
 import contextlib
@@ -122,6 +122,9 @@ def __getattr__(name: str) -> Any:
 
 # Operators
 
+grouped_mm = torch._grouped_mm
+check = torch._check
+
 
 def schema_of(target: object) -> Any:
     """None for a node's target that is no operator."""
@@ -213,6 +216,12 @@ def data_files(manager: object) -> Iterable[Any]:
     return (getattr(manager, "_tensor_data", None) or {}).values()
 
 
+def unverified_edge_config() -> Any:
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False)
+
+
 def allow_edge_dtypes(op: Any, dtypes: Iterable[torch.dtype]) -> None:
     """Has the edge dialect's verifier accept these too, for each tensor of an operator."""
     from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
@@ -245,3 +254,62 @@ def lowering_in_progress() -> tuple[Any, Iterable[list[Any]]] | None:
     if (found := _lowering_locals()) is None:
         return None
     return found["transform_passes"], found["partitioner"].values()
+
+
+# transformers
+
+
+@contextlib.contextmanager
+def attention_set_to(name: str, configs: Iterable[Any]) -> Iterator[None]:
+    """Unlike set_attn_implementation, this asks nothing of the model."""
+    earlier = [(c, c._attn_implementation) for c in configs if hasattr(c, "_attn_implementation")]
+    try:
+        for config, _ in earlier:
+            config._attn_implementation = name
+        yield
+    finally:
+        for config, before in earlier:
+            config._attn_implementation = before
+
+
+def pad_token_of(generation_config: Any) -> int:
+    """The one that `generate` settled on."""
+    return int(generation_config._pad_token_tensor)
+
+
+def prefill(model: Any, ids: torch.Tensor, generation_config: Any, given: dict[str, Any]) -> Any:
+    return model._prefill(ids, generation_config, given)
+
+
+class GenerateHooks:
+    """Ahead of a model's class, this hands steps of `generate` to the two methods named here."""
+
+    _add_cache: Callable[[Any, dict[str, Any]], None]
+    _write_tokens: Callable[..., torch.Tensor]
+
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        self._add_cache(generation_config, model_kwargs)
+
+    def _sample(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        given = input_ids, logits_processor, stopping_criteria, generation_config
+        if generation_config.return_dict_in_generate or not generation_config.use_cache:
+            return super()._sample(*given, synced_gpus, streamer, **model_kwargs)  # type: ignore[misc]
+        return self._write_tokens(*given, streamer, model_kwargs)
+
+    def _postprocess_outputs(self, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Whisper would cut the cache into a copy for each sequence."""
+        if not isinstance(seek_outputs, torch.Tensor):
+            fields = {name: value for name, value in seek_outputs.items() if name != "cache"}
+            seek_outputs = type(seek_outputs)(**fields)
+        return super()._postprocess_outputs(seek_outputs, *args, **kwargs)  # type: ignore[misc]

@@ -11,7 +11,7 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 from torchao.utils import TorchAOBaseTensor
 
 from lanewise import fp6
-from lanewise._compat import make_wrapper_subclass
+from lanewise._compat import grouped_mm, make_wrapper_subclass
 
 MX_BLOCK = 32
 _LARGEST = {"e2m3": 7.5, "e3m2": 28.0}
@@ -168,9 +168,9 @@ Fp6Tensor.implements([_aten.linear.default, _aten.embedding.default])(_run_dequa
 Fp6Tensor.implements(_aten._to_copy.default)(_convert)
 Fp6Tensor.implements_torch_function([_functional.linear, _functional.embedding])(_run_dequantized)
 # What mixtures of experts do to their weights.
-Fp6Tensor.implements_torch_function(
-    [torch.Tensor.__getitem__, torch.Tensor.transpose, torch._grouped_mm]
-)(_run_dequantized)
+Fp6Tensor.implements_torch_function([torch.Tensor.__getitem__, torch.Tensor.transpose, grouped_mm])(
+    _run_dequantized
+)
 Fp6Tensor.implements([_aten.index.Tensor, _aten._grouped_mm.default])(_run_dequantized)
 torch.serialization.add_safe_globals([Fp6Tensor])
 

@@ -1,4 +1,4 @@
-"""Only lanewise._compat may name the private parts of PyTorch, torchao and ExecuTorch."""
+"""Only lanewise._compat may name private parts of PyTorch, torchao, ExecuTorch or transformers."""
 
 import ast
 import runpy
@@ -15,7 +15,7 @@ from lanewise._executorch import plugin
 
 COMPAT = Path(_compat.__file__)
 MODULES = {p: ast.parse(p.read_text()) for p in COMPAT.parent.rglob("*.py") if p != COMPAT}
-HOSTS = ("torch", "torchao", "executorch")
+HOSTS = ("torch", "torchao", "executorch", "transformers")
 PYTHONS_OWN = {"_getframe", "_at_fork_reinit"}
 
 
@@ -69,6 +69,16 @@ def test_no_other_module_uses_a_private_name():
 )
 def test_each_kind_of_use_is_noticed(source):
     assert list(private_uses(ast.parse(source)))
+
+
+def test_only_the_hooks_override_private_parts_of_transformers():
+    """An override is a name of ours to the test above. One that overrides nothing is never run."""
+    from transformers import WhisperForConditionalGeneration as Model
+
+    theirs = set(filter(is_private, [*dir(Model), *vars(torch.nn.Module())]))
+    assert set(filter(is_private, vars(_compat.GenerateHooks))) <= theirs
+    trees = [tree for path, tree in MODULES.items() if path.parent.name == "_pretrained"]
+    assert trees and not theirs.intersection(defined_names(trees))
 
 
 def test_every_lazy_name_exists():

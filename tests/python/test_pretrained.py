@@ -1,6 +1,9 @@
 """from_pretrained on tiny models of each kind, against transformers' own."""
 
 import copy
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +16,9 @@ from pretrained_models import (  # noqa: F401
     ENCODER_DECODERS,
     ENCODERS,
     VOCABULARY,
+    checkpoint,
     isolated_cache,
+    make,
     pair,
     random_ids,
 )
@@ -163,11 +168,60 @@ def test_several_caches_may_be_alive():
     close(ours(b[:, 4:6], cache=twin).logits, eager(b).logits[:, 4:6])
 
 
+def test_a_cache_from_another_process_is_not_taken_for_the_one_held(tmp_path):
+    eager = pair("llama")[1]
+    ours = lanewise.from_pretrained(checkpoint("llama"), threads=1)
+    a, b = random_ids(2, 8).split(1)
+    if (child := os.fork()) == 0:
+        try:
+            (tmp_path / "cache").write_bytes(pickle.dumps(ours(a[:, :5]).cache))
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    ours(b[:, :5])
+    cache = pickle.loads((tmp_path / "cache").read_bytes())
+    close(ours(a[:, 5:], cache=cache).logits, eager(a).logits[:, 5:])
+
+
+def test_threads_may_share_a_model():
+    ours, eager = pair("mistral")
+    prompts = [random_ids(1 + i % 2, 3 + i) for i in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(lambda ids: ours.generate(ids, **GREEDY).tolist(), prompts))
+    assert actual == [eager.generate(ids, **GREEDY).tolist() for ids in prompts]
+
+
+def test_generate_holds_only_its_own_thread_of_torch_to_one():
+    ours, counts, before = pair("llama")[0], [], torch.get_num_threads()
+
+    def count(ids, scores):
+        with ThreadPoolExecutor(1) as pool:
+            counts.append((torch.get_num_threads(), pool.submit(torch.get_num_threads).result()))
+        return scores
+
+    torch.set_num_threads(2)
+    try:
+        ours.generate(random_ids(1, 3), max_new_tokens=1, logits_processor=[count])
+        assert counts == [(1, 2)] and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_loss_of_the_models_own_is_refused(tmp_path):
+    eager = make("BartForCausalLM", ENCODER_DECODERS["bart"][1] | {"decoder_layers": 1})
+    eager.save_pretrained(tmp_path)
+    ours, ids = lanewise.from_pretrained(tmp_path), random_ids(2, 5)
+    close(ours(ids).logits, eager(ids).logits)
+    with pytest.raises(lanewise.Error, match="does not take labels"):
+        ours(ids, labels=ids)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"output_hidden_states": True}, "does not take output_hidden_states"),
         ({"input_ids": None, "inputs_embeds": torch.zeros(1, 2, 32)}, "not take inputs_embeds"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed"),
         ({"cache": tf.DynamicCache()}, "not a DynamicCache"),
         ({"attention_mask": torch.ones(1, 3)}, r"attention_mask is \(1, 3\)"),
         ({"input_ids": torch.ones(1, 0, dtype=torch.long)}, "at least one"),

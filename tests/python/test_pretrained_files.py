@@ -2,7 +2,9 @@
 
 import json
 import os
+import runpy
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,9 +65,87 @@ def test_a_folder_that_cannot_serve_says_why(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
     with pytest.raises(lanewise.Error, match="has format 2"):
         lanewise.from_pretrained(tmp_path)
-    manifest.write_text("[")
-    with pytest.raises(lanewise.Error, match="damaged"):
+    for text in (
+        "[",
+        json.dumps(json.loads(manifest.read_text()) | {"format": 1, "decoding": None}),
+    ):
+        manifest.write_text(text)
+        with pytest.raises(lanewise.Error, match="damaged"):
+            lanewise.from_pretrained(tmp_path)
+    manifest.unlink()
+    with pytest.raises(lanewise.Error, match="not saved whole"):
         lanewise.from_pretrained(tmp_path)
+    ours.save_pretrained(tmp_path)
+    make(*DECODERS["llama"], seed=1).save_pretrained(tmp_path)
+    with pytest.raises(lanewise.Error, match="both a checkpoint and an exported model"):
+        lanewise.from_pretrained(tmp_path)
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_saving_replaces_a_model_whole_or_not_at_all(tmp_path, monkeypatch):
+    ours, folder = pair("llama")[0], tmp_path / "reused"
+    pair("t5")[0].save_pretrained(folder)
+    (folder / "notes.txt").write_text("mine")
+    before = files_of(folder)
+
+    def fill_the_disk(*_):
+        raise OSError("no space")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+        patch.setattr(tf.GenerationConfig, "to_json_file", fill_the_disk)
+        ours.save_pretrained(folder)
+    assert files_of(folder) == before
+    ours.save_pretrained(folder)
+    ours.save_pretrained(tmp_path / "new")
+    assert files_of(folder) == files_of(tmp_path / "new") | {"notes.txt": b"mine"}
+
+
+def test_a_folders_tokenizer_may_be_changed(tmp_path):
+    first, second, words = tmp_path / "first", tmp_path / "second", tokenizer()
+    pair("llama")[0].save_pretrained(first)
+    (first / "chat_template.jinja").unlink()
+    loaded = lanewise.from_pretrained(first)
+    loaded.save_pretrained(second)
+    words.add_tokens(["a new word"])
+    words.save_pretrained(first)
+    words.save_pretrained(second)
+    loaded.save_pretrained(tmp_path / "as loaded")
+    assert len(tf.AutoTokenizer.from_pretrained(tmp_path / "as loaded")) == len(words) - 1
+    lanewise.from_pretrained(second).save_pretrained(tmp_path / "changed")
+    found = tf.AutoTokenizer.from_pretrained(tmp_path / "changed")
+    assert (len(found), found.chat_template) == (len(words), words.chat_template)
+
+
+def test_nothing_goes_past_where_rope_would_change(tmp_path, capsys):
+    name, settings = DECODERS["llama"]
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    eager = make(name, settings | {"max_position_embeddings": 8, "rope_parameters": rope})
+    eager.save_pretrained(tmp_path)
+    ours, ids = lanewise.from_pretrained(tmp_path), random_ids(1, 8)
+    close(ours(ids).logits, eager(ids).logits)
+    with pytest.raises(lanewise.Error, match="RoPE"):
+        ours(ids, position_ids=torch.arange(1, 9)[None])
+    with pytest.raises(lanewise.Error, match="RoPE"):
+        lanewise.from_pretrained(tmp_path, context=9)
+    assert main(["export", str(tmp_path), "-o", str(tmp_path / "saved"), "--context", "9"]) == 1
+    assert "RoPE" in capsys.readouterr().err
+
+
+def test_the_callers_modes_do_not_reach_an_export(tmp_path):
+    for name in ("plain", "modes"):
+        make(*ENCODERS["bert"]).save_pretrained(tmp_path / name)
+    plain, ids = lanewise.from_pretrained(tmp_path / "plain", "int8"), random_ids(2, 5)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            ours = lanewise.from_pretrained(tmp_path / "modes", "int8")
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(ours(ids).last_hidden_state, plain(ids).last_hidden_state)
 
 
 def test_the_cache_never_answers_from_a_stale_or_damaged_entry(tmp_path, exports):
@@ -220,6 +300,8 @@ def test_export_and_chat(tmp_path, capsys, monkeypatch):
         return line
 
     monkeypatch.setattr("builtins.input", read)
+    # As training often leaves it.
+    tf.GenerationConfig(use_cache=False, eos_token_id=2).save_pretrained(tmp_path)
     assert main(["chat", str(tmp_path), "--max-tokens", "10"]) == 0
     printed, messages, replies = capsys.readouterr(), [], []
     for kept, text in ((0, "Hello"), (2, "Again"), (0, "A third turn, and a long one")):
@@ -230,6 +312,40 @@ def test_export_and_chat(tmp_path, capsys, monkeypatch):
         messages.append({"role": "assistant", "content": replies[-1]})
     assert printed.out.splitlines() == replies
     assert "the prompt has 75 tokens, and --context is 60" in printed.err
+
+
+def test_chat_stops_at_the_tokenizers_end_token(tmp_path, capsys):
+    (ours, eager), words = pair("llama"), tokenizer()
+    ids = torch.tensor([words.apply_chat_template([{"role": "user", "content": "Hi"}]).input_ids])
+    reply = eager.generate(ids, **GREEDY)[0, ids.shape[1] :].tolist()
+    end = next(token for token in reply if token != reply[0])
+    words.eos_token = words.convert_ids_to_tokens(end)
+    assert set(reply[reply.index(end) :]) != {end}
+    ours.save_pretrained(tmp_path)
+    words.save_pretrained(tmp_path)
+    capsys.readouterr()
+    assert main(["chat", str(tmp_path), "--prompt", "Hi", "--max-tokens", "10"]) == 0
+    assert capsys.readouterr().out == words.decode(reply[: reply.index(end)]) + "\n"
+
+
+def test_make_chat_takes_the_arguments_of_release_0_1(tmp_path, monkeypatch, capsys):
+    chat = runpy.run_path(str(Path(__file__).parents[2] / "examples/chat.py"))["main"]
+    saved, asked = tmp_path / "saved", []
+    pair("llama")[0].save_pretrained(saved)
+    usual = ["--prompt", "Hi", "--max-tokens", "2", "--context", "200"]
+    assert chat([str(saved), *usual, "--pte", str(tmp_path / "kept.pte")]) == 0
+    assert "tokens/s" in capsys.readouterr().err and (tmp_path / "kept.pte").exists()
+
+    def record(name, weights, context, architecture, calibration, **options):
+        asked.append((name, weights, options))
+        return pair("llama")[0]
+
+    monkeypatch.setattr("lanewise._pretrained.from_pretrained", record)
+    for given in ("", "--weights 8da4w", "gpt2 --weights bf16 --float-activations"):
+        assert chat([*given.split(), *usual]) == 0
+    small = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    floats = {"int8_activations": "0"}
+    assert asked == [(small, "fp6", {}), (small, "int4", {}), ("gpt2", "bf16", floats)]
 
 
 def test_a_program_for_executorch(tmp_path):

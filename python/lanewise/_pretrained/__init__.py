@@ -12,7 +12,7 @@ except ImportError as error:
 
 from lanewise._library import Error
 from lanewise._pretrained import cache
-from lanewise._pretrained.folder import FLOATS, MANIFEST, Recipe, Saved, check_destination
+from lanewise._pretrained.folder import FLOATS, Recipe, Saved, check_destination, is_exported
 from lanewise._pretrained.loading import load
 from lanewise._runtime import Option, check_options
 
@@ -78,7 +78,7 @@ def _with_export(
 ) -> Result:
     """Calls `use` on the folder itself if it was exported, and otherwise on the cache's entry."""
     source = os.path.expanduser(name_or_folder)
-    if not Path(source, MANIFEST).exists():
+    if not is_exported(Path(source)):
         return cache.use(source, recipe, use)
     saved = Saved(Path(source))
     found = saved.manifest

@@ -16,6 +16,7 @@ from transformers.masking_utils import sdpa_mask
 
 from lanewise._aten import Translator, Unsupported, Value
 from lanewise._aten.nodes import TORCH_TYPES, is_arithmetic
+from lanewise._compat import attention_set_to
 from lanewise._graph import DType
 
 _NAME = "lanewise"
@@ -198,18 +199,13 @@ transformers.AttentionMaskInterface.register(_NAME, _mask)
 @contextlib.contextmanager
 def replaced(model: nn.Module) -> Iterator[Recorder]:
     """Has the model call the functions above. It raises OwnAttention if they do not suit it."""
-    found: Iterator[Any] = (getattr(module, "config", None) for module in model.modules())
-    configs = [(c, c._attn_implementation) for c in found if hasattr(c, "_attn_implementation")]
     recorder = Recorder()
     token = _recorder.set(recorder)
     try:
-        for config, _ in configs:
-            config._attn_implementation = _NAME
-        yield recorder
+        with attention_set_to(_NAME, (getattr(part, "config", None) for part in model.modules())):
+            yield recorder
     finally:
         _recorder.reset(token)
-        for config, before in configs:
-            config._attn_implementation = before
     if not all(_is_causal(rule, window) for rule, window in recorder.rules):
         raise OwnAttention
 

@@ -36,10 +36,10 @@ class Chat:
             raise Error(
                 f"{manifest.architecture} does not answer text with text", Status.UNSUPPORTED
             )
-        if not any("tokenizer" in name or "vocab" in name for name in manifest.files):
+        if not any("tokenizer" in name or "vocab" in name for name in model._saved.contents):
             raise Error("the checkpoint has no tokenizer")
         self._model, self._max_tokens = model, max_tokens
-        self._context = model._context or manifest.decoding.context
+        self._context = model._context
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(
             model._saved.folder, trust_remote_code=False
         )
@@ -48,6 +48,10 @@ class Chat:
             self._settings["do_sample"] = temperature > 0
         if temperature:
             self._settings["temperature"] = temperature
+        # A tuned model often ends its turn with a token that only its tokenizer names.
+        ends = model.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
+        self._settings["eos_token_id"] = [end for end in ends if end is not None] or None
         if model.generation_config.pad_token_id is None:
             self._settings["pad_token_id"] = self._tokenizer.eos_token_id
         self._messages: list[dict[str, str]] = []
@@ -103,6 +107,9 @@ class Chat:
             cache_implementation=None,
             max_new_tokens=min(self._max_tokens, room),
             num_beams=1,
+            num_return_sequences=1,
+            use_cache=True,
+            return_dict_in_generate=False,
             streamer=streamer,
             **self._settings,
         )

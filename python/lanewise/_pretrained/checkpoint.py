@@ -15,26 +15,9 @@ from torch import Tensor
 from lanewise._aten import Translator, Value
 from lanewise._compat import storage_id
 from lanewise._library import Error, Status
-from lanewise._pretrained.folder import FLOATS, Recipe
+from lanewise._pretrained.folder import COMPANIONS, FLOATS, Recipe
 from lanewise._pretrained.model import transformers_class
 
-# What a tokenizer or a processor reads. With these, a saved folder stands alone.
-_COMPANIONS = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "merges.txt",
-    "normalizer.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-)
 _MADV_PAGEOUT = 21
 
 
@@ -86,7 +69,7 @@ class Checkpoint:
         return graph.constant(stand_in)
 
     def copy_companions(self, folder: Path) -> None:
-        for name in _COMPANIONS:
+        for name in COMPANIONS:
             try:
                 path = transformers.utils.cached_file(self._source, name, revision=self._revision)
             except OSError:  # few models have more than four of them

@@ -1,7 +1,7 @@
 """Runs a decoder's graph on the tokens that follow those in a cache."""
 
 import abc
-import itertools
+import os
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,6 @@ Integers: TypeAlias = NDArray[np.int64]
 
 CHUNK = 512  # the most tokens in one call, and how far a sliding window's ring can rewind
 _LEAST_SLOTS = 64
-_stamps = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Past(transformers.Cache):
 
     def reset(self) -> None:
         self.tokens: Integers = np.empty((2, 0, 0), np.int64)  # ids, then position ids
-        self.stamp: int | None = None  # the decoder's, while its graph holds these tokens
+        self.stamp: bytes | None = None  # the decoder's, while its graph holds these tokens
         self.sources: Integers | None = None  # the row in the graph that each sequence continues
         self.furthest = 0
         self.carried: list[Tensor] = []  # the keys and values, if the graph does not hold them
@@ -112,6 +111,8 @@ class Decoder(abc.ABC):
                 f"{length} tokens do not fit in a context of {self._decoding.context}; "
                 "load the model with a larger `context`"
             )
+        if (longest := self._decoding.longest) and tokens[1].max() >= longest:
+            raise Error(f"at position {longest} this model changes its RoPE frequencies")
         # A change of shape costs a new plan, so the mask grows by doubling.
         real = np.ones((batch, max(1 << length.bit_length(), _LEAST_SLOTS)), np.bool_)
         if mask is not None:
@@ -150,7 +151,7 @@ def _chunks(
 class HoldingDecoder(Decoder):
     """Its graph holds the keys and values, of one batch of sequences at a time."""
 
-    _stamp = -1
+    _stamp = b""
 
     def _feed(
         self, past: Past, tokens: Integers, real: NDArray[Any], kept: Integers, extra: list[Tensor]
@@ -160,7 +161,9 @@ class HoldingDecoder(Decoder):
             self._decoding.has_window and past.furthest - first > CHUNK
         ):
             first = 0
-        self._stamp = next(_stamps)  # before a failure can leave the cache half written
+        # Before a failure can leave the cache half written. A count would repeat in another
+        # process, where a pickled `past` may go.
+        self._stamp = os.urandom(16)
         sources = in_order if past.sources is None or not first else past.sources
         for start, end, chunk, indices, is_wanted in _chunks(tokens, first, kept):
             arrays = chunk[0], chunk[1], np.arange(start, end), real, sources, indices

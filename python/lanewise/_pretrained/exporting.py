@@ -35,7 +35,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def export(source: str, revision: str | None, recipe: Recipe, folder: Path) -> None:
-    with _explained(source), _progress() as progress:
+    with _explained(source), _default_modes(), _progress() as progress:
         checkpoint = Checkpoint(source, revision, recipe)
         model = checkpoint.model
         checkpoint.copy_companions(folder)
@@ -53,6 +53,18 @@ def export(source: str, revision: str | None, recipe: Recipe, folder: Path) -> N
         model.generation_config.to_json_file(folder / "generation_config.json")
     files = sorted(path.name for path in folder.iterdir())
     Manifest(type(model).__name__, recipe.weights, files, encoding, decoding).write(folder)
+
+
+@contextlib.contextmanager
+def _default_modes() -> Iterator[None]:
+    """An export is kept for later calls, so the modes of this one must not shape it."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 @contextlib.contextmanager
@@ -119,12 +131,12 @@ def _trace_all(
     return parts | {"decoder": (decoder, step)}, encoding, decoding
 
 
-def _parameters(module: nn.Module) -> set[str]:
+def _argument_names(module: nn.Module) -> set[str]:
     return set(inspect.signature(module.forward).parameters)
 
 
 def _encoder_inputs(encoder: Any, sides: list[int] | None) -> dict[str, Example]:
-    config, main, accepted = encoder.config, encoder.main_input_name, _parameters(encoder)
+    config, main, accepted = encoder.config, encoder.main_input_name, _argument_names(encoder)
     if {"input_ids", "pixel_values"} <= accepted:
         raise Error(
             "it takes both text and images; choose one tower's class with architecture=",
@@ -155,7 +167,7 @@ def _encoder_inputs(encoder: Any, sides: list[int] | None) -> dict[str, Example]
 
 def _trace_encoder(model: Any, encoder: Any, sides: list[int] | None) -> tuple[Trace, Encoding]:
     inputs = _encoder_inputs(encoder, sides)
-    options = {"use_cache": False} if "use_cache" in _parameters(encoder) else {}
+    options = {"use_cache": False} if "use_cache" in _argument_names(encoder) else {}
     layout: dict[str, int | None] = {}
     kinds: list[type] = []
 
@@ -176,7 +188,7 @@ def _trace_encoder(model: Any, encoder: Any, sides: list[int] | None) -> tuple[T
 
 def _trace_decoder(model: Any, source: dict[str, Example]) -> tuple[Trace, Decoding]:
     """`source` has what it takes from an encoder, if there is one."""
-    accepted = _parameters(model)
+    accepted = _argument_names(model)
     text = model.config.get_text_config(decoder=True)
     if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Error(
@@ -212,7 +224,7 @@ def _logits(model: Any, given: Mapping[str, Tensor], mask: Tensor, cache: Any) -
         f"{prefix}input_ids": given["ids"],
         f"{prefix}attention_mask": mask,
     }
-    if f"{prefix}position_ids" in _parameters(model):
+    if f"{prefix}position_ids" in _argument_names(model):
         arguments[f"{prefix}position_ids"] = given["position_ids"]
     if prefix:
         cache = attention.with_cross_attention(cache)

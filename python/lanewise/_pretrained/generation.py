@@ -1,8 +1,6 @@
 """`forward` for decoders and encoder-decoders, and what transformers' `generate` needs of them."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,20 +10,11 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
+from lanewise._compat import GenerateHooks, pad_token_of, prefill
 from lanewise._library import Error, Status
 from lanewise._pretrained.decoder import Decoder, Integers, Past, Source
 from lanewise._pretrained.model import Encoder, Exported, refuse_unknown
-
-
-@contextlib.contextmanager
-def _torch_on_one_thread() -> Iterator[None]:
-    """After an operator on the logits, torch's workers would spin on the cores that ours need."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+from lanewise._torch.call import torch_on_one_thread
 
 
 def _past_of(given: dict[str, Any]) -> Past:
@@ -54,18 +43,17 @@ def _indices(logits_to_keep: int | Tensor, count: int) -> Integers:
     return every[-logits_to_keep:]
 
 
-class _Generating(Exported):
-    _decoder: Decoder
-    _prefix = ""  # of the arguments that are the decoder's
-    _counts_real_tokens = False  # as positions, if it is given none
+class _Generating(Exported, GenerateHooks):
+    def _connect_decoder(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._prefix = "decoder_" if self.config.is_encoder_decoder else ""  # of its arguments
+        self._counts_real_tokens = False  # as positions, if it is given none
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._decoder.lock, _torch_on_one_thread():
+        with self._decoder.lock, torch_on_one_thread():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
 
-    def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> None:
+    def _add_cache(self, generation_config: Any, model_kwargs: dict[str, Any]) -> None:
         if generation_config.use_cache is not False and model_kwargs.get("cache") is None:
             model_kwargs["cache"] = Past()
 
@@ -103,33 +91,33 @@ class _Generating(Exported):
         kept = _indices(given.pop("logits_to_keep", 0), tokens.shape[2])
         use_cache = given.pop("use_cache", None)
         refuse_unknown(given)
+        is_cached = getattr(self.config, "use_cache", True) if use_cache is None else use_cache
+        if not is_cached and mask is None and (np.diff(tokens[1]) != 1).any():
+            # transformers would keep each run of positions from seeing the others.
+            raise Error("Lanewise does not run sequences packed into one row", Status.UNSUPPORTED)
         if np.all(kept[1:] > kept[:-1]) and len(kept):
             logits = self._decoder(past, tokens, mask, kept, source)
         else:
             logits = self._decoder(past, tokens, mask, np.arange(tokens.shape[2]), source)[:, kept]
         return logits, None if use_cache is False else past
 
-    def _sample(
+    def _write_tokens(
         self,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **model_kwargs: Any,
-    ) -> Any:
+        streamer: Any,
+        model_kwargs: dict[str, Any],
+    ) -> Tensor:
         """transformers' loop, less its bookkeeping, which would be a fifth of a small model's time.
 
         Its processors, criteria and draws from the generator are the same.
         """
-        if generation_config.return_dict_in_generate or not generation_config.use_cache:
-            settings = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
-            return super()._sample(input_ids, *settings, **model_kwargs)  # type: ignore[misc]
         masks = model_kwargs.get(f"{self._prefix}attention_mask")
         mask = None if masks is None else _matrix("the attention mask", masks)
         source = self._source(dict(model_kwargs))
-        first = self._prefill(input_ids, generation_config, model_kwargs)  # type: ignore[attr-defined]
+        first = prefill(self, input_ids, generation_config, model_kwargs)
         past, logits = first.cache, first.logits
         ends_at_eos = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         ended, only = np.zeros(len(input_ids), np.bool_), np.zeros(1, np.int64)
@@ -143,7 +131,7 @@ class _Generating(Exported):
             else:
                 chosen = scores.numpy().argmax(axis=1, keepdims=True)
             if ends_at_eos and ended.any():
-                chosen[ended] = int(generation_config._pad_token_tensor)
+                chosen[ended] = pad_token_of(generation_config)
             sequences = np.concatenate([sequences, chosen], axis=1)
             input_ids = torch.from_numpy(sequences)
             for criterion in stopping_criteria:
@@ -160,7 +148,8 @@ class _Generating(Exported):
 
 
 class CausalModel(_Generating):
-    def _connect(self) -> None:
+    def _connect_decoder(self, decoder: Decoder) -> None:
+        super()._connect_decoder(decoder)
         modules = list(self.modules())  # type: ignore[attr-defined]
         self._counts_real_tokens = any(
             isinstance(module, nn.Embedding)
@@ -174,19 +163,24 @@ class CausalModel(_Generating):
     def _forward(self, labels: Tensor | None = None, **given: Any) -> Any:
         if self._needs_positions and given.get("position_ids") is None:
             raise Error("this model needs position_ids in Lanewise", Status.UNSUPPORTED)
+        if labels is not None and not self._has_usual_loss():
+            refuse_unknown({"labels": labels})
         logits, cache = self._decode(given, None)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, logits.shape[2])  # type: ignore[attr-defined]
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
 
+    def _has_usual_loss(self) -> bool:
+        """Some, such as BartForCausalLM, have their own, for labels that are shifted already."""
+        theirs = inspect.unwrap(super().forward)  # type: ignore[misc]
+        return "loss_function" in theirs.__code__.co_names
+
 
 class EncoderDecoderModel(_Generating):
-    _encode: Encoder
-    _prefix = "decoder_"
-
-    def _connect(self) -> None:
-        self.get_encoder().forward = self._encode  # type: ignore[attr-defined]
+    def _connect_encoder(self, encoder: Encoder) -> None:
+        super()._connect_encoder(encoder)
+        self.get_encoder().forward = encoder  # type: ignore[attr-defined]
 
     def _source(self, given: dict[str, Any]) -> Source:
         """Takes the encoder's arguments out of those given."""
@@ -219,10 +213,3 @@ class EncoderDecoderModel(_Generating):
             return shift(labels)  # type: ignore[no-any-return]
         shifted = nn.functional.pad(labels, (1, -1), value=self.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == -100, self.config.pad_token_id)
-
-    def _postprocess_outputs(self, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Whisper would cut the cache into a copy for each sequence."""
-        if not isinstance(seek_outputs, Tensor):
-            fields = {name: value for name, value in seek_outputs.items() if name != "cache"}
-            seek_outputs = type(seek_outputs)(**fields)
-        return super()._postprocess_outputs(seek_outputs, *args, **kwargs)  # type: ignore[misc]

@@ -1,6 +1,5 @@
 """Makes a model of an exported folder, with no tracing."""
 
-import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 import transformers
 
-from lanewise._library import Error
 from lanewise._pretrained.decoder import CarryingDecoder, HoldingDecoder
 from lanewise._pretrained.folder import Manifest, Saved, is_quantized
 from lanewise._pretrained.generation import CausalModel, EncoderDecoderModel
@@ -17,26 +15,21 @@ from lanewise._runtime import Model, Option, Options
 from lanewise._torch.call import Call, with_torchs_threads
 
 
-def options_for(manifest: Manifest, context: int | None, given: Options) -> dict[str, Option]:
+def options_for(manifest: Manifest, given: Options) -> dict[str, Option]:
     """The user's options, over those that go with the weights."""
     options: dict[str, Option] = {}
     if is_quantized(manifest.weights):
         options["int8_activations"] = True
     if decoding := manifest.decoding:
-        if context and decoding.longest and context > decoding.longest:
-            raise Error(
-                f"context is {context}, but past {decoding.longest} tokens this model changes its "
-                "RoPE frequencies, which Lanewise does not"
-            )
-        options["context"] = context or decoding.context
+        options["context"] = decoding.context
         if is_quantized(manifest.weights):
             options["kv_cache"] = "fp16"
     return options | {name: value for name, value in given.items() if value is not None}
 
 
 def load(saved: Saved, context: int | None, given: Options) -> Any:
-    manifest = saved.manifest
-    options = with_torchs_threads(options_for(manifest, context, given))
+    manifest = saved.manifest.with_context(context)
+    options = with_torchs_threads(options_for(manifest, given))
 
     def call(name: str) -> Call:
         model = Model(saved.graph(name), options)
@@ -47,15 +40,6 @@ def load(saved: Saved, context: int | None, given: Options) -> Any:
     with torch.device("meta"):
         model = original(config)
     hollow_out(model)
-    model._saved, model._context = saved, context
-    if manifest.encoding:
-        model._encode = Encoder(call("encoder"), manifest.encoding, config)
-    if decoding := manifest.decoding:
-        decoding = dataclasses.replace(decoding, context=context or decoding.context)
-        runner = CarryingDecoder if decoding.is_carried else HoldingDecoder
-        cross = call("cross") if manifest.encoding else None
-        model._decoder = runner(call("decoder"), cross, decoding)
-        model.generation_config = transformers.GenerationConfig.from_pretrained(saved.folder)
     kind = (
         EncoderModel
         if not manifest.decoding
@@ -64,7 +48,14 @@ def load(saved: Saved, context: int | None, given: Options) -> Any:
         else CausalModel
     )
     model.__class__ = _subclass(kind, original)
-    model._connect()
+    model._connect_folder(saved, manifest.decoding and manifest.decoding.context)
+    if manifest.encoding:
+        model._connect_encoder(Encoder(call("encoder"), manifest.encoding, config))
+    if decoding := manifest.decoding:
+        runner = CarryingDecoder if decoding.is_carried else HoldingDecoder
+        cross = call("cross") if manifest.encoding else None
+        model._connect_decoder(runner(call("decoder"), cross, decoding))
+        model.generation_config = transformers.GenerationConfig.from_pretrained(saved.folder)
     return model.eval()
 
 

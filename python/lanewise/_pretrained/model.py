@@ -29,8 +29,9 @@ def transformers_class(name: str) -> Any:
 def hollow_out(model: nn.Module) -> None:
     """The parts stay for their settings, which `generate` and pipelines read."""
     for module in model.modules():
-        module._parameters.clear()
-        module._buffers.clear()
+        own = {"recurse": False, "remove_duplicate": False}
+        for name, _ in [*module.named_parameters("", **own), *module.named_buffers("", **own)]:
+            delattr(module, name)
         if module is not model:
             module.forward = _no_part
 
@@ -99,8 +100,12 @@ class Exported:
 
     config: Any
     generation_config: Any
-    _saved: Saved
-    _context: int | None
+
+    def _connect_folder(self, saved: Saved, context: int | None) -> None:
+        self._saved, self._context = saved, context
+
+    def _connect_encoder(self, encoder: Encoder) -> None:
+        self._encode = encoder
 
     @property
     def device(self) -> torch.device:
@@ -112,8 +117,9 @@ class Exported:
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **_: object) -> None:
         """Writes a folder that `lanewise.from_pretrained` loads with no tracing."""
-        folder = Path(save_directory).expanduser()
-        self._saved.copy_to(folder, self._context)
+        self._saved.copy_to(Path(save_directory).expanduser(), self._context, self._save_configs)
+
+    def _save_configs(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
         if self._saved.manifest.decoding:
             self.generation_config.to_json_file(folder / "generation_config.json")
@@ -121,12 +127,7 @@ class Exported:
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError("to copy a model that Lanewise runs, save_pretrained it and load that")
 
-    def _connect(self) -> None:
-        """Called once the graphs are loaded."""
-
 
 class EncoderModel(Exported):
-    _encode: Encoder
-
     def _forward(self, **given: Any) -> Any:
         return self._encode(**given)

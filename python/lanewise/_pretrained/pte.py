@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 import transformers
-from executorch.exir import EdgeCompileConfig, to_edge
+from executorch.exir import to_edge
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor, nn
 
 from lanewise import _stored
-from lanewise._compat import NamedDataStore
+from lanewise._compat import NamedDataStore, unverified_edge_config
 from lanewise._executorch.backend import ALIGNMENT, LanewiseBackend
 from lanewise._library import Error, Status
 from lanewise._pretrained.decoder import CHUNK
@@ -49,15 +49,15 @@ class _OneSequence(nn.Module):
 
 
 def write_pte(saved: Saved, path: Path, context: int | None, given: Options) -> None:
-    manifest = saved.manifest
+    manifest = saved.manifest.with_context(context)
     if not manifest.decoding or manifest.encoding:
         raise Error(
             f"a .pte is for decoders, and this is {manifest.architecture}", Status.UNSUPPORTED
         )
     if manifest.decoding.is_carried:
         raise Error(f"a .pte cannot hold the cache of {manifest.architecture}", Status.UNSUPPORTED)
-    options = options_for(manifest, context, given)
-    context = context or manifest.decoding.context
+    options = options_for(manifest, given)
+    context = manifest.decoding.context
     if context < 3:
         raise Error("a .pte needs a context of at least 3 tokens")
     config = transformers.AutoConfig.from_pretrained(saved.folder)
@@ -95,6 +95,6 @@ def write_pte(saved: Saved, path: Path, context: int | None, given: Options) -> 
     program = to_edge(
         torch.export.export(wrapper, examples, dynamic_shapes=({1: length}, {0: length})),
         constant_methods={name: value for name, value in facts.items() if value is not None},
-        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        compile_config=unverified_edge_config(),
     )
     replace_file(path, program.to_executorch().buffer)

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from lanewise._aten import Translator, Value
 from lanewise._aten.nodes import example, is_arithmetic, is_assertion, source_name
 from lanewise._aten.symbols import expression_of
+from lanewise._compat import check
 from lanewise._graph import Graph
 from lanewise._library import Error, Status
 from lanewise._pretrained import attention, blocks
@@ -51,7 +52,7 @@ class _Root(nn.Module):
         for name, tensor in inputs.items():
             for axis, size in zip(self._axes[name], tensor.shape, strict=False):
                 if axis:
-                    torch._check(sizes.setdefault(axis, size) == size)
+                    check(sizes.setdefault(axis, size) == size)
         return self._call(**inputs)
 
 

@@ -12,6 +12,7 @@ from lanewise._quantizer.rounding import round_matrix
 from lanewise._quantizer.stand_ins import Progress, Read, StandInModel, read_stacked
 from lanewise._quantizer.weights import INT8, QuantizedWeight, pack
 from lanewise._runtime import Model
+from lanewise._torch.call import torch_on_one_thread
 
 _ROUNDS, _TEXTS, _LENGTH = 2, 16, 128  # in rounds, so that the KV cache stays small
 
@@ -95,11 +96,7 @@ def write(runner: StandInModel, progress: Progress) -> Tensor:
     def advance() -> None:
         progress("Writing calibration text", next(steps), total)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # or its pool and the library's would spin on the same cores
-    try:
-        with runner.using(_Int8Layers(runner.read, threads)) as forward:
-            starts = [_first_tokens(config, generator) for _ in range(_ROUNDS)]
-            return torch.cat([_write_round(forward, s, length, generator, advance) for s in starts])
-    finally:
-        torch.set_num_threads(threads)
+    layers = _Int8Layers(runner.read, torch.get_num_threads())
+    with torch_on_one_thread(), runner.using(layers) as forward:
+        starts = [_first_tokens(config, generator) for _ in range(_ROUNDS)]
+        return torch.cat([_write_round(forward, s, length, generator, advance) for s in starts])

@@ -1,7 +1,9 @@
 """Runs a model on torch tensors, where they lie."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +19,31 @@ from lanewise._torch.results import allocator
 
 Order = Sequence[int] | None  # a tensor's axes from outermost to innermost; None is row-major
 
+_thread_count_lock = _locks.lock()
+
 
 def with_torchs_threads(options: Options) -> Options:
     """Fills in the thread count, unless the user has given one."""
     if options.get("threads") is not None:
         return options
     return {**options, "threads": within_cpu_quota(torch.get_num_threads())}
+
+
+@contextlib.contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    """For this thread. After each operator, torch's workers would spin on the cores ours need."""
+    with _thread_count_lock:
+        if (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+            # That also set the count that new threads start with, which any thread can set back.
+            other = threading.Thread(target=torch.set_num_threads, args=[threads])
+            other.start()
+            other.join()
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 def order_of(example: torch.Tensor) -> Order:
