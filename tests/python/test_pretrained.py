@@ -45,12 +45,18 @@ def source_of(model, batch):
     return {model.main_input_name: torch.randn(batch, *shape)}
 
 
+def written(model, arguments):
+    steps = []
+    note = tf.LogitsProcessorList([lambda _, scores: steps.append(scores.clone()) or scores])
+    torch.manual_seed(1)
+    return model.generate(**arguments, logits_processor=note).tolist(), steps
+
+
 def same_tokens(ours, eager, **arguments):
-    results = []
-    for model in (ours, eager):
-        torch.manual_seed(1)
-        results.append(model.generate(**arguments))
-    assert results[0].tolist() == results[1].tolist()
+    """And the same scores, since a tiny model may repeat one token whatever its cache holds."""
+    (tokens, steps), expected = written(ours, arguments), written(eager, arguments)
+    assert steps and tokens == expected[0]
+    close(steps, expected[1])
 
 
 @pytest.mark.parametrize("name", ENCODERS)

@@ -316,7 +316,8 @@ def test_export_and_chat(tmp_path, capsys, monkeypatch):
 
 def test_chat_stops_at_the_tokenizers_end_token(tmp_path, capsys):
     (ours, eager), words = pair("llama"), tokenizer()
-    ids = torch.tensor([words.apply_chat_template([{"role": "user", "content": "Hi"}]).input_ids])
+    messages = [{"role": "user", "content": "Hello"}]
+    ids = torch.tensor([words.apply_chat_template(messages).input_ids])
     reply = eager.generate(ids, **GREEDY)[0, ids.shape[1] :].tolist()
     end = next(token for token in reply if token != reply[0])
     words.eos_token = words.convert_ids_to_tokens(end)
@@ -324,7 +325,7 @@ def test_chat_stops_at_the_tokenizers_end_token(tmp_path, capsys):
     ours.save_pretrained(tmp_path)
     words.save_pretrained(tmp_path)
     capsys.readouterr()
-    assert main(["chat", str(tmp_path), "--prompt", "Hi", "--max-tokens", "10"]) == 0
+    assert main(["chat", str(tmp_path), "--prompt", "Hello", "--max-tokens", "10"]) == 0
     assert capsys.readouterr().out == words.decode(reply[: reply.index(end)]) + "\n"
 
 
