@@ -636,24 +636,60 @@ static lw_value bags(writer *w) {
              : LW_NO_VALUE;
 }
 
+// An op whose permutations no neighbour cancels.
+static lw_value channels_first(writer *w) {
+  const lw_type image = {w->dtype, 4, {1 + below(w->g, 2), 3, length(w), 26 + below(w->g, 80)}};
+  lw_value y = permute(w, w->first = source(w, image), (lw_list){4, {0, 2, 3, 1}});
+  const int64_t stride = 1 + below(w->g, 2), edge = below(w->g, 2);
+  const lw_attrs pool = {.fn = PICK(w->g, int32_t, LW_POOL_MAX, LW_POOL_AVERAGE),
+                         .window = {.window = {2, {1, 2 + below(w->g, 2)}},
+                                    .stride = {2, {1, stride}},
+                                    .dilation = {2, {1, 1}},
+                                    .before = {2, {0, edge}},
+                                    .after = {2, {0, edge}},
+                                    .count_padding = one_in(w->g, 2)}};
+  const lw_attrs nearest = {.fn = LW_RESAMPLE_NEAREST, .resample.shape = {2, {5, 40}}};
+  const int32_t kind = below(w->g, 4);
+  if (kind == 0) y = view(w, LW_OP_POOL, y, pool);
+  if (kind == 1) y = view(w, LW_OP_RESAMPLE, y, nearest);
+  if (kind == 2) y = view(w, LW_OP_SOFTMAX, y, (lw_attrs){.log = one_in(w->g, 2)});
+  if (kind == 3)
+    y = node(w, LW_OP_GRID_SAMPLE, y, source(w, (lw_type){w->dtype, 4, {image.dims[0], 3, 23, 2}}),
+             LW_NO_VALUE, (lw_attrs){.fn = below(w->g, 3)});
+  return permute(w, y, (lw_list){4, {0, 3, 1, 2}});
+}
+
 static lw_value vision_or_bags(writer *w) {
-  static lw_value (*const kinds[])(writer *) = {sampling, sampling, deformable_conv,
-                                                resizing, resizing, bags};
+  static lw_value (*const kinds[])(writer *) = {sampling,       sampling,      deformable_conv,
+                                                resizing,       resizing,      bags,
+                                                channels_first, channels_first};
   return kinds[below(w->g, LW_COUNT_OF(kinds))](w);
 }
 
 lw_status guess_idiom(guess *g, size_t which, lw_value *first, lw_value *result) {
-  static lw_value (*const idioms[])(writer *) = {vision_or_bags, norm,         norm,
-                                                 activation,   attention,
-                                                 attention,    embedding,
-                                                 conv_layer,   conv_layer,
-                                                 mobile_block, wide_conv_layer,
-                                                 linear_layer, linear_layer,
-                                                 linear_layer, linear_layer,
-                                                 linear_layer, padded_batch,
-                                                 experts,      detection,
-                                                 spectrum,     square_matrices,
-                                                 int8_product, cached_attention};
+  static lw_value (*const idioms[])(writer *) = {vision_or_bags,
+                                                 norm,
+                                                 norm,
+                                                 activation,
+                                                 attention,
+                                                 attention,
+                                                 embedding,
+                                                 conv_layer,
+                                                 conv_layer,
+                                                 mobile_block,
+                                                 wide_conv_layer,
+                                                 linear_layer,
+                                                 linear_layer,
+                                                 linear_layer,
+                                                 linear_layer,
+                                                 linear_layer,
+                                                 padded_batch,
+                                                 experts,
+                                                 detection,
+                                                 spectrum,
+                                                 square_matrices,
+                                                 int8_product,
+                                                 cached_attention};
   writer w = {g, LW_OK, PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16), LW_NO_VALUE};
   *result = idioms[which % LW_COUNT_OF(idioms)](&w);
   *first = w.first;
