@@ -153,7 +153,9 @@ static bool gets_weight_only_sdot(const lw_offer *offer) {
 static bool is_shallow_expansion(const lw_offer *offer) {
   const lw_type *weight = weight_of(offer);
   const int64_t k = lw_dim_from_end(weight, 1);
-  if (k > 160 || lw_type_count(weight) != k * weight->dims[0]) return false;
+  if (k > 160) return false;
+  for (int32_t axis = 1; axis < weight->rank - 1; axis++)
+    if (weight->dims[axis] != 1) return false;
   lw_offer next = *offer;
   do next.node = lw_sole_user(offer, next.node->outputs[0]);
   while (next.node && (next.node->op == LW_OP_QUANTIZE || next.node->op == LW_OP_DEQUANTIZE ||
