@@ -40,12 +40,15 @@ target_include_directories(lanewise_settings INTERFACE . include)
 target_compile_definitions(lanewise_settings INTERFACE $<$<PLATFORM_ID:Linux>:_GNU_SOURCE>)
 target_link_libraries(lanewise_settings INTERFACE Threads::Threads m)
 
+# A further argument is the linker's list of those names, if they are not the core's.
 function(lw_export_only_public_names target)
+  list(APPEND ARGN cmake/exports.map)
+  list(GET ARGN 0 names)
   if(APPLE)
     target_link_options(${target} PRIVATE LINKER:-dead_strip)
   else()
     target_link_options(${target} PRIVATE LINKER:--gc-sections LINKER:--no-undefined
-      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/${names}")
   endif()
 endfunction()
 
@@ -71,8 +74,10 @@ target_link_libraries(lanewise PRIVATE lw::xnnpack lanewise_settings)
 lw_export_only_public_names(lanewise)
 
 include(cmake/Executorch.cmake)
+include(cmake/Onnxruntime.cmake)
 include(cmake/Install.cmake)
-add_custom_target(libraries DEPENDS lanewise $<TARGET_NAME_IF_EXISTS:lanewise_executorch>)
+add_custom_target(libraries DEPENDS lanewise lanewise_onnxruntime
+  $<TARGET_NAME_IF_EXISTS:lanewise_executorch>)
 
 if(LANEWISE_TESTS)
   include(cmake/Tests.cmake)

@@ -122,6 +122,7 @@ macos: build/macos/build.ninja
 	$(NINJA)
 	"$(BIN)/cmake" --install $(<D) --prefix $(<D)/wheel
 	test -f $(<D)/wheel/lib/liblanewise_executorch.dylib
+	test -f $(<D)/wheel/lib/liblanewise_onnxruntime.dylib
 
 build/macos/build.ninja: | build/zig
 build/zig: | $(ENVIRONMENT)
@@ -196,7 +197,7 @@ test-arm-clang: build/arm-clang/build.ninja
 test-gcc14: test-gcc14-x86 test-gcc14-arm
 
 test-gcc14-x86: build/gcc14-x86/build.ninja
-	$(NINJA) executorch_plugin kernels_tests $(MODEL_TESTS)
+	$(NINJA) executorch_plugin lanewise_onnxruntime kernels_tests $(MODEL_TESTS)
 	$(CTEST) $(KERNELS_AND_MODELS)
 
 test-gcc14-arm: build/gcc14-arm/build.ninja

@@ -20,6 +20,6 @@ def __getattr__(name: str) -> object:
         return getattr(importlib.import_module(f"lanewise._{name}"), name)
     if name == "from_pretrained":
         return importlib.import_module("lanewise._pretrained").from_pretrained
-    if name in ("executorch", "fp6", "paddle"):
+    if name in ("executorch", "fp6", "onnxruntime", "paddle"):
         return importlib.import_module(f"lanewise.{name}")
     raise AttributeError(f"module 'lanewise' has no attribute {name!r}")

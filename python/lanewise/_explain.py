@@ -196,7 +196,7 @@ def explain(
     data: sources.PathLike | None = None,
     **options: Option,
 ) -> Explanation:
-    """Explains an ExportedProgram, a lowered or compiled one, or a .pt2, .pte or saved graph.
+    """Explains an ExportedProgram, a lowered or compiled one, or a .pt2, .pte, .onnx or .lw.
 
     For a result of torch.compile, it explains each graph that has run.
 

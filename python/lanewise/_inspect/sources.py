@@ -1,4 +1,4 @@
-"""Reads the methods of a program, a .pt2, a .pte or a saved graph. Each imports only its needs."""
+"""Reads the methods of a program, a saved graph or a host's file. Each imports only its needs."""
 
 import contextlib
 import importlib.util
@@ -27,6 +27,10 @@ def read(source: Any, data: PathLike | None = None) -> list[Method]:
 
         files = [Path(data).resolve(strict=True)] if data else sorted(path.parent.glob("*.ptd"))
         return pte.read(path.read_bytes(), map(Path.read_bytes, files))
+    if path.suffix.lower() == ".onnx":  # the format has no signature
+        from lanewise._inspect import onnx_file
+
+        return onnx_file.read(path)
     if start.startswith(b"PK"):
         return _from_object(_load_exported(path))
     return [Method("forward", [Delegate(StoredGraph(path))], [])]
