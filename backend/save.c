@@ -8,9 +8,18 @@
 #include "graph/format/stored.h"
 #include "graph/passes/rewrite.h"
 
+// Transposing weights is most of what there is to fold, and the runtime's copy does it by blocks.
+static lw_status evaluate(const lw_call *call, lw_error *error) {
+  if (call->op != LW_OP_CAST || call->inputs[0]->dtype != call->attrs->dtype)
+    return lw_fallback_evaluate(call, error);
+  static const lw_env portable;
+  lw_copy_run(&portable, call->inputs[0], call->outputs[0]);
+  return LW_OK;
+}
+
 lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error) {
   LW_TRY(lw_graph_clone(graph, copy, error));
-  const lw_status status = lw_simplify(*copy, lw_fallback_evaluate, error);
+  const lw_status status = lw_simplify(*copy, evaluate, error);
   if (status == LW_OK) return LW_OK;
   lw_graph_destroy(*copy);
   *copy = NULL;

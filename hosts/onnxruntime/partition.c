@@ -51,25 +51,44 @@ static lw_size named_symbol(translator *t, const value *v, int32_t axis) {
   return new_symbol(t);
 }
 
-// The host's own inference often loses these shapes.
-static const fact *shaped_like(const value *v) {
+static bool is_among(const node *n, const char *ops) {
+  const size_t length = strlen(n->op);
+  for (const char *at = ops; length && (at = strstr(at, n->op)); at += length)
+    if (at > ops && at[-1] == ' ' && at[length] == ' ') return !*n->domain;
+  return false;
+}
+
+// The host's own inference often loses a rank, and then nothing after that could be taken. This
+// gives the input that has the value's rank, and how many of its dims the value has too.
+static const fact *shaped_like(const value *v, int32_t *kept) {
   const node *n = v->producer;
-  const bool keeps = n && !*n->domain &&
-                     (same(n->op, "RandomNormalLike") || same(n->op, "RandomUniformLike") ||
-                      same(n->op, "Bernoulli"));
-  return keeps && operand_of(n, 0) ? operand_of(n, 0)->fact : NULL;
+  if (!n || !operand_of(n, 0) || n->outputs[0] != v) return NULL;
+  const bool keeps_shape =
+      is_among(n, " Bernoulli Cast Dropout Hardmax LRN LpNormalization QuantizeLinear"
+                  " DequantizeLinear MeanVarianceNormalization RandomNormalLike RandomUniformLike"
+                  " ReverseSequence Shrink ");
+  const bool keeps_channels = is_among(n, " AveragePool GridSample LpPool MaxPool ");
+  *kept = keeps_shape ? LW_MAX_RANK : keeps_channels ? 2 : 0;
+  return *kept || is_among(n, " Conv ConvTranspose DeformConv Pad Resize RoiAlign Slice Upsample ")
+             ? operand_of(n, 0)->fact
+             : NULL;
 }
 
 // For a value that comes from the host.
 static void admit(translator *t, value *v) {
   lw_dtype dtype;
-  const fact *like = v ? shaped_like(v) : NULL;
+  int32_t kept = 0;
+  const fact *like = v ? shaped_like(v, &kept) : NULL;
   if (!v || v->is_constant || (v->rank < 0 && !like) || !dtype_from_onnx(v->element, &dtype))
     return;
   t->failed = false;
-  list dims = like ? like->dims : (list){0};
-  for (int32_t axis = 0; !like && axis < v->rank; axis++)
-    append(t, &dims, v->dims[axis] >= 0 ? v->dims[axis] : named_symbol(t, v, axis));
+  list dims = {.count = like ? like->dims.count : v->rank};
+  for (int32_t axis = 0; axis < dims.count; axis++) {
+    if (axis < v->rank && v->dims[axis] >= 0)
+      dims.at[axis] = v->dims[axis];
+    else
+      dims.at[axis] = like && axis < kept ? like->dims.at[axis] : named_symbol(t, v, axis);
+  }
   if (!t->failed && lw_graph_add_input(t->graph, v->name, dtype, dims.count, dims.at,
                                        &slot_of(t, v)->tensor, NULL) == LW_OK)
     record(t, v);
@@ -88,6 +107,7 @@ static bool survey(source *s, bool takes_all) {
       else if (n->outputs[i])
         record(&t, n->outputs[i]);
     }
+    if (!n->refusal) n->refusal = t.objection;
   }
   translator_free(&t);
   return started;

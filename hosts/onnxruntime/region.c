@@ -2,9 +2,16 @@
 
 #include "hosts/onnxruntime/translator.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+enum { WORTH_TRIMMING = 1 << 20 }; // bytes of weights
+
 typedef struct region {
   OrtNodeComputeInfo host; // first, so that the host's pointer is ours
   lw_model *model;
+  bool trims;
   size_t input_count, output_count;
   size_t positions[]; // of the model's inputs among the host's
 } region;
@@ -94,9 +101,13 @@ static OrtStatus *compute(OrtNodeComputeInfo *info, void *state, OrtKernelContex
   return status;
 }
 
+// By now the host has freed its copy of the weights, which glibc would otherwise keep resident.
 static OrtStatus *create_state(OrtNodeComputeInfo *info, OrtNodeComputeContext *context,
                                void **state) {
   (void)context;
+#ifdef __GLIBC__
+  if (((region *)info)->trims) malloc_trim(0);
+#endif
   *state = info;
   return NULL;
 }
@@ -177,6 +188,9 @@ OrtStatus *region_create(const region_settings *settings, const OrtGraph *graph,
   source s;
   translator t = {0};
   OrtStatus *status = source_read(graph, &s);
+  size_t weight_bytes = 0;
+  for (size_t i = 0; i < s.value_count; i++) weight_bytes += s.values[i]->bytes;
+  r->trims = weight_bytes >= WORTH_TRIMMING;
   if (!status)
     status = translator_start(&t, &s, true, true) ? build(&t, settings, fused, r) : no_memory();
   translator_free(&t);

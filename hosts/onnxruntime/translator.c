@@ -165,6 +165,7 @@ bool translate_node(translator *t, const node *n) {
   t->node = n;
   t->row = find_operator(n);
   t->failed = false;
+  t->objection = NULL;
   check_node(t, n);
   if (!t->failed && !fold_contents(t) && !t->failed) {
     slot *first = slot_of(t, n->inputs[0]);

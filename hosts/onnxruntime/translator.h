@@ -30,6 +30,8 @@ typedef struct translator {
   bool takes_all;   // even what the CPU provider would run faster
   const node *node;
   const struct operator_row *row;
+  // Why the host should run the node at hand, though it is translated for the sake of its shapes.
+  const char *objection;
   bool failed;
   lw_error error;
 } translator;

@@ -93,6 +93,9 @@ lw_value pool(translator *t, const char *fn, lw_value x) {
   const window w = read_window(t, x, LW_NO_VALUE);
   for (int32_t i = 0; i < w.size.count; i++)
     require(t, has_fixed_padding(&w, i), "its padding varies with the image's size");
+  for (int32_t i = 0; i < w.size.count && same(fn, "average"); i++)
+    require(t, w.dilation.at[i] == 1 || !int_attribute(t, "ceil_mode", 0),
+            "it is not taken with both dilation and ceil_mode");
   return emit(t, "pool", IN(x),
               ATTRS(FN(fn), INTS("window", w.size), SLIDING(w),
                     INT("ceil", int_attribute(t, "ceil_mode", 0) != 0),

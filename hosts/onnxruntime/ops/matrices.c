@@ -56,7 +56,8 @@ static void translate_gemm(translator *t) {
 
 static void translate_mat_mul(translator *t) {
   const lw_value a = oriented(t, input(t, 0), "transA"), b = oriented(t, input(t, 1), "transB");
-  require(t, t->takes_all || is_float(dtype_of(t, a)), "the CPU provider is faster for integers");
+  if (!t->takes_all && !is_float(dtype_of(t, a)))
+    t->objection = "the CPU provider is faster for integers";
   set_output(t, 0, scaled(t, matmul(t, a, b), real_attribute(t, "alpha", 1)));
 }
 

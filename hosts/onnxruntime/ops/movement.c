@@ -195,6 +195,14 @@ static void translate_tile(translator *t) {
   set_output(t, 0, reshape(t, broadcast(t, reshape(t, x, spaced), spread), dims));
 }
 
+static lw_value cropped(translator *t, lw_value x, const list crops[2]) {
+  for (int32_t axis = 0; axis < crops[0].count; axis++) {
+    const lw_size both = size_add(t, crops[0].at[axis], crops[1].at[axis]);
+    if (both != 0) x = slice(t, x, axis, crops[0].at[axis], size_sub(t, dim_of(t, x, axis), both));
+  }
+  return x;
+}
+
 static void translate_pad(translator *t) {
   lw_value x = input(t, 0);
   const int32_t rank = rank_of(t, x);
@@ -205,25 +213,20 @@ static void translate_pad(translator *t) {
           "it is taken only in the modes constant, reflect and edge");
   require(t, pads.count == 2 * axes.count, "it needs two amounts for each axis");
   axis_set(t, &axes, rank);
-  list amounts[2] = {repeated(rank, 0), repeated(rank, 0)};
-  for (int32_t i = 0; i < axes.count && !t->failed; i++) {
-    const int32_t axis = checked_axis(t, axes.at[i], rank);
-    lw_size crops[2];
-    for (int side = 0; side < 2; side++) {
-      const lw_size amount = pads.at[side * axes.count + i];
-      amounts[side].at[axis] = size_op(t, "max", amount, 0);
-      crops[side] = size_sub(t, amounts[side].at[axis], amount);
-    }
-    if (crops[0] != 0 || crops[1] != 0)
-      x = slice(t, x, axis, crops[0],
-                size_sub(t, dim_of(t, x, axis), size_add(t, crops[0], crops[1])));
+  list amounts[2] = {repeated(rank, 0), repeated(rank, 0)}, crops[2] = {amounts[0], amounts[0]};
+  for (int32_t i = 0; i < pads.count && !t->failed; i++) {
+    const int32_t side = i / axes.count, axis = checked_axis(t, axes.at[i % axes.count], rank);
+    amounts[side].at[axis] = size_op(t, "max", pads.at[i], 0);
+    crops[side].at[axis] = size_sub(t, amounts[side].at[axis], pads.at[i]);
   }
+  // A negative amount crops. That may reach into constant padding, but the other modes follow it.
+  const bool is_constant = same(mode, "constant");
   const lw_value fill =
-      operand(t, 2) && same(mode, "constant") ? reshape(t, input(t, 2), (list){0}) : LW_NO_VALUE;
-  set_output(t, 0,
-             emit(t, "pad", IN(x, fill),
-                  ATTRS(FN(same(mode, "edge") ? "replicate" : mode), INTS("before", amounts[0]),
-                        INTS("after", amounts[1]))));
+      operand(t, 2) && is_constant ? reshape(t, input(t, 2), (list){0}) : LW_NO_VALUE;
+  x = emit(t, "pad", IN(is_constant ? x : cropped(t, x, crops), fill),
+           ATTRS(FN(same(mode, "edge") ? "replicate" : mode), INTS("before", amounts[0]),
+                 INTS("after", amounts[1])));
+  set_output(t, 0, is_constant ? cropped(t, x, crops) : x);
 }
 
 static void translate_blocks(translator *t) {

@@ -259,8 +259,8 @@ static lw_value offset_integers(translator *t, size_t i, int32_t trailing) {
 
 static void translate_integer_product(translator *t) {
   const node *mul = sole_reader(sole_reader(t->node, "Cast"), "Mul");
-  require(t, t->takes_all || dynamic_layer_scale(t, t->node, mul),
-          "the CPU provider is faster for sums that are not scaled into a layer's result");
+  if (!t->takes_all && !dynamic_layer_scale(t, t->node, mul))
+    t->objection = "the CPU provider is faster for sums that are not scaled into a layer's result";
   const int32_t rank = rank_of(t, input(t, 0));
   const bool is_conv = same(t->node->op, "ConvInteger");
   const lw_value a = offset_integers(t, 0, !is_conv && rank > 1);

@@ -72,7 +72,16 @@ static void translate_softmax(translator *t) {
   set_output(t, 0, softmax(t, input(t, 0), t->source->opset, same(t->node->op, "LogSoftmax")));
 }
 
+// A phase that is written as atan(im / re) is NaN for a bin of exactly zero. Published models count
+// on the rounding noise of the host's own transform to avoid that.
+static bool may_give_phase(const translator *t) {
+  for (const node *n = t->node; n < t->source->nodes + t->source->node_count; n++)
+    if (same(n->op, "Atan")) return true;
+  return false;
+}
+
 static void translate_stft(translator *t) {
+  if (may_give_phase(t)) t->objection = "a later Atan may depend on how the host rounds empty bins";
   const lw_value x = input(t, 0), window = input(t, 2);
   require(t, rank_of(t, x) == 2 || (rank_of(t, x) == 3 && dim_of(t, x, 2) == 1),
           "it is taken only for a real signal");
