@@ -147,7 +147,8 @@ test-c: build/native/build.ninja
 
 PYTEST = "$(BIN)/python" -m pytest --junitxml=build/pytest/$@.xml
 
-test-python: build
+test-python: build/native/build.ninja build
+	$(NINJA) onnxruntime_host
 	$(PYTEST) $(ARGS)
 
 test-packaging: | $(ENVIRONMENT)
@@ -246,7 +247,8 @@ fuzz-answers: build/native/build.ninja
 CHECK_opinfo = test_opinfo.py
 CHECK_graphs = test_random_graphs.py
 CHECK_executorch = test_executorch_suite.py
-check-opinfo check-graphs check-executorch: check-%: build
+CHECK_onnx = test_onnx_nodes.py
+check-opinfo check-graphs check-executorch check-onnx: check-%: build
 	CHECK=full $(PYTEST) tests/python/$(CHECK_$*) $(ARGS)
 
 # The slower cases that `make test` leaves out.

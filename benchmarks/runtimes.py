@@ -4,6 +4,7 @@ A function here imports its runtime and returns a loader, so that imports stay o
 """
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks import cache
-from benchmarks.cases import DECODERS, EAGER_EXPERTS, FIXED_THREADS, IN_PYTORCH, ONE_BY_ONE, Case
+from benchmarks.cases import (DECODERS, EAGER_EXPERTS, FIXED_THREADS, IN_PYTORCH, ONE_BY_ONE, PLUGIN, Case,)
 
 # A decoder takes tokens and their positions, and its output ends with the last position's logits.
 Runner = Callable[..., NDArray[Any]]
@@ -68,11 +69,18 @@ def _export_llm(case: Case, threads: int) -> Loader:
 def _onnxruntime(case: Case, threads: int) -> Loader:
     import onnxruntime
 
+    create = functools.partial(onnxruntime.InferenceSession, providers=["CPUExecutionProvider"])
+    if case.is_ours:
+        from lanewise import onnxruntime as plugin
+
+        ctypes.CDLL(plugin.get_library_path())
+        create = functools.partial(plugin.InferenceSession)
+
     def load() -> Runner:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(cache.file(case), options, ["CPUExecutionProvider"])
+        session = create(cache.file(case), options)
         names = [entry.name for entry in session.get_inputs()]
         return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
 
@@ -200,6 +208,7 @@ def prepare(case: Case, threads: int) -> Loader:
         return _pytorch(case, threads)
     others = {
         "onnxruntime": _onnxruntime,
+        PLUGIN: _onnxruntime,
         "openvino": _openvino,
         "llama.cpp": _llama_cpp,
         "export_llm": _export_llm,

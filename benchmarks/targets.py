@@ -14,6 +14,7 @@ from benchmarks.cases import (
     DECODERS,
     EAGER_EXPERTS,
     FLOATS,
+    IN_PLUGIN,
     MIXTURES,
     ONE_BY_ONE,
     PADDED,
@@ -309,6 +310,14 @@ def _pretrained() -> Iterator[Target]:
         yield Target(label, partial(_pretrained_figure, name), at_least, at_most)
 
 
+def _plugin() -> Iterator[Target]:
+    for case in IN_PLUGIN:
+        label, pair = f"ONNX Runtime, {case.model} in {case.format}", (case.name, case.stored.name)
+        yield Target(f"{label}: speed over its CPU provider's", partial(_ratio, *pair[::-1]), 1.25)
+        for what, field, most in (("load time", "load_seconds", 1.5), ("memory", "loaded_bytes", 1)):
+            yield Target(f"{label}: {what}", partial(_field_ratio, field, *pair), at_most=most)
+
+
 def _scaling() -> Iterator[Target]:
     threads = partial(_ratio, "vit/fp32/lanewise-1-thread", "vit/fp32/lanewise-2-threads")
     yield Target("ViT: two threads' speed over one's", threads, 1.9)
@@ -356,5 +365,5 @@ def _kernels() -> Iterator[Target]:
 
 def every() -> Iterator[Target]:
     models = _transformers, _padding, _precision, _cnns, _decoder, _weights, _pretrained, _mixtures
-    for group in (_correctness, *models, _scaling, _kernels):
+    for group in (_correctness, *models, _plugin, _scaling, _kernels):
         yield from group()

@@ -12,3 +12,9 @@ set_target_properties(lanewise_onnxruntime PROPERTIES
   INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 # The host unloads a plugin, but the core's fork handler and self-check belong to the process.
 target_link_options(lanewise_onnxruntime PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:-z,nodelete>)
+
+# tests/python/test_onnxruntime.py runs it.
+if(LANEWISE_TESTS)
+  add_executable(onnxruntime_host tests/onnxruntime/host.c)
+  target_link_libraries(onnxruntime_host PRIVATE lw::onnxruntime ${CMAKE_DL_LIBS})
+endif()

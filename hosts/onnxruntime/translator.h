@@ -216,13 +216,14 @@ lw_value concat(translator *t, const lw_value *parts, size_t count, int32_t axis
 // With zeros.
 lw_value pad_axis(translator *t, lw_value x, int32_t axis, lw_size before, lw_size after);
 
-// What the files of ops/ share.
+// What the files of ops/ share. Each takes its attributes from the node at hand.
 
 lw_value matmul(translator *t, lw_value a, lw_value b);
 lw_value gemm(translator *t, lw_value a, lw_value b, lw_value c);
 lw_value convolve(translator *t, lw_value x, lw_value weight, lw_value bias);
 lw_value pool(translator *t, const char *fn, lw_value x);
 lw_value global_pool(translator *t, const char *fn, lw_value x);
+lw_value reduction(translator *t, const char *fn, lw_value x);
 lw_value softmax(translator *t, lw_value x, int64_t opset, bool log);
 // Between uint8 and int8, by 128.
 lw_value flip_sign_bit(translator *t, lw_value x);

@@ -80,5 +80,7 @@ def test_only_the_public_functions_and_those_of_bench_are_exported(libraries):
     suffix = ".dylib" if sys.platform == "darwin" else ".so"
     assert global_names(libraries / f"liblanewise{suffix}") == declared
     assert global_names(libraries / "liblanewise.a") == declared
+    provider = global_names(libraries / f"liblanewise_onnxruntime{suffix}")
+    assert provider == {"CreateEpFactories", "ReleaseEpFactory"}
     plugin = global_names(libraries / f"liblanewise_executorch{suffix}")
     assert [name for name in plugin if not name.startswith("lw_")] == []

@@ -69,6 +69,19 @@ static void translate_mean(translator *t) {
   give(t, with_number(t, "div", sum, (double)t->node->input_count));
 }
 
+// A sum of exponentials is often just over one, so 16 bits would lose what its logarithm shows.
+static void translate_log(translator *t) {
+  const node *sum = made_by(t, operand(t, 0), "ReduceSum");
+  lw_value x = input(t, 0);
+  if (sum && is_half(dtype_of(t, x)) && made_by(t, sum->inputs[0], "Exp")) {
+    const node *own = t->node;
+    t->node = sum;
+    x = reduction(t, "sum", widen(t, input(t, 0)));
+    t->node = own;
+  }
+  give(t, unary(t, "log", x));
+}
+
 static void translate_sign(translator *t) {
   const lw_value x = input(t, 0), y = unary(t, "sign", x);
   set_output(t, 0, is_float(dtype_of(t, x)) ? where(t, unary(t, "isnan", x), x, y) : y);
@@ -191,7 +204,7 @@ const operator_row elementwise_operators[] = {
     {"Floor", translate_unary, .fn = "floor"},
     {"HardSwish", translate_unary, .fn = "hardswish"},
     {"IsNaN", translate_unary, .fn = "isnan"},
-    {"Log", translate_unary, .fn = "log"},
+    {"Log", .translate = translate_log},
     {"Neg", translate_unary, .fn = "neg"},
     {"Not", translate_unary, .fn = "not"},
     {"Reciprocal", translate_unary, .fn = "reciprocal"},

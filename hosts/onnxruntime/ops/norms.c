@@ -77,6 +77,17 @@ static void translate_group_norm(translator *t) {
                         INT("groups", int_attribute(t, "num_groups", dim_of(t, x, 1))))));
 }
 
+static void translate_lp_norm(translator *t) {
+  const lw_value x = widen(t, input(t, 0));
+  const int64_t p = int_attribute(t, "p", 2);
+  const int32_t axis = checked_axis(t, int_attribute(t, "axis", -1), rank_of(t, x));
+  require(t, p == 1 || p == 2, "p must be 1 or 2");
+  lw_value length = reduce(t, "sum", unary(t, p == 1 ? "abs" : "square", x), 1U << axis);
+  if (p == 2) length = unary(t, "sqrt", length);
+  const lw_value y = where(t, with_number(t, "eq", length, 0), length, binary(t, "div", x, length));
+  set_output(t, 0, cast(t, y, output_dtype(t, 0)));
+}
+
 #define OVER_AXES "axis epsilon stash_type=1"
 
 const operator_row norm_operators[] = {
@@ -84,6 +95,7 @@ const operator_row norm_operators[] = {
     {"GroupNormalization", translate_group_norm, .attributes = "epsilon num_groups stash_type=1"},
     {"InstanceNormalization", translate_group_norm, .attributes = "epsilon"},
     {"LayerNormalization", translate_norm, OVER_AXES, .fn = "layer"},
+    {"LpNormalization", translate_lp_norm, .attributes = "axis p"},
     {"RMSNormalization", translate_norm, OVER_AXES, .fn = "rms"},
     {"SimplifiedLayerNormalization", translate_norm, OVER_AXES, .fn = "rms"},
     {"ms.EmbedLayerNormalization", translate_embed_norm, "epsilon mask_index_type", .fn = "layer"},

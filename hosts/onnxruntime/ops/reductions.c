@@ -9,20 +9,22 @@ static lw_value reduced(translator *t, const char *fn, lw_value x, uint32_t axes
   return reduce(t, fn, x, axes);
 }
 
-static void give(translator *t, lw_value y, uint32_t axes) {
-  y = cast(t, y, output_dtype(t, 0));
-  set_output(t, 0, int_attribute(t, "keepdims", 1) ? y : drop_axes(t, y, axes));
+static lw_value shaped(translator *t, lw_value y, uint32_t axes) {
+  return int_attribute(t, "keepdims", 1) ? y : drop_axes(t, y, axes);
 }
 
-static void translate_reduce(translator *t) {
-  const lw_value x = input(t, 0);
+lw_value reduction(translator *t, const char *fn, lw_value x) {
   const value *given = operand(t, 1);
   const bool is_empty = given && given->rank == 1 && given->dims[0] == 0;
   const list named = is_empty ? (list){0} : input_numbers(t, 1, "axes");
   const uint32_t axes = named.count ? axis_set(t, &named, rank_of(t, x))
                         : int_attribute(t, "noop_with_empty_axes", 0) ? 0
                                                                       : (1U << rank_of(t, x)) - 1;
-  give(t, reduced(t, t->row->fn, x, axes), axes);
+  return shaped(t, reduced(t, fn, x, axes), axes);
+}
+
+static void translate_reduce(translator *t) {
+  set_output(t, 0, cast(t, reduction(t, t->row->fn, input(t, 0)), output_dtype(t, 0)));
 }
 
 static lw_value reversed(translator *t, lw_value x, int32_t axis) {
@@ -39,7 +41,7 @@ static void translate_position(translator *t) {
   lw_value y = reduce(t, t->row->fn, takes_last ? reversed(t, x, axis) : x, 1U << axis);
   if (takes_last)
     y = binary(t, "sub", size_tensor(t, size_sub(t, dim_of(t, x, axis), 1), LW_I64), y);
-  give(t, y, 1U << axis);
+  set_output(t, 0, shaped(t, y, 1U << axis));
 }
 
 static void translate_cum_sum(translator *t) {

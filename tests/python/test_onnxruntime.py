@@ -1,0 +1,431 @@
+"""The plugin for ONNX Runtime, against its CPU provider."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+onnxruntime = pytest.importorskip("onnxruntime")
+
+import ml_dtypes
+import onnx
+import onnx_nodes
+from onnx import helper, numpy_helper, parser
+
+import lanewise
+from lanewise._cli import main
+from lanewise.onnxruntime import InferenceSession, get_ep_name, get_library_path
+
+ROOT = Path(__file__).parents[2]
+RANDOM = np.random.default_rng(0)
+f32, i8, u8, i32 = np.float32, np.int8, np.uint8, np.int32
+
+
+def normal(*shape, scale=1.0):
+    return (RANDOM.standard_normal(shape) * scale).astype(f32)
+
+
+def codes(dtype, *shape):
+    """Narrow enough that the CPU provider's sums never saturate, which they can without VNNI."""
+    low = -60 if dtype == i8 else 70
+    return RANDOM.integers(low, low + 120, shape).astype(dtype)
+
+
+def model(text, opset=21, **weights):
+    """`text` is a graph in ONNX's own syntax, without its name."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
+    made = parser.parse_model(f"{header} graph {text}")
+    used = {name for node in made.graph.node for name in node.input}
+    made.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(array), name)
+        for name, array in weights.items()
+        if name in used
+    )
+    return made
+
+
+def typed(body, feeds, outputs, opset=21, **weights):
+    """With the inputs' types from `feeds`, and their first dimension varying."""
+    made = model(f"() => ({outputs}) {{ {body} }}", opset, **weights)
+    for name, array in feeds.items():
+        dims = [f"n{array.shape[0]}", *array.shape[1:]] if array.ndim else []
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        made.graph.input.append(helper.make_tensor_value_info(name, element, dims))
+    return made
+
+
+def session(made, alone=True, **options):
+    settings = onnx_nodes.settings(alone=alone, optimized=not alone)
+    return InferenceSession(made.SerializeToString(), settings, **options)
+
+
+def compare(made, *calls, alone=True, atol=2e-5):
+    ours = session(made, alone)
+    theirs = onnxruntime.InferenceSession(made.SerializeToString(), onnx_nodes.settings(alone=False))
+    for feeds in calls:
+        for got, expected in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
+            assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+            np.testing.assert_allclose(got.astype(float), expected.astype(float), 1e-4, atol)
+
+
+def explained(made, folder, **options):
+    onnx.save(made, folder / "model.onnx")
+    return json.loads(lanewise.explain(folder / "model.onnx", **options).to_json())["methods"][0]
+
+
+def kernels(method, op):
+    return [node["kernel"] for node in method["nodes"] if node["op"] == op]
+
+
+def encoder():
+    """A layer of BERT, written out as in opset 11."""
+    projections = "".join(
+        f"{n}0 = MatMul(x, w{n}) {n}1 = Reshape({n}0, split) {n} = Transpose<perm = {order}>({n}1) "
+        for n, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+    )
+    return model(
+        f"""(int64[B, S] ids, int64[B, S] mask) => (float[B, S, 64] y) {{
+        shape = Shape(ids)  b0 = Gather(shape, zero)  s0 = Gather(shape, one)
+        b = Unsqueeze<axes = [0]>(b0)  s = Unsqueeze<axes = [0]>(s0)
+        split = Concat<axis = 0>(b, s, heads)  joined = Concat<axis = 0>(b, s, rest)
+        places = Slice(positions, start, s, axis)
+        e0 = Gather(table, ids)  e1 = Gather(table, places)  x = Add(e0, e1)
+        m0 = Unsqueeze<axes = [1, 2]>(mask)  m1 = Cast<to = 1>(m0)  m2 = Sub(unit, m1)
+        m = Mul(m2, lowest)  {projections}
+        a0 = MatMul(q, k)  a1 = Div(a0, four)  a2 = Add(a1, m)  a3 = Softmax<axis = 3>(a2)
+        a4 = MatMul(a3, v)  a5 = Transpose<perm = [0, 2, 1, 3]>(a4)  a = Reshape(a5, joined)
+        mean = ReduceMean<axes = [-1]>(a)  c = Sub(a, mean)  c2 = Pow(c, two)
+        var = ReduceMean<axes = [-1]>(c2)  d0 = Add(var, tiny)  d = Sqrt(d0)  n = Div(c, d)
+        h = MatMul(n, wo)  g0 = Div(h, root)  g1 = Erf(g0)  g2 = Add(g1, unit)  g3 = Mul(h, g2)
+        y = Mul(g3, half) }}""",
+        11,
+        **{f"w{n}": normal(64, 64, scale=0.1) for n in "qkvo"},
+        **{"zero": 0, "one": 1, "heads": [4, 16], "rest": [-1], "start": [0], "axis": [1]},
+        **{"unit": f32(1), "two": f32(2), "four": f32(4), "half": f32(0.5), "root": f32(2**0.5)},
+        **{"tiny": f32(1e-5), "lowest": np.finfo(f32).min},
+        table=normal(50, 64),
+        positions=np.arange(40)[None],
+    )
+
+
+def texts(batch, length):
+    mask = np.arange(length) < RANDOM.integers(1, length + 1, (batch, 1))
+    return {"ids": RANDOM.integers(0, 50, (batch, length)), "mask": mask.astype(np.int64)}
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_transformer_takes_any_batch_and_length(alone):
+    compare(encoder(), texts(1, 1), texts(3, 17), texts(2, 40), alone=alone)
+
+
+def test_a_transformer_is_one_region_with_its_patterns_found(tmp_path):
+    method = explained(encoder(), tmp_path)
+    assert (method["delegate_calls"], method["host_operators"]) == (1, [])
+    ops = {part["op"] for node in method["nodes"] for part in [node, *node["fused"]]}
+    assert {"attention", "norm.layer", "unary.gelu"} <= ops
+    assert not ops & {"softmax", "set_size", "restride", "size"}
+
+
+def test_options_reach_the_model():
+    made, feeds = encoder(), texts(4, 30)
+    plain = session(made).run(None, feeds)[0]
+    skipped = session(made, skip_padding=True).run(None, feeds)[0]
+    np.testing.assert_allclose(skipped, plain * feeds["mask"][..., None], atol=1e-5)
+    with pytest.raises(lanewise.Error, match="precision must be"):
+        session(made, precision="fp4")
+
+
+def test_the_plugin_checks_options_for_other_languages():
+    session(encoder())
+    settings = onnx_nodes.settings()
+    devices = [d for d in onnxruntime.get_ep_devices() if d.ep_name == get_ep_name()]
+    settings.add_provider_for_devices(devices, {"speed": "high"})
+    with pytest.raises(Exception, match="there is no option 'speed'"):
+        onnxruntime.InferenceSession(encoder().SerializeToString(), settings, enable_fallback=False)
+
+
+def test_a_failure_names_its_cause_and_leaves_the_session_usable():
+    ours, feeds = session(encoder()), texts(2, 5)
+    before = ours.run(None, feeds)[0]
+    with pytest.raises(Exception, match="Lanewise: .*index"):
+        ours.run(None, feeds | {"ids": feeds["ids"] + 50})
+    with pytest.raises(Exception, match="Lanewise: .*must broadcast"):
+        ours.run(None, texts(1, 41))
+    np.testing.assert_array_equal(ours.run(None, feeds)[0], before)
+    greatest = session(model("(float[N] x) => (float[1] y) { y = ReduceMax(x) }"))
+    with pytest.raises(Exception, match="an empty axis has no extreme"):
+        greatest.run(None, {"x": normal(0)})
+
+
+def test_sessions_run_from_several_threads():
+    made, calls = encoder(), [texts(1 + i % 3, 5 + i) for i in range(24)]
+    sessions = [session(made, threads=2), session(made, threads=2)]
+    expected = [sessions[0].run(None, feeds)[0] for feeds in calls]
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda i: sessions[i % 2].run(None, calls[i])[0], range(len(calls)))
+        for got, answer in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(got, answer)
+
+
+def test_a_dimension_that_varies_stretches_when_it_is_one():
+    made = model("(float[A, B] x, float[C, D] z) => (float[E, F] y) { s = Add(x, z) y = Mul(s, x) }")
+    shapes = [((3, 4), (3, 4)), ((1, 4), (3, 1)), ((3, 4), (1, 1)), ((1, 2), (0, 2))]
+    compare(made, *({"x": normal(*a), "z": normal(*b)} for a, b in shapes))
+    with pytest.raises(Exception, match="must broadcast"):
+        session(made).run(None, {"x": normal(2, 4), "z": normal(3, 4)})
+
+
+def around_a_leftover():
+    return model(
+        """(float[N, 64] x) => (float[N, 2, 32] y) {
+        a = MatMul(x, w)  n = Shape<end = 1>(a)  shape = Concat<axis = 0>(n, halves)
+        b = Hardmax(a)  c = Add(a, b)  d = MatMul(c, w)  y = Reshape(d, shape) }""",
+        w=normal(64, 64, scale=0.1),
+        halves=[2, 32],
+    )
+
+
+def test_what_is_left_runs_on_the_cpu_provider_and_the_log_says_why(tmp_path, capfd):
+    made = around_a_leftover()
+    compare(made, {"x": normal(1, 64)}, {"x": normal(9, 64)}, alone=False)
+    method = explained(made, tmp_path)
+    assert method["delegate_calls"] == 2
+    assert [left["op"] for left in method["host_operators"]] == ["Hardmax"]
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 1
+    InferenceSession(made.SerializeToString(), settings)
+    assert "Lanewise leaves Hardmax 'b': Lanewise has no translation" in capfd.readouterr().err
+
+
+def test_a_small_region_is_left(tmp_path):
+    made = model("(float[4] x) => (float[4] y) { a = Relu(x) y = Add(a, x) }")
+    method = explained(made, tmp_path)
+    assert method["delegate_calls"] == 0
+    assert all("so small" in left["reason"] for left in method["host_operators"])
+    compare(made, {"x": normal(4)}, alone=False)
+
+
+def test_the_branches_of_an_if_are_offered_in_turn(tmp_path):
+    made = model(
+        """(float[N, 64] x, bool c) => (float[N, 64] y) { y = If(c) <
+        then_branch = a () => (float[N, 64] r) { t = MatMul(x, w)  r = Relu(t) },
+        else_branch = b () => (float[N, 64] r) { t = Tanh(x)  r = MatMul(t, w) }> }"""
+    )
+    made.graph.initializer.append(numpy_helper.from_array(normal(64, 64, scale=0.1), "w"))
+    compare(made, *({"x": normal(5, 64), "c": np.array(c)} for c in (True, False)), alone=False)
+    assert explained(made, tmp_path)["delegate_calls"] == 2
+
+
+def test_weights_may_be_external(tmp_path):
+    made, feeds = encoder(), texts(2, 9)
+    expected = session(made).run(None, feeds)[0]
+    onnx.save(made, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    ours = InferenceSession(tmp_path / "m.onnx", onnx_nodes.settings())
+    np.testing.assert_array_equal(ours.run(None, feeds)[0], expected)
+
+
+def test_an_output_may_be_bound_to_an_input():
+    made, x = model("(float[90, 90] x) => (float[90, 90] y) { y = Transpose(x) }"), normal(90, 90)
+    ours, value = session(made), onnxruntime.OrtValue.ortvalue_from_numpy(x.copy())
+    binding = ours.io_binding()
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_ortvalue_output("y", value)
+    ours.run_with_iobinding(binding)
+    np.testing.assert_array_equal(value.numpy(), x.T)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_products_of_16_bit_floats(name, dtype):
+    x, w = normal(7, 64).astype(dtype), normal(64, 48).astype(dtype)
+    made = model(f"({name}[N, 64] x) => ({name}[N, 48] y) {{ a = MatMul(x, w) y = Relu(a) }}", w=w)
+    expected = np.maximum(x.astype(float) @ w.astype(float), 0)
+    got = onnx_nodes.run(session(made), {"x": x})[0].astype(float)
+    np.testing.assert_allclose(got, expected, float(ml_dtypes.finfo(dtype).eps), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [i8, u8])
+@pytest.mark.parametrize("columns", [(), (48,)])
+def test_a_dynamically_quantized_layer_runs_on_the_int8_kernels(dtype, columns, tmp_path):
+    made = model(
+        """(float[B, S, 64] x) => (float[B, S, 48] y) {
+        q, scale, zero = DynamicQuantizeLinear(x)  both = Mul(scale, ws)
+        sums = MatMulInteger(q, w, zero, wz)  real = Cast<to = 1>(sums)  y = Mul(real, both) }""",
+        w=codes(dtype, 64, 48),
+        ws=RANDOM.uniform(0.001, 0.002, columns).astype(f32),
+        wz=codes(dtype, *columns),
+    )
+    compare(made, *({"x": x} for x in (normal(2, 5, 64), normal(1, 1, 64) + 9, normal(1, 3, 64) * 0)))
+    method = explained(made, tmp_path)
+    fused = {part["op"] for node in method["nodes"] for part in node["fused"]}
+    assert len(kernels(method, "linear")) == 1
+    assert "quantize" in fused or "xnnpack" in {node["engine"] for node in method["nodes"]}
+
+
+# Scales and zero points are s and z, then those of the weight, then those of the result.
+_QUANTIZED = {
+    "qdq": """a = DequantizeLinear(x, s, z)  b = DequantizeLinear<axis = 0>(w, each, zeros)
+        c = Conv<pads = [1, 1, 1, 1]>(a, b)  y = QuantizeLinear(c, ys, yz)""",
+    "conv": """a = QLinearConv<strides = [2, 2]>(x, s, z, w, each, zeros, ys, yz, bias)
+        y = MaxPool<kernel_shape = [2, 2]>(a)""",
+    "matmul": "y = QLinearMatMul(x, s, z, m, ws, wz, ys, yz)",
+    "gemm": """a = Reshape(x, rows)  y = com.microsoft.QGemm(a, s, z, m, ws, wz, bias, ys, yz)""",
+    "add": "y = com.microsoft.QLinearAdd(x, s, z, x, ws, yz, ys, yz)",
+    "mul": "y = com.microsoft.QLinearMul(x, s, z, x, s, z, ys, yz)",
+    "sigmoid": "y = com.microsoft.QLinearSigmoid(x, s, z, ws, yz)",
+    "leaky": "y = com.microsoft.QLinearLeakyRelu<alpha = 0.2>(x, s, z, s, yz)",
+    "softmax": "y = com.microsoft.QLinearSoftmax<axis = -1, opset = 13>(x, s, z, step, least)",
+    "mean": "y = com.microsoft.QLinearGlobalAveragePool(x, s, z, ws, yz)",
+    "pool": "y = com.microsoft.QLinearAveragePool<kernel_shape = [2, 2]>(x, s, z, s, yz)",
+    "concat": "y = com.microsoft.QLinearConcat<axis = 1>(ys, yz, x, s, z, x, ys, z)",
+}
+
+
+@pytest.mark.parametrize("dtype", [i8, u8])
+@pytest.mark.parametrize("name", _QUANTIZED)
+def test_static_quantization_is_within_one_step(name, dtype):
+    feeds = {"x": codes(dtype, 2, 8, 6, 8)}
+    centre = 0 if dtype == i8 else 128
+    made = typed(
+        _QUANTIZED[name],
+        feeds,
+        f"{np.dtype(dtype).name}[{'?, ?' if name == 'gemm' else '?, ?, ?, ?'}] y",
+        **{"s": f32(0.03), "ws": f32(0.01), "ys": f32(0.07), "step": f32(1 / 256), "wz": i8(0)},
+        **{"z": dtype(centre + 3), "yz": dtype(centre - 9), "least": dtype(centre - 128)},
+        **{"w": codes(i8, 16, 8, 3, 3), "m": codes(i8, 8, 16), "zeros": np.zeros(16, i8)},
+        each=RANDOM.uniform(0.002, 0.01, 16).astype(f32),
+        bias=RANDOM.integers(-3000, 3000, 16, i32),
+        rows=[-1, 8],
+    )
+    compare(made, feeds, atol=1)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(("depth", "zeros"), [(64, ""), (80, "z"), (96, "z")])
+def test_mat_mul_n_bits(bits, depth, zeros):
+    blocks, feeds = -(-depth // 32), {"x": normal(3, depth)}
+    made = typed(
+        f"y = com.microsoft.MatMulNBits<K = {depth}, N = 24, bits = {bits}, block_size = 32>"
+        f'(x, w, s, "{zeros}", "", b)',
+        feeds,
+        "float[?, ?] y",
+        w=RANDOM.integers(0, 256, (24, blocks, 4 * bits), u8),
+        z=RANDOM.integers(0, 256, (24, -(-blocks * bits // 8)), u8),
+        s=normal(24, blocks, scale=0.5**bits),
+        b=normal(24),
+    )
+    compare(made, feeds)
+
+
+_ANGLES = RANDOM.uniform(0, 6, (20, 8)).astype(f32)
+_WEIGHTS = {
+    **{"g": normal(64), "b": normal(64), "b3": normal(192), "w3": normal(64, 192, scale=0.1)},
+    **{"table": normal(20, 64), "cos": np.cos(_ANGLES), "sin": np.sin(_ANGLES)},
+    **{"m": codes(i8, 64, 16), "ms": f32(0.01), "filters": codes(u8, 4, 5, 3), "fz": u8(120)},
+    **{"packed": RANDOM.integers(0, 256, (20, 32), u8), "scales": normal(20, 2)},
+}
+_FEEDS = {
+    **{"x": normal(2, 5, 64), "k": normal(2, 5, 64), "v": normal(2, 5, 64)},
+    **{"k2": normal(2, 5, 32), "v2": normal(2, 5, 32), "qkv": normal(2, 5, 128)},
+    **{"pk": normal(2, 4, 3, 16), "pv": normal(2, 4, 3, 16), "bias": normal(2, 4, 5, 5)},
+    **{"pk2": normal(2, 2, 0, 16), "pv2": normal(2, 2, 0, 16)},
+    **{"ck": normal(2, 2, 7, 16), "cv": normal(2, 2, 7, 16)},
+    **{"x1": normal(2, 1, 64), "k1": normal(2, 1, 32), "v1": normal(2, 1, 32)},
+    **{"ids": RANDOM.integers(0, 20, (2, 5), i32), "at": RANDOM.integers(0, 20, (2, 5))},
+    **{"mask": np.array([[1, 1, 1, 0, 0], [1] * 5], i32), "lengths": np.array([3, 5], i32)},
+    **{"last": np.array([4, 4], i32), "five": np.array(5, i32)},
+    **{"later": np.array([7, 7], i32), "eight": np.array(8, i32)},
+}
+_GROUPED = "GroupQueryAttention<num_heads = 4, kv_num_heads = 2"
+_MICROSOFT = [
+    "y = BiasGelu(x, b)",
+    "y = FastGelu(x, b)",
+    "y = QuickGelu(x)",
+    "y = FusedMatMul<alpha = 0.5, transB = 1>(x, k)",
+    "y = DynamicQuantizeMatMul(x, m, ms)",
+    "y = GatherBlockQuantized<block_size = 32>(packed, at, scales)",
+    'y, "", "", y3 = SkipLayerNormalization<epsilon = 0.001>(x, k, g, b, g)',
+    'y, "", "", y3 = SkipSimplifiedLayerNormalization<epsilon = 0.001>(x, k, g, b)',
+    "y, n = EmbedLayerNormalization(ids, mask, table, table, table, g, b, mask)",
+    "y = Attention<num_heads = 4>(x, w3, b3, mask)",
+    'y = Attention<num_heads = 4>(x, w3, b3, lengths, "", bias)',
+    "y = Attention<num_heads = 4, unidirectional = 1, scale = 0.1>(x, w3, b3)",
+    "y = MultiHeadAttention<num_heads = 4>(x, k, v, b3, mask, bias)",
+    "y = MultiHeadAttention<num_heads = 4>(x, pk, pv, b3)",
+    'y, k4, v4 = MultiHeadAttention<num_heads = 4, unidirectional = 1>(x, k, v, "", "", "", pk, pv)',
+    "y = RotaryEmbedding(x, at, cos, sin)",
+    "y = RotaryEmbedding<interleaved = 1, num_heads = 2, rotary_embedding_dim = 16>(x, at, cos, sin)",
+    f"y, k4, v4 = {_GROUPED}>(x, k2, v2, pk2, pv2, last, five)",
+    f'y, k4, v4 = {_GROUPED}, do_rotary = 1>(qkv, "", "", pk2, pv2, last, five, cos, sin)',
+    f"y, k4, v4 = {_GROUPED}, do_rotary = 1>(x1, k1, v1, ck, cv, later, eight, cos, sin)",
+]
+_OTHERS = [
+    """q, s, z = DynamicQuantizeLinear(x)  both = Mul(s, ms)  c = ConvInteger(q, filters, z, fz)
+    real = Cast<to = 1>(c)  y = Mul(real, both)""",
+    "y = SimplifiedLayerNormalization(x, g)",
+    'y = Einsum<equation = "bic,bjc->jbi">(x, k)',
+]
+
+
+@pytest.mark.parametrize("body", [b.replace(" = ", " = com.microsoft.", 1) for b in _MICROSOFT] + _OTHERS)
+def test_fused_operators(body):
+    words = set(re.findall(r"\w+", re.sub(r"<.*?>", "", body)))
+    feeds = {name: array for name, array in _FEEDS.items() if name in words}
+    results = {"y": "float[?, ?, ?]", "y3": "float[?, ?, ?]", "n": "int32[?]"}
+    results |= dict.fromkeys(["k4", "v4"], "float[?, ?, ?, ?]")
+    outputs = ", ".join(f"{kind} {name}" for name, kind in results.items() if name in words)
+    compare(typed(body, feeds, outputs, **_WEIGHTS), feeds, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "coordinates", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
+)
+@pytest.mark.parametrize("mode", ['mode = "linear"', 'nearest_mode = "floor"', 'mode = "nearest"'])
+def test_resize_of_any_size(mode, coordinates):
+    text = f"""(float[1, 2, H, W] x) => (float[1, 2, A, B] y) {{
+        y = Resize<{mode}, coordinate_transformation_mode = "{coordinates}">(x, "", scales) }}"""
+    for scales in (2, 3), (0.5, 1.7), (1 / 3, 1):
+        made = model(text, scales=np.array([1, 1, *scales], f32))
+        compare(made, {"x": normal(1, 2, 9, 10)}, {"x": normal(1, 2, 3, 7)})
+
+
+def test_profile_takes_an_onnx_file(tmp_path, capsys):
+    onnx.save(encoder(), tmp_path / "m.onnx")
+    assert main(["profile", str(tmp_path / "m.onnx"), "--shape", "2x9", "--shape", "2x9"]) == 0
+    assert re.search(r"i64\[2, 9\].*attention", capsys.readouterr().out, re.DOTALL)
+    (tmp_path / "m.onnx").write_bytes(b"not a model")
+    assert main(["explain", str(tmp_path / "m.onnx")]) == 1
+    assert "ONNX Runtime cannot load" in capsys.readouterr().err
+
+
+def test_it_needs_no_torch(tmp_path):
+    onnx.save(encoder(), tmp_path / "m.onnx")
+    code = "import sys, lanewise; lanewise.onnxruntime.InferenceSession(sys.argv[1]);"
+    code += "lanewise.explain(sys.argv[1]); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "m.onnx"], check=True)
+
+
+def test_a_c_program_registers_the_plugin(tmp_path):
+    program = ROOT / "build/native/onnxruntime_host"
+    if not program.exists():
+        pytest.skip("`make test-python` builds the program")
+    w = normal(4, 3)
+    onnx.save(model("(float[N, 4] x) => (float[N, 3] y) { y = MatMul(x, w) }", w=w), tmp_path / "m")
+    host = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.*"))
+    printed = subprocess.check_output([program, host, get_library_path(), tmp_path / "m"])
+    expected = np.tile(np.arange(1, 5) @ w, 2)
+    np.testing.assert_allclose(np.array(printed.split(), float), expected, atol=1e-5)
+
+
+def test_the_docs_list_every_operator():
+    sources = "".join(path.read_text() for path in (ROOT / "hosts/onnxruntime/ops").glob("*.c"))
+    rows = set(re.findall(r'^    \{"((?:ms\.)?[A-Z]\w+)",', sources, re.MULTILINE))
+    section = (ROOT / "docs/onnxruntime.md").read_text().split("## What is taken")[1]
+    cells = re.findall(r"^\| (.*?) \|", section.split("\n## ")[0], re.MULTILINE)
+    assert set(re.findall(r"`([\w.]+)`", " ".join(cells))) == rows
