@@ -131,7 +131,7 @@ lw_status lw_model_create_with(lw_context *context, const lw_graph *graph,
                                const lw_options *options, lw_model **model, lw_error *error) {
   lw_model *made = start_model(context, NULL);
   if (!made) return lw_no_memory(error);
-  lw_status status = lw_simplified_copy(graph, &made->graph, error);
+  lw_status status = lw_simplified_copy(graph, true, &made->graph, error);
   if (status == LW_OK) status = finish_model(made, options, error);
   if (status != LW_OK) {
     lw_model_destroy(made);

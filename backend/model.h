@@ -72,7 +72,7 @@ extern const lw_runner lw_control_runner;
 lw_model *const *lw_bodies_of(const lw_model *model, const lw_node *node);
 
 // A simplified copy, which borrows the graph's constants.
-lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error);
+lw_status lw_simplified_copy(const lw_graph *graph, bool to_run, lw_graph **copy, lw_error *error);
 
 // Fills in steps and usages from the partition.
 lw_status lw_form_steps(lw_model *model, lw_error *error);

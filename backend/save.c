@@ -8,18 +8,22 @@
 #include "graph/format/stored.h"
 #include "graph/passes/rewrite.h"
 
+static void copy_portably(const lw_tensor *from, const lw_tensor *to) {
+  static const lw_env portable;
+  lw_copy_run(&portable, from, to);
+}
+
 // Transposing weights is most of what there is to fold, and the runtime's copy does it by blocks.
 static lw_status evaluate(const lw_call *call, lw_error *error) {
   if (call->op != LW_OP_CAST || call->inputs[0]->dtype != call->attrs->dtype)
     return lw_fallback_evaluate(call, error);
-  static const lw_env portable;
-  lw_copy_run(&portable, call->inputs[0], call->outputs[0]);
+  copy_portably(call->inputs[0], call->outputs[0]);
   return LW_OK;
 }
 
-lw_status lw_simplified_copy(const lw_graph *graph, lw_graph **copy, lw_error *error) {
+lw_status lw_simplified_copy(const lw_graph *graph, bool to_run, lw_graph **copy, lw_error *error) {
   LW_TRY(lw_graph_clone(graph, copy, error));
-  const lw_status status = lw_simplify(*copy, evaluate, error);
+  const lw_status status = lw_simplify(*copy, evaluate, to_run ? copy_portably : NULL, error);
   if (status == LW_OK) return LW_OK;
   lw_graph_destroy(*copy);
   *copy = NULL;
@@ -32,7 +36,7 @@ lw_status lw_graph_save(const lw_graph *graph, const lw_writer *writer, lw_error
   LW_TRY(LW_COPY_SIZED(&whole, writer, writer->size, lw_writer, write_weight, error));
   if (!whole.write) return lw_null_argument(error);
   lw_graph *simplified;
-  LW_TRY(lw_simplified_copy(graph, &simplified, error));
+  LW_TRY(lw_simplified_copy(graph, false, &simplified, error));
   const lw_status status = lw_graph_write(simplified, &whole, error);
   lw_graph_destroy(simplified);
   return status;

@@ -7,6 +7,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/memory.h"
+
 // Stored graphs hold these keys, so the hash can never change.
 lw_key lw_key_of(const void *data, size_t bytes) {
   const XXH128_hash_t hash = XXH3_128bits(data, bytes);
@@ -42,4 +44,11 @@ lw_constant lw_constant_zeros(size_t bytes) {
     return (lw_constant){.residence = LW_ZEROS, .bytes = bytes, .key = {.low = bytes}};
   return (lw_constant){
       .residence = LW_RESIDENT, .data = zeros, .bytes = bytes, .key = lw_key_of(zeros, bytes)};
+}
+
+void *lw_make_deferred(const lw_constant *constant) {
+  lw_tensor to = constant->deferred->to;
+  to.data = lw_buffer_allocate(constant->bytes);
+  if (to.data) constant->deferred->copy(&constant->deferred->from, &to);
+  return to.data;
 }

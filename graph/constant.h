@@ -31,14 +31,22 @@ enum { LW_SMALL_CONSTANT = 1024 };
 typedef enum lw_residence {
   LW_RESIDENT, // at `data`
   LW_EXTERNAL, // with the graph's weight source
+  LW_DEFERRED, // nowhere yet: `deferred` makes it for whoever acquires it
   LW_ZEROS,    // nowhere: every byte is zero
   LW_ABSENT,   // never given, or dropped
 } lw_residence;
+
+// A copy of borrowed data in another order.
+typedef struct lw_deferred {
+  lw_tensor from, to; // `to` has no data
+  void (*copy)(const lw_tensor *from, const lw_tensor *to);
+} lw_deferred;
 
 typedef struct lw_constant {
   lw_residence residence;
   const void *data;
   void *owned; // to free with the constant
+  const lw_deferred *deferred;
   bool mapped; // `data` lies in the graph's file
   size_t bytes;
   lw_key key;
@@ -48,6 +56,9 @@ typedef struct lw_constant {
 // A constant at `data`, or an absent one if that is NULL and `bytes` is not zero.
 lw_constant lw_constant_at(const void *data, size_t bytes);
 lw_constant lw_constant_zeros(size_t bytes);
+
+// A deferred constant's bytes, to be freed; or NULL if out of memory.
+void *lw_make_deferred(const lw_constant *constant);
 
 bool lw_all_zero(const void *data, size_t bytes);
 

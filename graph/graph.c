@@ -117,6 +117,9 @@ lw_status lw_graph_acquire(const lw_graph *graph, lw_value value, const void **d
     return LW_OK;
   case LW_EXTERNAL:
     return fetch(graph, value, data, error);
+  case LW_DEFERRED:
+    *data = lw_make_deferred(constant);
+    return *data ? LW_OK : lw_no_memory(error);
   case LW_ZEROS:
     *data = calloc(constant->bytes, 1);
     return *data ? LW_OK : lw_no_memory(error);
@@ -129,7 +132,7 @@ void lw_graph_release(const lw_graph *graph, lw_value value, const void *data) {
   if (!data) return;
   const lw_constant *constant = lw_info(graph, value)->constant;
   if (constant->mapped) lw_file_drop_pages(data, constant->bytes);
-  if (constant->residence == LW_ZEROS) free((void *)data);
+  if (constant->residence == LW_ZEROS || constant->residence == LW_DEFERRED) free((void *)data);
   if (constant->residence == LW_EXTERNAL && graph->weights.release)
     graph->weights.release(graph->weights.user, lw_key_name(constant->key).text, data);
 }

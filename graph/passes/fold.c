@@ -9,8 +9,21 @@
 // A result larger than its inputs is folded only up to this size, which keeps files small.
 enum { MAX_GROWN_BYTES = 1 << 20 };
 
+enum { LEAST_DEFERRED_BYTES = 64 << 10 };
+
 const void *lw_constant_data(const lw_graph *graph, lw_value value) {
-  return lw_is_constant(graph, value) ? lw_info(graph, value)->constant->data : NULL;
+  if (!lw_is_constant(graph, value)) return NULL;
+  lw_constant *constant = lw_info(graph, value)->constant;
+  if (constant->residence == LW_DEFERRED && (constant->owned = lw_make_deferred(constant))) {
+    constant->data = constant->owned;
+    constant->residence = LW_RESIDENT;
+  }
+  return constant->data;
+}
+
+bool lw_has_data(const lw_graph *graph, lw_value value) {
+  const lw_constant *constant = lw_is_constant(graph, value) ? lw_info(graph, value)->constant : NULL;
+  return constant && (constant->data || constant->residence == LW_DEFERRED);
 }
 
 bool lw_is_within(const lw_graph *graph, lw_value value, double limit) {
@@ -61,8 +74,8 @@ static lw_value constant_behind(const lw_graph *graph, lw_value value) {
   const lw_node *broadcast = lw_made_by(graph, value, LW_OP_BROADCAST);
   if (broadcast && lw_type_count(lw_type_of(graph, value)) >= 0) value = broadcast->inputs[0];
   if (!lw_is_constant(graph, value)) return LW_NO_VALUE;
-  const lw_residence residence = lw_info(graph, value)->constant->residence;
-  return residence == LW_RESIDENT || residence == LW_ZEROS ? value : LW_NO_VALUE;
+  const bool is_zeros = lw_info(graph, value)->constant->residence == LW_ZEROS;
+  return is_zeros || lw_constant_data(graph, value) ? value : LW_NO_VALUE;
 }
 
 static bool is_worth_folding(const lw_rewriter *rewriter, const lw_node *node) {
@@ -142,6 +155,29 @@ static lw_status acquire_and_compute(const lw_rewriter *rewriter, const lw_node 
   return status;
 }
 
+// Most transposed weights are only packed. Making each just for that keeps a second copy of the
+// model out of memory, and hashes nothing twice.
+static lw_value defer_permutation(lw_rewriter *rewriter, const lw_node *node) {
+  lw_graph *graph = rewriter->graph;
+  const lw_value_info *source = lw_info(graph, node->inputs[0]);
+  const lw_constant *held = source->constant;
+  if (!held->data || held->owned || held->mapped || held->bytes < LEAST_DEFERRED_BYTES ||
+      !lw_is_float(source->type.dtype))
+    return LW_NO_VALUE;
+  const lw_type *type = lw_type_of(graph, node->outputs[0]);
+  lw_deferred *deferred = lw_arena_allocate(&graph->arena, 1, sizeof *deferred);
+  if (!deferred) return add_constant(rewriter, type, NULL);
+  lw_tensor stored = lw_tensor_of(&source->type, NULL);
+  stored.data = (void *)held->data;
+  deferred->to = lw_tensor_of(type, NULL);
+  deferred->from = lw_view_as_copy(node->op, &node->attrs, &stored, &deferred->to);
+  deferred->copy = rewriter->state->deferred_copy;
+  const size_t axes = (size_t)type->rank * sizeof(int64_t);
+  lw_constant constant = {.residence = LW_DEFERRED, .deferred = deferred, .bytes = held->bytes};
+  constant.key = lw_key_extend(lw_key_extend(held->key, stored.dims, axes), node->attrs.order.at, axes);
+  return add_constant(rewriter, type, lw_graph_hold(graph, constant));
+}
+
 bool lw_fold(lw_rewriter *rewriter, const lw_node *node, lw_value *results) {
   const lw_graph *graph = rewriter->graph;
   const lw_type *type = lw_type_of(graph, node->outputs[0]);
@@ -149,6 +185,11 @@ bool lw_fold(lw_rewriter *rewriter, const lw_node *node, lw_value *results) {
       lw_type_count(type) >= 0) {
     results[0] = add_constant(rewriter, type, lw_info(graph, node->inputs[0])->constant);
     return results[0] >= 0;
+  }
+  if (node->op == LW_OP_PERMUTE && rewriter->state->deferred_copy &&
+      lw_is_constant(graph, node->inputs[0])) {
+    results[0] = defer_permutation(rewriter, node);
+    if (results[0] != LW_NO_VALUE) return results[0] >= 0;
   }
   if (!is_worth_folding(rewriter, node)) return false;
   lw_tensor outputs[LW_MAX_OUTPUTS];

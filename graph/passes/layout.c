@@ -41,7 +41,7 @@ static bool leaves_channels_last(const lw_list *order) {
 }
 
 static bool is_free_to_unpermute(const lw_graph *graph, lw_value value, const lw_list *order) {
-  if (value == LW_NO_VALUE || lw_constant_data(graph, value) ||
+  if (value == LW_NO_VALUE || lw_has_data(graph, value) ||
       same_order(order_of(graph, value), order))
     return true;
   const lw_list inverse = inverse_of(order);

@@ -8,6 +8,8 @@
 // Computes an op that is not a view.
 typedef lw_status lw_evaluator(const lw_call *call, lw_error *error);
 
+typedef void lw_copier(const lw_tensor *from, const lw_tensor *to);
+
 typedef struct lw_rewriter {
   lw_graph *graph;
   struct lw_rewrite_state *state;
@@ -47,6 +49,8 @@ lw_value lw_emit_constant(lw_rewriter *rewriter, const lw_type *type, void *buff
 // A constant's bytes if they are in memory, or NULL. At export they always are. At load only small
 // ones may be, but by then the rewrites have already been applied once.
 const void *lw_constant_data(const lw_graph *graph, lw_value value);
+// Whether that would give any, without making a deferred constant.
+bool lw_has_data(const lw_graph *graph, lw_value value);
 
 // Whether the value is a constant in memory whose elements all lie within `limit` of zero.
 bool lw_is_within(const lw_graph *graph, lw_value value, double limit);
@@ -79,7 +83,8 @@ bool lw_keeps_order(const lw_type *type, const lw_list *order);
 bool lw_upcasts_byte_weight(const lw_graph *graph, const lw_node *node);
 
 // Folds constants, removes repeated and unused nodes, and applies every rewrite below.
-lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_error *error);
+// With `deferred_copy`, constants may be deferred, and the graph must not be stored.
+lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferred_copy, lw_error *error);
 
 // Each of these is offered every node with one output.
 lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized_weights,

@@ -7,6 +7,7 @@
 
 typedef struct lw_rewrite_state {
   lw_evaluator *evaluate;
+  lw_copier *deferred_copy;    // or NULL
   lw_rewrite *const *rewrites; // ends at NULL
   lw_lookup nodes, constants;  // those placed in this pass, to find repeats
   const char *name;            // for what is being built
