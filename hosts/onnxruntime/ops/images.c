@@ -126,6 +126,21 @@ static void translate_global_pool(translator *t) {
   set_output(t, 0, global_pool(t, t->row->fn, input(t, 0)));
 }
 
+static void translate_grid_sample(translator *t) {
+  static const char *const paddings[] = {"zeros", "border", "reflection"};
+  const char *mode = text_attribute(t, "mode", "linear");
+  int64_t padding = 0;
+  while (padding < 3 && !same(paddings[padding], text_attribute(t, "padding_mode", "zeros")))
+    padding++;
+  require(t, padding < 3, "its padding_mode is unknown");
+  require(t, !strstr(mode, "cubic") || padding == 0, "cubic sampling is taken only with zeros");
+  set_output(t, 0,
+             emit(t, "grid_sample", IN(input(t, 0), input(t, 1)),
+                  ATTRS(FN(strncmp(mode, "bi", 2) == 0 ? mode + 2 : mode), INT("channels_first", 1),
+                        INT("padding", padding),
+                        INT("align_corners", int_attribute(t, "align_corners", 0) != 0))));
+}
+
 #define WINDOW "kernel_shape strides dilations pads "
 
 const operator_row image_operators[] = {
@@ -135,6 +150,7 @@ const operator_row image_operators[] = {
      .traits = PRODUCT},
     {"GlobalAveragePool", translate_global_pool, .fn = "mean"},
     {"GlobalMaxPool", translate_global_pool, .fn = "max"},
+    {"GridSample", translate_grid_sample, "align_corners mode padding_mode", .traits = PRODUCT},
     {"MaxPool", translate_pool, WINDOW "auto_pad ceil_mode storage_order", "max", MOVES},
     {0},
 };
