@@ -1,6 +1,5 @@
 """ONNX files as their authors publish them. The CPU provider's answer is the reference."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,22 @@ _FILES = {
     ("kokoro", "fp32"): ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
 }
 
-# Kokoro takes the phase of bins that hold only rounding noise. So the last bit of an input changes
-# the CPU provider's own waveform by 40%, and only its loudness over time can be compared.
-LOUDNESS_ERROR = 0.1
-_FRAME = 600
 
+def _without_phases(path: str) -> bytes:
+    """Kokoro takes the phase of bins that hold only rounding noise, so the last bit of an input
+    changes the CPU provider's own waveform by tens of percent. This multiplies those by zero."""
+    import onnx
 
-def loudness(waveform: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(np.sqrt(np.mean(waveform.reshape(-1, _FRAME) ** 2, axis=1)))
+    model = onnx.load(path)
+    nodes = model.graph.node
+    phases = "/decoder/decoder/generator/Where_1_output_0"
+    index = next(i for i, node in enumerate(nodes) if phases in node.output)
+    nodes[index].output[0] = "phases"
+    nodes.insert(index + 1, onnx.helper.make_node("Mul", ["phases", "silence"], [phases]))
+    model.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.zeros((), np.float32), "silence")
+    )
+    return bytes(model.SerializeToString())
 
 
 def _inputs(model: str) -> list[NDArray[Any]]:
@@ -37,8 +44,9 @@ def _inputs(model: str) -> list[NDArray[Any]]:
     if model == "piper":
         no_noise = np.array([0, 1, 0], np.float32)
         return [random.integers(1, 60, (1, 80)), np.array([80]), no_noise]
-    letters = np.pad(random.integers(43, 69, (1, 40)), [(0, 0), (1, 1)])
-    return [letters, random.normal(0, 0.1, (1, 256)).astype(np.float32), np.ones(1, np.float32)]
+    # Its voices are separate files, so the style is zeros.
+    phonemes = [0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]  # "Hello world."
+    return [np.array([phonemes]), np.zeros((1, 256), np.float32), np.ones(1, np.float32)]
 
 
 def write(case: Case, path: Path) -> None:
@@ -46,9 +54,10 @@ def write(case: Case, path: Path) -> None:
     import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    source = hf_hub_download(*_FILES[case.model, case.format])
+    file = hf_hub_download(*_FILES[case.model, case.format])
+    source = _without_phases(file) if case.model == "kokoro" else Path(file).read_bytes()
     if case.runtime != "reference":
-        shutil.copyfile(source, path)
+        path.write_bytes(source)
         return
     session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]

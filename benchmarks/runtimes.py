@@ -16,7 +16,15 @@ import psutil
 from numpy.typing import NDArray
 
 from benchmarks import cache
-from benchmarks.cases import (DECODERS, EAGER_EXPERTS, FIXED_THREADS, IN_PYTORCH, ONE_BY_ONE, PLUGIN, Case,)
+from benchmarks.cases import (
+    DECODERS,
+    EAGER_EXPERTS,
+    FIXED_THREADS,
+    IN_PYTORCH,
+    ONE_BY_ONE,
+    PLUGIN,
+    Case,
+)
 
 # A decoder takes tokens and their positions, and its output ends with the last position's logits.
 Runner = Callable[..., NDArray[Any]]

@@ -314,7 +314,10 @@ def _plugin() -> Iterator[Target]:
     for case in IN_PLUGIN:
         label, pair = f"ONNX Runtime, {case.model} in {case.format}", (case.name, case.stored.name)
         yield Target(f"{label}: speed over its CPU provider's", partial(_ratio, *pair[::-1]), 1.25)
-        for what, field, most in (("load time", "load_seconds", 1.5), ("memory", "loaded_bytes", 1)):
+        for what, field, most in (
+            ("load time", "load_seconds", 1.5),
+            ("memory", "loaded_bytes", 1),
+        ):
             yield Target(f"{label}: {what}", partial(_field_ratio, field, *pair), at_most=most)
 
 

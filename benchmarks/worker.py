@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from benchmarks import cache, published, runtimes
+from benchmarks import cache, runtimes
 from benchmarks.cases import DECODE_TOKENS, DECODERS, PREFILL_TOKENS, Case
 from benchmarks.results import Result
 
@@ -49,9 +49,6 @@ class _Model:
 
     def check(self) -> Result:
         expected = np.load(cache.file(self.case.truth))["output"]
-        if self.case.model == "kokoro":
-            error = relative_error(published.loudness(self.output), published.loudness(expected))
-            return {"error": error, "eager_error": 0.0, "right": error <= published.LOUDNESS_ERROR}
         eager_error = relative_error(self.reference["output"], expected)
         if "skip_padding" in self.case.options:
             expected = expected * self.inputs[1][..., None]

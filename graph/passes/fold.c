@@ -22,7 +22,8 @@ const void *lw_constant_data(const lw_graph *graph, lw_value value) {
 }
 
 bool lw_has_data(const lw_graph *graph, lw_value value) {
-  const lw_constant *constant = lw_is_constant(graph, value) ? lw_info(graph, value)->constant : NULL;
+  const lw_constant *constant =
+      lw_is_constant(graph, value) ? lw_info(graph, value)->constant : NULL;
   return constant && (constant->data || constant->residence == LW_DEFERRED);
 }
 
@@ -174,7 +175,8 @@ static lw_value defer_permutation(lw_rewriter *rewriter, const lw_node *node) {
   deferred->copy = rewriter->state->deferred_copy;
   const size_t axes = (size_t)type->rank * sizeof(int64_t);
   lw_constant constant = {.residence = LW_DEFERRED, .deferred = deferred, .bytes = held->bytes};
-  constant.key = lw_key_extend(lw_key_extend(held->key, stored.dims, axes), node->attrs.order.at, axes);
+  constant.key =
+      lw_key_extend(lw_key_extend(held->key, stored.dims, axes), node->attrs.order.at, axes);
   return add_constant(rewriter, type, lw_graph_hold(graph, constant));
 }
 

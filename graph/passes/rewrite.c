@@ -180,9 +180,12 @@ static lw_status simplify(lw_graph *graph, lw_rewrite_state *state, lw_error *er
   return run_pass(&rewriter, error);
 }
 
-lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferred_copy, lw_error *error) {
+lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferred_copy,
+                      lw_error *error) {
   // Folding takes time in proportion to the weights, so a small file cannot make loading slow.
-  lw_rewrite_state state = {
-      .evaluate = evaluate, .deferred_copy = deferred_copy, .room = (size_t)256 << 20, .work = 0x1p26 + 64 * graph->given_bytes};
+  lw_rewrite_state state = {.evaluate = evaluate,
+                            .deferred_copy = deferred_copy,
+                            .room = (size_t)256 << 20,
+                            .work = 0x1p26 + 64 * graph->given_bytes};
   return simplify(graph, &state, error);
 }

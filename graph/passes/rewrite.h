@@ -84,7 +84,8 @@ bool lw_upcasts_byte_weight(const lw_graph *graph, const lw_node *node);
 
 // Folds constants, removes repeated and unused nodes, and applies every rewrite below.
 // With `deferred_copy`, constants may be deferred, and the graph must not be stored.
-lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferred_copy, lw_error *error);
+lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferred_copy,
+                      lw_error *error);
 
 // Each of these is offered every node with one output.
 lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized_weights,

@@ -85,8 +85,9 @@ static bool fold_view(translator *t, folding *f) {
   const list second = given ? *given : list_attribute(t, "axes");
   if (same(t->node->op, "Reshape")) {
     f->rank = second.count;
-    return second.count == 0 ? x->count == 1
-                             : second.count == 1 && (second.at[0] == -1 || second.at[0] == x->count);
+    return second.count == 0
+               ? x->count == 1
+               : second.count == 1 && (second.at[0] == -1 || second.at[0] == x->count);
   }
   const bool adds = same(t->node->op, "Unsqueeze");
   f->rank += adds ? 1 : -1;

@@ -141,8 +141,8 @@ static void keep_with_readers(source *s) {
     const value *y = n->output_count == 1 ? n->outputs[0] : NULL;
     if (n->refusal || !y || y->uses != 1 || y->is_output) continue;
     const node *source_node = n->inputs[0]->producer;
-    const bool views_weight = find_operator(n)->traits & VIEW && source_node &&
-                              reads_only_constants(source_node);
+    const bool views_weight =
+        find_operator(n)->traits & VIEW && source_node && reads_only_constants(source_node);
     if (!same(n->op, "DequantizeLinear") && !views_weight) continue;
     if (y->consumer->refusal)
       n->refusal = "the node that reads it is left too";

@@ -184,7 +184,9 @@ def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False, parents=[library])
     common.add_argument("--json", action="store_true", help="print JSON")
     model = argparse.ArgumentParser(add_help=False, parents=[common])
-    model.add_argument("file", type=Path, help="a .pt2, .pte or .onnx file, or a saved Lanewise graph")
+    model.add_argument(
+        "file", type=Path, help="a .pt2, .pte or .onnx file, or a saved Lanewise graph"
+    )
     model.add_argument("--data", type=Path, help="a .pte's data file (default: those beside it)")
 
     named = argparse.ArgumentParser(add_help=False, parents=[library], conflict_handler="resolve")

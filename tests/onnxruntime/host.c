@@ -51,7 +51,8 @@ int main(int argc, char **argv) {
   // ONNX Runtime's wheel has the library, but nothing to link with.
   void *library = argc == 4 ? dlopen(argv[1], RTLD_NOW) : NULL;
   if (!library) return 2;
-  const OrtApiBase *(*get_base)(void) = (const OrtApiBase *(*)(void))dlsym(library, "OrtGetApiBase");
+  const OrtApiBase *(*get_base)(void) =
+      (const OrtApiBase *(*)(void))dlsym(library, "OrtGetApiBase");
   ort = get_base()->GetApi(ORT_API_VERSION);
   OrtEnv *env;
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_ERROR, "host", &env));

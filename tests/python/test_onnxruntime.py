@@ -12,14 +12,15 @@ import numpy as np
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxruntime")
 
 import ml_dtypes
 import onnx
-import onnx_nodes
+import onnxruntime
 from onnx import helper, numpy_helper, parser
 
 import lanewise
+import onnx_nodes
 from lanewise._cli import main
 from lanewise.onnxruntime import InferenceSession, get_ep_name, get_library_path
 
@@ -68,7 +69,9 @@ def session(made, alone=True, **options):
 
 def compare(made, *calls, alone=True, atol=2e-5):
     ours = session(made, alone)
-    theirs = onnxruntime.InferenceSession(made.SerializeToString(), onnx_nodes.settings(alone=False))
+    theirs = onnxruntime.InferenceSession(
+        made.SerializeToString(), onnx_nodes.settings(alone=False)
+    )
     for feeds in calls:
         for got, expected in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
@@ -107,9 +110,19 @@ def encoder():
         y = Mul(g3, half) }}""",
         11,
         **{f"w{n}": normal(64, 64, scale=0.1) for n in "qkvo"},
-        **{"zero": 0, "one": 1, "heads": [4, 16], "rest": [-1], "start": [0], "axis": [1]},
-        **{"unit": f32(1), "two": f32(2), "four": f32(4), "half": f32(0.5), "root": f32(2**0.5)},
-        **{"tiny": f32(1e-5), "lowest": np.finfo(f32).min},
+        zero=0,
+        one=1,
+        heads=[4, 16],
+        rest=[-1],
+        start=[0],
+        axis=[1],
+        unit=f32(1),
+        two=f32(2),
+        four=f32(4),
+        half=f32(0.5),
+        root=f32(2**0.5),
+        tiny=f32(1e-5),
+        lowest=np.finfo(f32).min,
         table=normal(50, 64),
         positions=np.arange(40)[None],
     )
@@ -175,7 +188,9 @@ def test_sessions_run_from_several_threads():
 
 
 def test_a_dimension_that_varies_stretches_when_it_is_one():
-    made = model("(float[A, B] x, float[C, D] z) => (float[E, F] y) { s = Add(x, z) y = Mul(s, x) }")
+    made = model(
+        "(float[A, B] x, float[C, D] z) => (float[E, F] y) { s = Add(x, z) y = Mul(s, x) }"
+    )
     shapes = [((3, 4), (3, 4)), ((1, 4), (3, 1)), ((3, 4), (1, 1)), ((1, 2), (0, 2))]
     compare(made, *({"x": normal(*a), "z": normal(*b)} for a, b in shapes))
     with pytest.raises(Exception, match="must broadcast"):
@@ -241,7 +256,9 @@ def test_an_output_may_be_bound_to_an_input():
     np.testing.assert_array_equal(value.numpy(), x.T)
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)]
+)
 def test_products_of_16_bit_floats(name, dtype):
     x, w = normal(7, 64).astype(dtype), normal(64, 48).astype(dtype)
     made = model(f"({name}[N, 64] x) => ({name}[N, 48] y) {{ a = MatMul(x, w) y = Relu(a) }}", w=w)
@@ -261,7 +278,9 @@ def test_a_dynamically_quantized_layer_runs_on_the_int8_kernels(dtype, columns, 
         ws=RANDOM.uniform(0.001, 0.002, columns).astype(f32),
         wz=codes(dtype, *columns),
     )
-    compare(made, *({"x": x} for x in (normal(2, 5, 64), normal(1, 1, 64) + 9, normal(1, 3, 64) * 0)))
+    compare(
+        made, *({"x": x} for x in (normal(2, 5, 64), normal(1, 1, 64) + 9, normal(1, 3, 64) * 0))
+    )
     method = explained(made, tmp_path)
     fused = {part["op"] for node in method["nodes"] for part in node["fused"]}
     assert len(kernels(method, "linear")) == 1
@@ -296,9 +315,17 @@ def test_static_quantization_is_within_one_step(name, dtype):
         _QUANTIZED[name],
         feeds,
         f"{np.dtype(dtype).name}[{'?, ?' if name == 'gemm' else '?, ?, ?, ?'}] y",
-        **{"s": f32(0.03), "ws": f32(0.01), "ys": f32(0.07), "step": f32(1 / 256), "wz": i8(0)},
-        **{"z": dtype(centre + 3), "yz": dtype(centre - 9), "least": dtype(centre - 128)},
-        **{"w": codes(i8, 16, 8, 3, 3), "m": codes(i8, 8, 16), "zeros": np.zeros(16, i8)},
+        s=f32(0.03),
+        ws=f32(0.01),
+        ys=f32(0.07),
+        step=f32(1 / 256),
+        wz=i8(0),
+        z=dtype(centre + 3),
+        yz=dtype(centre - 9),
+        least=dtype(centre - 128),
+        w=codes(i8, 16, 8, 3, 3),
+        m=codes(i8, 8, 16),
+        zeros=np.zeros(16, i8),
         each=RANDOM.uniform(0.002, 0.01, 16).astype(f32),
         bias=RANDOM.integers(-3000, 3000, 16, i32),
         rows=[-1, 8],
@@ -325,22 +352,45 @@ def test_mat_mul_n_bits(bits, depth, zeros):
 
 _ANGLES = RANDOM.uniform(0, 6, (20, 8)).astype(f32)
 _WEIGHTS = {
-    **{"g": normal(64), "b": normal(64), "b3": normal(192), "w3": normal(64, 192, scale=0.1)},
-    **{"table": normal(20, 64), "cos": np.cos(_ANGLES), "sin": np.sin(_ANGLES)},
-    **{"m": codes(i8, 64, 16), "ms": f32(0.01), "filters": codes(u8, 4, 5, 3), "fz": u8(120)},
-    **{"packed": RANDOM.integers(0, 256, (20, 32), u8), "scales": normal(20, 2)},
+    "g": normal(64),
+    "b": normal(64),
+    "b3": normal(192),
+    "w3": normal(64, 192, scale=0.1),
+    "table": normal(20, 64),
+    "cos": np.cos(_ANGLES),
+    "sin": np.sin(_ANGLES),
+    "m": codes(i8, 64, 16),
+    "ms": f32(0.01),
+    "filters": codes(u8, 4, 5, 3),
+    "fz": u8(120),
+    "packed": RANDOM.integers(0, 256, (20, 32), u8),
+    "scales": normal(20, 2),
 }
 _FEEDS = {
-    **{"x": normal(2, 5, 64), "k": normal(2, 5, 64), "v": normal(2, 5, 64)},
-    **{"k2": normal(2, 5, 32), "v2": normal(2, 5, 32), "qkv": normal(2, 5, 128)},
-    **{"pk": normal(2, 4, 3, 16), "pv": normal(2, 4, 3, 16), "bias": normal(2, 4, 5, 5)},
-    **{"pk2": normal(2, 2, 0, 16), "pv2": normal(2, 2, 0, 16)},
-    **{"ck": normal(2, 2, 7, 16), "cv": normal(2, 2, 7, 16)},
-    **{"x1": normal(2, 1, 64), "k1": normal(2, 1, 32), "v1": normal(2, 1, 32)},
-    **{"ids": RANDOM.integers(0, 20, (2, 5), i32), "at": RANDOM.integers(0, 20, (2, 5))},
-    **{"mask": np.array([[1, 1, 1, 0, 0], [1] * 5], i32), "lengths": np.array([3, 5], i32)},
-    **{"last": np.array([4, 4], i32), "five": np.array(5, i32)},
-    **{"later": np.array([7, 7], i32), "eight": np.array(8, i32)},
+    "x": normal(2, 5, 64),
+    "k": normal(2, 5, 64),
+    "v": normal(2, 5, 64),
+    "k2": normal(2, 5, 32),
+    "v2": normal(2, 5, 32),
+    "qkv": normal(2, 5, 128),
+    "pk": normal(2, 4, 3, 16),
+    "pv": normal(2, 4, 3, 16),
+    "bias": normal(2, 4, 5, 5),
+    "pk2": normal(2, 2, 0, 16),
+    "pv2": normal(2, 2, 0, 16),
+    "ck": normal(2, 2, 7, 16),
+    "cv": normal(2, 2, 7, 16),
+    "x1": normal(2, 1, 64),
+    "k1": normal(2, 1, 32),
+    "v1": normal(2, 1, 32),
+    "ids": RANDOM.integers(0, 20, (2, 5), i32),
+    "at": RANDOM.integers(0, 20, (2, 5)),
+    "mask": np.array([[1, 1, 1, 0, 0], [1] * 5], i32),
+    "lengths": np.array([3, 5], i32),
+    "last": np.array([4, 4], i32),
+    "five": np.array(5, i32),
+    "later": np.array([7, 7], i32),
+    "eight": np.array(8, i32),
 }
 _GROUPED = "GroupQueryAttention<num_heads = 4, kv_num_heads = 2"
 _MICROSOFT = [
@@ -358,9 +408,9 @@ _MICROSOFT = [
     "y = Attention<num_heads = 4, unidirectional = 1, scale = 0.1>(x, w3, b3)",
     "y = MultiHeadAttention<num_heads = 4>(x, k, v, b3, mask, bias)",
     "y = MultiHeadAttention<num_heads = 4>(x, pk, pv, b3)",
-    'y, k4, v4 = MultiHeadAttention<num_heads = 4, unidirectional = 1>(x, k, v, "", "", "", pk, pv)',
+    'y, k4, v4 = MultiHeadAttention<num_heads = 4, unidirectional=1>(x, k, v, "", "", "", pk, pv)',
     "y = RotaryEmbedding(x, at, cos, sin)",
-    "y = RotaryEmbedding<interleaved = 1, num_heads = 2, rotary_embedding_dim = 16>(x, at, cos, sin)",
+    "y = RotaryEmbedding<interleaved=1, num_heads=2, rotary_embedding_dim=16>(x, at, cos, sin)",
     f"y, k4, v4 = {_GROUPED}>(x, k2, v2, pk2, pv2, last, five)",
     f'y, k4, v4 = {_GROUPED}, do_rotary = 1>(qkv, "", "", pk2, pv2, last, five, cos, sin)',
     f"y, k4, v4 = {_GROUPED}, do_rotary = 1>(x1, k1, v1, ck, cv, later, eight, cos, sin)",
@@ -373,7 +423,9 @@ _OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("body", [b.replace(" = ", " = com.microsoft.", 1) for b in _MICROSOFT] + _OTHERS)
+@pytest.mark.parametrize(
+    "body", [b.replace(" = ", " = com.microsoft.", 1) for b in _MICROSOFT] + _OTHERS
+)
 def test_fused_operators(body):
     words = set(re.findall(r"\w+", re.sub(r"<.*?>", "", body)))
     feeds = {name: array for name, array in _FEEDS.items() if name in words}

@@ -100,7 +100,8 @@ static void add_key_mask(translator *t, heads *h, lw_value mask) {
   lw_value kept;
   if (d.count == 1) {
     // Other lengths stand for other formats.
-    require(t, !is_fixed(d.at[0]) || d.at[0] == dim_of(t, h->q, 0), "its mask's format is not taken");
+    require(t, !is_fixed(d.at[0]) || d.at[0] == dim_of(t, h->q, 0),
+            "its mask's format is not taken");
     guard(t, "eq", d.at[0], dim_of(t, h->q, 0), "Lanewise needs one length for each sequence");
     kept = binary(t, "lt", key_positions(t, h),
                   reshape(t, cast(t, mask, LW_I64), LIST(d.at[0], 1, 1, 1)));
@@ -198,7 +199,8 @@ static lw_value rows_at(translator *t, lw_value table, lw_value positions) {
 
 static void translate_rotary(translator *t) {
   const bool is_microsoft = *t->node->domain;
-  const lw_value x = input(t, 0), cos = input(t, 1 + is_microsoft), sin = input(t, 2 + is_microsoft);
+  const lw_value x = input(t, 0), cos = input(t, 1 + is_microsoft),
+                 sin = input(t, 2 + is_microsoft);
   const int64_t width = int_attribute(t, "rotary_embedding_dim", 0);
   lw_size count = int_attribute(t, "num_heads", 0);
   if (is_microsoft && width == 0 && rank_of(t, x) == 3)
@@ -218,9 +220,9 @@ static void translate_rotary(translator *t) {
 static lw_value cached(translator *t, lw_value past, lw_value rows, lw_value positions,
                        lw_size length) {
   const list d = dims_of(t, rows);
-  past = past == LW_NO_VALUE
-             ? broadcast(t, scalar(t, dtype_of(t, rows), 0), LIST(d.at[0], d.at[2], length, d.at[3]))
-             : pad_axis(t, past, 2, 0, size_sub(t, length, dim_of(t, past, 2)));
+  past = past == LW_NO_VALUE ? broadcast(t, scalar(t, dtype_of(t, rows), 0),
+                                         LIST(d.at[0], d.at[2], length, d.at[3]))
+                             : pad_axis(t, past, 2, 0, size_sub(t, length, dim_of(t, past, 2)));
   past = reshape(t, past, LIST(d.at[0], d.at[2], length, d.at[3]));
   return swap_heads(t, emit(t, "index_put",
                             IN(past, swap_heads(t, rows), iota(t, d.at[0], 2), iota(t, d.at[2], 1),
@@ -232,7 +234,8 @@ static void translate_group_query(translator *t) {
   enum { PAST_KEY = 3, PAST_VALUE, LAST_POSITIONS, TOTAL, COS, SIN, POSITION_IDS };
   for (size_t i = POSITION_IDS; i < t->node->input_count; i++)
     if (operand(t, i)) refuse(t, "it is not taken with its input %zu", i);
-  const lw_size count = int_attribute(t, "num_heads", 0), groups = int_attribute(t, "kv_num_heads", 0);
+  const lw_size count = int_attribute(t, "num_heads", 0),
+                groups = int_attribute(t, "kv_num_heads", 0);
   require(t, int_attribute(t, "smooth_softmax", 0) <= 0, "it is not taken with smooth_softmax");
   heads h = {.visible = LW_NO_VALUE, .bias = LW_NO_VALUE};
   h.q = by_heads(t, input(t, 0), operand(t, 1) ? count : count + 2 * groups);
@@ -272,7 +275,8 @@ const operator_row attention_operators[] = {
      "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap=0 softmax_precision=1 "
      "left_window_size=-1 right_window_size=-1",
      .traits = PRODUCT},
-    {"RotaryEmbedding", translate_rotary, .attributes = "interleaved num_heads rotary_embedding_dim"},
+    {"RotaryEmbedding", translate_rotary,
+     .attributes = "interleaved num_heads rotary_embedding_dim"},
     {"ms.Attention", translate_self_attention,
      "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes "
      "rotary_embedding_dim=0 scale unidirectional",

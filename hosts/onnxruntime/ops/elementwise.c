@@ -93,7 +93,10 @@ static void translate_is_inf(translator *t) {
   const lw_value x = input(t, 0);
   set_output(t, 0,
              below && above ? unary(t, "isinf", x)
-                            : with_number(t, "eq", x, above ? INFINITY : below ? -INFINITY : NAN));
+                            : with_number(t, "eq", x,
+                                          above   ? INFINITY
+                                          : below ? -INFINITY
+                                                  : NAN));
 }
 
 static void translate_relu(translator *t) {

@@ -83,10 +83,10 @@ static void translate_conv_transpose(translator *t) {
     require(t, w.after.at[i] >= 0 && extra.at[i] >= 0, "its padding is negative");
     w.after.at[i] -= extra.at[i];
   }
-  set_output(t, 0,
-             emit(t, "conv", IN(x, weight, input(t, 2)),
-                  ATTRS(SLIDING(w), INT("groups", int_attribute(t, "group", 1)),
-                        INT("transposed", 1))));
+  set_output(
+      t, 0,
+      emit(t, "conv", IN(x, weight, input(t, 2)),
+           ATTRS(SLIDING(w), INT("groups", int_attribute(t, "group", 1)), INT("transposed", 1))));
 }
 
 lw_value pool(translator *t, const char *fn, lw_value x) {

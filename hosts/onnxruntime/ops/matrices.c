@@ -120,7 +120,8 @@ static void translate_einsum(translator *t) {
   for (int32_t group = 0, axis = 0; group < 3; group++) {
     for (const char *letter = groups[group]->letters; *letter; letter++, axis++) {
       const term *of = owners[group];
-      if (of) append(t, &dims, dim_of(t, of->x, (int32_t)(strchr(of->letters, *letter) - of->letters)));
+      if (of)
+        append(t, &dims, dim_of(t, of->x, (int32_t)(strchr(of->letters, *letter) - of->letters)));
       if (require(t, has(&y, *letter), "it sums an axis of one operand alone"))
         order.at[strchr(y.letters, *letter) - y.letters] = axis;
     }

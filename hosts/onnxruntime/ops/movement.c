@@ -108,8 +108,9 @@ static void translate_split(translator *t) {
   const int32_t axis = checked_axis(t, int_attribute(t, "axis", 0), rank_of(t, x));
   const list lengths = operand(t, 1) ? input_sizes(t, 1) : list_attribute(t, "split");
   const lw_size dim = dim_of(t, x, axis), count = (lw_size)t->node->output_count;
-  require(t, (!lengths.count || lengths.count == count) &&
-                 int_attribute(t, "num_outputs", count) == count,
+  require(t,
+          (!lengths.count || lengths.count == count) &&
+              int_attribute(t, "num_outputs", count) == count,
           "it must have an output for each part");
   const bool rounds_up = find_attribute(t->node, "num_outputs");
   const lw_size usual = size_op(t, "div", size_add(t, dim, rounds_up ? count - 1 : 0), count);

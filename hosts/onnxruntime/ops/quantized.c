@@ -44,8 +44,9 @@ static scaling scaling_of(translator *t, lw_value x, lw_value scale, const value
   if (count == 1 || size_product(t, &own, 0, own.count) != 1)
     s.zero = reshape(t, s.zero, dims);
   else // engines want a whole constant, which a sum folds to
-    s.zero = plus(t, cast(t, with_number(t, "lt", unary(t, "abs", s.scale), 0), dtype_of(t, s.zero)),
-                  reshape(t, s.zero, (list){0}));
+    s.zero =
+        plus(t, cast(t, with_number(t, "lt", unary(t, "abs", s.scale), 0), dtype_of(t, s.zero)),
+             reshape(t, s.zero, (list){0}));
   return s;
 }
 
@@ -147,7 +148,8 @@ static void translate_pool(translator *t) {
 }
 
 static void translate_softmax(translator *t) {
-  give_quantized(t, softmax(t, real_input(t, 0, 0), int_attribute(t, "opset", 13), false), 3, false);
+  give_quantized(t, softmax(t, real_input(t, 0, 0), int_attribute(t, "opset", 13), false), 3,
+                 false);
 }
 
 static void translate_concat(translator *t) {
@@ -281,8 +283,9 @@ static void translate_mat_mul_to_float(translator *t) {
                           quantize->outputs[0] == operand(t, 0) &&
                           quantize->outputs[1] == operand(t, 2) &&
                           quantize->outputs[2] == operand(t, 4);
-  const lw_value x = is_dynamic ? dynamically_rounded(t, tensor_of(t, quantize->inputs[0]))
-                                : dequantize(t, operand(t, 0), input(t, 2), operand(t, 4), -2, dtype);
+  const lw_value x = is_dynamic
+                         ? dynamically_rounded(t, tensor_of(t, quantize->inputs[0]))
+                         : dequantize(t, operand(t, 0), input(t, 2), operand(t, 4), -2, dtype);
   const lw_value weight = dequantize(t, operand(t, 1), input(t, 3), operand(t, 5), -1, dtype);
   set_output(t, 0, plus(t, matmul(t, x, weight), input(t, 6)));
 }

@@ -69,8 +69,8 @@ static void translate_recurrent(translator *t) {
   for (size_t i = 1; i <= state_count; i++) {
     // ONNX Runtime gives zeros for an empty sequence, and not its first state.
     if (lengths != LW_NO_VALUE)
-      results[i] = where(t, reshape(t, with_number(t, "gt", lengths, 0), LIST(batch, 1)),
-                         results[i], zero);
+      results[i] =
+          where(t, reshape(t, with_number(t, "gt", lengths, 0), LIST(batch, 1)), results[i], zero);
     set_output(t, i, results[i]);
   }
 }

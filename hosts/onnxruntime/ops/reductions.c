@@ -96,9 +96,9 @@ static void translate_stft(translator *t) {
   const list shape = LIST(dim_of(t, x, 0), count, length), strides = LIST(samples, step, 1);
   const lw_value frames =
       emit(t, "restride", IN(x), ATTRS(INTS("shape", shape), INTS("strides", strides)));
-  set_output(t, 0,
-             emit(t, "fft", IN(frames, window),
-                  ATTRS(FN("real"), INT("axis", 2), INT("length", length))));
+  set_output(
+      t, 0,
+      emit(t, "fft", IN(frames, window), ATTRS(FN("real"), INT("axis", 2), INT("length", length))));
 }
 
 #define REDUCTION translate_reduce, "axes keepdims noop_with_empty_axes"

@@ -93,7 +93,8 @@ static lw_value resize_axis(translator *t, const resizing *r, lw_value x, int32_
   const lw_value far = cast(t, reshape(t, binary(t, "sub", at, below), column), dtype_of(t, x));
   const lw_value near = binary(t, "sub", scalar(t, dtype_of(t, x), 1), far);
   const lw_value first = binary(t, "mul", pixels_at(t, x, axis, below), near);
-  return plus(t, first, binary(t, "mul", pixels_at(t, x, axis, with_number(t, "add", below, 1)), far));
+  return plus(t, first,
+              binary(t, "mul", pixels_at(t, x, axis, with_number(t, "add", below, 1)), far));
 }
 
 // The function of `resample` that gives the same, or NULL.
@@ -112,8 +113,9 @@ static const char *kernel_for(translator *t, const resizing *r) {
   const bool is_centred = same(r->coordinates, "half_pixel") ||
                           (same(r->coordinates, "pytorch_half_pixel") && keeps_two);
   if (same(r->mode, "nearest")) {
-    const bool repeats = is_centred ? strncmp(r->rounding, "round_prefer_", 13) == 0
-                                    : same(r->coordinates, "asymmetric") && same(r->rounding, "floor");
+    const bool repeats = is_centred
+                             ? strncmp(r->rounding, "round_prefer_", 13) == 0
+                             : same(r->coordinates, "asymmetric") && same(r->rounding, "floor");
     return !multiplies || !repeats ? NULL : doubles ? "nearest" : "nearest_exact";
   }
   if (!is_centred && !same(r->coordinates, "align_corners")) return NULL;

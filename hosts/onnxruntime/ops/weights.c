@@ -78,8 +78,8 @@ static void translate_mat_mul_n_bits(translator *t) {
   const int64_t depth = int_attribute(t, "K", 0), block = int_attribute(t, "block_size", 0);
   const lw_size blocks = size_op(t, "div", depth + block - 1, block);
   require(t, !operand(t, 4), "it is not taken with group indices");
-  const lw_value weight = packed_matrix(t, operand(t, 1), input(t, 2), operand(t, 3),
-                                        int_attribute(t, "N", 0), blocks);
+  const lw_value weight =
+      packed_matrix(t, operand(t, 1), input(t, 2), operand(t, 3), int_attribute(t, "N", 0), blocks);
   guard(t, "eq", dim_of(t, x, -1), depth, "its input must have K columns");
   if (!require(t, rank_of(t, x) > 0, "its input is a scalar")) return;
   const lw_value padded =
@@ -100,7 +100,8 @@ static void translate_gather_blocks(translator *t) {
   const lw_value rows =
       table->element == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8
           ? packed_matrix(t, table, scales, operand(t, 3), table->dims[0], dim_of(t, scales, 1))
-          : emit(t, "dequantize", IN(signed_codes(t, table), scales, signed_codes(t, operand(t, 3))),
+          : emit(t, "dequantize",
+                 IN(signed_codes(t, table), scales, signed_codes(t, operand(t, 3))),
                  ATTRS(INT("dtype", dtype_of(t, scales)), INTS("block", extents)));
   set_output(t, 0, emit(t, "index", IN(rows, input(t, 1)), ATTRS(INT("axis", 0), INT("wrap", 1))));
 }
