@@ -176,12 +176,17 @@ def _shape(text: str) -> list[int]:
     return list(map(int, dims))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _library_parser() -> argparse.ArgumentParser:
+    """A new one for each use, since a parser that redefines an option changes its parent's."""
     library = argparse.ArgumentParser(add_help=False)
     options = library.add_argument_group("library options")
     for name, meaning in _OPTIONS.items():
         options.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=meaning)
-    common = argparse.ArgumentParser(add_help=False, parents=[library])
+    return library
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False, parents=[_library_parser()])
     common.add_argument("--json", action="store_true", help="print JSON")
     model = argparse.ArgumentParser(add_help=False, parents=[common])
     model.add_argument(
@@ -189,7 +194,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     model.add_argument("--data", type=Path, help="a .pte's data file (default: those beside it)")
 
-    named = argparse.ArgumentParser(add_help=False, parents=[library], conflict_handler="resolve")
+    named = argparse.ArgumentParser(
+        add_help=False, parents=[_library_parser()], conflict_handler="resolve"
+    )
     named.add_argument("model", help="a name on Hugging Face, or a folder")
     named.add_argument(
         "--weights",
