@@ -146,6 +146,19 @@ def test_a_transformer_is_one_region_with_its_patterns_found(tmp_path):
     assert not ops & {"softmax", "set_size", "restride", "size"}
 
 
+def test_attention_is_found_behind_pytorchs_search_for_nan(tmp_path):
+    made = model(
+        """(float[1, 2, 40, 16] q, float[1, 2, 16, 40] k, float[1, 2, 40, 16] v, float[40, 40] mask)
+        => (float[1, 2, 40, 16] y) { a = MatMul(q, k)  b = Add(a, mask)  p = Softmax(b)
+        bad = IsNaN(p)  safe = Where(bad, zero, p)  y = MatMul(safe, v) }""",
+        zero=f32(0),
+    )
+    q, v, mask = normal(1, 2, 40, 16), normal(1, 2, 40, 16), normal(40, 40)
+    mask[3], q[0, 0, 5, 0], v[0, 1, 7, 2] = -np.inf, np.nan, np.nan
+    compare(made, {"q": q, "k": normal(1, 2, 16, 40), "v": v, "mask": mask})
+    assert len(kernels(explained(made, tmp_path), "attention")) == 1
+
+
 def test_options_reach_the_model():
     made, feeds = encoder(), texts(4, 30)
     plain = session(made).run(None, feeds)[0]
@@ -244,6 +257,20 @@ def test_weights_may_be_external(tmp_path):
     onnx.save(made, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     ours = InferenceSession(tmp_path / "m.onnx", onnx_nodes.settings())
     np.testing.assert_array_equal(ours.run(None, feeds)[0], expected)
+
+
+def test_large_weights_are_right_in_each_order_that_they_are_read():
+    """Loading transposes these only when it packs them, unless a rewrite reads them first."""
+    made = model(
+        """(float[N, 160] x, float[1, 64, 5, 5] image) =>
+        (float[N, 160] y, float[160, 160] t, float[1, 64, 5, 5] z) {
+        a = MatMul(x, w)  b = Gemm<transB = 1>(a, w)  c = MatMul(b, v)  y = Mul(c, gains)
+        t = Transpose(w)  d = Conv(image, filters)  z = ConvTranspose(d, filters) }""",
+        **{name: normal(160, 160, scale=0.08) for name in "wv"},
+        gains=normal(160),
+        filters=normal(64, 64, 3, 3, scale=0.04),
+    )
+    compare(made, {"x": normal(3, 160), "image": normal(1, 64, 5, 5)})
 
 
 def test_an_output_may_be_bound_to_an_input():

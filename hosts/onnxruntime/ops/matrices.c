@@ -54,7 +54,38 @@ static void translate_gemm(translator *t) {
   set_output(t, 0, gemm(t, input(t, 0), input(t, 1), input(t, 2)));
 }
 
+// The result of a softmax over the last axis, if `v` is that with zeros in place of NaN.
+static const value *weights_before_nan_search(translator *t, const value *v) {
+  const node *choice = made_by(t, v, "Where");
+  const node *search = choice ? made_by(t, operand_of(choice, 0), "IsNaN") : NULL;
+  const value *weights = search ? operand_of(search, 0) : NULL;
+  const node *source_node = made_by(t, weights, "Softmax");
+  double filler;
+  if (!source_node || operand_of(choice, 2) != weights ||
+      !constant_scalar(operand_of(choice, 1), &filler) || filler != 0 ||
+      rank_of(t, tensor_of(t, weights)) != 4 || rank_of(t, tensor_of(t, v)) != 4)
+    return NULL;
+  const node *own = t->node;
+  t->node = source_node;
+  const int64_t axis = int_attribute(t, "axis", t->source->opset < 13 ? 1 : -1);
+  t->node = own;
+  return axis == -1 || axis == 3 ? weights : NULL;
+}
+
+// PyTorch exports attention with that search, which would hide the pattern. A row of weights is all
+// NaN or has none, so searching the much smaller product gives the same.
+static lw_value attend_then_search(translator *t, lw_value weights, lw_value values) {
+  const lw_value y = matmul(t, weights, values);
+  const lw_value by_zeros = reduce(t, "sum", with_number(t, "mul", values, 0), 1 << 2);
+  return where(t, unary(t, "isnan", y), by_zeros, y);
+}
+
 static void translate_mat_mul(translator *t) {
+  const value *weights = *t->node->domain ? NULL : weights_before_nan_search(t, operand(t, 0));
+  if (weights && rank_of(t, input(t, 1)) == 4) {
+    set_output(t, 0, attend_then_search(t, tensor_of(t, weights), input(t, 1)));
+    return;
+  }
   const lw_value a = oriented(t, input(t, 0), "transA"), b = oriented(t, input(t, 1), "transB");
   if (!t->takes_all && !is_float(dtype_of(t, a)))
     t->objection = "the CPU provider is faster for integers";
