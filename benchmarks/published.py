@@ -19,20 +19,25 @@ _FILES = {
 }
 
 
-def _without_phases(path: str) -> bytes:
-    """Kokoro takes the phase of bins that hold only rounding noise, so the last bit of an input
-    changes the CPU provider's own waveform by tens of percent. This multiplies those by zero."""
+def _without_noise(path: str) -> bytes:
+    """Kokoro takes sines of large angles, and the phase of bins that hold only rounding noise.
+    So the last bit of an input changes the CPU provider's own waveform by tens of percent. This
+    still computes that spectrum, but goes on with a fixed one."""
     import onnx
 
     model = onnx.load(path)
     nodes = model.graph.node
-    phases = "/decoder/decoder/generator/Where_1_output_0"
-    index = next(i for i, node in enumerate(nodes) if phases in node.output)
-    nodes[index].output[0] = "phases"
-    nodes.insert(index + 1, onnx.helper.make_node("Mul", ["phases", "silence"], [phases]))
-    model.graph.initializer.append(
-        onnx.numpy_helper.from_array(np.zeros((), np.float32), "silence")
-    )
+    spectrum = "/decoder/decoder/generator/Concat_3_output_0"
+    index = next(i for i, node in enumerate(nodes) if spectrum in node.output)
+    nodes[index].output[0] = "spectrum"
+    # Zeros would not do: a norm of a constant amplifies rounding too.
+    hum = onnx.parser.parse_graph("""hum (float[1, 22, F] spectrum) => (float[1, 22, F] hum) {
+        zero = Constant<value_float = 0.0>()  one = Constant<value_float = 1.0>()
+        time = Constant<value_int = 2>()  zeros = Mul(spectrum, zero)  ones = Add(zeros, one)
+        frames = CumSum(ones, time)  hum = Sin(frames) }""").node
+    hum[-1].output[0] = spectrum
+    for offset, node in enumerate(hum, index + 1):
+        nodes.insert(offset, node)
     return bytes(model.SerializeToString())
 
 
@@ -55,7 +60,7 @@ def write(case: Case, path: Path) -> None:
     from huggingface_hub import hf_hub_download
 
     file = hf_hub_download(*_FILES[case.model, case.format])
-    source = _without_phases(file) if case.model == "kokoro" else Path(file).read_bytes()
+    source = _without_noise(file) if case.model == "kokoro" else Path(file).read_bytes()
     if case.runtime != "reference":
         path.write_bytes(source)
         return
