@@ -79,7 +79,7 @@ def _export(name: str, weights: str, folder: Path) -> Result:
 def lanewise_runner(folder: Path, threads: int) -> runtimes.Runner:
     """Calls the graph itself, as llama.cpp is called through its C API."""
     saved = Saved(folder)
-    options = options_for(saved.manifest, CONTEXT, {"threads": threads})
+    options = options_for(saved.manifest, {"threads": threads, "context": CONTEXT})
     step = Call(Model(saved.graph("decoder"), options), [None])
     mask, sources = torch.ones(1, CONTEXT, dtype=torch.bool), torch.arange(1)
     lasts = torch.arange(CHUNK).split(1)

@@ -29,11 +29,15 @@ try:
     from torch._C import _AutoDispatchBelowAutograd as AutoDispatchBelowAutograd
     from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
     from torch._C import _has_storage as has_storage
-    from torch._C import _storage_address as storage_address
+    from torch._C import _storage_address as storage_address  # type: ignore[attr-defined]
     from torch._C import _storage_Use_Count as storage_users
     from torch._C._dynamo.guards import TensorGuards
-    from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu
-    from torch._C._dynamo.guards import _reinterpret_tensor as reinterpret_tensor
+    from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+        _empty_strided_cpu as empty_strided_cpu,
+    )
+    from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
+        _reinterpret_tensor as reinterpret_tensor,
+    )
     from torch._C._functorch import is_batchedtensor as is_batched
     from torch._decomp import decomposition_table
     from torch._dispatch.python import enable_python_dispatcher

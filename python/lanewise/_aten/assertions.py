@@ -99,7 +99,8 @@ def _wants_two_boxes(assertion: fx.Node) -> bool:
     if not isinstance(test, fx.Node) or expressions.function_of(test) != "GreaterThan":
         return False
     sources = [source for size in test.all_input_nodes for source in size.all_input_nodes]
-    return test.args[1] == 2 and [operator_name(s.target) for s in sources] == ["torchvision.nms"]
+    is_nms = [operator_name(source.target) for source in sources] == ["torchvision.nms"]
+    return is_nms and bool(test.args[1] == 2)
 
 
 def _slack(assertion: fx.Node) -> Any:

@@ -56,7 +56,8 @@ LW_INLINE void unpack_qblock(lw_dtype format, const uint8_t *qblock, uint8_t *to
   const vi32 unbias = bytes_set((uint8_t)-dot_bias(format));
   vi32 quads[LW_QUADS][VECTORS];
   LW_UNROLL
-  for (size_t at = 0; at < lw_qblock_bytes(format, NR); at += CPU_LINE) prefetch_after(qblock + at, 1);
+  for (size_t at = 0; at < lw_qblock_bytes(format, NR); at += CPU_LINE)
+    prefetch_after(qblock + at, 1);
   LW_UNROLL
   for (int i = 0; i < LW_QUADS * VECTORS; i++) {
     const int quad = i / VECTORS, v = i % VECTORS;
