@@ -346,11 +346,19 @@ def test_an_assertion_is_checked_although_the_host_reads_its_number(capfd):
         lowered(torch.randn(6), torch.tensor(0))
 
 
+@torch.library.custom_op("assumptions::unknown", mutates_args=())
+def unknown(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+unknown.register_fake(torch.empty_like)
+
+
 @pytest.mark.filterwarnings("ignore:Lanewise leaves")
-@pytest.mark.parametrize(("route", "cause"), [("compile", "aten.index"), ("edge", "no delegate")])
+@pytest.mark.parametrize(("route", "cause"), [("compile", "assumptions.unknown"), ("edge", "no delegate")])
 def test_an_assertion_that_needs_a_host_is_left_out_with_a_warning(route, cause):
     def forward(x):
-        torch._assert_async(x[x > 0].sum() < 100, "too much")
+        torch._assert_async(unknown(x).sum() < 100, "too much")
         return x + 1
 
     with pytest.warns(UserWarning, match=f"cannot check the assertion .* {cause}"):
