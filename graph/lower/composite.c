@@ -140,10 +140,12 @@ static lw_value scale_groups(expansion *e, lw_size group) {
   scale = binary(e, LW_BINARY_ADD, scale, moment(e, LW_REDUCE_VARIANCE, means, &members));
   scale = binary(e, LW_BINARY_ADD, scale, scalar(e, e->attrs.op.epsilon));
   scale = emit(e, LW_OP_UNARY, &scale, 1, (lw_attrs){.fn = LW_UNARY_RSQRT});
-  scale = reshape(e, emit(e, LW_OP_BROADCAST, &scale, 1, repeated), &channels);
+  scale = emit(e, LW_OP_BROADCAST, &scale, 1, repeated);
+  const lw_type by_group = {.rank = 2, .dims = {e->attrs.groups, group}};
+  const lw_value weight = reshape(e, per_channel(e, e->in[1], 1), &by_group);
+  scale = reshape(e, binary(e, LW_BINARY_MUL, scale, weight), &channels);
   lw_value mean = moment(e, LW_REDUCE_MEAN, means, &members);
   mean = reshape(e, emit(e, LW_OP_BROADCAST, &mean, 1, repeated), &channels);
-  scale = binary(e, LW_BINARY_MUL, scale, per_channel(e, e->in[1], 1));
   lw_value inputs[] = {e->in[0], scale, per_channel(e, e->in[2], 0)};
   // The mean joins the shift only if the arithmetic has bits to spare for what then cancels.
   if (lw_is_half(type->dtype))
