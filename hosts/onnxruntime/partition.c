@@ -74,8 +74,33 @@ static const fact *shaped_like(const value *v, int32_t *kept) {
              : NULL;
 }
 
+static bool contains(const list *items, lw_size item) {
+  for (int32_t i = 0; i < items->count; i++)
+    if (items->at[i] == item) return true;
+  return false;
+}
+
+// A file whose inputs were made to vary after its export still declares the old sizes inside.
+typedef struct staleness {
+  list free;    // the varying dimensions of the graph's inputs
+  list numbers; // that the file declares in place of one of those
+} staleness;
+
+static void include(list *items, lw_size item) {
+  if (items->count < MAX_LIST && !contains(items, item)) items->at[items->count++] = item;
+}
+
+static void note_staleness(staleness *stale, const value *v) {
+  for (int32_t axis = 0; v && v->fact && axis < v->fact->dims.count; axis++) {
+    const lw_size dim = v->fact->dims.at[axis];
+    if (!v->producer && !is_fixed(dim)) include(&stale->free, dim);
+    if (axis < v->rank && v->dims[axis] >= 0 && contains(&stale->free, dim))
+      include(&stale->numbers, v->dims[axis]);
+  }
+}
+
 // For a value that comes from the host.
-static void admit(translator *t, value *v) {
+static void admit(translator *t, value *v, const staleness *stale) {
   lw_dtype dtype;
   int32_t kept = 0;
   const fact *like = v ? shaped_like(v, &kept) : NULL;
@@ -84,10 +109,13 @@ static void admit(translator *t, value *v) {
   t->failed = false;
   list dims = {.count = like ? like->dims.count : v->rank};
   for (int32_t axis = 0; axis < dims.count; axis++) {
-    if (axis < v->rank && v->dims[axis] >= 0)
+    const bool is_kept = like && axis < kept;
+    const bool is_stale = is_kept ? contains(&stale->free, like->dims.at[axis])
+                                  : contains(&stale->numbers, v->dims[axis]);
+    if (axis < v->rank && v->dims[axis] >= 0 && !is_stale)
       dims.at[axis] = v->dims[axis];
     else
-      dims.at[axis] = like && axis < kept ? like->dims.at[axis] : named_symbol(t, v, axis);
+      dims.at[axis] = is_kept ? like->dims.at[axis] : named_symbol(t, v, axis);
   }
   if (!t->failed && lw_graph_add_input(t->graph, v->name, dtype, dims.count, dims.at,
                                        &slot_of(t, v)->tensor, NULL) == LW_OK)
@@ -97,15 +125,19 @@ static void admit(translator *t, value *v) {
 static bool survey(source *s, bool takes_all) {
   translator t;
   const bool started = translator_start(&t, s, false, takes_all);
-  for (size_t i = 0; started && i < s->value_count; i++)
-    if (!s->values[i]->producer) admit(&t, s->values[i]);
+  staleness stale = {0};
+  for (size_t i = 0; started && i < s->value_count; i++) {
+    if (!s->values[i]->producer) admit(&t, s->values[i], &stale);
+    note_staleness(&stale, s->values[i]);
+  }
   for (node *n = s->nodes; started && n < s->nodes + s->node_count; n++) {
     if (!translate_node(&t, n)) leave(s, n, t.error.message);
     for (size_t i = 0; i < n->output_count; i++) {
       if (n->refusal)
-        admit(&t, n->outputs[i]);
+        admit(&t, n->outputs[i], &stale);
       else if (n->outputs[i])
         record(&t, n->outputs[i]);
+      note_staleness(&stale, n->outputs[i]);
     }
     if (!n->refusal) n->refusal = t.objection;
   }

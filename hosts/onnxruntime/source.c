@@ -174,9 +174,10 @@ static OrtStatus *read_opset(const OrtGraph *graph, source *s) {
 OrtStatus *source_read(const OrtGraph *graph, source *s) {
   *s = (source){0};
   size_t input_count, output_count;
-  const OrtNode **nodes;
+  const OrtNode **nodes, *parent = NULL;
   const OrtValueInfo **ends;
   ORT_TRY(read_opset(graph, s));
+  ORT_TRY(ort->Graph_GetParentNode(graph, &parent));
   ORT_TRY(ort->Graph_GetNumNodes(graph, &s->node_count));
   ORT_TRY(ort->Graph_GetNumInputs(graph, &input_count));
   ORT_TRY(ort->Graph_GetNumOutputs(graph, &output_count));
@@ -199,6 +200,8 @@ OrtStatus *source_read(const OrtGraph *graph, source *s) {
     value *v = NULL;
     ORT_TRY(read_value(s, ends[i], &v));
     if (v && i >= input_count) v->is_output = true;
+    // A loop's state may grow, though its names are those of the first round.
+    if (v && i < input_count && parent) memset((void *)v->dim_names, 0, sizeof v->dim_names);
   }
   for (node *n = s->nodes; n < s->nodes + s->node_count; n++) {
     ORT_TRY(read_operands(s, n));

@@ -210,6 +210,67 @@ def test_a_dimension_that_varies_stretches_when_it_is_one():
         session(made).run(None, {"x": normal(2, 4), "z": normal(3, 4)})
 
 
+def test_a_mask_stretches_when_it_comes_before_the_scores():
+    made = model(
+        """(float[A, 2, B, C] mask, float[N, 2, 3, 4] q) => (float[N, 2, 3, 3] y) {
+        scores = MatMul(q, k)  a = Add(mask, scores)  y = Softmax(a) }""",
+        k=normal(4, 3),
+    )
+    compare(made, {"mask": normal(1, 2, 1, 3), "q": normal(2, 2, 3, 4)})
+
+
+@pytest.mark.parametrize("leftover", ["Hardmax(a)", "EyeLike(a)"])
+def test_sizes_from_before_an_input_was_made_to_vary_are_not_believed(leftover, tmp_path):
+    made = model(
+        f"""(float[N, 64] x) => (float[N, 64] y) {{
+        a = MatMul(x, w)  b = {leftover}  c = Add(a, b)  d = MatMul(c, w)  y = Relu(d) }}""",
+        w=normal(64, 64, scale=0.1),
+    )
+    made.graph.value_info.extend(helper.make_tensor_value_info(n, 1, [1, 64]) for n in "ab")
+    compare(made, {"x": normal(3, 64)}, alone=False)
+    assert explained(made, tmp_path)["delegate_calls"] == 2
+
+
+def test_the_state_of_a_loop_may_grow(tmp_path):
+    made = model(
+        """(float[N, 64] x, int64 n, bool go) => (float[?, 64] y) { y = Loop(n, go, x) <
+        body = b (int64 i, bool c, float[N, 64] p) => (bool d, float[?, 64] q) { d = Identity(c)
+        a = MatMul(p, w)  e = MatMul(x, w)  q = Concat<axis = 0>(a, e) }> }"""
+    )
+    made.graph.initializer.append(numpy_helper.from_array(normal(64, 64, scale=0.1), "w"))
+    compare(made, {"x": normal(2, 64), "n": np.array(3), "go": np.array(True)}, alone=False)
+    assert explained(made, tmp_path)["delegate_calls"] == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "reason"),
+    [
+        ('y = Resize<mode = "linear">(q, "", "", larger)', 21, "interpolates integers"),
+        (
+            'y = Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, roi, "", same)',
+            21,
+            "cropping",
+        ),
+        ("y = com.microsoft.MatMulIntegerToFloat(q, m, four, one)", 21, "one scale"),
+        ("y = GroupNormalization<num_groups = 2>(x, two, two)", 18, "a scale for each group"),
+    ],
+)
+def test_forms_that_would_differ_are_left(body, opset, reason, tmp_path):
+    result = "uint8" if "larger" in body else "float"
+    made = model(
+        f"(float[1, C, 4, 4] x, uint8[1, 4, 4, 4] q) => ({result}[?, ?, ?, ?] y) {{ {body} }}",
+        opset,
+        larger=[1, 4, 7, 7],
+        same=[1, 4, 4, 4],
+        roi=np.array([0, 0, 0.5, 0.5, 1, 1, 1, 1], f32),
+        m=codes(i8, 4, 4),
+        four=normal(4),
+        two=normal(2),
+        one=f32(1),
+    )
+    assert any(reason in left["reason"] for left in explained(made, tmp_path)["host_operators"])
+
+
 def around_a_leftover():
     return model(
         """(float[N, 64] x) => (float[N, 2, 32] y) {
@@ -414,6 +475,7 @@ _FEEDS = {
     "at": RANDOM.integers(0, 20, (2, 5)),
     "mask": np.array([[1, 1, 1, 0, 0], [1] * 5], i32),
     "lengths": np.array([3, 5], i32),
+    "bounds": np.array([4, 5, 1, 2], i32),
     "last": np.array([4, 4], i32),
     "five": np.array(5, i32),
     "later": np.array([7, 7], i32),
@@ -432,6 +494,7 @@ _MICROSOFT = [
     "y, n = EmbedLayerNormalization(ids, mask, table, table, table, g, b, mask)",
     "y = Attention<num_heads = 4>(x, w3, b3, mask)",
     'y = Attention<num_heads = 4>(x, w3, b3, lengths, "", bias)',
+    "y = Attention<num_heads = 4>(x, w3, b3, bounds)",
     "y = Attention<num_heads = 4, unidirectional = 1, scale = 0.1>(x, w3, b3)",
     "y = MultiHeadAttention<num_heads = 4>(x, k, v, b3, mask, bias)",
     "y = MultiHeadAttention<num_heads = 4>(x, pk, pv, b3)",

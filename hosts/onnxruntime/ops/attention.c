@@ -92,19 +92,31 @@ static void translate_attention(translator *t) {
   attend(t, &h, rank_of(t, input(t, 0)));
 }
 
-// Microsoft's masks are lengths [batch], or flags [batch, keys] or [batch, queries, keys]. They
+// From the end of each sequence, which may be followed by the start of each.
+static lw_value keys_within(translator *t, const heads *h, lw_value bounds) {
+  const lw_size batch = dim_of(t, h->q, 0), count = dim_of(t, bounds, 0);
+  const lw_size missing = size_sub(t, size_mul(t, batch, 2), count);
+  const list column = LIST(batch, 1, 1, 1);
+  const lw_value keys = key_positions(t, h);
+  bounds = cast(t, bounds, LW_I64);
+  if (count == batch) return binary(t, "lt", keys, reshape(t, bounds, column));
+  guard(t, "eq", size_mul(t, missing, size_sub(t, count, batch)), 0,
+        "Lanewise needs an end, or an end and a start, for each sequence");
+  bounds = pad_axis(t, bounds, 0, 0, missing);
+  const lw_value ends = reshape(t, slice(t, bounds, 0, 0, batch), column);
+  const lw_value starts = reshape(t, slice(t, bounds, 0, batch, batch), column);
+  const lw_value before_end = binary(t, "lt", keys, ends);
+  return binary(t, "and", before_end, binary(t, "ge", keys, starts));
+}
+
+// Microsoft's masks are a vector of bounds, or flags [batch, keys] or [batch, queries, keys]. They
 // lower a score by a finite amount, so a query with no key still gives an average.
 static void add_key_mask(translator *t, heads *h, lw_value mask) {
   if (mask == LW_NO_VALUE) return;
   const list d = dims_of(t, mask);
   lw_value kept;
   if (d.count == 1) {
-    // Other lengths stand for other formats.
-    require(t, !is_fixed(d.at[0]) || d.at[0] == dim_of(t, h->q, 0),
-            "its mask's format is not taken");
-    guard(t, "eq", d.at[0], dim_of(t, h->q, 0), "Lanewise needs one length for each sequence");
-    kept = binary(t, "lt", key_positions(t, h),
-                  reshape(t, cast(t, mask, LW_I64), LIST(d.at[0], 1, 1, 1)));
+    kept = keys_within(t, h, mask);
   } else {
     require(t, d.count == 2 || d.count == 3, "its mask's format is not taken");
     kept = reshape(t, with_number(t, "gt", mask, 0),

@@ -24,11 +24,26 @@ static bool feeds_attention_softmax(const translator *t) {
   return wants_output(t, 0) && y->uses == 1 && same(y->consumer->op, "Softmax");
 }
 
+// Whether it is a matrix product, but for up to `steps` nodes that scale, bias or reshape it.
+static bool is_product(const translator *t, const value *v, int steps) {
+  static const char *const passing[] = {"Add", "Cast", "Div", "Mul", "Reshape", "Where"};
+  if (!v || !slot_of(t, v)->is_computed) return false;
+  if (find_operator(v->producer)->traits & PRODUCT) return true;
+  for (size_t i = 0; steps > 0 && i < COUNT_OF(passing); i++) {
+    const node *n = made_by(t, v, passing[i]);
+    for (size_t k = 0; n && k < n->input_count; k++)
+      if (is_product(t, n->inputs[k], steps - 1)) return true;
+  }
+  return false;
+}
+
 // Attention's scores are not stretched to fit its mask, which would hide the pattern.
 static void translate_add(translator *t) {
+  enum { STEPS = 5 };
   const lw_value a = input(t, 0), b = input(t, 1);
   const list dims = dims_of(t, a);
-  bool is_scores = dims.count == 4 && feeds_attention_softmax(t);
+  bool is_scores =
+      dims.count == 4 && feeds_attention_softmax(t) && is_product(t, operand(t, 0), STEPS);
   for (int32_t axis = -4; axis < 0; axis++)
     is_scores &= dim_of(t, a, axis) != 1 || dim_of(t, b, axis) == 1;
   set_output(t, 0, binary(t, "add", a, is_scores ? stretch(t, b, &dims) : b));

@@ -71,6 +71,8 @@ static void translate_batch_norm(translator *t) {
 // Instance normalization has a group for each channel.
 static void translate_group_norm(translator *t) {
   const lw_value x = input(t, 0);
+  require(t, t->source->opset >= 21 || !find_attribute(t->node, "num_groups"),
+          "before opset 21 it has a scale for each group");
   set_output(t, 0,
              emit(t, "group_norm", IN(x, input(t, 1), input(t, 2)),
                   ATTRS(INT("channels_first", 1), REAL("epsilon", epsilon_of(t)),

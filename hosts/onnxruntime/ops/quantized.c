@@ -278,6 +278,10 @@ static void translate_dynamic_mat_mul(translator *t) {
 
 static void translate_mat_mul_to_float(translator *t) {
   const lw_dtype dtype = output_dtype(t, 0);
+  const list scales = dims_of(t, input(t, 2));
+  // The CPU provider lays a vector of them along the result's columns.
+  require(t, size_product(t, &scales, 0, scales.count) == 1,
+          "it is taken only with one scale for its first input");
   const node *quantize = made_by(t, operand(t, 0), "DynamicQuantizeLinear");
   const bool is_dynamic = quantize && quantize->output_count == 3 && operand(t, 4) &&
                           quantize->outputs[0] == operand(t, 0) &&

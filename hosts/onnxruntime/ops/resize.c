@@ -83,8 +83,7 @@ static lw_value rounded(translator *t, const char *rounding, lw_value at) {
 static lw_value resize_axis(translator *t, const resizing *r, lw_value x, int32_t axis) {
   lw_value at = coordinates_of(t, r, axis);
   if (same(r->mode, "nearest")) return pixels_at(t, x, axis, rounded(t, r->rounding, at));
-  require(t, same(r->mode, "linear") && is_float(dtype_of(t, x)),
-          "it is not taken in this mode with these coordinates and this type");
+  require(t, same(r->mode, "linear"), "it is not taken in this mode with these coordinates");
   x = widen(t, x);
   at = within(t, at, r->from.at[axis]);
   const lw_value below = unary(t, "floor", at);
@@ -131,6 +130,10 @@ static void translate_resize(translator *t) {
                 .rounding = text_attribute(t, "nearest_mode", "round_prefer_floor"),
                 .from = dims_of(t, x),
                 .to = dims_of(t, x)};
+  // Cropping moves pixels even along an axis that keeps its length.
+  require(t, !same(r.coordinates, "tf_crop_and_resize"), "it is not taken with cropping");
+  require(t, same(r.mode, "nearest") || is_float(dtype_of(t, x)),
+          "it interpolates integers, which the CPU provider rounds in its own way");
   read_lengths(t, &r);
   if (t->failed) return;
   const char *fn = kernel_for(t, &r);
