@@ -107,8 +107,13 @@ LW_INLINE void finish_columns(const lw_epilogue *epilogue, const lw_accumulators
     }
     if (as.combine == LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
     LW_UNROLL
-    for (int v = 0; v < vectors; v++)
-      x[v] = as.no_activation ? x[v] : activate(as.fn, x[v], alpha, beta);
+    for (int v = 0; v < vectors; v++) {
+      if (!as.no_activation) x[v] = activate(as.fn, x[v], alpha, beta);
+#ifdef LW_ISA_NEON
+      // Or GCC loads the next vector's terms early, and then copies them.
+      __asm__ volatile("" : "+w"(x[v]));
+#endif
+    }
     if (as.combine && as.combine != LW_ADD_BEFORE) combine(as, operand, at, vectors, count, x);
     store(as.dtype, (char *)output + at * size, vectors, count, x);
     from += stride;
