@@ -193,8 +193,8 @@ def test_views_of_a_weight_stay_quantized(use):
     def function(x, q, scale, zero):
         return use(x, dequantize_affine(q, (1, 16), scale, zero, torch.int8))
 
-    codes, zero = (torch.randint(-9, 9, (12, n), dtype=torch.int8) for n in (64, 4))
-    module = Fn(function, q=codes, scale=torch.rand(12, 4) / 9, zero=zero)
+    codes, zero = (torch.randint(-99, 99, (12, n), dtype=torch.int8) for n in (64, 4))
+    module = Fn(function, q=codes, scale=torch.rand(12, 4) / 99, zero=zero)
     check(module, (torch.randn(3, 64),), engines=OURS).assert_ran("linear", "simd", "int8")
 
 
