@@ -61,6 +61,8 @@ def test_nms_in_float64_and_below_zero():
     check(lambda *xs: ops.nms(*xs, -1.0), (boxes, scores))
 
 
+# Plain to_edge itself cannot slice by a size from data.
+@pytest.mark.parametrize("route", ["compile", "executorch"])
 def test_batched_nms(route):
     def forward(boxes, scores, classes):
         keep = ops.batched_nms(boxes, scores, classes, 0.3)
