@@ -355,7 +355,9 @@ unknown.register_fake(torch.empty_like)
 
 
 @pytest.mark.filterwarnings("ignore:Lanewise leaves")
-@pytest.mark.parametrize(("route", "cause"), [("compile", "assumptions.unknown"), ("edge", "no delegate")])
+@pytest.mark.parametrize(
+    ("route", "cause"), [("compile", "assumptions.unknown"), ("edge", "no delegate")]
+)
 def test_an_assertion_that_needs_a_host_is_left_out_with_a_warning(route, cause):
     def forward(x):
         torch._assert_async(unknown(x).sum() < 100, "too much")
