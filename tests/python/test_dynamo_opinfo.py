@@ -43,6 +43,8 @@ def test_the_kernels_are_exports(info):
         exported = lanewise.compile(export(function, inputs))
     except Exception:  # export refuses in many ways
         pytest.skip("export or Lanewise does not take it")
-    run = torch.compile(Fn(function), backend="lanewise")
+    # Otherwise Dynamo breaks the graph at a size from data.
+    whole = any(op == "set_size" for op, *_ in kernels(exported))
+    run = torch.compile(Fn(function), backend="lanewise", fullgraph=whole)
     run(*inputs)
     assert kernels(run) == kernels(exported)
