@@ -36,6 +36,8 @@ foreach(name xnnpack cpuinfo pthreadpool fxdiv xxhash)
   install(FILES "${LW_SOURCE_${name}}/LICENSE" RENAME ${name}.txt
     DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/lanewise")
 endforeach()
+install(FILES "${PROJECT_BINARY_DIR}/onnxruntime/info/licenses/LICENSE" RENAME onnxruntime.txt
+  DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/lanewise")
 
 include(CMakePackageConfigHelpers)
 set(LW_STATIC_BY_DEFAULT OFF)

@@ -56,7 +56,7 @@ def test_wheel_holds_the_licences(wheel):
 
 def test_libraries_name_no_folder_of_the_build(libraries, workspace):
     shared = [library for library in libraries.glob("liblanewise*") if library.suffix != ".a"]
-    assert len(shared) == 2
+    assert len(shared) == 3
     for library in shared:
         content = library.read_bytes()
         assert bytes(workspace) not in content
