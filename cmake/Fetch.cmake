@@ -37,9 +37,11 @@ function(_lw_unpack name archive destination)
   file(REMOVE_RECURSE "${staging}")
   file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${staging}")
   if(archive MATCHES "\\.conda$")
-    # Its files are in a second archive, and only the headers are wanted.
+    # Its files are in a second archive, and only the headers and their licence are wanted.
     file(GLOB inner "${staging}/pkg-*")
-    file(ARCHIVE_EXTRACT INPUT "${inner}" DESTINATION "${staging}" PATTERNS include)
+    file(ARCHIVE_EXTRACT INPUT "${inner}" DESTINATION "${staging}"
+      PATTERNS include info/licenses/LICENSE)
+    file(RENAME "${staging}/info/licenses/LICENSE" "${staging}/LICENSE")
     file(REMOVE "${inner}")
   endif()
   file(GLOB top "${staging}/*")

@@ -32,12 +32,10 @@ endif()
 install(TARGETS ${libraries})
 install(DIRECTORY include/ TYPE INCLUDE)
 
-foreach(name xnnpack cpuinfo pthreadpool fxdiv xxhash)
+foreach(name xnnpack cpuinfo pthreadpool fxdiv xxhash onnxruntime)
   install(FILES "${LW_SOURCE_${name}}/LICENSE" RENAME ${name}.txt
     DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/lanewise")
 endforeach()
-install(FILES "${PROJECT_BINARY_DIR}/onnxruntime/info/licenses/LICENSE" RENAME onnxruntime.txt
-  DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/lanewise")
 
 include(CMakePackageConfigHelpers)
 set(LW_STATIC_BY_DEFAULT OFF)

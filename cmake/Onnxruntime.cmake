@@ -3,9 +3,6 @@ lw_fetch(onnxruntime)
 add_library(lw::onnxruntime INTERFACE IMPORTED)
 target_include_directories(lw::onnxruntime INTERFACE
   "${LW_SOURCE_onnxruntime}/include/onnxruntime/core/session")
-file(GLOB about "${LW_SOURCE_onnxruntime}/info-*")
-file(ARCHIVE_EXTRACT INPUT "${about}" DESTINATION "${PROJECT_BINARY_DIR}/onnxruntime"
-  PATTERNS info/licenses/LICENSE)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS hosts/onnxruntime/*.c)
 add_library(lanewise_onnxruntime SHARED ${sources})
