@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--quick", action="store_true", help="a few cases, in under five minutes")
     add("--core", action="store_true", help="each kind of model beside every peer")
+    add("--further", action="store_true", help="experts, detectors, every op and language models")
     add("--hide", choices=["avx512"], help="from every runtime, with VNNI, bf16 and AMX")
     add("--list", action="store_true", help="print the cases' names and stop")
     threads = int(Context("").describe()["threads"])
@@ -91,7 +92,7 @@ def _publish(run: Results) -> None:
     for name in ("README.md", "docs/performance.md", "benchmarks/README.md"):
         page = cache.ROOT / name
         page.write_text(tables.fill(page.read_text(), run))
-    charts.draw(run, cache.ROOT / "docs")
+    charts.draw(tables.without_further(run), cache.ROOT / "docs")
 
 
 def _measure(
@@ -145,6 +146,7 @@ def main() -> int:
     wholes = _FP6, _WEIGHTS, *_PRETRAINED
     everything = [_KERNELS, _OPERATORS, *wholes, *(case.name for case in cases.ALL)]
     filters = [*options.filters, *cases.QUICK * options.quick, *cases.CORE * options.core]
+    filters += [*cases.FURTHER, _OPERATORS, _WEIGHTS, "generate"] * options.further
     filters = filters or everything
     for name in filters:
         if (

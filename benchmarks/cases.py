@@ -216,6 +216,12 @@ CORE = (
     ),
 )
 
+# The models that stock ExecuTorch cannot lower, beside eager.
+FURTHER = (
+    f"{','.join(MIXTURES)}/fp32,bf16/lanewise,eager,{','.join(EAGER_EXPERTS)}",
+    "lstm,lstm-batch-32,ssdlite,rcnn,waveform,deformable-detr/fp32/lanewise,eager",
+)
+
 
 def select(filters: Sequence[str], baseline: str = "") -> list[Case]:
     """The cases that match any filter: words between slashes, with commas between choices.

@@ -17,6 +17,7 @@ from benchmarks.cases import (
     DECODERS,
     FIXED_THREADS,
     FLOATS,
+    FURTHER,
     ONE_BY_ONE,
     PREFILL_TOKENS,
     TRANSFORMERS,
@@ -214,6 +215,19 @@ def _operators(run: Results) -> str:
     return operators(run.operators)
 
 
+def _operator_summary(run: Results) -> str:
+    speedups = np.array([result.get("speedup", 0) for result in run.operators])
+    if not speedups.size:
+        return ""
+    counts = np.histogram(speedups, [0, 0.8, 0.95, 1.05, 2, np.inf])[0]
+    head = ["cases", "median speed-up", "under 0.8", "to 0.95", "to 1.05", "to 2", "more"]
+    return _table(head, [[str(speedups.size), f"{np.median(speedups):.2f}", *map(str, counts)]])
+
+
+def _slow_operators(run: Results) -> str:
+    return operators([result for result in run.operators if result.get("speedup", 0) < 0.8])
+
+
 def _baseline(run: Results) -> str:
     """The two take each turn one after the other, so a turn's ratio is free of slower drift."""
     ours = {name_of(result): result for result in run.models}
@@ -302,6 +316,8 @@ _SECTIONS = {
     "machine": _machine,
     "kernels": _kernels,
     "operators": _operators,
+    "operator_summary": _operator_summary,
+    "slow_operators": _slow_operators,
     "fp6": _fp6_conversion,
     "models": _models,
     "times": _times,
@@ -315,7 +331,8 @@ _SECTIONS = {
 
 
 def report(run: Results) -> str:
-    parts = [section(run) for name, section in _SECTIONS.items() if name != "hidden"]
+    repeated = "hidden", "slow_operators"
+    parts = [section(run) for name, section in _SECTIONS.items() if name not in repeated]
     if run.hidden:
         details = _kernels, _operators, _fp6_conversion, _models, _times, _decoders, _baseline
         parts += [f"With {hide.LABEL}:", *(section(run.hidden) for section in details)]
@@ -336,6 +353,19 @@ def _core_of(run: Results) -> Results:
     return Results(run.machine, models, run.kernels, hidden=run.hidden and _core_of(run.hidden))
 
 
+def _is_further(result: Result) -> bool:
+    return name_of(result) in {case.name for case in select(FURTHER)}
+
+
+def without_further(run: Results) -> Results:
+    return replace(run, models=[result for result in run.models if not _is_further(result)])
+
+
+def _further_of(run: Results) -> Results:
+    parts = {name: getattr(run, name) for name in ("operators", "weights", "pretrained")}
+    return Results(run.machine, list(filter(_is_further, run.models)), **parts)
+
+
 def _without_rows(table: str, others: str) -> str:
     """Drops the rows whose first cell is that of a row of `others`."""
     lines = table.splitlines()
@@ -347,22 +377,22 @@ def _without_rows(table: str, others: str) -> str:
 def fill(page: str, run: Results) -> str:
     """Rewrites what stands between each `<!-- NAME -->` and `<!-- end -->` in the page.
 
-    A `<!-- core NAME -->` has only the cases of --core. A run of no more than those leaves the
-    other sections alone.
+    A `<!-- core NAME -->` has only the cases of --core, and likewise `further`. A section is left
+    alone if the run has none of its models.
     """
     run = replace(run, kernels=[k for k in run.kernels if _PUBLISHED_KERNELS.match(k["case"])])
-    core = _core_of(run)
+    groups = {"core ": _core_of(run), "further ": _further_of(run)}
+    rest = without_further(run)
 
     def rewrite(match: re.Match[str]) -> str:
-        section = _SECTIONS[match[2]]
-        if match[1]:
-            text = section(core)
-        elif core.models == run.models:
+        section, group = _SECTIONS[match[2]], groups.get(match[1])
+        if not (group.models if group else rest.models != groups["core "].models):
             return match[0]
-        elif section in (_targets, _headlines):
-            text = _without_rows(section(run), section(core))
-        else:
-            text = section(run)
+        text = section(group or rest)
+        if not group and section in (_targets, _headlines):
+            for other in groups.values():
+                text = _without_rows(text, section(other))
         return f"<!-- {match[1] or ''}{match[2]} -->\n{text}\n<!-- end -->"
 
-    return re.sub(r"<!-- (core )?(\w+) -->.*?<!-- end -->", rewrite, page, flags=re.DOTALL)
+    pattern = r"<!-- (core |further )?(\w+) -->.*?<!-- end -->"
+    return re.sub(pattern, rewrite, page, flags=re.DOTALL)

@@ -1,5 +1,7 @@
 """The benchmark suite's own arithmetic and checks, on made-up figures."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -128,6 +130,18 @@ def test_the_docs_are_filled_from_saved_results(tmp_path):
     assert "| smollm2 " in page  # which a run of core cases leaves alone
     charts.draw(run, tmp_path)
     assert "whisper fp32" in (tmp_path / "speedups.svg").read_text()
+
+
+def test_a_further_run_rewrites_only_its_own_tables():
+    run = Results(transformers_beside_stock().machine)
+    run.add_models([result("rcnn/fp32/lanewise", 1), result("rcnn/fp32/eager", 4)])
+    run.add_operators([{"case": "gather", "failure": "wrong output"}])
+    old = (cache.ROOT / "docs" / "performance.md").read_text()
+    page = tables.fill(old, run)
+    assert "| rcnn  | fp32   | 1000     | 4000  |" in page
+    assert "| 1     | 0.00            | 1         | 0 " in page
+    further = re.compile("<!-- further .*?<!-- end -->", re.DOTALL)
+    assert further.sub("", page) == further.sub("", old)
 
 
 def test_a_headline_gives_a_peer_the_better_of_its_16_bit_and_fp32_times():
