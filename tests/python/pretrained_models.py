@@ -123,3 +123,7 @@ def pair(name):
     if name not in ENCODERS:
         assert ours._saved.manifest.decoding.is_carried == has_own_attention
     return ours, eager.requires_grad_(False)
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -17,6 +17,7 @@ from pretrained_models import (  # noqa: F401
     ENCODERS,
     VOCABULARY,
     checkpoint,
+    close,
     isolated_cache,
     make,
     pair,
@@ -24,10 +25,6 @@ from pretrained_models import (  # noqa: F401
 )
 
 GREEDY = {"max_new_tokens": 12, "do_sample": False}
-
-
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def padded(batch, length, side):

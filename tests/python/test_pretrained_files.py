@@ -17,6 +17,7 @@ from pretrained_models import (  # noqa: F401
     DECODERS,
     ENCODERS,
     checkpoint,
+    close,
     isolated_cache,
     make,
     pair,
@@ -25,10 +26,6 @@ from pretrained_models import (  # noqa: F401
 )
 
 GREEDY = {"max_new_tokens": 10, "do_sample": False}
-
-
-def close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture
