@@ -6,18 +6,22 @@
 
 #include "base/tensor.h"
 
-void *lw_buffer_allocate(size_t bytes) {
+static void *allocate(size_t bytes, bool in_huge_pages) {
   void *buffer = NULL;
   if (bytes > PTRDIFF_MAX - LW_SLACK) return NULL;
-  const size_t alignment = bytes < LW_HUGE_PAGE ? LW_ALIGNMENT : LW_HUGE_PAGE;
+  const size_t alignment = in_huge_pages ? LW_HUGE_PAGE : LW_ALIGNMENT;
   if (posix_memalign(&buffer, alignment, bytes + LW_SLACK) != 0) return NULL;
 #ifdef MADV_HUGEPAGE
-  // Kernels that stream through memory otherwise lose several percent to TLB misses.
-  if (bytes >= LW_HUGE_PAGE) (void)madvise(buffer, bytes - bytes % LW_HUGE_PAGE, MADV_HUGEPAGE);
+  if (in_huge_pages) (void)madvise(buffer, bytes - bytes % LW_HUGE_PAGE, MADV_HUGEPAGE);
 #endif
   memset((char *)buffer + bytes, 0, LW_SLACK);
   return buffer;
 }
+
+// Kernels that stream through small pages lose several percent to TLB misses.
+void *lw_buffer_allocate(size_t bytes) { return allocate(bytes, bytes >= LW_HUGE_PAGE); }
+
+void *lw_buffer_allocate_in_small_pages(size_t bytes) { return allocate(bytes, false); }
 
 bool lw_reserve(void *items, size_t *capacity, size_t count, size_t item_size) {
   if (count <= *capacity) return true;

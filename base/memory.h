@@ -13,6 +13,8 @@ enum {
 
 // Uninitialized, aligned and followed by the slack. NULL if out of memory; release with free().
 void *lw_buffer_allocate(size_t bytes);
+// The same, for a buffer that is not streamed through, or not for long.
+void *lw_buffer_allocate_in_small_pages(size_t bytes);
 
 // Makes room for `count` items in the array that `items` points to. False leaves it as it was.
 bool lw_reserve(void *items, size_t *capacity, size_t count, size_t item_size);

@@ -1,6 +1,5 @@
 #include "backend/weights/pages.h"
 
-#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "base/memory.h"
@@ -31,11 +30,4 @@ void lw_give_back(void *start, size_t bytes) {
   if (bytes > head)
     (void)madvise((char *)start + head, (bytes - head) / LARGEST_PAGE * LARGEST_PAGE,
                   MADV_DONTNEED);
-}
-
-void *lw_allocate_in_small_pages(size_t bytes) {
-  void *buffer = NULL;
-  if (posix_memalign(&buffer, LW_ALIGNMENT, bytes + LW_SLACK) != 0) return NULL;
-  memset((char *)buffer + bytes, 0, LW_SLACK);
-  return buffer;
 }

@@ -12,7 +12,4 @@ void lw_fault_in(lw_pool *pool, void *start, size_t bytes);
 // Returns to the system the whole pages among these bytes, which stay usable but lose their values.
 void lw_give_back(void *start, size_t bytes);
 
-// As lw_buffer_allocate, but without asking for huge pages.
-void *lw_allocate_in_small_pages(size_t bytes);
-
 #endif

@@ -50,7 +50,7 @@ static void *allocate_data(const lw_env *env, const lw_packing *packing, lw_slab
   lw_weight_refs *weight_refs = env->weight_refs;
   const size_t bytes = packing->bytes;
   *holder = NULL;
-  if (packing->is_table) return lw_allocate_in_small_pages(bytes);
+  if (packing->is_table) return lw_buffer_allocate_in_small_pages(bytes);
   weight_refs->packed_bytes += bytes;
   // Small allocations that last would also keep pages resident among those that the host frees.
   const double expected = LW_MAX((double)weight_refs->packed_bytes, env->graph->given_bytes);
@@ -186,7 +186,7 @@ static lw_status acquire(const lw_env *env, lw_value value, const void **data, l
   const lw_constant *constant = lw_info(env->graph, value)->constant;
   if (constant->residence != LW_DEFERRED) return lw_graph_acquire(env->graph, value, data, error);
   lw_tensor to = constant->deferred->to;
-  *data = to.data = lw_allocate_in_small_pages(constant->bytes);
+  *data = to.data = lw_buffer_allocate_in_small_pages(constant->bytes);
   if (!to.data) return lw_no_memory(error);
   lw_copy_run(env, &constant->deferred->from, &to);
   return LW_OK;
