@@ -60,6 +60,13 @@ def test_grid_sample_of_special_values(rank):
     on_each_engine("grid_sample", every_sampling, (x, grid), rtol=1e-5, atol=1e-3)
 
 
+def test_bicubic_reflection_where_fp32_counts_only_whole_pixels():
+    x, grid = torch.randn(1, 2, 4, 4), grid_of(1, 8, 8, 2)
+    grid[..., 0] = torch.randint(2**22, 2**24, (1, 8, 8))
+    sample = partial(F.grid_sample, mode="bicubic", padding_mode="reflection", align_corners=False)
+    on_each_engine("grid_sample", sample, (x, grid), **CLOSE)
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 def test_nearest_sample_breaks_ties_as_eager(rank):
     def sample(x, grid):

@@ -77,7 +77,8 @@ LW_INLINE void find_axis_taps(int taps, const lw_sampling *job, int axis, size_t
     LW_UNROLL
     for (int k = 0; k < taps; k++) {
       vf32 pixel = vf32_add(below, vf32_set((float)(k - (taps == 4))));
-      if (taps == 4) pixel = padded(job, length, pixel);
+      // Past 2^23 pixels, reflection gives halves, which eager truncates.
+      if (taps == 4) pixel = vf32_trunc(padded(job, length, pixel));
       const vmask inside = vmask_and(vf32_le(vf32_zero(), pixel), vf32_lt(pixel, vf32_set(length)));
       if (lw_grid_is_volume(job->rank)) weights[k] = vf32_select(inside, weights[k], vf32_zero());
       vi32_store(&b->pixels[axis][k][i], vi32_round(vf32_select(inside, pixel, vf32_set(-1.0f))));
