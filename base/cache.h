@@ -22,6 +22,12 @@ enum { LW_ATTEND_POSITIONS = 3, LW_ATTEND_MASK, LW_ATTEND_SINKS };
 // The state of cache_check: the positions from the oldest up to the end can be read.
 enum { LW_HELD_OLDEST, LW_HELD_END, LW_HELD_FIELDS };
 
+// What a mask of floats holds to hide a key, short of -inf.
+static inline float lw_lowest_mask(lw_dtype dtype) {
+  if (dtype == LW_F16) return -65504.0f;
+  return dtype == LW_BF16 ? -0x1.FEp127f : -FLT_MAX;
+}
+
 // The last dimension of a tensor whose rows hold `features`, and the reverse.
 static inline int64_t lw_cache_row_length(lw_dtype dtype, int64_t features) {
   const int64_t blocks = (features + LW_CACHE_BLOCK - 1) / LW_CACHE_BLOCK;

@@ -86,9 +86,9 @@ static void score(const lw_call *call, const queries *q, lw_wide_tile *block, lw
   }
 }
 
-// `row` starts at key `begin`.
+// `row` and `hidden` start at key `begin`.
 static void add_mask(const lw_call *call, const queries *q, size_t query, size_t begin, size_t keys,
-                     lw_wide *row) {
+                     lw_wide *row, bool *hidden) {
   const int64_t *dims = call->inputs[0]->dims;
   const int64_t length = (int64_t)lw_row_width(mask_of(call));
   const lw_tensor mask = lw_tensor_broadcast(
@@ -102,11 +102,14 @@ static void add_mask(const lw_call *call, const queries *q, size_t query, size_t
     lw_wide values[LW_CHUNK];
     lw_wide_load(&mask, start + (ptrdiff_t)at * mask.strides[3], mask.strides[3], count, values);
     // A hidden score is replaced, even NaN, as by the `where` that such a mask may come from.
-    for (size_t i = 0; i < count; i++)
-      if (mask.dtype != LW_BOOL)
+    for (size_t i = 0; i < count; i++) {
+      const bool is_bool = mask.dtype == LW_BOOL;
+      hidden[at + i] = is_bool ? !values[i].whole : values[i].real <= lw_lowest_mask(mask.dtype);
+      if (!is_bool)
         row[at + i].real += values[i].real;
-      else if (!values[i].whole)
+      else if (hidden[at + i])
         row[at + i].real = -INFINITY;
+    }
   }
   // In fp32 a mask near the least number swallows the score, so a row of them weighs keys evenly.
   if (call->inputs[0]->dtype != LW_F64)
@@ -114,25 +117,29 @@ static void add_mask(const lw_call *call, const queries *q, size_t query, size_t
 }
 
 // The row has one more place than there are keys, for a sink.
-static void weigh(const lw_call *call, const queries *q, size_t query, lw_wide *row) {
+static void weigh(const lw_call *call, const queries *q, size_t query, lw_wide *row, bool *hidden) {
   size_t begin, end;
   find_reach(call, query, &begin, &end);
-  if (mask_of(call)) add_mask(call, q, query, begin, end - begin, row + (begin - q->first_key));
-  for (size_t i = 0; i < q->keys; i++)
-    if (q->first_key + i < begin || q->first_key + i >= end) row[i].real = -INFINITY;
+  for (size_t i = 0; i < q->keys; i++) {
+    hidden[i] = q->first_key + i < begin || q->first_key + i >= end;
+    if (hidden[i]) row[i].real = -INFINITY;
+  }
+  const size_t skipped = begin - q->first_key;
+  if (mask_of(call)) add_mask(call, q, query, begin, end - begin, row + skipped, hidden + skipped);
   const lw_tensor *sinks = is_cached(call) ? lw_optional_input(call, LW_ATTEND_SINKS) : NULL;
   if (sinks) lw_wide_load(sinks, q->head * sinks->strides[0], 1, 1, row + q->keys);
   const size_t count = q->keys + (sinks != NULL);
-  size_t hidden = 0;
-  while (hidden < count && row[hidden].real == -INFINITY) hidden++;
-  if (hidden < count || call->attrs->attention.empty_is_nan)
+  size_t first_seen = 0;
+  while (first_seen < count && row[first_seen].real == -INFINITY) first_seen++;
+  if (first_seen < count || call->attrs->attention.empty_is_nan)
     lw_wide_softmax(false, count, row);
   else
     lw_wide_fill(row, count, (lw_wide){.real = 0});
 }
 
-// A cache may hold anything at a key that has no weight.
-static void blend(const lw_call *call, const queries *q, size_t query, const lw_wide *weights) {
+// A cache may hold anything at a hidden key.
+static void blend(const lw_call *call, const queries *q, size_t query, const lw_wide *weights,
+                  const bool *hidden) {
   const lw_tensor value = attended(call, 2), *out = call->outputs[0];
   const size_t width = (size_t)out->dims[FEATURE];
   const corner c = {value, q->keys ? head_offset(call, &value, q) : 0, q->first_key};
@@ -142,7 +149,7 @@ static void blend(const lw_call *call, const queries *q, size_t query, const lw_
     lw_wide sums[LW_CHUNK], row[LW_CHUNK];
     lw_wide_fill(sums, count, (lw_wide){.real = 0});
     for (size_t key = 0; key < q->keys; key++) {
-      if (is_cached(call) && weights[key].real == 0) continue;
+      if (is_cached(call) && hidden[key] && weights[key].real == 0) continue;
       load_features(&c, key, first, count, row);
       for (size_t i = 0; i < count; i++) sums[i].real += weights[key].real * row[i].real;
     }
@@ -172,6 +179,11 @@ static lw_status check_attention(const lw_call *call, lw_error *error) {
   return LW_OK;
 }
 
+static size_t count_scores(const lw_call *call) {
+  const size_t keys = (size_t)attended(call, 1).dims[SEQUENCE];
+  return LW_MIN((size_t)call->inputs[0]->dims[SEQUENCE], LW_BLOCK) * (keys + 1);
+}
+
 static lw_work plan_attention(const lw_call *call) {
   const int64_t *dims = call->inputs[0]->dims;
   const size_t heads = (size_t)(dims[BATCH] * dims[HEAD]), length = (size_t)dims[SEQUENCE];
@@ -179,8 +191,8 @@ static lw_work plan_attention(const lw_call *call) {
   const size_t features = (size_t)(dims[FEATURE] + call->outputs[0]->dims[FEATURE]);
   return (lw_work){.items = heads * lw_divide_up(length, LW_BLOCK),
                    .cycles = heads * length * keys * (features + 30),
-                   .scratch_bytes = sizeof(lw_wide_tile) +
-                                    LW_MIN(length, LW_BLOCK) * (keys + 1) * sizeof(lw_wide),
+                   .scratch_bytes = sizeof(lw_wide_tile) + count_scores(call) * sizeof(lw_wide) +
+                                    keys * sizeof(bool),
                    .flops = 2 * heads * length * keys * features};
 }
 
@@ -202,6 +214,7 @@ static void run_attention(const lw_call *call, size_t begin, size_t end) {
   const size_t length = (size_t)dims[SEQUENCE], blocks = lw_divide_up(length, LW_BLOCK);
   lw_wide_tile *block = call->scratch;
   lw_wide *scores = (void *)(block + 1);
+  bool *hidden = (void *)(scores + count_scores(call));
   for (size_t item = begin; item < end; item++) {
     const int64_t head = (int64_t)(item / blocks);
     const size_t first = item % blocks * LW_BLOCK;
@@ -213,8 +226,8 @@ static void run_attention(const lw_call *call, size_t begin, size_t end) {
     find_keys(call, &q);
     score(call, &q, block, scores);
     for (size_t i = 0; i < q.count; i++) {
-      weigh(call, &q, first + i, scores + i * (q.keys + 1));
-      blend(call, &q, first + i, scores + i * (q.keys + 1));
+      weigh(call, &q, first + i, scores + i * (q.keys + 1), hidden);
+      blend(call, &q, first + i, scores + i * (q.keys + 1), hidden);
     }
   }
 }

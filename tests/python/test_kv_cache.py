@@ -141,6 +141,16 @@ def test_vector_kernels_read_and_write_the_smaller_types(kv_cache, name):
     assert sum(kernel.startswith(f"attention.f32.kv_{name}.split_k.") for kernel in kernels) == 1
 
 
+@pytest.mark.parametrize("way", WAYS, ids=str)
+def test_infinity_counts_at_a_key_whose_weight_underflows_but_not_at_a_hidden_one(way):
+    mask = np.array([0, 0, np.finfo(np.float32).min], np.float32).reshape(1, 1, 1, 3)
+    layer = Layer((1, 1), (1, 2), mask=mask, **way)
+    q, k, v, *rest = layer.inputs(0, 3)
+    q[:], k.flat, v.flat = 1, [0, -1e4, 0], [1, 2, np.inf, 3, 4, np.inf]
+    (actual,) = layer.model(q, k, v, *rest)
+    np.testing.assert_array_equal(actual[0, :, 0], [[1, 2], [np.nan, 2], [np.nan, 2]])
+
+
 def test_long_parts_of_a_cache_are_cut_at_whole_blocks():
     layer = Layer((16, 16), (4, 4), context=700, kv_cache="fp16")
     layer.feed(170, 170, 170, 1, 1, 1, 126, 1, 1)

@@ -69,14 +69,9 @@ static bool all_zero(const lw_tensor *mask, const void *row, lw_key_range keys) 
   return true;
 }
 
-static float lowest_value(lw_dtype dtype) {
-  if (dtype == LW_F16) return -65504.0f;
-  return dtype == LW_BF16 ? -0x1.FEp127f : -FLT_MAX;
-}
-
 static lw_key_span span_of(const lw_tensor *mask, const void *row, size_t limit) {
   if (mask->dtype == LW_BOOL && mask->strides[3] == 1) return span_of_flags(row, limit);
-  float floor = lowest_value(mask->dtype);
+  float floor = lw_lowest_mask(mask->dtype);
   lw_key_range keys = trim_hidden(mask, row, limit, floor);
   if (!any_above(mask, row, keys, floor / 64)) {
     // Nothing outweighs the lowest value, so those keys count like any other.

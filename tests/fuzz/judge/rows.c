@@ -216,7 +216,6 @@ static void attend(const site *s, const query *q, range *weights, bool *hidden) 
     skips |= !is_finite(sink);
   }
   softmax(weights, (size_t)keys + (s->in[SINKS] != NULL), false, s->dtype);
-  for (int64_t key = 0; s->in[POSITIONS] && key < keys; key++) hidden[key] |= weights[key].low <= 0;
   if (is_empty && !s->attrs.attention.empty_is_nan) fill(weights, (size_t)keys, exactly(0));
   for (int64_t i = 0; i < width; i++) {
     range_sum sum = empty_sum;
