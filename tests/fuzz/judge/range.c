@@ -52,6 +52,10 @@ range settled(range r, lw_dtype dtype, cause own) {
     const range before = r;
     include(&r, lw_rounded_as(dtype, before.low));
     include(&r, lw_rounded_as(dtype, before.high));
+    if (lw_is_half(dtype)) { // fusion may keep it in fp32
+      include(&r, lw_rounded_as(LW_F32, before.low));
+      include(&r, lw_rounded_as(LW_F32, before.high));
+    }
     if (lw_computes_in_f32(dtype) && r.low > 0 && r.low < FLT_MIN) r.low = 0.0;
     if (lw_computes_in_f32(dtype) && r.high < 0 && r.high > -FLT_MIN) r.high = -0.0;
     if (is_finite(before) && !is_finite(r)) own = BY_OVERFLOW;

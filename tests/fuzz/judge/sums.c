@@ -178,9 +178,11 @@ void bound_sum(const site *s) {
                                   : fmax(sum_error(a, terms, mass), winograd * mass) +
                                         error_of_quantized(s, i, mass);
     range r = with_either_zero(widened(exactly(centres[i]), 0, spread + error));
+    // Products that overflow float64 itself make a NaN that a fused multiply-add does not.
+    const bool is_surely_nan = isnan(centres[i]) && (v.uncertain ? isnan(inner[i]) : !isinf(mass));
     if (skips_keys && (!isfinite(centres[i]) || s->in[0]->past.hides_infinity))
       r = any_value(BY_SKIPPED_TERM);
-    else if (isnan(centres[i]) && (!v.uncertain || isnan(inner[i])))
+    else if (is_surely_nan)
       r = exactly(NAN);
     else if (!isfinite(mass + spread) || (isnan(centres[i]) && v.straddles))
       r = any_value(inherited ? inherited : BY_OVERFLOW);
