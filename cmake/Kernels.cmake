@@ -24,18 +24,19 @@ function(lw_add_kernels name sources)
   set(LW_KERNEL_OBJECTS ${LW_KERNEL_OBJECTS} $<TARGET_OBJECTS:${target}> PARENT_SCOPE)
 endfunction()
 
-# GCC for x86-64 otherwise emits two independent polynomials one after the other, and the CPU waits
-# on each. Interleaved, GELU takes a fifth less time on Zen 5.
-if(CMAKE_C_COMPILER_ID STREQUAL GNU)
-  set_source_files_properties(simd/elementwise/ukernels/unary.c
-                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
-endif()
-
 string(REPLACE arm64 aarch64 architecture "${LW_PROCESSOR}")
 string(REPLACE AMD64 x86_64 architecture "${architecture}")
 if(NOT architecture MATCHES "^(x86_64|aarch64)$")
   message(FATAL_ERROR "Lanewise runs on x86-64 and 64-bit Arm, not on ${LW_PROCESSOR}")
 endif()
+
+# GCC for x86-64 otherwise emits two independent polynomials one after the other, and the CPU waits
+# on each. Interleaved, GELU takes a fifth less time on Zen 5.
+if(CMAKE_C_COMPILER_ID STREQUAL GNU AND architecture STREQUAL x86_64)
+  set_source_files_properties(simd/elementwise/ukernels/unary.c
+                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+endif()
+
 if(LANEWISE_SIMDE)
   lw_fetch(simde)
 endif()
