@@ -1,7 +1,10 @@
 // xxHash chooses its vectors by the tier's compiler flags.
 #include "simd/hash/hash.h"
 
+#include "simd/streams.h"
+
 #define XXH_INLINE_ALL
+#define XXH_PREFETCH_DIST LW_LONE_STREAM_LEAD // its own suits data that is in the cache
 #include <xxhash.h>
 
 static void hash(const void *data, size_t bytes, uint64_t *low, uint64_t *high) {
