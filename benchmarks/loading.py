@@ -86,7 +86,7 @@ def _call_ratio(path: Path, plain: Options, cached: Options) -> float:
 
 
 def _apart(function: Callable[..., Any], *arguments: object) -> Any:
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, arguments)
 
 
