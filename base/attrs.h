@@ -33,7 +33,8 @@
   X(LW_OP_AFFINE, affine, elementwise)                                                             \
                                                                                                    \
   X(LW_OP_REDUCE, reduce, reduce) /* (x; fn, axes, correction) keeps each axis, of one element */  \
-  X(LW_OP_SCAN, scan, scan)       /* (x; fn, axis) running sum, prod, max, min or logsumexp */     \
+  /* (x; fn, axis) running, but no mean or variance. A position is the last among equals. */       \
+  X(LW_OP_SCAN, scan, scan)                                                                        \
   /* (x; axis, count, descending) -> the first `count` values, and their int64 indices */          \
   X(LW_OP_SORT, sort, sort)                                                                        \
   X(LW_OP_SOFTMAX, softmax, softmax) /* (x; log) over the last axis */                             \
@@ -148,7 +149,7 @@
      in dequantize) have x's rank, and one element for each block of x. */                         \
   /* (x, scale, zero?) clamp(round(x * (levels * (1 / scale))) + zero, min, max) */                \
   X(LW_OP_QUANTIZE, quantize, quantize)                                                            \
-  /* (q, scale, zero?) (q - zero) * scale / levels; q may be whole floats */                       \
+  /* (q, scale, zero?) (q - zero) * scale / levels; q may be whole floats, scale E8M0 or E4M3FN */ \
   X(LW_OP_DEQUANTIZE, dequantize, dequantize)                                                      \
   /* (x; fn, block, min, max, epsilon, dtype) -> scale of dtype, int32 zero */                     \
   X(LW_OP_CHOOSE_SCALE, choose_scale, choose_scale)                                                \

@@ -177,6 +177,10 @@ static inline bool lw_binary_is(lw_binary fn, uint32_t traits) {
   return functions[fn].traits & traits;
 }
 
+static inline bool lw_gives_positions(lw_reduce fn) {
+  return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
+}
+
 static inline bool lw_resample_is_nearest(int32_t fn) {
   return fn == LW_RESAMPLE_NEAREST || fn == LW_RESAMPLE_NEAREST_EXACT;
 }

@@ -135,6 +135,55 @@ static inline __attribute__((always_inline)) void scan_as(lw_reduce fn, const li
     scan_along(fn, *l);
 }
 
+// Positions. An element takes the lead from its equal, and NaN from anything.
+
+static inline __attribute__((always_inline)) bool leads(bool is_max, bool is_float, lw_wide x,
+                                                        lw_wide best) {
+  if (!is_float) return is_max ? x.whole >= best.whole : x.whole <= best.whole;
+  if (__builtin_expect(is_max ? x.real < best.real : x.real > best.real, true)) return false;
+  return isnan(x.real) || !isnan(best.real);
+}
+
+static inline __attribute__((always_inline)) void locate_across(bool is_max, bool is_float,
+                                                                lines l) {
+  lw_wide best[LW_CHUNK], x[LW_CHUNK];
+  int64_t positions[LW_CHUNK], *y = lw_tensor_at(l.out, l.to);
+  lw_wide_load(l.x, l.from, l.from_spacing, l.count, best);
+  memset(positions, 0, l.count * sizeof *positions);
+  for (ptrdiff_t at = 0; at < (ptrdiff_t)l.length; at++) {
+    lw_wide_load(l.x, l.from + at * l.from_stride, l.from_spacing, l.count, x);
+    for (ptrdiff_t i = 0; i < (ptrdiff_t)l.count; i++) {
+      if (leads(is_max, is_float, x[i], best[i])) best[i] = x[i], positions[i] = at;
+      y[at * l.to_stride + i * l.to_spacing] = positions[i];
+    }
+  }
+}
+
+static inline __attribute__((always_inline)) void locate_along(bool is_max, bool is_float,
+                                                               lines l) {
+  lw_wide x[LW_CHUNK], best = {0};
+  int64_t position = 0, *y = lw_tensor_at(l.out, l.to);
+  for (ptrdiff_t at = 0; at < (ptrdiff_t)l.length; at += LW_CHUNK) {
+    const ptrdiff_t count = LW_MIN((ptrdiff_t)l.length - at, LW_CHUNK);
+    lw_wide_load(l.x, l.from + at * l.from_stride, l.from_stride, (size_t)count, x);
+    if (at == 0) best = x[0];
+    for (ptrdiff_t i = 0; i < count; i++) {
+      if (leads(is_max, is_float, x[i], best)) best = x[i], position = at + i;
+      y[(at + i) * l.to_stride] = position;
+    }
+  }
+}
+
+static inline __attribute__((always_inline)) void locate_as(bool is_max, const lines *l) {
+  const bool is_float = lw_is_float(l->x->dtype);
+  if (l->count > 1)
+    locate_across(is_max, is_float, *l);
+  else if (is_float)
+    locate_along(is_max, true, *l);
+  else
+    locate_along(is_max, false, *l);
+}
+
 static lw_work plan_scan(const lw_call *call) {
   const size_t count = lw_tensor_count(call->inputs[0]);
   return (lw_work){.items = count / (size_t)call->inputs[0]->dims[call->attrs->axis],
@@ -153,7 +202,7 @@ static void run_scan(const lw_call *call, size_t begin, size_t end) {
   lw_walk_start(&to, l.out, ~(1U << axis), begin);
   l.from_spacing = lw_walk_stride(&from);
   l.to_spacing = lw_walk_stride(&to);
-  l.are_direct = l.x->dtype == LW_F32 || l.x->dtype == LW_I64;
+  l.are_direct = (l.x->dtype == LW_F32 || l.x->dtype == LW_I64) && !lw_gives_positions(fn);
   const size_t most = l.to_stride >= FEW_LINES    ? LW_CHUNK
                       : fn == LW_REDUCE_LOGSUMEXP ? FEW_LINES
                       : l.are_direct              ? CHAINS
@@ -168,6 +217,8 @@ static void run_scan(const lw_call *call, size_t begin, size_t end) {
     if (fn == LW_REDUCE_MAX) scan_as(LW_REDUCE_MAX, &l);
     if (fn == LW_REDUCE_MIN) scan_as(LW_REDUCE_MIN, &l);
     if (fn == LW_REDUCE_LOGSUMEXP) scan_as(LW_REDUCE_LOGSUMEXP, &l);
+    if (fn == LW_REDUCE_ARGMAX) locate_as(true, &l);
+    if (fn == LW_REDUCE_ARGMIN) locate_as(false, &l);
     lw_walk_advance(&from, l.count);
     lw_walk_advance(&to, l.count);
   }

@@ -13,7 +13,8 @@ static bool decides(const lw_node *node) {
     return lw_binary_is(fn, LW_GIVES_BOOL | LW_ROUNDS) || fn == LW_BINARY_COPYSIGN ||
            fn == LW_BINARY_ATAN2;
   case LW_OP_REDUCE:
-    return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
+  case LW_OP_SCAN:
+    return lw_gives_positions(fn);
   case LW_OP_POOL:
   case LW_OP_ADAPTIVE_POOL:
     return fn == LW_POOL_ARGMAX;

@@ -214,6 +214,8 @@ def _scans_and_sorts() -> Cases:
         "prod": ((F32,), torch.cumprod),
         "max": ((F32, I64), torch.cummax),
         "min": ((F32,), torch.cummin),
+        "argmax": ((F32,), lambda x, dim: x.cummax(dim).indices),
+        "argmin": ((F32,), lambda x, dim: x.cummin(dim).indices),
         "logsumexp": ((F32,), torch.logcumsumexp),
     }
     for name, axis in (("inner", 1), ("outer", 0)):

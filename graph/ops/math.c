@@ -50,7 +50,7 @@ static lw_status infer_affine(lw_inference *inference) {
 static lw_status infer_reduce(lw_inference *inference) {
   const lw_list *axes = &inference->attrs->reduce.axes;
   const int32_t fn = inference->attrs->fn;
-  const bool position = fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
+  const bool position = lw_gives_positions(fn);
   for (int32_t i = 0; i < axes->count; i++) {
     const int64_t axis = axes->at[i];
     if (axis <= (i ? axes->at[i - 1] : -1) || axis >= inference->in[0]->rank)
@@ -66,10 +66,9 @@ static lw_status infer_reduce(lw_inference *inference) {
 
 static lw_status infer_scan(lw_inference *inference) {
   const int32_t fn = inference->attrs->fn;
-  if (fn == LW_REDUCE_SUM || fn == LW_REDUCE_PROD || fn == LW_REDUCE_MAX || fn == LW_REDUCE_MIN ||
-      fn == LW_REDUCE_LOGSUMEXP)
-    return LW_OK;
-  return lw_refuse(inference, "'fn' must be sum, prod, max, min or logsumexp");
+  if (lw_gives_positions(fn)) inference->out[0].dtype = LW_I64;
+  if (fn != LW_REDUCE_MEAN && fn != LW_REDUCE_VARIANCE) return LW_OK;
+  return lw_refuse(inference, "'fn' must be sum, prod, max, min, argmax, argmin or logsumexp");
 }
 
 static lw_status infer_sort(lw_inference *inference) {
@@ -235,7 +234,8 @@ static lw_status infer_quantize(lw_inference *inference) {
 
 static lw_status infer_dequantize(lw_inference *inference) {
   LW_TRY(take_dtype(inference, LW_FLOATS));
-  return check_scales(inference, LW_FLOATS | 1 << LW_E8M0, LW_INTEGERS | 1 << LW_I4);
+  return check_scales(inference, LW_FLOATS | 1 << LW_E8M0 | 1 << LW_FP8_E4M3FN,
+                      LW_INTEGERS | 1 << LW_I4);
 }
 
 static lw_status infer_choose_scale(lw_inference *inference) {

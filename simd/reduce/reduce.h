@@ -13,10 +13,6 @@ enum {
       1 << LW_BOOL,
 };
 
-static inline bool lw_gives_positions(lw_reduce fn) {
-  return fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_ARGMIN;
-}
-
 // Results are adjacent, and are int64 for argmax and argmin.
 typedef struct lw_reduction {
   lw_reduce fn;

@@ -32,7 +32,7 @@ def test_every_public_op_and_function_has_a_case():
     assert {"unary.erfc", "scan.sum", "gather", "grid_sample.cubic"} <= public_ops()
     covered = {case.op for case in cases.every_case()}
     # A scan shares the reductions' list, and refuses these.
-    covered |= {f"scan.{fn}" for fn in ("mean", "variance", "argmax", "argmin")}
+    covered |= {f"scan.{fn}" for fn in ("mean", "variance")}
     covered.add("recurrent.gru_reset_first")  # PyTorch has no such cell
     assert public_ops() - covered == set()
 

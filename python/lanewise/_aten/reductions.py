@@ -12,7 +12,6 @@ from lanewise._aten.operands import (
     choose,
     filled,
     finish,
-    positions,
     product,
     widened,
 )
@@ -125,10 +124,8 @@ def _scan(fn: str, t: Translator, x: Value, dim: int, *_: object) -> Value:
 
 
 def _scan_with_position(fn: str, t: Translator, x: Value, dim: int) -> list[Value]:
-    extremes, line, axis = _scan(fn, t, x, dim), at_least_1d(t, x), axis_of(x, dim)
-    is_extreme = t.binary("or", t.binary("eq", line, extremes), t.binary("ne", line, line))
-    marks = choose(t, is_extreme, positions(t, line, axis), 0, DType.I64)
-    return [extremes, t.reshape(t.node("scan", marks, fn="max", axis=axis), t.shape)]
+    where = t.node("scan", at_least_1d(t, x), fn=f"arg{fn}", axis=axis_of(x, dim))
+    return [_scan(fn, t, x, dim), t.reshape(where, t.shape)]
 
 
 translates("aten.cumsum")(functools.partial(_scan, "sum"))
