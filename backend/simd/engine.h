@@ -10,7 +10,8 @@
 lw_claim_function lw_simd_claim_linear, lw_simd_claim_conv, lw_simd_claim_embedding,
     lw_simd_claim_quantize;
 
-lw_claim_function lw_simd_claim_grouped_linear, lw_simd_claim_recurrent;
+lw_claim_function lw_simd_claim_grouped_linear, lw_simd_claim_recurrent,
+    lw_simd_claim_depthwise_planes;
 
 // The second is offered `concat`.
 lw_claim_function lw_simd_claim_fft, lw_simd_claim_interleave;

@@ -63,8 +63,6 @@ static lw_window_side side_of(const regions *r, const workspace *w, const lw_reg
 }
 
 static void align_regions(void *user, size_t thread, size_t index, size_t end) {
-  static const lw_window_tap whole = {0, 1};
-  static const lw_window_side flat = {.count = 1, .list = &whole};
   const lw_step *step = user;
   const regions *r = step->state;
   const lw_tensor *x = r->inputs[0], *out = r->out;
@@ -81,7 +79,7 @@ static void align_regions(void *user, size_t thread, size_t index, size_t end) {
                                    .out = lw_tensor_at(out, first),
                                    .pixels = (size_t)out->dims[2],
                                    .channels = (size_t)out->dims[3],
-                                   .depth = &flat,
+                                   .depth = lw_flat_side(),
                                    .height = &height,
                                    .widths = w.widths};
       lw_window_kernels_for(&step->env->target.cpu)->gather(&line);

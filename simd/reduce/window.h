@@ -40,6 +40,13 @@ typedef struct lw_window_side {
   };
 } lw_window_side;
 
+// For a list, along an axis that the image lacks.
+static inline const lw_window_side *lw_flat_side(void) {
+  static const lw_window_tap whole = {0, 1};
+  static const lw_window_side flat = {.count = 1, .list = &whole};
+  return &flat;
+}
+
 // Adjacent pixels of the result, which share a depth and a height.
 typedef struct lw_window_line {
   lw_window_mode mode;

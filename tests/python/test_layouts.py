@@ -72,6 +72,23 @@ def test_pools_and_nearest_run_on_planes(dtype):
         ran.assert_ran("resample", "simd", ".planes.")
 
 
+def test_depthwise_convolutions_run_on_planes():
+    square, tall, line, bias = (torch.randn(3, *s) for s in ((1, 3, 3), (1, 5, 2), (1, 4), ()))
+
+    def convolutions(x):
+        return [
+            F.conv2d(x, square.to(x), bias.to(x), padding=1, groups=3),
+            F.conv2d(x, tall.to(x), None, padding=(9, 0), dilation=(2, 3), groups=3),
+            F.conv1d(x[:, :, 0], line.to(x), bias.to(x), padding=3, groups=3),
+        ]
+
+    shapes = (2, 3, 70, 130), (2, 3, 2, 5), (2, 3, 7, 64), (2, 3, 9, 5000)
+    calls = [(sprinkled(torch.randn(s), torch.nan, -torch.inf),) for s in shapes]
+    sides = ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
+    ran = against_float64(convolutions, *calls, dynamic_shapes=sides)
+    ran.assert_ran("conv", "simd", ".planes.")
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 def test_grid_sample_runs_on_planes(rank):
     modes, paddings = ("nearest", "bilinear"), ("zeros", "reflection")
@@ -92,6 +109,7 @@ def test_scans_of_lines_side_by_side(dtype):
     x = (torch.randn(3, 7, 40) * 2).round().to(dtype)
     x = sprinkled(x, torch.nan) if x.is_floating_point() else x
     check(lambda x: [x.cumsum(2), x.cumprod(2), x.cummax(2), x[:, 1:].cummin(2)], (x,), **OURS)
+    check(lambda x: [x.cummax(1), x.mT.cummin(0), x.flatten().cummax(0)], (x,), **OURS)
 
 
 @pytest.mark.parametrize(("n", "sides"), [(8, 1), (9, 23), (37, 7)])
