@@ -3,7 +3,7 @@
 #include "base/subnormals.h"
 
 // Handing work to spinning threads and waiting for them costs a few thousand cycles.
-enum { CYCLES_PER_TASK = 8000, TASKS_PER_THREAD = 8 };
+enum { CYCLES_PER_TASK = 8000, TASKS_PER_THREAD = 16 };
 
 static void run(lw_pool *pool, lw_workload job) {
   const uint64_t mode = job.flush ? lw_flush_subnormals() : 0;

@@ -11,10 +11,10 @@ static inline __attribute__((always_inline)) void lw_prefetch(const void *base, 
   __builtin_prefetch((const void *)((uintptr_t)base + offset));
 }
 
-// How far ahead to prefetch in a tensor of that size, or zero. Zen 5 streams from its last-level
-// cache about an eighth faster this way. Arm has not been measured.
-static inline size_t lw_prefetch_distance(const lw_cpu *cpu, size_t bytes) {
-  return bytes > cpu->l2_bytes && !lw_cpu_is_arm(cpu) ? LW_PREFETCH_BYTES : 0;
+// How far ahead to prefetch in a tensor of that size, or zero. Zen 5 streams from memory a few
+// percent faster this way, but from its last-level cache 6% slower. Arm has not been measured.
+static inline size_t lw_prefetch_distance(const lw_cpu *cpu, size_t threads, size_t bytes) {
+  return bytes > cpu->l3_bytes * threads && !lw_cpu_is_arm(cpu) ? LW_PREFETCH_BYTES : 0;
 }
 
 #endif

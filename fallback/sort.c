@@ -5,6 +5,7 @@
 #include "fallback/wide.h"
 
 enum { INSERTION_RUN = 8, LEAST_CAPACITY = 64, FEW_WANTED = 32, DIGITS = 256 };
+enum { SHORT_LINE = 1024, LOOK = 16 };
 
 typedef struct entry {
   uint64_t key; // ascends in the order that is wanted
@@ -51,10 +52,11 @@ static void merge_sort(entry *entries, size_t count, entry *spare) {
   memcpy(entries + left + right - half, spare + left, (half - left) * sizeof *entries);
 }
 
-// A pass for each byte of the keys' range, lowest first.
-static void radix_sort(entry *entries, size_t count, entry *spare, uint64_t least, int passes) {
+// By `passes` bytes of each key's distance from the least, from bit `low` up.
+static void radix_sort(entry *entries, size_t count, entry *spare, uint64_t least, int low,
+                       int passes) {
   entry *from = entries, *to = spare;
-  for (int shift = 0; shift < 8 * passes; shift += 8) {
+  for (int shift = low; shift < low + 8 * passes; shift += 8) {
     size_t starts[DIGITS] = {0};
     for (size_t i = 0; i < count; i++) starts[(from[i].key - least) >> shift & (DIGITS - 1)]++;
     for (size_t digit = 0, total = 0; digit < DIGITS; digit++) {
@@ -70,7 +72,8 @@ static void radix_sort(entry *entries, size_t count, entry *spare, uint64_t leas
   if (from != entries) memcpy(entries, from, count * sizeof *entries);
 }
 
-// `spare` has room for all the entries.
+// `spare` has room for all the entries. The two highest bytes tell most of a short line's keys
+// apart, and the runs that they leave tied are sorted again.
 static void sort_entries(entry *entries, size_t count, entry *spare) {
   uint64_t least = UINT64_MAX, greatest = 0;
   for (size_t i = 0; i < count; i++) {
@@ -78,16 +81,33 @@ static void sort_entries(entry *entries, size_t count, entry *spare) {
     greatest = LW_MAX(greatest, entries[i].key);
   }
   if (least >= greatest) return;
-  const int passes = (71 - __builtin_clzll(greatest - least)) / 8;
-  if (count >= 32 * (size_t)passes)
-    radix_sort(entries, count, spare, least, passes);
-  else
+  const int bits = 64 - __builtin_clzll(greatest - least);
+  const int low = count <= SHORT_LINE ? LW_MAX(bits - 16, 0) : 0, passes = (bits - low + 7) / 8;
+  if (count < 32 * (size_t)passes) {
     merge_sort(entries, count, spare);
+    return;
+  }
+  radix_sort(entries, count, spare, least, low, passes);
+  for (size_t first = 0, end = 1; low && end <= count; end++) {
+    if (end < count && (entries[end].key - least) >> low == (entries[first].key - least) >> low)
+      continue;
+    if (end - first > 1) sort_entries(entries + first, end - first, spare);
+    first = end;
+  }
 }
 
 static size_t capacity_of(const lw_call *call) {
   return (size_t)LW_MIN(call->inputs[0]->dims[call->attrs->axis],
                         LW_MAX(2 * call->attrs->sort.count, LEAST_CAPACITY));
+}
+
+// Of the next LOOK values.
+static inline bool all_barred(const lw_wide *values, double direction, double bar) {
+  typedef double pair __attribute__((vector_size(2 * sizeof(double)), aligned(8), may_alias));
+  const pair *pairs = (const void *)values;
+  __typeof__(*pairs > bar) barred = pairs[0] * direction > bar;
+  for (int i = 1; i < LOOK / 2; i++) barred &= pairs[i] * direction > bar;
+  return barred[0] & barred[1];
 }
 
 // Whenever `entries` fills up, only the best are kept, and the worst of them bars later elements.
@@ -107,6 +127,9 @@ static inline __attribute__((always_inline)) void rank_line(lw_dtype dtype, cons
     lw_wide values[LW_CHUNK];
     lw_wide_load(x, from + at * stride, stride, (size_t)count, values);
     for (int64_t i = 0; i < count; i++) {
+      while (lw_is_float(dtype) && real_bar < INFINITY && i % LOOK == 0 && i + LOOK < count &&
+             all_barred(values + i, direction, real_bar))
+        i += LOOK;
       if (lw_is_float(dtype) && values[i].real * direction > real_bar) continue;
       const entry added = {key_of(values[i], dtype) ^ flip, at + i};
       if (added.key > bar) continue;

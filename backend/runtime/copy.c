@@ -53,10 +53,10 @@ static void copy_block(const copy *c, const char *from, char *to, const lw_loop 
   }
 }
 
-// Narrows the loop to one of its `blocks`, and returns the first index.
-static ptrdiff_t narrow(lw_loop *loop, size_t count, size_t blocks, size_t block) {
+// Narrows the loop to `taken` of its `blocks`, and returns the first index.
+static ptrdiff_t narrow(lw_loop *loop, size_t count, size_t blocks, size_t block, size_t taken) {
   const size_t begin = lw_task_begin(count, blocks, block);
-  loop->count = lw_task_begin(count, blocks, block + 1) - begin;
+  loop->count = lw_task_begin(count, blocks, block + taken) - begin;
   return (ptrdiff_t)begin;
 }
 
@@ -64,13 +64,16 @@ static void copy_blocks(void *user, size_t thread, size_t begin, size_t end) {
   (void)thread;
   const copy *c = user;
   lw_loop rows = c->rows, columns = c->columns;
+  // Rows that are read in order need not fit the cache.
+  const bool joins_bands = c->moves && c->column_blocks == 1 && llabs(columns.strides[FROM]) <= 1;
   lw_cursor plane;
-  for (size_t block = begin; block < end; block++) {
-    const size_t band = block / c->column_blocks;
+  for (size_t block = begin, taken; block < end; block += taken) {
+    const size_t band = block / c->column_blocks, in_plane = band % c->row_blocks;
+    taken = joins_bands ? LW_MIN(end - block, c->row_blocks - in_plane) : 1;
     lw_cursor_seek(&plane, &c->planes, band / c->row_blocks);
-    const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, band % c->row_blocks);
+    const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, in_plane, taken);
     const ptrdiff_t column =
-        narrow(&columns, c->columns.count, c->column_blocks, block % c->column_blocks);
+        narrow(&columns, c->columns.count, c->column_blocks, block % c->column_blocks, 1);
     for (int i = TO; i <= FROM; i++)
       plane.offsets[i] += row * rows.strides[i] + column * columns.strides[i];
     copy_block(c, c->from + plane.offsets[FROM] * c->size, c->to + plane.offsets[TO] * c->size,

@@ -17,6 +17,7 @@ enum {
   // Together they fit the first-level cache.
   LEAST_SLOT_BYTES = 2 << 10,
   ALL_SLOTS_BYTES = 24 << 10,
+  LEAST_ROW_BYTES = 256,
   COLUMN_STEP = 64, // so that only a row's last block has part of a vector
 };
 
@@ -26,6 +27,15 @@ typedef struct instruction {
   int32_t arity, operands[3];
   const lw_tensor *stored; // or NULL
 } instruction;
+
+// What a read's slot holds, so that a thread copies a repeated operand only once.
+typedef struct holding {
+  const void *data;
+  size_t count;
+} holding;
+
+enum { HELD_BYTES = 128 }; // at the start of each thread's scratch, before its slots
+_Static_assert(LW_MAX_CHAIN_READS * sizeof(holding) <= HELD_BYTES, "there is one for each read");
 
 typedef struct program {
   const lw_move_kernels *moves;
@@ -40,6 +50,7 @@ typedef struct program {
   // For each read: whether some kernel cannot repeat an element, and whether none is given more.
   bool needs_array[LW_MAX_CHAIN_READS], repeats[LW_MAX_CHAIN_READS];
   bool joins_blocks; // of a row, since nothing has to fit a slot
+  bool joins_rows;   // too, since the one kernel can step from row to row
   size_t cycles_per_vector, widest, slot_bytes, thread_bytes;
   char *scratch;
   atomic_bool divided_by_zero;
@@ -155,6 +166,15 @@ static bool needs_slots(const program *p) {
   return needs;
 }
 
+// A shorter row is better repeated in a slot.
+static bool steps_through_rows(const program *p) {
+  const size_t bytes = p->columns.count * lw_dtype_size(p->layout.dtype);
+  bool steps = p->length == 1 && !p->reducer && bytes >= LEAST_ROW_BYTES;
+  for (int32_t i = 0; i < p->read_count; i++)
+    steps &= !p->needs_array[i] && (size_t)p->columns.strides[1 + i] <= 1;
+  return steps;
+}
+
 // Whether the kernels read it where it lies, and do not come back to the same row.
 static bool is_streamed(const program *p, int32_t read) {
   const ptrdiff_t row_stride = p->rows.strides[1 + read];
@@ -163,8 +183,9 @@ static bool is_streamed(const program *p, int32_t read) {
           (p->block_rows == 1 && row_stride != 0));
 }
 
-static void plan_reads(program *p, const lw_cpu *cpu) {
-  const size_t ahead = lw_prefetch_distance(cpu, lw_tensor_count(&p->layout) * p->widest);
+static void plan_reads(program *p, const lw_env *env) {
+  const size_t ahead =
+      lw_prefetch_distance(&env->target.cpu, env->threads, lw_tensor_count(&p->layout) * p->widest);
   for (int32_t i = 0; i < p->read_count; i++)
     p->repeats[i] = !p->needs_array[i] && p->columns.strides[1 + i] == 0 &&
                     (p->block_rows == 1 || p->rows.strides[1 + i] == 0);
@@ -173,6 +194,9 @@ static void plan_reads(program *p, const lw_cpu *cpu) {
     for (int32_t j = 0; j < in->arity; j++) {
       const int32_t slot = in->operands[j];
       in->map.repeats[j] = slot < p->read_count && p->repeats[slot];
+      if (p->joins_rows)
+        in->map.row_bytes[j] =
+            p->rows.strides[1 + slot] * (ptrdiff_t)lw_dtype_size(in->map.dtypes[j]);
       in->map.ahead[j] = slot < p->read_count && is_streamed(p, slot) ? ahead : 0;
     }
   }
@@ -203,12 +227,13 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   const size_t even = lw_divide_up(p->columns.count, lw_divide_up(p->columns.count, block));
   p->block_columns = LW_MIN(p->columns.count, lw_round_up(even, COLUMN_STEP));
   p->column_blocks = lw_divide_up(p->columns.count, p->block_columns);
-  p->block_rows = block / p->block_columns;
+  p->joins_rows = steps_through_rows(p);
+  p->block_rows = p->joins_rows ? 1 : block / p->block_columns;
   p->row_blocks = lw_divide_up(p->rows.count, p->block_rows);
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
-  plan_reads(p, &step->env->target.cpu);
+  plan_reads(p, step->env);
   p->joins_blocks = !needs_slots(p);
-  p->thread_bytes = slots * p->slot_bytes;
+  p->thread_bytes = HELD_BYTES + slots * p->slot_bytes;
   step->scratch_bytes = step->env->threads * p->thread_bytes;
   return LW_OK;
 }
@@ -218,11 +243,7 @@ typedef struct frame {
   lw_cursor plane;
   size_t row, column, rows, columns;
   const void *values[MAX_SLOTS];
-  // What each read's slot holds, so that a repeated operand is copied only once.
-  struct {
-    const void *data;
-    size_t count;
-  } held[LW_MAX_CHAIN_READS];
+  holding *held;
   bool divided_by_zero;
 } frame;
 
@@ -241,7 +262,7 @@ static const void *read_block(const program *p, frame *f, int32_t read, void *sl
                        .rows = f->rows,
                        .columns = f->columns,
                        .element_bytes = lw_dtype_size(tensor->dtype)};
-  if (p->repeats[read]) return block.from;
+  if (p->repeats[read] || p->joins_rows) return block.from;
   const size_t count = f->rows * f->columns;
   if (block.row_stride == block.column_stride * (ptrdiff_t)block.columns) {
     block.rows = 1;
@@ -260,7 +281,8 @@ static const void *execute(const program *p, frame *f, const instruction *in, vo
   lw_map job = in->map;
   for (int i = 0; i < 3; i++) job.operands[i] = f->values[in->operands[i]];
   job.result = in->stored ? lw_tensor_at(in->stored, offset_of(p, f, 0)) : slot;
-  job.count = f->rows * f->columns;
+  job.count = p->joins_rows ? f->columns : f->rows * f->columns;
+  job.more_rows = p->joins_rows ? f->rows - 1 : 0;
   job.divided_by_zero = &f->divided_by_zero;
   in->kernel(&job);
   return job.result;
@@ -272,31 +294,42 @@ static void reduce_block(const program *p, const frame *f) {
                           lw_tensor_at(p->reduced, offset_of(p, f, 0) / width));
 }
 
+// Sizes the frame to as many of the blocks that are `left` as go together, and says how many.
+static size_t take_blocks(const program *p, frame *f, size_t left) {
+  f->columns =
+      LW_MIN((p->joins_blocks ? left : 1) * p->block_columns, p->columns.count - f->column);
+  const bool takes_rows = p->joins_rows && f->columns == p->columns.count;
+  f->rows = LW_MIN(takes_rows ? left / p->column_blocks : p->block_rows, p->rows.count - f->row);
+  if (takes_rows) return f->rows * p->column_blocks;
+  return p->joins_blocks ? lw_divide_up(f->columns, p->block_columns) : 1;
+}
+
 static void next_block(const program *p, frame *f) {
   f->column += f->columns;
   if (f->column < p->columns.count) return;
   f->column = 0;
-  f->row += p->block_rows;
+  f->row += f->rows;
   if (f->row < p->rows.count) return;
   f->row = 0;
   lw_cursor_next(&f->plane, &p->planes);
+}
+
+static holding *held_by(const program *p, size_t thread) {
+  return (void *)(p->scratch + thread * p->thread_bytes);
 }
 
 static void run_blocks(void *user, size_t thread, size_t first, size_t end) {
   program *p = user;
   const size_t band = first / p->column_blocks;
   frame f;
-  memset(f.held, 0, sizeof f.held);
+  f.held = held_by(p, thread);
   f.divided_by_zero = false;
-  char *slots = p->scratch + thread * p->thread_bytes;
+  char *slots = (char *)f.held + HELD_BYTES;
   f.column = first % p->column_blocks * p->block_columns;
   f.row = band % p->row_blocks * p->block_rows;
   lw_cursor_seek(&f.plane, &p->planes, band / p->row_blocks);
   for (size_t left = end - first, taken; left > 0; left -= taken) {
-    f.rows = LW_MIN(p->block_rows, p->rows.count - f.row);
-    f.columns =
-        LW_MIN((p->joins_blocks ? left : 1) * p->block_columns, p->columns.count - f.column);
-    taken = p->joins_blocks ? lw_divide_up(f.columns, p->block_columns) : 1;
+    taken = take_blocks(p, &f, left);
     for (int32_t i = 0; i < p->read_count; i++)
       f.values[i] = read_block(p, &f, i, slots + i * p->slot_bytes);
     for (int32_t i = p->read_count; i < p->read_count + p->length - p->reduction.squares; i++) {
@@ -323,6 +356,8 @@ static lw_status run(lw_step *step, lw_error *error) {
   atomic_init(&p->divided_by_zero, false);
   const size_t cycles = lw_tensor_count(&p->layout) * p->cycles_per_vector * p->widest / 32;
   const size_t tasks = lw_task_count(step->env->pool, p->blocks, cycles);
+  for (size_t thread = 0; thread < (tasks > 1 ? step->env->threads : 1); thread++)
+    memset(held_by(p, thread), 0, (size_t)p->read_count * sizeof(holding));
   // Flushing would take float64's subnormals too.
   lw_parallel_sweep(step->env->pool, p->blocks, tasks, run_blocks, p, p->widest < sizeof(double));
   return p->divided_by_zero ? report_zero_divisor(step, error) : LW_OK;

@@ -68,7 +68,8 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   r->job.fn = node->attrs.fn;
   r->job.dtype = r->x->dtype;
   r->job.correction = node->attrs.reduce.correction;
-  r->job.ahead = lw_prefetch_distance(&step->env->target.cpu, lw_tensor_bytes(r->x));
+  r->job.ahead =
+      lw_prefetch_distance(&step->env->target.cpu, step->env->threads, lw_tensor_bytes(r->x));
   split_axes(r, &node->attrs.reduce.axes);
   const size_t results = lw_tensor_count(r->out);
   const size_t tasks =

@@ -91,6 +91,10 @@ typedef struct lw_map {
   bool *divided_by_zero; // which a division of integers may set
   // An operand that is one element, for every result. Only lw_binary_kernels take such operands.
   bool repeats[3];
+  // Only those, too, go on for more rows of `count` results each, which follow the first. For each,
+  // the operands move on by so many bytes.
+  size_t more_rows;
+  ptrdiff_t row_bytes[3];
   // How many bytes ahead a kernel may prefetch each. It is zero for scratch memory.
   size_t ahead[3], result_ahead;
 } lw_map;

@@ -120,24 +120,31 @@ static void binary_functions_match_the_fallback(void **state) {
   }
 }
 
-// Bit for bit, an operand that repeats gives what an array of its copies does.
+// Bit for bit, an operand that repeats along each row gives what an array of its copies does.
 static void compare_repeats(lw_map_kernel *kernel, int arity, lw_dtype dtype, unsigned repeated) {
-  enum { LENGTH = 85 };
+  enum { WIDTH = 85, ROWS = 3, LENGTH = ROWS * WIDTH };
   lw_map arrays = {
       .result = guarded(lw_dtype_bytes(dtype, LENGTH)), .count = LENGTH, .result_dtype = dtype};
   lw_map singles = arrays;
   singles.result = guarded(lw_dtype_bytes(dtype, LENGTH));
   singles.result_ahead = 2048;
+  singles.count = WIDTH;
+  singles.more_rows = ROWS - 1;
   for (int j = 0; j < arity; j++) {
     const lw_dtype own = arity == 3 && j > 0 ? LW_F32 : dtype;
     void *all = guarded(lw_dtype_bytes(own, LENGTH));
     const bool repeats = repeated >> j & 1;
-    const float number = random_uniform(0.5f, 4);
-    for (ptrdiff_t i = 0; i < LENGTH; i++)
-      lw_store_f32(all, own, i, repeats ? number : random_uniform(0.5f, 4));
     const size_t size = lw_dtype_size(own);
+    void *firsts = guarded(ROWS * size);
+    float number = 0;
+    for (ptrdiff_t i = 0; i < LENGTH; i++) {
+      if (!repeats || i % WIDTH == 0) number = random_uniform(0.5f, 4);
+      lw_store_f32(all, own, i, number);
+      lw_store_f32(firsts, own, i / WIDTH, number);
+    }
     arrays.operands[j] = all;
-    singles.operands[j] = repeats ? memcpy(guarded(size), all, size) : all;
+    singles.operands[j] = repeats ? firsts : all;
+    singles.row_bytes[j] = (ptrdiff_t)(repeats ? size : WIDTH * size);
     arrays.dtypes[j] = singles.dtypes[j] = own;
     singles.repeats[j] = repeats;
   }

@@ -1,4 +1,4 @@
-"""Ops on tensors that outgrow the first-level cache, which are prefetched and swept both ways."""
+"""Ops on tensors that outgrow the first-level cache, which go in blocks and are swept both ways."""
 
 import pytest
 import torch
@@ -30,6 +30,18 @@ def test_a_repeated_operand(dtype, width):
     inputs = x.to(dtype), column.to(dtype), torch.randn(1).to(dtype)
     exactly(function, *inputs)
     exactly(lambda x, column, one: (column - x * column) * one, *inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [64, 77, 9001])
+def test_a_lone_node_steps_through_rows(dtype, width):
+    x, row, column = (
+        torch.randn(shape).to(dtype)
+        for shape in ((3, 200000 // width, width + 5), (width,), (200000 // width, 1))
+    )
+    exactly(lambda x, row: row - x[..., 5:], x, row)
+    exactly(lambda x, row: x[..., :width].copysign(row), x, row)
+    exactly(lambda row, column: column * row, row, column)
 
 
 def test_every_shift_of_a_byte():
@@ -98,3 +110,15 @@ def test_the_sign_of_every_bf16():
     got, numbers = compiled(torch.copysign, inputs)(*inputs), ~x.isnan()
     assert torch.equal(got.isnan(), ~numbers)
     assert torch.equal(*(y[numbers].view(torch.int16) for y in (got, torch.copysign(*inputs))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_sorts_whose_keys_tie_in_their_highest_bytes(dtype):
+    clusters = torch.randint(-2, 3, (9, 700)) * 2**22 + torch.randint(-600, 600, (9, 700))
+    exactly(lambda x: tuple(x.sort(stable=True)), clusters.to(dtype))
+
+
+def test_the_largest_of_a_long_line_may_be_anywhere():
+    x = torch.randn(33, 5000)
+    x[range(32), range(4000, 4032)], x[32, -1], x[::2, 3001] = 9, 9, torch.nan
+    exactly(lambda x: (x.topk(50).values, x.topk(50, largest=False).values), x)

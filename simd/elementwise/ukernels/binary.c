@@ -138,7 +138,8 @@ MAP_KERNEL(affine, 3, vf32_fma(x[0], x[1], x[2]))
 // In bf16 this needs no upcasting or rounding, which would take longer than memory does.
 static void copy_signs(const lw_map *shared) {
   lw_map job = *shared;
-  if (job.dtypes[0] == LW_BF16 && job.dtypes[1] == LW_BF16 && !job.repeats[0] && !job.repeats[1]) {
+  const bool is_flat = !job.repeats[0] && !job.repeats[1] && !job.more_rows;
+  if (job.dtypes[0] == LW_BF16 && job.dtypes[1] == LW_BF16 && is_flat) {
     const vi32 magnitudes = vi32_set(0x7FFF7FFF);
     for (; job.count >= 2 * LW_LANES; job.count -= 2 * LW_LANES) {
       prefetch_map(&job, 2, LW_BF16, LW_BF16, 0);

@@ -111,10 +111,7 @@ LW_INLINE size_t map_most(const lw_map *job, int arity, map_function *function, 
   return 0;
 }
 
-// A function that `is_long` waits on its own steps, so several vectors go through it together.
-LW_INLINE void map(const lw_map *shared, int arity, map_function *function, bool is_long) {
-  LW_ASSERT(lw_map_is_valid(shared, arity));
-  lw_map job = *shared; // which no store can then change
+LW_INLINE void map_row(lw_map job, int arity, map_function *function, bool is_long) {
   _Alignas(vi32) char filled[3][sizeof(vi32)];
   LW_UNROLL
   for (int j = 0; j < arity; j++) {
@@ -129,6 +126,20 @@ LW_INLINE void map(const lw_map *shared, int arity, map_function *function, bool
       x[j] = vf32_load_upto(job.dtypes[j], job.operands[j], place_in(&job, arity, j, i),
                             job.count - i);
     vf32_store_upto(job.result_dtype, job.result, i, function(x, &job), job.count - i);
+  }
+}
+
+// A function that `is_long` waits on its own steps, so several vectors go through it together.
+LW_INLINE void map(const lw_map *shared, int arity, map_function *function, bool is_long) {
+  LW_ASSERT(lw_map_is_valid(shared, arity) && (arity > 1 || !shared->more_rows));
+  lw_map job = *shared; // which no store can then change
+  for (;; job.more_rows--) {
+    map_row(job, arity, function, is_long);
+    if (arity == 1 || !job.more_rows) return;
+    LW_UNROLL
+    for (int j = 0; j < arity; j++)
+      job.operands[j] = (const char *)job.operands[j] + job.row_bytes[j];
+    job.result = (char *)job.result + job.count * lw_float_size(job.result_dtype);
   }
 }
 

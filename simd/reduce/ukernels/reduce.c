@@ -284,6 +284,10 @@ static void start_batch(batch *b, const lw_reduction *job, const void *x, bool i
   if (job->fn == LW_REDUCE_VARIANCE) divide_totals(b, element_count(job));
 }
 
+static bool has_second_pass(lw_reduce fn) {
+  return fn == LW_REDUCE_VARIANCE || fn == LW_REDUCE_LOGSUMEXP || lw_gives_positions(fn);
+}
+
 static void second_pass(batch *b) {
   if (b->job->fn == LW_REDUCE_VARIANCE) find_squared_deviations(b, element_count(b->job));
   if (b->job->fn == LW_REDUCE_LOGSUMEXP) find_logsumexps(b);
@@ -332,7 +336,8 @@ static void reduce_short_rows(const lw_reduction *job, const void *x, ptrdiff_t 
 // In batches small enough that a second pass finds them in the cache.
 static void reduce_rows(const lw_reduction *job, const void *x, ptrdiff_t stride, size_t count,
                         void *out) {
-  const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, 1 + 4096 / (job->run.count + 1));
+  const size_t cached = has_second_pass(job->fn) ? 1 + 4096 / (job->run.count + 1) : count;
+  const size_t most = LW_MIN(LW_MAX_REDUCED_COLUMNS, cached);
   const bool are_short = job->nest.depth == 0 && job->run.count > 0 && job->run.count <= SHORT_ROW;
   for (size_t i = 0; i < count; i += most) {
     const void *rows = lw_float_at(job->dtype, x, (ptrdiff_t)i * stride);
