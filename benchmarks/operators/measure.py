@@ -16,8 +16,8 @@ from benchmarks.operators.case import Case
 from lanewise._compat import pytree
 
 _TURNS = 5
-# A case under this speed-up, or that has lost a turn, is timed again. Only its further turns count,
-# since the first were picked for being low.
+# A case under this speed-up, or that has lost a turn, is timed again, in other memory for each
+# turn. Only those turns count, since the first were picked for being low.
 _CLOSE, _FURTHER_TURNS = 1.1, 15
 _CONFIDENCE = 0.9
 # Idle threads spin, OpenMP's for some milliseconds and ours for one, and would take the other
@@ -36,7 +36,17 @@ Result = dict[str, Any]
 @dataclass
 class Contest:
     result: Result
-    calls: dict[str, Callable[[], object]] = field(default_factory=dict)
+    sides: dict[str, Callable[..., object]] = field(default_factory=dict)
+    inputs: Sequence[Tensor] = ()
+
+    def call(self, side: str) -> Callable[[], object]:
+        return partial(self.sides[side], *self.inputs)
+
+    def move(self) -> None:
+        """Gives the tensors other memory. Where they lie can cost either side a tenth."""
+        self.inputs = [x.clone() for x in self.inputs]
+        # While the results that it would recycle are in use, Lanewise allocates another.
+        _in_use = [self.call("lanewise")() for _ in range(3)]
 
 
 def _agree(ours: Tensor, eager: Tensor) -> bool:
@@ -48,7 +58,7 @@ def _agree(ours: Tensor, eager: Tensor) -> bool:
 
 
 def prepare(case: Case, **options: Any) -> Contest:
-    """A case that fails gets no calls."""
+    """A case that fails gets no sides."""
     module, inputs = case.build()
     try:
         compiled = lanewise.compile(torch.export.export(module, inputs), **case.options, **options)
@@ -58,12 +68,11 @@ def prepare(case: Case, **options: Any) -> Contest:
     nodes = compiled._call.model.nodes()
     kernels = [node.kernel or node.op for node in nodes if not node.fused and node.engine != "view"]
     result = {"case": case.name, "kernels": list(dict.fromkeys(kernels))}
-    eager = partial(module, *inputs)
-    if not all(map(_agree, ours, pytree.tree_leaves(eager()))):
+    if not all(map(_agree, ours, pytree.tree_leaves(module(*inputs)))):
         return Contest(result | {"failure": "wrong output"})
     if case.op not in {node.op for node in nodes}:
         return Contest(result | {"failure": f"it has no {case.op}"})
-    return Contest(result, {"eager": eager, "lanewise": partial(compiled, *inputs)})
+    return Contest(result, {"eager": module, "lanewise": compiled}, inputs)
 
 
 def _take_turn(call: Callable[[], object], seconds: float) -> float:
@@ -86,17 +95,19 @@ def interval(ratios: Sequence[float]) -> tuple[float, float]:
     return ordered[left_out], ordered[-1 - left_out]
 
 
-def compete(contests: Sequence[Contest], seconds: float, turn_count: int = _TURNS) -> None:
+def compete(contests: Sequence[Contest], seconds: float, again: bool = False) -> None:
     """Adds each side's median time to the results, and the median of the turns' ratios."""
-    ready = [contest for contest in contests if contest.calls]
+    ready = [contest for contest in contests if contest.sides]
     if not ready:
         return
     turns: dict[str, list[list[float]]] = {"eager": [], "lanewise": []}
-    for _ in range(turn_count):
+    for _ in range(_FURTHER_TURNS if again else _TURNS):
+        for contest in ready if again else ():
+            contest.move()
         for side, taken in turns.items():
             time.sleep(_PAUSE_SECONDS)
-            _take_turn(ready[0].calls[side], _WAKING_SECONDS)
-            taken.append([_take_turn(c.calls[side], seconds / _TURNS / 2) for c in ready])
+            _take_turn(ready[0].call(side), _WAKING_SECONDS)
+            taken.append([_take_turn(c.call(side), seconds / _TURNS / 2) for c in ready])
     for index, contest in enumerate(ready):
         eager, ours = ([turn[index] for turn in taken] for taken in turns.values())
         ratios = [a / b for a, b in zip(eager, ours, strict=True)]
@@ -120,8 +131,8 @@ def measure(cases: Sequence[Case], threads: int, seconds: float) -> list[Result]
         contests = [prepare(c, threads=threads) for c in cases[first : first + _CASES_IN_A_TURN]]
         compete(contests, seconds)
         results += [contest.result for contest in contests]
-        close += [c for c in contests if c.calls and _is_close(c.result)]
+        close += [c for c in contests if c.sides and _is_close(c.result)]
         if len(close) >= _CASES_IN_A_TURN or len(results) == len(cases):
-            compete(close, seconds, _FURTHER_TURNS)
+            compete(close, seconds, again=True)
             close = []
     return results
