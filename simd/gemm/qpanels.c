@@ -18,10 +18,19 @@ static size_t cheapest_span(size_t qblocks, size_t longest) {
   return best;
 }
 
+// A panel's scales include the levels, unless they are of fp8.
+static lw_dtype packed_scale_dtype(const lw_quant *quant) {
+  int exponent;
+  if (quant->scale_dtype == LW_FP8_E4M3FN && frexp(quant->levels, &exponent) == 0.5)
+    return LW_PANELS_HOLD_FP8_SCALES ? LW_FP8_E4M3FN : LW_BF16;
+  return quant->scale_dtype == LW_F64 || quant->levels != 1 ? LW_F32 : quant->scale_dtype;
+}
+
 void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias) {
   lw_quant *quant = &b->quant;
   if (!quant->group) quant->group = b->k;
-  if (quant->scale_dtype == LW_F64 || quant->levels != 1) quant->scale_dtype = LW_F32;
+  quant->scale_dtype = packed_scale_dtype(quant);
+  b->scale_unit = lw_is_fp8(quant->scale_dtype) ? (float)(1 / quant->levels) : 1;
   const size_t qblocks = lw_divide_up(quant->group, LW_QBLOCK);
   b->bias = bias;
   b->groups = lw_divide_up(b->k, quant->group);
@@ -35,12 +44,14 @@ void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias) {
   b->panel_bytes = b->nr * sizeof(float) + b->groups * b->group_bytes;
 }
 
-lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv) {
+lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv, bool in_one_stream) {
   // Bytes that are worth a thread, and that keep the start of a stream from mattering.
   enum { LEAST_SHARE = 16 << 10, LONG_STREAM = 192 << 10, TASKS_PER_THREAD = 16 };
   const lw_weights *b = &gemm->parts[0].b;
   const size_t threads = gemm->plan.threads, bytes = gemm->plan.n * (b->panel_bytes / b->nr);
   const size_t each = LW_MIN(LW_MAX(bytes / LONG_STREAM / threads, 1), TASKS_PER_THREAD);
+  // A lone stream goes on into the next task, so a thread that is ahead may steal short ones.
+  const size_t tasks = in_one_stream && threads > 1 ? SIZE_MAX : threads * each;
   return (lw_blocking){.ukernel = gemv,
                        .kc = b->padded_k,
                        .k_unit = LW_QBLOCK,
@@ -50,7 +61,7 @@ lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv) {
                        .n_unit = b->nr,
                        .prefetch_k = LW_QBLOCK,
                        .task_work = 1,
-                       .most_tasks = LW_MIN(LW_MAX(bytes / LEAST_SHARE, 1), threads * each),
+                       .most_tasks = LW_MIN(LW_MAX(bytes / LEAST_SHARE, 1), tasks),
                        .whole_tiles = true};
 }
 
@@ -175,11 +186,15 @@ static int64_t pack_run(const lw_weights *b, const run *r) {
 // A column's sum must count a scale as the microkernels do, which flush a subnormal one.
 static double flushed(float scale) { return fabsf(scale) < FLT_MIN ? 0 : scale; }
 
+static float scale_at(const lw_weights *b, const uint8_t *header, size_t lane) {
+  return (float)lw_load_number(header, b->quant.scale_dtype, (ptrdiff_t)lane) * b->scale_unit;
+}
+
 static double pack_scale(const lw_weights *b, const lw_tensor *scales, size_t block,
                          uint8_t *header, size_t lane) {
-  if (b->quant.scale_dtype == LW_E8M0) {
+  if (lw_dtype_size(b->quant.scale_dtype) == 1) {
     header[lane] = ((const uint8_t *)scales->data)[block];
-    return flushed(lw_e8m0_to_f32(header[lane]));
+    return flushed(scale_at(b, header, lane));
   }
   const float scale =
       scales
@@ -268,7 +283,7 @@ void lw_dequantize_column(const lw_weights *b, size_t column, lw_dtype dtype, vo
   const size_t lane = column % b->nr;
   for (size_t group = 0; group < b->groups; group++) {
     const uint8_t *header = lw_panel_group(b, panel, group);
-    const float scale = (float)lw_load_number(header, b->quant.scale_dtype, (ptrdiff_t)lane);
+    const float scale = scale_at(b, header, lane);
     const float zero = b->quant.has_zero ? (float)(int8_t)header[b->scale_bytes + lane] : 0;
     const uint8_t *qblock = header + b->header_bytes + lane * LW_QUAD;
     const size_t end = LW_MIN((group + 1) * b->quant.group, b->k);

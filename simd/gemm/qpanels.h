@@ -22,6 +22,14 @@
 
 enum { LW_QBLOCK = 16, LW_QUADS = 4, LW_QUAD = LW_QBLOCK / LW_QUADS };
 
+// Whether scales of E4M3 stay so in a panel, or become bf16. Narrow vectors pay more for upcasting
+// each, and Arm has not been measured.
+#ifdef __x86_64__
+enum { LW_PANELS_HOLD_FP8_SCALES = true };
+#else
+enum { LW_PANELS_HOLD_FP8_SCALES = false };
+#endif
+
 // For a kernel's `lay_out`. b->dtype is int4 to int8, or FP6; the source may also be uint8 with
 // uint8 zero points, or int4 for int8. FP6 is stored without the bias.
 void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias);
@@ -29,7 +37,7 @@ void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias);
 void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                     size_t first, size_t count, void *panel);
 // For a kernel's `block`, if the GEMM has at most LW_GEMV_ROWS rows. It leaves out what concerns A.
-lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv);
+lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv, bool in_one_stream);
 
 // Writes one column's K weights as fp32, fp16 or bf16.
 void lw_dequantize_column(const lw_weights *b, size_t column, lw_dtype dtype, void *output);

@@ -77,7 +77,7 @@ lw_status add_quantized_weight(guess *g, const lw_type *type, lw_value *value) {
   lw_type codes = *type, scales = *type;
   lw_attrs attrs = {.dtype = type->dtype, .quantize = {.block.count = type->rank, .levels = 1}};
   if (count_of(type) < 0) return LW_INVALID;
-  if (one_in(g, 8)) attrs.quantize.levels = 127;
+  if (one_in(g, 8)) attrs.quantize.levels = PICK(g, double, 127, 1024);
   for (int32_t axis = 0; axis < type->rank; axis++) {
     int64_t extent = axis == 0 ? PICK(g, int64_t, 1, 1, 1, 1, 0, 3) : 0;
     if (axis == 1 && type->rank == 2) extent = PICK(g, int64_t, 0, 0, 0, 32, 32, 64, 8, 5, 1);
@@ -86,7 +86,7 @@ lw_status add_quantized_weight(guess *g, const lw_type *type, lw_value *value) {
   }
   codes.dtype = PICK(g, lw_dtype, LW_I8, LW_I8, LW_I4, LW_I4, LW_I5, LW_I6, LW_U8, LW_FP6_E2M3,
                      LW_FP6_E3M2, LW_FP8_E4M3FN + below(g, 4));
-  scales.dtype = PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16, LW_E8M0, LW_F64);
+  scales.dtype = PICK(g, lw_dtype, LW_F32, LW_F32, LW_F16, LW_BF16, LW_E8M0, LW_F64, LW_FP8_E4M3FN);
   lw_value inputs[3];
   LW_TRY(add_constant(g, &codes, one_in(g, 16), &inputs[0]));
   LW_TRY(add_constant(g, &scales, one_in(g, 16), &inputs[1]));

@@ -49,16 +49,19 @@ static void fill_values(const lw_tensor *values, bool extreme) {
 
 static void fill_scales(const lw_tensor *scales) {
   const size_t count = lw_tensor_count(scales);
-  if (scales->dtype != LW_E8M0) fill_uniform(scales->data, scales->dtype, count, -0.02F, 0.05F);
+  if (lw_is_float(scales->dtype)) fill_uniform(scales->data, scales->dtype, count, -0.02F, 0.05F);
+  for (size_t i = 0; lw_is_fp8(scales->dtype) && i < count; i++) // any code but NaN
+    ((uint8_t *)scales->data)[i] = (uint8_t)(random_between(0, 126) | (random_bits() & 128));
   for (size_t i = 0; scales->dtype == LW_E8M0 && i < count; i++)
     ((uint8_t *)scales->data)[i] = (uint8_t)random_between(120, 126);
 }
 
 static matrix random_matrix(shape s, lw_dtype format, lw_quant a, bool extreme) {
-  static const lw_dtype scale_dtypes[] = {LW_F32, LW_F16, LW_BF16, LW_E8M0};
+  static const lw_dtype scale_dtypes[] = {LW_F32, LW_F16, LW_BF16, LW_E8M0, LW_FP8_E4M3FN};
   const size_t groups = lw_divide_up(s.depth, s.group);
   const lw_tensor values = GUARDED_TENSOR(format, s.columns, s.depth);
-  const lw_tensor scales = GUARDED_TENSOR(scale_dtypes[random_bits() % 4], s.columns, groups);
+  const lw_tensor scales = GUARDED_TENSOR(scale_dtypes[random_bits() % 5], s.columns, groups);
+  const double levels = lw_is_fp8(scales.dtype) ? 0x1p13 : 1;
   const lw_tensor zeros = GUARDED_TENSOR(format == LW_I4 ? LW_I4 : LW_I8, s.columns, groups);
   const bool asymmetric = !lw_is_fp6(format) && random_bits() % 2;
   fill_values(&values, extreme);
@@ -70,10 +73,10 @@ static matrix random_matrix(shape s, lw_dtype format, lw_quant a, bool extreme) 
     const ptrdiff_t block = (ptrdiff_t)(i / s.depth * groups + i % s.depth / s.group);
     const double zero = asymmetric ? lw_load_number(zeros.data, zeros.dtype, block) : 0;
     m.weights[i] = (lw_load_number(values.data, format, (ptrdiff_t)i) - zero) *
-                   lw_load_number(scales.data, scales.dtype, block);
+                   lw_load_number(scales.data, scales.dtype, block) / levels;
   }
-  const lw_quant quant = {LW_QUANT_STATIC, format,         scales.dtype,    asymmetric,
-                          .levels = 1,     .row_group = 1, .group = s.group};
+  const lw_quant quant = {LW_QUANT_STATIC,  format,         scales.dtype,    asymmetric,
+                          .levels = levels, .row_group = 1, .group = s.group};
   const lw_gemm_kernel *kernel =
       (a.kind ? lw_integer_kernels_for : lw_weight_only_kernels_for)(test_cpu());
   if (a.kind)

@@ -13,7 +13,7 @@ from lanewise._quantizer.recipes import find_matrices
 from lanewise._quantizer.stand_ins import StandInModel
 from lanewise._quantizer.weights import FP6, INT4, INT5, INT6, INT8, pack, values_of
 from lanewise._runtime import Model
-from lanewise._stored import store
+from lanewise._stored import StoredGraph, store
 
 FORMATS = {"int4": INT4, "int5": INT5, "int6": INT6, "int8": INT8, "e2m3": FP6}
 SIZES = {
@@ -103,6 +103,33 @@ def test_a_tied_table_is_stored_once_and_runs_packed(name, int8_activations):
         found, logits = map(torch.from_numpy, model(picked.numpy()))
         assert torch.equal(found, values[picked])
         assert relative_error(logits, found @ values.T) < (0.01 if int8_activations else 1e-6)
+
+
+@pytest.mark.parametrize(("spread", "scale_bytes"), [(1e-3, 1), (1e-9, 2)])
+def test_the_scales_of_int4_take_a_byte_if_their_range_allows(spread, scale_bytes):
+    weight = torch.randn(256, 1024)
+    weight[::3, 32:64] *= spread
+    packed, graph = quantized(weight, INT4), Graph()
+    x = graph.input("x", DType.F32, [graph.symbol(1, 1024), 1024])
+    graph.output(graph.node("linear", x, packed.add_to(graph)))
+    stored = store(graph)
+    assert (len(stored) - packed.codes.nbytes) // packed.scales.numel() == scale_bytes
+    model = Model(StoredGraph(stored), {"engines": "simd,fallback"})
+    np.testing.assert_array_equal(model(np.eye(1024, dtype=np.float32))[0].T, packed.dequantize())
+
+
+@pytest.mark.parametrize("options", [{}, {"int8_activations": True}, {"engines": "fallback"}])
+@pytest.mark.parametrize("rows", [1, 3, 9])
+def test_every_fp8_scale(rows, options):
+    scales = torch.arange(256, dtype=torch.uint8).view(256, 1)
+    graph = Graph()
+    codes = graph.array(pack(torch.ones(256, 32, dtype=torch.int8), 4), DType.I4, (256, 32))
+    scale = graph.array(scales.numpy(), DType.FP8_E4M3FN)
+    weight = graph.node("dequantize", codes, scale, None, block=[1, 32], levels=64, dtype=DType.F32)
+    graph.output(graph.node("linear", graph.input("x", DType.F32, [rows, 32]), weight))
+    (found,) = Model(graph, options)(np.ones((rows, 32), np.float32))
+    expected = scales.view(torch.float8_e4m3fn).float().T.expand(rows, -1) / 2
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def test_a_transposed_weight_runs_packed():

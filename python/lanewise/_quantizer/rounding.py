@@ -70,22 +70,31 @@ def measure(x: Tensor) -> Moments:
     return Moments(power / power.max(), order, factor.div_(factor.diagonal().clone()).T)
 
 
-def _search_groups(groups: Tensor, importance: Tensor, least: int) -> Tensor:
+def _round_scales(scales: Tensor, format: Format) -> Tensor:
+    """Of float32, to the format's significant bits."""
+    unit = 1 << 24 - format.scale_bits
+    return (scales.view(torch.int32) + unit // 2 & -unit).view(torch.float32)
+
+
+def _search_groups(groups: Tensor, importance: Tensor, format: Format) -> Tensor:
     """The scales [G, 1, N] of weights [G, group, N], given the inputs' importance [G, 1, group]."""
+    least = -(1 << format.bits - 1)
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     # There is one more negative code than positive, so the extreme takes that side.
     extreme = torch.where(high > -low, high, low)
-    units = groups / torch.where(extreme.abs() > _TINY, extreme, 1)
+    extreme = torch.where(extreme.abs() > _TINY, extreme, 1)
+    units = groups / extreme
     fits, norms = torch.empty(2, len(_OFFSETS), *extreme.shape)
     codes, products = torch.empty(2, *groups.shape)
     for offset, fit, norm in zip(_OFFSETS, fits, norms, strict=True):
         torch.mul(units, least - offset, out=codes).round_().clamp_(least, -least - 1)
         torch.bmm(importance, torch.mul(codes, units, out=products), out=fit)
         torch.bmm(importance, codes.square_(), out=norm)
-    # The least-squares scale for each set of codes lowers the error by fit * scale.
-    scales = fits / norms.clamp_(min=_TINY)
-    best = (fits * scales).max(0, keepdim=True).indices
-    return torch.gather(scales, 0, best)[0] * extreme
+    # For each set of codes, the scale nearest to that of least squares.
+    scales = _round_scales(fits / norms.clamp_(min=_TINY) * extreme, format)
+    shares = scales / extreme
+    best = (shares * (2 * fits - shares * norms)).max(0, keepdim=True).indices
+    return torch.gather(scales, 0, best)[0]
 
 
 def _search_scales(columns: Tensor, format: Format, importance: Tensor) -> Tensor:
@@ -96,9 +105,8 @@ def _search_scales(columns: Tensor, format: Format, importance: Tensor) -> Tenso
     step = max(_SEARCHED_AT_ONCE // (format.group * columns.shape[1]), 1)
     groups = columns.unflatten(0, (-1, format.group)).split(step)
     weights = importance.view(-1, 1, format.group).split(step)
-    least = -(1 << format.bits - 1)
     return torch.cat(
-        [_search_groups(*pair, least)[:, 0] for pair in zip(groups, weights, strict=True)]
+        [_search_groups(*pair, format)[:, 0] for pair in zip(groups, weights, strict=True)]
     )
 
 
@@ -132,7 +140,7 @@ def _round_with_feedback(
 def _round_groups(rows: Tensor, format: Format, moments: Moments | None) -> tuple[Tensor, Tensor]:
     columns = rows.T.contiguous().float()
     importance = moments.importance if moments else torch.ones(len(columns))
-    scales = _search_scales(columns, format, importance).bfloat16().float()
+    scales = _search_scales(columns, format, importance)
     if moments:
         return _round_with_feedback(columns, scales, format, moments).T, scales.T
     least = -(1 << format.bits - 1)

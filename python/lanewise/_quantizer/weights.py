@@ -20,12 +20,13 @@ class Format:
     dtype: DType
     bits: int
     group: int  # the weights of a row that share a scale; zero for all of them
+    scale_bits: int = 8  # significant ones, as in bfloat16. With four, a graph stores E4M3.
 
     def groups(self, depth: int) -> int:
         return -(-depth // self.group) if self.group else 1
 
 
-INT4 = Format(DType.I4, 4, 32)
+INT4 = Format(DType.I4, 4, 32, scale_bits=4)
 INT5 = Format(DType.I5, 5, 32)
 INT6 = Format(DType.I6, 6, 32)
 INT8 = Format(DType.I8, 8, 0)

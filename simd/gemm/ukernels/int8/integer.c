@@ -209,7 +209,7 @@ static lw_blocking block(const lw_gemm *gemm) {
                           .unpack_b = unpack,
                           .unpacked_size = element_size + 1};
   const bool is_gemv = gemm->plan.m <= LW_GEMV_ROWS;
-  if (is_gemv) blocking = lw_block_qpanel_gemv(gemm, lw_integer_gemv);
+  if (is_gemv) blocking = lw_block_qpanel_gemv(gemm, lw_integer_gemv, lw_reads_one_stream(gemm));
   blocking.pack_a = lw_quantize_a;
   blocking.a_row_bytes = a_row_bytes(b, element_size);
   // Tall inputs, such as the windows of a convolution, would not stay in the cache.

@@ -5,6 +5,7 @@
 
 #include "base/assert.h"
 #include "simd/gemm/ukernels/int8/panel.h"
+#include "simd/streams.h"
 
 #define lw_range_of LW_TIER_SYMBOL(lw_range_of)
 #define lw_quantize_a LW_TIER_SYMBOL(lw_quantize_a)
@@ -21,6 +22,9 @@ void lw_quantize_rotated(const lw_gemm *gemm, const ptrdiff_t *rows, size_t m, v
 void lw_pack_rotated(const lw_weights *b, const lw_tensor *weights, size_t first, size_t count,
                      void *panel);
 lw_ukernel lw_integer_gemv;
+static inline bool lw_reads_one_stream(const lw_gemm *gemm) {
+  return gemm->plan.m == 1 && lw_prefers_one_stream(gemm->plan.cpu);
+}
 // Accumulates all of K in 32 bits, from each row's start, for symmetric int8 weights in one group.
 // Unless `zero` is zero, the weights must have no scales.
 void lw_multiply_whole_k(const lw_gemm_tile *tile, const int32_t *starts, int32_t zero);

@@ -1,7 +1,6 @@
 // Few rows of int8 activations. There are up to four accumulators for each vector: one row of four
 // panels, two of two, or four of one. Where memory prefers one stream, a row takes one panel.
 #include "simd/gemm/ukernels/int8/integer.h"
-#include "simd/streams.h"
 
 enum { LONE_LEAD = LW_LONE_STREAM_LEAD - PREFETCH_DISTANCE };
 
@@ -12,7 +11,7 @@ LW_INLINE void add_gemv_span(shape s, int extras, lw_dtype scale_dtype, const ge
   LW_UNROLL
   for (int panel = 0; panel < s.panels; panel++) {
     const group_header header =
-        load_header_as(scale_dtype, extras & ZERO_POINTS, at->weights[panel] - back);
+        load_header_as(job->b, scale_dtype, extras & ZERO_POINTS, at->weights[panel] - back);
     LW_UNROLL
     for (int i = 0; i < s.rows * VECTORS; i++) {
       const int row = i / VECTORS, v = i % VECTORS, sum = panel * s.rows + row;
@@ -23,10 +22,41 @@ LW_INLINE void add_gemv_span(shape s, int extras, lw_dtype scale_dtype, const ge
   }
 }
 
+LW_INLINE bool has_fp8_scales(shape s, const lw_weights *b) {
+  return LW_PANELS_HOLD_FP8_SCALES && s.format == LW_I4 && b->quant.scale_dtype == LW_FP8_E4M3FN;
+}
+
+// A lone stream in groups of two qblocks, with every test and stride known. The fewer instructions
+// wait for memory, the further ahead the core asks for it.
+LW_INLINE void gemv_short_groups(shape s, lw_dtype scale_dtype, const gemv_job *shared, cursor at,
+                                 vf32 totals[][VECTORS]) {
+  const lw_weights b = {.scale_unit = shared->b->scale_unit};
+  const gemv_job job = {.b = &b, .tile = shared->tile};
+  const size_t header_bytes = NR * (scale_dtype == LW_BF16 ? 2 : 1);
+  const size_t group_bytes = header_bytes + 2 * lw_qblock_bytes(s.format, NR);
+  vf32 own[1][VECTORS] = {{vf32_zero(), vf32_zero()}};
+  for (const size_t groups = shared->b->groups; at.span < groups; at.span++) {
+    prefetch_further(at.weights[0], s.lead, header_bytes);
+    at.weights[0] += header_bytes;
+    dot_sum acc[1][VECTORS];
+    multiply_span(s, 2, job.tile.starts, &at, acc);
+    add_gemv_span(s, SPAN_SCALES, scale_dtype, &job, &at, group_bytes, acc, own);
+  }
+  memcpy(totals, own, sizeof own);
+}
+
 LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[][VECTORS]) {
   const lw_weights b = *job->b;
   const int32_t *starts = job->tile.starts;
   const int extras = extras_of(&b, &job->tile);
+  if (s.lead && s.format != LW_I8 && extras == SPAN_SCALES && b.span_qblocks == 2 &&
+      b.group_spans == 1 && (has_fp8_scales(s, &b) || b.quant.scale_dtype == LW_BF16)) {
+    if (has_fp8_scales(s, &b))
+      gemv_short_groups(s, LW_FP8_E4M3FN, job, at, totals);
+    else
+      gemv_short_groups(s, LW_BF16, job, at, totals);
+    return;
+  }
   for (size_t left = b.groups; left > 0; left--) {
     LW_UNROLL
     for (int panel = 0; panel < s.panels; panel++) {
@@ -44,6 +74,8 @@ LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[]
         add_gemv_span(s, PLAIN, LW_BF16, job, &at, back, acc, totals);
       else if (extras == SPAN_SCALES && b.quant.scale_dtype == LW_BF16)
         add_gemv_span(s, SPAN_SCALES, LW_BF16, job, &at, back, acc, totals);
+      else if (extras == SPAN_SCALES && has_fp8_scales(s, &b))
+        add_gemv_span(s, SPAN_SCALES, LW_FP8_E4M3FN, job, &at, back, acc, totals);
       else if (extras == SPAN_SCALES &&
                b.quant.scale_dtype == (s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32))
         add_gemv_span(s, SPAN_SCALES, s.format == LW_FP6_E2M3 ? LW_E8M0 : LW_F32, job, &at, back,
@@ -95,7 +127,7 @@ void lw_integer_gemv(const lw_gemm_tile *tile) {
   LW_ASSERT(tile->m >= 1 && tile->m <= LW_GEMV_ROWS && tile->k == 0 && tile->last);
   static void (*const by_rows[])(const gemv_job *) = {gemv_one, gemv_two, gemv_four};
   const gemv_job job = gemv_job_of(tile, dot_element_size(tile->weights->dtype));
-  if (tile->m == 1 && lw_prefers_one_stream(tile->gemm->plan.cpu))
+  if (lw_reads_one_stream(tile->gemm))
     gemv_one_stream(&job);
   else
     by_rows[job.tile.rows / 2](&job);

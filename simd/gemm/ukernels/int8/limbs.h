@@ -156,7 +156,7 @@ LW_INLINE void multiply_limbs(lw_dtype format, bool has_zero, const lw_weights *
     vf32 totals[VECTORS] = {vf32_zero(), vf32_zero()};
     for (size_t groups = b->groups; groups > 0; groups--) {
       prefetch_after(weights, NR * sizeof(float));
-      const group_header header = load_header_as(b->quant.scale_dtype, has_zero, weights);
+      const group_header header = load_header_as(b, b->quant.scale_dtype, has_zero, weights);
       weights += b->header_bytes;
       for (size_t left = qblocks / SLAB_QBLOCKS; left > 0; left--) {
         at = multiply_slab(format, has_zero, SLAB_QBLOCKS, weights, &header, at, totals);

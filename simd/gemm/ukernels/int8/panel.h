@@ -137,21 +137,40 @@ LW_INLINE vf32 load_e8m0(const uint8_t *values) {
   return vf32_fma(power, vf32_zero(), power); // the last value is NaN, not infinity
 }
 
-LW_INLINE group_header load_header_as(lw_dtype dtype, bool has_zero, const uint8_t *group) {
-  const size_t scale_size = dtype == LW_E8M0 ? 1 : lw_float_size(dtype);
+// With its exponent in fp16's low bits, a code is 2^-8 of its value, even a subnormal one. Only
+// that of NaN carries into the high bit.
+LW_INLINE void load_e4m3(const uint8_t *codes, float unit, vf32 *scales) {
+  uint16_t halves[NR];
+#pragma GCC unroll 1
+  for (int i = 0; i < NR; i++) {
+    const uint16_t fields = (uint16_t)((int8_t)codes[i] * 128) & 0xBFFF;
+    halves[i] = fields | ((fields + 0x80) & 0x4000);
+  }
+  LW_UNROLL
+  for (size_t v = 0; v < VECTORS; v++)
+    scales[v] = vf32_mul(vf32_load_as(LW_F16, halves, v * LW_LANES), vf32_set(unit * 0x1p8f));
+}
+
+// `dtype` and `has_zero` are B's, where the caller knows them as constants.
+LW_INLINE group_header load_header_as(const lw_weights *b, lw_dtype dtype, bool has_zero,
+                                      const uint8_t *group) {
+  const bool is_fp8 = LW_PANELS_HOLD_FP8_SCALES && dtype == LW_FP8_E4M3FN;
+  const size_t scale_size = is_fp8 || dtype == LW_E8M0 ? 1 : lw_float_size(dtype);
   const int8_t *zeros = (const int8_t *)group + NR * scale_size;
   group_header header;
+  if (is_fp8) load_e4m3(group, b->scale_unit, header.scales);
   LW_UNROLL
   for (size_t v = 0; v < VECTORS; v++) {
-    header.scales[v] = dtype == LW_E8M0 ? load_e8m0(group + v * LW_LANES)
-                                        : vf32_load_as(dtype, group, v * LW_LANES);
+    if (!is_fp8)
+      header.scales[v] = dtype == LW_E8M0 ? load_e8m0(group + v * LW_LANES)
+                                          : vf32_load_as(dtype, group, v * LW_LANES);
     header.zeros[v] = has_zero ? vf32_from_i32(vi32_load_i8(zeros + v * LW_LANES)) : vf32_zero();
   }
   return header;
 }
 
 LW_INLINE group_header load_header(const lw_weights *b, const uint8_t *group) {
-  return load_header_as(b->quant.scale_dtype, b->quant.has_zero, group);
+  return load_header_as(b, b->quant.scale_dtype, b->quant.has_zero, group);
 }
 
 // Panels lie end to end, so a kernel that reads them in order knows what it will need next.

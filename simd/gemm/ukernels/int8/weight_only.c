@@ -213,7 +213,7 @@ LW_INLINE void gemv_span(shape s, const lw_weights *b, const uint8_t *const *gro
   const int cells = s.rows * s.panels;
   vf32 acc[ACCUMULATORS][VECTORS] = {0}, zeros[MAX_PANELS][VECTORS] = {0};
   for (int i = 0; s.has_zero && i < s.panels * VECTORS; i++) {
-    const group_header header = load_header_as(b->quant.scale_dtype, true, groups[i / VECTORS]);
+    const group_header header = load_header_as(b, b->quant.scale_dtype, true, groups[i / VECTORS]);
     zeros[i / VECTORS][i % VECTORS] = vf32_mul(header.zeros[i % VECTORS], vf32_set(gain(s.format)));
   }
   do {
@@ -228,7 +228,8 @@ LW_INLINE void gemv_span(shape s, const lw_weights *b, const uint8_t *const *gro
   } while ((offset += qblock_bytes) < end);
   LW_UNROLL
   for (int cell = 0; cell < cells; cell++) {
-    const group_header header = load_header_as(b->quant.scale_dtype, false, groups[cell / s.rows]);
+    const group_header header =
+        load_header_as(b, b->quant.scale_dtype, false, groups[cell / s.rows]);
     LW_UNROLL
     for (int v = 0; v < VECTORS; v++) {
       const vf32 sum = chains(s) > 1 ? vf32_add(acc[cell][v], acc[cell + cells][v]) : acc[cell][v];
@@ -369,7 +370,7 @@ static void lay_out(lw_weights *b, const lw_quant *a) {
 }
 
 static lw_blocking block(const lw_gemm *gemm) {
-  lw_blocking blocking = lw_block_qpanel_gemv(gemm, gemv);
+  lw_blocking blocking = lw_block_qpanel_gemv(gemm, gemv, false);
   blocking.pack_a = pack_a;
   blocking.a_row_bytes = a_row_bytes(&gemm->parts[0].b, sizeof(float));
 #ifdef LW_ISA_DOT
