@@ -250,9 +250,6 @@ def _decoder() -> Iterator[Target]:
     yield Target("SmolLM2 in fp6+a8: decode speed over the faster 4-bit peer", speedup, 1)
     longer = partial(_ratio, "smollm2-4096/8da4w/lanewise", _DECODER, phase="decode")
     yield Target("SmolLM2: decode time with a cache of 4096 over 512", longer, at_most=1.1)
-    short, long = (f"smollm2_360m{suffix}/int4+a8+kv16/lanewise" for suffix in ("", "-long"))
-    kept = partial(_ratio, short, long, phase="decode")
-    yield Target("SmolLM2-360M in int4: decode speed at 3,900 tokens over that at 128", kept, 0.55)
     greedy = partial(_worst, "greedy_tokens_equal", ["smollm2/fp32/lanewise"])
     yield Target("SmolLM2 in fp32: greedy tokens equal to eager's", greedy, DECODE_TOKENS)
     label = "SmolLM2 in 8da4w: memory after loading, less the cache, over the file"
@@ -288,6 +285,10 @@ def _weights() -> Iterator[Target]:
             yield Target(f"{label}: speed over llama.cpp's Q4_0", speedup, 1.9)
             share = partial(_int4_figure, model, f"share_at_{position}", 1)
             yield Target(f"{label}: share of the read ceiling", share, 0.75)
+    kept = partial(_int4_figure, "360M", "speed_kept", 1)
+    yield Target(
+        "SmolLM2-360M in int4: decoding speed at 3,900 tokens over that at 128", kept, 0.55
+    )
     label = "SmolLM2-360M in int4, first export"
     minutes = partial(_int4_figure, "360M", "export_seconds", 60)
     yield Target(f"{label}: minutes", minutes, at_most=5)

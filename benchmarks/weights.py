@@ -40,6 +40,7 @@ SETTINGS: dict[str, dict[str, int]] = {
     "flash attention, Q8_0 cache": {"flash_attn_type": 1, "type_k": 8, "type_v": 8},
 }
 POSITIONS = (128, 4000)
+DEEP = 3900  # where decoding takes turns with that at the first position
 CONTEXT, CHUNK = 4096, 512
 CHECKED_TOKENS = 1024
 TURNS, TOKENS_A_TURN = 25, 5  # short, because shared memory changes speed within a second
@@ -118,22 +119,38 @@ def read_ceiling(threads: int) -> Callable[[], float]:
     return measure
 
 
+def time_turn(run: runtimes.Runner, tokens: Array, position: int) -> list[float]:
+    time.sleep(0.02)  # until the last one's threads have stopped spinning
+    feed(run, tokens, position, position + 1)  # wakes its threads, and warms the caches
+    samples = []
+    for at in range(position + 1, position + 1 + TOKENS_A_TURN):
+        start = time.perf_counter()
+        feed(run, tokens, at, at + 1)
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def speed_kept(short: runtimes.Runner, filled: runtimes.Runner, tokens: Array) -> float:
+    """The speed at DEEP over that at the first position: the median of turns."""
+    feed(short, tokens, 0, POSITIONS[0])
+    sides = (short, POSITIONS[0]), (filled, DEEP)
+    turns = (
+        [statistics.median(time_turn(run, tokens, at)) for run, at in sides] for _ in range(TURNS)
+    )
+    return statistics.median(near / far for near, far in turns)
+
+
 def time_decoding(
     runners: dict[str, runtimes.Runner], tokens: Array, position: int, ceiling: Callable[[], float]
 ) -> dict[str, float]:
     """Each runner's seconds for a token, and the read ceiling meanwhile. They take turns."""
     samples = defaultdict(list)
     for _ in range(TURNS):
-        time.sleep(0.02)  # until the last one's threads have stopped spinning
+        time.sleep(0.02)
         ceiling()
         samples["ceiling"].append(ceiling())
         for name, run in runners.items():
-            time.sleep(0.02)
-            feed(run, tokens, position, position + 1)  # wakes its threads, and warms the caches
-            for at in range(position + 1, position + 1 + TOKENS_A_TURN):
-                start = time.perf_counter()
-                feed(run, tokens, at, at + 1)
-                samples[name].append(time.perf_counter() - start)
+            samples[name] += time_turn(run, tokens, position)
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
@@ -155,6 +172,7 @@ def _add_speeds(ours: Result, theirs: Result, paths: tuple[Path, Path], threads:
         ours[f"seconds_at_{position}"] = found["lanewise"]
         ours[f"ceiling_at_{position}"] = found["ceiling"]
         ours[f"share_at_{position}"] = rate / found["ceiling"]
+    ours["speed_kept"] = speed_kept(lanewise_runner(paths[0], threads), runners["lanewise"], tokens)
 
 
 def _folders(model: str) -> dict[str, Path]:
