@@ -7,6 +7,7 @@
 #include "simd/reduce/window.h"
 
 enum { HEIGHT, WIDTH };
+enum { MAX_DILATION = 16 }; // of the rows, since a band holds all that lie between the taps
 enum { MAX_TAPS = 25, LEAST_WIDTH = 32, BAND_FLOATS = 4 << 10 };
 
 typedef struct side {
@@ -128,6 +129,7 @@ static bool suits_planes(const lw_graph *graph, const lw_node *node) {
   for (int32_t i = 0; i < window->stride.count; i++)
     if (window->stride.at[i] != 1 || window->before.at[i] < 0 || window->after.at[i] < 0)
       return false;
+  if (window->stride.count == 2 && window->dilation.at[HEIGHT] > MAX_DILATION) return false;
   return out->dtype == LW_F32 && lw_is_constant(graph, node->inputs[1]) &&
          lw_dtype_of(graph, node->inputs[0]) == LW_F32 && weight->dtype == LW_F32 &&
          weight->dims[0] == window->groups && lw_dim_from_end(weight, 1) == 1 &&

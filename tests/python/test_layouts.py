@@ -89,6 +89,13 @@ def test_depthwise_convolutions_run_on_planes():
     ran.assert_ran("conv", "simd", ".planes.")
 
 
+def test_taps_that_lie_far_apart_take_no_band_of_whole_rows():
+    weight = torch.randn(2, 1, 3, 1)
+    far = partial(F.conv2d, dilation=(2**14, 1), padding=(2**14, 0), groups=2)
+    ran = against_float64(lambda x: [far(x, weight.to(x))], (torch.randn(1, 2, 2, 64),))
+    ran.assert_ran("conv", "simd", ".staged.")
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 def test_grid_sample_runs_on_planes(rank):
     modes, paddings = ("nearest", "bilinear"), ("zeros", "reflection")
