@@ -61,16 +61,18 @@ void bound_monotone(const site *s) {
 typedef struct split {
   size_t bit; // of an element's index
   bool raised;
+  end high;
 } split;
 
 static double end_by_bit(range r, size_t input, size_t index, const void *user) {
   const split *by = user;
   const bool raised = ((index & by->bit) != 0) == by->raised;
-  return end_of(r, input, index, &(end){raised ? HIGH_OR_NAN : LOW});
+  return end_of(r, input, index, &(end){raised ? by->high : LOW});
 }
 
 // Two elements differ in some bit of their index, so one of these trials raises the one and lowers
-// the other. A position that no trial moves is certain; one that moves is a proven tie.
+// the other. A position that no trial moves is certain; one that moves is a proven tie. What may
+// be NaN is also tried as its greatest number, since NaN is the least too.
 void bound_positions(const site *s) {
   const int32_t result = s->op == LW_OP_SORT;
   bounded *out = s->out[result];
@@ -79,8 +81,9 @@ void bound_positions(const site *s) {
   const cause inherited = inherited_cause(s);
   const cause why = inherited > BY_TIE ? inherited : BY_TIE;
   for (size_t bit = 1; bit < 2 * s->in[0]->count; bit *= 2)
-    for (int raised = 0; raised < 2; raised++) {
-      const double *positions = evaluate_with(s, result, end_by_bit, &(split){bit, raised});
+    for (int trial = 0; trial < 4; trial++) {
+      const split by = {bit, trial % 2, trial < 2 ? HIGH_OR_NAN : HIGH};
+      const double *positions = evaluate_with(s, result, end_by_bit, &by);
       for (size_t i = 0; i < out->count; i++)
         if (positions[i] != out->ranges[i].low)
           out->ranges[i] = (range){0, (double)s->in[0]->count, false, why};
