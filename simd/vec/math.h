@@ -50,15 +50,19 @@ typedef struct vf32_factors {
   vf32 fraction, power;
 } vf32_factors;
 
-// For x in (-127.5, 127.5). The power is 0 below -126.5.
-LW_INLINE vf32_factors vf32_exp2_factors(vf32 x) {
-  // 2^r on [-1/2, 1/2].
+// 2^r on [-1/2, 1/2].
+LW_INLINE vf32 vf32_exp2_reduced(vf32 r) {
   static const lw_term fit[] = {LW_TERM(0.00132647261f), LW_TERM(0.00967151299f),
                                 LW_TERM(0.0555073358f),  LW_TERM(0.240222424f),
                                 LW_TERM(0.693147004f),   LW_TERM(1.0f)};
+  return vf32_polynomial(r, fit, 6);
+}
+
+// For x in (-127.5, 127.5). The power is 0 below -126.5.
+LW_INLINE vf32_factors vf32_exp2_factors(vf32 x) {
   const vf32 biased = vf32_add(x, vf32_set(LW_EXPONENT_MAGIC));
   const vf32 r = vf32_sub(x, vf32_sub(biased, vf32_set(LW_EXPONENT_MAGIC)));
-  return (vf32_factors){vf32_polynomial(r, fit, 6), vf32_power_of_two(biased)};
+  return (vf32_factors){vf32_exp2_reduced(r), vf32_power_of_two(biased)};
 }
 
 // 2^x for x < 127, to 2 ulp; exactly 0 below -126.5.
@@ -81,12 +85,16 @@ LW_INLINE vf32 vf32_exp_bounded(vf32 x) {
   return vf32_mul(vf32_exp_reduced(r), vf32_power_of_two(biased));
 }
 
-// x * 2^n for a whole n in [-252, 254], in two halves so that it can overflow and underflow.
+// x * 2^n for a whole n in [-252, 254]. It can overflow and underflow.
 LW_INLINE vf32 vf32_scale(vf32 x, vf32 n) {
+#if defined(LW_ISA_AVX512) && !defined(LW_SIMDE)
+  return _mm512_scalef_ps(x, n);
+#else
   const vf32 magic = vf32_set(LW_EXPONENT_MAGIC);
   const vf32 half = vf32_fma(n, vf32_set(0.5f), magic);
   const vf32 rest = vf32_add(vf32_sub(n, vf32_sub(half, magic)), magic);
   return vf32_mul(vf32_mul(x, vf32_power_of_two(half)), vf32_power_of_two(rest));
+#endif
 }
 
 LW_INLINE vf32 vf32_exp(vf32 x) {

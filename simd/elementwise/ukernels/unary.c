@@ -12,7 +12,7 @@ LW_INLINE vf32 reciprocal_root(vf32 x) { return reciprocal(vf32_sqrt(x)); }
 LW_INLINE vf32 power_of_two(vf32 x) {
   x = vf32_clamp(x, vf32_set(-152.0f), vf32_set(129.0f));
   const vf32 n = vf32_round(x);
-  return vf32_scale(vf32_exp2_bounded(vf32_sub(x, n)), n);
+  return vf32_scale(vf32_exp2_reduced(vf32_sub(x, n)), n);
 }
 
 LW_INLINE vf32 exp_minus_one(vf32 x) {
