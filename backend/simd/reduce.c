@@ -46,6 +46,13 @@ static void split_axes(reduction *r, const lw_list *axes) {
   r->job.run = lw_loops_take_inner(&r->job.nest);
 }
 
+// A power of two, which the kernels' strips divide.
+static size_t column_block(size_t wanted) {
+  size_t block = LEAST_COLUMNS;
+  while (block < wanted && block < LW_MAX_REDUCED_COLUMNS) block *= 2;
+  return block;
+}
+
 static void cut_pieces(reduction *r) {
   const size_t columns = r->in_rows ? 1 : r->line.count;
   const size_t lines = lw_tensor_count(r->out) / columns;
@@ -75,7 +82,7 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   const size_t tasks =
       lw_task_count(step->env->pool, results, lw_tensor_count(r->x) / 4 + 8 * results);
   r->block = lw_divide_up(results, tasks);
-  if (!r->in_rows) r->block = LW_MIN(LW_MAX_REDUCED_COLUMNS, lw_round_up(r->block, LEAST_COLUMNS));
+  if (!r->in_rows) r->block = column_block(r->block);
   r->line_blocks = lw_divide_up(r->line.count, r->block);
   r->blocks = lw_loops_count(&r->lines) * r->line_blocks;
   r->tasks = LW_MIN(tasks, r->blocks);
