@@ -38,21 +38,21 @@ size_t lw_task_count(const lw_pool *pool, size_t items, uint64_t cycles) {
 typedef struct split {
   lw_range_task *task;
   void *user;
-  size_t length, longer; // the first `longer` ranges have one more item
-  size_t reversed;       // the ranges go backwards in groups of this many
+  size_t items, tasks;
+  size_t reversed; // the ranges go backwards in groups of this many
 } split;
 
 static void run_range(void *user, size_t thread, size_t index) {
   const split *s = user;
   index += s->reversed - 1 - 2 * (index % s->reversed);
-  const size_t begin = s->length * index + LW_MIN(index, s->longer);
-  s->task(s->user, thread, begin, begin + s->length + (index < s->longer));
+  s->task(s->user, thread, lw_task_begin(s->items, s->tasks, index),
+          lw_task_begin(s->items, s->tasks, index + 1));
 }
 
 void lw_parallel_split(lw_pool *pool, size_t items, size_t tasks, lw_range_task *task, void *user,
                        bool flush) {
   if (!tasks) return;
-  split s = {task, user, items / tasks, items % tasks, 1};
+  split s = {task, user, items, tasks, 1};
   run(pool, (lw_workload){tasks, run_range, NULL, &s, flush});
 }
 
@@ -63,7 +63,7 @@ void lw_parallel_sweep(lw_pool *pool, size_t items, size_t tasks, lw_range_task 
     lw_parallel_split(pool, items, tasks, task, user, flush);
     return;
   }
-  split s = {task, user, items / tasks, items % tasks, tasks / pool->threads};
+  split s = {task, user, items, tasks, tasks / pool->threads};
   run(pool, (lw_workload){tasks, run_range, NULL, &s, flush});
   atomic_store_explicit(&pool->went_back, true, memory_order_relaxed);
 }

@@ -66,9 +66,10 @@ void lw_parallel_guided(lw_pool *pool, size_t items, lw_range_task *task, void *
 // waking threads would not pay, else several for each thread. Zero only for no items.
 size_t lw_task_count(const lw_pool *pool, size_t items, uint64_t cycles);
 
-// The first item of task `index`; the task ends where the next one begins.
+// The first item of task `index`; the task ends where the next one begins. The longer tasks are
+// spread out, so that threads with as many tasks have as many items.
 static inline size_t lw_task_begin(size_t items, size_t tasks, size_t index) {
-  return items / tasks * index + LW_MIN(index, items % tasks);
+  return items / tasks * index + (items % tasks * index + tasks - 1) / tasks;
 }
 
 // Equals `task(user, thread, 0, items)`, cut at lw_task_begin into `tasks` <= `items` ranges.

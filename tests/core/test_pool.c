@@ -290,7 +290,7 @@ static void a_sweep_starts_where_the_last_loop_ended(void **state) {
   lw_pool pool = {.threads = 2, .run = run_in_order};
   expect_order(&pool, true, 6, "210543");
   expect_order(&pool, true, 6, "012345");
-  expect_order(&pool, true, 4, "230154");
+  expect_order(&pool, true, 4, "201534");
   expect_order(&pool, false, 6, "012345");
   expect_order(&pool, true, 6, "210543");
   expect_order(&pool, false, 6, "012345");
