@@ -6,7 +6,7 @@
 #include "simd/elementwise/elementwise.h"
 #include "simd/vec/vec.h"
 
-enum { BLOCK = LW_MAX_SUMMED_POINTS, MAX_AXIS_TAPS = 4, MAX_TAPS = 16 };
+enum { BLOCK = 2 * LW_MAX_SUMMED_POINTS, MAX_AXIS_TAPS = 4, MAX_TAPS = 16 };
 
 // The taps of a block of points: first along each axis, and then all of them.
 typedef struct block {
@@ -145,19 +145,38 @@ LW_INLINE void blend_results(lw_dtype dtype, int taps, const lw_sampling *job, c
   }
 }
 
-// With so few channels, vectors across them would be mostly empty.
-LW_INLINE void blend_floats(int taps, int channels, const block *b, size_t results, float *out) {
+// With one channel, the taps are gathered first, and vectors run across the points.
+LW_INLINE void blend_plane(int taps, const block *b, size_t results, float *out) {
+  float pixels[MAX_TAPS][BLOCK];
   for (size_t i = 0; i < results; i++) {
-    float sums[3] = {0};
+#pragma GCC unroll 4
+    for (int tap = 0; tap < taps; tap++) memcpy(&pixels[tap][i], tap_at(b, tap, i), sizeof(float));
+  }
+  for (size_t i = 0; i < results; i += LW_LANES) {
+    const size_t lanes = results - i;
+    vf32 sum = vf32_mul(vf32_load_upto(LW_F32, pixels[0], i, lanes), vf32_load(&b->weights[0][i]));
+#pragma GCC unroll 4
+    for (int tap = 1; tap < taps; tap++)
+      sum = vf32_fma(vf32_load_upto(LW_F32, pixels[tap], i, lanes), vf32_load(&b->weights[tap][i]),
+                     sum);
+    vf32_store_upto(LW_F32, out, i, sum, lanes);
+  }
+}
+
+// With three, vectors across them would be mostly empty.
+LW_INLINE void blend_colors(int taps, const block *b, size_t results, float *out) {
+  enum { COLORS = 3 };
+  for (size_t i = 0; i < results; i++) {
+    float sums[COLORS] = {0};
 #pragma GCC unroll 4
     for (int tap = 0; tap < taps; tap++) {
       const float *pixel = tap_at(b, tap, i), weight = b->weights[tap][i];
       LW_UNROLL
-      for (int c = 0; c < channels; c++)
+      for (int c = 0; c < COLORS; c++)
         sums[c] = tap ? fmaf(pixel[c], weight, sums[c]) : pixel[c] * weight;
     }
     LW_UNROLL
-    for (int c = 0; c < channels; c++) out[i * channels + c] = sums[c];
+    for (int c = 0; c < COLORS; c++) out[i * COLORS + c] = sums[c];
   }
 }
 
@@ -167,9 +186,9 @@ LW_INLINE void blend_as(lw_dtype dtype, int taps, const lw_sampling *job, const 
   if (job->channels >= LW_LANES)
     blend_results(dtype, taps, job, b, factors, results, out, LW_LANES);
   else if (is_plain && job->channels == 1)
-    blend_floats(taps, 1, b, results, out);
+    blend_plane(taps, b, results, out);
   else if (is_plain && job->channels == 3)
-    blend_floats(taps, 3, b, results, out);
+    blend_colors(taps, b, results, out);
   else
     blend_results(dtype, taps, job, b, factors, results, out, job->channels);
 }
