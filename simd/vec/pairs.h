@@ -22,6 +22,13 @@ LW_INLINE vf32 vf32_evens(vf32 low, vf32 high) {
   return __builtin_shufflevector(low, high, LW_EACH_LANE(LW_EVEN_LANE));
 }
 
+// From a vector of each member to the earlier pairs and the later ones.
+LW_INLINE void vf32_zip(vf32 *first, vf32 *second) {
+  const vf32 low = __builtin_shufflevector(*first, *second, LW_EACH_LANE(LW_LOW_PAIR_LANE));
+  *second = __builtin_shufflevector(*first, *second, LW_EACH_LANE(LW_HIGH_PAIR_LANE));
+  *first = low;
+}
+
 // These two take min(count, LW_LANES) pairs.
 LW_INLINE void vf32_load_pairs(const float *from, size_t count, vf32 *first, vf32 *second) {
   const vf32 low = vf32_load_upto(LW_F32, from, 0, 2 * count);
@@ -33,10 +40,9 @@ LW_INLINE void vf32_load_pairs(const float *from, size_t count, vf32 *first, vf3
 }
 
 LW_INLINE void vf32_store_pairs(float *to, size_t count, vf32 first, vf32 second) {
-  const vf32 low = __builtin_shufflevector(first, second, LW_EACH_LANE(LW_LOW_PAIR_LANE));
-  const vf32 high = __builtin_shufflevector(first, second, LW_EACH_LANE(LW_HIGH_PAIR_LANE));
-  vf32_store_upto(LW_F32, to, 0, low, 2 * count);
-  if (2 * count > LW_LANES) vf32_store_upto(LW_F32, to, LW_LANES, high, 2 * count - LW_LANES);
+  vf32_zip(&first, &second);
+  vf32_store_upto(LW_F32, to, 0, first, 2 * count);
+  if (2 * count > LW_LANES) vf32_store_upto(LW_F32, to, LW_LANES, second, 2 * count - LW_LANES);
 }
 
 #endif

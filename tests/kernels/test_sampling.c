@@ -5,7 +5,7 @@
 #include "tests/kernels/harness.h"
 
 static void check_grid(lw_dtype dtype, int32_t rank, int64_t channels, lw_attrs attrs) {
-  enum { POINTS = 70 };
+  enum { POINTS = 150 };
   const lw_grid_kernels *kernels = lw_grid_kernels_for(test_cpu());
   assert_kernel_name(kernels->name, "grid");
   const bool flat = rank == 2;
@@ -61,36 +61,52 @@ static void samples_match_the_fallback(void **state) {
   }
 }
 
-static void check_bags(lw_dtype dtype, int32_t fn, int64_t width) {
+static void set_index(const lw_tensor *indices, int i, int32_t index) {
+  if (indices->dtype == LW_I64)
+    ((int64_t *)indices->data)[i] = index;
+  else
+    ((int32_t *)indices->data)[i] = index;
+}
+
+static void check_bags(lw_dtype dtype, int32_t fn, int64_t width, bool is_plain, bool is_weighted) {
   enum { ROWS = 9, COUNT = 30, BAGS = 4 };
   const lw_bags_kernels *kernels = lw_bags_kernels_for(test_cpu());
   assert_kernel_name(kernels->name, "bags");
   const lw_tensor table = GUARDED_TENSOR(dtype, ROWS, width),
                   weights = GUARDED_TENSOR(dtype, COUNT);
-  const lw_tensor indices = GUARDED_TENSOR(LW_I32, COUNT), offsets = GUARDED_TENSOR(LW_I64, BAGS);
+  const lw_tensor indices = GUARDED_TENSOR(is_plain ? LW_I64 : LW_I32, COUNT),
+                  offsets = GUARDED_TENSOR(LW_I64, BAGS);
   const lw_tensor expected = GUARDED_TENSOR(dtype, BAGS, width),
                   out = GUARDED_TENSOR(dtype, BAGS, width);
   fill_uniform(table.data, dtype, lw_tensor_count(&table), -1, 1);
   fill_uniform(weights.data, dtype, COUNT, -1, 1);
-  for (int i = 0; i < COUNT; i++) ((int32_t *)indices.data)[i] = random_between(0, ROWS - 1);
+  for (int i = 0; i < COUNT; i++) set_index(&indices, i, random_between(0, ROWS - 1));
   memcpy(offsets.data, (int64_t[]){0, 1, 1, 12}, lw_tensor_bytes(&offsets));
-  const lw_call call = {LW_OP_EMBEDDING_BAG, &(lw_attrs){.fn = fn, .bag.padding = 2},
+  const lw_call call = {LW_OP_EMBEDDING_BAG,
+                        &(lw_attrs){.fn = fn, .bag.padding = is_plain ? -1 : 2},
                         (const lw_tensor *[]){&table, &indices, &offsets, &weights},
-                        fn == LW_BAG_SUM ? 4 : 3, .outputs = (const lw_tensor *[]){&expected}};
+                        is_weighted ? 4 : 3, .outputs = (const lw_tensor *[]){&expected}};
   assert_int_equal(lw_fallback_evaluate(&call, NULL), LW_OK);
   lw_bags bags = lw_bags_of(&call);
   bags.out = &out;
   assert_true(kernels->reduce(&bags, 0, BAGS));
   assert_memory_equal(out.data, expected.data, lw_tensor_bytes(&out));
-  ((int32_t *)indices.data)[COUNT - 1] = ROWS;
-  assert_false(kernels->reduce(&bags, 0, BAGS));
+  for (int i = 0; i < 2; i++) {
+    set_index(&indices, COUNT - 1, i ? ROWS : -1);
+    assert_false(kernels->reduce(&bags, 0, BAGS));
+  }
   release_guarded();
 }
 
 static void bags_match_the_fallback(void **state) {
   (void)state;
   static const int64_t widths[] = {1, 16, 37, 245};
-  for (int i = 0; i < 36; i++) check_bags(float_dtypes[i % 3], i / 3 % 3, widths[i / 9]);
+  for (int i = 0; i < 72; i++) {
+    const lw_dtype dtype = float_dtypes[i % 3];
+    const int32_t fn = i / 3 % 3;
+    check_bags(dtype, fn, widths[i / 9 % 4], i / 36, false);
+    if (fn == LW_BAG_SUM) check_bags(dtype, fn, widths[i / 9 % 4], i / 36, true);
+  }
 }
 
 int main(void) {

@@ -1,49 +1,75 @@
 #include "simd/reduce/bags.h"
 
 #include "base/assert.h"
-#include "simd/vec/vec.h"
+#include "base/prefetch.h"
+#include "simd/vec/pairs.h"
 
 // A table is far larger than the cache, so each row is asked for this many indices early.
-enum { AHEAD = 32, LINE = 64, STRIP = 8 };
+enum { AHEAD = 24, STRIP = 8 };
 
-// `is_plain`: the indices are dense int64, with no padding.
-LW_INLINE bool reduce_strip(lw_dtype dtype, bool is_max, bool is_plain, int vectors, size_t lanes,
-                            const lw_bags *bags, lw_bag bag, size_t column, void *out) {
-  const lw_tensor *indices = bags->indices, *weights = bags->weights;
-  const int64_t *dense = indices->data;
-  const size_t last = (size_t)indices->dims[0] - 1;
-  const void *table = lw_float_at(dtype, bags->table->data, (ptrdiff_t)column);
-  const uint64_t rows = (uint64_t)bags->table->dims[0];
-  const ptrdiff_t stride = bags->table->strides[0];
+// The first two have dense int64 indices and no padding, and the second dense weights.
+typedef enum variant { PLAIN_SUM, PLAIN_WEIGHTED_SUM, ANY_SUM, ANY_MAX } variant;
+
+// What each row needs, copied from the tensors so that a bag's stores do not force reloads.
+typedef struct operands {
+  const lw_bags *bags;
+  const char *table;
+  const void *indices, *weights;
+  size_t rows, width, row_bytes, last_index;
+} operands;
+
+LW_INLINE size_t index_at(variant kind, const operands *o, size_t k) {
+  return (size_t)(kind < ANY_SUM ? ((const int64_t *)o->indices)[k]
+                                 : lw_index_at(o->bags->indices, k));
+}
+
+LW_INLINE float weight_at(lw_dtype dtype, variant kind, const operands *o, size_t k) {
+  if (kind == PLAIN_WEIGHTED_SUM) return lw_load_f32(o->weights, dtype, (ptrdiff_t)k);
+  if (kind != ANY_SUM || !o->weights) return 1;
+  return lw_load_f32(o->weights, dtype, (ptrdiff_t)k * o->bags->weights->strides[0]);
+}
+
+// Two vectors of bf16 are widened in half the steps as their even columns and their odd ones.
+LW_INLINE bool is_unzipped(lw_dtype dtype, int vectors) { return dtype == LW_BF16 && vectors > 1; }
+
+LW_INLINE vf32 load_columns(lw_dtype dtype, int vectors, const char *row, int j, size_t lanes) {
+  if (!is_unzipped(dtype, vectors)) return vf32_load_upto(dtype, row, j * LW_LANES, lanes);
+  vi32 pairs;
+  memcpy(&pairs, row + j / 2 * sizeof pairs, sizeof pairs);
+  return vf32_of_bits(j % 2 ? vi32_and(pairs, vi32_set(-0x10000)) : vi32_shift_left(pairs, 16));
+}
+
+LW_INLINE bool reduce_strip(lw_dtype dtype, variant kind, int vectors, size_t lanes,
+                            const operands *o, lw_bag bag, size_t column, void *out) {
+  const char *table = o->table + column * lw_float_size(dtype);
   vf32 totals[STRIP];
   LW_UNROLL
   for (int j = 0; j < vectors; j++) totals[j] = vf32_zero();
   bool is_first = true;
   for (size_t k = bag.begin; k < bag.end; k++) {
-    const int64_t index = is_plain ? dense[k] : lw_index_at(indices, k);
-    const size_t ahead = LW_MIN(k + AHEAD, last);
-    const int64_t later = is_plain ? dense[ahead] : lw_index_at(indices, ahead);
-    if ((uint64_t)index >= rows) return false;
-    const char *wanted = lw_float_at(dtype, table, ((uint64_t)later < rows ? later : 0) * stride);
+    const size_t index = index_at(kind, o, k);
+    if (index >= o->rows) return false;
+    const size_t later = index_at(kind, o, LW_MIN(k + AHEAD, o->last_index)) * o->row_bytes;
     LW_UNROLL
-    for (size_t byte = 0; byte < vectors * LW_LANES * lw_float_size(dtype); byte += LINE)
-      __builtin_prefetch(wanted + byte);
-    if (!is_plain && index == bags->padding) continue;
-    const void *row = lw_float_at(dtype, table, index * stride);
-    const vf32 weight = vf32_set(
-        !is_max && weights ? lw_load_f32(weights->data, dtype, (ptrdiff_t)k * weights->strides[0])
-                           : 1);
+    for (size_t byte = 0; byte < vectors * LW_LANES * lw_float_size(dtype); byte += LW_LINE_BYTES)
+      lw_prefetch(table, later + byte);
+    if (kind >= ANY_SUM && (int64_t)index == o->bags->padding) continue;
+    const char *row = table + (ptrdiff_t)(index * o->row_bytes);
+    const vf32 weight = vf32_set(weight_at(dtype, kind, o, k));
     LW_UNROLL
     for (int j = 0; j < vectors; j++) {
-      const vf32 x = vf32_load_upto(dtype, row, j * LW_LANES, lanes);
-      if (is_max)
+      const vf32 x = load_columns(dtype, vectors, row, j, lanes);
+      if (kind == ANY_MAX)
         totals[j] = is_first ? x : vf32_select(vf32_lt(totals[j], x), x, totals[j]);
       else
         totals[j] = vf32_fma(x, weight, totals[j]);
     }
     is_first = false;
   }
-  const size_t divisor = lw_bag_divisor(bags, bag);
+  LW_UNROLL
+  for (int j = 0; j < vectors; j += 2)
+    if (is_unzipped(dtype, vectors)) vf32_zip(&totals[j], &totals[j + 1]);
+  const size_t divisor = lw_bag_divisor(o->bags, bag);
   LW_UNROLL
   for (int j = 0; j < vectors; j++) {
     const vf32 y = divisor > 1 ? vf32_div(totals[j], vf32_set((float)divisor)) : totals[j];
@@ -52,35 +78,41 @@ LW_INLINE bool reduce_strip(lw_dtype dtype, bool is_max, bool is_plain, int vect
   return true;
 }
 
-LW_INLINE bool reduce_bag(lw_dtype dtype, bool is_max, bool is_plain, const lw_bags *bags,
-                          lw_bag bag, void *out) {
-  const size_t width = lw_row_width(bags->table);
-  size_t column = 0;
-  LW_UNROLL
-  for (int vectors = STRIP; vectors > 1; vectors /= 2) {
-    for (; column + vectors * LW_LANES <= width; column += vectors * LW_LANES)
-      if (!reduce_strip(dtype, is_max, is_plain, vectors, LW_LANES, bags, bag, column, out))
-        return false;
+LW_INLINE bool reduce_bags(lw_dtype dtype, variant kind, const operands *o, size_t begin,
+                           size_t end) {
+  void *results = o->bags->out->data;
+  for (size_t i = begin; i < end; i++) {
+    lw_bag bag;
+    if (!lw_bag_of(o->bags, i, &bag)) return false;
+    void *out = lw_float_at(dtype, results, (ptrdiff_t)(i * o->width));
+    size_t column = 0;
+    LW_UNROLL
+    for (int vectors = STRIP; vectors > 1; vectors /= 2) {
+      for (; column + vectors * LW_LANES <= o->width; column += vectors * LW_LANES)
+        if (!reduce_strip(dtype, kind, vectors, LW_LANES, o, bag, column, out)) return false;
+    }
+    for (; column < o->width; column += LW_LANES)
+      if (!reduce_strip(dtype, kind, 1, o->width - column, o, bag, column, out)) return false;
   }
-  for (; column < width; column += LW_LANES)
-    if (!reduce_strip(dtype, is_max, is_plain, 1, width - column, bags, bag, column, out))
-      return false;
   return true;
 }
 
 LW_INLINE bool reduce_as(lw_dtype dtype, lw_bags bags, size_t begin, size_t end) {
-  const bool is_plain =
-      bags.indices->dtype == LW_I64 && bags.indices->strides[0] == 1 && bags.padding < 0;
-  for (size_t i = begin; i < end; i++) {
-    lw_bag bag;
-    void *out = lw_tensor_at(bags.out, (int64_t)(i * lw_row_width(bags.out)));
-    if (!lw_bag_of(&bags, i, &bag) ||
-        !(bags.fn == LW_BAG_MAX ? reduce_bag(dtype, true, false, &bags, bag, out)
-          : is_plain            ? reduce_bag(dtype, false, true, &bags, bag, out)
-                                : reduce_bag(dtype, false, false, &bags, bag, out)))
-      return false;
-  }
-  return true;
+  const lw_tensor *table = bags.table, *indices = bags.indices, *weights = bags.weights;
+  const operands o = {.bags = &bags,
+                      .table = table->data,
+                      .indices = indices->data,
+                      .weights = weights ? weights->data : NULL,
+                      .rows = (size_t)table->dims[0],
+                      .width = lw_row_width(table),
+                      .row_bytes = (size_t)table->strides[0] * lw_float_size(dtype),
+                      .last_index = (size_t)indices->dims[0] - 1};
+  if (bags.fn == LW_BAG_MAX) return reduce_bags(dtype, ANY_MAX, &o, begin, end);
+  if (indices->dtype != LW_I64 || indices->strides[0] != 1 || bags.padding >= 0 ||
+      (weights && weights->strides[0] != 1))
+    return reduce_bags(dtype, ANY_SUM, &o, begin, end);
+  return weights ? reduce_bags(dtype, PLAIN_WEIGHTED_SUM, &o, begin, end)
+                 : reduce_bags(dtype, PLAIN_SUM, &o, begin, end);
 }
 
 static bool reduce(const lw_bags *bags, size_t begin, size_t end) {
