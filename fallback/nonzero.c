@@ -67,11 +67,19 @@ static size_t list_flags(const uint8_t *flags, size_t count, uint16_t *indices) 
   return found;
 }
 
+static void unravel(const lw_tensor *x, int64_t place, int64_t *index) {
+  for (int32_t axis = x->rank - 1; axis > 0; place /= x->dims[axis--])
+    index[axis] = place % x->dims[axis];
+  index[0] = place;
+}
+
 static void run_nonzero(const lw_call *call, size_t begin, size_t end) {
   (void)begin, (void)end;
   const lw_tensor *x = call->inputs[0];
   const size_t total = lw_tensor_count(x), rank = (size_t)x->rank;
   int64_t *out = call->outputs[0]->data, *const out_end = out + lw_tensor_count(call->outputs[0]);
+  const int64_t width = (int64_t)lw_row_width(x);
+  int64_t row_end = 0; // of the last place found: others in its row need no division
   lw_walk walk;
   if (total) lw_walk_start(&walk, x, LW_ALL_AXES, 0);
   for (size_t at = 0; at < total && out < out_end; at += LW_CHUNK) {
@@ -80,10 +88,14 @@ static void run_nonzero(const lw_call *call, size_t begin, size_t end) {
     uint16_t indices[LW_CHUNK];
     const size_t found = list_flags(next_flags(&walk, x, count, spare), count, indices);
     for (size_t i = 0; i < found && out < out_end; i++, out += rank) {
-      int64_t place = (int64_t)(at + indices[i]);
-      for (size_t axis = rank - 1; axis > 0; place /= x->dims[axis--])
-        out[axis] = place % x->dims[axis];
-      out[0] = place;
+      const int64_t place = (int64_t)(at + indices[i]);
+      if (place < row_end) {
+        for (size_t axis = 0; axis + 1 < rank; axis++) out[axis] = (out - rank)[axis];
+        out[rank - 1] = place - (row_end - width);
+      } else {
+        unravel(x, place, out);
+        row_end = place - out[rank - 1] + width;
+      }
     }
   }
   while (out < out_end) *out++ = -1;

@@ -55,6 +55,7 @@ static void copy_block(const copy *c, const char *from, char *to, const lw_loop 
 
 // Narrows the loop to `taken` of its `blocks`, and returns the first index.
 static ptrdiff_t narrow(lw_loop *loop, size_t count, size_t blocks, size_t block, size_t taken) {
+  if (blocks == 1) return 0; // small planes would not repay the divisions
   const size_t begin = lw_task_begin(count, blocks, block);
   loop->count = lw_task_begin(count, blocks, block + taken) - begin;
   return (ptrdiff_t)begin;
@@ -66,18 +67,24 @@ static void copy_blocks(void *user, size_t thread, size_t begin, size_t end) {
   lw_loop rows = c->rows, columns = c->columns;
   // Rows that are read in order need not fit the cache.
   const bool joins_bands = c->moves && c->column_blocks == 1 && llabs(columns.strides[FROM]) <= 1;
+  size_t across = begin % c->column_blocks, band = begin / c->column_blocks % c->row_blocks;
   lw_cursor plane;
+  lw_cursor_seek(&plane, &c->planes, begin / c->column_blocks / c->row_blocks);
   for (size_t block = begin, taken; block < end; block += taken) {
-    const size_t band = block / c->column_blocks, in_plane = band % c->row_blocks;
-    taken = joins_bands ? LW_MIN(end - block, c->row_blocks - in_plane) : 1;
-    lw_cursor_seek(&plane, &c->planes, band / c->row_blocks);
-    const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, in_plane, taken);
-    const ptrdiff_t column =
-        narrow(&columns, c->columns.count, c->column_blocks, block % c->column_blocks, 1);
+    taken = joins_bands ? LW_MIN(end - block, c->row_blocks - band) : 1;
+    const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, band, taken);
+    const ptrdiff_t column = narrow(&columns, c->columns.count, c->column_blocks, across, 1);
+    ptrdiff_t offsets[2];
     for (int i = TO; i <= FROM; i++)
-      plane.offsets[i] += row * rows.strides[i] + column * columns.strides[i];
-    copy_block(c, c->from + plane.offsets[FROM] * c->size, c->to + plane.offsets[TO] * c->size,
-               &rows, &columns);
+      offsets[i] = plane.offsets[i] + row * rows.strides[i] + column * columns.strides[i];
+    copy_block(c, c->from + offsets[FROM] * c->size, c->to + offsets[TO] * c->size, &rows,
+               &columns);
+    if (++across < c->column_blocks) continue;
+    across = 0;
+    band += taken;
+    if (band < c->row_blocks) continue;
+    band = 0;
+    lw_cursor_next(&plane, &c->planes);
   }
 }
 

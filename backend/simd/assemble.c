@@ -7,6 +7,7 @@
 
 enum { MAX_PADDED_AXES = 3, SLAB_BYTES = 128 << 10, ENOUGH_SLABS = 16 };
 enum { THIN_EDGE = 8, BAND_BYTES = 16 << 10 };
+enum { MOST_TASKS_PER_THREAD = 4 }; // since each visits every box
 enum { TO, FROM };
 
 typedef struct assembly {
@@ -163,8 +164,11 @@ static lw_status reshape(lw_step *step, lw_error *error) {
 static lw_status run(lw_step *step, lw_error *error) {
   (void)error;
   const assembly *a = step->state;
-  lw_parallel_ranges_exact(step->env->pool, (size_t)a->out->dims[a->axis],
-                           lw_tensor_bytes(a->out) / 8, assemble_slabs, step);
+  lw_pool *pool = step->env->pool;
+  const size_t length = (size_t)a->out->dims[a->axis];
+  const size_t tasks = LW_MIN(lw_task_count(pool, length, lw_tensor_bytes(a->out) / 8),
+                              MOST_TASKS_PER_THREAD * lw_pool_threads(pool));
+  lw_parallel_sweep(pool, length, tasks, assemble_slabs, step, false);
   return LW_OK;
 }
 
