@@ -516,16 +516,17 @@ def fill(page: str, run: Results) -> str:
     """
     run = replace(run, kernels=[k for k in run.kernels if _PUBLISHED_KERNELS.match(k["case"])])
     groups = {"core ": _core_of(run), "further ": _further_of(run)}
-    rest = without_further(run)
+    rest = replace(without_further(run), hidden=None)
+    beyond_core = replace(rest, models=[r for r in rest.models if r not in groups["core "].models])
 
     def rewrite(match: re.Match[str]) -> str:
         section, group = _SECTIONS[match[2]], groups.get(match[1])
         if section in (_plugin, _plugin_answers):
             if not run.plugin:
                 return match[0]
-        elif not (group.models if group else rest.models != groups["core "].models):
+        elif not (group or beyond_core).models:
             return match[0]
-        text = section(group or rest)
+        text = section(group or (beyond_core if section is _models else rest))
         if not group and section in (_targets, _headlines):
             for other in groups.values():
                 text = _without_rows(text, section(other))

@@ -184,6 +184,16 @@ def test_a_headline_gives_a_peer_the_better_of_its_16_bit_and_fp32_times():
     assert f"| transformers, bf16 | {(1 * 4 * 8) ** (1 / 3):.2f} " in page
 
 
+def test_a_whole_run_publishes_each_case_once():
+    run = transformers_beside_stock()
+    run.hidden = transformers_beside_stock()
+    run.add_models([result("vit/bf16/lanewise", 0.5)])
+    page = "<!-- core models --><!-- end --><!-- models --><!-- end --><!-- targets --><!-- end -->"
+    page = " ".join(tables.fill(page, run).split())
+    assert page.count("| vit | fp32 | lanewise |") == page.count("| vit | bf16 | lanewise |") == 1
+    assert "hidden" not in page
+
+
 def test_a_loss_is_to_the_best_peer_in_the_same_format():
     run = Results(MACHINE)
     for name, seconds, load in (
