@@ -107,12 +107,18 @@ static lw_status run(lw_step *step, lw_error *error) {
   return LW_OK;
 }
 
+static bool zeros_fit_int8(const lw_graph *graph, lw_value zeros) {
+  const lw_node *choice = lw_made_by(graph, zeros, LW_OP_CHOOSE_SCALE);
+  if (!choice) return lw_dtype_of(graph, zeros) == LW_I8;
+  return zeros == choice->outputs[1] && choice->attrs.quantize.min >= INT8_MIN &&
+         choice->attrs.quantize.max <= INT8_MAX;
+}
+
 static bool dequantizes_int8(const lw_graph *graph, const lw_node *node) {
   const bool has_zeros = node->input_count > 2 && node->inputs[2] != LW_NO_VALUE;
   return lw_dtype_of(graph, node->inputs[0]) == LW_I8 && node->attrs.dtype == LW_F32 &&
          lw_dtype_of(graph, node->inputs[1]) == LW_F32 && node->attrs.quantize.levels == 1 &&
-         (!has_zeros || lw_dtype_of(graph, node->inputs[2]) == LW_I8 ||
-          lw_made_by(graph, node->inputs[2], LW_OP_CHOOSE_SCALE));
+         (!has_zeros || zeros_fit_int8(graph, node->inputs[2]));
 }
 
 const char *lw_simd_claim_scales(const lw_offer *offer, lw_claim *claim) {
