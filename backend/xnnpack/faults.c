@@ -70,10 +70,6 @@ static bool is_decisive_average(const lw_offer *offer) {
          lw_is_decisive(offer, node->outputs[0]);
 }
 
-static bool has_varying_slope(const lw_offer *offer) {
-  return !lw_is_constant(offer->graph, offer->node->inputs[1]);
-}
-
 // Its reductions accumulate in fp32.
 static bool forbids_fp16_arithmetic(const lw_offer *offer) {
   return !offer->target->fp16_accumulation && offer->node->op != LW_OP_REDUCE;
@@ -99,12 +95,9 @@ static const struct {
      "with AVX-512, XNNPACK's sigmoid of a huge value is NaN"},
     {{UNARY(LW_BIT(LW_UNARY_LEAKY_RELU)), .types = LW_BIT(LW_F32), .has = LW_CPU_AVX512},
      "with AVX-512, XNNPACK's leaky ReLU takes a negative subnormal for a positive one"},
-    {{BINARY(LW_BIT(LW_BINARY_PRELU)), .types = LW_BIT(LW_F32), .has = LW_CPU_AVX512},
-     "with AVX-512, XNNPACK's PReLU takes a negative subnormal for a positive one"},
 
     {{UNARY(LW_BIT(LW_UNARY_LOG))}, "XNNPACK's logarithm of infinity or NaN is finite"},
-    {{BINARY(LW_BIT(LW_BINARY_PRELU)), .when = has_varying_slope},
-     "XNNPACK's PReLU of zero ignores a slope of NaN"},
+    {{BINARY(LW_BIT(LW_BINARY_PRELU))}, "XNNPACK's PReLU of zero ignores a slope of NaN"},
     {{.ops = CONV, .types = FLOATS, .when = reads_outside_window},
      "XNNPACK's depthwise kernel would spread NaN beyond a window of this size"},
     {{.ops = CONV, .when = may_end_before_a_phase},

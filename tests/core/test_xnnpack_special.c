@@ -219,6 +219,16 @@ static void zeros_are_negated_and_meet_a_slope_of_nan(void **state) {
   trial_end(&t);
 }
 
+static void a_zero_meets_a_constant_slope_of_nan(void **state) {
+  (void)state;
+  trial t = trial_begin(0);
+  const lw_value x = trial_input(&t, LW_F16, "40"), slope = trial_scalar(&t, LW_F16, 1, NAN);
+  load(&t, 0, trial_node(&t, "binary", x, slope, NONE, "fn=prelu"));
+  for (size_t at = 0; at < 40; at++) put(&t, 0, at, 0);
+  trial_compare(&t, 0, 0);
+  trial_end(&t);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(unary_functions),
@@ -229,6 +239,7 @@ int main(void) {
       cmocka_unit_test(a_gain_is_not_rounded_into_fp16_weights),
       cmocka_unit_test(an_average_that_is_rounded_is_exact),
       cmocka_unit_test(zeros_are_negated_and_meet_a_slope_of_nan),
+      cmocka_unit_test(a_zero_meets_a_constant_slope_of_nan),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
