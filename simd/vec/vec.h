@@ -115,6 +115,11 @@ LW_INLINE vf32 vf32_round_as(lw_dtype dtype, vf32 x) {
   return dtype == LW_F16 ? vf32_from_f16(vf32_to_f16(x)) : vf32_from_bf16(vf32_to_bf16(x));
 }
 
+// The first of each lane's two bf16 neighbours, or the second. No element changes lanes.
+LW_INLINE vf32 vf32_unzip_bf16(vi32 pairs, bool second) {
+  return vf32_of_bits(second ? vi32_and(pairs, vi32_set(-0x10000)) : vi32_shift_left(pairs, 16));
+}
+
 // Two bf16 neighbours in every lane. They may be only as aligned as one.
 LW_INLINE vf32 vf32_set_pair(const float *pair) {
   float bits;
@@ -134,10 +139,9 @@ LW_INLINE vf32 vf32_dot_bf16(vf32 sum, vf32 a, vf32 b) {
   __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
   return sum;
 #else
-  const vf32 upper = vf32_of_bits(vi32_set(-0x10000));
-  sum = vf32_fma(vf32_and(a, upper), vf32_and(b, upper), sum);
-  return vf32_fma(vf32_of_bits(vi32_shift_left(vf32_bits(a), 16)),
-                  vf32_of_bits(vi32_shift_left(vf32_bits(b), 16)), sum);
+  const vi32 x = vf32_bits(a), y = vf32_bits(b);
+  sum = vf32_fma(vf32_unzip_bf16(x, true), vf32_unzip_bf16(y, true), sum);
+  return vf32_fma(vf32_unzip_bf16(x, false), vf32_unzip_bf16(y, false), sum);
 #endif
 }
 

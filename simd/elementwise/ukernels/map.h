@@ -40,8 +40,7 @@ LW_INLINE size_t map_vectors(const lw_map *job, int arity, map_function *functio
   return i;
 }
 
-// A lane holds two neighbours, which a shift and a mask take apart: no element changes lanes. An
-// operand of fp32 is one repeated number.
+// A lane holds two neighbours. An operand of fp32 is one repeated number.
 LW_INLINE vi32 map_pairs(const lw_map *job, int arity, map_function *function, const vf32 *repeated,
                          size_t i) {
   vf32 even[3], odd[3];
@@ -51,8 +50,8 @@ LW_INLINE vi32 map_pairs(const lw_map *job, int arity, map_function *function, c
     if (arity == 3 ? j > 0 : arity == 2 && job->dtypes[j] == LW_F32) continue;
     vi32 pairs;
     memcpy(&pairs, (const uint16_t *)job->operands[j] + place_in(job, arity, j, i), sizeof pairs);
-    even[j] = vf32_of_bits(vi32_shift_left(pairs, 16));
-    odd[j] = vf32_of_bits(vi32_and(pairs, vi32_set(-0x10000)));
+    even[j] = vf32_unzip_bf16(pairs, false);
+    odd[j] = vf32_unzip_bf16(pairs, true);
   }
   return vf32_interleave_bf16(function(even, job), function(odd, job));
 }

@@ -36,7 +36,7 @@ LW_INLINE vf32 load_columns(lw_dtype dtype, int vectors, const char *row, int j,
   if (!is_unzipped(dtype, vectors)) return vf32_load_upto(dtype, row, j * LW_LANES, lanes);
   vi32 pairs;
   memcpy(&pairs, row + j / 2 * sizeof pairs, sizeof pairs);
-  return vf32_of_bits(j % 2 ? vi32_and(pairs, vi32_set(-0x10000)) : vi32_shift_left(pairs, 16));
+  return vf32_unzip_bf16(pairs, j % 2);
 }
 
 LW_INLINE bool reduce_strip(lw_dtype dtype, variant kind, int vectors, size_t lanes,

@@ -20,8 +20,7 @@ LW_INLINE pair load_pair(lw_dtype dtype, const void *row, size_t i) {
     return (pair){{vf32_load_as(dtype, row, i), vf32_load_as(dtype, row, i + LW_LANES)}};
   vi32 bits;
   memcpy(&bits, (const uint16_t *)row + i, sizeof bits);
-  return (pair){
-      {vf32_of_bits(vi32_shift_left(bits, 16)), vf32_of_bits(vi32_and(bits, vi32_set(-0x10000)))}};
+  return (pair){{vf32_unzip_bf16(bits, false), vf32_unzip_bf16(bits, true)}};
 }
 
 // A NaN must have a zero low half, as one that began as bf16 or arose in arithmetic does.

@@ -50,7 +50,7 @@ LW_INLINE unpacked_quad load_e3m2(const uint8_t *qblock, int quad, int vector) {
 LW_INLINE vf32 e3m2_in(unpacked_quad quad, int byte) {
   const uint8x16_t low = as_u8(quad.low_bytes), high = as_u8(quad.bytes);
   const vi32 pairs = vreinterpretq_s32_u8(byte % 2 ? vtrn2q_u8(low, high) : vtrn1q_u8(low, high));
-  return vf32_of_bits(byte < 2 ? vi32_shift_left(pairs, 16) : vi32_and(pairs, vi32_set(-0x10000)));
+  return vf32_unzip_bf16(pairs, byte >= 2);
 }
 #else
 // Each value times 2^-100, as a sign, the low five bits of an fp32 exponent, and two of mantissa.
