@@ -30,7 +30,8 @@ static void moves_every_bit(void **state) {
   for (size_t size = 1; size <= 8; size *= 2) {
     for (size_t i = 0; i < LW_COUNT_OF(lengths); i++) {
       for (ptrdiff_t stride = -2; stride <= 5; stride++) check(size, 2, lengths[i], 9, stride, 1);
-      check(size, 3, lengths[i], 1, 3, 1);
+      for (ptrdiff_t planes = 2; planes <= 5; planes++)
+        check(size, planes, lengths[i], 1, planes, 1);
       for (ptrdiff_t gap = 0; gap < 2; gap++) check(size, 77, lengths[i], 0, 1, gap);
       for (ptrdiff_t planes = 2; planes <= 5; planes++) check(size, lengths[i], planes, 1, 140, 0);
     }

@@ -29,10 +29,12 @@ LW_INLINE void copy_vectors(char *to, const char *from, size_t bytes) {
     for (ptrdiff_t i = 0; i < count; i++) to[i] = from[i * stride];                                \
   }                                                                                                \
   LW_INLINE void separate##bits(any##bits *restrict a, any##bits *restrict b,                      \
-                                any##bits *restrict c, const any##bits *restrict from,             \
-                                ptrdiff_t count) {                                                 \
-    for (ptrdiff_t i = 0; i < count; i++)                                                          \
-      a[i] = from[3 * i], b[i] = from[3 * i + 1], c[i] = from[3 * i + 2];                          \
+                                any##bits *restrict c, any##bits *restrict d,                      \
+                                const any##bits *restrict from, ptrdiff_t count, int rows) {       \
+    for (ptrdiff_t i = 0; i < count; i++) {                                                        \
+      a[i] = from[rows * i], b[i] = from[rows * i + 1], c[i] = from[rows * i + 2];                 \
+      if (rows == 4) d[i] = from[rows * i + 3];                                                    \
+    }                                                                                              \
   }                                                                                                \
   LW_INLINE void interleave##bits(any##bits *restrict to, const any##bits *restrict from,          \
                                   ptrdiff_t stride, ptrdiff_t rows, int columns) {                 \
@@ -99,13 +101,23 @@ static void move_runs(lw_movement job) {
   }
 }
 
+// Colours or coordinates into three or four planes, with one read of each.
+LW_INLINE void separate_planes(ptrdiff_t size, const lw_movement *job, int rows) {
+  char *const to = job->to;
+  const ptrdiff_t plane = job->to_stride * size;
+  BY_SIZE(size, separate, (void *)to, (void *)(to + plane), (void *)(to + 2 * plane),
+          rows == 4 ? (void *)(to + 3 * plane) : NULL, job->from, (ptrdiff_t)job->columns, rows);
+}
+
 LW_INLINE void move_as(ptrdiff_t size, lw_movement job) {
   const ptrdiff_t stride = job.column_stride, rows = (ptrdiff_t)job.rows;
   const size_t interleaved =
       job.row_stride == 1 && job.to_stride == (ptrdiff_t)job.columns ? job.columns : 0;
-  if (stride == 3 && rows == 3 && job.row_stride == 1) // colours into planes, with one read of each
-    BY_SIZE(size, separate, job.to, (void *)((char *)job.to + job.to_stride * size),
-            (void *)((char *)job.to + 2 * job.to_stride * size), job.from, (ptrdiff_t)job.columns);
+  const ptrdiff_t planes = job.row_stride == 1 && stride == rows ? rows : 0;
+  if (planes == 3)
+    separate_planes(size, &job, 3);
+  else if (planes == 4)
+    separate_planes(size, &job, 4);
   else if (interleaved == 2)
     BY_SIZE(size, interleave, job.to, job.from, stride, rows, 2);
   else if (interleaved == 3)

@@ -260,7 +260,9 @@ static void find_logsumexps(batch *b) {
     b->totals[i] = b->centers[i] + (isfinite(b->centers[i]) ? log(b->totals[i]) : 0);
 }
 
-static fold first_fold(lw_reduce fn) {
+static fold first_fold(const lw_reduction *job) {
+  const lw_reduce fn = job->fn;
+  if (job->squares) return ROUNDED_SQUARES;
   if (fn == LW_REDUCE_PROD) return PRODUCT;
   if (fn == LW_REDUCE_MAX || fn == LW_REDUCE_ARGMAX || fn == LW_REDUCE_LOGSUMEXP) return MAX;
   return fn == LW_REDUCE_MIN || fn == LW_REDUCE_ARGMIN ? MIN : SUM;
@@ -280,7 +282,7 @@ static void start_batch(batch *b, const lw_reduction *job, const void *x, bool i
   b->stride = stride;
   b->count = count;
   memset(b->centers, 0, lw_round_up(count, STRIP) * sizeof(float));
-  fold_batch(job->squares ? ROUNDED_SQUARES : first_fold(job->fn), b);
+  fold_batch(first_fold(job), b);
   if (job->fn == LW_REDUCE_VARIANCE) divide_totals(b, element_count(job));
 }
 
@@ -294,9 +296,11 @@ static void second_pass(batch *b) {
   if (lw_gives_positions(b->job->fn)) fold_about_totals(FIRST_MATCH, b);
 }
 
+static lw_dtype result_dtype(const lw_reduction *job) { return job->upcasts ? LW_F32 : job->dtype; }
+
 // The batch holds the job's results from `first` on.
 static void finish_batch(batch *b, const lw_reduction *job, void *out, size_t first) {
-  const lw_dtype dtype = job->upcasts ? LW_F32 : job->dtype;
+  const lw_dtype dtype = result_dtype(job);
   const double elements = element_count(job);
   second_pass(b);
   if (job->fn == LW_REDUCE_MEAN) divide_totals(b, elements);
@@ -314,6 +318,31 @@ static void finish_batch(batch *b, const lw_reduction *job, void *out, size_t fi
         .downcast(dtype, b->centers, lw_float_at(dtype, job->means, (ptrdiff_t)first), b->count);
 }
 
+LW_INLINE void fold_turned_rows(fold kind, const float *columns, size_t width, size_t count,
+                                lw_dtype dtype, void *out) {
+  for (size_t i = 0; i < count; i += LW_LANES) {
+    vf32 all = vf32_set(identity(kind));
+    for (size_t j = 0; j < width; j++)
+      all = fold_in(kind, all, vf32_load_upto(LW_F32, columns, j * count + i, count - i),
+                    vf32_zero(), 0);
+    vf32_store_upto(dtype, out, i, all, count - i);
+  }
+}
+
+// For results that one fold gives. Totals in float64 would cost more than that fold.
+static void reduce_turned_rows(const lw_reduction *job, const float *columns, size_t count,
+                               void *out, size_t first) {
+  const lw_dtype dtype = result_dtype(job);
+  const fold kind = first_fold(job);
+  const size_t width = job->run.count;
+  out = lw_float_at(dtype, out, (ptrdiff_t)first);
+  if (kind == SUM) fold_turned_rows(SUM, columns, width, count, dtype, out);
+  if (kind == PRODUCT) fold_turned_rows(PRODUCT, columns, width, count, dtype, out);
+  if (kind == MAX) fold_turned_rows(MAX, columns, width, count, dtype, out);
+  if (kind == MIN) fold_turned_rows(MIN, columns, width, count, dtype, out);
+  if (kind == ROUNDED_SQUARES) fold_turned_rows(ROUNDED_SQUARES, columns, width, count, dtype, out);
+}
+
 // A vector along so short a row would be mostly empty.
 static void reduce_short_rows(const lw_reduction *job, const void *x, ptrdiff_t stride,
                               size_t count, void *out, size_t first) {
@@ -325,6 +354,10 @@ static void reduce_short_rows(const lw_reduction *job, const void *x, ptrdiff_t 
   else
     LW_TIER_SYMBOL(lw_cast_kernels)
         .upcast(&(lw_slice2d){job->dtype, x, width, count, 1, stride}, columns);
+  if (!has_second_pass(job->fn) && job->fn != LW_REDUCE_MEAN) {
+    reduce_turned_rows(job, columns, count, out, first);
+    return;
+  }
   lw_reduction turned = *job;
   turned.dtype = LW_F32;
   turned.run.strides[0] = (ptrdiff_t)count;
