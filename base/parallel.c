@@ -17,15 +17,15 @@ static void run(lw_pool *pool, lw_workload job) {
 }
 
 void lw_parallel(lw_pool *pool, size_t count, lw_task *task, void *user) {
-  run(pool, (lw_workload){count, task, NULL, user, true});
+  run(pool, (lw_workload){count, task, NULL, user, true, false});
 }
 
 void lw_parallel_exact(lw_pool *pool, size_t count, lw_task *task, void *user) {
-  run(pool, (lw_workload){count, task, NULL, user, false});
+  run(pool, (lw_workload){count, task, NULL, user, false, false});
 }
 
 void lw_parallel_guided(lw_pool *pool, size_t items, lw_range_task *task, void *user) {
-  run(pool, (lw_workload){items, NULL, task, user, true});
+  run(pool, (lw_workload){items, NULL, task, user, true, false});
 }
 
 size_t lw_task_count(const lw_pool *pool, size_t items, uint64_t cycles) {
@@ -53,17 +53,14 @@ void lw_parallel_split(lw_pool *pool, size_t items, size_t tasks, lw_range_task 
                        bool flush) {
   if (!tasks) return;
   split s = {task, user, items, tasks, 1};
-  run(pool, (lw_workload){tasks, run_range, NULL, &s, flush});
+  run(pool, (lw_workload){tasks, run_range, NULL, &s, flush, false});
 }
 
 void lw_parallel_sweep(lw_pool *pool, size_t items, size_t tasks, lw_range_task *task, void *user,
                        bool flush) {
-  if (!pool || tasks <= pool->threads || tasks % pool->threads != 0 ||
-      atomic_load_explicit(&pool->went_back, memory_order_relaxed)) {
-    lw_parallel_split(pool, items, tasks, task, user, flush);
-    return;
-  }
-  split s = {task, user, items, tasks, tasks / pool->threads};
-  run(pool, (lw_workload){tasks, run_range, NULL, &s, flush});
-  atomic_store_explicit(&pool->went_back, true, memory_order_relaxed);
+  const bool goes_back = pool && tasks > pool->threads && tasks % pool->threads == 0 &&
+                         !atomic_load_explicit(&pool->went_back, memory_order_relaxed);
+  split s = {task, user, items, tasks, goes_back ? tasks / pool->threads : 1};
+  run(pool, (lw_workload){tasks, run_range, NULL, &s, flush, true});
+  if (goes_back) atomic_store_explicit(&pool->went_back, true, memory_order_relaxed);
 }

@@ -15,7 +15,8 @@ typedef struct lw_workload {
   lw_task *task;
   lw_range_task *range_task; // for as many items at a time as the pool sees fit
   void *user;
-  bool flush; // the caller is flushing subnormals, and so must workers
+  bool flush;  // the caller is flushing subnormals, and so must workers
+  bool sweeps; // a share's data is likely to be in its owner's cache
 } lw_workload;
 
 static inline void lw_run_items(const lw_workload *job, size_t thread, size_t begin, size_t end) {
@@ -43,6 +44,16 @@ enum {
 lw_pool *lw_pool_create(size_t threads, uint64_t spin_ns);
 
 static inline size_t lw_pool_threads(const lw_pool *pool) { return pool ? pool->threads : 1; }
+
+// Bytes to leave unused after each thread's scratch. A core's prefetcher runs several strides past
+// the end of its own, and would take lines from a neighbour that is writing them. Between two of
+// Zen 5's core complexes, that slowed a convolution by a third.
+static inline size_t lw_scratch_gap(size_t threads) { return threads > 1 ? 64 << 10 : 0; }
+
+// The scratch of all threads, where `each` includes the gap. The last thread needs none.
+static inline size_t lw_scratch_of_all(size_t threads, size_t each) {
+  return threads * each - lw_scratch_gap(threads);
+}
 
 // Says what a later loop will read, in equal shares. From the next loop on, a thread that waits
 // prefetches the start of its share. It is only a hint, so callers may overwrite each other's.
@@ -77,7 +88,8 @@ void lw_parallel_split(lw_pool *pool, size_t items, size_t tasks, lw_range_task 
                        bool flush);
 
 // The same, but each thread takes its ranges in the opposite order to the pool's last loop. So it
-// starts with the part of a tensor that the step before has left in its own cache.
+// starts with the part of a tensor that the step before has left in its own cache. For the same
+// reason, a thread that has kept pace is left its last range or two.
 void lw_parallel_sweep(lw_pool *pool, size_t items, size_t tasks, lw_range_task *task, void *user,
                        bool flush);
 

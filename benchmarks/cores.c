@@ -7,6 +7,7 @@
 // which is run and timed. So this shows how well steps are cut, and nothing of shared caches,
 // bandwidth or clock rates. Varying dimensions are as near SIZE as they can be, or else at their
 // largest.
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -44,11 +45,15 @@ static void run_loop(lw_pool *pool, const lw_workload *job) {
     takers[i] = lw_start_taking(p->shares, pool->threads, i, job);
     clocks[i] = i ? HANDOVER_NS : 0;
   }
-  for (;;) {
+  for (size_t busy = pool->threads; busy > 0;) {
     size_t thread = 0, begin, end;
     for (size_t i = 1; i < pool->threads; i++)
       if (clocks[i] < clocks[thread]) thread = i;
-    if (!lw_take_range(&takers[thread], &begin, &end)) break;
+    if (!lw_take_range(&takers[thread], &begin, &end)) {
+      clocks[thread] = INFINITY;
+      busy--;
+      continue;
+    }
     const uint64_t before = lw_machine_nanoseconds();
     lw_run_items(job, thread, begin, end);
     const double taken = (double)(lw_machine_nanoseconds() - before) + TAKE_NS;

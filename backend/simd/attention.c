@@ -48,8 +48,9 @@ static size_t plan_tiles(attention *a, const lw_env *env) {
   const bool plenty = a->groups * (a->tiles / LEAST_BATCH) >= TASKS_PER_THREAD * env->threads;
   const size_t most = plenty ? a->tiles / LEAST_BATCH : a->tiles;
   a->batches = LW_MAX(lw_divide_up(a->tiles, cached), LW_MIN(for_threads, most));
-  a->thread_bytes = a->kernels->tile_scratch_bytes(&a->job, lw_divide_up(a->tiles, a->batches));
-  return env->threads * a->thread_bytes;
+  a->thread_bytes = a->kernels->tile_scratch_bytes(&a->job, lw_divide_up(a->tiles, a->batches)) +
+                    lw_scratch_gap(env->threads);
+  return lw_scratch_of_all(env->threads, a->thread_bytes);
 }
 
 static size_t plan_split_k(attention *a) {
@@ -224,8 +225,9 @@ static lw_status reshape_packed(lw_step *step, lw_error *error) {
   a->groups *= lw_sequence_count(&a->call);
   plan_tiles(a, step->env);
   const size_t few = few_rows_bytes(a, a->kernels->few_rows);
-  a->thread_bytes = LW_MAX(a->thread_bytes, lw_round_up(few, LW_ALIGNMENT));
-  step->scratch_bytes = step->env->threads * a->thread_bytes;
+  a->thread_bytes =
+      LW_MAX(a->thread_bytes, lw_round_up(few, LW_ALIGNMENT) + lw_scratch_gap(step->env->threads));
+  step->scratch_bytes = lw_scratch_of_all(step->env->threads, a->thread_bytes);
   return LW_OK;
 }
 

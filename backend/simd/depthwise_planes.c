@@ -18,7 +18,7 @@ typedef struct side {
 typedef struct planes {
   side sides[2];
   int64_t channels, pitch, band_rows;
-  size_t bands, items, thread_bytes;
+  size_t bands, items, staged_bytes, thread_bytes;
 } planes;
 
 static int64_t reach(const side *s, int64_t outputs) {
@@ -47,8 +47,9 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   p->bands = lw_divide_up((size_t)down->output, (size_t)p->band_rows);
   p->items = (size_t)(x->dims[0] * p->channels) * p->bands;
   const size_t floats = (size_t)((reach(down, p->band_rows) + 1) * p->pitch);
-  p->thread_bytes = lw_round_up(floats * sizeof(float), LW_ALIGNMENT);
-  step->scratch_bytes = p->thread_bytes * step->env->threads;
+  p->staged_bytes = lw_round_up(floats * sizeof(float), LW_ALIGNMENT);
+  p->thread_bytes = p->staged_bytes + lw_scratch_gap(step->env->threads);
+  step->scratch_bytes = lw_scratch_of_all(step->env->threads, p->thread_bytes);
   step->flops = 2 * lw_tensor_count(out) * (size_t)(down->taps * p->sides[WIDTH].taps);
   return LW_OK;
 }
@@ -86,7 +87,7 @@ static void convolve_bands(void *user, size_t thread, size_t item, size_t end) {
   float *out = lw_step_tensor(step, step->writes[0])->data;
   float *ones = (float *)((char *)step->scratch + thread * p->thread_bytes),
         *band = ones + p->pitch;
-  memset(ones, 0, p->thread_bytes);
+  memset(ones, 0, p->staged_bytes);
   for (int64_t i = 0; i < across->output; i++) ones[i] = 1;
   for (; item < end; item++) {
     const int64_t plane = (int64_t)(item / p->bands), channel = plane % p->channels;

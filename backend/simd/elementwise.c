@@ -233,8 +233,8 @@ static lw_status reshape(lw_step *step, lw_error *error) {
   p->blocks = lw_loops_count(&p->planes) * p->row_blocks * p->column_blocks;
   plan_reads(p, step->env);
   p->joins_blocks = !needs_slots(p);
-  p->thread_bytes = HELD_BYTES + slots * p->slot_bytes;
-  step->scratch_bytes = step->env->threads * p->thread_bytes;
+  p->thread_bytes = HELD_BYTES + slots * p->slot_bytes + lw_scratch_gap(step->env->threads);
+  step->scratch_bytes = lw_scratch_of_all(step->env->threads, p->thread_bytes);
   return LW_OK;
 }
 

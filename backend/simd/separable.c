@@ -84,8 +84,9 @@ static lw_status reshape(lw_step *step, lw_error *error) {
       !make_filter(r, &call, ACROSS, &r->job.across) || !list_rows(r))
     return lw_no_memory(error);
   const lw_separable_kernels *kernels = lw_separable_kernels_for(&step->env->target.cpu);
-  r->thread_bytes = lw_round_up(kernels->scratch_bytes(&r->job), LW_ALIGNMENT);
-  step->scratch_bytes = step->env->threads * r->thread_bytes;
+  r->thread_bytes = lw_round_up(kernels->scratch_bytes(&r->job), LW_ALIGNMENT) +
+                    lw_scratch_gap(step->env->threads);
+  step->scratch_bytes = lw_scratch_of_all(step->env->threads, r->thread_bytes);
   return LW_OK;
 }
 

@@ -91,7 +91,8 @@ static plan plan_of(const lw_convolution *conv, size_t phase) {
     if (!shrink(&p)) break;
   }
   const size_t floats = staged_floats(&p) + acc_floats(&p) + p.steps * p.block_columns;
-  p.thread_bytes = lw_round_up(floats * sizeof(float) + p.steps * sizeof(ptrdiff_t), 64);
+  p.thread_bytes = lw_round_up(floats * sizeof(float) + p.steps * sizeof(ptrdiff_t), 64) +
+                   lw_scratch_gap(lw_pool_threads(conv->pool));
   return p;
 }
 
@@ -256,7 +257,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
     const plan p = plan_of(conv, i);
     most = LW_MAX(most, p.thread_bytes);
   }
-  return lw_pool_threads(conv->pool) * most;
+  return lw_scratch_of_all(lw_pool_threads(conv->pool), most);
 }
 
 static void run(const lw_convolution *conv, void *scratch) {

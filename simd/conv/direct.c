@@ -210,7 +210,8 @@ static plan plan_of(const lw_convolution *conv) {
         LW_MIN(p.rows, LW_MAX(lw_divide_up(height, bands), lw_divide_up(FULL_PIXELS, p.width)));
   p.bands = lw_divide_up(height, p.rows);
   p.patches = conv->images * p.bands * p.strips;
-  p.thread_bytes = lw_windows_bytes(conv, (ptrdiff_t)p.rows, (ptrdiff_t)p.width);
+  p.thread_bytes = lw_windows_bytes(conv, (ptrdiff_t)p.rows, (ptrdiff_t)p.width) +
+                   lw_scratch_gap(lw_pool_threads(conv->pool));
   return p;
 }
 
@@ -335,7 +336,7 @@ static void run_patches(void *user, size_t thread, size_t begin, size_t end) {
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
-  return lw_pool_threads(conv->pool) * plan_of(conv).thread_bytes;
+  return lw_scratch_of_all(lw_pool_threads(conv->pool), plan_of(conv).thread_bytes);
 }
 
 static bool applies(const lw_convolution *conv) {

@@ -20,7 +20,8 @@ static plan plan_of(const lw_convolution *conv) {
             .pixels = conv->images,
             .taps = conv->weights.k / conv->channels,
             .stride = lw_round_up(conv->channels, LANES),
-            .thread_floats = BLOCK * conv->weights.n * LANES};
+            .thread_floats = BLOCK * conv->weights.n * LANES +
+                             lw_scratch_gap(lw_pool_threads(conv->pool)) / sizeof(float)};
   for (int i = 0; i < LW_MAX_SPATIAL; i++) p.pixels *= (size_t)conv->axes[i].output;
   p.weight_floats = (p.taps * conv->weights.n + 1) * p.stride;
   return p;
@@ -78,7 +79,8 @@ static double cost(const lw_convolution *conv) {
 
 static size_t scratch_bytes(const lw_convolution *conv) {
   const plan p = plan_of(conv);
-  return (p.weight_floats + lw_pool_threads(conv->pool) * p.thread_floats) * sizeof(float);
+  return p.weight_floats * sizeof(float) +
+         lw_scratch_of_all(lw_pool_threads(conv->pool), p.thread_floats * sizeof(float));
 }
 
 static void run(const lw_convolution *conv, void *scratch) {

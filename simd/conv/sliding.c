@@ -91,7 +91,7 @@ static plan plan_of(const lw_convolution *conv) {
   p.ring_bytes =
       p.in_place ? 0 : (size_t)conv->axes[0].taps * p.ring_rows * p.pitch * sizeof(float);
   p.panel_bytes = conv->weights.k * p.nr * sizeof(float);
-  p.thread_bytes = p.ring_bytes + p.panel_bytes;
+  p.thread_bytes = p.ring_bytes + p.panel_bytes + lw_scratch_gap(lw_pool_threads(conv->pool));
   if (conv->expansion) {
     const size_t inside = LW_MIN(reach(&conv->axes[2], p.width), (size_t)conv->axes[2].input);
     p.thread_bytes += lw_windows_bytes(conv->expansion, (ptrdiff_t)p.chunk_rows, (ptrdiff_t)inside);
@@ -314,7 +314,7 @@ static void run_items(void *user, size_t thread, size_t begin, size_t end) {
 
 static size_t scratch_bytes(const lw_convolution *conv) {
   const plan p = plan_of(conv);
-  return p.sums_bytes + lw_pool_threads(conv->pool) * p.thread_bytes;
+  return p.sums_bytes + lw_scratch_of_all(lw_pool_threads(conv->pool), p.thread_bytes);
 }
 
 static bool applies(const lw_convolution *conv) {

@@ -44,7 +44,8 @@ static plan plan_of(const lw_convolution *conv) {
     p.row_blocks++;
   p.row_blocks =
       LW_MAX(p.row_blocks, LW_MIN(threads / p.column_blocks, p.pixels / LEAST_SPARE_ROWS));
-  p.thread_floats = lw_divide_up(p.pixels, p.row_blocks) * p.width;
+  p.thread_floats =
+      lw_divide_up(p.pixels, p.row_blocks) * p.width + lw_scratch_gap(threads) / sizeof(float);
   return p;
 }
 
@@ -119,7 +120,8 @@ static bool is_sparse(const plan *p) {
 }
 
 static size_t scratch_bytes(const lw_convolution *conv) {
-  const size_t own = lw_pool_threads(conv->pool) * plan_of(conv).thread_floats * sizeof(float);
+  const size_t own =
+      lw_scratch_of_all(lw_pool_threads(conv->pool), plan_of(conv).thread_floats * sizeof(float));
   const size_t dense = lw_conv_igemm.scratch_bytes(conv);
   return LW_MAX(own, dense);
 }

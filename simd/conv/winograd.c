@@ -75,7 +75,8 @@ static void make_plan(const lw_convolution *conv, plan *p) {
   p->acc_stride = lw_odd_lines(p->block_tiles * p->block_columns);
   p->thread_floats = POINTS * p->acc_stride +
                      (SIDE * p->block_depth + OUTPUT * OUTPUT) * p->block_columns +
-                     lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS);
+                     lw_round_up(3 * SIDE * conv->channels, LINE_FLOATS) +
+                     lw_scratch_gap(lw_pool_threads(conv->pool)) / sizeof(float);
 }
 
 static void transform_tile(const plan *p, size_t tile) {
@@ -235,7 +236,8 @@ static void output_task(void *user, size_t thread, size_t index) {
 static size_t scratch_bytes(const lw_convolution *conv) {
   plan p;
   make_plan(conv, &p);
-  return (p.input_floats + lw_pool_threads(conv->pool) * p.thread_floats) * sizeof(float);
+  return p.input_floats * sizeof(float) +
+         lw_scratch_of_all(lw_pool_threads(conv->pool), p.thread_floats * sizeof(float));
 }
 
 static void run(const lw_convolution *conv, void *scratch) {

@@ -163,7 +163,8 @@ static plan plan_of(const lw_convolution *conv, int axis, size_t phase) {
   p.weight_floats =
       POINTS * p.weight_stride * (p.keeps_weights ? p.pieces * p.block_columns / nr : 1);
   p.thread_floats = LINE_FLOATS + POINTS * (p.input_stride + p.acc_stride) + p.weight_floats +
-                    lw_round_up(TILE * p.channels, LINE_FLOATS);
+                    lw_round_up(TILE * p.channels, LINE_FLOATS) +
+                    lw_scratch_gap(lw_pool_threads(conv->pool)) / sizeof(float);
   return p;
 }
 
@@ -545,7 +546,7 @@ static size_t scratch_bytes(const lw_convolution *conv) {
   size_t most = 0;
   for (size_t i = 0; i < lw_conv_phase_count(conv); i++)
     most = LW_MAX(most, plan_of(conv, axis, i).thread_floats);
-  return lw_pool_threads(conv->pool) * most * sizeof(float);
+  return lw_scratch_of_all(lw_pool_threads(conv->pool), most * sizeof(float));
 }
 
 static void run(const lw_convolution *conv, void *scratch) {

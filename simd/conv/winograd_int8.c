@@ -64,7 +64,8 @@ static plan plan_of(const lw_convolution *conv) {
   p.input_bytes = p.slabs * POINTS * p.input_stride * sizeof(int16_t);
   p.product_bytes = POINTS * p.product_stride * sizeof(int32_t);
   p.sum_bytes = p.slabs > LW_EXACT_SLABS ? tiles * PIXELS * product_row : 0;
-  p.thread_bytes = LINE + p.input_bytes + p.product_bytes + p.sum_bytes;
+  p.thread_bytes = LINE + p.input_bytes + p.product_bytes + p.sum_bytes +
+                   lw_scratch_gap(lw_pool_threads(conv->pool));
   return p;
 }
 
@@ -196,7 +197,7 @@ static void run_task(void *user, size_t thread, size_t index) {
 
 static size_t scratch_bytes(const lw_convolution *conv) {
   const plan p = plan_of(conv);
-  return p.padding_bytes + lw_pool_threads(conv->pool) * p.thread_bytes;
+  return p.padding_bytes + lw_scratch_of_all(lw_pool_threads(conv->pool), p.thread_bytes);
 }
 
 static void run(const lw_convolution *conv, void *scratch) {

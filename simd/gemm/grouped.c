@@ -38,8 +38,8 @@ void lw_plan_grouped_gemm(lw_grouped_gemm *grouped, const lw_cpu *cpu, size_t th
   }
   const size_t bands = LW_MIN(grouped->groups, grouped->m) + grouped->m / LW_MAX_MC;
   grouped->band_bytes = lw_round_up(bands * sizeof(band), LINE);
-  grouped->thread_bytes = lw_round_up(most, LINE);
-  grouped->scratch_bytes = grouped->band_bytes + threads * grouped->thread_bytes;
+  grouped->thread_bytes = lw_round_up(most, LINE) + lw_scratch_gap(threads);
+  grouped->scratch_bytes = grouped->band_bytes + lw_scratch_of_all(threads, grouped->thread_bytes);
 }
 
 // Returns how many groups have rows.

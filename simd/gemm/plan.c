@@ -124,8 +124,9 @@ static void count_bytes(lw_gemm *gemm) {
       wish->unpack_b ? lw_round_up(kc * wish->nc * wish->unpacked_size, LINE) : 0;
   plan->acc_bytes = lw_round_up(acc_rows * wish->nc * sizeof(float), LINE);
   plan->packed_bytes = wish->packs_by_block ? 0 : a_bytes;
-  plan->thread_bytes = plan->unpacked_bytes + plan->acc_bytes + a_bytes - plan->packed_bytes;
-  plan->scratch_bytes = plan->packed_bytes + plan->threads * plan->thread_bytes;
+  plan->thread_bytes = plan->unpacked_bytes + plan->acc_bytes + a_bytes - plan->packed_bytes +
+                       lw_scratch_gap(plan->threads);
+  plan->scratch_bytes = plan->packed_bytes + lw_scratch_of_all(plan->threads, plan->thread_bytes);
 }
 
 static lw_gemm_family family_of(const lw_gemm *gemm, const lw_cpu *cpu) {

@@ -127,10 +127,11 @@ void lw_plan_rnn(lw_rnn *rnn, const lw_cpu *cpu, size_t threads, size_t steps, s
     plan_stage(rnn, stage, cpu, threads);
     columns = LW_MAX(columns, stage->gemm.parts[0].b.n);
   }
-  rnn->thread_bytes =
-      rnn->gemm_bytes + lw_round_up(rnn->group_rows * columns * sizeof(float), LINE);
+  rnn->thread_bytes = rnn->gemm_bytes +
+                      lw_round_up(rnn->group_rows * columns * sizeof(float), LINE) +
+                      lw_scratch_gap(threads);
   rnn->scratch_bytes = rnn->directions * rnn->groups * (3 * rnn->h_bytes + rnn->c_bytes) +
-                       threads * rnn->thread_bytes;
+                       lw_scratch_of_all(threads, rnn->thread_bytes);
 }
 
 // Running.

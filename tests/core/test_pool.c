@@ -11,7 +11,7 @@
 
 #include <cmocka.h>
 
-#include "base/parallel.h"
+#include "base/stealing.h"
 #include "tests/kernels/serial_pool.h"
 
 enum { THREADS = 16, MOST_ITEMS = 100, NAP_MICROSECONDS = 5000 };
@@ -297,6 +297,43 @@ static void a_sweep_starts_where_the_last_loop_ended(void **state) {
   expect_order(&pool, true, 5, "012345"); // the threads' shares differ
 }
 
+// Takes up to `most` items, and counts them.
+static size_t take(lw_taker *taker, size_t most) {
+  size_t taken = 0;
+  for (size_t begin, end; taken < most && lw_take_range(taker, &begin, &end);) taken += end - begin;
+  return taken;
+}
+
+static void a_sweep_leaves_its_last_tasks_only_to_an_owner_that_keeps_pace(void **state) {
+  (void)state;
+  enum { SHARE = 16 };
+  for (size_t i = 0; i < 2 * (SHARE + 1); i++) {
+    const lw_workload job = {.count = 2 * SHARE, .task = visit, .sweeps = i % 2};
+    const size_t done = i / 2, spared = job.sweeps && done >= SHARE - 2 ? SHARE - done : 0;
+    lw_share shares[2];
+    lw_deal_shares(shares, 2, 0, job.count);
+    lw_taker owner = lw_start_taking(shares, 2, 0, &job),
+             thief = lw_start_taking(shares, 2, 1, &job);
+    assert_int_equal(take(&owner, done), done);
+    assert_int_equal(take(&thief, SIZE_MAX), job.count - done - spared);
+    assert_int_equal(take(&owner, SIZE_MAX), spared);
+  }
+}
+
+static void a_sweep_runs_each_item_once_whoever_is_awake(void **state) {
+  (void)state;
+  lw_pool *pool = lw_pool_create(3, LW_SPIN_NS);
+  for (size_t round = 0; round < 20000; round++) {
+    if (round % 1000 == 0) usleep(NAP_MICROSECONDS);
+    const size_t items = round % MOST_ITEMS;
+    tally t = {0};
+    lw_parallel_sweep(pool, items, items, visit_each, &t, false);
+    for (size_t i = 0; i < MOST_ITEMS; i++) assert_int_equal(t.visits[i], i < items);
+    assert_int_equal(t.clashes, 0);
+  }
+  pool->destroy(pool);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(each_item_runs_once_whoever_is_awake),
@@ -307,6 +344,8 @@ int main(void) {
       cmocka_unit_test(every_thread_flushes_subnormals_only_if_asked),
       cmocka_unit_test(ranges_cover_the_items_once),
       cmocka_unit_test(a_sweep_starts_where_the_last_loop_ended),
+      cmocka_unit_test(a_sweep_leaves_its_last_tasks_only_to_an_owner_that_keeps_pace),
+      cmocka_unit_test(a_sweep_runs_each_item_once_whoever_is_awake),
       cmocka_unit_test(pthreadpool_nests_cover_each_point_once),
   };
   alarm(300);
