@@ -104,6 +104,13 @@ def test_thin_edges(dtype):
     exactly(function, *(torch.randint(99, (20, 3, width)).to(dtype) for width in (9, 67, 1100)))
 
 
+def test_elu_overflows_where_eager_does():
+    def function(x):
+        return torch.ops.aten.elu(x, 0, 1, -1), torch.ops.aten.elu(x, 1e-10, 1, -1)
+
+    exactly(function, torch.tensor([-100, -1e30, -torch.inf, 0, 2]).repeat(9))
+
+
 def test_the_sign_of_every_bf16():
     x = torch.arange(-32768, 32768 + 37).to(torch.int16).view(torch.bfloat16)
     inputs = x, torch.randn(len(x)).bfloat16()

@@ -21,6 +21,9 @@ static range bound_unary(const site *s, lw_dtype dtype, range x) {
   if (fn == LW_UNARY_SOFTPLUS && !(s->attrs.unary.beta < log(a.huge)) &&
       most(x) * fabs(s->attrs.unary.alpha) > log(a.huge) - 1)
     return any_value(BY_OVERFLOW);
+  // With a negative input scale, ELU's exponential overflows before it is scaled, as in eager.
+  if (fn == LW_UNARY_ELU && x.low < 0 && x.low * s->attrs.unary.beta > log(a.huge) - 1)
+    return any_value(BY_OVERFLOW);
   // These round a product of the operand before they go on.
   if (fn == LW_UNARY_ELU || fn == LW_UNARY_SOFTPLUS)
     r = range_unary(&s->attrs, dtype, widened(x, 2 * a.unit, a.tiny));
