@@ -87,6 +87,7 @@ static void run_assert(const lw_call *call, size_t begin, size_t end) {
 static void run_iota(const lw_call *call, size_t begin, size_t end) {
   int64_t *out = call->outputs[0]->data;
   const int64_t first = call->op == LW_OP_SIZE ? call->attrs->size : 0;
+#pragma GCC unroll 4
   for (size_t i = begin; i < end; i++) out[i] = first + (int64_t)i;
 }
 

@@ -103,7 +103,41 @@ INLINE ptrdiff_t visit_along_row(lw_places p, ptrdiff_t size, action *act, int32
   return i;
 }
 
-// `reads` and `single`, that a run has one element, are constants.
+enum { LISTED_RUNS = 256, RUNS_AHEAD = 8 };
+enum { SHORT_RUN_BYTES = 512 }; // the hardware finds the rest of a longer one
+
+// No branch predictor can tell which runs a thread owns, nor the hardware where they lie. So they
+// are listed first, without a branch, and then prefetched from the list.
+INLINE ptrdiff_t write_runs(lw_places p, ptrdiff_t size, action *act, int32_t variant) {
+  const size_t bytes = p.length * (size_t)size, prefetched = bytes <= SHORT_RUN_BYTES ? bytes : 0;
+  ptrdiff_t i = 0;
+  for (bool is_valid = true; is_valid && i < (ptrdiff_t)p.count;) {
+    struct {
+      ptrdiff_t place, other;
+    } runs[LISTED_RUNS];
+    size_t count = 0;
+    for (; count < LISTED_RUNS && i < (ptrdiff_t)p.count; i++) {
+      int64_t index = p.index.at[i * p.index.step];
+      is_valid = lw_resolve_index(&index, p.index.size, p.index.wrap);
+      if (!is_valid) break;
+      const ptrdiff_t offset = p.x_offset + i * p.x_step + index * p.index.stride;
+      runs[count].place = offset * size;
+      runs[count].other = i * p.other_step * size;
+      count += (offset >= p.owned_begin) & (offset < p.owned_end);
+    }
+    for (size_t k = 0; k < count; k++) {
+      for (size_t at = 0; k + RUNS_AHEAD < count && at < prefetched; at += LW_LINE_BYTES) {
+        lw_prefetch(p.x, (size_t)runs[k + RUNS_AHEAD].place + at);
+        lw_prefetch(p.other, (size_t)runs[k + RUNS_AHEAD].other + at);
+      }
+      act(p.dtype, variant, (char *)p.x + runs[k].place, p.x_stride,
+          (char *)p.other + runs[k].other, p.other_stride, p.length);
+    }
+  }
+  return i;
+}
+
+// `reads` and `single`, that a run has one element, are constants, and one of them holds.
 INLINE ptrdiff_t visit_as(lw_places p, ptrdiff_t first, ptrdiff_t size, action *act,
                           int32_t variant, bool reads, bool single) {
   const size_t length = single ? 1 : p.length;
@@ -114,7 +148,7 @@ INLINE ptrdiff_t visit_as(lw_places p, ptrdiff_t first, ptrdiff_t size, action *
     char *place = (char *)p.x + offset * size, *other = (char *)p.other + i * p.other_step * size;
     if (reads)
       act(p.dtype, variant, other, p.other_stride, place, p.x_stride, length);
-    else if (single || (offset >= p.owned_begin && offset < p.owned_end))
+    else
       act(p.dtype, variant, place, p.x_stride, other, p.other_stride, length);
   }
   return (ptrdiff_t)p.count;
@@ -123,15 +157,16 @@ INLINE ptrdiff_t visit_as(lw_places p, ptrdiff_t first, ptrdiff_t size, action *
 // Each visit returns the first place that it has not done.
 typedef struct pass {
   const lw_places *places;
-  bool along_row; // a constant
+  enum { ALONG_ROW, WRITING_RUNS, ONE_BY_ONE } order; // a constant
   ptrdiff_t first;
 } pass;
 
 INLINE ptrdiff_t visit(pass way, ptrdiff_t size, action *act, int32_t variant, bool reads) {
   const lw_places *p = way.places;
-  if (way.along_row) return visit_along_row(*p, size, act, variant, reads);
-  return p->length == 1 ? visit_as(*p, way.first, size, act, variant, reads, true)
-                        : visit_as(*p, way.first, size, act, variant, reads, false);
+  if (way.order == ALONG_ROW) return visit_along_row(*p, size, act, variant, reads);
+  if (way.order == WRITING_RUNS) return write_runs(*p, size, act, variant);
+  return !reads || p->length == 1 ? visit_as(*p, way.first, size, act, variant, reads, true)
+                                  : visit_as(*p, way.first, size, act, variant, true, false);
 }
 
 INLINE ptrdiff_t move_places(int32_t size, pass way) {
@@ -157,12 +192,18 @@ INLINE ptrdiff_t visit_by_type(pass way) {
   return visit(way, (ptrdiff_t)size, fold_any, p->fn, false);
 }
 
-// In a function of its own, where its loops have the registers.
+// In functions of their own, where their loops have the registers.
 static __attribute__((noinline)) ptrdiff_t visit_row(const lw_places *p) {
-  return visit_by_type((pass){p, true, 0});
+  return visit_by_type((pass){p, ALONG_ROW, 0});
+}
+
+static __attribute__((noinline)) ptrdiff_t visit_written_runs(const lw_places *p) {
+  return visit_by_type((pass){p, WRITING_RUNS, 0});
 }
 
 bool lw_visit_places(const lw_places *p) {
-  const ptrdiff_t count = (ptrdiff_t)p->count, first = is_along_row(p) ? visit_row(p) : 0;
-  return first == count || visit_by_type((pass){p, false, first}) == count;
+  const ptrdiff_t count = (ptrdiff_t)p->count;
+  if (p->fn != LW_READ_PLACES && p->length != 1) return visit_written_runs(p) == count;
+  const ptrdiff_t first = is_along_row(p) ? visit_row(p) : 0;
+  return first == count || visit_by_type((pass){p, ONE_BY_ONE, first}) == count;
 }

@@ -56,15 +56,20 @@ static void merge_sort(entry *entries, size_t count, entry *spare) {
 static void radix_sort(entry *entries, size_t count, entry *spare, uint64_t least, int low,
                        int passes) {
   entry *from = entries, *to = spare;
-  for (int shift = low; shift < low + 8 * passes; shift += 8) {
-    size_t starts[DIGITS] = {0};
-    for (size_t i = 0; i < count; i++) starts[(from[i].key - least) >> shift & (DIGITS - 1)]++;
+  size_t counts[DIGITS] = {0}, starts[DIGITS];
+  for (size_t i = 0; i < count; i++) counts[(from[i].key - least) >> low & (DIGITS - 1)]++;
+  for (int shift = low, last = low + 8 * (passes - 1); shift <= last; shift += 8) {
     for (size_t digit = 0, total = 0; digit < DIGITS; digit++) {
-      total += starts[digit];
-      starts[digit] = total - starts[digit];
+      starts[digit] = total;
+      total += counts[digit];
+      counts[digit] = 0;
     }
-    for (size_t i = 0; i < count; i++)
-      to[starts[(from[i].key - least) >> shift & (DIGITS - 1)]++] = from[i];
+    // Each pass counts the next one's digits.
+    for (size_t i = 0; i < count; i++) {
+      const uint64_t digits = (from[i].key - least) >> shift;
+      to[starts[digits % DIGITS]++] = from[i];
+      if (shift < last) counts[digits / DIGITS % DIGITS]++;
+    }
     entry *done = to;
     to = from;
     from = done;

@@ -17,6 +17,7 @@ typedef struct copy {
   lw_loops planes;
   lw_loop rows, columns;
   size_t row_blocks, column_blocks;
+  size_t stretch; // the column blocks that are done for all rows before the next ones
   const lw_transpose_kernels *kernels; // NULL unless it is a transposition that they can do
   const lw_move_kernels *moves;        // NULL unless they suit the columns
 } copy;
@@ -67,23 +68,28 @@ static void copy_blocks(void *user, size_t thread, size_t begin, size_t end) {
   lw_loop rows = c->rows, columns = c->columns;
   // Rows that are read in order need not fit the cache.
   const bool joins_bands = c->moves && c->column_blocks == 1 && llabs(columns.strides[FROM]) <= 1;
-  size_t across = begin % c->column_blocks, band = begin / c->column_blocks % c->row_blocks;
+  size_t across = begin % c->stretch, band = begin / c->stretch % c->row_blocks;
+  size_t first = begin / c->stretch / c->row_blocks * c->stretch % c->column_blocks;
   lw_cursor plane;
   lw_cursor_seek(&plane, &c->planes, begin / c->column_blocks / c->row_blocks);
   for (size_t block = begin, taken; block < end; block += taken) {
     taken = joins_bands ? LW_MIN(end - block, c->row_blocks - band) : 1;
     const ptrdiff_t row = narrow(&rows, c->rows.count, c->row_blocks, band, taken);
-    const ptrdiff_t column = narrow(&columns, c->columns.count, c->column_blocks, across, 1);
+    const ptrdiff_t column =
+        narrow(&columns, c->columns.count, c->column_blocks, first + across, 1);
     ptrdiff_t offsets[2];
     for (int i = TO; i <= FROM; i++)
       offsets[i] = plane.offsets[i] + row * rows.strides[i] + column * columns.strides[i];
     copy_block(c, c->from + offsets[FROM] * c->size, c->to + offsets[TO] * c->size, &rows,
                &columns);
-    if (++across < c->column_blocks) continue;
+    if (++across < c->stretch) continue;
     across = 0;
     band += taken;
     if (band < c->row_blocks) continue;
     band = 0;
+    first += c->stretch;
+    if (first < c->column_blocks) continue;
+    first = 0;
     lw_cursor_next(&plane, &c->planes);
   }
 }
@@ -152,7 +158,14 @@ void lw_copy_run(const lw_env *env, const lw_tensor *from, const lw_tensor *to) 
       (level < 0 ? RUN_BLOCK_BYTES
                  : LW_MAX(TRANSPOSED_BLOCK_BYTES, RUN_BLOCK_BYTES / c.rows.count)) /
       size;
-  c.column_blocks = count_blocks(c.columns.count, width);
+  c.stretch = c.column_blocks = count_blocks(c.columns.count, width);
+  // Each thread then transposes the pixels that it has just computed.
+  const size_t threads = lw_pool_threads(env->pool);
+  if (level >= 0 && c.planes.depth == 0 && c.columns.count > c.rows.count &&
+      c.column_blocks >= threads) {
+    c.stretch = c.column_blocks / threads;
+    c.column_blocks = c.stretch * threads;
+  }
   c.row_blocks =
       count_blocks(c.rows.count, RUN_BLOCK_BYTES / size / LW_MIN(width, c.columns.count));
   const size_t blocks = lw_loops_count(&c.planes) * c.row_blocks * c.column_blocks;

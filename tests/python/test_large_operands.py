@@ -127,6 +127,36 @@ def test_writes_are_shared_among_threads(dtype, threads):
         ran(x, values, rows, spread)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("width", [2, 64, 200])
+def test_more_rows_are_written_than_a_thread_lists_at_once(width, threads):
+    def updates(x, values, rows):
+        return x.index_put((rows,), values, accumulate=True)
+
+    x, values, rows = whole(90, width), whole(2500, width), torch.randint(-90, 90, (2500,))
+    ran = check(updates, (x, values, rows), threads=threads, **EXACT)
+    rows[1777] = -91
+    with pytest.raises(lanewise.Error, match="index -91 is out of range"):
+        ran(x, values, rows)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 5])
+@pytest.mark.parametrize("shape", [(1021, 150), (707, 64), (9001, 4), (131, 130)])
+def test_threads_transpose_stretches_of_pixels(shape, threads):
+    check(lambda x: x.T.contiguous(), (torch.randn(shape),), threads=threads, **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("width", [2, 3, 4, 8])
+def test_short_rows_are_reduced(width, dtype):
+    def reductions(x):
+        return x.sum(1), x.prod(1), x.amax(1), x.amin(1), x.square().sum(1), x[:, 1:].sum(1)
+
+    x = whole(601, width, dtype=dtype, limit=2)
+    x[5, 1], x[600, 0], x[300, -1] = torch.nan, torch.inf, -torch.inf
+    check(reductions, (x,), **EXACT)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64])
 def test_long_sorts_and_scans(dtype):
     def ranks(x):
