@@ -137,11 +137,29 @@ INLINE ptrdiff_t write_runs(lw_places p, ptrdiff_t size, action *act, int32_t va
   return i;
 }
 
+// Prefetching single places pays only in a table that outgrows a core's usual share of the
+// last-level cache. In a smaller one it costs a fifth.
+enum { PLACES_AHEAD = 96, LARGE_TABLE_BYTES = 8 << 20 };
+
+INLINE bool crosses_large_table(lw_places p, ptrdiff_t size) {
+  const double elements = (double)p.index.size * (double)p.index.stride;
+  return p.index.stride > 1 && elements * (double)size > LARGE_TABLE_BYTES;
+}
+
+// Its index has not been checked, so the offset may wrap.
+INLINE void prefetch_place(lw_places p, ptrdiff_t i, ptrdiff_t size) {
+  const size_t across = (size_t)p.index.at[i * p.index.step] * (size_t)p.index.stride;
+  lw_prefetch(p.x, ((size_t)p.x_offset + (size_t)(i * p.x_step) + across) * (size_t)size);
+}
+
 // `reads` and `single`, that a run has one element, are constants, and one of them holds.
 INLINE ptrdiff_t visit_as(lw_places p, ptrdiff_t first, ptrdiff_t size, action *act,
                           int32_t variant, bool reads, bool single) {
   const size_t length = single ? 1 : p.length;
+  const ptrdiff_t prefetching =
+      single && crosses_large_table(p, size) ? (ptrdiff_t)p.count - PLACES_AHEAD : 0;
   for (ptrdiff_t i = first; i < (ptrdiff_t)p.count; i++) {
+    if (single && i < prefetching) prefetch_place(p, i + PLACES_AHEAD, size);
     int64_t index = p.index.at[i * p.index.step];
     if (!lw_resolve_index(&index, p.index.size, p.index.wrap)) return i;
     const ptrdiff_t offset = p.x_offset + i * p.x_step + index * p.index.stride;

@@ -140,6 +140,17 @@ def test_more_rows_are_written_than_a_thread_lists_at_once(width, threads):
         ran(x, values, rows)
 
 
+def test_places_down_the_columns_of_a_large_table():
+    def visits(x, rows):
+        return x.gather(0, rows), x.scatter_add(0, rows, rows)
+
+    x, rows = whole(3000, 401, dtype=torch.int64), torch.randint(3000, (5, 401))
+    ran = check(visits, (x, rows), **EXACT)
+    rows[2, 300] = 2**62
+    with pytest.raises(lanewise.Error, match=f"index {2**62} is out of range"):
+        ran(x, rows)
+
+
 @pytest.mark.parametrize("threads", [2, 3, 5])
 @pytest.mark.parametrize("shape", [(1021, 150), (707, 64), (9001, 4), (131, 130)])
 def test_threads_transpose_stretches_of_pixels(shape, threads):
