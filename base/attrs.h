@@ -62,6 +62,10 @@
   /* (x [..., D], cos, sin) x * cos + concat(-x[D/2:], x[:D/2]) * sin. The tables end in D, and    \
      their other dimensions broadcast to x's. */                                                   \
   X(LW_OP_ROPE, rope, rope)                                                                        \
+  /* (x [..., K], factors [K]; transposed) each block of x * factors times Sylvester's Hadamard    \
+     matrix of 1 and -1. If `transposed`, the factors come last. A layer whose weight is this, of  \
+     a quantized constant, may apply the transpose to its input instead. */                        \
+  X(LW_OP_HADAMARD, hadamard, hadamard)                                                            \
   /* (x [T, B, D * gates * H], weight [D * gates * H, P], h [D, B, P], c? [D, B, H], bias?,        \
      projection? [D * P, H], lengths? [B]; fn, reverse) -> y [T, B, D * P], the last h, and an     \
      lstm's c. base/recurrent.h has the cells. Of D = 2 directions, the second runs the other way. \
@@ -172,6 +176,8 @@
 
 typedef enum lw_op { LW_OPS(LW_ENUMERATOR) LW_OP_COUNT } lw_op;
 
+enum { LW_HADAMARD_BLOCK = 64 }; // K is a multiple of it
+
 // Which part of the matrix is read. A unit triangle is taken to have ones on its diagonal.
 #define LW_SOLVE_FUNCTIONS(X)                                                                      \
   X(LW_SOLVE_GENERAL, "general", LW_FLOATS)                                                        \
@@ -246,6 +252,7 @@ typedef struct lw_attrs { // NOLINT(bugprone-tagged-union-member-count): the op 
     lw_size size;
     bool log;
     bool reverse;
+    bool transposed;
     double epsilon;
     lw_window_attrs window;
     lw_resample_attrs resample;

@@ -1,4 +1,5 @@
-// The ops that work on whole rows of the last axis: softmax, norms and rotary embedding.
+// The ops that work on whole rows of the last axis: softmax, norms, rotary embedding and the
+// Hadamard transform.
 #include <math.h>
 
 #include "fallback/fallback.h"
@@ -86,6 +87,30 @@ static void run_rope(const lw_call *call, size_t begin, size_t end) {
   }
 }
 
+static void transform_blocks(size_t width, lw_wide *x) {
+  for (size_t half = 1; half < LW_HADAMARD_BLOCK; half *= 2) {
+    for (size_t i = 0; i < width; i = (i + half + 1) & ~half) {
+      const double low = x[i].real, high = x[i + half].real;
+      x[i].real = low + high;
+      x[i + half].real = low - high;
+    }
+  }
+}
+
+static void run_hadamard(const lw_call *call, size_t begin, size_t end) {
+  const size_t width = lw_row_width(call->outputs[0]);
+  lw_wide *x = call->scratch, *factors = x + width;
+  load_row(call, 1, 0, factors);
+  for (size_t row = begin; row < end; row++) {
+    load_row(call, 0, row, x);
+    if (call->attrs->transposed) transform_blocks(width, x);
+    lw_wide_binary(LW_BINARY_MUL, LW_F64, width, x, factors);
+    if (!call->attrs->transposed) transform_blocks(width, x);
+    store_row(call, row, x);
+  }
+}
+
 const lw_fallback lw_fallback_softmax = {.plan = plan_rows, .run = run_softmax};
 const lw_fallback lw_fallback_norm = {.plan = plan_rows, .run = run_norm};
 const lw_fallback lw_fallback_rope = {.plan = plan_rows, .run = run_rope};
+const lw_fallback lw_fallback_hadamard = {.plan = plan_rows, .run = run_hadamard};

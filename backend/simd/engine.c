@@ -32,6 +32,7 @@ static lw_claim_function *const families[LW_OP_COUNT][MAX_FAMILIES] = {
     [LW_OP_CACHE_ATTENTION] = {lw_simd_claim_attention},
     [LW_OP_CACHE_ROWS] = {lw_simd_claim_cache_rows},
     [LW_OP_ROPE] = {lw_simd_claim_rope},
+    [LW_OP_HADAMARD] = {lw_simd_claim_hadamard},
     [LW_OP_RECURRENT] = {lw_simd_claim_recurrent},
     [LW_OP_FFT] = {lw_simd_claim_fft},
     [LW_OP_CONCAT] = {lw_simd_claim_interleave, lw_simd_claim_assembly},

@@ -23,8 +23,8 @@ lw_claim_function lw_simd_claim_assembly, lw_simd_claim_scales, lw_simd_claim_se
 
 // The norm family is also offered `binary`, for the residual sum before a norm.
 lw_claim_function lw_simd_claim_norm, lw_simd_claim_softmax, lw_simd_claim_attention,
-    lw_simd_claim_cache_rows, lw_simd_claim_rope, lw_simd_claim_elementwise, lw_simd_claim_reduce,
-    lw_simd_claim_pool, lw_simd_claim_planes;
+    lw_simd_claim_cache_rows, lw_simd_claim_rope, lw_simd_claim_hadamard, lw_simd_claim_elementwise,
+    lw_simd_claim_reduce, lw_simd_claim_pool, lw_simd_claim_planes;
 
 lw_claim_function lw_simd_claim_suppress, lw_simd_claim_roi_align;
 

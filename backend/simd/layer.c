@@ -6,8 +6,11 @@
 #include "simd/conv/conv.h"
 #include "simd/gemm/rotation.h"
 
-// With the `int8_activations` option, so many elements of a row share a scale.
-enum { ACTIVATION_GROUP = 32 };
+// With the `int8_activations` option, so many elements of a row share a scale. A Hadamard transform
+// leaves those of each block all of a size.
+static size_t activation_group(const lw_graph *graph, lw_value x) {
+  return lw_made_by(graph, x, LW_OP_HADAMARD) ? LW_HADAMARD_BLOCK : 32;
+}
 
 static void use(lw_layer *layer, lw_gemm_family family, lw_dtype a_dtype) {
   layer->family = family;
@@ -80,7 +83,8 @@ static lw_layer match_linear(const lw_graph *graph, const lw_target *target, con
   if (a.quant.kind == LW_QUANT_DYNAMIC && lw_computes_in_f32(lw_dtype_of(graph, a.source)))
     layer.a = a;
   else if (a.quant.kind == LW_QUANT_NONE && target->int8_activations)
-    layer.a.quant = (lw_quant){LW_QUANT_DYNAMIC, LW_I8, .row_group = 1, .group = ACTIVATION_GROUP};
+    layer.a.quant = (lw_quant){LW_QUANT_DYNAMIC, LW_I8, .row_group = 1,
+                               .group = activation_group(graph, node->inputs[0])};
   if (layer.a.quant.kind) use(&layer, LW_GEMM_integer, LW_I8);
   return layer;
 }

@@ -181,6 +181,13 @@ static lw_status infer_rope(lw_inference *inference) {
                           "a rotated axis must be of even length");
 }
 
+static lw_status infer_hadamard(lw_inference *inference) {
+  const lw_size width = lw_dim_from_end(inference->in[0], 1);
+  LW_TRY(lw_require_vector(inference, 1, lw_like_first(inference), width));
+  const lw_size rest = lw_size_apply(inference->sizes, LW_SIZE_MOD, width, LW_HADAMARD_BLOCK);
+  return lw_require_equal(inference, rest, 0, "a Hadamard transform takes whole blocks of 64");
+}
+
 // The dims of a tensor with one element for each block of the first input.
 static lw_status count_blocks(lw_inference *inference, lw_type *blocks) {
   lw_list *block = &inference->attrs->quantize.block;
@@ -317,6 +324,8 @@ DEFINE_OP(row_spans, 2, .dtypes = 1 << LW_BOOL, .is_private = true, .two_outputs
 DEFINE_OP(packed_attention, 5, .dtypes = LW_FLOATS, .is_private = true, .terms = attention_terms,
           .infer = infer_packed_attention, .attrs = ATTRS(SCALE, MASKING, PACKED_QUERIES));
 DEFINE_OP(rope, 3, .dtypes = LW_FLOATS, .infer = infer_rope);
+DEFINE_OP(hadamard, 2, .dtypes = LW_FLOATS, .min_rank = 1, .infer = infer_hadamard,
+          .attrs = ATTRS(OPTIONAL("transposed", FLAG, transposed, 0)));
 DEFINE_OP(quantize, 2, 1, .dtypes = LW_FLOATS, .infer = infer_quantize,
           .attrs = ATTRS(DTYPE, BLOCK, RANGE, LEVELS,
                          OPTIONAL("ties_away", FLAG, quantize.ties_away, 0)));

@@ -274,6 +274,7 @@ static lw_value slice_earlier(lw_rewriter *rewriter, const lw_node *node) {
   switch (producer->op) {
   case LW_OP_NORM:
   case LW_OP_SOFTMAX:
+  case LW_OP_HADAMARD:
     return emit_sliced(rewriter, slice, producer, 1);
   case LW_OP_LINEAR:
     return slice_linear(rewriter, slice, producer);

@@ -156,8 +156,9 @@ static lw_status run_pass(lw_rewriter *rewriter, lw_error *error) {
 }
 
 #define CANONICALIZATION                                                                           \
-  lw_rewrite_views, lw_rewrite_quantized_weights, lw_rewrite_int8_activations,                     \
-      lw_rewrite_int8_matmul, lw_rewrite_pairs, lw_rewrite_arithmetic, lw_rewrite_layout
+  lw_rewrite_views, lw_rewrite_quantized_weights, lw_rewrite_rotated_weights,                      \
+      lw_rewrite_int8_activations, lw_rewrite_int8_matmul, lw_rewrite_pairs,                       \
+      lw_rewrite_arithmetic, lw_rewrite_layout
 
 static lw_status simplify(lw_graph *graph, lw_rewrite_state *state, lw_error *error) {
   static lw_rewrite *const canonicalization[] = {CANONICALIZATION, NULL};

@@ -85,6 +85,9 @@ bool lw_keeps_order(const lw_type *type, const lw_list *order);
 // Whether the node casts a constant int8 or fp8 matrix to a type that GEMMs are written in.
 bool lw_upcasts_byte_weight(const lw_graph *graph, const lw_node *node);
 
+// The Hadamard transform that makes the value of a quantized matrix, if its users can take it over.
+const lw_node *lw_weight_rotation(const lw_graph *graph, lw_value value);
+
 // Folds constants, removes repeated and unused nodes, and applies every rewrite below.
 // With `deferred_copy`, constants may be deferred, and the graph must not be stored.
 lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferred_copy,
@@ -92,7 +95,8 @@ lw_status lw_simplify(lw_graph *graph, lw_evaluator *evaluate, lw_copier *deferr
 
 // Each of these is offered every node with one output.
 lw_rewrite lw_rewrite_views, lw_rewrite_layout, lw_rewrite_arithmetic, lw_rewrite_quantized_weights,
-    lw_rewrite_int8_activations, lw_rewrite_int8_matmul, lw_rewrite_pairs;
+    lw_rewrite_rotated_weights, lw_rewrite_int8_activations, lw_rewrite_int8_matmul,
+    lw_rewrite_pairs;
 // These come once layouts have settled, when use counts are close.
 lw_rewrite lw_rewrite_layers, lw_rewrite_norms, lw_rewrite_activations, lw_rewrite_attention,
     lw_rewrite_experts, lw_rewrite_decoder, lw_rewrite_sampling;

@@ -107,6 +107,7 @@ static bool treats_rows_apart(const lw_stream *s, const lw_node *node) {
   case LW_OP_SOFTMAX:
   case LW_OP_LINEAR:
   case LW_OP_ROPE:
+  case LW_OP_HADAMARD:
     return rank > axes;
   case LW_OP_MATMUL:
     return rank > axes && lw_type_of(s->graph, node->inputs[1])->rank == 2;

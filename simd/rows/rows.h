@@ -1,4 +1,5 @@
-// Kernels that work along the last axis of fp32, fp16 or bf16 tensors: norms, softmax and rope.
+// Kernels that work along the last axis of fp32, fp16 or bf16 tensors: norms, softmax, rope and the
+// Hadamard transform.
 #ifndef LW_SIMD_ROWS_ROWS_H
 #define LW_SIMD_ROWS_ROWS_H
 
@@ -73,6 +74,22 @@ typedef struct lw_rope_kernels {
 } lw_rope_kernels;
 
 LW_KERNEL_FAMILY(lw_rope_kernels, rope)
+
+// As LW_OP_HADAMARD.
+typedef struct lw_hadamard {
+  lw_dtype dtype;
+  size_t rows, width;
+  lw_rows x, out;
+  const void *factors;
+  bool transposed;
+} lw_hadamard;
+
+typedef struct lw_hadamard_kernels {
+  const char *name;
+  void (*transform)(const lw_hadamard *job);
+} lw_hadamard_kernels;
+
+LW_KERNEL_FAMILY(lw_hadamard_kernels, hadamard)
 
 static inline void *lw_row(lw_rows rows, lw_dtype dtype, size_t index) {
   return (char *)rows.data + (ptrdiff_t)index * rows.stride * (dtype == LW_F32 ? 4 : 2);

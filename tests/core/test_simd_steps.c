@@ -81,6 +81,18 @@ static void softmax_and_rope_read_views(void **state) {
   }
 }
 
+static void hadamard_reads_views(void **state) {
+  (void)state;
+  for (int i = 0; i < 6; i++) {
+    trial t = begin(i);
+    const lw_dtype dtype = i % 3;
+    const lw_value x = permute(&t, trial_input(&t, dtype, "3,a,192"), "1,0,2");
+    const lw_value factors = slice(&t, trial_input(&t, dtype, "384"), 0, 383, 192, -2);
+    trial_output(&t, trial_node(&t, "hadamard", x, factors, NONE, "transposed=%d", i % 2));
+    finish(&t, dtype, 1, 150, 2e-5); // six levels of sums, which reach about 50
+  }
+}
+
 // These functions are all exactly rounded, so fusing them must change no bit.
 static void a_chain_is_one_step_with_any_operands(void **state) {
   (void)state;
@@ -233,6 +245,7 @@ static void copies_take_any_strides(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(a_residual_sum_joins_its_norm),
                                      cmocka_unit_test(softmax_and_rope_read_views),
+                                     cmocka_unit_test(hadamard_reads_views),
                                      cmocka_unit_test(a_chain_is_one_step_with_any_operands),
                                      cmocka_unit_test(a_chain_stops_short_of_a_cycle),
                                      cmocka_unit_test(reductions_take_any_axes),

@@ -201,6 +201,9 @@ static lw_value finish_layer(writer *w, lw_value x, bool quantized) {
 
 static lw_value linear_layer(writer *w) {
   lw_value x = tokens(w);
+  if (width_of(w, x) == LW_HADAMARD_BLOCK && one_in(w->g, 3))
+    x = node(w, LW_OP_HADAMARD, x, per_channel(w, x, w->dtype), LW_NO_VALUE,
+             (lw_attrs){.transposed = one_in(w->g, 2)});
   const bool quantized = one_in(w->g, 3);
   if (quantized) x = as_codes(w, x);
   const lw_size columns = one_in(w->g, 2) ? 1 + below(w->g, 8) : width(w);

@@ -5,6 +5,7 @@
 #include "tests/kernels/gemm.h"
 
 static const lw_quant by_block = {LW_QUANT_DYNAMIC, LW_I8, .row_group = 1, .group = 32};
+static const lw_quant by_long_block = {LW_QUANT_DYNAMIC, LW_I8, .row_group = 1, .group = 64};
 
 static lw_quant by_row(const lw_attrs *attrs) {
   return (lw_quant){LW_QUANT_DYNAMIC,
@@ -21,11 +22,12 @@ typedef struct shape {
 
 // Below, at and above a qblock, a span, a panel, NC, a tile and a piece.
 static const shape shapes[] = {
-    {1, 1, 1, 1},      {1, 16, 32, 32},     {1, 70, 96, 32},   {2, 33, 77, 77},
-    {3, 9, 50, 7},     {4, 32, 160, 64},    {5, 17, 48, 16},   {6, 8, 33, 32},
-    {7, 65, 64, 32},   {8, 7, 144, 48},     {11, 31, 19, 3},   {12, 32, 128, 128},
-    {13, 34, 100, 40}, {1, 20, 1100, 1100}, {9, 35, 1400, 32}, {14, 5, 1405, 1405},
-    {290, 3, 20, 20},  {2, 1100, 16, 16},
+    {1, 1, 1, 1},       {1, 16, 32, 32},     {1, 70, 96, 32},   {2, 33, 77, 77},
+    {3, 9, 50, 7},      {4, 32, 160, 64},    {5, 17, 48, 16},   {6, 8, 33, 32},
+    {7, 65, 64, 32},    {8, 7, 144, 48},     {11, 31, 19, 3},   {12, 32, 128, 128},
+    {13, 34, 100, 40},  {1, 20, 1100, 1100}, {9, 35, 1400, 32}, {14, 5, 1405, 1405},
+    {290, 3, 20, 20},   {2, 1100, 16, 16},   {1, 70, 384, 192}, {1, 33, 128, 64},
+    {25, 40, 512, 256},
 };
 
 static const lw_dtype formats[] = {LW_I4, LW_I5, LW_I6, LW_I8, LW_FP6_E2M3, LW_FP6_E3M2};
@@ -197,6 +199,7 @@ static void activations_scaled_by_row(void **state) {
 static void activations_scaled_by_block(void **state) {
   (void)state;
   check_shapes(by_block);
+  check_shapes(by_long_block);
 }
 
 static void extreme_values_do_not_saturate(void **state) {
@@ -340,7 +343,8 @@ static void matrix_kernels_give_the_same_bits(void **state) {
     check_same_bits((shape){rows, columns, depth, depth}, LW_I8, by_row(&attrs), 1, false);
     const size_t group = groups[rows % LW_COUNT_OF(groups)];
     const shape s = {rows, columns, group > 200 ? group * 2 - 9 : depth * 4, group};
-    check_same_bits(s, formats[rows % DOT_FORMATS], rows % 4 == 1 ? by_block : by_row(&attrs),
+    const lw_quant blocks = rows % 8 == 1 ? by_block : by_long_block;
+    check_same_bits(s, formats[rows % DOT_FORMATS], rows % 4 == 1 ? blocks : by_row(&attrs),
                     rows % 10 ? 1 : 2 + rows / 10 % 2, false);
   }
   // The longest spans of each format, and those on either side of what a float's mantissa holds.

@@ -1,4 +1,4 @@
-// Norms, softmax and rope, against float64.
+// Norms, softmax, rope and the Hadamard transform, against float64.
 #include "simd/rows/rows.h"
 #include "tests/kernels/harness.h"
 
@@ -200,12 +200,39 @@ static void rope_matches_float64(void **state) {
   }
 }
 
+// Entry (i, j) of Sylvester's matrix is -1 if i and j share an odd number of bits.
+static void hadamard_matches_its_matrix(void **state) {
+  (void)state;
+  enum { BLOCK = 64 };
+  const lw_hadamard_kernels *kernels = lw_hadamard_kernels_for(test_cpu());
+  assert_kernel_name(kernels->name, "hadamard");
+  for (size_t n = 0; n < 18; n++) {
+    const lw_dtype dtype = float_dtypes[n % 3];
+    const size_t width = BLOCK * (1 + n / 6 * 2);
+    const lw_rows factors = random_rows(dtype, width, -0.25f, 0.25f);
+    const lw_hadamard job = {
+        dtype,        ROWS, width, random_rows(dtype, width, -2, 2), empty_rows(dtype, width),
+        factors.data, n % 2};
+    kernels->transform(&job);
+    for (size_t e = 0; e < ROWS * width; e++) {
+      const size_t r = e / width, i = e % width, first = i - i % BLOCK;
+      double y = 0;
+      for (size_t j = first; j < first + BLOCK; j++)
+        y += (__builtin_parityl(i & j & (BLOCK - 1)) ? -1 : 1) * at(job.x, dtype, r, j) *
+             at(factors, dtype, 0, job.transposed ? i : j);
+      assert_element(lw_row(job.out, dtype, r), dtype, i, y, 2e-6, "width %zu", width);
+    }
+    release_guarded();
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(norms_match_float64),
                                      cmocka_unit_test(layer_norm_survives_a_large_mean),
                                      cmocka_unit_test(norms_keep_special_values_in_their_row),
                                      cmocka_unit_test(softmax_matches_float64),
                                      cmocka_unit_test(softmax_follows_special_values),
-                                     cmocka_unit_test(rope_matches_float64)};
+                                     cmocka_unit_test(rope_matches_float64),
+                                     cmocka_unit_test(hadamard_matches_its_matrix)};
   return RUN_KERNEL_TESTS(tests, norm);
 }

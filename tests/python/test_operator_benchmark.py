@@ -34,6 +34,7 @@ def test_every_public_op_and_function_has_a_case():
     # A scan shares the reductions' list, and refuses these.
     covered |= {f"scan.{fn}" for fn in ("mean", "variance")}
     covered.add("recurrent.gru_reset_first")  # PyTorch has no such cell
+    covered.add("hadamard")  # nor this transform, which only our quantizer emits
     assert public_ops() - covered == set()
 
 

@@ -1,5 +1,7 @@
 """The quantizer behind `weights=`: its rounding, its packed weights, and its walk over models."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -50,6 +52,18 @@ def quantized(weight, format, transposed=False):
     return QuantizedWeight(
         format, pack(codes, format.bits), scales, tuple(weight.shape), transposed
     )
+
+
+def rotated(weight, format, moments, transposed=False):
+    codes, scales = rounding.round_matrix(weight.T if transposed else weight, format, moments)
+    packed = pack(codes, format.bits)
+    return QuantizedWeight(format, packed, scales, tuple(weight.shape), transposed, moments.factors)
+
+
+def rotation_matrix(factors):
+    """In float64, from the definition of Sylvester's matrix. A rotated input is this times x."""
+    block = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
+    return torch.block_diag(*[block] * (len(factors) // 64)).double() * factors
 
 
 def relative_error(x, expected):
@@ -162,9 +176,96 @@ def test_the_banded_factor_is_choleskys(depth, onednn, monkeypatch):
     monkeypatch.setattr(rounding, "_PREFERS_ONEDNN", onednn)
     columns = correlated(300, depth, seed=1).T.contiguous()
     moments = columns.double() @ columns.double().T
-    factor = rounding._factor_moments(columns, moments.diagonal().float(), 0.7)
+    factor = rounding._factor_moments(columns, 0.7, 0.3 * moments.diagonal().float()[:, None, None])
     expected = torch.linalg.cholesky(0.7 * moments + 0.3 * moments.diagonal().diag())
     assert relative_error(factor, expected) < 1e-5
+
+
+def test_rotated_moments_are_those_of_the_rotated_inputs():
+    x = correlated(3000, 320, seed=1)
+    plain, moments = rounding.measure(x), rounding.measure(x, rotates=True)
+    power = plain.importance.double() * x.square().sum(0).max()
+    shrunk = (0.7 * x.T.double() @ x.double()).fill_diagonal_(0) + power.diag()
+    turn = rotation_matrix(moments.factors)[moments.order]
+    expected = turn @ shrunk @ turn.T
+    factor = torch.linalg.cholesky(expected + 1e-4 * expected.diagonal().diag())
+    assert relative_error(moments.feedback, (factor / factor.diagonal()).T) < 2e-3
+
+
+def test_rotation_lets_large_groups_match_small_ones():
+    """On weights with heavy tails, as trained ones have."""
+    weight = torch.distributions.StudentT(4).sample((200, 512))
+    x, held_out = correlated(4000, 512, seed=1), correlated(500, 512, seed=2)
+    large = replace(INT4, group=256)
+    plain, moments = rounding.measure(x), rounding.measure(x, rotates=True)
+    small_groups, large_groups, large_and_rotated = (
+        relative_error(held_out @ rotated(weight, *case).dequantize().T, held_out @ weight.T)
+        for case in ((INT4, plain), (large, plain), (large, moments))
+    )
+    assert large_and_rotated < small_groups < 0.8 * large_groups
+
+
+@pytest.mark.parametrize("huge", [slice(5, 6), slice(5, None, 64)])
+@pytest.mark.parametrize("tokens", [slice(0, 1), slice(None)])
+def test_huge_inputs_can_be_rotated(huge, tokens):
+    """A first token may have activations that are thousands of times the others'."""
+    weight, x = torch.randn(32, 4096), torch.randn(1000, 4096)
+    x[tokens, huge] = 1e6
+    found = rotated(weight, replace(INT4, group=256), rounding.measure(x, rotates=True))
+    assert relative_error(found.dequantize(), weight) < 0.2
+    assert relative_error(x @ found.dequantize().T, x @ weight.T) < 0.03
+
+
+@pytest.mark.parametrize(
+    "format", [replace(INT4, group=192), *(replace(f, group=64) for f in (INT4, INT5, INT6))]
+)
+@pytest.mark.parametrize("options", [{}, {"int8_activations": True}, {"engines": "fallback"}])
+def test_rotated_weights_stay_packed_and_share_a_transform(format, options):
+    require_simd()
+    moments = rounding.measure(correlated(500, 384, seed=1), rotates=True)
+    table = rotated(torch.randn(300, 384), format, moments)
+    turned = rotated(torch.randn(384, 70), format, moments, transposed=True)
+    graph = Graph()
+    tokens, weight = graph.input("tokens", DType.I64, [graph.symbol(1, 64)]), table.add_to(graph)
+    rows = graph.node("index", weight, tokens, axis=0)
+    graph.output(rows)
+    graph.output(graph.node("linear", rows, weight))
+    graph.output(graph.node("matmul", rows, turned.add_to(graph)))
+    model = Model(StoredGraph(store(graph)), {"engines": "simd,fallback"} | options)
+    kernels = [node.kernel for node in model.nodes() if node.op == "hadamard"]
+    assert len(kernels) == 2  # of the rows that are looked up, and of both layers' input
+    if "engines" not in options:
+        assert all(kernel.startswith("hadamard.f32.") for kernel in kernels)
+        assert all(node.fused or node.step < 0 for node in model.nodes() if node.op == "dequantize")
+    turn = rotation_matrix(moments.factors)
+    values = replace(table, factors=None).dequantize().double() @ turn
+    columns = turn.T @ replace(turned, factors=None).dequantize().double()
+    assert relative_error(table.dequantize(), values) < 1e-6
+    for count in (1, 3, 29):
+        picked = torch.randint(300, (count,))
+        found, *products = map(torch.from_numpy, model(picked.numpy()))
+        assert relative_error(found, values[picked]) < 1e-6
+        for product, matrix in zip(products, (values.T, columns), strict=True):
+            limit = 0.01 if "int8_activations" in options else 1e-6
+            assert relative_error(product, values[picked] @ matrix) < limit
+
+
+def test_any_other_use_of_a_rotated_weight_computes_it():
+    moments = rounding.measure(correlated(200, 128, seed=1), rotates=True)
+    weight, graph = rotated(torch.randn(40, 128), replace(INT4, group=128), moments), Graph()
+    graph.output(
+        graph.node("index", weight.add_to(graph), graph.input("i", DType.I64, [2]), axis=1)
+    )
+    np.testing.assert_allclose(
+        Model(graph)(np.array([3, 99]))[0], weight.dequantize()[:, [3, 99]], atol=1e-5
+    )
+
+
+def test_a_hadamard_transform_takes_whole_blocks():
+    graph = Graph()
+    x, factors = graph.input("x", DType.F32, [2, 96]), graph.input("factors", DType.F32, [96])
+    with pytest.raises(lanewise.Error, match="whole blocks of 64"):
+        graph.node("hadamard", x, factors)
 
 
 def test_blocked_feedback_is_the_plain_recurrence():
@@ -187,6 +288,11 @@ def test_zeros_and_weights_of_any_size(format, size):
         values = values_of(format, *rounding.round_matrix(weight.float(), format, moments))
         assert not values[0].any()
         assert relative_error(values, weight) < 3 / 2**format.bits
+    for text in (x, x[:1], 0 * x) if format.group else ():
+        moments = rounding.measure(text[:, :64], rotates=True)
+        values = rotated(weight[:, :64].float(), replace(format, group=64), moments).dequantize()
+        assert not values[0].any()
+        assert relative_error(values, weight[:, :64]) < 3 / 2**format.bits
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -216,10 +322,10 @@ def test_calibration_brings_the_logits_closer(kind):
     model = decoder(kind)
     few = torch.randint(12, (40, 24))  # so that the layers' inputs are far from uniform
     expected = model(few[32:]).logits
-    calibrated = quantize(model, "int4", tokens=few[:32].flatten())
+    calibrated = quantize(model, "mixed", tokens=few[:32].flatten())
     model.can_generate = lambda: False
     errors = []
-    for found in (quantize(model, "int4"), calibrated):
+    for found in (quantize(model, "mixed"), calibrated):
         values = {
             name: found[name].dequantize() for name, _ in model.named_parameters() if name in found
         }
@@ -241,10 +347,26 @@ def test_conv1d_layers_and_experts_run_packed(kind, tmp_path, monkeypatch):
     assert all(node.fused or node.step < 0 for node in nodes if node.op == "dequantize")
     kernels = {".".join(node.kernel.split(".")[:2]) for node in nodes}
     widening = "linear.int4" if kind == "gpt2" else "grouped_linear.int4"
-    assert {"embedding.int6", "linear.int6", "linear.int5", widening} <= kernels
+    assert {"embedding.int6", "linear.int6", "linear.int5", widening, "hadamard.f32"} <= kernels
     for name, weight in quantize(eager, "mixed").items():
         eager.get_parameter(name).data = weight.dequantize().contiguous()
     torch.testing.assert_close(ours(tokens).logits, eager(tokens).logits, atol=1e-5, rtol=1e-4)
+
+
+def test_int4_rotates_what_calibration_reaches_in_whole_blocks():
+    found = quantize(decoder("mixtral"), "int4", tokens=torch.arange(90))
+    expected = {
+        "model.embed_tokens.weight": (6, 32, False),  # it is only looked up
+        "model.layers.0.self_attn.k_proj.weight": (4, 64, True),
+        "model.layers.0.mlp.experts.gate_up_proj": (4, 32, False),
+        "lm_head.weight": (4, 64, True),
+    }
+    for name, choices in expected.items():
+        weight = found[name]
+        assert (weight.format.bits, weight.format.group, weight.factors is not None) == choices
+    found = quantize(decoder("llama"), "int4", tokens=torch.arange(90))
+    assert found["model.embed_tokens.weight"].format.bits == 4  # tied
+    assert found["model.layers.0.mlp.down_proj.weight"].factors is None  # of 144 inputs
 
 
 def test_a_model_on_the_meta_device_writes_the_same_text_each_time():

@@ -14,9 +14,11 @@ from pretrained_models import DECODERS, ENCODER_DECODERS, make
 
 FOLDERS = Path(__file__).with_name("saved_folders")
 _SMALL = {"vocab_size": 16}
-# A held cache with a window and quantized weights, a carried cache, and all three kinds of graph.
+# A held cache with a window and quantized weights, rotated ones, a carried cache, and all three
+# kinds of graph.
 MODELS = {
     "mistral": (DECODERS, {"num_hidden_layers": 1, "tie_word_embeddings": True}, "mixed"),
+    "llama": (DECODERS, {"num_hidden_layers": 1, "hidden_size": 64}, "int4"),
     "bloom": (DECODERS, {"hidden_size": 8, "n_layer": 1, "n_head": 2}, None),
     "t5": (ENCODER_DECODERS, {"d_model": 8, "d_kv": 2, "d_ff": 8, "num_layers": 1}, None),
 }

@@ -46,18 +46,24 @@ class _Unfinished:
     def __init__(self, matrix: Matrix, read: Read) -> None:
         self.matrix, self.weights = matrix, read_stacked(read, matrix)
         self.rounded: dict[int, tuple[Tensor, Tensor]] = {}
+        self.format = matrix.format
+        self.factors: Tensor | None = None
 
     def round(self, expert: int, moments: Moments | None) -> tuple[Tensor, Tensor]:
         if expert not in self.rounded:
-            self.rounded[expert] = round_matrix(self.weights[expert], self.matrix.format, moments)
+            if moments and self.matrix.rotated_format:
+                self.format, self.factors = self.matrix.rotated_format, moments.factors
+            self.rounded[expert] = round_matrix(self.weights[expert], self.format, moments)
         return self.rounded[expert]
 
     def finish(self) -> QuantizedWeight:
         matrix = self.matrix
         parts = zip(*(self.round(expert, None) for expert in range(matrix.experts)), strict=True)
         codes, scales = (torch.cat(part) if len(part) > 1 else part[0] for part in parts)
-        packed = pack(codes, matrix.format.bits)
-        return QuantizedWeight(matrix.format, packed, scales, matrix.shape, matrix.transposed)
+        packed = pack(codes, self.format.bits)
+        return QuantizedWeight(
+            self.format, packed, scales, matrix.shape, matrix.transposed, self.factors
+        )
 
 
 class Calibration:
@@ -65,7 +71,7 @@ class Calibration:
         self._matrices, self._read, self._progress = matrices, read, progress
         self._finished: dict[Matrix, QuantizedWeight] = {}
         self._unfinished: dict[Matrix, _Unfinished] = {}
-        self._measured: tuple[Tensor, Moments] | None = None
+        self._measured: tuple[Tensor, bool, Moments] | None = None
 
     def run(self, runner: StandInModel, texts: Tensor) -> None:
         with runner.using(self) as forward, suppress(_ReachedLogits):
@@ -90,19 +96,21 @@ class Calibration:
             for done in list(self._unfinished) if matrix.experts == 1 else []:
                 self._finish(done)
             self._unfinished[matrix] = _Unfinished(matrix, self._read)
-        rounded = self._unfinished[matrix].round(expert, self._moments_of(matrix, x))
+        unfinished = self._unfinished[matrix]
+        rounded = unfinished.round(expert, self._moments_of(matrix, x))
         if matrix.is_output:
             raise _ReachedLogits
-        return linear(x, values_of(matrix.format, *rounded))
+        return linear(x, values_of(unfinished.format, *rounded, unfinished.factors))
 
     def _moments_of(self, matrix: Matrix, x: Tensor) -> Moments:
         """Layers with one input, such as Q, K and V, come one after another and share them."""
-        if not self._measured or self._measured[0] is not x:
+        rotates = matrix.rotated_format is not None
+        if not self._measured or self._measured[0] is not x or self._measured[1] != rotates:
             self._measured = None
             if not torch.linalg.vector_norm(x).square().isfinite():
                 raise ValueError(f"the input of {matrix.names[0]} is not finite in calibration")
-            self._measured = x, measure(x.reshape(-1, x.shape[-1]))
-        return self._measured[1]
+            self._measured = x, rotates, measure(x.reshape(-1, x.shape[-1]), rotates)
+        return self._measured[2]
 
     def _finish(self, matrix: Matrix) -> None:
         unfinished = self._unfinished.pop(matrix, None) or _Unfinished(matrix, self._read)

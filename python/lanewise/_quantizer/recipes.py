@@ -1,12 +1,13 @@
 """Which of a model's parameters are quantized, and to what."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lanewise._quantizer import rotation
 from lanewise._quantizer.weights import FP6, INT4, INT5, INT6, INT8, Format
 
 _LEAST_OUTPUTS = 16  # a layer with fewer, such as a classifier, would be mostly padding
@@ -19,6 +20,8 @@ class Recipe:
     narrowing: Format  # the reverse, back to the model's width: an MLP's last
     other: Format
     table: Format  # the tokens' embedding, and the output layer
+    rotated_output: Format | None = None  # in its place, for an output layer that is rotated
+    most_blocks: int = 1  # in a group of any other rotated layer
 
 
 RECIPES = {
@@ -26,7 +29,7 @@ RECIPES = {
     "fp6": Recipe(FP6, FP6, FP6, INT8),
     "int5": Recipe(INT5, INT6, INT5, INT6),
     "mixed": Recipe(INT4, INT5, INT5, INT6),
-    "int4": Recipe(INT4, INT4, INT4, INT6),
+    "int4": Recipe(INT4, INT4, INT4, INT6, rotated_output=INT4, most_blocks=4),
 }
 
 
@@ -38,6 +41,7 @@ class Matrix:
     shape: tuple[int, ...]
     transposed: bool  # the last axis is the outputs
     format: Format
+    rotated_format: Format | None  # if calibration reaches it, and so rotates it
     is_output: bool  # it gives the logits
 
     @property
@@ -70,6 +74,13 @@ def _token_tables(model: Any) -> list[Tensor]:
     return [table.weight for table in tables if table.num_embeddings == vocabulary]
 
 
+def _in_blocks(format: Format, inputs: int, most_blocks: int) -> Format | None:
+    """With the largest groups that divide a row, or None if that cannot be rotated."""
+    sizes = (blocks * rotation.BLOCK for blocks in range(most_blocks, 0, -1))
+    group = next((size for size in sizes if inputs % size == 0), None)
+    return replace(format, group=group) if group and format.group else None
+
+
 def find_matrices(model: Any, recipe: Recipe) -> list[Matrix]:
     names: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -88,6 +99,10 @@ def find_matrices(model: Any, recipe: Recipe) -> list[Matrix]:
             format = recipe.narrowing
         else:
             format = recipe.widening if outputs >= 2 * inputs else recipe.other
+        if weight is output:
+            rotated = _in_blocks(recipe.rotated_output or format, inputs, 1)
+        else:  # experts are stacked as one matrix, so they cannot each have a rotation
+            rotated = _in_blocks(format, inputs, recipe.most_blocks) if weight.ndim == 2 else None
         shape = tuple(weight.shape)
-        matrices.append(Matrix(names[weight], shape, transposed, format, weight is output))
+        matrices.append(Matrix(names[weight], shape, transposed, format, rotated, weight is output))
     return matrices

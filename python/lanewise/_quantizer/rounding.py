@@ -3,6 +3,7 @@
 With E the error of a row of weights and H the second moments of the layer's inputs, the mean square
 error of that output is E H E'. The scales are searched for with H's diagonal alone. The weights are
 then rounded one input at a time, and each makes up for the errors so far, as in GPTQ.
+Before all that, the inputs and weights may be rotated.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lanewise import fp6
 from lanewise._compat import onednn_linear
+from lanewise._quantizer import rotation
 from lanewise._quantizer.weights import FP6, Format
 
 _ROUNDED_AT_ONCE = 1 << 23  # weights, which bounds the float32 copies of a large table
@@ -21,8 +23,11 @@ _BAND = 256  # columns of the moments that are found and factored together
 
 # Where a group's extreme weight may land, in steps from the least code. Past it, it is clipped.
 _OFFSETS = (0.0, -0.2, 0.2, -0.4, 0.4, -0.6, 0.6, -0.8, 0.8, -1.0)
+_OFFSETS_IN_LARGE_GROUPS = (0.0, -0.4, 0.4, 0.8, 1.2, 1.6, 2.0, 2.4, 3.0, 3.6)
 # A few thousand tokens overstate the correlations, so at least this share of each is dropped.
 _LEAST_SHRINKAGE = 0.3
+# A huge input makes those of its rotated block too alike for float32 to factor, without this noise.
+_DAMPING = 1e-4
 _TINY = 1e-30
 _PREFERS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
@@ -34,6 +39,7 @@ class Moments:
     importance: Tensor  # each input's mean square, over the greatest
     order: Tensor  # of the inputs, from the least important
     feedback: Tensor  # in that order, [k, j] is how much of a later input j's error k makes up for
+    factors: Tensor | None = None  # of the rotation, if these are the moments of rotated inputs
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -41,13 +47,14 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return onednn_linear(x, weight) if _PREFERS_ONEDNN and x.numel() else x @ weight.T
 
 
-def _factor_moments(columns: Tensor, diagonal: Tensor, kept: float) -> Tensor:
-    """Cholesky's factor of `kept * columns @ columns.T`, with that diagonal in place of its own."""
-    factor = torch.zeros(len(columns), len(columns))
+def _factor_moments(columns: Tensor, kept: float, blocks: Tensor) -> Tensor:
+    """Cholesky's factor of `kept * columns @ columns.T`, plus square blocks along the diagonal."""
+    factor, side = torch.zeros(len(columns), len(columns)), blocks.shape[-1]
     for start in range(0, len(columns), _BAND):
         end = start + _BAND
         band = linear(columns[start:], columns[start:end]).mul_(kept)
-        band.diagonal().copy_(diagonal[start:end])
+        corner = band[:_BAND].view(-1, side, band.shape[1] // side, side)
+        corner.diagonal(0, 0, 2).add_(blocks[start // side : end // side].movedim(0, -1))
         band -= linear(factor[start:, :start], factor[start:end, :start])
         factor[start:end, start:end] = corner = torch.linalg.cholesky(band[:_BAND])
         factor[end:, start:end] = torch.linalg.solve_triangular(
@@ -56,18 +63,34 @@ def _factor_moments(columns: Tensor, diagonal: Tensor, kept: float) -> Tensor:
     return factor
 
 
-def measure(x: Tensor) -> Moments:
-    """Of the rows of `x`, which must be finite."""
+def measure(x: Tensor, rotates: bool = False) -> Moments:
+    """Of the rows of `x`, which must be finite. To be rotated, they must be whole blocks."""
     count, depth = x.shape
     columns = x.T.contiguous()
-    power = torch.linalg.vector_norm(columns, dim=1).square_()
+    seen = torch.linalg.vector_norm(columns, dim=1).square_()
     # An input that was quiet in this text may not be in another, least of all if the text is short.
-    power += power.median() * (0.01 + 8 / count) + power.mean() * 1e-6 + _TINY
-    order = power.argsort(stable=True)
-    shrinkage = max(_LEAST_SHRINKAGE, depth / (depth + count))
-    columns = columns[order]
-    factor = _factor_moments(columns, power[order], 1 - shrinkage)
-    return Moments(power / power.max(), order, factor.div_(factor.diagonal().clone()).T)
+    power = seen + (seen.median() * (0.01 + 8 / count) + seen.mean() * 1e-6 + _TINY)
+    kept = 1 - max(_LEAST_SHRINKAGE, depth / (depth + count))
+    uncorrelated, factors = power - kept * seen, None
+    if rotates:
+        factors = rotation.choose_factors(power)
+        power = (power * factors**2).view(-1, rotation.BLOCK).sum(1)
+        power = power.repeat_interleave(rotation.BLOCK)
+    order = power.argsort(stable=True)  # which keeps a block's inputs together
+    columns, blocks = columns[order], uncorrelated[order].view(-1, 1, 1)
+    if factors is not None:
+        turns = rotation.transform(factors[order].view(-1, rotation.BLOCK).diag_embed())
+        for turn, block in zip(turns, columns.split(rotation.BLOCK), strict=True):
+            block.copy_(turn.T @ block)
+        blocks = turns.mT @ (blocks.view(-1, rotation.BLOCK, 1) * turns)
+        blocks += _DAMPING * power[order].view(-1, rotation.BLOCK).diag_embed()
+    factor = _factor_moments(columns, kept, blocks)
+    deviations = factor.diagonal().clone()  # of what the earlier inputs leave unexplained
+    if rotates:  # feedback then cancels most of a large input, so that would overstate its block
+        power[order] = (
+            deviations.square().view(-1, rotation.BLOCK).mean(1).repeat_interleave(rotation.BLOCK)
+        )
+    return Moments(power / power.max(), order, factor.div_(deviations).T, factors)
 
 
 def _round_scales(scales: Tensor, format: Format) -> Tensor:
@@ -84,9 +107,10 @@ def _search_groups(groups: Tensor, importance: Tensor, format: Format) -> Tensor
     extreme = torch.where(high > -low, high, low)
     extreme = torch.where(extreme.abs() > _TINY, extreme, 1)
     units = groups / extreme
-    fits, norms = torch.empty(2, len(_OFFSETS), *extreme.shape)
+    offsets = _OFFSETS if format.group < rotation.BLOCK else _OFFSETS_IN_LARGE_GROUPS
+    fits, norms = torch.empty(2, len(offsets), *extreme.shape)
     codes, products = torch.empty(2, *groups.shape)
-    for offset, fit, norm in zip(_OFFSETS, fits, norms, strict=True):
+    for offset, fit, norm in zip(offsets, fits, norms, strict=True):
         torch.mul(units, least - offset, out=codes).round_().clamp_(least, -least - 1)
         torch.bmm(importance, torch.mul(codes, units, out=products), out=fit)
         torch.bmm(importance, codes.square_(), out=norm)
@@ -138,7 +162,9 @@ def _round_with_feedback(
 
 
 def _round_groups(rows: Tensor, format: Format, moments: Moments | None) -> tuple[Tensor, Tensor]:
-    columns = rows.T.contiguous().float()
+    if moments and moments.factors is not None:
+        rows = rotation.rotate(rows, moments.factors)
+    columns = rows.T.contiguous()
     importance = moments.importance if moments else torch.ones(len(columns))
     scales = _search_scales(columns, format, importance)
     if moments:

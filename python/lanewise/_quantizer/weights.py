@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lanewise import fp6
 from lanewise._graph import DType, Graph, Value
+from lanewise._quantizer import rotation
 
 _PACKED_AT_ONCE = 1 << 18  # codes, so that the temporaries stay in the cache
 
@@ -58,8 +59,12 @@ def _unpack(data: NDArray[np.uint8], bits: int, count: int) -> Tensor:
     return torch.from_numpy(signed.reshape(-1)[:count])
 
 
-def values_of(format: Format, codes: Tensor, scales: Tensor) -> Tensor:
-    """The float32 matrix that int8 `codes` stand for."""
+def values_of(
+    format: Format, codes: Tensor, scales: Tensor, factors: Tensor | None = None
+) -> Tensor:
+    """The float32 matrix that int8 `codes` stand for. With factors, those are of its rotation."""
+    if factors is not None:
+        return rotation.restore(values_of(format, codes, scales), factors)
     depth = codes.shape[1]
     units = fp6.decode(codes.view(torch.uint8) & 63, "e2m3") if format == FP6 else codes.float()
     if format.group and depth % format.group:
@@ -76,6 +81,7 @@ class QuantizedWeight:
     scales: Tensor  # bfloat16, which has the range of any weight
     shape: tuple[int, ...]  # the parameter's
     transposed: bool = False  # the parameter's last axis is its outputs
+    factors: Tensor | None = None  # if it was rotated before it was rounded
 
     @property
     def _stacked_shape(self) -> tuple[int, ...]:
@@ -86,17 +92,20 @@ class QuantizedWeight:
         return math.prod(self._stacked_shape[:-1]), self._stacked_shape[-1]
 
     def add_to(self, graph: Graph) -> Value:
-        """The parameter in float32. The graph borrows the codes and scales."""
+        """The parameter in float32. The graph borrows the arrays."""
         codes = graph.array(self.codes, self.format.dtype, self._matrix_shape)
         scales = graph.array(self.scales.view(torch.int16).numpy(), DType.BF16)
         block = [1, self.format.group]
         matrix = graph.node("dequantize", codes, scales, None, block=block, dtype=DType.F32)
+        if self.factors is not None:
+            factors = graph.array(self.factors.numpy(), DType.F32)
+            matrix = graph.node("hadamard", matrix, factors, transposed=True)
         stacked = graph.reshape(matrix, self._stacked_shape)
         *leading, rows, depth = range(stacked.rank)
         return graph.permute(stacked, [*leading, depth, rows]) if self.transposed else stacked
 
     def dequantize(self) -> Tensor:
         codes = _unpack(self.codes, self.format.bits, math.prod(self.shape))
-        stacked = values_of(self.format, codes.view(self._matrix_shape), self.scales)
+        stacked = values_of(self.format, codes.view(self._matrix_shape), self.scales, self.factors)
         stacked = stacked.view(self._stacked_shape)
         return stacked.mT if self.transposed else stacked

@@ -1,4 +1,5 @@
-// Fourier transforms. Every result mixes all of its line, so the error follows the line's mass.
+// Fourier and Hadamard transforms. Every result mixes all of its line, so the error follows the
+// line's mass.
 #include "tests/fuzz/judge/site.h"
 
 // The roundings of one halving of the length, in each of the transforms of Bluestein's method.
@@ -53,5 +54,30 @@ void bound_fft(const site *s) {
     const bool fits = 8 * length * line.mass * fmax(weight.mass, 1) < a.huge && isfinite(error);
     s->out[0]->ranges[i] =
         fits ? settled(r, s->dtype, BY_CANCELLATION) : any_value(LW_MAX(why, BY_OVERFLOW));
+  }
+}
+
+void bound_hadamard(const site *s) {
+  enum { ROUNDINGS = 8 }; // a product, six levels of sums, and one to spare
+  const bounded *factors = s->in[1];
+  const arithmetic a = arithmetic_of(s->dtype);
+  const double *centres = evaluate_with(s, 0, middle, NULL);
+  const cause why = inherited_cause(s);
+  for (size_t i = 0; i < s->out[0]->count; i++) {
+    const size_t first = i - i % LW_HADAMARD_BLOCK;
+    double error = 0, largest = 0;
+    for (size_t j = first; j < first + LW_HADAMARD_BLOCK; j++) {
+      const extent x = extent_of(s->in[0]->ranges[j]),
+                   factor =
+                       extent_of(factors->ranges[(s->attrs.transposed ? i : j) % factors->count]);
+      error += x.radius * factor.mass + x.mass * factor.radius +
+               ROUNDINGS * a.unit * x.mass * factor.mass + 2 * a.tiny * (1 + x.mass + factor.mass);
+      largest += x.mass * fmax(factor.mass, 1);
+    }
+    range r = with_either_zero(widened(exactly(centres[i]), 0, error));
+    r.cause = why;
+    s->out[0]->ranges[i] = 2 * largest < a.huge && isfinite(error)
+                               ? settled(r, s->dtype, BY_CANCELLATION)
+                               : any_value(LW_MAX(why, BY_OVERFLOW));
   }
 }

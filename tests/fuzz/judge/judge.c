@@ -185,6 +185,8 @@ static bounding *bounding_of(lw_op op, int32_t fn) {
     return bound_recurrent;
   case LW_OP_CACHE_ATTENTION:
     return bound_cache_attention;
+  case LW_OP_HADAMARD:
+    return bound_hadamard;
   case LW_OP_ROPE:
     return bound_rope;
   case LW_OP_INDEX_PUT:

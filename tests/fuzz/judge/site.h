@@ -37,7 +37,7 @@ void allow_everything(bounded *b, cause why);
 typedef void bounding(const site *s);
 bounding bound_elementwise, bound_rope, bound_bitcast;               // elementwise.c
 bounding bound_sum, bound_product;                                   // sums.c
-bounding bound_fft;                                                  // fourier.c
+bounding bound_fft, bound_hadamard;                                  // fourier.c
 bounding bound_movement, bound_monotone, bound_positions;            // selections.c
 bounding bound_softmax, bound_norm, bound_variance, bound_attention; // rows.c
 bounding bound_cache_attention;                                      // rows.c

@@ -101,6 +101,8 @@ LW_INLINE void multiply_as(lw_dtype format, int rows, const lw_weights *b, const
   const bool whole = rows == DOT_MR;
   if (whole && qblocks == 2 && extras == SPAN_SCALES)
     multiply_spans(s, SPAN_SCALES, 2, tile, piece, acc);
+  else if (whole && qblocks == 4 && extras == SPAN_SCALES && dot_longest_span(format) >= 4)
+    multiply_spans(s, SPAN_SCALES, 4, tile, piece, acc);
   else if (whole && qblocks == 2 && extras == PLAIN && format != LW_FP6_E2M3)
     multiply_spans(s, PLAIN, 2, tile, piece, acc);
   else if (whole && extras == PLAIN && format == LW_I8)
@@ -181,7 +183,8 @@ static int32_t measure_b(const lw_weights *b, const lw_quant *a) {
 #endif
 
 static void lay_out(lw_weights *b, const lw_quant *a) {
-  lw_lay_out_qpanels(b, a->group ? a->group / LW_QBLOCK : dot_longest_span(b->dtype),
+  const size_t longest = dot_longest_span(b->dtype);
+  lw_lay_out_qpanels(b, a->group ? LW_MIN(a->group / LW_QBLOCK, longest) : longest,
                      dot_bias(b->dtype));
 }
 

@@ -117,9 +117,9 @@ LW_INLINE void multiply_span(shape s, size_t qblocks, const int32_t *starts, cur
   for (int i = 0; i < s.rows * s.panels; i++)
     acc[i][0] = acc[i][1] =
         dot_begin(UNPACKS_SIGNED && !s.packed ? 0 : starts[at->span + i % s.rows]);
-  if (__builtin_constant_p(qblocks) && qblocks == 2) {
-    multiply_qblock(s, at, acc);
-    multiply_qblock(s, at, acc);
+  if (__builtin_constant_p(qblocks) && qblocks <= 4) {
+    LW_UNROLL
+    for (size_t i = 0; i < qblocks; i++) multiply_qblock(s, at, acc);
     return;
   }
   do multiply_qblock(s, at, acc);

@@ -26,36 +26,50 @@ LW_INLINE bool has_fp8_scales(shape s, const lw_weights *b) {
   return LW_PANELS_HOLD_FP8_SCALES && s.format == LW_I4 && b->quant.scale_dtype == LW_FP8_E4M3FN;
 }
 
-// A lone stream in groups of two qblocks, with every test and stride known. The fewer instructions
-// wait for memory, the further ahead the core asks for it.
-LW_INLINE void gemv_short_groups(shape s, lw_dtype scale_dtype, const gemv_job *shared, cursor at,
-                                 vf32 totals[][VECTORS]) {
-  const lw_weights b = {.scale_unit = shared->b->scale_unit};
-  const gemv_job job = {.b = &b, .tile = shared->tile};
+// A lone stream in short spans, with every test and stride known. The fewer instructions wait for
+// memory, the further ahead the core asks for it.
+LW_INLINE void gemv_short_spans(shape s, lw_dtype scale_dtype, size_t qblocks, size_t group_spans,
+                                const gemv_job *job, cursor at, vf32 totals[][VECTORS]) {
+  const lw_weights b = {.scale_unit = job->b->scale_unit};
+  const a_tile tile = job->tile;
   const size_t header_bytes = NR * (scale_dtype == LW_BF16 ? 2 : 1);
-  const size_t group_bytes = header_bytes + 2 * lw_qblock_bytes(s.format, NR);
-  vf32 own[1][VECTORS] = {{vf32_zero(), vf32_zero()}};
-  for (const size_t groups = shared->b->groups; at.span < groups; at.span++) {
+  vf32 own[VECTORS] = {vf32_zero(), vf32_zero()};
+  for (size_t left = job->b->groups; left > 0; left--) {
     prefetch_further(at.weights[0], s.lead, header_bytes);
+    const group_header header = load_header_as(&b, scale_dtype, false, at.weights[0]);
     at.weights[0] += header_bytes;
-    dot_sum acc[1][VECTORS];
-    multiply_span(s, 2, job.tile.starts, &at, acc);
-    add_gemv_span(s, SPAN_SCALES, scale_dtype, &job, &at, group_bytes, acc, own);
+    for (size_t span = 0; span < group_spans; span++, at.span++) {
+      dot_sum acc[1][VECTORS];
+      multiply_span(s, qblocks, tile.starts, &at, acc);
+      LW_UNROLL
+      for (int v = 0; v < VECTORS; v++)
+        own[v] = add_scaled(SPAN_SCALES, &tile, at.span, dot_end(s.format, acc[0][v]),
+                            header.scales[v], header.zeros[v], own[v]);
+    }
   }
   memcpy(totals, own, sizeof own);
+}
+
+// The layouts that the quantizer's recipes have. Returns false for any other.
+LW_INLINE bool gemv_usual_spans(shape s, lw_dtype scale_dtype, const gemv_job *job, cursor at,
+                                vf32 totals[][VECTORS]) {
+  const size_t qblocks = job->b->span_qblocks, group_spans = job->b->group_spans;
+  if (qblocks == 2 && group_spans == 1)
+    gemv_short_spans(s, scale_dtype, 2, 1, job, at, totals);
+  else if (qblocks == 2)
+    gemv_short_spans(s, scale_dtype, 2, group_spans, job, at, totals);
+  else if (qblocks == 4)
+    gemv_short_spans(s, scale_dtype, 4, group_spans, job, at, totals);
+  return qblocks == 2 || qblocks == 4;
 }
 
 LW_INLINE void gemv_depth(shape s, const gemv_job *job, cursor at, vf32 totals[][VECTORS]) {
   const lw_weights b = *job->b;
   const int32_t *starts = job->tile.starts;
   const int extras = extras_of(&b, &job->tile);
-  if (s.lead && s.format != LW_I8 && extras == SPAN_SCALES && b.span_qblocks == 2 &&
-      b.group_spans == 1 && (has_fp8_scales(s, &b) || b.quant.scale_dtype == LW_BF16)) {
-    if (has_fp8_scales(s, &b))
-      gemv_short_groups(s, LW_FP8_E4M3FN, job, at, totals);
-    else
-      gemv_short_groups(s, LW_BF16, job, at, totals);
-    return;
+  if (s.lead && s.format != LW_I8 && extras == SPAN_SCALES) {
+    if (has_fp8_scales(s, &b) && gemv_usual_spans(s, LW_FP8_E4M3FN, job, at, totals)) return;
+    if (b.quant.scale_dtype == LW_BF16 && gemv_usual_spans(s, LW_BF16, job, at, totals)) return;
   }
   for (size_t left = b.groups; left > 0; left--) {
     LW_UNROLL

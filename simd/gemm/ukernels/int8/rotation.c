@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "simd/gemm/ukernels/int8/integer.h"
+#include "simd/vec/hadamard.h"
 
 #ifdef DOT_SPLITS_OUTLIERS
 #include "simd/gemm/ukernels/avx2/bounded.h"
@@ -15,43 +16,6 @@ enum {
   PIECE = 8192, // a longer row is rotated twice: to find its scale, and to quantize it
 };
 _Static_assert((int)LONGEST_BLOCK <= (int)LW_MOST_ROTATION_BLOCK, "an embedding must have room");
-
-#if defined(LW_ISA_AVX512)
-#define EACH_LANE(X, d)                                                                            \
-  X(0, d), X(1, d), X(2, d), X(3, d), X(4, d), X(5, d), X(6, d), X(7, d), X(8, d), X(9, d),        \
-      X(10, d), X(11, d), X(12, d), X(13, d), X(14, d), X(15, d)
-#elif defined(LW_ISA_AVX2)
-#define EACH_LANE(X, d) X(0, d), X(1, d), X(2, d), X(3, d), X(4, d), X(5, d), X(6, d), X(7, d)
-#else
-#define EACH_LANE(X, d) X(0, d), X(1, d), X(2, d), X(3, d)
-#endif
-#define PARTNER(lane, distance) (((lane) ^ (distance)) % LW_LANES)
-#define SIGN(lane, distance) ((lane) & (distance) ? -1.0f : 1.0f)
-#define BUTTERFLY(x, distance)                                                                     \
-  vf32_fma(x, (vf32){EACH_LANE(SIGN, distance)},                                                   \
-           __builtin_shufflevector(x, x, EACH_LANE(PARTNER, distance)))
-
-LW_INLINE vf32 transform_lanes(vf32 x) {
-  x = BUTTERFLY(x, 1);
-  x = BUTTERFLY(x, 2);
-  if (LW_LANES > 4) x = BUTTERFLY(x, 4);
-  if (LW_LANES > 8) x = BUTTERFLY(x, 8);
-  return x;
-}
-
-LW_INLINE void transform_vectors(int count, vf32 *x) {
-  LW_UNROLL
-  for (int stage = 0; stage < 3; stage++) {
-    LW_UNROLL
-    for (int i = 0; i < count; i++) {
-      const int partner = i ^ 1 << stage;
-      if (partner < i || partner >= count) continue;
-      const vf32 low = x[i], high = x[partner];
-      x[i] = vf32_add(low, high);
-      x[partner] = vf32_sub(low, high);
-    }
-  }
-}
 
 // Calls `body` with a count of 1, 2, 4 or 8 as a constant first argument.
 #define WITH_COUNT(count, body, ...)                                                               \
@@ -73,9 +37,9 @@ LW_INLINE float transform_near(int count, const float *from, const float *factor
         __builtin_prefetch((const void *)(next + at * sizeof *from));
       x[i] = vf32_load(from + at);
       dots[i % 2] = vf32_fma(x[i], vf32_load(direction + at), dots[i % 2]);
-      x[i] = transform_lanes(vf32_mul(x[i], vf32_load(factors + at)));
+      x[i] = hadamard_of_lanes(vf32_mul(x[i], vf32_load(factors + at)));
     }
-    transform_vectors(count, x);
+    hadamard_of_vectors(count, x);
     LW_UNROLL
     for (int i = 0; i < count; i++) vf32_store(to + k + (size_t)i * LW_LANES, x[i]);
   }
@@ -90,7 +54,7 @@ LW_INLINE float transform_far(int count, size_t stride, size_t length, float *ro
       vf32 x[RADIX];
       LW_UNROLL
       for (int i = 0; i < count; i++) x[i] = vf32_load(at + i * stride);
-      transform_vectors(count, x);
+      hadamard_of_vectors(count, x);
       vi32 own = vf32_bits(vf32_abs(x[0]));
       LW_UNROLL
       for (int i = 0; i < count; i++) {
