@@ -16,6 +16,8 @@ enum {
   POLLS = 64,             // between looks at the clock
   YIELD_NS = 50000,       // after this an idle worker yields its core, which a caller may need
   MOST_AHEAD = 256 << 10, // bytes that a thread prefetches as it waits; more gain nothing
+  // Bytes between two pauses. Zen 5 drops prefetches that come faster than memory answers.
+  BURST = 16 * LW_LINE_BYTES,
 };
 
 // The state's fields: the workers in the loop, whether more may join, and a count of the loops.
@@ -57,13 +59,15 @@ static lw_span share_of_expected(const thread_pool *p, size_t self) {
   return (lw_span){p->expected.at + self * each, LW_MIN(each, MOST_AHEAD)};
 }
 
-// Prefetches `ahead`, then spins, then sleeps. Returns the state that ended the wait.
-static uint64_t await(thread_pool *p, wait_queue *queue, uint64_t known, lw_span ahead) {
+// Prefetches `ahead` and leaves the rest of it, then spins, then sleeps. Returns the state that
+// ended the wait.
+static uint64_t await(thread_pool *p, wait_queue *queue, uint64_t known, lw_span *ahead) {
   uint64_t state;
-  for (size_t done = 0; done < ahead.bytes; done += LW_LINE_BYTES) {
+  for (; ahead->bytes >= BURST; ahead->at += BURST, ahead->bytes -= BURST) {
     state = p->state;
     if (is_over(p, queue, state, known)) return state;
-    lw_prefetch((const void *)ahead.at, done);
+    for (size_t at = 0; at < BURST; at += LW_LINE_BYTES) lw_prefetch((const void *)ahead->at, at);
+    lw_pause();
   }
   for (uint64_t start = 0, waited = 0; waited < p->spin_ns;) {
     for (int i = 0; i < POLLS; i++) {
@@ -105,14 +109,15 @@ static void *work(void *argument) {
   const size_t self = ++p->started;
   lw_span ahead = {0};
   for (uint64_t state = 0; !p->stopping;) {
-    state = await(p, &p->idle, state, ahead);
-    ahead.bytes = 0;
+    state = await(p, &p->idle, state, &ahead);
     if (!(state & OPEN)) continue;
     state = p->state++;
     if (state & OPEN) {
       const bool flush = p->job.flush;
       const uint64_t mode = flush ? lw_flush_subnormals() : 0;
-      ahead = share_of_expected(p, self);
+      // Where several loops come before the expected one, it goes on from where it stopped.
+      const lw_span share = share_of_expected(p, self);
+      if (share.at + share.bytes != ahead.at + ahead.bytes) ahead = share;
       run_tasks(p, self);
       if (flush) lw_set_float_mode(mode);
     }
@@ -147,11 +152,11 @@ static void run(lw_pool *pool, const lw_workload *job) {
     p->job = *job;
     p->expected = (lw_span){atomic_load_explicit(&pool->next_at, memory_order_relaxed),
                             atomic_load_explicit(&pool->next_bytes, memory_order_relaxed)};
-    const lw_span ahead = share_of_expected(p, 0);
+    lw_span ahead = share_of_expected(p, 0);
     p->state += LOOP + OPEN;
     wake(&p->idle);
     run_tasks(p, 0);
-    if ((p->state -= OPEN) & JOINED) await(p, &p->finishing, 0, ahead);
+    if ((p->state -= OPEN) & JOINED) await(p, &p->finishing, 0, &ahead);
   }
   toggle_caller(p, &self);
 }
