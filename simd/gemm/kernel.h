@@ -26,7 +26,7 @@ typedef struct lw_weights {
   size_t nr, panels, panel_bytes, padded_k;
   // For simd/gemm/qpanels.h.
   size_t groups, group_spans, span_qblocks;
-  size_t scale_bytes, header_bytes, span_bytes, group_bytes;
+  size_t sums_bytes, scale_bytes, header_bytes, span_bytes, group_bytes;
   float scale_unit;     // what one stands for in a scale of fp8
   int32_t bias;         // added to each value, for instructions that want them unsigned
   int32_t squared_norm; // from the kernel's `measure_b`, or zero

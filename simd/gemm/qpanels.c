@@ -26,7 +26,7 @@ static lw_dtype packed_scale_dtype(const lw_quant *quant) {
   return quant->scale_dtype == LW_F64 || quant->levels != 1 ? LW_F32 : quant->scale_dtype;
 }
 
-void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias) {
+void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias, bool has_sums) {
   lw_quant *quant = &b->quant;
   if (!quant->group) quant->group = b->k;
   quant->scale_dtype = packed_scale_dtype(quant);
@@ -41,7 +41,8 @@ void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias) {
   b->header_bytes = b->scale_bytes + (quant->has_zero ? b->nr : 0);
   b->span_bytes = b->span_qblocks * lw_qblock_bytes(b->dtype, b->nr);
   b->group_bytes = b->header_bytes + b->group_spans * b->span_bytes;
-  b->panel_bytes = b->nr * sizeof(float) + b->groups * b->group_bytes;
+  b->sums_bytes = has_sums ? b->nr * sizeof(float) : 0;
+  b->panel_bytes = b->sums_bytes + b->groups * b->group_bytes;
 }
 
 lw_blocking lw_block_qpanel_gemv(const lw_gemm *gemm, lw_ukernel *gemv, bool in_one_stream) {
@@ -239,7 +240,7 @@ void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *con
     }
     if (lw_is_fp8(b->dtype))
       total = has_nan_code(b, (const uint8_t *)sources[0]->data + column * b->k) ? NAN : 0;
-    ((float *)panel)[lane] = (float)total;
+    if (b->sums_bytes) ((float *)panel)[lane] = (float)total;
   }
 }
 

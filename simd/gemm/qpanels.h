@@ -1,8 +1,9 @@
 // The packed form of a quantized matrix, which GEMMs multiply by and embeddings read.
 //
 // A panel holds NR columns, two vectors' worth. It is each column's sum of dequantized weights as a
-// float, and then for each group of K: the columns' scales, their zero points if there are any, and
-// the values, in qblocks of 16 along K.
+// float, unless A has a scale for each span and so no zero point. Then come for each group of K:
+// the columns' scales, their zero points if there are any, and the values, in qblocks of 16 along
+// K.
 //
 // A qblock is four quads. A quad gives each column's 32-bit lane four successive values, a byte
 // each, so KR is four. Stored, an int4 qblock is two planes: quads 0 and 2 in the low nibbles, 1
@@ -32,7 +33,7 @@ enum { LW_PANELS_HOLD_FP8_SCALES = false };
 
 // For a kernel's `lay_out`. b->dtype is int4 to int8, or FP6; the source may also be uint8 with
 // uint8 zero points, or int4 for int8. FP6 is stored without the bias.
-void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias);
+void lw_lay_out_qpanels(lw_weights *b, size_t longest_span, int32_t bias, bool has_sums);
 // A kernel's `pack_b`. Missing scales are one.
 void lw_pack_qpanel(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,
                     size_t first, size_t count, void *panel);
@@ -53,7 +54,7 @@ static inline size_t lw_qblock_bytes(lw_dtype format, size_t nr) {
 }
 
 static inline const uint8_t *lw_panel_group(const lw_weights *b, const void *panel, size_t group) {
-  return (const uint8_t *)panel + b->nr * sizeof(float) + group * b->group_bytes;
+  return (const uint8_t *)panel + b->sums_bytes + group * b->group_bytes;
 }
 
 #endif

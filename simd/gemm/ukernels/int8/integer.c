@@ -185,7 +185,7 @@ static int32_t measure_b(const lw_weights *b, const lw_quant *a) {
 static void lay_out(lw_weights *b, const lw_quant *a) {
   const size_t longest = dot_longest_span(b->dtype);
   lw_lay_out_qpanels(b, a->group ? LW_MIN(a->group / LW_QBLOCK, longest) : longest,
-                     dot_bias(b->dtype));
+                     dot_bias(b->dtype), !a->group);
 }
 
 static void pack_b(const lw_weights *b, const lw_cpu *cpu, const lw_tensor *const *sources,

@@ -176,8 +176,8 @@ LW_INLINE void finish_panel(accumulated as, const lw_weights *b, a_tile a, const
                             float *acc, size_t acc_stride) {
   const group_header header =
       as == TOTALS ? (group_header){0} : load_header(b, lw_panel_group(b, panel, 0));
-  float column_sums[NR]; // a copy, which the stores cannot be taken to change
-  memcpy(column_sums, panel, sizeof column_sums);
+  float column_sums[NR] = {0}; // a copy, which the stores cannot be taken to change
+  if (!a.scales) memcpy(column_sums, panel, sizeof column_sums);
   for (size_t row = 0; row < a.rows; row++, acc += acc_stride) {
     vf32 x[VECTORS];
     LW_UNROLL

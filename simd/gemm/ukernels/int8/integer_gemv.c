@@ -110,7 +110,7 @@ LW_INLINE void gemv_as(lw_dtype format, int rows, bool alone, const gemv_job *jo
     LW_UNROLL
     for (int panel = 0; panel < s.panels; panel++) {
       const uint8_t *start = job->panels + gemv_panel(job, s.panels, panel, turn) * panel_bytes;
-      prefetch_further(start, s.lead, NR * sizeof(float));
+      if (job->b->sums_bytes) prefetch_further(start, s.lead, NR * sizeof(float));
       at.weights[panel] = lw_panel_group(job->b, start, 0);
     }
     vf32 totals[LW_GEMV_ROWS][VECTORS];

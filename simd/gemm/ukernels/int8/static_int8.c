@@ -249,7 +249,7 @@ static void lay_out(lw_weights *b, const lw_quant *a) {
   (void)a;
   LW_ASSERT(b->k <= LW_MAX_STATIC_K && !b->quant.has_zero);
   b->quant = (lw_quant){LW_QUANT_STATIC, b->quant.storage, LW_F32, .levels = 1};
-  lw_lay_out_qpanels(b, SIZE_MAX, dot_bias(LW_I8));
+  lw_lay_out_qpanels(b, SIZE_MAX, dot_bias(LW_I8), true);
 }
 
 // Threads share whichever operand is smaller, so that only one of them reads each part of the

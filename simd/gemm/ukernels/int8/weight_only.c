@@ -366,7 +366,7 @@ static void dequantize(const lw_weights *b, const void *panel, size_t k, size_t 
 
 static void lay_out(lw_weights *b, const lw_quant *a) {
   (void)a;
-  lw_lay_out_qpanels(b, LONGEST_SPAN, 0);
+  lw_lay_out_qpanels(b, LONGEST_SPAN, 0, true);
 }
 
 static lw_blocking block(const lw_gemm *gemm) {
