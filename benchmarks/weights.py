@@ -31,7 +31,7 @@ from lanewise._runtime import Model, shared_context
 from lanewise._torch.call import Call
 
 MODELS = {"135M": DECODER_NAME, "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
-RECIPES = {"135M": ("int4", "mixed", "int5", "fp6", "int8"), "360M": ("int4",)}
+RECIPES = {"135M": ("int4", "mixed", "int5", "fp6", "int8"), "360M": ("int4", "mixed")}
 GGUF_FORMATS = {"135M": ("q4_0", "iq4_nl", "q4_k_m", "q5_0", "q8_0"), "360M": ("q4_0",)}
 # llama.cpp is given the fastest of these at each position. Type 8 is Q8_0.
 SETTINGS: dict[str, dict[str, int]] = {

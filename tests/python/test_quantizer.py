@@ -11,6 +11,7 @@ import lanewise
 from helpers import require_simd
 from lanewise._graph import DType, Graph
 from lanewise._quantizer import RECIPES, QuantizedWeight, quantize, rounding
+from lanewise._quantizer.moments import _PREFERS_ONEDNN, _factor_moments, measure, measure_rotated
 from lanewise._quantizer.recipes import find_matrices
 from lanewise._quantizer.stand_ins import StandInModel
 from lanewise._quantizer.weights import FP6, INT4, INT5, INT6, INT8, pack, values_of
@@ -163,27 +164,27 @@ def test_each_stage_of_rounding_lowers_the_error(format):
     steps = groups.abs().amax(2, keepdim=True) / (2 ** (format.bits - 1) - 1)
     nearest = ((groups / steps).round() * steps).flatten(1)[:, :200]
     searched = values_of(format, *rounding.round_matrix(weight, format))
-    moments = rounding.measure(correlated(2000, 200, seed=1))
+    moments = measure(correlated(2000, 200, seed=1))
     calibrated = values_of(format, *rounding.round_matrix(weight, format, moments))
     assert relative_error(searched, weight) < 0.9 * relative_error(nearest, weight)
     errors = [relative_error(held_out @ w.T, held_out @ weight.T) for w in (searched, calibrated)]
     assert errors[1] < 0.55 * errors[0]
 
 
-@pytest.mark.parametrize("onednn", {False, rounding._PREFERS_ONEDNN})
+@pytest.mark.parametrize("onednn", {False, _PREFERS_ONEDNN})
 @pytest.mark.parametrize("depth", [1, 256, 600])
 def test_the_banded_factor_is_choleskys(depth, onednn, monkeypatch):
-    monkeypatch.setattr(rounding, "_PREFERS_ONEDNN", onednn)
+    monkeypatch.setattr("lanewise._quantizer.moments._PREFERS_ONEDNN", onednn)
     columns = correlated(300, depth, seed=1).T.contiguous()
     moments = columns.double() @ columns.double().T
-    factor = rounding._factor_moments(columns, 0.7, 0.3 * moments.diagonal().float()[:, None, None])
+    factor = _factor_moments(columns, 0.7, 0.3 * moments.diagonal().float()[:, None, None])
     expected = torch.linalg.cholesky(0.7 * moments + 0.3 * moments.diagonal().diag())
     assert relative_error(factor, expected) < 1e-5
 
 
 def test_rotated_moments_are_those_of_the_rotated_inputs():
     x = correlated(3000, 320, seed=1)
-    plain, moments = rounding.measure(x), rounding.measure(x, rotates=True)
+    plain, moments = measure(x), measure_rotated(x)
     power = plain.importance.double() * x.square().sum(0).max()
     shrunk = (0.7 * x.T.double() @ x.double()).fill_diagonal_(0) + power.diag()
     turn = rotation_matrix(moments.factors)[moments.order]
@@ -197,7 +198,7 @@ def test_rotation_lets_large_groups_match_small_ones():
     weight = torch.distributions.StudentT(4).sample((200, 512))
     x, held_out = correlated(4000, 512, seed=1), correlated(500, 512, seed=2)
     large = replace(INT4, group=256)
-    plain, moments = rounding.measure(x), rounding.measure(x, rotates=True)
+    plain, moments = measure(x), measure_rotated(x)
     small_groups, large_groups, large_and_rotated = (
         relative_error(held_out @ rotated(weight, *case).dequantize().T, held_out @ weight.T)
         for case in ((INT4, plain), (large, plain), (large, moments))
@@ -211,7 +212,7 @@ def test_huge_inputs_can_be_rotated(huge, tokens):
     """A first token may have activations that are thousands of times the others'."""
     weight, x = torch.randn(32, 4096), torch.randn(1000, 4096)
     x[tokens, huge] = 1e6
-    found = rotated(weight, replace(INT4, group=256), rounding.measure(x, rotates=True))
+    found = rotated(weight, replace(INT4, group=256), measure_rotated(x))
     assert relative_error(found.dequantize(), weight) < 0.2
     assert relative_error(x @ found.dequantize().T, x @ weight.T) < 0.03
 
@@ -222,7 +223,7 @@ def test_huge_inputs_can_be_rotated(huge, tokens):
 @pytest.mark.parametrize("options", [{}, {"int8_activations": True}, {"engines": "fallback"}])
 def test_rotated_weights_stay_packed_and_share_a_transform(format, options):
     require_simd()
-    moments = rounding.measure(correlated(500, 384, seed=1), rotates=True)
+    moments = measure_rotated(correlated(500, 384, seed=1))
     table = rotated(torch.randn(300, 384), format, moments)
     turned = rotated(torch.randn(384, 70), format, moments, transposed=True)
     graph = Graph()
@@ -251,7 +252,7 @@ def test_rotated_weights_stay_packed_and_share_a_transform(format, options):
 
 
 def test_any_other_use_of_a_rotated_weight_computes_it():
-    moments = rounding.measure(correlated(200, 128, seed=1), rotates=True)
+    moments = measure_rotated(correlated(200, 128, seed=1))
     weight, graph = rotated(torch.randn(40, 128), replace(INT4, group=128), moments), Graph()
     graph.output(
         graph.node("index", weight.add_to(graph), graph.input("i", DType.I64, [2]), axis=1)
@@ -269,7 +270,7 @@ def test_a_hadamard_transform_takes_whole_blocks():
 
 
 def test_blocked_feedback_is_the_plain_recurrence():
-    weight, moments = torch.randn(20, 150), rounding.measure(correlated(400, 150, seed=1))
+    weight, moments = torch.randn(20, 150), measure(correlated(400, 150, seed=1))
     codes, scales = rounding.round_matrix(weight, INT4, moments)
     steps = scales.double().repeat_interleave(32, 1)[:, moments.order]
     ordered, chosen = weight.double()[:, moments.order], codes[:, moments.order]
@@ -284,12 +285,12 @@ def test_zeros_and_weights_of_any_size(format, size):
     weight = torch.randn(8, 70, dtype=torch.float64) * size
     weight[0], weight[1, :32] = 0, 0
     x = torch.randn(300, 70) * (torch.arange(70) % 3 > 0)
-    for moments in (None, rounding.measure(x), rounding.measure(x[:1]), rounding.measure(0 * x)):
+    for moments in (None, measure(x), measure(x[:1]), measure(0 * x)):
         values = values_of(format, *rounding.round_matrix(weight.float(), format, moments))
         assert not values[0].any()
         assert relative_error(values, weight) < 3 / 2**format.bits
     for text in (x, x[:1], 0 * x) if format.group else ():
-        moments = rounding.measure(text[:, :64], rotates=True)
+        moments = measure_rotated(text[:, :64])
         values = rotated(weight[:, :64].float(), replace(format, group=64), moments).dequantize()
         assert not values[0].any()
         assert relative_error(values, weight[:, :64]) < 3 / 2**format.bits

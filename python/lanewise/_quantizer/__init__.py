@@ -1,9 +1,9 @@
 """Quantizes the weights of a transformers model, a layer at a time.
 
 `recipes` says which weights get which format, `rotation` evens them out, `rounding` chooses scales
-and codes, and `weights` holds the result. `stand_ins` runs a model without holding its weights, for
-`writing`, in which it writes its own calibration text, and for `calibration`, which rounds each
-layer as that reaches it.
+and codes by the inputs' `moments`, and `weights` holds the result. `stand_ins` runs a model without
+holding its weights, for `writing`, in which it writes its own calibration text, and for
+`calibration`, which rounds each layer as that reaches it.
 """
 
 from typing import Any

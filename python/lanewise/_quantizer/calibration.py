@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lanewise._quantizer.moments import Moments, linear, measure, measure_rotated
 from lanewise._quantizer.recipes import Matrix
-from lanewise._quantizer.rounding import Moments, linear, measure, round_matrix
+from lanewise._quantizer.rounding import round_matrix
 from lanewise._quantizer.stand_ins import Progress, Read, StandInModel, read_stacked
 from lanewise._quantizer.weights import QuantizedWeight, pack, values_of
 from lanewise._quantizer.writing import longest_text
@@ -109,7 +110,8 @@ class Calibration:
             self._measured = None
             if not torch.linalg.vector_norm(x).square().isfinite():
                 raise ValueError(f"the input of {matrix.names[0]} is not finite in calibration")
-            self._measured = x, rotates, measure(x.reshape(-1, x.shape[-1]), rotates)
+            rows = x.reshape(-1, x.shape[-1])
+            self._measured = x, rotates, measure_rotated(rows) if rotates else measure(rows)
         return self._measured[2]
 
     def _finish(self, matrix: Matrix) -> None:

@@ -6,91 +6,22 @@ then rounded one input at a time, and each makes up for the errors so far, as in
 Before all that, the inputs and weights may be rotated.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from lanewise import fp6
-from lanewise._compat import onednn_linear
 from lanewise._quantizer import rotation
+from lanewise._quantizer.moments import Moments, linear
 from lanewise._quantizer.weights import FP6, Format
 
 _ROUNDED_AT_ONCE = 1 << 23  # weights, which bounds the float32 copies of a large table
 _SEARCHED_AT_ONCE = 1 << 17  # so that the search stays in the second-level cache
 _BLOCK = 64  # inputs whose feedback from all earlier ones is one GEMM
-_BAND = 256  # columns of the moments that are found and factored together
 
 # Where a group's extreme weight may land, in steps from the least code. Past it, it is clipped.
 _OFFSETS = (0.0, -0.2, 0.2, -0.4, 0.4, -0.6, 0.6, -0.8, 0.8, -1.0)
 _OFFSETS_IN_LARGE_GROUPS = (0.0, -0.4, 0.4, 0.8, 1.2, 1.6, 2.0, 2.4, 3.0, 3.6)
-# A few thousand tokens overstate the correlations, so at least this share of each is dropped.
-_LEAST_SHRINKAGE = 0.3
-# A huge input makes those of its rotated block too alike for float32 to factor, without this noise.
-_DAMPING = 1e-4
 _TINY = 1e-30
-_PREFERS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-
-
-@dataclass(frozen=True)
-class Moments:
-    """What rounding needs to know of a layer's inputs."""
-
-    importance: Tensor  # each input's mean square, over the greatest
-    order: Tensor  # of the inputs, from the least important
-    feedback: Tensor  # in that order, [k, j] is how much of a later input j's error k makes up for
-    factors: Tensor | None = None  # of the rotation, if these are the moments of rotated inputs
-
-
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in float32. PyTorch would use MKL, which has under half the speed on Zen 5."""
-    return onednn_linear(x, weight) if _PREFERS_ONEDNN and x.numel() else x @ weight.T
-
-
-def _factor_moments(columns: Tensor, kept: float, blocks: Tensor) -> Tensor:
-    """Cholesky's factor of `kept * columns @ columns.T`, plus square blocks along the diagonal."""
-    factor, side = torch.zeros(len(columns), len(columns)), blocks.shape[-1]
-    for start in range(0, len(columns), _BAND):
-        end = start + _BAND
-        band = linear(columns[start:], columns[start:end]).mul_(kept)
-        corner = band[:_BAND].view(-1, side, band.shape[1] // side, side)
-        corner.diagonal(0, 0, 2).add_(blocks[start // side : end // side].movedim(0, -1))
-        band -= linear(factor[start:, :start], factor[start:end, :start])
-        factor[start:end, start:end] = corner = torch.linalg.cholesky(band[:_BAND])
-        factor[end:, start:end] = torch.linalg.solve_triangular(
-            corner.T, band[_BAND:], upper=True, left=False
-        )
-    return factor
-
-
-def measure(x: Tensor, rotates: bool = False) -> Moments:
-    """Of the rows of `x`, which must be finite. To be rotated, they must be whole blocks."""
-    count, depth = x.shape
-    columns = x.T.contiguous()
-    seen = torch.linalg.vector_norm(columns, dim=1).square_()
-    # An input that was quiet in this text may not be in another, least of all if the text is short.
-    power = seen + (seen.median() * (0.01 + 8 / count) + seen.mean() * 1e-6 + _TINY)
-    kept = 1 - max(_LEAST_SHRINKAGE, depth / (depth + count))
-    uncorrelated, factors = power - kept * seen, None
-    if rotates:
-        factors = rotation.choose_factors(power)
-        power = (power * factors**2).view(-1, rotation.BLOCK).sum(1)
-        power = power.repeat_interleave(rotation.BLOCK)
-    order = power.argsort(stable=True)  # which keeps a block's inputs together
-    columns, blocks = columns[order], uncorrelated[order].view(-1, 1, 1)
-    if factors is not None:
-        turns = rotation.transform(factors[order].view(-1, rotation.BLOCK).diag_embed())
-        for turn, block in zip(turns, columns.split(rotation.BLOCK), strict=True):
-            block.copy_(turn.T @ block)
-        blocks = turns.mT @ (blocks.view(-1, rotation.BLOCK, 1) * turns)
-        blocks += _DAMPING * power[order].view(-1, rotation.BLOCK).diag_embed()
-    factor = _factor_moments(columns, kept, blocks)
-    deviations = factor.diagonal().clone()  # of what the earlier inputs leave unexplained
-    if rotates:  # feedback then cancels most of a large input, so that would overstate its block
-        power[order] = (
-            deviations.square().view(-1, rotation.BLOCK).mean(1).repeat_interleave(rotation.BLOCK)
-        )
-    return Moments(power / power.max(), order, factor.div_(deviations).T, factors)
 
 
 def _round_scales(scales: Tensor, format: Format) -> Tensor:
