@@ -17,7 +17,7 @@ static lw_value matmul_as_linear(lw_rewriter *rewriter, const lw_node *node) {
   const lw_type *seen = lw_type_of(graph, node->inputs[1]);
   // Packed codes cannot be transposed, so their transpose stays until it cancels here.
   const lw_value stored = lw_behind(graph, weight, LW_OP_PERMUTE);
-  if (!is_weight(graph, stored) && !lw_weight_rotation(graph, stored)) return LW_NO_VALUE;
+  if (!is_weight(graph, stored) && !lw_is_rotated_weight(graph, stored)) return LW_NO_VALUE;
   for (int32_t position = 1; position <= seen->rank; position++)
     if (lw_dim_from_end(type, position) != (position <= 2 ? lw_dim_from_end(seen, position) : 1))
       return LW_NO_VALUE;

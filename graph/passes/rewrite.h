@@ -85,8 +85,8 @@ bool lw_keeps_order(const lw_type *type, const lw_list *order);
 // Whether the node casts a constant int8 or fp8 matrix to a type that GEMMs are written in.
 bool lw_upcasts_byte_weight(const lw_graph *graph, const lw_node *node);
 
-// The Hadamard transform that makes the value of a quantized matrix, if its users can take it over.
-const lw_node *lw_weight_rotation(const lw_graph *graph, lw_value value);
+// Whether the value is a quantized matrix behind a Hadamard transform that its users can take over.
+bool lw_is_rotated_weight(const lw_graph *graph, lw_value value);
 
 // Folds constants, removes repeated and unused nodes, and applies every rewrite below.
 // With `deferred_copy`, constants may be deferred, and the graph must not be stored.

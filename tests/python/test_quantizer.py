@@ -55,10 +55,12 @@ def quantized(weight, format, transposed=False):
     )
 
 
-def rotated(weight, format, moments, transposed=False):
-    codes, scales = rounding.round_matrix(weight.T if transposed else weight, format, moments)
-    packed = pack(codes, format.bits)
-    return QuantizedWeight(format, packed, scales, tuple(weight.shape), transposed, moments.factors)
+def rotated(weight, format, moments, transposed=False, centre=None):
+    codes, scales = rounding.round_matrix(
+        weight.T if transposed else weight, format, moments, centre
+    )
+    packed, shape = pack(codes, format.bits), tuple(weight.shape)
+    return QuantizedWeight(format, packed, scales, shape, transposed, moments.factors, centre)
 
 
 def rotation_matrix(factors):
@@ -221,11 +223,16 @@ def test_huge_inputs_can_be_rotated(huge, tokens):
     "format", [replace(INT4, group=192), *(replace(f, group=64) for f in (INT4, INT5, INT6))]
 )
 @pytest.mark.parametrize("options", [{}, {"int8_activations": True}, {"engines": "fallback"}])
-def test_rotated_weights_stay_packed_and_share_a_transform(format, options):
+@pytest.mark.parametrize("centred", [False, True])
+def test_rotated_weights_stay_packed_and_share_a_transform(format, options, centred):
     require_simd()
-    moments = measure_rotated(correlated(500, 384, seed=1))
-    table = rotated(torch.randn(300, 384), format, moments)
-    turned = rotated(torch.randn(384, 70), format, moments, transposed=True)
+    moments = measure_rotated(torch.randn(500, 384) * (torch.rand(384) + 0.5))
+    shared = torch.randn(384)
+    centre = shared if centred else None
+    table = rotated(torch.randn(300, 384) + shared, format, moments, centre=centre)
+    turned = rotated(
+        (torch.randn(70, 384) + shared).T, format, moments, transposed=True, centre=centre
+    )
     graph = Graph()
     tokens, weight = graph.input("tokens", DType.I64, [graph.symbol(1, 64)]), table.add_to(graph)
     rows = graph.node("index", weight, tokens, axis=0)
@@ -239,8 +246,12 @@ def test_rotated_weights_stay_packed_and_share_a_transform(format, options):
         assert all(kernel.startswith("hadamard.f32.") for kernel in kernels)
         assert all(node.fused or node.step < 0 for node in model.nodes() if node.op == "dequantize")
     turn = rotation_matrix(moments.factors)
-    values = replace(table, factors=None).dequantize().double() @ turn
-    columns = turn.T @ replace(turned, factors=None).dequantize().double()
+    values, columns = (
+        replace(w, factors=None, centre=None).dequantize().double() for w in (table, turned)
+    )
+    values, columns = values @ turn, turn.T @ columns
+    if centred:
+        values, columns = values + centre, columns + centre[:, None]
     assert relative_error(table.dequantize(), values) < 1e-6
     for count in (1, 3, 29):
         picked = torch.randint(300, (count,))
@@ -321,7 +332,7 @@ def test_every_layer_is_reached_through_its_stand_in(kind):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss"])
 def test_calibration_brings_the_logits_closer(kind):
     model = decoder(kind)
-    few = torch.randint(12, (40, 24))  # so that the layers' inputs are far from uniform
+    few = torch.randint(1, 13, (40, 24))  # so that inputs are far from uniform; and no padding
     expected = model(few[32:]).logits
     calibrated = quantize(model, "mixed", tokens=few[:32].flatten())
     model.can_generate = lambda: False
@@ -368,6 +379,18 @@ def test_int4_rotates_what_calibration_reaches_in_whole_blocks():
     found = quantize(decoder("llama"), "int4", tokens=torch.arange(90))
     assert found["model.embed_tokens.weight"].format.bits == 4  # tied
     assert found["model.layers.0.mlp.down_proj.weight"].factors is None  # of 144 inputs
+
+
+@pytest.mark.parametrize("weights", ["int4", "mixed"])
+def test_what_the_output_layers_rows_share_costs_no_bits(weights):
+    """In Pythia that is nine tenths of their squares."""
+    model = decoder("mixtral")
+    own = model.lm_head.weight.clone()
+    model.lm_head.weight += torch.randn(64)
+    found = quantize(model, weights, tokens=torch.arange(90))["lm_head.weight"]
+    assert (
+        found.dequantize() - model.lm_head.weight
+    ).norm() < 2 / 2**found.format.bits * own.norm()
 
 
 def test_a_model_on_the_meta_device_writes_the_same_text_each_time():

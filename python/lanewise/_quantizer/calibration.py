@@ -49,12 +49,23 @@ class _Unfinished:
         self.rounded: dict[int, tuple[Tensor, Tensor]] = {}
         self.format = matrix.format
         self.factors: Tensor | None = None
+        self.centre: Tensor | None = None
+
+    def centre_on(self, tokens: Tensor) -> None:
+        """The rows of an output layer may be mostly alike, which would waste their few bits.
+
+        Rare tokens' rows lie apart from the others and matter less, so the mean is over a text.
+        """
+        (rows,) = self.weights
+        self.centre = rows[tokens.flatten().clamp(max=len(rows) - 1)].float().mean(0)
 
     def round(self, expert: int, moments: Moments | None) -> tuple[Tensor, Tensor]:
         if expert not in self.rounded:
             if moments and self.matrix.rotated_format:
                 self.format, self.factors = self.matrix.rotated_format, moments.factors
-            self.rounded[expert] = round_matrix(self.weights[expert], self.format, moments)
+            self.rounded[expert] = round_matrix(
+                self.weights[expert], self.format, moments, self.centre
+            )
         return self.rounded[expert]
 
     def finish(self) -> QuantizedWeight:
@@ -63,7 +74,7 @@ class _Unfinished:
         codes, scales = (torch.cat(part) if len(part) > 1 else part[0] for part in parts)
         packed = pack(codes, self.format.bits)
         return QuantizedWeight(
-            self.format, packed, scales, matrix.shape, matrix.transposed, self.factors
+            self.format, packed, scales, matrix.shape, matrix.transposed, self.factors, self.centre
         )
 
 
@@ -75,6 +86,7 @@ class Calibration:
         self._measured: tuple[Tensor, bool, Moments] | None = None
 
     def run(self, runner: StandInModel, texts: Tensor) -> None:
+        self._texts = texts
         with runner.using(self) as forward, suppress(_ReachedLogits):
             forward(input_ids=texts, use_cache=False)
         self._measured = None
@@ -98,6 +110,8 @@ class Calibration:
                 self._finish(done)
             self._unfinished[matrix] = _Unfinished(matrix, self._read)
         unfinished = self._unfinished[matrix]
+        if matrix.is_output and matrix.rotated_format:
+            unfinished.centre_on(self._texts)
         rounded = unfinished.round(expert, self._moments_of(matrix, x))
         if matrix.is_output:
             raise _ReachedLogits

@@ -117,16 +117,19 @@ def _round_rows(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
 @torch.inference_mode()
 def round_matrix(
-    weight: Tensor, format: Format, moments: Moments | None = None
+    weight: Tensor, format: Format, moments: Moments | None = None, centre: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The int8 codes and bfloat16 scales of a finite matrix, which has a row for each output."""
+    """The int8 codes and bfloat16 scales of a finite matrix, which has a row for each output.
+
+    `centre` is first taken from each row.
+    """
     count, depth = weight.shape
     codes = torch.empty(count, depth, dtype=torch.int8)
     scales = torch.empty(count, format.groups(depth), dtype=torch.bfloat16)
     step = max(_ROUNDED_AT_ONCE // depth, 1)
     for start in range(0, count, step):
         at = slice(start, start + step)
-        rows = weight[at].float()
+        rows = weight[at].float() if centre is None else weight[at] - centre
         codes[at], scales[at] = (
             _round_groups(rows, format, moments) if format.group else _round_rows(rows, format)
         )

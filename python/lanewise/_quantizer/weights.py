@@ -82,6 +82,7 @@ class QuantizedWeight:
     shape: tuple[int, ...]  # the parameter's
     transposed: bool = False  # the parameter's last axis is its outputs
     factors: Tensor | None = None  # if it was rotated before it was rounded
+    centre: Tensor | None = None  # a row that was taken from each, before that
 
     @property
     def _stacked_shape(self) -> tuple[int, ...]:
@@ -100,6 +101,9 @@ class QuantizedWeight:
         if self.factors is not None:
             factors = graph.array(self.factors.numpy(), DType.F32)
             matrix = graph.node("hadamard", matrix, factors, transposed=True)
+        if self.centre is not None:
+            centre = graph.array(self.centre.numpy(), DType.F32)
+            matrix = graph.node("binary", matrix, centre, fn="add")
         stacked = graph.reshape(matrix, self._stacked_shape)
         *leading, rows, depth = range(stacked.rank)
         return graph.permute(stacked, [*leading, depth, rows]) if self.transposed else stacked
@@ -107,5 +111,7 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         codes = _unpack(self.codes, self.format.bits, math.prod(self.shape))
         stacked = values_of(self.format, codes.view(self._matrix_shape), self.scales, self.factors)
+        if self.centre is not None:
+            stacked += self.centre
         stacked = stacked.view(self._stacked_shape)
         return stacked.mT if self.transposed else stacked
