@@ -495,9 +495,16 @@ def without_further(run: Results) -> Results:
 
 
 def _further_of(run: Results) -> Results:
-    names = "operators", "weights", "loading", "serving", "plugin", "pretrained"
-    parts = {name: getattr(run, name) for name in names}
+    parts = {name: getattr(run, name) for name in ("operators", "loading", "serving", "plugin")}
     return Results(run.machine, list(filter(_is_further, run.models)), **parts)
+
+
+def _language_of(run: Results) -> Results:
+    return Results(run.machine, weights=run.weights, pretrained=run.pretrained)
+
+
+_GROUPS = {"core ": _core_of, "further ": _further_of, "language ": _language_of}
+MARKER = re.compile(rf"<!-- ({'|'.join(_GROUPS)})?(?!end )(\w+) -->.*?<!-- end -->", re.DOTALL)
 
 
 def _without_rows(table: str, others: str) -> str:
@@ -511,11 +518,11 @@ def _without_rows(table: str, others: str) -> str:
 def fill(page: str, run: Results) -> str:
     """Rewrites what stands between each `<!-- NAME -->` and `<!-- end -->` in the page.
 
-    A `<!-- core NAME -->` has only the cases of --core, and likewise `further`. A section is left
-    alone if the run has none of its models.
+    A `<!-- core NAME -->` has only the cases of --core. `language` has those of from_pretrained,
+    and `further` the rest of --further. A section is left alone if the run has none of its models.
     """
     run = replace(run, kernels=[k for k in run.kernels if _PUBLISHED_KERNELS.match(k["case"])])
-    groups = {"core ": _core_of(run), "further ": _further_of(run)}
+    groups = {name: part_of(run) for name, part_of in _GROUPS.items()}
     rest = replace(without_further(run), hidden=None)
     beyond_core = replace(rest, models=[r for r in rest.models if r not in groups["core "].models])
 
@@ -524,7 +531,7 @@ def fill(page: str, run: Results) -> str:
         if section in (_plugin, _plugin_answers):
             if not run.plugin:
                 return match[0]
-        elif not (group or beyond_core).models:
+        elif not (group.models or group.weights if group else beyond_core.models):
             return match[0]
         text = section(group or (beyond_core if section is _models else rest))
         if not group and section in (_targets, _headlines):
@@ -532,5 +539,4 @@ def fill(page: str, run: Results) -> str:
                 text = _without_rows(text, section(other))
         return f"<!-- {match[1] or ''}{match[2]} -->\n{text}\n<!-- end -->"
 
-    pattern = r"<!-- (core |further )?(?!end )(\w+) -->.*?<!-- end -->"
-    return re.sub(pattern, rewrite, page, flags=re.DOTALL)
+    return MARKER.sub(rewrite, page)

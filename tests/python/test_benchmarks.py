@@ -156,6 +156,18 @@ def test_a_further_run_rewrites_only_its_own_tables():
     assert further.sub("", page) == further.sub("", old)
 
 
+def test_a_run_of_language_models_rewrites_only_its_own_tables():
+    row = {"model": "135M", "format": "int8", "runtime": "lanewise", "file_bytes": 7e6}
+    run = Results(MACHINE, weights=[row], pretrained={"t5_over_eager": 2.5})
+    old = "".join((cache.ROOT / page).read_text() for page in PAGES)
+    page = tables.fill(old, run)
+    assert "<!-- language machine -->\nA CPU" in page
+    assert "| 135M | int8 | lanewise | 7 |" in " ".join(page.split())
+    assert "over eager | ≥ 3 | 2.5 | **no** |" in " ".join(page.split())
+    language = re.compile("<!-- language .*?<!-- end -->", re.DOTALL)
+    assert language.sub("", page) == language.sub("", old)
+
+
 def test_the_plugins_tables_and_goals():
     row = {"model": "piper", "format": "fp32", "distance": 1e-5, "cpu_distance": 2e-5}
     for name, ours, theirs in (("seconds", 1, 2), ("load_seconds", 2, 1), ("bytes", 2**20, 2**21)):
@@ -212,8 +224,8 @@ def test_a_loss_is_to_the_best_peer_in_the_same_format():
 
 def test_each_marker_in_the_manual_names_a_table():
     text = "".join((cache.ROOT / page).read_text() for page in PAGES)
-    names = set(re.findall(r"<!-- (?:core |further )?(\w+) -->", text)) - {"end"}
-    assert {"losses", "plugin", "serving", "loading"} <= names <= set(tables._SECTIONS)
+    names = {name for _, name in tables.MARKER.findall(text)}
+    assert {"losses", "plugin", "serving", "weights"} <= names <= set(tables._SECTIONS)
 
 
 def test_decoding_is_set_beside_llama_cpp():
