@@ -54,7 +54,7 @@ def _feedback(factor: Tensor) -> Tensor:
 
 
 def _shrink(x: Tensor) -> tuple[Tensor, float, Tensor]:
-    """Each input's power, the share of the text's moments to keep, and the power that this lacks."""
+    """Each input's power, the share of the text's moments to keep, and the power that it lacks."""
     count, depth = x.shape
     seen = x.square().sum(0)
     # An input that was quiet in this text may not be in another, least of all if the text is short.
