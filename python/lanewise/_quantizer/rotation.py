@@ -6,6 +6,7 @@ input over its block.
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def transform(rows: Tensor) -> Tensor:
 def choose_factors(power: Tensor) -> Tensor:
     """For inputs of those mean squares. Random signs keep a block's mean out of one element."""
     signs = torch.randint(2, power.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return signs * (power.median() / power) ** _EMPHASIS / BLOCK**0.5
+    return signs * (power.median() / power).pow(_EMPHASIS) / math.sqrt(BLOCK)
 
 
 def rotate(weight: Tensor, factors: Tensor) -> Tensor:
