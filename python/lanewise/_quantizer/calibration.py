@@ -18,6 +18,7 @@ from lanewise._quantizer.weights import QuantizedWeight, pack, values_of
 from lanewise._quantizer.writing import longest_text
 
 _MOST_TEXTS, _LENGTH = 32, 256  # of the user's text
+_SAMPLED_ROWS, _FEW_TOKENS = 256, 32
 
 
 class _ReachedLogits(Exception):
@@ -55,9 +56,13 @@ class _Unfinished:
         """The rows of an output layer may be mostly alike, which would waste their few bits.
 
         Rare tokens' rows lie apart from the others and matter less, so the mean is over a text.
+        That of a few tokens would be mostly their own, so it leans on a sample of all the rows.
         """
         (rows,) = self.weights
-        self.centre = rows[tokens.flatten().clamp(max=len(rows) - 1)].float().mean(0)
+        seen = tokens.flatten().clamp(max=len(rows) - 1)
+        distinct = len(seen.unique())
+        sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)].float().mean(0)
+        self.centre = sample.lerp(rows[seen].float().mean(0), distinct / (distinct + _FEW_TOKENS))
 
     def round(self, expert: int, moments: Moments | None) -> tuple[Tensor, Tensor]:
         if expert not in self.rounded:
