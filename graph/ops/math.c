@@ -185,7 +185,7 @@ static lw_status infer_hadamard(lw_inference *inference) {
   const lw_size width = lw_dim_from_end(inference->in[0], 1);
   LW_TRY(lw_require_vector(inference, 1, lw_like_first(inference), width));
   const lw_size rest = lw_size_apply(inference->sizes, LW_SIZE_MOD, width, LW_HADAMARD_BLOCK);
-  return lw_require_equal(inference, rest, 0, "a Hadamard transform takes whole blocks of 64");
+  return lw_require_equal(inference, rest, 0, "the last dim modulo 64 must be zero");
 }
 
 // The dims of a tensor with one element for each block of the first input.

@@ -12,7 +12,10 @@ typedef struct rotated {
 static rotated match_rotated(const lw_graph *graph, lw_value value) {
   lw_value centre = LW_NO_VALUE;
   const lw_node *sum = lw_made_by_fn(graph, value, LW_OP_BINARY, LW_BINARY_ADD);
-  if (sum) value = sum->inputs[0], centre = sum->inputs[1];
+  if (sum) {
+    const int side = lw_made_by(graph, sum->inputs[1], LW_OP_HADAMARD) != NULL;
+    value = sum->inputs[side], centre = sum->inputs[1 - side];
+  }
   const lw_node *transform = lw_made_by(graph, value, LW_OP_HADAMARD);
   lw_quantized values;
   // In 16 bits, the transformed input would be rounded once more.

@@ -262,6 +262,21 @@ def test_rotated_weights_stay_packed_and_share_a_transform(format, options, cent
             assert relative_error(product, values[picked] @ matrix) < limit
 
 
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_row_may_be_added_on_either_side(side):
+    require_simd()
+    moments = measure_rotated(correlated(200, 128, seed=1))
+    weight, graph = rotated(torch.randn(40, 128), replace(INT4, group=128), moments), Graph()
+    row, x = torch.randn(128), torch.randn(3, 128)
+    terms = weight.add_to(graph), graph.array(row.numpy(), DType.F32)
+    shifted = graph.node("binary", *terms[::side], fn="add")
+    graph.output(graph.node("linear", graph.input("x", DType.F32, [3, 128]), shifted))
+    model = Model(graph, {"engines": "simd,fallback"})
+    assert any((node.kernel or "").startswith("linear.int4") for node in model.nodes())
+    expected = x.double() @ (weight.dequantize().double() + row).T
+    assert relative_error(torch.from_numpy(model(x.numpy())[0]), expected) < 1e-6
+
+
 def test_any_other_use_of_a_rotated_weight_computes_it():
     moments = measure_rotated(correlated(200, 128, seed=1))
     weight, graph = rotated(torch.randn(40, 128), replace(INT4, group=128), moments), Graph()
@@ -276,7 +291,7 @@ def test_any_other_use_of_a_rotated_weight_computes_it():
 def test_a_hadamard_transform_takes_whole_blocks():
     graph = Graph()
     x, factors = graph.input("x", DType.F32, [2, 96]), graph.input("factors", DType.F32, [96])
-    with pytest.raises(lanewise.Error, match="whole blocks of 64"):
+    with pytest.raises(lanewise.Error, match="last dim modulo 64.*32 is not 0"):
         graph.node("hadamard", x, factors)
 
 
@@ -391,6 +406,13 @@ def test_what_the_output_layers_rows_share_costs_no_bits(weights):
     assert (
         found.dequantize() - model.lm_head.weight
     ).norm() < 2 / 2**found.format.bits * own.norm()
+
+
+def test_the_centre_of_a_short_text_is_not_its_own_rows():
+    model = decoder("mixtral")
+    model.lm_head.weight[5] *= 8
+    found = quantize(model, "int4", tokens=torch.tensor([5, 9, 5]))["lm_head.weight"]
+    assert relative_error(found.dequantize(), model.lm_head.weight.double()) < 2 / 2**4
 
 
 def test_a_model_on_the_meta_device_writes_the_same_text_each_time():
