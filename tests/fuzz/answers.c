@@ -92,9 +92,21 @@ static void make_models(contest *c) {
 
 static bool attends(lw_op op) { return op == LW_OP_ATTENTION || op == LW_OP_CACHE_ATTENTION; }
 
+// A model holds these even if their body never runs.
+static double bytes_in_bodies(const lw_graph *graph) {
+  double bytes = 0;
+  for (size_t i = 0; i < graph->bodies.count; i++) {
+    const lw_graph *body = graph->bodies.at[i];
+    bytes += bytes_in_bodies(body);
+    for (size_t v = 0; v < body->values.count; v++)
+      if (lw_is_constant(body, (lw_value)v)) bytes += (double)body->values.at[v]->constant->bytes;
+  }
+  return bytes;
+}
+
 // The judge spends far longer on an element than on a term of a sum, except in attention.
 static double cost_of(const lw_graph *graph, const int64_t *numbers) {
-  double cost = 0;
+  double cost = bytes_in_bodies(graph) / 64;
   for (size_t i = 0; i < graph->values.count; i++) {
     const lw_type *type = &graph->values.at[i]->type;
     double count = 1;

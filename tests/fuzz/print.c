@@ -61,6 +61,10 @@ void print_graph(FILE *to, const lw_graph *graph) {
   }
   for (size_t i = 0; i < graph->outputs.count; i++)
     fprintf(to, "output v%d\n", graph->outputs.at[i]);
+  for (size_t i = 0; i < graph->bodies.count; i++) {
+    fprintf(to, "body %zu:\n", i);
+    print_graph(to, graph->bodies.at[i]);
+  }
 }
 
 void print_kernels(FILE *to, const lw_model *model) {
