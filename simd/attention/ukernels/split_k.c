@@ -1,6 +1,7 @@
 // Split-K attention for a few rows, with lanes along the head dimension. K and V are read where
 // they lie, a block of keys at a time, and a team of rows shares each load and its conversion.
-// While one GEMM runs, it prefetches what the next one reads, so memory is never idle.
+// Each GEMM prefetches what the next one reads, as does the softmax, so memory is never idle.
+#include "base/prefetch.h"
 #include "simd/attention/ukernels/parts.h"
 #include "simd/vec/sums.h"
 
@@ -13,6 +14,7 @@ enum {
   CHUNK = LW_CACHE_BLOCK, // features between prefetches
   CHUNK_VECTORS = CHUNK / LW_LANES,
   STRIP_CHUNKS = LW_LANES == 16 ? 2 : 1, // of V, whose sums stay in registers
+  SOFTMAX_LINES = 8,                     // prefetched as a row is weighed; on Zen 5, more gain less
 };
 
 // A partial holds these, then the weighted sum of values, then the scaled query. The lanes of
@@ -230,12 +232,21 @@ __attribute__((noinline)) static void add_team_values(lw_dtype dtype, int first,
   WITH_TEAM(dtype, rows, add_values, first, v, t);
 }
 
+// A row's share of the next block of K, if that is dense floats. In int8, arithmetic is the limit.
+LW_INLINE void prefetch_in_softmax(lw_dtype dtype, block k, block v, int row) {
+  if (dtype == LW_I8 || k.keys < BLOCK_KEYS || v.ahead_stride != k.width * lw_float_size(dtype))
+    return;
+  for (size_t line = 0; line < SOFTMAX_LINES; line++) // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    lw_prefetch((const void *)v.ahead, ((size_t)row * SOFTMAX_LINES + line) * LW_LINE_BYTES);
+}
+
 static void attend_team(const lw_attention *job, const lw_key_span *spans, int rows, size_t key,
                         block k, block v, team *t) {
   score_team(job->k->dtype, rows, k, t);
   bool has_hidden = false;
   for (int r = 0; r < rows; r++) {
     const lw_key_span *span = &spans[r];
+    prefetch_in_softmax(job->k->dtype, k, v, r);
     const bool biased = span->mask || key < span->keys.begin || key + k.keys > span->keys.end;
     if (!biased && k.keys == BLOCK_KEYS)
       weigh_keys(job, span, key, BLOCK_KEYS, false, t->quads[r], t->partials[r], &t->weights[r]);
