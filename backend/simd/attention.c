@@ -159,7 +159,7 @@ static void run_split_k(attention *a, lw_step *step) {
   const size_t keys = seen.end - seen.begin;
   step->flops = 2 * multiplications(a, keys);
   // An even number divides among more thread counts.
-  a->parts = LW_MAX(1, LW_MIN(a->most_parts, 2 * ((keys + PART_KEYS) / (2 * PART_KEYS))));
+  a->parts = LW_MAX(1, 2 * LW_MIN(a->most_parts / 2, (keys + PART_KEYS) / (2 * PART_KEYS)));
   run_items(a, step->env, a->groups * a->parts, multiplications(a, keys) / 4, attend_parts);
   for (size_t group = 0; a->parts > 1 && group < a->groups; group++) {
     a->kernels->merge_rows(&a->job, group * a->rows, a->rows, a->parts,
