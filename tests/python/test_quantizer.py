@@ -386,13 +386,13 @@ def test_int4_rotates_what_calibration_reaches_in_whole_blocks():
         "model.embed_tokens.weight": (6, 32, False),  # it is only looked up
         "model.layers.0.self_attn.k_proj.weight": (4, 64, True),
         "model.layers.0.mlp.experts.gate_up_proj": (4, 32, False),
-        "lm_head.weight": (4, 64, True),
+        "lm_head.weight": (5, 64, True),
     }
     for name, choices in expected.items():
         weight = found[name]
         assert (weight.format.bits, weight.format.group, weight.factors is not None) == choices
     found = quantize(decoder("llama"), "int4", tokens=torch.arange(90))
-    assert found["model.embed_tokens.weight"].format.bits == 4  # tied
+    assert found["model.embed_tokens.weight"].format.bits == 5  # tied
     assert found["model.layers.0.mlp.down_proj.weight"].factors is None  # of 144 inputs
 
 

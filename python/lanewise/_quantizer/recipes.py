@@ -29,7 +29,7 @@ RECIPES = {
     "fp6": Recipe(FP6, FP6, FP6, INT8),
     "int5": Recipe(INT5, INT6, INT5, INT6),
     "mixed": Recipe(INT4, INT5, INT5, INT6),
-    "int4": Recipe(INT4, INT4, INT4, INT6, rotated_output=INT4, most_blocks=4),
+    "int4": Recipe(INT4, INT4, INT4, INT6, rotated_output=INT5, most_blocks=4),
 }
 
 
