@@ -225,7 +225,7 @@ def test_a_loss_is_to_the_best_peer_in_the_same_format():
 def test_each_marker_in_the_manual_names_a_table():
     text = "".join((cache.ROOT / page).read_text() for page in PAGES)
     names = {name for _, name in tables.MARKER.findall(text)}
-    assert {"losses", "plugin", "serving", "weights"} <= names <= set(tables._SECTIONS)
+    assert {"losses", "plugin", "serving", "loading", "weights"} <= names <= set(tables._SECTIONS)
 
 
 def test_decoding_is_set_beside_llama_cpp():

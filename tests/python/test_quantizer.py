@@ -412,7 +412,8 @@ def test_the_centre_of_a_short_text_is_not_its_own_rows():
     model = decoder("mixtral")
     model.lm_head.weight[5] *= 8
     found = quantize(model, "int4", tokens=torch.tensor([5, 9, 5]))["lm_head.weight"]
-    assert relative_error(found.dequantize(), model.lm_head.weight.double()) < 2 / 2**4
+    error = relative_error(found.dequantize(), model.lm_head.weight.double())
+    assert error < 2 / 2**found.format.bits
 
 
 def test_a_model_on_the_meta_device_writes_the_same_text_each_time():
